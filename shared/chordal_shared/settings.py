@@ -34,6 +34,9 @@ HttpUrl = Annotated[
     Annotated[str, Meta(pattern=r"\Ahttps?://\S")] | None,
     Meta(description="a URL that starts with http:// or https://"),
 ]
+Crew = Annotated[
+    Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")] | None, Meta(description="nothing; local mode sets it")
+]
 Durability = Annotated[Literal["strict", "relaxed", "stated"], Meta(description="strict, relaxed or stated")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
 
@@ -58,6 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lease: Lease = 15.0
     durability: Durability = "strict"
     local: Switch = False
+    crew: Crew = None
     witness: str = ""
     sweep: Switch = True
     seal_after: Annotated[float, Meta(ge=0, le=86_400, description="seconds, from 0 to 86400")] = 3.0

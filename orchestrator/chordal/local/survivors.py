@@ -1,0 +1,25 @@
+"""Which local workers are still there."""
+
+import os
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from chordal_shared.ledger.ledger import Ledger
+    from chordal_shared.ledger.workers import WorkerInfo
+
+
+def surviving_workers(ledger: "Ledger") -> list["WorkerInfo"]:
+    """Local workers are all on this host, so one that has ended need not be believed in for a lease."""
+    from chordal_shared.ledger.workers import live_workers, withdraw
+
+    workers = live_workers(ledger)
+    ended = [worker.name for worker in workers if ledger.settings.local and session_of(worker) is None]
+    withdraw(ledger, *ended)
+    return [worker for worker in workers if worker.name not in ended]
+
+
+def session_of(worker: "WorkerInfo") -> int | None:
+    with suppress(OSError):
+        return os.getsid(int(worker.name.partition(":")[2].partition("-")[0]))
+    return None
