@@ -9,8 +9,9 @@ import click
 from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import brief, moment, one_line, print_json, print_table, say, tell
 from chordal.cli.report import print_status
-from chordal.runs.history import Log, as_log
+from chordal.runs.history import EVENT_FIELDS, Log, as_log
 from chordal.runs.listing import OUTCOMES
+from chordal_shared.facts import NOTES
 
 outcome_option = click.option(
     "--outcome",
@@ -32,18 +33,6 @@ follow_option = click.option(
     "--follow",
     is_flag=True,
     help="Carry on until the run ends or is held. With --json, one object a line.",
-)
-_EVERY_EVENT_HAS = (
-    "node",
-    "operation",
-    "event",
-    "from",
-    "to",
-    "attempt",
-    "time",
-    "worker",
-    "task",
-    "errorClass",
 )
 
 
@@ -174,7 +163,9 @@ def _describe(event: dict[str, Any]) -> str:
     for name, value in event.items():
         if name == "error":
             details.append(f"{value['code']} {value.get('class', 'internal')}: {value['message']}")
-        elif name not in _EVERY_EVENT_HAS:
+        elif name == NOTES:
+            details += [f"notes.{key}={brief(note)}" for key, note in value.items() if event.get(key) != note]
+        elif name not in EVENT_FIELDS:
             details.append(f"{name}={brief(value)}")
     when = f"{moment(event['time'])}.{round(event['time'] * 1000) % 1000:03}"
     return one_line(

@@ -11,9 +11,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from chordal.client.admission import Admission, size_of
+from chordal.client.arguments import checked_text, required_reason
 from chordal.client.attesting import Attested, attest
 from chordal.client.documents import Document, Documents, Prepared
-from chordal.client.run import Run, require_reason
+from chordal.client.run import Run
 from chordal.client.selection import Acted, Selection, act_on_each
 from chordal.client.submission import already_submitted, checked_inputs, create_run, identity_of
 from chordal.dispatch.messenger import CeleryMessenger
@@ -50,9 +51,17 @@ class Client:
         self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
     ) -> None:
         self.settings = settings or load_settings(url=url)
-        self.by = by or whoami()
+        self.by = whoami() if by in (None, "") else by
         self.documents = Documents(self.settings)
         self._resources = ExitStack()
+
+    @property
+    def by(self) -> str:
+        return self._by
+
+    @by.setter
+    def by(self, name: object) -> None:
+        self._by = checked_text(name, "`by`")
 
     def __enter__(self) -> Self:
         return self
@@ -196,7 +205,7 @@ class Client:
         reason: str,
     ) -> list[Acted]:
         """Settles some of what `effects` listed. One that has moved on to another attempt is refused."""
-        require_reason(reason)
+        reason = required_reason(reason)
         return act_on_each(
             ((Acted(effect.run, effect.operation), effect) for effect in effects),
             lambda effect: Run(self, effect.run).resolve(
@@ -209,10 +218,10 @@ class Client:
 
         With `restore`, that everything which ran before the ledger was restored is gone.
         """
-        require_reason(reason)
+        reason = required_reason(reason)
         if bool(name) == restore:
             raise Refused("attest either for a host or worker, or for a restore")
-        return attest(self.engine, name or None, self.by, reason)
+        return attest(self.engine, checked_text(name, "the name") if name else None, self.by, reason)
 
     def history(self, run_id: str | None = None, *, limit: int | None = 50) -> list[dict[str, Any]]:
         """What operators did, newest first."""

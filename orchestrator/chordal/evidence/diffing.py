@@ -12,6 +12,7 @@ from chordal.evidence.indexes import written
 from chordal.evidence.lineage import step_of
 from chordal.evidence.stored import digest_of
 from chordal.evidence.view import BundleView
+from chordal_shared.facts import artifact_records
 from chordal_shared.models.lifecycle import PENDING, UNREACHED
 from chordal_shared.models.plan import Graph, Node
 from chordal_shared.models.records import Operation, blob_digest
@@ -149,7 +150,9 @@ def _aspects(a: BundleView, b: BundleView, old: LineageLine, new: LineageLine) -
 
 
 def _read(line: LineageLine) -> list[tuple[str, str]]:
-    return sorted({(one["id"], one["digest"]) for one in line.artifacts or () if one["access"] == "read"})
+    return sorted(
+        {(one["id"], one["digest"]) for one in artifact_records(line.artifacts) if one["access"] == "read"}
+    )
 
 
 def _executed(view: BundleView, operation: str) -> dict[str, Any]:

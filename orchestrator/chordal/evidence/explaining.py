@@ -15,6 +15,7 @@ from chordal.rules.places import Place
 from chordal.runs import history
 from chordal.runs.view import RunView
 from chordal_shared.errors import NotFound
+from chordal_shared.facts import own_facts
 from chordal_shared.models.lifecycle import PENDING, RUNNING
 from chordal_shared.models.records import RESULT, Operation, Result, is_operation
 from chordal_shared.suggestions import did_you_mean
@@ -157,7 +158,7 @@ def _add_history(found: Explanation, view: RunView, at: Place) -> None:
                 "{code} {message}".format_map(event["error"]) if "error" in event else event.get("excused")
             )
         elif what == "facts":
-            _add_facts(found, event)
+            _add_facts(found, own_facts(event))
         elif what == "reused":
             found.reused = {"kind": event["kind"], "source": event["source"]}
             origin = _REUSE.get(event["kind"], "the record")

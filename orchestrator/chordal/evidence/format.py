@@ -161,7 +161,8 @@ class LineageLine(msgspec.Struct, omit_defaults=True, gc=False):
     execution: str | None = None
     outputs: dict[str, str] | None = None
     sources: list[str] | None = None
-    artifacts: list[dict[str, Any]] | None = None
-    environment: str | None = None
-    cache: str | None = None
+    artifacts: Any = None
+    """This and the next two are copied from `facts` events, so see `chordal_shared.facts` for their types."""
+    environment: Any = None
+    cache: Any = None
     reused: dict[str, Any] | None = None

@@ -23,6 +23,7 @@ from chordal.evidence.lineage import execution_fingerprint, sources_of
 from chordal.evidence.stored import collect_blobs, digest_of
 from chordal.rules.places import Place, Program, stable_id
 from chordal_shared import identities
+from chordal_shared.facts import artifact_records
 from chordal_shared.models.records import BLOB_MARK, Head, Operation, Result
 
 STARTS = ("READY>RUNNING", "call-running")
@@ -120,12 +121,13 @@ class Indexer:
         return {name: digest_of(value, self._erased) for name, value in ports.items()}
 
     def _add_note(self, event: EventLine) -> None:
-        collect_blobs(event.detail, self.blobs)
         if event.event == "facts":
             facts = event.details
             if kept := {name: facts[fact] for fact, name in _FACTS.items() if fact in facts}:
                 self._noted.setdefault(event.operation, {}).update(kept)
-        elif event.event == "reused" and event.operation:
+            return
+        collect_blobs(event.detail, self.blobs)
+        if event.event == "reused" and event.operation:
             self._noted.setdefault(event.operation, {})["reused"] = reused = event.details
             self._runs.add(str(reused.get("source")))
         elif event.event in ("submitted", "ended"):
@@ -172,7 +174,7 @@ class Indexer:
 
 def written(line: LineageLine) -> list[tuple[str, str]]:
     """The id and digest of each artifact that the operation wrote."""
-    return [(one["id"], one["digest"]) for one in line.artifacts or () if one["access"] != "read"]
+    return [(one["id"], one["digest"]) for one in artifact_records(line.artifacts) if one["access"] != "read"]
 
 
 def effect_key(namespace: str, head: Head, operation: str, op: Operation) -> str:

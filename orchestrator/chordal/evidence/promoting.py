@@ -17,6 +17,7 @@ from chordal.evidence.verifying import Verification
 from chordal.evidence.view import BundleView
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, NotFound, Refused
+from chordal_shared.facts import artifact_records
 from chordal_shared.models.lifecycle import SUCCEEDED
 from chordal_shared.models.records import RESULT, Result, blob_digest
 from chordal_shared.policy import Policy
@@ -110,10 +111,10 @@ def _source(view: BundleView, output: str) -> tuple[str, str | None]:
     if output in view.manifest.outputs:
         return view.manifest.outputs[output], None
     made = {
-        (one["id"], one["digest"], one["uri"])
+        (one["id"], one["digest"], str(one.get("uri")))
         for line in view.bundle.lines(LINEAGE, LineageLine)
         if line.state == SUCCEEDED
-        for one in line.artifacts or ()
+        for one in artifact_records(line.artifacts)
         if one["access"] != "read"
     }
     versions = sorted((digest, uri) for name, digest, uri in made if name == output)
@@ -128,7 +129,7 @@ def _last_written(view: BundleView, output: str) -> tuple[str, str]:
     made = [
         one
         for each in facts
-        for one in each.get("artifacts", ())
+        for one in artifact_records(each.get("artifacts"))
         if one["id"] == output and one["access"] != "read"
     ]
     return made[-1]["digest"], made[-1]["uri"]

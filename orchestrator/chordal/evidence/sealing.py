@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import IO
+from typing import IO, Any
 
 import msgspec
 from msgspec import Raw
@@ -36,7 +36,7 @@ class _Event(msgspec.Struct, array_like=True, gc=False):
     detail: Raw = NO_VALUE
 
 
-_decode_entry = msgspec.json.Decoder(tuple[int, str, str | None, list[_Event]]).decode
+_decode_entry = msgspec.json.Decoder(tuple[int, Any, str | None, list[_Event]]).decode
 
 
 class _Changed(Exception):
@@ -152,9 +152,9 @@ class LiveSource:
             if not entries:
                 raise _Changed
             yield [
-                EventLine(write, time, worker, task, event.operation, event.what, event.attempt, event.detail)
+                EventLine(write, time, str(worker), task, one.operation, one.what, one.attempt, one.detail)
                 for write, (time, worker, task, events) in enumerate(map(_decode_entry, entries), start)
-                for event in events
+                for one in events
             ]
 
     def records(self) -> Iterator[list[RecordLine]]:

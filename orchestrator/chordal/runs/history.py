@@ -7,8 +7,14 @@ from typing import Any
 import msgspec
 
 from chordal.runs.view import RunView
+from chordal_shared.facts import as_fields
 
-decode_entry = msgspec.json.Decoder(tuple[int, str, str | None, list[list[Any]]]).decode
+EVENT_FIELDS = frozenset(
+    {"node", "operation", "event", "from", "to", "attempt", "time", "worker", "task", "errorClass"}
+)
+"""What an event has beside its detail."""
+_TAKEN = EVENT_FIELDS | {"error"}
+_decode_entry = msgspec.json.Decoder(tuple[int, Any, str | None, list[list[Any]]]).decode
 
 
 class Log(msgspec.Struct, frozen=True):
@@ -19,6 +25,12 @@ class Log(msgspec.Struct, frozen=True):
     attempt: int
     time: float
     text: str
+
+
+def decode_entry(entry: str) -> tuple[int, str, str | None, list[list[Any]]]:
+    """In ledger 1 a client's name may be any JSON."""
+    milliseconds, actor, task, batch = _decode_entry(entry)
+    return milliseconds, str(actor), task, batch
 
 
 def events(view: RunView) -> Iterator[dict[str, Any]]:
@@ -33,6 +45,8 @@ def events_of(entry: str) -> Iterator[dict[str, Any]]:
         old, is_move, new = what.partition(">")
         event: dict[str, Any] = {"node": node_of(operation), "operation": operation} if operation else {}
         event.update({"from": old, "to": new} if is_move else {"event": what})
+        if what == "facts":
+            detail = [as_fields(dict(*detail), _TAKEN)]
         event.update(*detail, attempt=attempt, time=milliseconds / 1000, worker=actor, task=task)
         if is_move and "error" in event:
             event["errorClass"] = event["error"].get("class", "internal")

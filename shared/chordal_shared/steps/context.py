@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import msgspec
+
 from chordal_shared import identities
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.resources import Resource
@@ -35,8 +37,7 @@ class Context:
     config: Mapping[str, str]
     resources: Mapping[str, Resource] = NOTHING
     artifacts: Mapping[str, "Artifact"] = NOTHING
-    facts: dict[str, Any] | None = None
-    """What `note` has recorded."""
+    _notes: Mapping[str, bytes] = NOTHING
     _key_seed: str
     _key: str | None = None
 
@@ -112,11 +113,23 @@ class Context:
     def artifact(self, id: str) -> "Artifact":
         return self._find("artifact", id, self.artifacts)
 
-    def note(self, **facts: Any) -> None:
-        """Keep JSON facts with this attempt's evidence."""
-        from chordal_shared.values import to_json
+    def note(self, /, **facts: Any) -> None:
+        """Keep JSON facts with this attempt's evidence, under any names."""
+        from chordal_shared.values import encode_as, to_json
 
-        self.facts = {**(self.facts or {}), **to_json(facts, "json", place="ctx.note")}
+        notes = dict(self._notes)
+        for name, fact in facts.items():
+            notes[to_json(name, "string", place="ctx.note")] = encode_as(
+                fact, None, place=f"ctx.note[{name!r}]"
+            )
+        self._notes = notes
+
+    @property
+    def facts(self) -> dict[str, Any] | None:
+        """A copy of what `note` has recorded."""
+        return (
+            {name: msgspec.json.decode(text) for name, text in self._notes.items()} if self._notes else None
+        )
 
     def call(
         self,

@@ -1,0 +1,47 @@
+"""Checks what a caller gives to be recorded, before anything is written."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from chordal_shared import values
+from chordal_shared.errors import Refused
+
+LONGEST_NAME = 1_000
+LONGEST_REASON = 100_000
+
+
+def checked_text(given: object, place: str, longest: int = LONGEST_NAME) -> str:
+    if not isinstance(given, str):
+        raise Refused(f"{place} must be text, and is {values.describe(given)}")
+    if len(given) > longest:
+        raise Refused(f"{place} has {len(given):,} characters, and the limit is {longest:,}")
+    try:
+        text: str = values.to_json(given, "string", place=place)
+    except values.BadValue as error:
+        raise Refused(str(error)) from None
+    return text
+
+
+def optional_reason(reason: object) -> str | None:
+    return None if reason is None else checked_text(reason, "the reason", LONGEST_REASON)
+
+
+def required_reason(reason: object) -> str:
+    text = optional_reason(reason)
+    if not text or not text.strip():
+        raise Refused("a reason is needed, for the record")
+    return text
+
+
+def checked_flag(given: object, place: str) -> bool:
+    """Text such as "no" would count as true."""
+    if given is not None and given not in (True, False):
+        raise Refused(f"{place} must be True or False, and is {values.describe(given)}")
+    return bool(given)
+
+
+def checked_outputs(outputs: object) -> dict[str, Any]:
+    """Only their names. The values are checked against their ports."""
+    if not isinstance(outputs, Mapping | None):
+        raise Refused(f"outputs must map names to values, and are {values.describe(outputs)}")
+    return {checked_text(name, "an output's name"): value for name, value in (outputs or {}).items()}
