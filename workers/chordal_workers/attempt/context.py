@@ -46,6 +46,8 @@ class AttemptContext(Context):
         self.fence = call.fence
         self.config = MappingProxyType(call.node.config)
         self.secrets: list[Secret] = []
+        self.own_facts: dict[str, Any] = {}
+        """What the worker found out. `note` is the step's, and cannot reach these."""
         self.over = False
         self._one_call_at_a_time = Lock()
 
@@ -186,7 +188,7 @@ class AttemptContext(Context):
     def _close(self, artifact: "Artifact") -> None:
         artifact.close()
         if artifact.records:
-            self.note(artifacts=[*(self.facts or {}).get("artifacts", ()), *artifact.records])
+            self.own_facts.setdefault("artifacts", []).extend(artifact.records)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indete
 from chordal_shared.values import BadValue
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.attempt.facts import facts_of
 from chordal_workers.attempt.failures import Declined
 from chordal_workers.attempt.inheritance import children_inherit
 from chordal_workers.attempt.redaction import SECRETS
@@ -130,8 +131,8 @@ class Performer:
                 self.current = outer
             capture.end(log)
         report.log, report.keyed = log.text(), self.key_was_asked
-        if context.facts:
-            report.facts = SECRETS.mask_json(context.facts)
+        if context.facts or context.own_facts:
+            report.facts = facts_of(context)
         report.seconds = perf_counter() - started
         return report
 
@@ -164,7 +165,7 @@ class Performer:
             # A model's validator, say. The step itself has not started.
             raise Declined(failures.explain(error)[1]) from None
         if node.environment and not call.probing:
-            context.note(environment=environment_fingerprint(node.environment))
+            context.own_facts["environment"] = environment_fingerprint(node.environment)
         if node.cache and not call.probing:
             from chordal_workers.attempt.caching import through_cache
 
@@ -206,7 +207,7 @@ class Performer:
             kind = type(verdict).__name__
             raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
         if verdict.detail:
-            context.note(detail=SECRETS.clean(str(verdict.detail), _DETAIL_LIMIT))
+            context.own_facts["detail"] = SECRETS.clean(str(verdict.detail), _DETAIL_LIMIT)
         return Report(_VERDICTS[type(verdict)])
 
     def _invoke(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -246,5 +247,5 @@ def _failed(call: Call, context: AttemptContext, error: BaseException) -> Report
     ending, failure = failures.explain(error)
     if not call.probing:
         return Report(ending, failure=failure)
-    context.note(detail=failure.message)
+    context.own_facts["detail"] = failure.message
     return Report("committed" if ending == "unusable" else "indeterminate", failure=failure)
