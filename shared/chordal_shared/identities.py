@@ -2,6 +2,9 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
+
+import msgspec
 
 from chordal_shared.errors import Refused
 
@@ -14,8 +17,23 @@ def digest(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
 
 
-def key_seed(namespace: str, first_run_id: str, operation: str, generation: int = 0) -> str:
-    return f"{namespace}\0{first_run_id}\0{operation}\0{generation}"
+def key_scope(workflow: str, inputs: Mapping[str, bytes]) -> str:
+    """What sets a run's keys apart from those of another run with the same id. `inputs` are JSON texts."""
+    return digest(workflow.encode() + b"\0" + canonical_inputs(inputs))[-24:]
+
+
+def canonical_inputs(inputs: Mapping[str, bytes]) -> bytes:
+    """The inputs as one JSON text, in which the order of a map's keys makes no difference."""
+    decoded = {
+        name: msgspec.json.decode(text) if b"{" in text else msgspec.Raw(text)
+        for name, text in inputs.items()
+    }
+    return msgspec.json.encode(decoded, order="sorted")
+
+
+def key_seed(namespace: str, first_run_id: str, operation: str, generation: int = 0, scope: str = "") -> str:
+    seed = f"{namespace}\0{first_run_id}\0{operation}\0{generation}"
+    return f"{seed}\0{scope}" if scope else seed
 
 
 def idempotency_key(seed: str, *parts: object) -> str:

@@ -47,6 +47,7 @@ CONTRACTS = {
     "no probe": Contract(False),
     "window": Contract(False, WINDOW),
     "window and settle": Contract(False, WINDOW, settle=SETTLE, **PROBED),
+    "idempotent with settle": Contract(True, settle=SETTLE, **PROBED),
     "idempotent in a window": Contract(True, WINDOW, settle=SETTLE, **PROBED),
 }
 SHAPES = ("one", "one", "timeout", "two", "sub-call")
@@ -311,17 +312,13 @@ class Story:
             op, paid = operations[operation], self.remote.count(operation)
             assert paid <= 1, f"{operation} took effect {paid} times"
             assert op.state != SUCCEEDED or paid, f"{operation} succeeded with no effect"
-            excused = operation in self.given_up or self.contract.idempotent
+            excused = operation in self.given_up
             assert op.state == SUCCEEDED or not paid or excused, f"{operation} took effect, but is {op.state}"
         progress = self.run.summary().progress
         assert not (progress.ready or progress.running or progress.waiting or progress.held), progress
         unsettled = self.link.call("ZRANGE", self.keys.index("effects"), 0, -1)
         conflicts = self.link.call("HKEYS", self.keys.conflicts)
         events = self.run.trace()
-        if self.contract.idempotent and self.contract.dedup_window:
-            # For such a step Absent is final at once, so a receipt can still come and belie it.
-            denied = {f"run\n{e['operation']}\n{e['attempt']}" for e in events if e.get("final")}
-            conflicts = [conflict for conflict in conflicts if conflict not in denied]
         assert not unsettled and (self.given_up or not conflicts), (unsettled, conflicts)
         assert not self.link.call("HLEN", self.keys.hands), "a slot still has something in hand"
         ends = Counter(event["operation"] for event in events if event.get("to") in (SUCCEEDED, "FAILED"))

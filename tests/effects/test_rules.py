@@ -4,7 +4,7 @@ from itertools import count
 
 import pytest
 
-from chordal import Refused, Workflow
+from chordal import Refused, StepError, Workflow
 from chordal.document.parts import Retry
 from chordal.engine.hand import Hand, Turn
 from chordal.engine.recovery import recover_hand
@@ -175,19 +175,49 @@ def test_an_overdue_attempt_holds_up_a_resend_only_until_it_ends():
     assert stage.outcome == "succeeded"
 
 
-@pytest.mark.parametrize(("backoff", "asks_first"), [(5, False), (60, True)])
-def test_the_dedup_window_runs_on_through_a_retry(backoff, asks_first):
-    stage = Stage(IDEMPOTENT_IN_WINDOW, retry=Retry(2, "fixed", backoff, jitter=False))
+@pytest.mark.parametrize("window", [None, 100.0])
+def test_an_idempotent_step_with_settle_is_not_sent_again_while_its_request_can_land(window):
+    stage = Stage(Contract(True, window, probe=True, settle=60.0), retry=Retry(2, "none"))
     end(stage.claim(), "raised")
-    end(stage.claim(), "absent")  # Final, but only because a repeat is harmless for now.
-    hand = stage.claim()
-    assert call(hand).probing == asks_first
-    if asks_first:
-        end(hand, "absent")
-        hand = stage.claim()
-        assert not call(hand).probing
-    end(hand, "returned")
-    assert stage.outcome == "succeeded"
+    sent_at = stage.now
+    while call(hand := stage.claim()).probing or (window and stage.now < sent_at + window / 2):
+        end(hand, "absent" if call(hand).probing else "declined")
+    assert stage.now >= sent_at + 60
+
+
+def test_absent_is_never_final_for_an_idempotent_step_that_has_only_a_window():
+    stage = Stage(Contract(True, 100.0, probe=True, patience=200.0))
+    while stage.outcome == "running":
+        end(hand := stage.claim(), "absent" if call(hand).probing else "raised")
+    assert stage.outcome == "held"
+
+
+@pytest.mark.parametrize(("settle", "has_new_key"), [(None, False), (1.0, True)])
+def test_only_a_proven_absence_gives_a_resume_a_new_key(settle, has_new_key):
+    stage = Stage(Contract(probe=True, settle=settle), retry=Retry(2, "none"))
+    first = call(hand := stage.claim()).key_seed
+    end(hand, "raised")
+    while hand := stage.claim():
+        end(hand, "absent" if call(hand).probing else "declined")
+    stage.run.resume()
+    assert (call(stage.claim()).key_seed != first) == has_new_key
+
+
+def test_an_unusable_result_holds_an_idempotent_step_that_declares_settle():
+    stage = Stage(Contract(probe=True, settle=1.0))
+    answer(stage.claim(), "unusable", code="CH-4003")
+    assert stage.outcome == "held"
+
+
+@pytest.mark.parametrize("marks", [False, True])
+def test_a_probe_is_told_whether_the_attempt_was_about_to_commit(marks):
+    silent = (stage := Stage(FENCES)).claim()
+    if marks:
+        silent.about_to_commit()
+    stage.outwait_leases()
+    assert call(stage.claim()).reached_commit == marks
+    with pytest.raises(StepError, match="stopped short"):
+        silent.about_to_commit()
 
 
 def retried_loop(backoff):
@@ -206,12 +236,22 @@ def test_a_retried_loop_carries_on_the_fences_of_its_keys():
     assert again.key_seed == barring.key_seed and again.fence > barring.fence
 
 
-@pytest.mark.parametrize(("backoff", "outcome"), [(5, "running"), (60, "held")])
-def test_a_retried_loop_does_not_send_a_key_again_past_its_window(backoff, outcome):
-    stage = Stage(Contract(dedup_window=100.0), retried_loop(backoff))
+@pytest.mark.parametrize("contract", [Contract(dedup_window=100.0), Contract(probe=True, settle=1.0)])
+def test_a_retried_loop_does_not_send_a_committed_effect_again(contract):
+    stage = Stage(contract, retried_loop(60))
     end(stage.claim(), "returned")
     end(stage.claim(), "declined")
-    assert (stage.claim() is None, stage.outcome) == (outcome == "held", outcome)
+    hand = stage.claim()
+    assert call(hand).operation == "each#2[1]/pay"
+    end(hand, "returned")
+    assert stage.outcome == "succeeded"
+
+
+def test_a_retried_loop_does_not_send_an_effect_that_was_given_up():
+    stage = Stage(Contract(probe=True, settle=1.0), retried_loop(1))
+    given_up(stage)
+    stage.resolve("failed", "each[0]/pay")
+    assert (stage.claim(), stage.outcome) == (None, "failed")
 
 
 def test_a_late_receipt_of_a_sub_call_is_given_to_the_callers_next_attempt():

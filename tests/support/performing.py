@@ -32,6 +32,9 @@ class Bench:
     def cancelled(self):
         return self.cancelling
 
+    def about_to_commit(self):
+        pass
+
     def subcall(self, parent, impl, name, inputs, config):
         self.subcalls.append((impl, name, inputs, config, self.performer.interruptible))
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())

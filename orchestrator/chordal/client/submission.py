@@ -17,8 +17,6 @@ from chordal_shared.errors import Fault, Refused
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
 from chordal_shared.models.records import HEAD, Head, Sealed
 
-_encode_sorted = msgspec.json.Encoder(order="sorted").encode
-
 
 class _Taken(Rejected):
     """The run id is in use."""
@@ -38,13 +36,9 @@ def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict
 
 
 def identity_of(prepared: Prepared, inputs: dict[str, bytes]) -> str:
-    # Decoded again, so that the order of a map's keys makes no difference.
-    canonical = {
-        name: msgspec.json.decode(text) if b"{" in text else msgspec.Raw(text)
-        for name, text in inputs.items()
-    }
-    plan = prepared.plan.fingerprint[-12:]
-    return f"{plan}-{identities.digest(prepared.plan.fingerprint.encode() + _encode_sorted(canonical))[-24:]}"
+    fingerprint = prepared.plan.fingerprint
+    both = identities.digest(fingerprint.encode() + identities.canonical_inputs(inputs))
+    return f"{fingerprint[-12:]}-{both[-24:]}"
 
 
 def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
@@ -75,6 +69,7 @@ def create_run(
 ) -> None:
     """`head` lacks its inputs, and its epoch unless it has a family. `first` is applied in the same write."""
     keys, packed = engine.ledger.keys, prepared.packed
+    scope = head.key_scope if head.lineage else identities.key_scope(head.workflow, inputs)
 
     def rule(tx: Transaction, write: Write) -> None:
         kept = {name: tx.keep(text) for name, text in inputs.items()}
@@ -83,7 +78,7 @@ def create_run(
             epoch = head.epoch
         elif epoch and not has_fresh_id and run.gone_at(restored_slot(epoch)) is None:
             epoch -= 1  # The restored ledger may have forgotten a run of this id, so it counts as revived.
-        run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch)
+        run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
         write.require_field(keys.run(run_id), HEAD, False, _Taken)
         write.require_field(keys.sealed, run_id, False, _Taken)
         write.require_field(keys.plan(packed.key), "plan", True, PlanGone)

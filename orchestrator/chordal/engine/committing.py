@@ -91,8 +91,8 @@ def _sequel(sequel: Sequel, write: Write, run_id: str) -> None:
         write.command("HSET", keys.conflicts, entry, _encode(conflict).decode())
         write.command("ZADD", keys.index("conflicts"), 0, entry)
         sequel.notices.append(("conflict", conflict.operation))
-    for metric in set(sequel.metrics):
-        write.command("HINCRBY", keys.metrics, metric, sequel.metrics.count(metric))
+    for metric, amount in sequel.metrics.items():
+        write.command("HINCRBY", keys.metrics, metric, amount)
     for kind, operation in sequel.notices:
         post_notice(write, kind, run_id or sequel.conflicts[0].run, operation)
     if sequel.ended:

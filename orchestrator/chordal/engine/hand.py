@@ -10,7 +10,7 @@ import msgspec
 from chordal.engine.engine import Committed, Engine, Rule, T
 from chordal.engine.lowering import MOST_IN_A_SLICE, SLICE_SECONDS, quick_seconds
 from chordal.engine.recovery import decode_offer, recover_hand
-from chordal.rules import attempts, claims, receipts, sub_calls
+from chordal.rules import attempts, claims, effects, receipts, sub_calls
 from chordal.rules.agenda import work_through
 from chordal.rules.claims import Catalog, Claim
 from chordal.rules.halts import halt_over
@@ -102,29 +102,42 @@ class Hand:
         self, name: str, impl: str, config: dict[str, str], inputs: dict[str, Any]
     ) -> Claim | dict[str, Any]:
         """For the innermost running step. Raises what the step is to see if the call must not be made."""
-        recorded = [claim for claim in self.running[1:] if claim.call.contract.guarded]
-        caller, within = (recorded or self.running[:1])[-1], self.running[-1].at.id
+        request = sub_calls.Request(name, impl, config, inputs)
 
-        def rule(tx: Transaction, write: Write) -> Claim | dict[str, Any] | Exception:
-            write.require_hand(self.slot, True)
-            answer = sub_calls.open_call(
-                tx, caller, within, name, (impl, config, inputs), self.slot, self.catalog
-            )
+        def rule(tx: Transaction, write: Write) -> tuple[sub_calls.Answer, int]:
+            answer, position = sub_calls.open_call(tx, self.running, request, self.slot, self.catalog)
             if isinstance(answer, Claim):
                 self._hold(write, [*self.running, answer], self.tickets)
-            return answer
+            return answer, position
+
+        answer, position = self._for_running_step(rule, f"call {name!r} was not made")
+        if position:
+            caller = self.running[-1]
+            caller.asked = caller.asked or {}
+            caller.asked[name] = position
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def about_to_commit(self) -> None:
+        """For the innermost running step. Raises `StepError` if it must not go on."""
+        call, refusal = self.running[-1].call, "it stopped short of its effect"
+        if not self._for_running_step(
+            lambda tx, _: effects.about_to_commit(tx, call.operation, call.fence, self.slot), refusal
+        ):
+            raise StepError(f"{refusal}: this attempt has been given up", code="CH-4112")
+
+    def _for_running_step(self, rule: Rule[T], refusal: str) -> T:
+        def leased(tx: Transaction, write: Write) -> T:
+            write.require_hand(self.slot, True)
+            return rule(tx, write)
 
         try:
             if self.offer is None:
                 raise HandChanged
-            answer = self._transact(rule).result
+            return self._transact(leased).result
         except (HandChanged, Restored, RunGone):
-            raise StepError(
-                f"call {name!r} was not made: the worker lost its lease", code="CH-4112"
-            ) from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+            raise StepError(f"{refusal}: the worker lost its lease", code="CH-4112") from None
 
     def has_messages_waiting(self) -> bool:
         ledger = self.engine.ledger

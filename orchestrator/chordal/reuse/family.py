@@ -81,7 +81,12 @@ class Continuation:
         self._lineage = Lineage(kind, source, members_of(client, earlier.first_run), reason=reason)
         identity = identity_of(self.prepared, self._inputs)
         self._partial_head = Head(
-            graph.id, self.prepared.packed.key, identity, earlier.first_run, by=client.by
+            graph.id,
+            self.prepared.packed.key,
+            identity,
+            earlier.first_run,
+            by=client.by,
+            key_scope=earlier.key_scope,
         )
 
     @cached_property

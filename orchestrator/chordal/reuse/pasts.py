@@ -92,8 +92,8 @@ class Member:
             # The loser of a race is left out, so that the winner wins again.
             won = () if op.withheld else (Success(self._view.id, self._question(at, op), op.outputs),)
             return replace(past, used=True, successes=(*won, *past.successes))
-        if effect is not None and effect.status != "absent":
-            if effect.contract.idempotent and effect.contract.dedup_window is None:
+        if effect is not None and not effect.is_proven_absent:
+            if effect.contract.repeatable:
                 return replace(past, used=True)
             lacks_result = effect.status == "committed"
             made = replace(self._effect(at, op), doubt="unusable" if lacks_result else "failed")
@@ -183,7 +183,7 @@ def holders_of(operation: str) -> Iterator[str]:
 def _did_nothing(op: Operation) -> bool:
     if op.state in (SUCCEEDED, COMPENSATED):
         return False
-    return op.effect.status == "absent" if op.effect else not (op.maybe_applied or op.alone or op.losses)
+    return op.effect.is_proven_absent if op.effect else not (op.maybe_applied or op.alone or op.losses)
 
 
 def request_of(at: Place, op: Operation) -> str:

@@ -66,6 +66,7 @@ class Replay:
                 earlier.first_run,
                 by=client.by,
                 lineage=lineage,
+                key_scope=earlier.key_scope,
             )
             staging.start_run(client, new_id, prepared, inputs, head, fields, lambda tx: None)
         return client.run(new_id)

@@ -12,7 +12,7 @@ from chordal.rules.places import Place
 from chordal.rules.receipts import weigh_late_report
 from chordal.rules.reusing import mark_reused
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import Fault
+from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.attempts import Report
 from chordal_shared.models.lifecycle import CANCELLED, READY, RUNNING, SUCCEEDED
 from chordal_shared.models.offers import Ticket
@@ -52,12 +52,22 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
 
 def end_attempt(tx: Transaction, at: Place, op: Operation, ending: Ending) -> None:
     op.holder, kind = None, ending.kind
+    if (
+        op.sub_call is not None
+        and kind in ("declined", "raised")
+        and (op.effect is None or kind == "declined")
+    ):
+        op.answered = "declined" if kind == "declined" else "raised"
     if op.permits and ending.failure and ending.failure.retry_after:
         limits.hold_back(tx, at, op, ending.failure.retry_after)
     if op.open_calls:
         op.ending, op.waiting = ending, "calls"
     elif op.effect is not None:
         effects.after_attempt(tx, at, op, op.attempt, ending)
+    elif op.sub_call is not None and kind != "returned":
+        fail(
+            tx, at, op, ending.failure or Failure(effects.NEVER_ARRIVED, "the call was lost with its worker")
+        )
     elif at.node.type == "human" and (kind == "returned" or (kind == "lost" and not at.node.idempotent)):
         waits.ask_person(tx, at, op)
     elif kind == "returned":
@@ -128,7 +138,7 @@ def _is_blameless(call: Operation | None) -> bool:
 
 def _lose(tx: Transaction, at: Place, op: Operation, slot: str) -> None:
     tx.note(at.id, "lost", op.attempt, slot=slot)
-    tx.later.metrics.append("losses")
+    tx.later.metrics["losses"] += 1
     if _is_probing(op):
         op.holder = None
         effects.pursue_again(tx, at, op)

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from chordal.rules import effects, limits, replaying, waits
-from chordal.rules.endings import begin_attempt, fail, finish
-from chordal.rules.halts import halt_over
-from chordal.rules.places import UNDO, Place, stable_id
+from chordal.rules.endings import begin_attempt, fail, finish, succeed
+from chordal.rules.halts import halt_over, halt_stopping
+from chordal.rules.places import UNDO, Place, key_id, stable_id
 from chordal.rules.reading import keep_all, resolve_inputs
 from chordal.rules.requests import digest_of
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
-from chordal_shared.errors import Fault
+from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.attempts import Call, Contract
 from chordal_shared.models.lifecycle import CANCELLED, COMPENSATED, READY, RETRYING
 from chordal_shared.models.offers import Ticket
 from chordal_shared.models.plan import Graph, Node
-from chordal_shared.models.records import PAUSE, Effect, Operation
+from chordal_shared.models.records import PAUSE, Effect, Head, Operation
 from chordal_shared.policy import EFFECT_DENIED
 
 TIMEOUT_GRACE = 1.0
@@ -52,6 +52,8 @@ class Claim(msgspec.Struct, gc=False):
     riding: bool = False
     permits: tuple[str, ...] = ()
     window_end: float = 0.0
+    asked: dict[str, int] | None = None
+    """For each name that this attempt has given to `ctx.call`, which call of that name it has got to."""
 
 
 def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:
@@ -62,7 +64,7 @@ def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim
     at = tx.place(operation)
     if op.state != READY:
         return _claim_unknown(tx, at, slot, catalog) if effects.awaits_slot(op) else None
-    if halt_over(tx, at):
+    if halt_stopping(tx, at, op):
         finish(tx, at, tx.edit(operation), CANCELLED)
     elif not _parked_for_pause(tx, at):
         try:
@@ -81,7 +83,7 @@ def may_share_commit(at: Place, op: Operation, contract: Contract) -> bool:
     """Only a step that can simply be run again, and whose every attempt need not be accounted for."""
     node = at.node
     special = node.timeout or node.limits or node.compensators or node.type in ("human", "sink")
-    return not (special or contract.guarded or op.alone or op.losses)
+    return not (special or contract.guarded or op.alone or op.losses or op.made_calls)
 
 
 def claim_rider(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim | None:
@@ -115,7 +117,7 @@ def record_intent(
     tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog, earlier: Effect | None
 ) -> bool:
     """False if the ledger cannot vouch that sending the request is safe. `earlier` has the same key."""
-    effects.intend(tx, op, claimed.call.contract, slot, catalog.target(claimed.call))
+    effects.intend(tx, op, claimed.call.contract, slot, catalog.target(claimed.call), earlier)
     if effects.is_revived(tx, op):
         effects.revive(tx, claimed.at, op, unsent=True)
         return False
@@ -130,8 +132,11 @@ def record_intent(
 
 
 def key_seed(tx: Transaction, operation: str, generation: int = 0) -> str:
-    run = tx.run
-    return identities.key_seed(run.settings.namespace, run.head.first_run, stable_id(operation), generation)
+    return key_seed_in(tx.run.settings.namespace, tx.run.head, operation, generation)
+
+
+def key_seed_in(namespace: str, head: Head, operation: str, generation: int) -> str:
+    return identities.key_seed(namespace, head.first_run, key_id(operation), generation, head.key_scope)
 
 
 def make_claim(
@@ -183,8 +188,14 @@ def _claim_ready(tx: Transaction, at: Place, op: Operation, slot: str, catalog: 
         return None
     op = tx.edit(at.id)
     op.received, earlier = received, op.effect
-    if terms.contract.guarded and at.frame.owner and not op.attempt:
-        earlier = _follow_earlier_round(tx, at, op)
+    if terms.contract.guarded and at.frame.owner and not op.attempt and (before := _earlier_round(tx, at)):
+        op.fence, earlier = (
+            max(op.fence, before.fence),
+            None if before.state == COMPENSATED else before.effect,
+        )
+        if earlier and earlier.status != "absent" and not terms.contract.repeatable:
+            _end_as_earlier_round(tx, at, op, before, digest_of(inputs))
+            return None
     claimed = make_claim(tx, at, op, node, inputs, terms)
     record_claim(tx, op, claimed, slot)
     if terms.contract.guarded and not record_intent(tx, op, claimed, slot, catalog, earlier):
@@ -198,17 +209,28 @@ def _may_still_undo(at: Place, refusal: Fault) -> bool:
     return refusal.failure.code == EFFECT_DENIED and UNDO in at.id
 
 
-def _follow_earlier_round(tx: Transaction, at: Place, op: Operation) -> Effect | None:
-    """A retried loop or subworkflow sends the same keys again, so their fences and windows carry on."""
+def _earlier_round(tx: Transaction, at: Place) -> Operation | None:
+    """The operation that had the same key in an earlier attempt of a retried loop or subworkflow."""
     if not any(place.node.retry for place in at.outwards()[1:]):
         return None
     field = "@round:" + stable_id(at.id)
     before = tx.read(latest) if (latest := tx.get(field, str)) else None
     tx.set(field, at.id)
-    if before is None:
-        return None
-    op.fence = max(op.fence, before.fence)
-    return None if before.state == COMPENSATED else before.effect
+    return before
+
+
+def _end_as_earlier_round(tx: Transaction, at: Place, op: Operation, before: Operation, inputs: str) -> None:
+    """Its effect exists or may exist, so the request is not sent again."""
+    begin_attempt(tx, at, op)
+    op.effect, op.inputs_digest, op.code_digest = before.effect, before.inputs_digest, before.code_digest
+    if before.failure is not None:
+        op.maybe_applied = True
+        fail(tx, at, op, before.failure)
+    elif inputs != before.inputs_digest:
+        message = "it had its effect in an earlier attempt of its loop or subworkflow, with other inputs"
+        fail(tx, at, op, Failure("CH-4115", message, structural=True))
+    else:
+        succeed(tx, at, op, before.outputs)
 
 
 def _claim_unknown(tx: Transaction, at: Place, slot: str, catalog: Catalog) -> Claim | None:
@@ -241,6 +263,7 @@ def _claim_unknown(tx: Transaction, at: Place, slot: str, catalog: Catalog) -> C
     inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, at, op)
     claimed = make_claim(tx, at, op, node, inputs, StepTerms(op.effect.contract, terms.code_digest))
     claimed.call.probing, claimed.window_end = probing, effects.window_end(op)
+    claimed.call.reached_commit = not op.effect.preparing
     return claimed
 
 

@@ -25,6 +25,7 @@ _KEPT_VERDICTS = 10
 _TIME_TO_ASK = 5.0
 _TIME_TO_RETURN = 10.0
 NEVER_ARRIVED = "CH-4109"
+REPEAT_IS_HARMLESS = "the step's idempotence"
 _FENCES_LOST_IN_A_RESTORE = 1_000_000
 
 
@@ -38,11 +39,25 @@ def owed_field(run_id: str, operation: str, attempt: int) -> str:
     return f"!owed:{run_id}\n{operation}\n{attempt}"
 
 
+def callers_of(tx: Transaction, op: Operation) -> list[str]:
+    """For a call, the operation that made it and each one above, up to the step's own."""
+    callers = []
+    record: Operation | None = op
+    while record and record.sub_call:
+        callers.append(record.sub_call.caller)
+        record = tx.read(callers[-1])
+    return callers
+
+
 def is_unsettled(op: Operation | None) -> bool:
     return bool(op and op.state == RUNNING and op.effect and op.effect.since is not None)
 
 
-def intend(tx: Transaction, op: Operation, contract: Contract, slot: str, target: str | None) -> None:
+def intend(
+    tx: Transaction, op: Operation, contract: Contract, slot: str, target: str | None, earlier: Effect | None
+) -> None:
+    """Records that an attempt is about to be made. `earlier` is the last effect under the same key."""
+    may_exist = earlier is not None and not earlier.is_proven_absent
     op.effect = Effect(
         contract,
         attempt=op.attempt,
@@ -50,7 +65,19 @@ def intend(tx: Transaction, op: Operation, contract: Contract, slot: str, target
         first_sent=tx.run.now() if contract.dedup_window else None,
         in_doubt=1,
         senders=((op.attempt, slot),),
+        unproven=may_exist,
+        preparing=contract.probe and not may_exist,
     )
+
+
+def about_to_commit(tx: Transaction, operation: str, fence: int, slot: str) -> bool:
+    """Records that the attempt is passing its last safe point. False if it has been given up."""
+    op = tx.read(operation)
+    if op is None or op.holder != slot or op.fence != fence:
+        return False
+    if op.effect and op.effect.preparing:
+        tx.edit(operation).effect = replace(op.effect, preparing=False)
+    return True
 
 
 def continue_window(tx: Transaction, at: Place, op: Operation, earlier: Effect) -> bool:
@@ -88,6 +115,7 @@ def revive(tx: Transaction, at: Place, op: Operation, *, unsent: bool) -> None:
         senders=(*senders, (op.attempt, restored_slot(tx.run.epoch))),
         in_doubt=effect.in_doubt + (not unsent),
         first_sent=0.0 if effect.contract.dedup_window else None,
+        preparing=False,
     )
     op.epoch, op.accompanied = tx.run.epoch, True
     op.fence += _FENCES_LOST_IN_A_RESTORE
@@ -172,10 +200,7 @@ def prepare_probe(tx: Transaction, op: Operation) -> None:
     effect = _without_gone_senders(tx, _effect(op))
     contract, now = effect.contract, tx.run.now()
     settled = contract.settle is not None and not effect.senders and now >= effect.over_at + contract.settle
-    repeatable = contract.idempotent and (contract.dedup_window is None or _within_window(effect, now))
-    harmless = repeatable and not contract.needs_grounds
-    proven = contract.fences or settled
-    op.effect = replace(effect, grounded=proven or harmless, unproven=harmless and not proven)
+    op.effect = replace(effect, grounded=contract.fences or settled)
 
 
 def prepare_resend(tx: Transaction, at: Place, op: Operation, slot: str) -> bool:
@@ -205,7 +230,7 @@ def weigh(
     shown = "absent, not final" if verdict == "absent" and not final else given
     op.effect = replace(effect, asks=effect.asks + 1, verdicts=(*effect.verdicts, shown)[-_KEPT_VERDICTS:])
     tx.note(at.id, "verdict", effect.attempt, verdict=given, final=final or None, detail=detail)
-    tx.later.metrics.append("verdicts:" + ("absent_final" if final else given))
+    tx.later.metrics["verdicts:" + ("absent_final" if final else given)] += 1
     if verdict == "unusable":
         _commit_without_result(
             tx, at, op, Failure("CH-4003", f"the probe's outputs cannot be used: {detail}")
@@ -214,6 +239,9 @@ def weigh(
         settle_committed(tx, at, op, outputs, "probe", effect.attempt)
     elif final:
         settle_absent(tx, at, op, "probe")
+    elif verdict == "absent" and effect.contract.repeatable:
+        op.maybe_applied, op.effect = True, replace(_effect(op), unproven=True)
+        settle_absent(tx, at, op, REPEAT_IS_HARMLESS)
     elif verdict == "conflicting":
         _hold(tx, at, op, f"the remote system has something else under its key: {detail}", then=None)
     else:
@@ -294,7 +322,7 @@ def _after_absence(tx: Transaction, at: Place, op: Operation, cause: Failure | N
 
 def _commit_without_result(tx: Transaction, at: Place, op: Operation, failure: Failure) -> None:
     effect = _effect(op)
-    if effect.contract.idempotent and effect.contract.dedup_window is None:
+    if effect.contract.repeatable:
         op.maybe_applied = True
         _close(tx, at, op, "committed", "receipt")
         fail(tx, at, op, failure)
@@ -316,8 +344,8 @@ def _open(tx: Transaction, at: Place, op: Operation, status: Any, cause: Failure
     op.holder = None
     op.effect = replace(effect, status=status, cause=cause, since=effect.since or tx.run.now())
     tx.index("effects", at.id, present=True)
-    if op.sub_call is not None:
-        tx.edit(op.sub_call.caller).doubted_call = at.id
+    for caller in callers_of(tx, op):
+        tx.edit(caller).doubted_call = at.id
 
 
 def _close(tx: Transaction, at: Place, op: Operation, status: Any, by: str) -> None:
@@ -330,9 +358,10 @@ def _close(tx: Transaction, at: Place, op: Operation, status: Any, by: str) -> N
     op.effect = Effect(
         effect.contract, status, effect.attempt, effect.target, verdicts=effect.verdicts, settled_by=by
     )
-    if effect.first_sent is not None and (status != "absent" or (effect.unproven and by == "probe")):
-        senders = effect.senders if status == "absent" else ()
-        op.effect = replace(op.effect, first_sent=effect.first_sent, senders=senders, over_at=effect.over_at)
+    if status == "absent":
+        op.effect = replace(op.effect, grounded=effect.grounded, unproven=effect.unproven)
+    elif effect.first_sent is not None:
+        op.effect = replace(op.effect, first_sent=effect.first_sent, over_at=effect.over_at)
 
 
 def _pursue(tx: Transaction, at: Place, op: Operation, *, ask_first: bool) -> None:
@@ -390,7 +419,7 @@ def _hold(tx: Transaction, at: Place, op: Operation, why: str, then: float | Non
     if effect.held is None:
         tx.note(at.id, "held", effect.attempt, why=why)
         tx.later.notices.append(("held", at.id))
-        permitted = op.sub_call.caller if op.sub_call else at.id
+        permitted = [at.id, *callers_of(tx, op)][-1]
         if (record := tx.read(permitted)) and record.permits:
             tx.then("free-permits", permitted, record.permits[0])
     op.effect = replace(effect, held=why, next=None)

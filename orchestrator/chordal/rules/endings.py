@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from chordal.rules.halts import halt, halt_over
+from chordal.rules import covered, failed_items
+from chordal.rules.halts import halt, halt_stopping
 from chordal.rules.places import Frame, Place
 from chordal.rules.reading import is_taken
 from chordal.rules.transaction import Transaction
@@ -57,6 +58,7 @@ def fail(tx: Transaction, at: Place, op: Operation, failure: Failure) -> None:
     op.failure = msgspec.structs.replace(failure, traceback=None)
     if op.sub_call is None:
         report_error(tx, at, op, failure)
+        failed_items.count_if_item(tx, at)
     finish(tx, at, op, FAILED, {"error": failure})
     if at.frame.kind == "graph":
         halt_unless_handled(tx, at, op)
@@ -144,6 +146,8 @@ def finish(
     tx.move(at, op, state, detail)
     if node.compensators or node.subworkflow:
         _record_for_undo(tx, at, op, was_running=was_running)
+    if node.compensators or at.frame.is_covered:
+        covered.note_ending(tx, at, op)
     tx.then(_SEQUELS[at.frame.kind], at.id)
 
 
@@ -185,8 +189,10 @@ def _leads_on(tx: Transaction, at: Place, route: Route) -> bool:
 def _go_round(tx: Transaction, at: Place, op: Operation, delay: float, detail: dict[str, Any]) -> None:
     _leave(tx, at, op)
     tx.move(at, op, RETRYING, {**detail, "delay": round(delay, 3)})
-    tx.later.metrics.append("retries")
-    if op.withheld or halt_over(tx, at):
+    tx.later.metrics["retries"] += 1
+    if at.node.impl is None:
+        failed_items.forget_within(tx, at)
+    if op.withheld or halt_stopping(tx, at, op):
         finish(tx, at, op, CANCELLED)
     elif delay:
         tx.after(delay, "retry", at.id, op.fence)
@@ -213,6 +219,3 @@ def _record_for_undo(tx: Transaction, at: Place, op: Operation, *, was_running: 
     # A subworkflow that was cut short has not unwound itself, as one that failed has.
     if op.state == SUCCEEDED or (at.node.subworkflow and op.state == CANCELLED and was_running):
         tx.append(undo_list(home), at.id)
-    elif op.maybe_applied and at.node.compensators:
-        message = "it ended with its effect unknown, so it was possibly applied, and it was not undone"
-        report_error(tx, at, op, Failure("CH-4104", message))

@@ -3,6 +3,7 @@
 from msgspec import Raw
 
 from chordal.rules import joins
+from chordal.rules.covered import NOT_UNDONE
 from chordal.rules.endings import fail, fail_attempt, finish, halt_unless_handled, succeed, timeout_failure
 from chordal.rules.halts import halt_over, own_halt
 from chordal.rules.joins import Gate, Judgement
@@ -12,7 +13,7 @@ from chordal.rules.starting import start
 from chordal.rules.transaction import BATCH, Transaction
 from chordal_shared.errors import Failure
 from chordal_shared.models.lifecycle import CANCELLED, FAILED, UNREACHED
-from chordal_shared.models.records import RESULT, Halt, Operation, Result
+from chordal_shared.models.records import FAILED_ITEMS, RESULT, Halt, Operation, Result
 
 UNDONE = "@undone"
 """Absent until a compensation has run; then whether all of them have succeeded."""
@@ -164,19 +165,24 @@ def _outputs(tx: Transaction, frame: Frame) -> dict[str, Raw]:
 
 
 def _end_run(tx: Transaction, root: Frame, halt: Halt | None) -> None:
-    if halt is None:
-        result = Result("succeeded", _outputs(tx, root))
-    else:
-        undone = tx.get(UNDONE, bool)
-        if undone is False:
-            result = Result("failed")
-        else:
-            result = Result(
-                "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"
-            )
+    failed_items = tx.count(FAILED_ITEMS) if root.shape.has_items else 0
+    result = Result(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
     tx.set(RESULT, result)
     tx.note("", "ended", outcome=result.outcome)
     tx.later.ended = True
-    tx.later.metrics.append("runs:" + result.outcome)
+    tx.later.metrics["runs:" + result.outcome] += 1
     if result.outcome in ("failed", "compensated"):
         tx.later.notices.append((result.outcome, halt.operation or "" if halt else ""))
+    if failed_items:
+        tx.later.metrics["failed_items"] += failed_items
+        tx.later.notices.append(("failed_items", ""))
+
+
+def _outcome(tx: Transaction, halt: Halt | None) -> str:
+    if halt is None:
+        return "succeeded"
+    undone = tx.get(UNDONE, bool)
+    was_to_undo = halt.kind != "cancelled" or halt.compensate
+    if undone is False or (was_to_undo and tx.get(NOT_UNDONE, bool)):
+        return "failed"
+    return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"

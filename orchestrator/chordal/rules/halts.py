@@ -2,7 +2,7 @@
 
 from chordal.rules.places import Frame, Place
 from chordal.rules.transaction import Transaction
-from chordal_shared.models.records import Halt, halt_field
+from chordal_shared.models.records import Halt, Operation, halt_field
 
 
 def halt_over(tx: Transaction, at: Place | None) -> Halt | None:
@@ -14,6 +14,19 @@ def halt_over(tx: Transaction, at: Place | None) -> Halt | None:
             return halt
         at = frame.owner
     return None
+
+
+def halt_stopping(tx: Transaction, at: Place, op: Operation) -> Halt | None:
+    """The halt that stops this operation, if any.
+
+    A step that has had an effect through a call is left to finish, since only a success can be undone. A
+    person's cancellation stops it all the same, unless it is to be undone.
+    """
+    reason = halt_over(tx, at)
+    if reason is None or not op.committed_call or reason.kind == "conflict":
+        return reason
+    is_wanted = reason.kind != "cancelled" or (reason.compensate and at.node.compensators)
+    return None if is_wanted else reason
 
 
 def own_halt(tx: Transaction, stem: str) -> Halt | None:

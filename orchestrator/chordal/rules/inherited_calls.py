@@ -24,13 +24,13 @@ def first_record(tx: Transaction, caller: Place, at: Place) -> Operation:
     return Operation(fence=past.fence, generation=past.generation)
 
 
-def answer(tx: Transaction, caller: Claim, claimed: Claim, frozen: SubCall) -> Answer:
+def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCall) -> Answer:
     """What the step is to get or see raised. None if the call is to be made."""
-    at, call = claimed.at, claimed.call
+    at, call, caller = claimed.at, claimed.call, running[0 if running[0].call.probing else -1]
     step = request_digest(call.node, call.graph)
     try:
         if lineage_of(tx).kind == "replay":
-            return _replay(tx, caller.at, claimed, frozen, digest_of((step, claimed.inputs_digest)))
+            return _replay(tx, running[0].at, claimed, frozen, digest_of((step, claimed.inputs_digest)))
         past = inheritance.past_of(tx, at.id)
         if past.effect is None:
             if call.contract.guarded:
@@ -58,8 +58,8 @@ def _enter(tx: Transaction, at: Place, op: Operation) -> None:
 def _replay(tx: Transaction, caller: Place, claimed: Claim, frozen: SubCall, request: str) -> Answer:
     at, source = claimed.at, lineage_of(tx).source
     recorded = tx.glance(RECORDED + at.id, Recorded)
-    if recorded is None:
-        # An idempotent call leaves no record, so the whole step is taken from the source instead.
+    if recorded is None or (recorded.request != request and not claimed.call.contract.guarded):
+        # An idempotent call may differ from run to run, so the whole step is taken from the source instead.
         whole = tx.glance(RECORDED + caller.id, Recorded)
         if whole is None or claimed.call.contract.guarded:
             raise replaying.diverged(tx, at)

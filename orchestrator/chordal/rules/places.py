@@ -5,7 +5,8 @@ each[3]/pay          in the fourth iteration of the loop `each`
 child/pay            in the subworkflow that `child` runs
 each#2[3]/pay        as above, in the loop's second attempt
 pay:undo/refund      the compensator that undoes `pay`
-pay:call/charge      a call that `pay` made through an adapter
+pay:call/charge      a call that `pay` made with `ctx.call`
+pay:call/poll+2      its second idempotent call of that name
 """
 
 import re
@@ -20,6 +21,7 @@ from chordal_shared.models.records import Operation, halt_field
 UNDO = ":undo/"
 CALL = ":call/"
 _ROUND = re.compile(r"#\d+")
+_REPEAT = re.compile(r"\+\d+")
 _MOST_FRAMES = 4096
 
 
@@ -81,6 +83,11 @@ class Shape:
         return any(node.compensators or node.subworkflow for node in self.graph.nodes.values())
 
     @cached_property
+    def has_items(self) -> bool:
+        """Whether a loop may run in it, at any depth."""
+        return any(node.loop or node.subworkflow for node in self.graph.nodes.values())
+
+    @cached_property
     def sequential(self) -> bool:
         graph = self.graph
         return len(graph.roots) == 1 and all(len(node.targets) <= 1 for node in graph.nodes.values())
@@ -93,7 +100,18 @@ class Shape:
 class Frame:
     """What the operations with one prefix share. `stem` names the attempt of the operation that owns it."""
 
-    __slots__ = ("halt_field", "home", "index", "kind", "nodes", "owner", "prefix", "shape", "stem")
+    __slots__ = (
+        "halt_field",
+        "home",
+        "index",
+        "is_covered",
+        "kind",
+        "nodes",
+        "owner",
+        "prefix",
+        "shape",
+        "stem",
+    )
 
     def __init__(
         self,
@@ -108,6 +126,7 @@ class Frame:
         self.shape = shape
         self.nodes = shape.graph.nodes
         self.halt_field = halt_field(stem) if kind in ("graph", "iteration") else None
+        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.frame.is_covered)
         self.home: Frame = owner.frame.home if owner and kind != "graph" else self
 
     def place(self, node_id: str) -> "Place":
@@ -139,6 +158,11 @@ class Place(msgspec.Struct, frozen=True):
 def stable_id(operation: str) -> str:
     """The id without the attempts of the loops and subworkflows round it."""
     return _ROUND.sub("", operation) if "#" in operation else operation
+
+
+def key_id(operation: str) -> str:
+    """The id that its idempotency key is derived from. Calls of one name share it."""
+    return stable_id(_REPEAT.sub("", operation) if "+" in operation else operation)
 
 
 class Program:

@@ -43,9 +43,14 @@ def weigh_report_after_sealing(tx: Transaction, claimed: Claim, kind: str, slot:
     if call.probing:
         return
     owed = effects.owed_field(call.run_id, call.operation, call.attempt)
-    is_expected = tx.get(owed, bool) and call.contract.dedup_window is None
+    is_on_record = bool(tx.get(owed, bool))
     tx.set(owed, None)
-    if kind in RECEIPTS and not is_expected and _may_be_repeat(tx, claimed):
+    if call.contract.dedup_window is None:
+        is_news = not is_on_record and _may_be_repeat(tx, claimed)
+    else:
+        # Within the window it repeats nothing, but it may be the only request that landed.
+        is_news = not is_on_record or _may_be_repeat(tx, claimed)
+    if kind in RECEIPTS and is_news:
         tx.later.conflicts.append(_conflict(claimed, Ending(kind), slot))
 
 
@@ -95,9 +100,9 @@ def _weigh_after_settlement(
 
 
 def _belies_the_record(op: Operation) -> bool:
-    """Within a dedup window a late request repeats nothing, but it may be the only one that landed."""
+    """A late request that repeats nothing may still be the only one that landed."""
     effect = op.effect
-    if effect is None or effect.contract.dedup_window is None:
+    if effect is None or effect.contract.repeatable:
         return False
     return op.state in SETTLED and effect.status != "committed"
 
@@ -132,7 +137,10 @@ def _report_conflict(tx: Transaction, claimed: Claim, op: Operation, ending: End
 
 def _may_be_repeat(tx: Transaction, claimed: Claim) -> bool:
     contract = claimed.call.contract
-    return not contract.idempotent if contract.dedup_window is None else tx.run.now() > claimed.window_end
+    if contract.dedup_window is not None:
+        return tx.run.now() > claimed.window_end
+    # A fenced remote answers an idempotent step's late request with the one effect that it has.
+    return not (contract.repeatable or (contract.idempotent and contract.fences))
 
 
 def _conflict(claimed: Claim, ending: Ending, slot: str) -> Conflict:

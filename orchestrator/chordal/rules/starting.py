@@ -8,7 +8,7 @@ import msgspec
 from chordal.expressions.evaluation import evaluate, holds
 from chordal.rules import inheritance, limits, replaying, waits
 from chordal.rules.endings import begin_attempt, fail, finish, succeed
-from chordal.rules.halts import halt_over
+from chordal.rules.halts import halt_stopping
 from chordal.rules.places import Place
 from chordal.rules.ports import values_for_inputs
 from chordal.rules.reading import Reader, is_taken, items_of, keep_all, resolve_inputs
@@ -42,7 +42,7 @@ def retry(tx: Transaction, operation: str, fence: int) -> None:
     if op is None or op.state != RETRYING or op.fence != fence:
         return
     at, op = tx.place(operation), tx.edit(operation)
-    if halt_over(tx, at):
+    if halt_stopping(tx, at, op):
         finish(tx, at, op, CANCELLED)
     else:
         tx.move(at, op, READY)

@@ -1,7 +1,7 @@
 """Cancels what is under way, where that is safe."""
 
 from chordal.rules.endings import finish
-from chordal.rules.halts import halt, halt_over
+from chordal.rules.halts import halt, halt_over, halt_stopping
 from chordal.rules.loops import members_of, started_field
 from chordal.rules.places import Place
 from chordal.rules.transaction import BATCH, Transaction
@@ -54,10 +54,24 @@ def cancel(tx: Transaction, at: Place) -> None:
         return
     if op.waiting == "children":
         tx.then("stop", at.id, 0)
-    elif op.state != RUNNING or not (op.effect or op.open_calls):
-        op = tx.edit(at.id)
-        op.maybe_applied = op.maybe_applied or op.holder is not None
-        finish(tx, at, op, CANCELLED, {"interrupted": op.holder} if op.holder else None)
+        return
+    is_left_to_finish = op.committed_call and not halt_stopping(tx, at, op)
+    if is_left_to_finish or (op.state == RUNNING and _has_open_intent(tx, op)):
+        return
+    _interrupt(tx, at)
+
+
+def _has_open_intent(tx: Transaction, op: Operation) -> bool:
+    calls = (tx.read(call) for call in op.open_calls)
+    return op.effect is not None or any(call and _has_open_intent(tx, call) for call in calls)
+
+
+def _interrupt(tx: Transaction, at: Place) -> None:
+    op = tx.edit(at.id)
+    op.maybe_applied, op.ending = op.maybe_applied or op.holder is not None, None
+    for call in op.open_calls:
+        _interrupt(tx, tx.place(call))
+    finish(tx, at, op, CANCELLED, {"interrupted": op.holder} if op.holder else None)
 
 
 def _children(tx: Transaction, container: str, done: int) -> tuple[list[str], bool]:

@@ -1,105 +1,180 @@
-"""Calls that a step makes through an adapter. Each is an operation with an intent and a key of its own."""
+"""Calls that a step makes with `ctx.call`. Each is an operation, with a record and a key of its own.
 
-from typing import Any
+A later attempt of the step is given each finished call's recorded result, so it takes the same path and
+asks for the same effects. Only a probe's calls leave no record.
+"""
+
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from chordal.rules import claims, effects, inherited_calls
 from chordal.rules.attempts import end_attempt
 from chordal.rules.claims import Catalog, Claim
-from chordal.rules.halts import halt_over
-from chordal.rules.places import CALL, stable_id
+from chordal.rules.halts import halt_stopping
+from chordal.rules.places import CALL, key_id, stable_id
 from chordal.rules.reading import keep_all
+from chordal.rules.requests import digest_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import EffectUnknown, Fault, StepError
 from chordal_shared.models.lifecycle import RUNNING, SUCCEEDED
 from chordal_shared.models.records import Operation, SubCall
 
+Answer = Claim | dict[str, Any] | Exception
+"""The call to make, or its recorded outputs, or what to raise in the step."""
+
+
+class Request(NamedTuple):
+    name: str
+    impl: str
+    config: dict[str, str]
+    inputs: dict[str, Any]
+
 
 def open_call(
-    tx: Transaction,
-    caller: Claim,
-    within: str,
-    name: str,
-    request: tuple[str, dict[str, str], dict[str, Any]],
-    slot: str,
-    catalog: Catalog,
-) -> Claim | dict[str, Any] | Exception:
-    """The call to make, or its outputs if an earlier attempt made it, or what to raise in the step.
-
-    `caller` is the innermost running claim that has a record, and `within` the id of the innermost of all.
-    """
-    impl, config, inputs = request
+    tx: Transaction, running: list[Claim], request: Request, slot: str, catalog: Catalog
+) -> tuple[Answer, int]:
+    """Answers a `ctx.call` by the last of `running`, and says which call of its name that was."""
+    name, is_probing = request.name, running[0].call.probing
+    caller = running[0 if is_probing else -1]
     parent = tx.read(caller.at.id)
     if parent is None or parent.holder != slot or parent.fence != caller.call.fence:
-        return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112")
-    at = tx.place(stable_id(within) + CALL + quote(name, safe=""))
-    earlier = tx.read(at.id)
+        return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), 0
+    operation = stable_id(running[-1].at.id) + CALL + quote(name, safe="")
     try:
-        frozen = SubCall(caller.at.id, impl, config, keep_all(tx, inputs))
-        node = claims.node_of(at, Operation(sub_call=frozen))
+        inputs = keep_all(tx, request.inputs)
+        frozen = SubCall(caller.at.id, request.impl, request.config, inputs, _occasion(tx, running[0]))
+        node = claims.node_of(tx.place(operation), Operation(sub_call=frozen))
         terms = catalog.terms(node)
     except Fault as fault:
-        return StepError(fault.failure.message, code=fault.failure.code)
+        return StepError(fault.failure.message, code=fault.failure.code), 0
     if terms is None:
-        return StepError(f"this worker does not serve the step {impl!r}", code="CH-4101")
-    lineage = tx.run.head.lineage
+        return StepError(f"this worker does not serve the step {request.impl!r}", code="CH-4101"), 0
+    position, asked = 1, (caller.asked or {}).get(name, 0)
+    if terms.contract.guarded:
+        operation = key_id(operation)
+    elif not is_probing:
+        position = _position_of(tx, operation, frozen, digest_of(request.inputs), asked, running[0])
+        if not position:
+            return _another_request(name), 0
+        operation = _numbered(operation, position)
+    at, lineage = tx.place(operation), tx.run.head.lineage
+    earlier = tx.read(operation)
     record = earlier or (inherited_calls.first_record(tx, caller.at, at) if lineage else Operation())
-    claimed = claims.make_claim(tx, at, record, node, inputs, terms)
+    claimed = claims.make_claim(tx, at, record, node, request.inputs, terms)
+    if is_probing and not terms.contract.guarded:
+        return claimed, 0
+    answer: Answer | None = None
     if lineage and (earlier is None or lineage.kind == "replay"):
-        if (answer := inherited_calls.answer(tx, caller, claimed, frozen)) is not None:
-            return answer
-    elif earlier is not None and (answer := _from_the_record(tx, name, earlier, frozen, claimed)) is not None:
-        return answer
-    if not terms.contract.guarded or caller.call.probing:
-        return _unrecorded(claimed, name)
-    if parent.effect is None and halt_over(tx, caller.at):
-        return StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
-    op = tx.create(at.id) if earlier is None else tx.edit(at.id)
-    op.sub_call, op.failure, op.fence, op.generation = frozen, None, record.fence, record.generation
-    effect_before = op.effect
-    claims.record_claim(tx, op, claimed, slot)
-    parent = tx.edit(caller.at.id)
-    parent.open_calls, parent.made_calls = (*parent.open_calls, at.id), True
-    return claimed if claims.record_intent(tx, op, claimed, slot, catalog, effect_before) else _unknown(name)
+        answer = inherited_calls.answer(tx, running, claimed, frozen)
+    elif earlier is not None:
+        answer = _from_the_record(tx, name, earlier, frozen, claimed, is_repeat=asked == position)
+    if answer is None and is_probing:
+        answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
+    if answer is None and terms.contract.guarded and _is_stopping(tx, running):
+        answer = StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
+    if answer is None:
+        op = tx.create(operation) if earlier is None else tx.edit(operation)
+        op.sub_call, op.fence, op.generation = frozen, record.fence, record.generation
+        answer = claimed if _begin(tx, op, claimed, slot, catalog) else _unknown(name)
+    return answer, position
 
 
 def called(tx: Transaction, operation: str) -> None:
-    """A sub-call has settled. If its caller's attempt is over, that can now be weighed."""
+    """A call has settled. If its caller's attempt is over, that can now be weighed."""
     op = tx.read(operation)
     assert op is not None and op.sub_call is not None
+    if op.effect is not None and (op.maybe_applied or op.state == SUCCEEDED):
+        for above in map(tx.edit, effects.callers_of(tx, op)):
+            above.maybe_applied = True
+            above.committed_call = above.committed_call or op.state == SUCCEEDED
     caller = tx.edit(op.sub_call.caller)
-    caller.maybe_applied = caller.maybe_applied or op.maybe_applied or op.state == SUCCEEDED
     caller.open_calls = tuple(call for call in caller.open_calls if call != operation)
     if caller.ending is not None and not caller.open_calls:
         ending, caller.ending, caller.waiting = caller.ending, None, None
         end_attempt(tx, tx.place(op.sub_call.caller), caller, ending)
 
 
+def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog) -> bool:
+    """False if the ledger cannot vouch that making the call is safe."""
+    assert op.sub_call is not None
+    earlier, op.failure, op.answered = op.effect, None, None
+    claims.record_claim(tx, op, claimed, slot)
+    caller = tx.edit(op.sub_call.caller)
+    caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.at.id), True
+    return not claimed.call.contract.guarded or claims.record_intent(tx, op, claimed, slot, catalog, earlier)
+
+
+def _occasion(tx: Transaction, step: Claim) -> str:
+    op = tx.read(step.at.id)
+    return digest_of((step.at.id, op.attempt - op.excused if op else 0))[:8]
+
+
+def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
+    """A step that has an intent of its own is never cut short."""
+    step = tx.read(running[0].at.id)
+    has_intent = any(claim.call.contract.guarded for claim in running)
+    return not has_intent and step is not None and halt_stopping(tx, running[0].at, step) is not None
+
+
+def _numbered(operation: str, position: int) -> str:
+    return operation if position == 1 else f"{operation}+{position}"
+
+
+def _position_of(
+    tx: Transaction, operation: str, frozen: SubCall, inputs: str, asked: int, step: Claim
+) -> int:
+    """Which call of its name an idempotent call is. A step may use one name again and again, as to poll.
+
+    0 if an earlier attempt made another request here and the step has had an effect, which a new answer
+    could lead it to repeat under another name.
+    """
+    last = tx.read(_numbered(operation, asked)) if asked else None
+    first = position = asked if last and last.state != SUCCEEDED else asked + 1
+    while (op := tx.read(_numbered(operation, position))) and op.state == SUCCEEDED:
+        if _is_same_request(op, frozen, inputs):
+            return position
+        position += 1
+    record = tx.read(step.at.id)
+    return 0 if position > first and record and record.committed_call else position
+
+
+def _is_same_request(earlier: Operation, frozen: SubCall, inputs: str) -> bool:
+    before = earlier.sub_call
+    assert before is not None
+    return (before.impl, before.config, earlier.inputs_digest) == (frozen.impl, frozen.config, inputs)
+
+
 def _from_the_record(
-    tx: Transaction, name: str, earlier: Operation, frozen: SubCall, claimed: Claim
+    tx: Transaction, name: str, earlier: Operation, frozen: SubCall, claimed: Claim, *, is_repeat: bool
 ) -> dict[str, Any] | Exception | None:
-    assert earlier.sub_call is not None and earlier.effect is not None
+    """None if the call is to be made again. `is_repeat` says that this attempt has asked before."""
     if earlier.state == RUNNING:
         return _unknown(name)
-    if earlier.effect.status == "absent" and not effects.is_unsettled(earlier):
-        return None
-    before = earlier.sub_call
-    if (before.impl, before.config, earlier.inputs_digest) != (
-        frozen.impl,
-        frozen.config,
-        claimed.inputs_digest,
-    ):
-        message = f"call {name!r} was already made with another request; give each call its own name"
-        return StepError(message, error_class="invalid_input", code="CH-4113")
+    is_same = _is_same_request(earlier, frozen, claimed.inputs_digest)
+    if earlier.state != SUCCEEDED and (earlier.effect is None or earlier.effect.status == "absent"):
+        return None if is_repeat or not is_same else _failure_seen_before_a_crash(earlier, frozen)
+    if not is_same:
+        return _another_request(name)
     if earlier.state == SUCCEEDED:
         return {port: tx.value(stored) for port, stored in (earlier.outputs or {}).items()}
     return StepError(earlier.failure.message if earlier.failure else f"call {name!r} failed", code="CH-4103")
 
 
-def _unrecorded(claimed: Claim, name: str) -> Claim | Exception:
-    if claimed.call.contract.guarded:
-        return StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
-    return claimed
+def _failure_seen_before_a_crash(earlier: Operation, frozen: SubCall) -> Exception | None:
+    """The lost attempt may have gone on to do the same thing another way. A retry makes the call again."""
+    failure, before = earlier.failure, earlier.sub_call
+    if not (earlier.answered and failure and before and before.occasion == frozen.occasion):
+        return None
+    if earlier.answered == "raised":
+        return EffectUnknown(failure.message, failure.error_class, failure.retry_after)
+    return StepError(
+        failure.message, error_class=failure.error_class, code=failure.code, retry_after=failure.retry_after
+    )
+
+
+def _another_request(name: str) -> Exception:
+    message = f"call {name!r} was already made with another request; give each call its own name"
+    return StepError(message, error_class="invalid_input", code="CH-4113")
 
 
 def _unknown(name: str) -> Exception:

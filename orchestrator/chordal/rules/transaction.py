@@ -1,6 +1,6 @@
 """What one application of the rules read, and all that it wants written."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -73,7 +73,7 @@ class Sequel(msgspec.Struct):
     indexes: dict[tuple[str, str], bool] = {}
     suspects: list[str] = []
     conflicts: list[Conflict] = []
-    metrics: list[str] = []
+    metrics: Counter[str] = msgspec.field(default_factory=Counter)
     notices: list[tuple[str, str]] = []
     ended: bool = False
 
@@ -225,6 +225,10 @@ class Transaction:
             self.then(chore, subject)
         else:
             arrival.threshold = min(arrival.threshold or threshold, threshold)
+
+    def add(self, counter: str, amount: int) -> None:
+        """Changes a shared count that nothing waits for."""
+        self.arrivals.setdefault(counter, Arrival(("", ""))).amount += amount
 
     def count(self, counter: str, at_most: int | None = None) -> int:
         """A shared count, or a list's length, as it is now."""

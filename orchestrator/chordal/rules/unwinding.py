@@ -2,6 +2,7 @@
 
 import msgspec
 
+from chordal.rules import covered
 from chordal.rules.endings import report_error, spent_keys_field, undo_list
 from chordal.rules.graphs import UNDONE, conclude_graph
 from chordal.rules.places import UNDO, Place
@@ -30,6 +31,8 @@ class Level(Record, frozen=True):
 
 class Unwinding(Record, frozen=True):
     levels: tuple[Level, ...]
+    checked: int = 0
+    """How much of what compensators cover has been looked at since the last one ran."""
 
 
 def _field(prefix: str) -> str:
@@ -47,6 +50,10 @@ def unwind(tx: Transaction, prefix: str) -> None:
     elif outer:
         levels = [msgspec.structs.replace(outer.pop(), undone=level.any_undone, spoilt=level.any_spoilt)]
         tx.then("unwind", prefix)
+    elif not prefix and (checked := covered.check(tx, state.checked if state else 0)):
+        tx.set(_field(prefix), Unwinding((level,), checked))
+        tx.afterwards("unwind", prefix)
+        return
     else:
         conclude_graph(tx, prefix, half_undone=level.any_spoilt and tx.get(UNDONE, bool) is False)
         return
@@ -73,6 +80,7 @@ def undone(tx: Transaction, operation: str) -> None:
         level = msgspec.structs.replace(level, spoilt=True)
         if op.state == SKIPPED and not op.attempt:
             failure = Failure("CH-4108", f"{action.id} was not undone: the guard of its compensator is false")
+            tx.set(covered.NOT_UNDONE, True)
         else:
             cause = op.failure.message if op.failure else "it timed out"
             error_class = op.failure.error_class if op.failure else "timeout"

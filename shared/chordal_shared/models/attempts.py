@@ -19,13 +19,16 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     patience: float = 300.0
     transactional: bool = False
     """The effect and its receipt share a transaction."""
-    needs_grounds: bool = False
-    """It may be repeated, but a request that lands late counts, so Absent needs `settle` or `fences`."""
 
     @property
     def guarded(self) -> bool:
         """Whether an unknown effect must be reconciled before anything is sent again."""
         return not self.idempotent or self.probe or self.dedup_window is not None
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a repeat is harmless at any time. A window, `settle` or `fences` says that it is not."""
+        return self.idempotent and self.dedup_window is None and self.settle is None and not self.fences
 
     @property
     def guarantee(self) -> str:
@@ -59,6 +62,8 @@ class Call(msgspec.Struct, gc=False):
     inputs: dict[str, Any]
     contract: Contract
     probing: bool = False
+    reached_commit: bool = True
+    """For a probe: False if no attempt in doubt called `about_to_commit`, and none still can."""
 
 
 Ending = Literal[

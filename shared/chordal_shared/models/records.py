@@ -19,6 +19,8 @@ HEAD = "@head"
 RESULT = "@result"
 PAUSE = "@pause"
 ERRORS = "@errors"
+FAILED_ITEMS = "=failed_items"
+"""How many iterations have failed without failing their loop."""
 TALLIES = ("total", "done", "failed", "ready", "running", "waiting", "held", "chores")
 
 
@@ -74,11 +76,19 @@ class Effect(Record, frozen=True):
     grounded: bool = False
     """Whether the grounds for a final Absent held when the current probe started."""
     unproven: bool = False
-    """Whether those grounds are only that a repeat would do no harm."""
+    """An attempt was taken for absent only because a repeat would do no harm. Its request may yet land."""
+    preparing: bool = False
+    """No attempt in doubt has said that it is about to commit."""
     attested_at: float = 0.0
     verdicts: tuple[str, ...] = ()
     held: str | None = None
     settled_by: str | None = None
+
+    @property
+    def is_proven_absent(self) -> bool:
+        """Whether no attempt took effect or still can, so that the operation may have a new key."""
+        on_trust = self.settled_by == "probe" and self.contract.idempotent and not self.grounded
+        return self.status == "absent" and not (self.unproven or on_trust)
 
 
 class SubCall(Record, frozen=True):
@@ -88,6 +98,8 @@ class SubCall(Record, frozen=True):
     impl: str
     config: dict[str, str]
     inputs: dict[str, Raw]
+    occasion: str = ""
+    """Names the try of the step that made it. An attempt that replaces a lost one is the same try."""
 
 
 class Ending(Record, frozen=True):
@@ -152,7 +164,11 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """For a body or compensator: the state that stands for the operations it had elsewhere."""
     unwinder: str | None = None
     sub_call: SubCall | None = None
+    answered: Literal["declined", "raised"] | None = None
+    """For a call that failed while its step was there to see it: how."""
     made_calls: bool = False
+    committed_call: bool = False
+    """A call that it made, directly or through another, has had its effect."""
     open_calls: tuple[str, ...] = ()
     doubted_call: str | None = None
     ending: Ending | None = None
@@ -211,11 +227,14 @@ class Head(Record, frozen=True):
     by: str | None = None
     simulated: bool = False
     lineage: Lineage | None = None
+    key_scope: str = ""
+    """Digest of the first run's workflow id and inputs. Empty in a family whose keys have none."""
 
 
 class Result(Record, frozen=True):
     outcome: str
     outputs: dict[str, Raw] = {}
+    failed_items: int = 0
 
 
 Standing = Literal["finalized", "verified", "removed"]
@@ -228,6 +247,9 @@ class Sealed(Record, frozen=True, array_like=True):
     workflow: str
     outcome: str
     evidence: Standing = "finalized"
+    failed_items: int = 0
+    by: str | None = None
+    ended: float | None = None
 
 
 class Error(Record, frozen=True):

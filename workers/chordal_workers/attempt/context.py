@@ -102,6 +102,16 @@ class AttemptContext(Context):
     def lock_fd(self) -> int | None:
         return self._performer.host.lock_fd
 
+    @property
+    def reached_commit(self) -> bool:
+        """For a probe: False if no attempt in doubt got past `about_to_commit`, and none still can."""
+        return self._call.reached_commit
+
+    def about_to_commit(self) -> None:
+        """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
+        with self._performer.shielded():
+            self._performer.host.about_to_commit()
+
     def call(
         self,
         step: Step[..., Any],

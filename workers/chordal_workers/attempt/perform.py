@@ -51,6 +51,9 @@ class Host(Protocol):
     ) -> dict[str, Any]:
         """Raises `StepError` if the call did nothing, and `EffectUnknown` if nobody knows."""
 
+    def about_to_commit(self) -> None:
+        """Raises `StepError` if the attempt has been given up."""
+
 
 class _Prepared:
     """A step, with all that can be worked out before its first attempt."""

@@ -109,9 +109,13 @@ class Slot:
             if not isinstance(answer, Claim):
                 return answer
             report = self._perform(answer)
-            if answer.call.contract.guarded:
+            if not hand.running[0].call.probing:
                 self._turn([(answer, report)], Turn())
         return outputs_of(report, name)
+
+    def about_to_commit(self) -> None:
+        with self._lock:
+            self._hand.about_to_commit()
 
     def _serve(self, task_id: str, take: Callable[[], bool], pool: Line | None) -> str | None:
         hand = self._hand

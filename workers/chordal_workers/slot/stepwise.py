@@ -65,9 +65,13 @@ class StepwiseSlot:
             return answer
         report = self._perform(answer)
         self._die_if_due()
-        if answer.call.contract.guarded:
+        if not self.hand.running[0].call.probing:
             self.hand.turn([(answer, report)], Turn())
         return outputs_of(report, name)
+
+    def about_to_commit(self) -> None:
+        self.hand.about_to_commit()
+        self._die_if_due()
 
     def _perform(self, claim: Claim) -> Report:
         step = self._registry.get(claim.call.node.impl or "")

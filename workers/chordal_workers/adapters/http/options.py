@@ -68,7 +68,6 @@ class HttpOptions(Options, kw_only=True):
         by_method = self.reads or self.method in ("PUT", "DELETE")
         return Contract(
             idempotent=by_method or self.dedup_window is not None,
-            needs_grounds=not by_method and self.dedup_window is not None,
             dedup_window=seconds(self.dedup_window),
             probe=self.lookup is not None,
             settle=seconds(self.settle),

@@ -1,0 +1,71 @@
+"""Finds what a compensator was meant to undo and did not, so that the outcome never says `compensated`.
+
+A compensator covers its node, and all that is inside it if that is a loop or a subworkflow. It runs only if
+the node succeeded. Whatever took effect under a node that did not succeed is therefore still in place.
+"""
+
+from chordal.rules.places import Place
+from chordal.rules.transaction import BATCH, Transaction
+from chordal_shared.errors import Failure
+from chordal_shared.models.lifecycle import COMPENSATED, SUCCEEDED
+from chordal_shared.models.records import ERRORS, Error, Operation, item_field
+
+NOT_UNDONE = "@not-undone"
+"""Present once something that a compensator covers has been found still in place."""
+_COVERED = "@covered"
+
+
+def note_ending(tx: Transaction, at: Place, op: Operation) -> None:
+    """Lists a step that has ended, if it may turn out to be covered and not undone."""
+    node = at.node
+    if not (op.maybe_applied or op.state == SUCCEEDED) or (op.state == SUCCEEDED and node.compensators):
+        return
+    if _may_have_effect(at, op) and (covers := _covers(at)):
+        tx.append(_COVERED, at.id)
+        if covers[0].id == at.id:
+            fate = (
+                "after a call of its own had its effect" if op.committed_call else "with its effect unknown"
+            )
+            _report(tx, at, op, f"{at.id} ended {fate}, so it was possibly applied, and it was not undone")
+
+
+def check(tx: Transaction, done: int) -> int | None:
+    """Looks at the next batch, once all compensators have run. Returns how far it got, or None at the end."""
+    length = tx.count(_COVERED)
+    fields = [item_field(_COVERED, position + 1) for position in range(done, min(length, done + BATCH))]
+    tx.preload(fields)
+    operations = [tx.glance(field, str) or "" for field in fields]
+    for operation, op in zip(operations, tx.survey(operations), strict=True):
+        at = tx.place(operation)
+        covers = _covers(at)
+        states = [record.state for record in tx.survey([place.id for place in covers]) if record]
+        unfinished = [place.id for place, state in zip(covers, states, strict=True) if state != SUCCEEDED]
+        if op is not None and unfinished and COMPENSATED not in states:
+            tx.set(NOT_UNDONE, True)
+            if not at.node.compensators:
+                why = (
+                    f"only the compensator of {unfinished[0]} covers it, and {unfinished[0]} did not succeed"
+                )
+                _report(tx, at, op, f"{operation} was not undone: {why}")
+    return done + BATCH if done + BATCH < length else None
+
+
+def _covers(at: Place) -> list[Place]:
+    """The places at or round it that have a compensator. Nothing covers a compensator's own work."""
+    places = at.outwards()
+    if any(place.frame.kind == "undo" for place in places):
+        return []
+    return [place for place in places if place.node.compensators]
+
+
+def _may_have_effect(at: Place, op: Operation) -> bool:
+    node = at.node
+    if node.impl is None:
+        return False
+    return bool(
+        node.compensators or op.effect or op.committed_call or (node.type == "task" and node.effects != ())
+    )
+
+
+def _report(tx: Transaction, at: Place, op: Operation, message: str) -> None:
+    tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, Failure("CH-4104", message)))
