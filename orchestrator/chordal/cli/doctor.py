@@ -9,16 +9,16 @@ from typing import Literal
 import click
 import msgspec
 
-from chordal.cli.crew import surviving_workers
 from chordal.cli.documents import import_steps
 from chordal.cli.options import fleet_options, json_option, open_client, steps_option
 from chordal.cli.output import counted, duration, print_json, say
 from chordal.client.admission import FULL, check_steps
 from chordal.client.client import Client
+from chordal.local.survivors import surviving_workers
 from chordal.runs.listing import list_runs
 from chordal_shared.errors import ChordalError
 from chordal_shared.ledger.server import memory_use, read_info
-from chordal_shared.models.offers import Line
+from chordal_shared.models.offers import Line, whole_queue
 from chordal_shared.store.store import Store
 
 _RUNS_EXAMINED = 20
@@ -111,8 +111,8 @@ def _store(client: Client) -> Iterator[Check]:
 def _workers(client: Client) -> Iterator[Check]:
     ledger = client.engine.ledger
     local = ledger.settings.local
-    workers = surviving_workers(ledger) if local else client.workers()
-    served = {queue for worker in workers for queue in worker.queues}
+    workers = surviving_workers(ledger)
+    served = {whole_queue(queue) for worker in workers for queue in worker.queues}
     if workers:
         slots = counted(sum(worker.slots for worker in workers), "slot")
         yield Check(
@@ -123,7 +123,8 @@ def _workers(client: Client) -> Iterator[Check]:
     else:
         yield Check("workers", "problem", "none is running", "Start one: chordal worker --steps MODULE")
     for queue in sorted(
-        {Line.named(line).queue for line in ledger.link.call("SMEMBERS", ledger.keys.lines)} - served
+        {whole_queue(Line.named(line).queue) for line in ledger.link.call("SMEMBERS", ledger.keys.lines)}
+        - served
     ):
         if ledger.link.call("SCARD", ledger.keys.load(queue)):
             cure = f"Start one: chordal worker --steps MODULE -Q {queue}"

@@ -84,6 +84,7 @@ def create_run(
         write.require_field(keys.plan(packed.key), "plan", True, PlanGone)
         write.command("HINCRBY", keys.plan(packed.key), "runs", 1)
         write.schedule(keys.runs, 0, run_id)
+        engine.membership.assign(write, run_id)
         if first is not None:
             first(tx, write)
         actions.submit(tx, run.head)

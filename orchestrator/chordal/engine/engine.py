@@ -11,6 +11,7 @@ from typing import Generic, Protocol, TypeVar
 
 from chordal.engine.blobs import Blobs
 from chordal.engine.committing import spell_out
+from chordal.engine.crews import Membership, shared_queue
 from chordal.engine.lowering import MOST_IN_A_SLICE, lower
 from chordal.engine.memory import RunMemory
 from chordal.engine.paces import Paces
@@ -60,6 +61,7 @@ class Engine:
         self.blobs = Blobs(ledger, self.store)
         self.paces = Paces(ledger)
         self.latencies = Latencies()
+        self.membership = Membership(ledger)
         self._runs: OrderedDict[str, RunMemory] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -158,6 +160,7 @@ class Engine:
 
     def _offer(self, tx: Transaction, write: Write, most_in_a_slice: int) -> list[Offer]:
         offers = lower(tx, self.paces, most_in_a_slice)
+        self.membership.route(tx.run.id, offers)
         for offer in offers:
             write.offer(offer)
             chord = offer.chord.id if offer.chord else None
@@ -166,7 +169,7 @@ class Engine:
                 offer.tickets[0][0],
                 "offered",
                 offer=offer.id,
-                queue=offer.line.queue,
+                queue=shared_queue(offer.line.queue),
                 slice=size,
                 chord=chord,
             )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from chordal.engine.crews import shared_queue
 from chordal.engine.engine import Committed, Engine, Rule, T
 from chordal.engine.lowering import MOST_IN_A_SLICE, SLICE_SECONDS, quick_seconds
 from chordal.engine.recovery import decode_offer, recover_hand
@@ -280,13 +281,13 @@ class Hand:
         assert self.offer is not None
         if tx.crowded:
             return
-        left, spent = [], 0.0
+        left, spent, queue = [], 0.0, shared_queue(self.offer.line.queue)
         for at, op in tx.ready:
             seconds = (
                 0.0 if self._body and at.id == self._body[1] else quick_seconds(self.engine.paces, at, op)
             )
             fits = len(tickets) < MOST_IN_A_SLICE and spent < SLICE_SECONDS
-            if seconds is not None and fits and queue_of(at, op) == self.offer.line.queue:
+            if seconds is not None and fits and queue_of(at, op) == queue:
                 tickets.append((at.id, op.fence))
                 spent += seconds
             else:

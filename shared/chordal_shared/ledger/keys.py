@@ -31,6 +31,7 @@ class Keys:
         self.untraced = prefix + "untraced"  # stream: ended runs whose trace has not been sent
         self.schedules = prefix + "schedules"  # hash: schedules by name
         self.schedules_due = prefix + "schedules-due"  # zset: their names by when to look at them
+        self.crews = prefix + "crews"  # hash: in local mode, the run that each command follows
         self.marking = prefix + "marking"  # string: somebody has just left a mark in the store
 
     def run(self, run_id: str) -> str:
@@ -108,6 +109,10 @@ class Keys:
     def messages(self, line: Line) -> str:
         """list: Celery's messages for the line"""
         return self.broker + line.queue + (f"{LANE_SEPARATOR}{line.lane}" if line.lane else "")
+
+    def binding(self, queue: str) -> str:
+        """set: Celery's note that the queue exists"""
+        return f"{self.broker}_kombu.binding.{queue}"
 
     def all_messages(self, queues: tuple[str, ...]) -> list[str]:
         return [self.messages(Line(queue, lane)) for queue in queues for lane in range(len(LANES))]
