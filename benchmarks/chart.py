@@ -13,12 +13,13 @@ TITLES = {
 }
 SHOWN = {
     "Chordal": "Chordal",
+    "Restate": "Restate",
     "DBOS": "DBOS",
     "Temporal": "Temporal",
     "Celery": "Celery canvas",
     "Dask": "Dask (not durable)",
 }
-WIDTH, HEIGHT, LABEL, BAR, ROW = 440, 170, 125, 240, 24
+WIDTH, HEIGHT, LABEL, BAR, ROW = 440, 194, 125, 240, 24
 
 
 def best(figures, workload, system):

@@ -41,6 +41,7 @@ CHORDAL = [
 ]
 PEERS = [
     Entrant("Celery canvas", "peers/celery_canvas.py"),
+    Entrant("Restate", "peers/restate_server.py", ("restate", "restate-server")),
     Entrant("DBOS, in the caller's process", "peers/dbos_postgres.py --mode local", ("dbos", "initdb")),
     Entrant("DBOS, a run to a worker", "peers/dbos_postgres.py --mode queued", ("dbos", "initdb")),
     Entrant("Temporal, activities", "peers/temporal_dev.py", ("temporalio", "temporal")),

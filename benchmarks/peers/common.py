@@ -4,10 +4,12 @@ Every workload is built from two steps, ``add(x, y)`` and ``total(values)``:
 
     chain    add(0, 1) -> add(prev, 1) -> ...                       n steps
     fan      root = add(0, 1) -> add(root, i) for i < n -> total    n + 2 steps
+    calls    the same as fan, but each of the n first awaits 0.1 s, as an API call would
     diamond  a = add(x, 1) -> add(a, 1), add(a, 2) -> total         4 steps
 
 A peer supplies ``chain(n)``, ``fan(n)`` and ``diamonds(inputs)``; the last one
 submits a diamond per input, all at once, and returns their results in order.
+One that can overlap steps in a process also supplies ``calls(n)``.
 """
 
 import argparse
@@ -27,7 +29,8 @@ from pathlib import Path
 HOST = "127.0.0.1"
 PORTS = range(16400, 16500)
 WORKERS = 2
-SIZES = {"chain": 1000, "fan": 10_000, "small": 500, "latency": 50}
+PAUSE = 0.1
+SIZES = {"chain": 1000, "fan": 10_000, "calls": 10_000, "small": 500, "latency": 50}
 
 
 def parser(doc):
@@ -107,15 +110,15 @@ class Scratch(ExitStack):
             print(self.log.read()[-3000:], file=sys.stderr)
 
 
-def measure(peer, args, chain, fan, diamonds, sizes=None, warm=20, **settings):
+def measure(peer, args, chain, fan, diamonds, calls=None, sizes=None, warm=20, **settings):
     """Warm up, time one workload from submission to result, check it, print one JSON line."""
 
     def run(workload, n):
         start = time.perf_counter()
         if workload == "chain":
             got, want = chain(n), n
-        elif workload == "fan":
-            got, want = fan(n), n + n * (n - 1) // 2
+        elif workload in ("fan", "calls"):
+            got, want = (fan if workload == "fan" else calls)(n), n + n * (n - 1) // 2
         else:
             got, want = list(diamonds(range(n))), [2 * x + 5 for x in range(n)]
         seconds = time.perf_counter() - start
@@ -135,14 +138,14 @@ def measure(peer, args, chain, fan, diamonds, sizes=None, warm=20, **settings):
         extra = {f"p{p}_ms": round(1000 * times[math.ceil(n * p / 100) - 1], 1) for p in (50, 99)}
     else:
         seconds = run(workload, n)
-    count = n + 2 if workload == "fan" else n
+    count = n + 2 if workload in ("fan", "calls") else n
     line = {
         "peer": peer,
         "workload": workload,
         "n": n,
         "seconds": round(seconds, 3),
         "per_second": round(count / seconds, 1),
-        "unit": "steps" if workload in ("chain", "fan") else "workflows",
+        "unit": "steps" if workload in ("chain", "fan", "calls") else "workflows",
     }
     options = {k: v for k, v in vars(args).items() if k not in line}
     print(json.dumps({**line, **extra, **options, **settings}), flush=True)

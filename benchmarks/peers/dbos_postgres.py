@@ -29,6 +29,12 @@ async def add_async(x, y):
 
 
 @DBOS.step()
+async def call(x, y):
+    await asyncio.sleep(common.PAUSE)
+    return x + y
+
+
+@DBOS.step()
 async def total_async(values):
     return sum(values)
 
@@ -45,6 +51,12 @@ def chain(n):
 async def fan(x, addends):
     root = await add_async(x, 1)
     return await total_async(await asyncio.gather(*(add_async(root, i) for i in addends)))
+
+
+@DBOS.workflow(name="calls")
+async def calls(n):
+    root = await add_async(0, 1)
+    return await total_async(await asyncio.gather(*(call(root, i) for i in range(n))))
 
 
 # A queued step is a bare child workflow: its result is recorded all the same,
@@ -146,6 +158,7 @@ def measure_local(scratch, url, args):
         chain=chain,
         fan=lambda n: run(fan(0, list(range(n)))),
         diamonds=lambda inputs: run(diamonds(inputs)),
+        calls=lambda n: run(calls(n)),
     )
 
 
@@ -168,6 +181,7 @@ def measure_workers(scratch, url, args):
         chain=lambda n: result(submit("chain", n)),
         fan=lambda n: result(submit("fan", 0, list(range(n)))),
         diamonds=lambda inputs: [result(h) for h in [submit("fan", x, [1, 2]) for x in inputs]],
+        calls=lambda n: result(submit("calls", n)),
         warm=100,
     )
 

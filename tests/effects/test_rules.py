@@ -1,90 +1,20 @@
 """Orders of events that real processes reach only by luck, played out on a virtual clock."""
 
-from itertools import count
-
 import pytest
 
 from chordal import Refused, StepError, Workflow
 from chordal.document.parts import Retry
-from chordal.engine.hand import Hand, Turn
+from chordal.engine.hand import Turn
 from chordal.engine.recovery import recover_hand
-from chordal.rules import actions
-from chordal.rules.claims import StepTerms
-from chordal.testing.virtual import VirtualFleet
 from chordal_shared.errors import Failure
 from chordal_shared.models.attempts import Contract, Report
-from chordal_shared.settings import Settings
+from support.stage import Stage, call, end, given_up, open_call
 
 BLIND = Contract(idempotent=False)
 SETTLES = Contract(idempotent=False, probe=True, settle=1.0)
 FENCES = Contract(idempotent=False, probe=True, fences=True)
 WINDOW = Contract(idempotent=False, dedup_window=100.0)
 IDEMPOTENT_IN_WINDOW = Contract(dedup_window=100.0, probe=True, settle=1.0)
-
-
-class Stage(VirtualFleet):
-    """A run whose step `pay` has this contract. Each claim goes to a slot of its own."""
-
-    def __init__(self, contract, flow=None, **node):
-        super().__init__(Settings(url="redis://virtual", lease=2.0))
-        self._contract, self._slots = contract, count()
-        if flow is None:
-            flow = Workflow("payment")
-            flow.task("pay", node.pop("impl", "pay"), **node)
-        self.run = self.submit(self.client.documents.prepare(flow), "run")
-
-    def terms(self, node):
-        return StepTerms(self._contract if node.impl == "pay" else Contract(), None)
-
-    def target(self, call):
-        return None
-
-    def claim(self):
-        while self.messages or self.skip_to_next_timer():
-            slot = f"host:{next(self._slots)}"
-            hand = Hand(self.engine(slot), slot, self)
-            if self.messages and self.messages.popleft().deliver(hand):
-                hand.running = hand.turn([], Turn())
-                if hand.running:
-                    return hand
-        return None
-
-    def resolve(self, resolution, operation="pay"):
-        options = {"attempt": None, "by": "tester", "reason": "looked"}
-        self.client.engine.act("run", lambda tx: actions.resolve(tx, operation, resolution, {}, **options))
-
-    def restore(self):
-        self.ledger.recall(10**6)
-
-    @property
-    def outcome(self):
-        return self.run.summary().outcome
-
-    @property
-    def codes(self):
-        return [error["code"] for error in self.run.status().errors]
-
-
-def end(hand, ending):
-    failure = Failure("CH-4002", "no answer", "transient") if ending in ("raised", "declined") else None
-    hand.turn([(hand.running.pop(), Report(ending, failure=failure))], Turn())
-    while hand.chores:
-        hand.turn([], Turn())
-
-
-def call(hand):
-    return hand.running[-1].call
-
-
-def open_call(hand):
-    hand.running.append(hand.open_call("payment", "pay", {}, {}))
-
-
-def given_up(stage):
-    """Its first attempt, whose slot has gone silent."""
-    hand = stage.claim()
-    stage.outwait_leases()
-    return hand
 
 
 def test_grounds_that_arise_while_the_probe_runs_do_not_make_its_absent_final():
@@ -361,3 +291,12 @@ def test_a_cancelled_loops_body_still_shows_that_an_iteration_took_effect():
     status = stage.run.status()
     assert status.nodes == {"each": "CANCELLED", "pay": "SUCCEEDED"}
     assert status.cancellation.committed == ["each[0]/pay"]
+
+
+@pytest.mark.parametrize(("resolution", "conflicts"), [("failed", ["conflict"]), ("committed", [])])
+def test_a_late_receipt_within_the_window_is_kept_after_sealing_unless_it_is_on_record(resolution, conflicts):
+    frozen = given_up(stage := Stage(WINDOW))
+    stage.resolve(resolution)
+    stage.ledger.link.call("UNLINK", stage.ledger.keys.run("run"))  # As sealing does.
+    end(frozen, "returned")
+    assert [effect.status for effect in stage.client.effects()] == conflicts

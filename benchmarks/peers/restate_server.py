@@ -1,0 +1,129 @@
+"""One Restate server, which syncs its log by default, with two worker processes."""
+
+import asyncio
+import sys
+
+import aiohttp
+import common
+import restate
+
+peer = restate.Service("peer")
+
+
+async def add(x, y):
+    return x + y
+
+
+async def call(x, y):
+    await asyncio.sleep(common.PAUSE)
+    return x + y
+
+
+async def total(values):
+    return sum(values)
+
+
+@peer.handler()
+async def chain(ctx: restate.Context, n: int) -> int:
+    value = 0
+    for _ in range(n):
+        value = await ctx.run_typed("add", add, x=value, y=1)
+    return value
+
+
+@peer.handler()
+async def share(ctx: restate.Context, job: dict) -> list:
+    return await side_by_side(ctx, job["root"], job["addends"], job["slow"])
+
+
+async def side_by_side(ctx, root, addends, slow):
+    started = [ctx.run_typed("add", call if slow else add, x=root, y=i) for i in addends]
+    if slow:
+        await restate.gather(*started)  # Awaited one by one, they would run one by one.
+    return [await future for future in started]
+
+
+@peer.handler()
+async def fan(ctx: restate.Context, job: dict) -> int:
+    """A wide fan-out is split over invocations, which is faster than one long journal."""
+    root = await ctx.run_typed("add", add, x=job["x"], y=1)
+    addends, size = job["addends"], job["share"]
+    if len(addends) <= size:
+        values = await side_by_side(ctx, root, addends, job["slow"])
+    else:
+        shares = [
+            ctx.service_call(share, {"root": root, "addends": addends[i : i + size], "slow": job["slow"]})
+            for i in range(0, len(addends), size)
+        ]
+        values = [value for future in shares for value in await future]
+    return await ctx.run_typed("total", total, values=values)
+
+
+app = restate.app([peer], protocol="bidi")
+
+
+def main():
+    p = common.parser(__doc__)
+    p.add_argument("--share", type=int, help="steps of a fan-out in one invocation")
+    p.add_argument("--partitions", type=int, default=1, help="Restate's own default is 24")
+    args = p.parse_args()
+    args.share = args.share or (25 if args.workload == "calls" else 200)  # The best of 10, 25, 50 and 200.
+    with common.Scratch() as scratch:
+        ingress, admin, workers = scratch.port(), scratch.port(), scratch.port()
+        scratch.start(
+            common.binary("restate-server"), "--no-logo", "--listen-mode", "tcp",
+            "--bind-ip", common.HOST, "--advertised-host", common.HOST, "--bind-port", scratch.port(),
+            "--default-num-partitions", args.partitions, "--log-filter", "warn",
+            port=admin,
+            env={
+                "DO_NOT_TRACK": "1",
+                "RESTATE_INGRESS__BIND_ADDRESS": f"{common.HOST}:{ingress}",
+                "RESTATE_ADMIN__BIND_ADDRESS": f"{common.HOST}:{admin}",
+            },
+        )  # fmt: skip
+        scratch.start(
+            sys.executable, "-m", "granian", "--interface", "asginl", "--http", "2", "--no-ws",
+            "--host", common.HOST, "--port", workers, "--workers", common.WORKERS, "restate_server:app",
+            port=workers,
+        )  # fmt: skip
+        run = scratch.enter_context(asyncio.Runner()).run
+
+        async def connect():
+            # More connections at once overflow the listen queue, which costs a second.
+            return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=100))
+
+        session = run(connect())
+        scratch.callback(lambda: run(session.close()))
+
+        async def post(port, path, body):
+            async with session.post(f"http://{common.HOST}:{port}/{path}", json=body) as reply:
+                reply.raise_for_status()
+                return await reply.json()
+
+        def ready():
+            try:
+                run(post(admin, "deployments", {"uri": f"http://{common.HOST}:{workers}"}))
+                return run(post(ingress, "peer/chain", 1))
+            except aiohttp.ClientError:
+                return False
+
+        common.wait_until(ready, "Restate")
+
+        def fan_out(x, addends, slow=False):
+            return post(ingress, "peer/fan", {"x": x, "addends": addends, "slow": slow, "share": args.share})
+
+        async def diamonds(inputs):
+            return await asyncio.gather(*(fan_out(x, [1, 2]) for x in inputs))
+
+        common.measure(
+            "restate",
+            args,
+            chain=lambda n: run(post(ingress, "peer/chain", n)),
+            fan=lambda n: run(fan_out(0, list(range(n)))),
+            diamonds=lambda inputs: run(diamonds(inputs)),
+            calls=lambda n: run(fan_out(0, list(range(n)), slow=True)),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""A run on a virtual fleet, whose attempts a test claims and ends by hand."""
+
+from itertools import count
+
+from chordal import Workflow
+from chordal.engine.hand import Hand, Turn
+from chordal.rules import actions
+from chordal.rules.claims import StepTerms
+from chordal.testing.virtual import VirtualFleet
+from chordal_shared.errors import Failure
+from chordal_shared.models.attempts import Contract, Report
+from chordal_shared.settings import Settings
+
+
+class Stage(VirtualFleet):
+    """A run whose step `pay` has this contract. Each claim goes to a slot of its own."""
+
+    def __init__(self, contract, flow=None, inputs=None, **node):
+        super().__init__(Settings(url="redis://virtual", lease=2.0))
+        self._contract, self._slots = contract, count()
+        if flow is None:
+            flow = Workflow("payment")
+            flow.task("pay", node.pop("impl", "pay"), **node)
+        self.run = self.submit(self.client.documents.prepare(flow), "run", inputs)
+
+    def terms(self, node):
+        return StepTerms(self._contract if node.impl == "pay" else Contract(), None)
+
+    def target(self, call):
+        return None
+
+    def claim(self):
+        while self.messages or self.skip_to_next_timer():
+            slot = f"host:{next(self._slots)}"
+            hand = Hand(self.engine(slot), slot, self)
+            if self.messages and self.messages.popleft().deliver(hand):
+                hand.running = hand.turn([], Turn())
+                if hand.running:
+                    return hand
+        return None
+
+    def resolve(self, resolution, operation="pay"):
+        options = {"attempt": None, "by": "tester", "reason": "looked"}
+        self.client.engine.act("run", lambda tx: actions.resolve(tx, operation, resolution, {}, **options))
+
+    def restore(self):
+        self.ledger.recall(10**6)
+
+    @property
+    def outcome(self):
+        return self.run.summary().outcome
+
+    @property
+    def codes(self):
+        return [error["code"] for error in self.run.status().errors]
+
+
+def end(hand, ending):
+    failure = Failure("CH-4002", "no answer", "transient") if ending in ("raised", "declined") else None
+    hand.turn([(hand.running.pop(), Report(ending, failure=failure))], Turn())
+    while hand.chores:
+        hand.turn([], Turn())
+
+
+def call(hand):
+    return hand.running[-1].call
+
+
+def open_call(hand):
+    hand.running.append(hand.open_call("payment", "pay", {}, {}))
+
+
+def given_up(stage):
+    """Its first attempt, whose slot has gone silent."""
+    hand = stage.claim()
+    stage.outwait_leases()
+    return hand
