@@ -38,6 +38,7 @@ Crew = Annotated[
     Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")] | None, Meta(description="nothing; local mode sets it")
 ]
 Durability = Annotated[Literal["strict", "relaxed", "stated"], Meta(description="strict, relaxed or stated")]
+StartMethod = Annotated[Literal["fork", "spawn"] | None, Meta(description="fork or spawn")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
 
 
@@ -63,6 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     local: Switch = False
     crew: Crew = None
     witness: str = ""
+    start_method: StartMethod = None
     sweep: Switch = True
     seal_after: Annotated[float, Meta(ge=0, le=86_400, description="seconds, from 0 to 86400")] = 3.0
     allow: tuple[str, ...] = ()

@@ -6,15 +6,20 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
 from chordal.local.server import Server
+from chordal.local.survivors import session_of, surviving_workers
 from chordal.local.worker import Worker
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings, mask_url
 from chordal_shared.store.folder import make_private_folder
+
+if TYPE_CHECKING:
+    from chordal_shared.ledger.ledger import Ledger
+    from chordal_shared.ledger.workers import WorkerInfo
 
 DRAIN_SECONDS = 60.0
 INTERRUPTED_DRAIN_SECONDS = 5.0
@@ -81,6 +86,15 @@ class LocalStack:
         logs = None if show_logs else self._home / "logs"
         self.workers.append(Worker(command, environment, self._server.membership, logs))
         return self.workers[-1]
+
+    def await_worker(self, ledger: "Ledger") -> "WorkerInfo":
+        """The newest worker, once it has imported the steps and said which it has."""
+        while True:
+            for worker in surviving_workers(ledger):
+                if session_of(worker) == self.workers[-1].pid:
+                    return worker
+            self.check()
+            time.sleep(0.01)
 
     @property
     def membership(self) -> int:
