@@ -54,7 +54,7 @@ def test_a_stopped_run_carries_on_under_the_same_id(home, number):
         result = finished(process)
     if number == signal.SIGINT:
         assert result.status == 130
-        assert "--id 'my run'" in result.err and "chordal cancel 'my run'" in result.err
+        assert "same command" in result.err and "chordal cancel 'my run'" in result.err
         assert "Traceback" not in result.err
     wait_until(lambda: not processes_in(home))
     assert chordal(*command, "--json", cwd=home, expect=0).json["outcome"] == "succeeded"

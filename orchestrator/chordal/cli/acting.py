@@ -22,14 +22,15 @@ def print_results(results: Sequence[Acted], done: str, as_json: bool) -> int:
 
 def note_if_idle(client: Client, run_id: str) -> None:
     """In local mode there may be no worker to take up what an action has released."""
-    from chordal.cli.crew import surviving_workers
     from chordal.cli.report import carry_on
+    from chordal.engine.crews import serving
+    from chordal.local.survivors import surviving_workers
 
     ledger = client.engine.ledger
     if (
         ledger.settings.local
         and client.run(run_id).summary().outcome == "running"
-        and not surviving_workers(ledger)
+        and not serving(ledger, surviving_workers(ledger), run_id)
     ):
         tell(
             f"No worker is running: {carry_on(run_id)}, as does `{command('up', options='--steps MODULE')}`."

@@ -1,15 +1,19 @@
 """The local workers that a command starts for one run. Little is imported before they have been started."""
 
 import os
+import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
+from msgspec.structs import replace
+
+from chordal.local.presence import Presence
 from chordal.local.stack import LocalStack
+from chordal.local.survivors import surviving_workers
 from chordal.local.worker import new_log
 from chordal_shared.settings import Settings
 
@@ -17,8 +21,6 @@ if TYPE_CHECKING:
     from chordal.client.client import Client
     from chordal.client.documents import Prepared
     from chordal.client.run import Run
-    from chordal_shared.ledger.ledger import Ledger
-    from chordal_shared.ledger.workers import WorkerInfo
     from chordal_shared.models.plan import Plan
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 32
@@ -26,12 +28,32 @@ _LONGEST_PROBE_WAIT = 15.0
 
 
 class Crew(LocalStack):
-    def __init__(self, settings: Settings, steps: Sequence[str], slots: int | None) -> None:
+    """Its workers serve no other run. `inherited` is the name and the lock of a detached command's crew."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        steps: Sequence[str],
+        slots: int | None,
+        inherited: tuple[str, int] | None = None,
+    ) -> None:
+        self.name, lock = inherited or (secrets.token_hex(6), None)
         super().__init__(settings)
+        self._presence = Presence(settings.home, self.name, lock)
         self.is_needed = True
         """False if other workers have the steps that this command was not given."""
         self._steps, self._slots = steps, slots
         self._started: tuple[int, list[str]] | None = None
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._presence.take()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # First, so that the same command given again during the drain finds this one interrupted.
+        self._presence.release()
+        super().__exit__(error_type)
 
     def start_early(self) -> None:
         """Guesses at what the plan will need, so that the worker starts while it is made."""
@@ -49,6 +71,7 @@ class Crew(LocalStack):
     def muster(self, client: "Client", prepared: "Prepared", *, detach: bool) -> None:
         """Sees to workers for the plan. Raises `Refused` unless every working node resolves."""
         from chordal.client.admission import check_steps
+        from chordal.engine.crews import serving
 
         ledger, nodes = client.engine.ledger, prepared.working_nodes
         if self._steps and not detach:
@@ -61,7 +84,8 @@ class Crew(LocalStack):
 
             registry = import_steps(self._steps)
             names, non_idempotent = set(registry.names()), registry.non_idempotent()
-        served = {(queue, step) for w in surviving_workers(ledger) for queue in w.queues for step in w.steps}
+        others = serving(ledger, surviving_workers(ledger), None)
+        served = {(queue, step) for w in others for queue in w.queues for step in w.steps}
         own_nodes = [node for node in nodes if node.impl in names or (node.queue, node.impl) not in served]
         lack = "no module given with --steps has that step" if self._steps else "no --steps was given"
         check_steps(own_nodes, names, non_idempotent, lack)
@@ -73,28 +97,54 @@ class Crew(LocalStack):
         if self.is_needed and not detach:
             self.start_for(prepared.plan)
 
-    def await_worker(self, ledger: "Ledger") -> "WorkerInfo":
-        """The newest worker, once it has imported the steps and said which it has."""
-        while True:
-            for worker in surviving_workers(ledger):
-                if _session_of(worker) == self.workers[-1].pid:
-                    return worker
-            self.check()
-            time.sleep(0.01)
+    def take_on(
+        self,
+        client: "Client",
+        run_id: str | None,
+        request: Sequence[object] = (),
+        words: Sequence[object] = (),
+        *,
+        afresh: bool = False,
+    ) -> "Run | None":
+        """Makes the run that the client creates next the crew's, or else returns an interrupted one.
+
+        A run that the user has not named is known again by `request`, which is what it is asked to do, and
+        by `words`, which are the arguments that asked.
+        """
+        from chordal.cli.interruptions import digest_of, take_over
+        from chordal.engine.crews import Assignment
+
+        wanted = Assignment(has_workers=self.is_needed)
+        if run_id is None and request:
+            wanted = replace(wanted, request=digest_of(*request), words=digest_of(*(words or request)))
+        client.engine.membership.expect(wanted)
+        return take_over(client, wanted, afresh=afresh) if wanted.request else None
+
+    def serve(self, client: "Client", run_id: str) -> None:
+        """After `take_on`, for a run that may have existed already."""
+        ledger = client.engine.ledger
+        client.engine.membership.assign(write := ledger.write(), run_id)
+        ledger.apply_anyway(write)
 
     def detach(self, run_id: str) -> int:
         """Hands the run to a process in the background, and returns its id."""
         slots = [f"--concurrency={self._slots}"] if self._slots else []
-        arguments = ["carry", *(f"--steps={module}" for module in self._steps), *slots, "--", run_id]
+        lock = self._presence.descriptor
+        assert lock is not None
+        arguments = ["carry", *(f"--steps={module}" for module in self._steps), *slots]
+        arguments += ["--crew", self.name, str(lock), "--", run_id]
         with new_log(Path(self.settings.home, "logs")).open("ab") as log:
-            return subprocess.Popen(
+            carrier = subprocess.Popen(
                 [sys.executable, "-P", "-m", "chordal", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=os.environ | self.settings.to_environment(),
+                pass_fds=[lock],
                 start_new_session=True,
-            ).pid
+            )
+        self._presence.hand_on()
+        return carrier.pid
 
     def ask_probes_again(self, client: "Client", run: "Run") -> None:
         """A run that was held while no worker ran would otherwise be reported before its probes are heard."""
@@ -114,19 +164,3 @@ class Crew(LocalStack):
             self.stop_workers()
             self._started = slots, queues
             self.start_workers(self._steps, slots, queues)
-
-
-def surviving_workers(ledger: "Ledger") -> list["WorkerInfo"]:
-    """Local workers are all on this host, so one that has ended need not be believed in for a lease."""
-    from chordal_shared.ledger.workers import live_workers, withdraw
-
-    workers = live_workers(ledger)
-    ended = [worker.name for worker in workers if _session_of(worker) is None]
-    withdraw(ledger, *ended)
-    return [worker for worker in workers if worker.name not in ended]
-
-
-def _session_of(worker: "WorkerInfo") -> int | None:
-    with suppress(OSError):
-        return os.getsid(int(worker.name.partition(":")[2].partition("-")[0]))
-    return None

@@ -1,7 +1,10 @@
 """Starts a run, and waits for one."""
 
+import os
 import signal
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -9,7 +12,7 @@ import click
 from chordal.cli.options import current_settings, fleet_options, json_option, open_client, steps_option
 from chordal.cli.output import print_json, say, tell
 from chordal.cli.program import Interrupted
-from chordal.cli.report import carry_on, exit_status, print_status
+from chordal.cli.report import exit_status, print_status
 from chordal.cli.values import input_option, inputs_option, read_inputs
 from chordal.client.sources import read_document
 from chordal.runs.commands import command, follow_or_cancel
@@ -28,6 +31,9 @@ slots_option = click.option(
     "-c", "--concurrency", type=click.IntRange(1, 1024), metavar="N",
     help="How many steps local mode runs at once.  [default: 8 to 32, as the workflow is wide]",
 )  # fmt: skip
+new_option = click.option(
+    "--new", "afresh", is_flag=True, help="Start another run, though this command was interrupted before."
+)
 timeout_option = click.option(
     "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Give up after this long, with status 2."
 )
@@ -47,6 +53,7 @@ def stop_on_signals() -> None:
 @click.option(
     "--id", "run_id", metavar="ID", help="The run's id. The same id and inputs carry on the same run."
 )
+@new_option
 @click.option("--detach", is_flag=True, help="Print the run's id and return, leaving it going.")
 @click.option("--dry-run", is_flag=True, help="Say what would run and what the cache has, and start nothing.")
 @slots_option
@@ -58,6 +65,7 @@ def run(
     pairs: Sequence[str],
     inputs_file: str | None,
     run_id: str | None,
+    afresh: bool,
     detach: bool,
     dry_run: bool,
     concurrency: int | None,
@@ -66,11 +74,12 @@ def run(
     """Run a workflow, showing its progress.
 
     In local mode this starts a private Redis and workers with your --steps, and stops them afterwards.
-    A fleet's workers have their own steps.
+    If it is interrupted there, the same command carries the run on. A fleet's workers have their own steps.
 
     Exits 0 if the run succeeded; 1 if it failed, was compensated or cancelled, or is invalid; 2 if the tool
     failed; 3 if it is held.
     """
+    check_new(run_id, afresh)
     if dry_run:
         from chordal.cli import reusing
 
@@ -91,7 +100,7 @@ def run(
     elif steps or concurrency:
         tell("note: --steps and -c are for local mode; the fleet's workers run their own steps")
 
-    from chordal.client.submission import checked_inputs
+    from chordal.client.submission import checked_inputs, identity_of
     from chordal.rules.ports import input_ports
 
     client = open_client(settings)
@@ -99,11 +108,16 @@ def run(
     for warning in prepared.warnings[:_MOST_WARNINGS]:
         tell(warning)
     inputs = read_inputs(input_ports(prepared.plan.graphs[0]), pairs, inputs_file)
-    checked_inputs(prepared, inputs)
+    texts, left = checked_inputs(prepared, inputs), None
     if crew:
         crew.muster(client, prepared, detach=detach)
+        words = [
+            *(path and os.path.realpath(os.fsencode(path)) for path in (file, inputs_file)),
+            sorted(pairs),
+        ]
+        left = crew.take_on(client, run_id, [identity_of(prepared, texts)], words, afresh=afresh)
     try:
-        submitted = client.submit(prepared, inputs, run_id)
+        submitted = left or client.submit(prepared, inputs, run_id)
     except KeyboardInterrupt:
         raise Interrupted(
             "Interrupted while submitting. `chordal runs` shows whether the run exists."
@@ -111,13 +125,22 @@ def run(
     return hand_over(client, submitted, crew, detach=detach, as_json=as_json)
 
 
+def check_new(run_id: str | None, afresh: bool) -> None:
+    if afresh and run_id is not None:
+        raise click.UsageError("give --new or --id, and not both: the same id is always the same run")
+
+
 def hand_over(client: "Client", submitted: "Run", crew: "Crew | None", *, detach: bool, as_json: bool) -> int:
     """Follows a run that has just been started, or leaves it going."""
+    if crew:
+        crew.serve(client, submitted.id)
     if not detach:
         tell(f"run {submitted.id}")
         return see_through(client, submitted, crew, as_json=as_json)
     if crew and crew.is_needed:
         tell(f"Process {crew.detach(submitted.id)} keeps workers going until the run ends or is held.")
+    elif crew:
+        _forget_interruptions(client, submitted)
     if as_json:
         print_json(submitted.status())
     else:
@@ -142,12 +165,13 @@ def wait(run_id: str, timeout: float | None, as_json: bool) -> int:
 @click.argument("run_id", metavar="ID")
 @steps_option
 @slots_option
-def carry(run_id: str, steps: Sequence[str], concurrency: int | None) -> int:
+@click.option("--crew", "inherited", type=(str, int), required=True, hidden=True)
+def carry(run_id: str, steps: Sequence[str], concurrency: int | None, inherited: tuple[str, int]) -> int:
     """Keep local workers going until a run ends or is held. `run --detach` starts this."""
     from chordal.cli.crew import Crew
 
     stop_on_signals()
-    crew = click.get_current_context().with_resource(Crew(current_settings(), steps, concurrency))
+    crew = click.get_current_context().with_resource(Crew(current_settings(), steps, concurrency, inherited))
     client = open_client(crew.settings)
     found = client.run(run_id)
     crew.start_for(found.read(lambda view: view.program.plan))
@@ -174,9 +198,10 @@ def see_through(
         raise ChordalError(str(error), code="CH-1033") from None
     except KeyboardInterrupt:
         if crew and crew.workers:
+            but = " without --new" if click.get_current_context().params.get("afresh") else ""
             raise Interrupted(
-                f"Interrupted. Run {run.id!r} is kept, and goes on whenever local workers next run: "
-                f"{carry_on(run.id)}. `{command('cancel', run.id)}` ends it."
+                f"Interrupted. Run {run.id!r} is kept: the same command{but} carries it on, "
+                f"and `{command('cancel', run.id)}` ends it."
             ) from None
         raise Interrupted(f"Interrupted. Run {run.id!r} is still going. {follow_or_cancel(run.id)}") from None
     if client.engine.ledger.settings.local and status.evidence in ("completed", "partial"):
@@ -184,8 +209,18 @@ def see_through(
 
         status.evidence = "finalized" if try_to_seal(client.engine, run.id) else status.evidence
     print_status(status, as_json=as_json, client=client)
+    if client.engine.ledger.settings.local and status.outcome != "held":
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
+        _forget_interruptions(client, run)
     _report_before_leaving(client)
     return exit_status(status.outcome)
+
+
+def _forget_interruptions(client: "Client", run: "Run") -> None:
+    from chordal.cli.interruptions import forget
+
+    forget(client, run.id)
 
 
 def _report_before_leaving(client: "Client") -> None:

@@ -28,6 +28,8 @@ class ScheduleWatch:
     def fire_schedules(self) -> float:
         """Returns the seconds until it should be called again."""
         ledger = self._engine.ledger
+        if ledger.settings.crew:
+            return _LOOK_EVERY  # A command's workers would not serve the runs that they started.
         first = ledger.link.call("ZRANGE", ledger.keys.schedules_due, 0, 0, "WITHSCORES")
         wait = float(first[1]) / 1000 - ledger.now() if first else _LOOK_EVERY
         if wait > 0:
