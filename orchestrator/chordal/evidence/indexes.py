@@ -21,7 +21,8 @@ from chordal.evidence.format import (
 )
 from chordal.evidence.lineage import execution_fingerprint, sources_of
 from chordal.evidence.stored import collect_blobs, digest_of
-from chordal.rules.places import Place, Program, stable_id
+from chordal.rules.claims import key_seed_in
+from chordal.rules.places import Place, Program
 from chordal_shared import identities
 from chordal_shared.facts import artifact_records
 from chordal_shared.models.records import BLOB_MARK, Head, Operation, Result
@@ -178,5 +179,4 @@ def written(line: LineageLine) -> list[tuple[str, str]]:
 
 
 def effect_key(namespace: str, head: Head, operation: str, op: Operation) -> str:
-    seed = identities.key_seed(namespace, head.first_run, stable_id(operation), op.generation)
-    return identities.idempotency_key(seed)
+    return identities.idempotency_key(key_seed_in(namespace, head, operation, op.generation))
