@@ -106,6 +106,6 @@ def _print_how_to_settle(client: "Client", status: "Status") -> None:
 
 
 def carry_on(run_id: str) -> str:
-    import shlex
+    from chordal.runs.commands import command
 
-    return f"the same `chordal run` command with --id {shlex.quote(run_id)} carries on"
+    return f"`{command('resume', run_id, options='--steps MODULE')}` carries on"

@@ -7,6 +7,7 @@ from itertools import islice
 
 import msgspec
 
+from chordal.engine.crews import serving
 from chordal.engine.engine import Engine
 from chordal.rules.claims import node_of
 from chordal.rules.effects import is_unsettled
@@ -44,7 +45,7 @@ class _Causes:
         self._ledger, self._view = engine.ledger, LiveView(engine, run_id)
         self._program = self._view.program
         self._served: dict[str, set[str]] = defaultdict(set)
-        for worker in live_workers(engine.ledger):
+        for worker in serving(engine.ledger, live_workers(engine.ledger), run_id):
             for queue in worker.queues:
                 self._served[queue].update(worker.steps)
 
