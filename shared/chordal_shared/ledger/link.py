@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import os
 import threading
 import time
@@ -23,8 +24,11 @@ _PASSING_ERRORS = (
     redis.TimeoutError,
     redis.OutOfMemoryError,
     redis.ReadOnlyError,
+    redis.exceptions.ClusterDownError,
+    redis.exceptions.TryAgainError,
 )
-_PASSING_REPLIES = ("BUSY", "MISCONF")
+_PASSING_REPLIES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+_DENIALS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
 
 
 class Script:
@@ -33,10 +37,14 @@ class Script:
         self.sha = hashlib.sha1(self.source.encode()).hexdigest()
 
 
+_EVEN_IF_FULL = Script("even_if_full")
+
+
 class Link:
     """Every call must be safe to repeat, since a reply can be lost after the command took effect.
 
-    `patience` is for how many seconds a failing call is repeated.
+    `patience` is for how many seconds a failing call is repeated. A refused login or command takes an
+    operator to put right, so only endless patience waits for that.
     """
 
     def __init__(self, pool: redis.ConnectionPool, address: str, patience: float) -> None:
@@ -51,18 +59,32 @@ class Link:
     def call(self, *command: Any, binary: bool = False) -> Any:
         return self.batch((command,), binary=binary)[0]
 
-    def batch(self, commands: Sequence[Command], *, binary: bool = False) -> list[Any]:
+    def call_if_allowed(self, *command: Any) -> Any:
+        """None if the server lacks the command, or keeps it from this user."""
+        with suppress(redis.ResponseError):
+            return self.batch((command,), optional=True)[0]
+        return None
+
+    def call_even_if_full(self, name: str, key: str, *args: Any) -> Any:
+        """For a command that adds nothing, but that Redis would refuse at `maxmemory` as one that might."""
+        return self.run(_EVEN_IF_FULL, (key,), name, *args)
+
+    def batch(
+        self, commands: Sequence[Command], *, binary: bool = False, optional: bool = False
+    ) -> list[Any]:
         first_failure = None
         while True:
             try:
                 if self.failed_at > self._recovered_from:
                     self._recover()
                 return self._exchange(commands, binary)
-            except redis.AuthenticationError as error:
-                raise Unavailable(f"Redis at {self.address} refused the password: {error}") from None
             except redis.RedisError as error:
-                if not isinstance(error, _PASSING_ERRORS) and not str(error).startswith(_PASSING_REPLIES):
+                if not _may_pass(error) or (
+                    optional and isinstance(error, redis.exceptions.NoPermissionError)
+                ):
                     raise
+                if isinstance(error, _DENIALS) and self.patience < math.inf:
+                    raise self._denial(error) from None
                 self.failed_at = now = time.monotonic()
                 if first_failure is None:
                     first_failure = now
@@ -80,6 +102,11 @@ class Link:
     def close(self) -> None:
         """Closes this thread's connection. Those of other threads close as they are collected."""
         self._connection().disconnect()
+
+    def _denial(self, error: Exception) -> Unavailable:
+        if isinstance(error, redis.AuthenticationError):
+            return Unavailable(f"Redis at {self.address} refused the password: {error}")
+        return Unavailable(f"Redis at {self.address} must grant its user more: {error}", code="CH-1065")
 
     def _recover(self) -> None:
         if self.after_failure is None or getattr(self._local, "recovering", False):
@@ -111,3 +138,8 @@ class Link:
             connection = self._pool.connection_class(**self._pool.connection_kwargs)
             self._local.connection = connection
         return connection
+
+
+def _may_pass(error: redis.RedisError) -> bool:
+    """Whether it is about the state of the server, and not about the command or the data."""
+    return isinstance(error, (*_PASSING_ERRORS, *_DENIALS)) or str(error).startswith(_PASSING_REPLIES)
