@@ -300,3 +300,13 @@ def test_a_late_receipt_within_the_window_is_kept_after_sealing_unless_it_is_on_
     stage.ledger.link.call("UNLINK", stage.ledger.keys.run("run"))  # As sealing does.
     end(frozen, "returned")
     assert [effect.status for effect in stage.client.effects()] == conflicts
+
+
+def test_a_run_that_stops_after_a_restore_does_not_say_that_all_was_undone():
+    flow = Workflow("payment")
+    flow.task("pay", "pay", after=flow.task("first", "plain").undone_by(flow.task("undo", "plain")))
+    end((stage := Stage(FENCES, flow)).claim(), "returned")
+    stage.restore()
+    stage.run.cancel(compensate=True)
+    end(stage.claim(), "returned")
+    assert (stage.outcome, stage.codes) == ("failed", ["CH-4116"])

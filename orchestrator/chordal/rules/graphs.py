@@ -13,10 +13,12 @@ from chordal.rules.starting import start
 from chordal.rules.transaction import BATCH, Transaction
 from chordal_shared.errors import Failure
 from chordal_shared.models.lifecycle import CANCELLED, FAILED, UNREACHED
-from chordal_shared.models.records import FAILED_ITEMS, RESULT, Halt, Operation, Result
+from chordal_shared.models.records import ERRORS, FAILED_ITEMS, RESULT, Error, Halt, Operation, Result
 
 UNDONE = "@undone"
 """Absent until a compensation has run; then whether all of them have succeeded."""
+RESTORED = "@restored"
+"""Present if the run stopped early after a restore, and so may have effects that it knows nothing of."""
 
 
 def join_counter(operation: str) -> str:
@@ -165,6 +167,8 @@ def _outputs(tx: Transaction, frame: Frame) -> dict[str, Raw]:
 
 
 def _end_run(tx: Transaction, root: Frame, halt: Halt | None) -> None:
+    if halt and tx.run.epoch > tx.run.head.epoch:
+        _report_restore(tx)
     failed_items = tx.count(FAILED_ITEMS) if root.shape.has_items else 0
     result = Result(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
     tx.set(RESULT, result)
@@ -178,11 +182,20 @@ def _end_run(tx: Transaction, root: Frame, halt: Halt | None) -> None:
         tx.later.notices.append(("failed_items", ""))
 
 
+def _report_restore(tx: Transaction) -> None:
+    """A run that stops early never gets to ask about the effects that a restored ledger has forgotten."""
+    message = (
+        "the ledger was restored from a backup, so steps that this run did not reach may have had effects"
+    )
+    tx.append(ERRORS, Error("", "", 0, Failure("CH-4116", message)))
+    tx.set(RESTORED, True)
+
+
 def _outcome(tx: Transaction, halt: Halt | None) -> str:
     if halt is None:
         return "succeeded"
     undone = tx.get(UNDONE, bool)
     was_to_undo = halt.kind != "cancelled" or halt.compensate
-    if undone is False or (was_to_undo and tx.get(NOT_UNDONE, bool)):
+    if undone is False or (was_to_undo and (tx.get(NOT_UNDONE, bool) or tx.get(RESTORED, bool))):
         return "failed"
     return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"
