@@ -7,7 +7,7 @@ import click
 
 from chordal.cli.options import F, current_settings, fleet_options, json_option, open_client, steps_option
 from chordal.cli.output import brief, counted, one_line, print_json, print_table, say, tell
-from chordal.cli.running import hand_over, slots_option, stop_on_signals
+from chordal.cli.running import check_new, hand_over, new_option, slots_option, stop_on_signals
 from chordal.cli.values import input_option, inputs_option, read_inputs
 from chordal.rules.ports import input_ports
 
@@ -36,6 +36,7 @@ class Going(NamedTuple):
 
     steps: Sequence[str]
     run_id: str | None
+    afresh: bool
     rerun: Sequence[str]
     dry_run: bool
     detach: bool
@@ -46,6 +47,7 @@ def going_options(function: F) -> F:
     options: list[Callable[[F], F]] = [
         steps_option,
         id_option,
+        new_option,
         click.option("--rerun", metavar="NODE", multiple=True, help="Run it again though it has a result."),
         click.option("--dry-run", is_flag=True, help="Say what would run, and start nothing."),
         click.option("--detach", is_flag=True, help="Print the new run's id and return, leaving it going."),
@@ -95,6 +97,20 @@ def resume_ended(source: str, reason: str | None, going: Going, as_json: bool) -
     return _go_on(client, crew, continuation, going, as_json)
 
 
+def resume_unfinished(run_id: str, reason: str | None, going: Going, as_json: bool) -> int:
+    """Starts local workers for a run that was interrupted, held or paused, and follows it."""
+    from chordal.reuse.staging import prepared_from
+
+    client, crew = _connect(going.steps, going.concurrency)
+    run = client.run(run_id)
+    if crew:
+        crew.muster(client, run.read(lambda view: prepared_from(client.engine, view)), detach=going.detach)
+        crew.take_on(client, run_id)
+    if run.summary().outcome == "paused":
+        run.unpause(reason)
+    return hand_over(client, run, crew, detach=going.detach, as_json=as_json)
+
+
 @click.command()
 @click.argument("source", metavar="ID|DIR")
 @steps_option
@@ -118,7 +134,10 @@ def replay(
     again = Replay(client, source)
     if crew:
         crew.muster(client, again.prepared, detach=False)
+        crew.take_on(client, run_id)
     run = again.start(run_id)
+    if crew:
+        crew.serve(client, run.id)
     tell(f"run {run.id}")
     follow(run, None, crew.check if crew else lambda: None)
     verdict = again.judge(run)
@@ -151,12 +170,15 @@ def _go_on(
 ) -> int:
     if going.dry_run:
         return _report(continuation.forecast, as_json)
+    check_new(going.run_id, going.afresh)
+    if crew:
+        crew.muster(client, continuation.prepared, detach=going.detach)
+        if left := crew.take_on(client, going.run_id, continuation.request, afresh=going.afresh):
+            return hand_over(client, left, crew, detach=going.detach, as_json=as_json)
     if not continuation.is_started(going.run_id):
         continuation.check()
         for line in _describe(continuation.forecast):
             tell(line)
-    if crew:
-        crew.muster(client, continuation.prepared, detach=going.detach)
     return hand_over(client, continuation.start(going.run_id), crew, detach=going.detach, as_json=as_json)
 
 

@@ -8,7 +8,7 @@ import click
 from chordal.cli.acting import note_if_idle, print_results
 from chordal.cli.looking import outcome_option, workflow_option
 from chordal.cli.options import F, fleet_options, json_option, open_client
-from chordal.cli.reusing import Going, going_options, resume_ended
+from chordal.cli.reusing import Going, going_options, resume_ended, resume_unfinished
 from chordal.client.run import Run
 from chordal.client.selection import Acted, Selection
 
@@ -102,11 +102,14 @@ def resume(
     """Let paused runs go on, or carry one run that has ended on from what it had done.
 
     An ended run goes on as a new run, which this follows, exiting as `run` does. Only what failed, was
-    stopped or was compensated runs again, and no committed effect is repeated.
+    stopped or was compensated runs again, and no committed effect is repeated. In local mode, --steps
+    starts workers for a run that has not ended, and follows it.
     """
     chosen, going = _Chosen(run_ids, workflow, outcome, everything), Going(**options)
     if chosen.only and chosen.only.summary().result:
         return resume_ended(chosen.only.id, reason, going, as_json)
     if going.run_id or going.rerun or going.dry_run:
         raise click.UsageError("--id, --rerun and --dry-run are for one run that has ended")
+    if chosen.only and going.steps and chosen.client.settings.url is None:
+        return resume_unfinished(chosen.only.id, reason, going, as_json)
     return chosen.steer("unpause", "resumed", as_json, reason)

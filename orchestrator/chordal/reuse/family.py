@@ -89,6 +89,11 @@ class Continuation:
             key_scope=earlier.key_scope,
         )
 
+    @property
+    def request(self) -> tuple[object, ...]:
+        """What was asked for, which is the same when it is asked for again."""
+        return self._lineage.kind, self._lineage.source, self._partial_head.identity, sorted(self._rerun)
+
     @cached_property
     def forecast(self) -> Forecast:
         def see(view: RunView) -> Forecast:
