@@ -26,7 +26,7 @@ def optional_reason(reason: object) -> str | None:
     return None if reason is None else checked_text(reason, "the reason", LONGEST_REASON)
 
 
-def required_reason(reason: object) -> str:
+def require_reason(reason: object) -> str:
     text = optional_reason(reason)
     if not text or not text.strip():
         raise Refused("a reason is needed, for the record")

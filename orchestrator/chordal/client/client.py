@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from chordal.client.admission import Admission, size_of
-from chordal.client.arguments import checked_text, required_reason
+from chordal.client.arguments import checked_text, require_reason
 from chordal.client.attesting import Attested, attest
 from chordal.client.documents import Document, Documents, Prepared
 from chordal.client.run import Run
@@ -205,7 +205,7 @@ class Client:
         reason: str,
     ) -> list[Acted]:
         """Settles some of what `effects` listed. One that has moved on to another attempt is refused."""
-        reason = required_reason(reason)
+        reason = require_reason(reason)
         return act_on_each(
             ((Acted(effect.run, effect.operation), effect) for effect in effects),
             lambda effect: Run(self, effect.run).resolve(
@@ -218,7 +218,7 @@ class Client:
 
         With `restore`, that everything which ran before the ledger was restored is gone.
         """
-        reason = required_reason(reason)
+        reason = require_reason(reason)
         if bool(name) == restore:
             raise Refused("attest either for a host or worker, or for a restore")
         return attest(self.engine, checked_text(name, "the name") if name else None, self.by, reason)
