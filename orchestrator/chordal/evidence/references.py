@@ -15,6 +15,7 @@ from chordal.evidence.sealing import SUPERSEDED
 from chordal_shared.cache.cache import ENTRIES, read_entry
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.models.records import HEAD, Head
+from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
 
 _BLOB = re.compile(r'"\$blob\\*":\s*\\*"(sha256:[0-9a-f]{64})')
@@ -90,7 +91,7 @@ def cache_entries(store: Store) -> Iterator[tuple[str, str | None]]:
 
 
 def other_fleets(engine: Engine, store: Store) -> list[str]:
-    return [path for path in store.list("marks") if path.rpartition("/")[2] != engine.ledger.fleet_id]
+    return [paths[-1] for fleet, paths in marks_by_fleet(store).items() if fleet != engine.ledger.fleet_id]
 
 
 def _log(ledger: Ledger, run_id: str) -> Iterator[str]:

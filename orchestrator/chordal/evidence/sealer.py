@@ -145,7 +145,8 @@ class Sealer:
             child.stdin.write(run_id.encode() + b"\n")
             child.stdin.flush()
             while child.poll() is None:
-                ledger.link.call("ZADD", ledger.keys.ended, "XX", int((ledger.now() + lease) * 1000), run_id)
+                again = int((ledger.now() + lease) * 1000)
+                ledger.link.call_even_if_full("ZADD", ledger.keys.ended, "XX", again, run_id)
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(lease / 3)
         if child.returncode:
