@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import click
 
-from chordal.cli.crew import FEWEST_SLOTS, Crew
+from chordal.cli.crew import FEWEST_SLOTS
 from chordal.cli.options import current_settings, fleet_options, steps_option
 from chordal.cli.output import say, tell
 from chordal.cli.running import stop_on_signals
@@ -116,16 +116,16 @@ def up(steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int,
     Commands and clients that use the same CHORDAL_HOME attach to them.
     """
     stop_on_signals()
-    with Crew(current_settings(), steps, concurrency) as crew, suppress(KeyboardInterrupt):
-        crew.start_workers(steps, concurrency, queues, show_logs=True)
-        flower = None if no_flower else _start_flower(crew, port)
+    with LocalStack(current_settings()) as stack, suppress(KeyboardInterrupt):
+        stack.start_workers(steps, concurrency, queues, show_logs=True)
+        flower = None if no_flower else _start_flower(stack, port)
         try:
             from chordal_shared.ledger.ledger import Ledger
 
-            serving = crew.await_worker(Ledger.open(crew.settings))
+            serving = stack.await_worker(Ledger.open(stack.settings))
             say(f"Chordal is up: {serving.slots} slots on {', '.join(serving.queues)}. Ctrl-C stops it.")
             sys.stdout.flush()
-            _watch(crew, flower)
+            _watch(stack, flower)
         finally:
             if flower:
                 flower.kill()

@@ -10,6 +10,7 @@ from chordal.engine.engine import Engine
 from chordal.evidence.sealer import Sealer
 from chordal.observability.duties import reporting_duties
 from chordal.schedules.duty import ScheduleWatch
+from chordal.sweeping.rerouting import Rerouter
 from chordal.sweeping.sweeper import Sweeper
 from chordal.sweeping.witness import Witness
 from chordal_shared.errors import Unavailable
@@ -38,7 +39,7 @@ class Service:
         self._marked = 0
 
     def duties(self) -> list[Duty]:
-        duties: list[Duty] = [self._keep_in_touch, self._leave_mark]
+        duties: list[Duty] = [self._keep_in_touch, self._leave_mark, Rerouter(self.engine).reroute]
         if self.engine.ledger.settings.sweep:
             duties += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
             duties.append(ScheduleWatch(self.engine).fire_schedules)

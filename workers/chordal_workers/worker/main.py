@@ -22,6 +22,7 @@ from celery.signals import worker_ready
 from chordal.dispatch.app import make_app
 from chordal.document.datatypes import BadValue, queue_name
 from chordal.document.signing import read_trusted_keys
+from chordal.engine.crews import crew_queue
 from chordal.observability.duties import require_extras
 from chordal.observability.logs import set_up_logging
 from chordal.sweeping.witness import Witness
@@ -43,6 +44,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     set_up_logging(settings)
     require_extras(settings)
     _check_queues(queues)
+    queues = tuple(crew_queue(queue, settings.crew) for queue in queues)
     ledger = Ledger.open(settings)
     registry = load_steps(steps, settings)
     worker = _describe(settings, registry, concurrency, queues)
