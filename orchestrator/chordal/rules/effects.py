@@ -254,6 +254,12 @@ def pursue_again(tx: Transaction, at: Place, op: Operation) -> None:
     _pursue(tx, at, op, ask_first=True)
 
 
+def hold_unasked(tx: Transaction, at: Place, op: Operation, failure: Failure) -> None:
+    """For a probe or a resend that cannot be made. A probe is tried again, in case the cause is mended."""
+    why = f"its effect is unknown, and cannot be looked into: {failure.code} {failure.message}"
+    _hold(tx, at, op, why, then=_LONGEST_DELAY if _effect(op).contract.probe else None)
+
+
 def follow_up(tx: Transaction, operation: str, fence: int) -> None:
     op = tx.read(operation)
     if op and op.fence == fence and awaits_slot(op):

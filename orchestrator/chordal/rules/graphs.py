@@ -75,7 +75,7 @@ def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -
     halt = own_halt(tx, frame.stem)
     at = frame.owner
     if at is None:
-        _end_run(tx, frame, halt)
+        end_run(tx, _result(tx, frame, halt), halt)
         return
     op = tx.edit(at.id)
     if half_undone:
@@ -166,19 +166,22 @@ def _outputs(tx: Transaction, frame: Frame) -> dict[str, Raw]:
     }
 
 
-def _end_run(tx: Transaction, root: Frame, halt: Halt | None) -> None:
+def _result(tx: Transaction, root: Frame, halt: Halt | None) -> Result:
     if halt and tx.run.epoch > tx.run.head.epoch:
         _report_restore(tx)
     failed_items = tx.count(FAILED_ITEMS) if root.shape.has_items else 0
-    result = Result(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
+    return Result(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
+
+
+def end_run(tx: Transaction, result: Result, halt: Halt | None) -> None:
     tx.set(RESULT, result)
     tx.note("", "ended", outcome=result.outcome)
     tx.later.ended = True
     tx.later.metrics["runs:" + result.outcome] += 1
     if result.outcome in ("failed", "compensated"):
         tx.later.notices.append((result.outcome, halt.operation or "" if halt else ""))
-    if failed_items:
-        tx.later.metrics["failed_items"] += failed_items
+    if result.failed_items:
+        tx.later.metrics["failed_items"] += result.failed_items
         tx.later.notices.append(("failed_items", ""))
 
 

@@ -3,7 +3,7 @@
 A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large to keep in place.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Raw
@@ -14,6 +14,8 @@ from chordal_shared.models.lifecycle import PENDING, SETTLED, UNREACHED
 
 BLOB_MARK = b'{"$blob"'
 NO_VALUE = Raw()
+Given: TypeAlias = Any
+"""What a client gave for the record. It is checked before it is written, but ledger 1 may hold any JSON."""
 
 HEAD = "@head"
 RESULT = "@result"
@@ -82,7 +84,7 @@ class Effect(Record, frozen=True):
     attested_at: float = 0.0
     verdicts: tuple[str, ...] = ()
     held: str | None = None
-    settled_by: str | None = None
+    settled_by: Given = None
 
     @property
     def is_proven_absent(self) -> bool:
@@ -195,9 +197,9 @@ class Halt(Record, frozen=True):
     kind: Literal["failed", "item", "timeout", "cancelled", "outrun", "conflict"]
     failure: Failure | None = None
     operation: str | None = None
-    by: str | None = None
-    reason: str | None = None
-    compensate: bool = False
+    by: Given = None
+    reason: Given = None
+    compensate: Given = False
 
 
 class Lineage(Record, frozen=True):
@@ -209,7 +211,7 @@ class Lineage(Record, frozen=True):
     """The earlier runs that share its keys, from the first. Empty for a replay."""
     forked: bool = False
     """Whether it or any of those is a fork."""
-    reason: str | None = None
+    reason: Given = None
 
 
 class Head(Record, frozen=True):
@@ -224,7 +226,7 @@ class Head(Record, frozen=True):
     """The run id that idempotency keys are derived from."""
     inputs: dict[str, Raw] = {}
     epoch: int = 0
-    by: str | None = None
+    by: Given = None
     simulated: bool = False
     lineage: Lineage | None = None
     key_scope: str = ""
@@ -248,8 +250,10 @@ class Sealed(Record, frozen=True, array_like=True):
     outcome: str
     evidence: Standing = "finalized"
     failed_items: int = 0
-    by: str | None = None
+    by: Given = None
     ended: float | None = None
+    refers: bool = False
+    """Whether it took anything from another run. Unknown if there is no `ended`."""
 
 
 class Error(Record, frozen=True):
