@@ -65,14 +65,18 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
     from chordal.observability.logs import set_up_logging
     from chordal.sweeping.pulse import Pulse
     from chordal.sweeping.service import Service
+    from chordal.sweeping.witness import check_witness
     from chordal_shared.ledger.ledger import Ledger
 
+    log = logging.getLogger("chordal.reconciler")
     stop_on_signals()
     with suppress(KeyboardInterrupt):
         settings = current_settings()
         set_up_logging(settings)
         if settings.url is None:
             settings = click.get_current_context().with_resource(LocalStack(settings)).settings
+        for note in check_witness(settings):
+            log.warning("%s", note)
         engine = Engine(
             Ledger.open(settings, patience=1.0), CeleryMessenger(settings), f"reconciler {whoami()}"
         )
@@ -86,7 +90,7 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
         click.get_current_context().call_on_close(service.stopping.set)
         pulse = Pulse(settings, "reconciler")
         service.start()
-        logging.getLogger("chordal.reconciler").info("the reconciler is ready")
+        log.info("the reconciler is ready")
         while True:
             swept_at = service.swept_at
             time.sleep(0.25)

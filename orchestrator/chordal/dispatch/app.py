@@ -1,9 +1,8 @@
 """The Celery app. Every process that touches the broker builds it here, so their options agree."""
 
-from typing import Any
-
 from celery import Celery
 
+from chordal.dispatch.celery_internals import IsolatedApp
 from chordal_shared.ledger.address import Address
 from chordal_shared.ledger.keys import LANE_SEPARATOR, Keys
 from chordal_shared.models.offers import LANES
@@ -14,23 +13,12 @@ RUN_POOL = "chordal.drain"
 RUN_JOIN = "chordal.join"
 
 
-class _App(Celery):  # type: ignore[misc]
-    """Deaf to the CELERY_* variables, which belong to a user's own Celery app."""
-
-    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
-        return super().connection_for_read(self.backend_cls, **options)
-
-    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
-        return super().connection_for_write(self.backend_cls, **options)
-
-
 def make_app(settings: Settings) -> Celery:
     url, tls, options = Address(settings.url or "").broker()
     shared = {"global_keyprefix": Keys(settings.namespace).broker, **options}
     timeout = min(max(settings.lease, 2.0), 5.0)
     timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-    app = _App("chordal", set_as_current=False, fixups=[])
-    app.backend_cls = url
+    app = IsolatedApp("chordal")
     app.conf.update(
         broker_url=url,
         result_backend=url,
@@ -64,6 +52,7 @@ def make_app(settings: Settings) -> Celery:
         worker_redirect_stdouts=False,
         # No task is acknowledged late, so this cancels none. Without it Celery warns at each reconnection.
         worker_cancel_long_running_tasks_on_connection_loss=True,
-        worker_proc_alive_timeout=60,
+        # A spawned slot imports the steps, and may have to wait for Redis, before it says that it is up.
+        worker_proc_alive_timeout=3600,
     )
     return app

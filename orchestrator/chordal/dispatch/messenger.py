@@ -43,10 +43,11 @@ class CeleryMessenger:
         self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None
     ) -> None:
         from chordal.dispatch.app import RUN_OFFER, RUN_POOL
+        from chordal.dispatch.celery_internals import set_chord_size
 
         chords = {offer.chord.id: (offer.chord, offer.run) for offer in offers if offer.chord}
         for chord, _ in chords.values():
-            self.app.backend.set_chord_size(chord.id, chord.size)
+            set_chord_size(self.app, chord.id, chord.size)
         bodies = {chord.id: self._body(chord, run) for chord, run in chords.values()}
         with self.app.producer_or_acquire() as producer, producer.batch(_BATCH):
             for offer in offers:

@@ -77,13 +77,14 @@ class KeptFile:
 
     def __init__(self, path: Path, fill: Callable[[int], None]) -> None:
         self._path, self._fill = path, fill
-        self.fd = -1
+        self.fd = os.open(os.devnull, os.O_RDWR)
+        """Keeps its number when the file is made again."""
         self._failing = False
 
     def keep(self) -> None:
         """Makes the file if need be. A failure is logged once, and is no reason to stop working."""
         try:
-            if not self._is_in_place():
+            if not self.is_in_place():
                 self._make()
             self._failing = False
         except OSError as error:
@@ -100,23 +101,21 @@ class KeptFile:
         self.keep()
         threading.Thread(target=repeat, name="lock-file", daemon=True).start()
 
-    def _is_in_place(self) -> bool:
+    def is_in_place(self) -> bool:
         try:
-            return self.fd >= 0 and os.path.samestat(os.fstat(self.fd), self._path.stat())
+            return os.path.samestat(os.fstat(self.fd), self._path.stat())
         except OSError:
             return False
 
     def _make(self) -> None:
         make_folder(self._path.parent)
         draft = self._path.with_name(f".{self._path.name}")
-        fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)  # NFS locks only a writable file.
+        new = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)  # NFS locks only a writable file.
+        os.dup2(new, self.fd, os.get_inheritable(self.fd))
+        os.close(new)
         try:
-            self._fill(fd)
+            self._fill(self.fd)
             draft.rename(self._path)
         except OSError:
-            os.close(fd)
             draft.unlink(missing_ok=True)
             raise
-        self.fd, old = fd, self.fd
-        if old >= 0:
-            os.close(old)

@@ -6,12 +6,14 @@ A process locks its file for life, and keeps moving the file's time into the fut
 import fcntl
 import os
 import re
+import secrets
 import socket
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from chordal.sweeping.locks import KeptFile, is_locked
 from chordal_shared.errors import Unavailable
 from chordal_shared.settings import Settings
 
@@ -27,22 +29,24 @@ class Sign(NamedTuple):
 class Pulse:
     def __init__(self, settings: Settings, role: str) -> None:
         self._life = max(settings.lease, _SHORTEST_LIFE)
+        self._until = 0.0
         folder = _folder(settings)
-        name = f"{_prefix(settings)}{role}@{os.getpid()}"
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _remove_abandoned(folder)
-            self._fd = os.open(folder / f".{name}", os.O_RDWR | os.O_CREAT, 0o600)
-            # Unlike flock's, this lock is not inherited by the slots that a worker forks.
-            fcntl.lockf(self._fd, fcntl.LOCK_EX)
-            os.utime(self._fd, (0, 0))
-            os.rename(folder / f".{name}", folder / name)
-        except OSError as error:
-            raise Unavailable(f"CHORDAL_WITNESS: cannot keep a file in {folder}: {error}") from None
+        _remove_abandoned(folder)
+        # Containers may have the same host name and the same process id.
+        name = f"{_prefix(settings)}{role}@{os.getpid()}@{secrets.token_hex(4)}"
+        self._file = KeptFile(folder / name, self._fill)
+        self._file.keep_for_life()
 
     def beat(self) -> None:
-        until = time.time() + self._life
-        os.utime(self._fd, (until, until))
+        self._until = time.time() + self._life
+        if self._file.is_in_place():
+            with suppress(OSError):
+                os.utime(self._file.fd, (self._until, self._until))
+
+    def _fill(self, fd: int) -> None:
+        # Unlike flock's, this lock is not inherited by the slots that a worker forks.
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+        os.utime(fd, (self._until, self._until))
 
 
 def signs_of_life(settings: Settings) -> list[Sign]:
@@ -57,7 +61,7 @@ def signs_of_life(settings: Settings) -> list[Sign]:
     for name in names:
         with suppress(FileNotFoundError):
             if _is_locked(folder / name):
-                role, _, pid = name.removeprefix(prefix).partition("@")
+                role, pid, *_ = name.removeprefix(prefix).split("@")
                 signs.append(Sign(role, int(pid), (folder / name).stat().st_mtime > time.time()))
     return signs
 
@@ -80,8 +84,4 @@ def _remove_abandoned(folder: Path) -> None:
 
 def _is_locked(path: Path) -> bool:
     with path.open("rb") as file:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError:
-            return True
-    return False
+        return is_locked(file.fileno(), fcntl.lockf)

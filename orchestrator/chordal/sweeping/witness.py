@@ -1,85 +1,114 @@
-"""Lock files, by which any process on a host can tell that a slot and its children are gone.
+"""Deciding, from lock files and the host's processes, that a slot and all that it started are gone.
 
-A slot locks its file for life. Its children inherit the lock as their standard input, and carry the
-slot's name in their environment in case they were given another.
+Each worker and each slot locks a file for life, which says where it runs. A held lock, a living process id
+or a process with the slot's mark shows that the slot is alive. With no such sign, it is gone only if:
+
+- the witness has examined every process of the slot's PID namespace; or
+- its worker was a container's command and has ended: its lock is free and its heartbeat has stopped; or
+- the host has restarted since, and the worker's heartbeat has stopped.
+
+Otherwise there is no verdict. A file that is missing or unreadable proves nothing.
 """
 
 import fcntl
-import mmap
 import os
 import struct
-from collections.abc import Iterator
+import time
+from collections.abc import Collection
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
+
+from chordal.sweeping import processes
+from chordal.sweeping.locks import (
+    KeptFile,
+    is_locked,
+    is_on_local_disk,
+    make_folder,
+    prove_locks,
+    require_own,
+)
+from chordal.sweeping.processes import Place
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.settings import Settings
 from chordal_shared.store.fleet import FleetStore
 
-SLOT_VARIABLE = "CHORDAL_SLOT"
-_STATE = struct.Struct("=qdqdq?d")
+_HEAD = struct.Struct("=q8xq25x")
+"""A lock file begins with the process id and how far it has seen the ledger get. A `Holder` follows."""
 _GONE_KEPT_FOR = 90 * 86400
+_UNDECIDED_KEPT_FOR = 30 * 86400
 
 
-class SlotState(NamedTuple):
+class Holder(msgspec.Struct, frozen=True):
+    """What a lock file says of its process, as a line of JSON."""
+
+    place: Place
+    started: str | None
+    inode: int
+    """A copy of the file has another, and its lock is not the holder's."""
+    ends_container: bool
+
+
+class _Found(NamedTuple):
     pid: int
-    kill_at: float
-    """On the monotonic clock: when the step is to be killed if it has not stopped. Zero for never."""
     seen: int
-    """How far the slot has seen the ledger get."""
-    blocking_since: float
-    """On the monotonic clock: when a step began that others in the slot's hand wait behind. Zero for none."""
-    started: int
-    """How many steps of the coming commit the slot has begun."""
-    busy: bool
-    stoppable_since: float
-    """On the monotonic clock: when a step began that may be killed if its run gives it up. Zero for none."""
+    holder: Holder | None
+    """None in a file that release 0.1 wrote."""
+    locked: bool
+    stat: os.stat_result
+
+
+def check_witness(settings: Settings) -> list[str]:
+    """Raises `Unavailable` unless lock files work in the folder. Returns what else keeps deaths unseen."""
+    folder = Path(settings.witness, "health")
+    try:
+        make_folder(folder)
+        prove_locks(folder)
+    except OSError as error:
+        raise Unavailable(
+            f"CHORDAL_WITNESS: cannot keep lock files in {folder.parent}: {error.strerror or error}. "
+            "Set it to a folder on a local disk that has room."
+        ) from None
+    notes = []
+    if hidden := processes.why_processes_are_hidden():
+        notes.append(f"{hidden}, so an effect that a dead slot leaves in doubt may be held for a person")
+    if not is_on_local_disk(folder):
+        notes.append(
+            f"{folder.parent} is not on a local disk, so it cannot show that this host has restarted"
+        )
+    return notes
 
 
 def folder_of(ledger: Ledger) -> Path:
-    base = Path(ledger.settings.witness)
-    try:
-        base.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = base / ledger.fleet_id
-        folder.mkdir(mode=0o700, exist_ok=True)
-    except OSError as error:
-        raise Unavailable(f"CHORDAL_WITNESS: cannot keep lock files in {base}: {error}") from None
-    # Whoever can swap the files can make a living slot look gone.
-    if {base.stat().st_uid, folder.stat().st_uid} - {0, os.getuid()} and os.getuid() != 0:
-        raise Unavailable(f"CHORDAL_WITNESS: {folder} belongs to another user")
-    return folder
+    return Path(ledger.settings.witness, ledger.fleet_id)
 
 
-class SlotFile:
-    """The slot's own side. The state in the file lets its worker watch it without needing its GIL."""
+class LockFile:
+    """The file of a worker or a slot, which the process that makes this object keeps locked for life."""
 
-    def __init__(self, ledger: Ledger, slot: str) -> None:
-        self._pid = os.getpid()
-        folder = folder_of(ledger)
-        draft = folder / f".{slot}"
-        draft.write_bytes(_STATE.pack(self._pid, 0.0, 0, 0.0, 0, False, 0.0))
-        self.fd = os.open(draft, os.O_RDONLY)
-        fcntl.flock(self.fd, fcntl.LOCK_EX)
-        os.lseek(self.fd, 0, os.SEEK_END)
-        with draft.open("r+b") as file:
-            self._memory = mmap.mmap(file.fileno(), _STATE.size)
-        draft.rename(folder / slot)
-        os.dup2(self.fd, 0)
-        os.environ[SLOT_VARIABLE] = slot
+    def __init__(self, path: Path, place: Place, *, ends_container: bool = False) -> None:
+        self._place, self._ends_container = place, ends_container
+        self._pid, self._seen = os.getpid(), 0
+        file = KeptFile(path, self._fill)
+        self.fd = file.fd
+        file.keep_for_life()
 
-    def update(
-        self,
-        kill_at: float,
-        seen: int,
-        blocking_since: float,
-        started: int,
-        busy: bool,
-        stoppable_since: float,
-    ) -> None:
-        self._memory[:] = _STATE.pack(
-            self._pid, kill_at, seen, blocking_since, started, busy, stoppable_since
-        )
+    def note_seen(self, writes: int) -> None:
+        """Records how far the ledger has got, by which a restore is noticed after this process has died."""
+        if writes != self._seen:
+            self._seen = writes
+            with suppress(OSError):
+                os.pwrite(self.fd, _HEAD.pack(self._pid, writes), 0)
+
+    def _fill(self, fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        holder = Holder(self._place, processes.start_of(self._pid), os.fstat(fd).st_ino, self._ends_container)
+        with open(fd, "wb", closefd=False) as file:
+            file.write(_HEAD.pack(self._pid, self._seen) + msgspec.json.encode(holder) + b"\n")
 
 
 class Witness:
@@ -87,6 +116,11 @@ class Witness:
         self._ledger = ledger
         self._folder = folder_of(ledger)
         self._store = FleetStore(ledger)
+        self._ended: set[str] = set()
+
+    @cached_property
+    def _place(self) -> Place:
+        return Place.here(self._folder)
 
     def watch_for_restores(self) -> None:
         """Looks before each reconnection's first write, which could make up for what was forgotten."""
@@ -96,49 +130,98 @@ class Witness:
 
     def look_for_restore(self) -> None:
         """Makes the ledger begin a new epoch if the store, or a slot here, has seen it get further."""
-        self._ledger.recall(max((state.seen for _, state, _ in self.slots()), default=0))
+        self._ledger.recall(max((file.seen for file in self._files().values()), default=0))
         self._store.check_mark()
 
-    def slots(self, prefix: str = "") -> Iterator[tuple[str, SlotState, bool]]:
-        """Each slot with a file here, its state, and whether its lock is held."""
-        with suppress(FileNotFoundError):
-            for slot in os.listdir(self._folder):
-                if slot.startswith(prefix) and not slot.startswith("."):
-                    with (
-                        suppress(FileNotFoundError, struct.error),
-                        open(self._folder / slot, "rb", 0) as file,
-                    ):
-                        yield slot, _read_state(file.fileno()), _is_locked(file.fileno())
-
-    def busy_pids(self, worker: str) -> set[int]:
-        """The processes of a worker's slots that are alive and in a task."""
-        return {state.pid for _, state, locked in self.slots(worker + ":") if state.busy and locked}
+    def note_ended(self, slots: Collection[str]) -> None:
+        """Takes word that slots of this process's own worker have died. They are judged even with no file."""
+        self._ended.update(slots)
 
     def testify(self) -> list[str]:
         """Tells the ledger which slots are gone and which suspects are alive. Returns those newly gone."""
-        ledger, keys = self._ledger, self._ledger.keys
-        alive: list[str] = []
-        unlocked: list[str] = []
-        for slot, state, locked in self.slots():
-            ledger.recall(state.seen)
-            (alive if locked else unlocked).append(slot)
-        survivors = _slots_with_processes() if unlocked else set()
-        alive += [slot for slot in unlocked if slot in survivors]
-        gone = [slot for slot in unlocked if slot not in survivors]
-        declare_gone(ledger, gone)
+        files = self._files()
+        self._ledger.recall(max((file.seen for file in files.values()), default=0))
+        slots = {name: file for name, file in files.items() if _is_slot(name)}
+        alive = {slot for slot, file in slots.items() if file.locked or self._has_its_pid(file)}
+        in_sight = {slot for slot, file in slots.items() if slot not in alive and self._overlooks(file)}
+        in_sight |= self._ended.copy() - alive
+        outlived = {slot for slot in slots.keys() - alive if self._has_lost_its_host(slot, files)}
+        gone: list[str] = []
+        if in_sight or outlived:
+            search = processes.search_for(in_sight | outlived)
+            alive |= search.found
+            gone = sorted((outlived | in_sight if search.complete else outlived) - alive)
+        declare_gone(self._ledger, gone)
+        self._ended.difference_update(gone)
         if gone:
             # Their files are about to go, and with them the word of how far the ledger got.
             with suppress(Unavailable):
                 self._store.leave_mark()
-        for slot in gone:
-            (self._folder / slot).unlink(missing_ok=True)
-        if alive:
-            suspected = ledger.link.call("SMISMEMBER", keys.suspects, *alive)
-            lasts = int(ledger.settings.lease * 1000)
-            for slot in (slot for slot, is_suspect in zip(alive, suspected, strict=True) if is_suspect):
-                if ledger.link.call("PTTL", keys.alive(slot)) < lasts / 2:
-                    ledger.link.call("SET", keys.alive(slot), 1, "PX", lasts)
+        self._tidy(files, alive, gone)
+        self._vouch_for(sorted(alive))
         return gone
+
+    def _files(self) -> dict[str, _Found]:
+        files = {}
+        with suppress(OSError):
+            require_own(self._folder)
+            for name in os.listdir(self._folder):
+                if not name.startswith("."):
+                    with suppress(OSError, struct.error, msgspec.DecodeError):
+                        files[name] = _read(self._folder / name)
+        return files
+
+    def _has_its_pid(self, file: _Found) -> bool:
+        holder = file.holder
+        if holder is None or holder.started is None or not self._place.shares_pids(holder.place):
+            return False
+        return processes.start_of(file.pid) == holder.started
+
+    def _overlooks(self, file: _Found) -> bool:
+        return file.holder is not None and self._place.overlooks(file.holder.place)
+
+    def _has_lost_its_host(self, slot: str, files: dict[str, _Found]) -> bool:
+        """Whether the container or the kernel that ran the slot has ended."""
+        worker, holder = _worker_of(slot), files[slot].holder
+        if holder is None:
+            ended = self._place.local_disk
+        else:
+            ended = self._place.follows_restart_of(holder.place) or self._has_ended_container(
+                files.get(worker)
+            )
+        return ended and not self._has_heartbeat(worker)
+
+    def _has_ended_container(self, worker: _Found | None) -> bool:
+        if worker is None or worker.locked or (holder := worker.holder) is None:
+            return False
+        is_original = holder.inode == worker.stat.st_ino
+        if not (holder.ends_container and is_original and self._place.shares_kernel(holder.place)):
+            return False
+        return holder.place.namespace != self._place.namespace
+
+    def _has_heartbeat(self, worker: str) -> bool:
+        until = self._ledger.link.call("ZSCORE", self._ledger.keys.workers_seen, worker)
+        return until is not None and float(until) > self._ledger.now()
+
+    def _tidy(self, files: dict[str, _Found], alive: set[str], gone: list[str]) -> None:
+        """Removes the files that can prove nothing more. A living process would make its own again."""
+        old = time.time() - _UNDECIDED_KEPT_FOR
+        needed = {_worker_of(name) for name in files if _is_slot(name) and name not in gone}
+        for name, file in files.items():
+            if file.locked or name in alive or name in needed:
+                continue
+            local_worker = not _is_slot(name) and file.holder and self._place.shares_kernel(file.holder.place)
+            if name in gone or local_worker or file.stat.st_mtime < old:
+                with suppress(OSError):
+                    (self._folder / name).unlink()
+
+    def _vouch_for(self, alive: list[str]) -> None:
+        if alive:
+            link, keys, lasts = self._ledger.link, self._ledger.keys, int(self._ledger.settings.lease * 1000)
+            suspected = link.call("SMISMEMBER", keys.suspects, *alive)
+            for slot in (slot for slot, is_suspect in zip(alive, suspected, strict=True) if is_suspect):
+                if link.call("PTTL", keys.alive(slot)) < lasts / 2:
+                    link.call("SET", keys.alive(slot), 1, "PX", lasts)
 
 
 def declare_gone(ledger: Ledger, slots: list[str]) -> None:
@@ -152,27 +235,24 @@ def declare_gone(ledger: Ledger, slots: list[str]) -> None:
         ledger.apply_anyway(write)
 
 
-def _read_state(fd: int) -> SlotState:
-    # Twice, as the slot may be half-way through an update.
-    while (text := os.pread(fd, _STATE.size, 0)) != os.pread(fd, _STATE.size, 0):
-        pass
-    return SlotState(*_STATE.unpack(text))
+def _is_slot(name: str) -> bool:
+    """A worker is named `host:process`, and its slots `host:process:process`."""
+    return name.count(":") > 1
 
 
-def _is_locked(fd: int) -> bool:
-    try:
-        # Shared, so that two witnesses do not take each other for the slot.
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError:
-        return True
-    return False
+def _worker_of(slot: str) -> str:
+    return slot.rpartition(":")[0]
 
 
-def _slots_with_processes() -> set[str]:
-    import psutil
-
-    slots = set()
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            slots.add(process.environ().get(SLOT_VARIABLE, ""))
-    return slots
+def _read(path: Path) -> _Found:
+    with open(path, "rb", 0) as file:
+        fd = file.fileno()
+        locked = is_locked(fd)
+        # Twice, as the holder may be half-way through an update.
+        while (text := os.pread(fd, 4096, 0)) != os.pread(fd, 4096, 0):
+            pass
+        pid, seen = _HEAD.unpack_from(text)
+        line = text[_HEAD.size :].partition(b"\n")[0]
+        return _Found(
+            pid, seen, msgspec.json.decode(line, type=Holder) if line else None, locked, os.fstat(fd)
+        )

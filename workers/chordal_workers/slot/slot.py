@@ -19,7 +19,7 @@ from chordal.observability.latency import SHARE_EVERY
 from chordal.observability.logs import JsonFormatter, log_attempt
 from chordal.rules.claims import TIMEOUT_GRACE, Claim
 from chordal.rules.endings import may_halt
-from chordal.sweeping.witness import SlotFile, Witness
+from chordal.sweeping.witness import Witness
 from chordal_shared.errors import StepError, Unavailable
 from chordal_shared.ledger.write import LINGER_SECONDS
 from chordal_shared.models.attempts import Call, Report
@@ -29,6 +29,7 @@ from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.perform import Performer
 from chordal_workers.slot.answers import outputs_of
 from chordal_workers.slot.catalog import StepCatalog
+from chordal_workers.worker.slot_table import Presence
 
 log = logging.getLogger("chordal.worker")
 
@@ -47,10 +48,12 @@ _LONGEST_PROBE = 60.0
 class Slot:
     """The main thread holds `_lock` except while it is inside a step."""
 
-    def __init__(self, engine: Engine, registry: Registry, queues: tuple[str, ...]) -> None:
+    def __init__(
+        self, engine: Engine, registry: Registry, queues: tuple[str, ...], presence: Presence
+    ) -> None:
         self._engine = engine
         self._hand = Hand(engine, engine.actor, StepCatalog(registry), queues)
-        self._file = SlotFile(engine.ledger, engine.actor)
+        self._presence = presence
         self._performer = Performer(registry, engine.ledger.settings, self)
         self._lock = threading.Lock()
         self._calling = threading.RLock()
@@ -91,7 +94,7 @@ class Slot:
 
     @property
     def lock_fd(self) -> int:
-        return self._file.fd
+        return self._presence.fd
 
     def cancelled(self) -> bool:
         return self._cancelled or time.monotonic() > self._stop_at
@@ -256,7 +259,7 @@ class Slot:
         stoppable_since = (
             self._step_started if len(running) == 1 and not running[0].call.contract.guarded else 0.0
         )
-        self._file.update(
+        self._presence.update(
             kill_at, seen, blocking_since, len(self._reports) + 1, self._busy.is_set(), stoppable_since
         )
 

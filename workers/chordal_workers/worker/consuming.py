@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from celery import Celery, bootsteps
-from celery.worker import state
 
+from chordal.dispatch import celery_internals, kombu_internals
 from chordal.sweeping.pulse import Pulse
-from chordal.sweeping.witness import Witness
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.models.offers import Line, queue_for_step
+from chordal_workers.worker.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
 
@@ -25,9 +25,8 @@ _LONGEST_POLL = 3.0
 
 
 class Consuming:
-    def __init__(self, ledger: Ledger, worker: WorkerInfo) -> None:
-        self._ledger, self._worker = ledger, worker
-        self._witness = Witness(ledger)
+    def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
+        self._ledger, self._table = ledger, table
         self._pulse = Pulse(ledger.settings, "worker")
         self._could_serve = {queue_for_step(queue, step) for queue in worker.queues for step in worker.steps}
         self._wanted: frozenset[str] = frozenset()
@@ -39,12 +38,11 @@ class Consuming:
         class Step(bootsteps.StartStopStep):  # type: ignore[misc]
             """Celery stops it when the connection is lost, and starts it again with the next."""
 
-            requires = ("celery.worker.consumer.tasks:Tasks",)
+            requires = (celery_internals.TASK_CONSUMER,)
             timer: Any = None
 
             def start(self, consumer: Any) -> None:
-                # Sweepers send lost offers again. Kombu would too, or pickle them to a file if Redis is away.
-                consumer.task_consumer.channel.do_restore = False
+                kombu_internals.never_restore(celery_internals.task_channel(consumer))
                 self.timer = consumer.timer.call_repeatedly(_LOOK_EVERY, look, (consumer,))
 
             def stop(self, consumer: Any) -> None:
@@ -55,29 +53,28 @@ class Consuming:
         threading.Thread(target=self._watch_step_queues, name="step-queues", daemon=True).start()
 
     def _look(self, consumer: Any) -> None:
-        if consumer.task_consumer is None:
+        if (channel := celery_internals.task_channel(consumer)) is None:
             return
         for queue in self._wanted:
-            if not consumer.task_consumer.consuming_from(queue):
-                consumer.add_task_queue(queue)
+            if celery_internals.consume_from(consumer, queue):
                 log.info("also serving %s, which holds steps that another worker lacks", queue)
-        working = self._witness.busy_pids(self._worker.name)
+        working = self._table.busy_pids()
         self._forget_tasks_of_no_slot(working)
-        if self._is_consuming(consumer.task_consumer.channel, working):
+        if self._is_consuming(channel, working):
             self._pulse.beat()
 
     def _forget_tasks_of_no_slot(self, working: set[int]) -> None:
         """Celery fetches only while it counts fewer tasks than slots, and may go on counting a dead one."""
-        strays = [task for task in tuple(state.reserved_requests) if task.worker_pid not in working]
+        strays = [task for task, pid in celery_internals.counted_tasks().items() if pid not in working]
         self._strays = {task: self._strays.get(task, 0) + 1 for task in strays}
         for task, looks in self._strays.items():
             if looks > _STRAY_LOOKS:
-                state.task_ready(task)
+                celery_internals.forget_task(task)
 
     def _is_consuming(self, channel: Any, working: set[int]) -> bool:
-        if time.monotonic() - (channel._brpop_sent_at or 0.0) < _LONGEST_POLL:
+        if kombu_internals.seconds_since_poll(channel) < _LONGEST_POLL:
             return True
-        return not channel.qos.can_consume() and bool(working)
+        return not kombu_internals.has_room(channel) and bool(working)
 
     def _watch_step_queues(self) -> None:
         """Only those with work in them are joined, since each queue makes every poll longer."""

@@ -12,11 +12,10 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from celery.worker import state
-
-from chordal.sweeping.witness import Witness
+from chordal.dispatch import celery_internals, kombu_internals
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import withdraw
+from chordal_workers.worker.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
 
@@ -26,22 +25,18 @@ _FAREWELL_SECONDS = 1.0
 
 
 class Drain:
-    def __init__(self, celery: Any, ledger: Ledger, name: str) -> None:
-        self._celery, self._ledger, self._name = celery, ledger, name
-        self._witness = Witness(ledger)
+    def __init__(self, celery: Any, ledger: Ledger, name: str, table: SlotTable) -> None:
+        self._celery, self._ledger, self._name, self._table = celery, ledger, name, table
         self._pid = os.getpid()
         self._asked = False
         self._idle_looks = self._quiet_looks = 0
 
     def take_over_signals(self) -> None:
-        celery_s_own = self._celery.install_platform_tweaks
-
-        def install(worker: Any) -> None:
-            celery_s_own(worker)
+        def install() -> None:
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 signal.signal(number, self._begin)
 
-        self._celery.install_platform_tweaks = install
+        celery_internals.after_signals_are_set(self._celery, install)
 
     def _begin(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
@@ -60,13 +55,11 @@ class Drain:
             signal.setitimer(signal.ITIMER_REAL, _LOOK_EVERY)
 
     def _leave_if_done(self) -> None:
-        # Again each time, since a reconnection makes a new channel. There is none while Redis is away.
-        with suppress(AttributeError):
-            channel = self._celery.consumer.task_consumer.channel
-            # No new BRPOP starts, but the reply to one that is waiting must be read, or its message is lost.
-            channel.qos.can_consume = lambda: bool(channel._in_poll)
-        busy = self._witness.busy_pids(self._name)
-        idle = not (busy or state.reserved_requests or state.active_requests)
+        # Again each time, since a reconnection makes a new channel.
+        if channel := celery_internals.task_channel(self._celery.consumer):
+            kombu_internals.stop_polling(channel)
+        busy = self._table.busy_pids()
+        idle = not (busy or celery_internals.counted_tasks())
         self._idle_looks = self._idle_looks + 1 if idle else 0
         self._quiet_looks = 0 if busy else self._quiet_looks + 1
         # Idle twice over gives the loop time to send the last task's event. Celery may also go on counting a
@@ -77,18 +70,20 @@ class Drain:
     def _leave(self, status: int) -> None:
         try:
             self._close()
+        except Exception:
+            log.exception("the worker could not close in good order")
+            status = 1
         finally:
             os._exit(status)
 
     def _close(self) -> None:
         # First, or Redis would hand its waiting BRPOP a message, which only a sweep would then recover.
-        with suppress(AttributeError):
-            self._celery.consumer.task_consumer.channel._in_poll.disconnect()
-        with suppress(AttributeError, KeyError, TypeError):
-            for pid in self._celery.pool.info["processes"]:
-                with suppress(ProcessLookupError, ChildProcessError):
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
+        if channel := celery_internals.task_channel(self._celery.consumer):
+            kombu_internals.abandon_poll(channel)
+        for pid in celery_internals.pool_pids(self._celery):
+            with suppress(ProcessLookupError, ChildProcessError):
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
         # In a thread, as the signal may have landed while this one held a connection.
         farewell = threading.Thread(target=self._say_farewell, daemon=True)
         farewell.start()

@@ -1,7 +1,8 @@
 """The process beside a worker that renews its slots' leases, stops overdue steps, and sweeps.
 
 It is a process of its own so that no step can hold it up, not even one that keeps the GIL. It reads
-the worker's description from standard input, and ends when that closes.
+the worker's description from standard input, and ends when that closes. Its argument is the descriptor
+of the worker's `SlotTable`.
 """
 
 import os
@@ -23,35 +24,45 @@ from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
 from chordal_shared.settings import load_settings
+from chordal_workers.worker.slot_table import SlotTable
 
 _ENFORCE_EVERY = 0.1
 _RENEWALS_IN_A_LEASE = 6
 _RELIEVE_AFTER = 0.3
 _GRACE_WHEN_GIVEN_UP = 5.0
+_LAST_LOOKS = 3
 
 
 class Keeper:
-    def __init__(self, ledger: Ledger, worker: WorkerInfo) -> None:
-        self._ledger, self._worker = ledger, worker
+    def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
+        self._ledger, self._worker, self._table = ledger, worker, table
         self._service = Service(Engine(ledger, CeleryMessenger(ledger.settings), worker.name))
-        self._own = worker.name + ":"
         self._relieved: dict[str, float] = {}
         self._given_up: dict[tuple[str, float], float] = {}
 
     def start(self) -> None:
-        self._service.start(self._renew, self._enforce_deadlines, self._relieve_blocked, self._find_given_up)
+        own = (
+            self._renew,
+            self._note_deaths,
+            self._enforce_deadlines,
+            self._relieve_blocked,
+            self._find_given_up,
+        )
+        self._service.start(*own)
 
     def stop(self) -> None:
         self._service.stopping.set()
         self._ledger.link.patience = 0
         with suppress(Unavailable):
             withdraw(self._ledger, self._worker.name)
-            self._service.witness.testify()
+            for _ in range(_LAST_LOOKS):  # A killed slot closes its files a moment before it has ended.
+                self._service.witness.testify()
+                time.sleep(0.02)
 
     def _renew(self) -> float:
         ledger, lease = self._ledger, self._ledger.settings.lease
-        slots = self._service.witness.slots(self._own)
-        working = [slot for slot, state, locked in slots if locked and state.busy and _is_running(state.pid)]
+        slots = self._table.living()
+        working = [slot for slot, state in slots.items() if state.busy and not _is_stopped(state.pid)]
         if working:
             until = int((ledger.now() + lease) * 1000)
             ledger.link.call(
@@ -60,10 +71,14 @@ class Keeper:
         announce(ledger, self._worker)
         return lease / _RENEWALS_IN_A_LEASE
 
+    def _note_deaths(self) -> float:
+        self._service.witness.note_ended(self._table.remove_dead())
+        return _ENFORCE_EVERY
+
     def _enforce_deadlines(self) -> float:
-        for name, state, locked in self._service.witness.slots(self._own):
+        for name, state in self._table.living().items():
             kill_times = state.kill_at, self._given_up.get((name, state.stoppable_since), 0.0)
-            if locked and any(0 < kill_at < time.monotonic() for kill_at in kill_times):
+            if any(0 < kill_at < time.monotonic() for kill_at in kill_times):
                 with suppress(psutil.Error):
                     slot = psutil.Process(state.pid)
                     if slot.ppid() == os.getppid():
@@ -76,8 +91,8 @@ class Keeper:
         now, engine = time.monotonic(), self._service.engine
         self._given_up = {
             (step := (slot, state.stoppable_since)): self._given_up.get(step, now + _GRACE_WHEN_GIVEN_UP)
-            for slot, state, locked in self._service.witness.slots(self._own)
-            if locked and 0 < state.stoppable_since < now - 1.0 and not is_hand_wanted(engine, slot)
+            for slot, state in self._table.living().items()
+            if 0 < state.stoppable_since < now - 1.0 and not is_hand_wanted(engine, slot)
         }
         return 1.0
 
@@ -93,20 +108,19 @@ class Keeper:
     def _blocked(self) -> dict[str, tuple[float, int]]:
         return {
             slot: (state.blocking_since, state.started)
-            for slot, state, locked in self._service.witness.slots(self._own)
-            if locked and 0 < state.blocking_since < time.monotonic() - _RELIEVE_AFTER
+            for slot, state in self._table.living().items()
+            if 0 < state.blocking_since < time.monotonic() - _RELIEVE_AFTER
         }
 
     def _is_blocked(self, slot: str, since: float) -> bool:
         return self._blocked().get(slot, (0.0,))[0] == since
 
 
-def _is_running(pid: int) -> bool:
+def _is_stopped(pid: int) -> bool:
     try:
-        status = psutil.Process(pid).status()
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
     except psutil.Error:
         return False
-    return status not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
 
 
 def main() -> None:
@@ -117,7 +131,7 @@ def main() -> None:
     set_up_logging(settings)
     worker = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerInfo)
     try:
-        keeper = Keeper(Ledger.open(settings, patience=1.0), worker)
+        keeper = Keeper(Ledger.open(settings, patience=1.0), worker, SlotTable(int(sys.argv[1])))
     except Unavailable:
         sys.exit(1)
     keeper.start()

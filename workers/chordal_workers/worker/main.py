@@ -2,30 +2,30 @@
 
 import gc
 import logging
-import multiprocessing
 import os
 import re
 import secrets
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+import billiard
 import msgspec
 from celery.signals import worker_ready
 
-from chordal.dispatch.app import make_app
+from chordal.dispatch import celery_internals, kombu_internals
 from chordal.document.datatypes import BadValue, queue_name
 from chordal.document.signing import read_trusted_keys
 from chordal.engine.crews import crew_queue
 from chordal.observability.duties import require_extras
 from chordal.observability.logs import set_up_logging
-from chordal.sweeping.witness import Witness
+from chordal.sweeping.processes import Place, container_ends_with_this_process
+from chordal.sweeping.witness import LockFile, Witness, check_witness, folder_of
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
@@ -35,7 +35,9 @@ from chordal_shared.steps.registry import Registry, load_steps
 from chordal_shared.store.fleet import FleetStore
 from chordal_workers.worker.consuming import Consuming
 from chordal_workers.worker.draining import Drain
-from chordal_workers.worker.tasks import add_tasks
+from chordal_workers.worker.slot_table import SlotTable
+from chordal_workers.worker.spawning import Beginning, prepare_to_spawn
+from chordal_workers.worker.tasks import Parent, make_worker_app
 
 log = logging.getLogger("chordal.worker")
 
@@ -45,16 +47,19 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     require_extras(settings)
     _check_queues(queues)
     queues = tuple(crew_queue(queue, settings.crew) for queue in queues)
+    _check_host(settings)
     ledger = Ledger.open(settings)
+    beginning = Beginning.now()
     registry = load_steps(steps, settings)
     worker = _describe(settings, registry, concurrency, queues)
     _join_fleet(ledger, worker)
-    # The pool's shared memory is unlinked at once, but a folder made for it would outlast the worker.
-    multiprocessing.current_process()._config["tempdir"] = tempfile.gettempdir()  # type: ignore[attr-defined]
-    app = make_app(settings)
-    add_tasks(app, ledger, registry, worker)
-    Consuming(ledger, worker).attach(app)
-    threading.Thread(target=_keep_a_keeper, args=(settings, worker), name="keeper", daemon=True).start()
+    parent = _become_parent(ledger, worker)
+    app = make_worker_app(ledger, registry, parent)
+    start_method = settings.start_method or billiard.get_start_method()
+    forks = start_method == "fork"
+    load_app = (lambda: app) if forks else prepare_to_spawn(beginning, settings, steps, parent)
+    Consuming(ledger, worker, parent.table).attach(app)
+    threading.Thread(target=_keep_a_keeper, args=(settings, parent), name="keeper", daemon=True).start()
     ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
     worker_ready.connect(lambda **_: log.info(ready), weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
@@ -63,12 +68,12 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
         hostname=f"chordal-{process}@{host}",
         concurrency=concurrency,
         queues=queues,
-        pool_cls="prefork",
+        pool_cls=celery_internals.prefork_pool(start_method, load_app),
         without_gossip=True,
         without_mingle=True,
         quiet=True,
     )
-    Drain(celery, ledger, worker.name).take_over_signals()
+    Drain(celery, ledger, worker.name, parent.table).take_over_signals()
     gc.freeze()  # The slots share these objects, and need never look through them for garbage.
     celery.start()
     return int(celery.exitcode or 0)
@@ -80,6 +85,13 @@ def _check_queues(queues: tuple[str, ...]) -> None:
             queue_name(queue)
         except BadValue as problem:
             raise BadSetting(f"-Q {queue!r}: a queue's name {problem}") from None
+
+
+def _check_host(settings: Settings) -> None:
+    celery_internals.load_worker_modules()
+    kombu_internals.check()
+    for note in check_witness(settings):
+        log.warning("%s", note)
 
 
 def _describe(
@@ -115,8 +127,18 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
     announce(ledger, worker)
 
 
-def _keep_a_keeper(settings: Settings, worker: WorkerInfo) -> None:
-    command = [sys.executable, "-P", "-m", "chordal_workers.worker.keeper"]
+def _become_parent(ledger: Ledger, worker: WorkerInfo) -> Parent:
+    """Takes the worker's own lock file, and makes what it shares with its slots."""
+    folder = folder_of(ledger)
+    place, ends_container = Place.here(folder), container_ends_with_this_process(ledger.settings.local)
+    LockFile(folder / worker.name, place, ends_container=ends_container)
+    return Parent(os.getpid(), worker, SlotTable.create(worker.slots), folder, place)
+
+
+def _keep_a_keeper(settings: Settings, parent: Parent) -> None:
+    worker, table = parent.info, parent.table
+    command = [sys.executable, "-P", "-m", "chordal_workers.worker.keeper", str(table.fd)]
+    environment = os.environ | settings.to_environment()
     # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.
     starting = threading.Lock()
     os.register_at_fork(
@@ -124,9 +146,7 @@ def _keep_a_keeper(settings: Settings, worker: WorkerInfo) -> None:
     )
     while True:
         with starting:
-            keeper = subprocess.Popen(
-                command, stdin=subprocess.PIPE, env={**os.environ, **settings.to_environment()}
-            )
+            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[table.fd])
         assert keeper.stdin is not None
         with suppress(BrokenPipeError):
             os.write(keeper.stdin.fileno(), msgspec.json.encode(worker) + b"\n")

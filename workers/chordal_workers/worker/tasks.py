@@ -3,30 +3,50 @@
 import math
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from celery import Celery
 from celery.exceptions import Ignore
 
-from chordal.dispatch.app import RUN_JOIN, RUN_OFFER, RUN_POOL
+from chordal.dispatch.app import RUN_JOIN, RUN_OFFER, RUN_POOL, make_app
+from chordal.dispatch.celery_internals import default_to_users_app, no_current_task
 from chordal.dispatch.messenger import CeleryMessenger
 from chordal.dispatch.results import LONGEST_RESULT
 from chordal.engine.engine import Engine
+from chordal.sweeping.processes import Place
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.models.offers import Line
 from chordal_shared.steps.registry import Registry
 from chordal_workers.slot.slot import Slot
+from chordal_workers.worker.slot_table import Presence, SlotTable
 
 _NOTHING_TO_DO = "0 steps"
 
 
-def add_tasks(app: Celery, ledger: Ledger, registry: Registry, worker: WorkerInfo) -> None:
+class Parent(NamedTuple):
+    """What a slot knows of its worker."""
+
+    pid: int
+    info: WorkerInfo
+    table: SlotTable
+    witness_folder: Path
+    place: Place
+
+
+def make_worker_app(ledger: Ledger, registry: Registry, parent: Parent) -> Celery:
+    """Chordal's app with its tasks. Call it once the steps have been imported."""
+    default_to_users_app()
+    app = make_app(ledger.settings)
+
     @cache
     def slot() -> Slot:
         ledger.link.patience = math.inf
-        engine = Engine(ledger, CeleryMessenger(ledger.settings, app), Slot.name_for(worker.name))
-        return Slot(engine, registry, worker.queues)
+        name = Slot.name_for(parent.info.name)
+        presence = Presence(name, parent.table, parent.witness_folder, parent.place)
+        engine = Engine(ledger, CeleryMessenger(ledger.settings, app), name)
+        return Slot(engine, registry, parent.info.queues, presence)
 
     def run_offer(task: Any, queue: str, lane: int) -> str:
         carried = slot().run_offer(task.request.id, Line(queue, lane))
@@ -45,4 +65,5 @@ def add_tasks(app: Celery, ledger: Ledger, registry: Registry, worker: WorkerInf
     tasks: dict[str, Callable[..., str]] = {RUN_OFFER: run_offer, RUN_POOL: run_pool, RUN_JOIN: run_join}
     for name, function in tasks.items():
         options = {"typing": False, "trail": False, "shared": False, "resultrepr_maxsize": LONGEST_RESULT}
-        app.task(name=name, bind=True, **options)(function)
+        app.task(name=name, bind=True, **options)(no_current_task()(function))
+    return app
