@@ -2,6 +2,7 @@ import base64
 import gzip
 import json
 import random
+import re
 import secrets
 import subprocess
 import sys
@@ -20,6 +21,7 @@ POST = {"method": "POST", "path": "/payments"}
 WINDOW = {**POST, "dedupWindow": "PT24H"}
 LOOKUP = {**POST, "lookup": "/payments/{idempotencyKey}", "settle": "30"}
 SEARCH = {**POST, "lookup": "/payments?reference={idempotencyKey}", "lookupField": "page.data"}
+FORM = {"contentType": "application/x-www-form-urlencoded"}
 
 
 def operation(server, config, inputs=None, **options):
@@ -65,7 +67,7 @@ def test_every_attempt_sends_the_same_bytes_under_the_same_key():
 
 
 def test_the_key_can_go_unquoted_and_into_a_form():
-    form = {"contentType": "application/x-www-form-urlencoded", "keyField": "metadata[ref]"}
+    form = {**FORM, "keyField": "metadata[ref]"}
     with http_server(lambda request: 204) as server:
         pay = operation(
             server, {**POST, **form, "keyHeader": "X-Id", "keyQuoted": "false"}, {"note": "a&b=c"}
@@ -108,6 +110,32 @@ def test_a_status_proves_only_what_it_can(config, status, ending, error_class):
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "sent"),
+    [
+        ({"tag": ["a", "b"], "none": None, "expand[]": ["x"]}, "expand[]=x&tag=a&tag=b"),
+        (
+            {
+                "items": [{"price": "p", "tax": [1, 2]}],
+                "metadata": {"paid": True, "no": None},
+                "expand": ["x"],
+            },
+            "expand[0]=x&items[0][price]=p&items[0][tax][0]=1&items[0][tax][1]=2&metadata[paid]=true",
+        ),
+    ],
+)
+def test_a_flat_form_repeats_names_and_a_nested_one_has_brackets(fields, sent):
+    with http_server(lambda request: 200) as server:
+        operation(server, {**POST, **FORM}, fields).attempt()
+    assert unquote(server.requests[0].body.decode()) == sent
+
+
+@pytest.mark.parametrize(("kind", "code"), [("idempotency_error", "CH-4252"), ("card_error", "CH-4251")])
+def test_a_400_that_says_the_key_was_used_before_is_no_proof_of_absence(kind, code):
+    with http_server(lambda request: (400, {"error": {"type": kind}})) as server:
+        assert operation(server, WINDOW).attempt().failure.code == code
+
+
 def test_a_listed_status_counts_as_success():
     with http_server(lambda request: 404) as server:
         report = operation(server, {"method": "DELETE", "acceptStatus": "404 410"}).attempt()
@@ -143,23 +171,37 @@ def test_a_reply_that_is_too_late_is_unknown():
     assert (report.ending, report.failure.error_class) == ("raised", "timeout")
 
 
-def test_the_look_up_finds_a_payment_whose_reply_was_lost():
+@pytest.mark.parametrize("quoted", ["true", "false"])
+@pytest.mark.parametrize("stored", [str, lambda key: key.strip('"')], ids=["verbatim", "parsed"])
+@pytest.mark.parametrize("config", [LOOKUP, SEARCH], ids=["record", "search"])
+def test_the_look_up_finds_a_payment_however_the_server_stored_its_key(config, stored, quoted):
     paid = {}
 
     def bank(request):
         if request.method == "POST":
-            paid[request.headers["idempotency-key"].strip('"')] = json.loads(request.body)
+            paid[stored(request.headers["idempotency-key"])] = json.loads(request.body)
             return None
-        found = paid.get(request.path.rpartition("/")[2])
+        found = paid.get(unquote(re.split("[/=]", request.path)[-1]))
+        if config is SEARCH:
+            return 200, {"page": {"data": [found] if found else []}}
         return (200, found) if found else 404
 
     with http_server(bank) as server:
-        pay = operation(server, LOOKUP, {"amount": 5}, outputs={"body": "json"})
+        pay = operation(server, {**config, "keyQuoted": quoted}, {"amount": 5}, outputs={"body": "json"})
         assert pay.probe().ending == "absent"
+        assert len(server.requests) == (2 if quoted == "true" else 1)
         assert pay.attempt().ending == "raised"
         found = pay.probe()
     assert (found.ending, outputs_of(found)) == ("committed", {"body": {"amount": 5}})
-    assert [request.method for request in server.requests] == ["GET", "POST", "GET"]
+
+
+@pytest.mark.parametrize(
+    ("bare", "quoted", "verdict"),
+    [(404, 400, "indeterminate"), (500, 404, "indeterminate"), (400, (200, {"id": 1}), "committed")],
+)
+def test_absence_needs_a_clear_answer_for_both_spellings_of_the_key(bare, quoted, verdict):
+    with http_server(lambda request: quoted if "%22" in request.path else bare) as server:
+        assert operation(server, LOOKUP).probe().ending == verdict
 
 
 @pytest.mark.parametrize(
@@ -170,6 +212,9 @@ def test_the_look_up_finds_a_payment_whose_reply_was_lost():
         (LOOKUP, (200, b"null"), "indeterminate"),
         (LOOKUP, (202, {"state": "pending"}), "indeterminate"),
         (LOOKUP, (302, b"", {"location": "/login"}), "indeterminate"),
+        (LOOKUP, (404, b"", {"age": "40"}), "indeterminate"),
+        (LOOKUP, (404, b"", {"age": "0"}), "absent"),
+        (SEARCH, (200, {"page": {"data": []}}, {"age": "10"}), "indeterminate"),
         (LOOKUP, 410, "indeterminate"),
         (LOOKUP, 500, "indeterminate"),
         (LOOKUP, None, "indeterminate"),
@@ -199,7 +244,13 @@ def test_a_redirect_takes_no_credential_to_another_origin(auth):
     sent = base64.b64encode(token.encode()).decode() if auth == "basic" else token
     assert [sent in str(request.headers) for request in server.requests] == [True, True]
     (request,) = elsewhere.requests
-    assert {name.lower() for name in request.headers} == {"host", "accept", "accept-encoding", "user-agent"}
+    assert {name.lower() for name in request.headers} == {
+        "host",
+        "connection",
+        "accept",
+        "accept-encoding",
+        "user-agent",
+    }
 
 
 def test_a_redirect_loop_ends():
@@ -289,6 +340,9 @@ def test_any_value_arrives_as_itself_or_is_refused():
         ({**POST, "lookup": "/payments"}, {}, "must name this request"),
         ({**POST, "lookup": "/payments?key={idempotencyKey}"}, {}, "lookupField"),
         ({**POST, "lookup": "/payments/{reference}"}, {}, "needs an input named 'reference'"),
+        (LOOKUP, {"idempotencyKey": "mine"}, "rename the input"),
+        ({"method": "DELETE", "path": "/a/{id}", "lookup": "/a/{id}"}, {"id": 1}, "whether or not"),
+        ({**POST, **FORM}, {"metadata": {"a][b": 1}}, "would read as another"),
         ({"path": "/a/{id}"}, {"id": ".."}, "'..'"),
         ({"path": "/a/{id}"}, {"id": None}, "must be text"),
         ({"path": "/a/{id"}, {}, "lone"),

@@ -48,6 +48,11 @@ class HttpOptions(Options, kw_only=True):
                 raise bad_input("config 'settle' and 'lookupField' need a 'lookup'")
         elif not placeholders(self.lookup):
             raise bad_input(f"lookup {self.lookup!r} must name this request, as with {{idempotencyKey}}")
+        elif self.method in ("PATCH", "DELETE") and self.lookup.strip("/") == self.path.strip("/"):
+            raise bad_input(
+                f"lookup {self.lookup!r} finds the record whether or not the {self.method} has landed; "
+                "it must name the request, as with {idempotencyKey}"
+            )
         elif placeholders(self.lookup.partition("?")[2]) and self.lookup_field is None:
             raise bad_input(
                 f"lookup {self.lookup!r} is a search, which answers 200 even when it finds nothing; "

@@ -1,20 +1,18 @@
 """Builds a request from config, inputs and the key alone, so that every attempt sends the same bytes."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from chordal_workers.adapters import content
 from chordal_workers.adapters.http.options import HttpOptions
+from chordal_workers.adapters.http_client import HEADER_NAME, HEADER_VALUE
 from chordal_workers.adapters.options import refuse_unused, split_uri
 from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.adapters.templates import as_text, fill, fill_path, placeholders
 
 KEY = "idempotencyKey"
-HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _FRAMING = {"connection", "content-length", "content-type", "host", "transfer-encoding"}
 _SECRET = {"authorization", "cookie", "proxy-authorization"}
 _PARTS = ("body", "query", "headers")
@@ -29,11 +27,11 @@ class Outgoing(NamedTuple):
 
 
 def build(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str) -> Outgoing:
-    values = {**inputs, KEY: key}
+    values = _with_key(options, inputs, key)
     query, body = _query_and_body(options, inputs)
     headers = _headers(options, values)
     if not options.reads:
-        headers[options.key_header.lower()] = f'"{key}"' if options.key_quoted else key
+        headers[options.key_header.lower()] = _as_sent(options, key)
     if options.key_field:
         body = {**_as_object("body", body), options.key_field: key}
     data = None
@@ -42,11 +40,17 @@ def build(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key:
     return Outgoing(options.method, url(uri, options.path, values, query), _checked(headers), data)
 
 
-def build_lookup(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str) -> Outgoing:
-    values = {**inputs, KEY: key}
+def build_lookups(
+    options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str
+) -> list[Outgoing]:
+    """One for each spelling of the key, since some servers store the header's quotes and some drop them."""
+    values = _with_key(options, inputs, key)
     headers = {**_headers(options, values), "accept": "application/json", "cache-control": "no-cache"}
-    unconditional = {name: value for name, value in headers.items() if not name.startswith("if-")}
-    return Outgoing("GET", url(uri, options.lookup or "", values, {}), _checked(unconditional))
+    unconditional = _checked({name: value for name, value in headers.items() if not name.startswith("if-")})
+    urls = (
+        url(uri, options.lookup or "", {**values, KEY: each}, {}) for each in (key, _as_sent(options, key))
+    )
+    return [Outgoing("GET", each, unconditional) for each in dict.fromkeys(urls)]
 
 
 def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mapping[str, Any]) -> str:
@@ -62,6 +66,19 @@ def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mappin
     )
     queries = (base.query, fill(search, values, _escape), _form(query))
     return base._replace(path=full_path, query="&".join(filter(None, queries)), fragment="").geturl()
+
+
+def _as_sent(options: HttpOptions, key: str) -> str:
+    return f'"{key}"' if options.key_quoted else key
+
+
+def _with_key(options: HttpOptions, inputs: Mapping[str, Any], key: str) -> dict[str, Any]:
+    templates = (options.path, options.lookup or "", *options.header.values())
+    if KEY in inputs and any(KEY in placeholders(template) for template in templates):
+        raise bad_input(
+            f"{{{KEY}}} stands for the operation's key, never for the input {KEY!r}; rename the input"
+        )
+    return {**inputs, KEY: key}
 
 
 def _query_and_body(options: HttpOptions, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
@@ -87,13 +104,31 @@ def _encode(options: HttpOptions, body: Any) -> tuple[str, bytes]:
 
 
 def _form(fields: Mapping[str, Any]) -> str:
-    pairs = [
-        (name, as_text(name, item))
+    """A flat form repeats a list's name. A nested one has brackets throughout, as in `items[0][price]`."""
+    flat = [
+        (name, item)
         for name, value in sorted(fields.items())
         for item in (value if isinstance(value, list) else [value])
-        if item is not None
     ]
-    return urlencode(pairs, quote_via=quote)
+    pairs = flat
+    if any(isinstance(item, dict | list) for _, item in flat):
+        pairs = [pair for name, value in sorted(fields.items()) for pair in _bracketed(name, value)]
+    return urlencode(
+        [(name, as_text(name, item)) for name, item in pairs if item is not None], quote_via=quote
+    )
+
+
+def _bracketed(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _bracketed(f"{name.removesuffix('[]')}[{index}]", item)
+    elif isinstance(value, dict):
+        for member, item in sorted(value.items()):
+            if not member or "[" in member or "]" in member:
+                raise bad_input(f"{name!r} has the member {member!r:.80}, which a form would read as another")
+            yield from _bracketed(f"{name}[{member}]", item)
+    else:
+        yield name, value
 
 
 def _headers(options: HttpOptions, values: Mapping[str, Any]) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """What an HTTP reply proves, and the outputs that it gives."""
 
 import base64
-import time
 from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from chordal_shared import values
@@ -11,9 +9,9 @@ from chordal_shared.errors import KEY_REUSED, EffectUnknown
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
 from chordal_workers.adapters.http.exchange import Reply
 from chordal_workers.adapters.http.options import HttpOptions, listed
+from chordal_workers.adapters.http_client import retry_after
 from chordal_workers.adapters.outcomes import nothing_done
 
-LONGEST_RETRY_AFTER = 86_400.0
 _CLASSES = {
     401: "unauthorized",
     403: "unauthorized",
@@ -39,13 +37,13 @@ def succeeded(reply: Reply, options: HttpOptions) -> bool:
 def failure(reply: Reply, options: HttpOptions, message: str) -> Exception:
     status = reply.status
     error_class = _CLASSES.get(status, "transient" if status >= 500 else "invalid_input")
-    delay = _retry_after(reply.headers)
+    delay = retry_after(reply.headers)
     refusal = nothing_done(message, error_class, delay)
     if options.reads or listed(status, options.refusal_status):
         return refusal
     if options.keyed and listed(status, options.in_flight_status):
         message += " (a request with this key is in flight)"
-    elif options.keyed and listed(status, options.mismatch_status):
+    elif (options.keyed and listed(status, options.mismatch_status)) or _says_key_was_reused(reply):
         return EffectUnknown(
             f"{message} (this key was used for another request)", error_class, code=KEY_REUSED
         )
@@ -77,7 +75,7 @@ def body_of(reply: Reply, form: str) -> Any:
 def verdict(reply: Reply, field: str | None) -> Committed | Absent | Conflicting | Indeterminate:
     """Judge a look-up. A `Committed` holds the record that was found."""
     if reply.status == 404 and field is None:
-        return Absent("the look-up answered 404")
+        return _absent(reply, "the look-up answered 404")
     if reply.status != 200:
         return Indeterminate(f"the look-up answered {reply.status}")
     try:
@@ -96,21 +94,19 @@ def verdict(reply: Reply, field: str | None) -> Committed | Absent | Conflicting
         return Indeterminate(f"{field!r} in the look-up's reply is not a list of matches")
     if len(found) > 1:
         return Conflicting(f"the look-up found {len(found)} records for one request")
-    return Committed(found[0]) if found else Absent("the look-up found no match")
+    return Committed(found[0]) if found else _absent(reply, "the look-up found no match")
 
 
-def _retry_after(headers: dict[str, str]) -> float | None:
-    text = headers.get("retry-after", "")
-    if text.isascii() and text.isdigit():
-        return min(float(text), LONGEST_RETRY_AFTER)
-    if (then := _moment(text)) is None:
-        return None
-    # By the server's own clock, where it gives one.
-    return min(max(then - (_moment(headers.get("date", "")) or time.time()), 0.0), LONGEST_RETRY_AFTER)
+def _absent(reply: Reply, detail: str) -> Absent | Indeterminate:
+    if reply.headers.get("age", "").strip("0"):
+        return Indeterminate(
+            f"{detail}, but from a cache, which may have stored that before the request landed"
+        )
+    return Absent(detail)
 
 
-def _moment(text: str) -> float | None:
-    with suppress(ValueError, OverflowError):
-        if parts := parsedate_tz(text):
-            return mktime_tz(parts)
-    return None
+def _says_key_was_reused(reply: Reply) -> bool:
+    """Stripe says so in the body of a 400, where others answer 422."""
+    with suppress(ValueError, LookupError, TypeError):
+        return reply.status == 400 and bool(body_of(reply, "json")["error"]["type"] == "idempotency_error")
+    return False

@@ -23,7 +23,7 @@ def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     check_outputs(ctx, "status", "headers", "body")
     request = outgoing.build(options, resource.uri, inputs, ctx.idempotency_key)
     if options.lookup:  # A look-up that cannot be built must fail now, not when it is needed.
-        outgoing.build_lookup(options, resource.uri, inputs, ctx.idempotency_key)
+        outgoing.build_lookups(options, resource.uri, inputs, ctx.idempotency_key)
     ctx.note(target=describe(request))
     reply = exchange(request, resource, options, follow=options.method in ("GET", "HEAD"))
     answered = f"{describe(request)} answered {reply.status}"
@@ -45,13 +45,24 @@ def look_up(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | I
     if options.lookup is None:
         return Indeterminate("the node has no config 'lookup'")
     resource = options.resource_in(ctx)
-    request = outgoing.build_lookup(options, resource.uri, inputs, ctx.idempotency_key)
-    reply = exchange(request, resource, options, follow=False)
-    verdict = replies.verdict(reply, options.lookup_field)
-    if not isinstance(verdict, Committed):
-        return verdict
-    headers = {"content-type": "application/json"}
-    return Committed(_outputs(ctx, options, Reply(200, headers, content.to_json(verdict.outputs), "utf-8")))
+    verdicts: list[Absent | Indeterminate] = []
+    for request in outgoing.build_lookups(options, resource.uri, inputs, ctx.idempotency_key):
+        verdict = replies.verdict(exchange(request, resource, options, follow=False), options.lookup_field)
+        if isinstance(verdict, Committed):
+            found = Reply(
+                200, {"content-type": "application/json"}, content.to_json(verdict.outputs), "utf-8"
+            )
+            return Committed(_outputs(ctx, options, found))
+        if isinstance(verdict, Conflicting):
+            return verdict
+        verdicts.append(verdict)
+    bare, as_sent = verdicts[0], verdicts[-1]
+    if isinstance(bare, Absent) and isinstance(as_sent, Indeterminate):
+        return Indeterminate(
+            f"for the key in quotes, as it was sent, {as_sent.detail}; "
+            "if the server takes keys without quotes, set config 'keyQuoted' to false"
+        )
+    return bare
 
 
 @http_step.target
