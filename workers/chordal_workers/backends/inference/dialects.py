@@ -1,14 +1,27 @@
 """The two wire formats: OpenAI's chat completions and Anthropic's messages."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, get_args
+from urllib.parse import SplitResult, parse_qs, quote
 
 import msgspec
 
 from chordal_shared.steps.resources import Resource
+from chordal_workers.adapters.http_client import credential_header
+from chordal_workers.adapters.options import split_uri
 from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.backends.inference.prompt import Attachment, Prompt
+from chordal_workers.backends.inference.schemas import Schema, strict
+
+Structure = Literal["schema", "json", "none"]
+"""What the server is asked to enforce: the answer's schema, only that it is JSON, or nothing."""
+
+# Servers that speak OpenAI's format have their own words for an answer that ended by itself.
+_WHOLE = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete"}
+_AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_JSON_WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
 class Tuning(msgspec.Struct, rename="camel"):
@@ -17,6 +30,7 @@ class Tuning(msgspec.Struct, rename="camel"):
     model: str
     max_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
+    structured_output: Structure = "schema"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +52,17 @@ class Answer:
 @dataclass(frozen=True, slots=True)
 class Dialect:
     request: Callable[[Resource, Tuning, Prompt], Request]
+    structures: Callable[[Schema], dict[Structure, dict[str, Any]]]
+    """What each structure that it has adds to the request's body."""
     answer: Callable[[dict[str, Any]], Answer]
+
+    def requests(self, resource: Resource, tuning: Tuning, prompt: Prompt) -> list[Request]:
+        """The ways to ask, the best first. Which of them a server takes depends on the model."""
+        plain = self.request(resource, tuning, prompt)
+        added = self.structures(prompt.schema) if prompt.schema else {}
+        names = get_args(Structure)
+        allowed = names[names.index(tuning.structured_output) :]
+        return [*(replace(plain, body=plain.body | added[name]) for name in allowed if name in added), plain]
 
 
 def dialect_of(resource: Resource) -> Dialect:
@@ -53,21 +77,41 @@ def dialect_of(resource: Resource) -> Dialect:
 
 
 def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Request:
-    base = (resource.uri or "https://api.openai.com/v1").rstrip("/").removesuffix("/chat/completions")
+    uri = split_uri(resource.uri or "https://api.openai.com/v1", "https", "http")
+    provider, version = (resource.provider or "").lower(), parse_qs(uri.query).get("api-version", [""])[0]
+    azure = provider.startswith("azure") or bool(version) or (uri.hostname or "").endswith(_AZURE_HOSTS)
+    base = uri.path.rstrip("/").removesuffix("/chat/completions")
+    if azure and base in ("", "/openai"):
+        base = (
+            f"/openai/deployments/{quote(tuning.model, safe='')}" if version[:1].isdigit() else "/openai/v1"
+        )
     texts = [part for part in prompt.parts if isinstance(part, str)]
     content = "\n\n".join(texts) if texts == prompt.parts else list(map(_openai_part, prompt.parts))
     system = [{"role": "system", "content": prompt.system}] if prompt.system else []
     # OpenAI's newer models refuse `max_tokens`, while many compatible servers know nothing else.
-    limit = "max_completion_tokens" if (resource.provider or "").lower() == "openai" else "max_tokens"
+    if azure:
+        is_newer = "/openai" in base and (not version or version >= "2024-09")
+    else:
+        is_newer = provider == "openai" or uri.hostname == "api.openai.com"
     body = {
         "model": tuning.model,
         "messages": [*system, {"role": "user", "content": content}],
-        limit: tuning.max_tokens,
+        "max_completion_tokens" if is_newer else "max_tokens": tuning.max_tokens,
         "temperature": tuning.temperature,
-        "response_format": {"type": "json_object"} if prompt.wants_json else None,
     }
-    headers = {"authorization": f"Bearer {resource.credential.strip()}"} if resource.credential else {}
-    return Request(f"{base}/chat/completions", headers, _given(body))
+    # Azure takes its own keys in a header of their own, and Entra ID's tokens as bearer tokens.
+    is_azure_key = azure and not _JSON_WEB_TOKEN.fullmatch((resource.credential or "").strip())
+    headers = credential_header(resource, "header:api-key" if is_azure_key else "bearer")
+    return Request(_at(uri, f"{base}/chat/completions"), headers, _given(body))
+
+
+def _openai_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
+    enforced = strict(schema)
+    named = {"name": "answer", "schema": enforced or schema, "strict": enforced is not None}
+    return {
+        "schema": {"response_format": {"type": "json_schema", "json_schema": named}},
+        "json": {"response_format": {"type": "json_object"}},
+    }
 
 
 def _openai_part(part: str | Attachment) -> dict[str, Any]:
@@ -80,24 +124,24 @@ def _openai_part(part: str | Attachment) -> dict[str, Any]:
 
 
 def _openai_answer(reply: dict[str, Any]) -> Answer:
-    choice = reply["choices"][0]
-    reason = "refusal" if choice["message"].get("refusal") else choice.get("finish_reason")
-    usage = reply.get("usage") or {}
+    choice, usage = reply["choices"][0], reply.get("usage") or {}
+    message = choice.get("message") or {}  # Azure leaves out one that it has filtered.
+    content = message.get("content") or []
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    refused = message.get("refusal") or any(block["type"] == "refusal" for block in blocks)
     return Answer(
         reply["model"],
-        "" + (choice["message"].get("content") or ""),
-        reason if reason in ("length", "content_filter", "refusal", "tool_calls") else None,
+        _text(blocks),
+        _unless_whole(
+            "refusal" if refused else "error" if choice.get("error") else choice.get("finish_reason")
+        ),
         {"input_tokens": usage.get("prompt_tokens"), "output_tokens": usage.get("completion_tokens")},
     )
 
 
 def _anthropic_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Request:
-    base = (
-        (resource.uri or "https://api.anthropic.com")
-        .rstrip("/")
-        .removesuffix("/messages")
-        .removesuffix("/v1")
-    )
+    uri = split_uri(resource.uri or "https://api.anthropic.com", "https", "http")
+    base = uri.path.rstrip("/").removesuffix("/messages").removesuffix("/v1")
     body = {
         "model": tuning.model,
         "max_tokens": tuning.max_tokens or 4096,
@@ -105,8 +149,14 @@ def _anthropic_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Re
         "messages": [{"role": "user", "content": list(map(_anthropic_part, prompt.parts))}],
         "temperature": tuning.temperature,
     }
-    key = {"x-api-key": resource.credential.strip()} if resource.credential else {}
-    return Request(f"{base}/v1/messages", {"anthropic-version": "2023-06-01", **key}, _given(body))
+    headers = {"anthropic-version": "2023-06-01", **credential_header(resource, "header:x-api-key")}
+    return Request(_at(uri, f"{base}/v1/messages"), headers, _given(body))
+
+
+def _anthropic_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
+    if (enforced := strict(schema)) is None:
+        return {}
+    return {"schema": {"output_config": {"format": {"type": "json_schema", "schema": enforced}}}}
 
 
 def _anthropic_part(part: str | Attachment) -> dict[str, Any]:
@@ -117,13 +167,28 @@ def _anthropic_part(part: str | Attachment) -> dict[str, Any]:
 
 
 def _anthropic_answer(reply: dict[str, Any]) -> Answer:
-    reason, usage = reply.get("stop_reason"), reply.get("usage") or {}
+    usage = reply.get("usage") or {}
     return Answer(
         reply["model"],
-        "".join(block["text"] for block in reply["content"] if block["type"] == "text"),
-        None if reason in (None, "end_turn", "stop_sequence") else reason,
+        _text(reply["content"]),
+        _unless_whole(reply.get("stop_reason")),
         {name: usage.get(name) for name in ("input_tokens", "output_tokens")},
     )
+
+
+def _text(blocks: list[dict[str, Any]]) -> str:
+    """The answer, without the model's thinking."""
+    return "".join(block["text"] for block in blocks if block["type"] == "text")
+
+
+def _unless_whole(reason: str | None) -> str | None:
+    if not reason:
+        return "none was given"
+    return None if reason.lower() in _WHOLE else reason
+
+
+def _at(uri: SplitResult, path: str) -> str:
+    return uri._replace(path=path, fragment="").geturl()
 
 
 def _given(body: dict[str, Any]) -> dict[str, Any]:
@@ -131,6 +196,6 @@ def _given(body: dict[str, Any]) -> dict[str, Any]:
 
 
 _DIALECTS = {
-    "openai": Dialect(_openai_request, _openai_answer),
-    "anthropic": Dialect(_anthropic_request, _anthropic_answer),
+    "openai": Dialect(_openai_request, _openai_structures, _openai_answer),
+    "anthropic": Dialect(_anthropic_request, _anthropic_structures, _anthropic_answer),
 }

@@ -9,6 +9,7 @@ from chordal_shared.models.plan import Port
 from chordal_shared.values import encode
 from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.backends.inference.schemas import Schema, answer_schema
 
 _MEDIA = {
     "application/pdf": rb"%PDF-",
@@ -17,7 +18,6 @@ _MEDIA = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
-_FORMATS = {"date": "date", "dateTime": "date-time"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,17 +31,18 @@ class Attachment:
 class Prompt:
     system: str
     parts: list[str | Attachment]
-    wants_json: bool
+    schema: Schema | None
+    """The shape of a JSON answer. None asks for text."""
 
 
 def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
     """Instructions and data travel in different messages, and data only as JSON or an attachment."""
     ports = ctx.plan_node.outputs
-    wants_json = asks_for_json(ctx.config.get("responseFormat"), ports)
+    schema = answer_schema(ports) if asks_for_json(ctx.config.get("responseFormat"), ports) else None
     system = [ctx.config.get("systemPrompt", "")]
-    if wants_json:
-        schema = encode(_answer_schema(ports)).decode()
-        system.append(f"Answer with one JSON object and nothing else. It must fit this schema:\n{schema}")
+    if schema:
+        shape = encode(schema).decode()
+        system.append(f"Answer with one JSON object and nothing else. It must fit this schema:\n{shape}")
     parts: list[str | Attachment] = [ctx.config["prompt"]] if ctx.config.get("prompt") else []
     files = {name: value for name, value in inputs.items() if isinstance(value, bytes)}
     if plain := {name: value for name, value in ctx.json_inputs.items() if name not in files}:
@@ -50,7 +51,7 @@ def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
         parts += _attach(name, content)
     if not parts:
         raise bad_input("there is nothing to ask the model: give the node an input, or config 'prompt'")
-    return Prompt("\n\n".join(filter(None, system)), parts, wants_json)
+    return Prompt("\n\n".join(filter(None, system)), parts, schema)
 
 
 def asks_for_json(response_format: str | None, ports: tuple[Port, ...]) -> bool:
@@ -61,30 +62,6 @@ def asks_for_json(response_format: str | None, ports: tuple[Port, ...]) -> bool:
     if response_format is None:
         return len(ports) > 1 or any(port.type not in (None, "string") for port in ports)
     return response_format == "json"
-
-
-def _answer_schema(ports: tuple[Port, ...]) -> dict[str, Any]:
-    properties = {
-        port.name: _schema(port.type) | ({"description": port.description} if port.description else {})
-        for port in ports
-    }
-    return {"type": "object", "properties": properties, "required": [p.name for p in ports if p.required]}
-
-
-def _schema(port_type: str | None) -> dict[str, Any]:
-    kind = "".join((port_type or "json").split())
-    if kind in ("string", "number", "integer", "boolean"):
-        return {"type": kind}
-    if kind in _FORMATS:
-        return {"type": "string", "format": _FORMATS[kind]}
-    if kind == "binary":
-        return {"type": "string", "contentEncoding": "base64"}
-    outer, _, inner = kind.removesuffix(">").partition("<")
-    if outer == "array":
-        return {"type": "array", "items": _schema(inner)}
-    if outer == "map":
-        return {"type": "object", "additionalProperties": _schema(inner.partition(",")[2])}
-    return {} if kind == "json" else {"title": kind}
 
 
 def _artifacts(ctx: AttemptContext) -> list[tuple[str, bytes]]:

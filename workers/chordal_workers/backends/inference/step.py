@@ -1,7 +1,9 @@
 """Asking the model, and checking its answer against the node's ports."""
 
 import re
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 import msgspec
@@ -13,15 +15,15 @@ from chordal_shared.steps.definition import step
 from chordal_shared.steps.error_classes import class_of_status, classify
 from chordal_shared.steps.resources import Resource
 from chordal_shared.values import BadValue, decode, encode, parse_text
-from chordal_workers.adapters.options import split_uri
+from chordal_workers.adapters.http_client import NotSent, retry_after, send
 from chordal_workers.adapters.outcomes import bad_input
-from chordal_workers.adapters.tls import verifying_context
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.failures import Unusable
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import safe_message
 from chordal_workers.backends.inference.dialects import Answer, Request, Tuning, dialect_of
 from chordal_workers.backends.inference.prompt import asks_for_json, build_prompt
+from chordal_workers.backends.inference.schemas import Schema, strict
 
 NO_ANSWER = "CH-4220"
 BAD_ANSWER = "CH-4221"
@@ -29,17 +31,18 @@ _UNDERSTOOD = {"systemPrompt", "prompt", "responseFormat", *Tuning.__struct_enco
 _TIMEOUT = httpx.Timeout(600, connect=30)
 _FENCED = re.compile(r"(?s)```(?:json)?(.*)```")
 _TURNED_AWAY = (503, 529)
+_ABOUT_STRUCTURE = re.compile(
+    rb"response.?format|output.?(config|format)|schema|json.?(object|mode)|grammar", re.I
+)
 
 
 @step("chordal.inference")
 def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     resource = _model_resource(ctx)
     dialect, tuning, prompt = dialect_of(resource), _tuning(ctx, resource), build_prompt(ctx, inputs)
-    request = dialect.request(resource, tuning, prompt)
     if unsent := sorted(ctx.config.keys() - _UNDERSTOOD):
         ctx.log.warning("config %s is not sent to the model", ", ".join(map(repr, unsent)))
-    ctx.note(requested_model=tuning.model, prompt_digest=identities.digest(encode(request.body)))
-    reply = _send(request, resource, ctx.settings.max_value_bytes)
+    reply = _ask(ctx, dialect.requests(resource, tuning, prompt), resource)
     try:
         answer = dialect.answer(decode(reply))
     except (LookupError, TypeError, AttributeError, BadValue):
@@ -48,7 +51,7 @@ def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     if answer.stopped:
         raise _unusable(f"model {answer.model!r} did not finish its answer (reason: {answer.stopped})")
     try:
-        return _from_json(ctx, answer) if prompt.wants_json else _from_text(ctx, answer)
+        return _from_json(ctx, answer, prompt.schema) if prompt.schema else _from_text(ctx, answer)
     except BadValue as error:
         raise _unusable(safe_message(error.within(f"the answer of model {answer.model!r}"))) from None
 
@@ -79,44 +82,57 @@ def _tuning(ctx: AttemptContext, resource: Resource) -> Tuning:
         ) from None
 
 
-def _send(request: Request, resource: Resource, limit: int) -> bytes:
-    host = split_uri(request.url, "https", "http").netloc
+def _ask(ctx: AttemptContext, requests: list[Request], resource: Resource) -> bytes:
+    """Go on to the next request for as long as the server refuses the structure that one asks for."""
+    for request in requests:
+        ctx.note(requested_model=request.body["model"], prompt_digest=identities.digest(encode(request.body)))
+        response, reply = _send(request, resource, ctx.settings.max_value_bytes)
+        if response.is_success:
+            return reply
+        if response.status_code not in (400, 422, 500, 501) or not _ABOUT_STRUCTURE.search(reply):
+            break
+        ctx.log.info("the server refused the answer's format: %s", _quote(reply))
+    raise _failure(response, reply)
+
+
+def _send(request: Request, resource: Resource, limit: int) -> tuple[httpx.Response, bytes]:
+    host, ca_file = urlsplit(request.url).netloc, resource.properties.get("caFile")
     headers = {"content-type": "application/json", **request.headers}
-    verify = verifying_context(resource.properties.get("caFile"))
     reply = bytearray()
     try:
-        with httpx.stream(
-            "POST",
-            request.url,
-            headers=headers,
-            content=encode(request.body),
-            timeout=_TIMEOUT,
-            verify=verify,
+        with send(
+            "POST", request.url, headers, encode(request.body), ca_file=ca_file, timeout=_TIMEOUT
         ) as response:
             for chunk in response.iter_bytes():
                 reply += chunk
                 if len(reply) > limit:
                     raise _unusable(f"the reply from {host} is longer than {limit} bytes")
-    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+    except NotSent as error:
         raise StepError(
             f"{host} cannot be reached: {error}", error_class="unavailable", code=NO_ANSWER
         ) from None
     except httpx.HTTPError as error:
         raise EffectUnknown(f"{host} gave no answer: {error!r}", classify(error), code=NO_ANSWER) from None
-    _check_status(host, response, bytes(reply))
-    return bytes(reply)
+    return response, bytes(reply)
 
 
-def _check_status(host: str, response: httpx.Response, reply: bytes) -> None:
+def _failure(response: httpx.Response, reply: bytes) -> Exception:
     status = response.status_code
-    if response.is_success:
-        return
-    message = f"{host} answered {status}: {_quote(reply)}"
-    wait = response.headers.get("retry-after", "")
-    delay = float(wait) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", wait) else None
+    message = f"{response.url.netloc.decode()} answered {status}: {_quote(reply)}"
+    if status == 402 or _is_out_of_credit(reply):
+        return StepError(message, error_class="unauthorized", code=NO_ANSWER)
+    delay = retry_after(response.headers)
     if status < 500 or status in _TURNED_AWAY:
-        raise StepError(message, error_class=class_of_status(status), code=NO_ANSWER, retry_after=delay)
-    raise EffectUnknown(message, class_of_status(status), delay, code=NO_ANSWER)
+        return StepError(message, error_class=class_of_status(status), code=NO_ANSWER, retry_after=delay)
+    return EffectUnknown(message, class_of_status(status), delay, code=NO_ANSWER)
+
+
+def _is_out_of_credit(reply: bytes) -> bool:
+    """OpenAI answers 429 for this too, but no wait cures it."""
+    with suppress(BadValue, LookupError, TypeError, AttributeError):
+        error = decode(reply)["error"]
+        return "insufficient_quota" in (error.get("code"), error.get("type"))
+    return False
 
 
 def _from_text(ctx: AttemptContext, answer: Answer) -> dict[str, Any]:
@@ -126,7 +142,7 @@ def _from_text(ctx: AttemptContext, answer: Answer) -> dict[str, Any]:
     return {name: parse_text(answer.text, port_type, place="")}
 
 
-def _from_json(ctx: AttemptContext, answer: Answer) -> dict[str, Any]:
+def _from_json(ctx: AttemptContext, answer: Answer, schema: Schema) -> dict[str, Any]:
     fenced = _FENCED.fullmatch(answer.text.strip())
     outputs = decode(fenced[1] if fenced else answer.text)
     if not isinstance(outputs, dict):
@@ -134,6 +150,8 @@ def _from_json(ctx: AttemptContext, answer: Answer) -> dict[str, Any]:
     for port in ctx.plan_node.outputs:
         if port.required and outputs.get(port.name) is None:
             raise BadValue(f"has no value for the output {port.name!r}", outputs)
+    if strict(schema):  # It makes the model write null for an output that it would have left out.
+        return {name: value for name, value in outputs.items() if value is not None}
     return outputs
 
 
