@@ -1,6 +1,9 @@
 import datetime
+import os
 import random
 import secrets
+import shutil
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
@@ -8,11 +11,14 @@ import pytest
 
 from chordal_shared.errors import StepError
 from chordal_shared.steps.definition import step
+from chordal_shared.steps.resources import Resource
 from chordal_workers.adapters import postgres
+from chordal_workers.adapters.postgres.parameters import parameters_of
 from chordal_workers.adapters.postgres.statements import parse
 from support.operations import Operation, refusal
 from support.performing import outputs_of
-from support.remotes import closed_port, faulty_link, postgres_server
+from support.remotes import certificate, closed_port, faulty_link, postgres_server
+from support.servers import wait_until
 
 PAY = "INSERT INTO payments (payee, amount) VALUES (:payee, :amount) RETURNING payee, amount"
 ANN = {"payee": "Ann", "amount": 5}
@@ -190,6 +196,81 @@ def test_read_only_is_enforced_and_leaves_no_receipt(db, operation):
     assert not pay.contract.guarded
     assert "25006" in refusal(pay.attempt())
     assert db.execute("SELECT to_regclass('chordal_receipts')").fetchone() == (None,)
+
+
+def test_a_server_that_has_become_read_only_is_unavailable_but_a_write_in_a_read_is_a_mistake(
+    server, operation
+):
+    standby = server.uri + "?options=-cdefault_transaction_read_only%3Don"
+    failed_over = Operation(postgres.postgres_step, standby, {"sql": PAY}, ANN, credential=server.password)
+    reports = [failed_over.attempt(), operation(config={"readOnly": "true"}).attempt()]
+    assert all("25006" in refusal(report) for report in reports)
+    assert [report.failure.error_class for report in reports] == ["unavailable", "invalid_input"]
+
+
+def test_a_connection_that_is_turned_down_is_classed_by_its_cause(server):
+    def error_class(uri, credential):
+        return (
+            Operation(postgres.postgres_step, uri, {"sql": "SELECT 1"}, credential=credential)
+            .attempt()
+            .failure.error_class
+        )
+
+    assert error_class(server.uri + "-not", server.password) == "not_found"
+    assert error_class(server.uri, None) == "unauthorized"
+
+
+def test_a_server_on_another_host_must_prove_who_it_is(server, db, tmp_path, monkeypatch):
+    def attempt(host="db.example", query="", **properties):
+        uri = server.uri.replace("127.0.0.1", host) + query
+        config = {"sql": "SELECT 1", "readOnly": "true"}
+        return Operation(
+            postgres.postgres_step, uri, config, credential=server.password, properties=properties
+        ).attempt()
+
+    look_up = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **more: look_up("127.0.0.1", *rest, **more))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert "does not support SSL" in refusal(attempt())
+    assert [attempt("localhost").ending, attempt(query="?sslmode=disable").ending] == ["returned"] * 2
+
+    ca_file = certificate(tmp_path, "db.example").ca_file
+    for source, name in ((ca_file, "server.crt"), (tmp_path / "key.pem", "server.key")):
+        copy = shutil.copy(source, f"{server.folder}/data/{name}")
+        os.chmod(copy, 0o600)
+        os.chown(copy, os.stat(server.folder).st_uid, -1)
+    db.execute("ALTER SYSTEM SET ssl = on")
+    db.execute("SELECT pg_reload_conf()")
+    try:
+        wait_until(lambda: attempt(query="?sslmode=require").ending == "returned", "TLS to be on")
+        assert "certificate verify failed" in refusal(attempt())
+        assert "does not match host name" in refusal(attempt("other.example", caFile=ca_file))
+        assert attempt(caFile=ca_file).ending == attempt(query=f"?sslrootcert={ca_file}").ending == "returned"
+        monkeypatch.setenv("SSL_CERT_FILE", ca_file)
+        assert attempt().ending == "returned"
+    finally:
+        db.execute("ALTER SYSTEM SET ssl = off")
+        db.execute("SELECT pg_reload_conf()")
+        wait_until(lambda: "does not support SSL" in repr(attempt()), "TLS to be off")
+
+
+@pytest.mark.parametrize(
+    ("place", "variables", "mode"),
+    [
+        ("host=db.example", {}, "verify-full"),
+        ("host=localhost,db.example", {}, "verify-full"),
+        ("host=localhost hostaddr=192.0.2.7", {}, "verify-full"),
+        ("service=books", {}, "verify-full"),
+        ("dbname=books", {"PGHOST": "db.example"}, "verify-full"),
+        ("host=db.example", {"PGSSLMODE": "require"}, None),
+        ("host=db.example sslmode=prefer", {}, "prefer"),
+        ("host=::1,/run/postgresql", {}, None),
+        ("dbname=books", {}, None),
+    ],
+)
+def test_only_this_host_or_a_stated_mode_goes_unverified(monkeypatch, place, variables, mode):
+    monkeypatch.setattr(os, "environ", variables)
+    assert parameters_of(Resource(credential=place)).get("sslmode") == mode
 
 
 def test_a_uri_may_list_several_hosts(server, db):

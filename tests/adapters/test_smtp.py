@@ -9,6 +9,7 @@ from aiosmtpd.smtp import AuthResult
 from chordal_shared.errors import StepError
 from chordal_shared.steps.definition import step
 from chordal_workers.adapters import smtp
+from chordal_workers.adapters.smtp import session
 from chordal_workers.adapters.smtp.message import compose
 from support.operations import Operation, refusal
 from support.performing import outputs_of
@@ -54,6 +55,29 @@ def test_a_mail_arrives_as_it_was_written(server):
     )
     assert (message["subject"], message.get_content().splitlines()) == ("Bezahlt ✓", text.splitlines())
     assert b"audit" not in envelope.content
+
+
+@pytest.mark.parametrize(
+    ("host", "helo", "greeting"),
+    [
+        ("worker-7f9c", {}, "[127.0.0.1]"),
+        ("localhost.localdomain", {}, "[127.0.0.1]"),
+        ("1.0.0.127.in-addr.arpa", {}, "[127.0.0.1]"),
+        ("my_host.example.com", {}, "[127.0.0.1]"),
+        ("worker.example.com", {}, "worker.example.com"),
+        ("worker", {"helo": "out.example.com"}, "out.example.com"),
+    ],
+)
+def test_the_greeting_is_a_full_name_or_an_address(server, monkeypatch, host, helo, greeting):
+    monkeypatch.setattr("socket.getfqdn", lambda: host)
+    monkeypatch.setattr(session, "_own_domain", session._own_domain.__wrapped__)
+    report = operation(server.port, properties=CLEAR | helo).attempt()
+    assert (report.ending, server.greeted_as) == ("returned", greeting)
+
+
+def test_a_malformed_host_or_greeting_did_nothing(server):
+    assert "was not sent" in refusal(operation(server.port, origin="smtp://mail..example").attempt())
+    assert "full domain" in refusal(operation(server.port, properties=CLEAR | {"helo": "a\r\nb"}).attempt())
 
 
 def test_a_lone_dot_in_plain_text_does_not_end_the_mail(server):

@@ -5,6 +5,7 @@ import ipaddress
 import json
 import os
 import pwd
+import re
 import secrets
 import shutil
 import signal
@@ -26,7 +27,7 @@ HOST = "127.0.0.1"
 
 @contextmanager
 def postgres_server():
-    """Yields `port`, `password`, `uri` (which has no password) and `connect()`."""
+    """Yields `port`, `password`, `uri` (which has no password), `connect()` and its `folder`."""
     import psycopg
 
     off_path = max(Path("/usr/lib/postgresql").glob("*/bin/postgres"), default="postgres")  # As on Debian.
@@ -55,7 +56,7 @@ def postgres_server():
         )
         command = [programs / "postgres", "-D", "data", "-F", "-h", HOST, "-p", str(port), "-k", ""]
         with _process(command, folder, answers, signal.SIGQUIT, **user):
-            yield SimpleNamespace(port=port, password=password, uri=uri, connect=connect)
+            yield SimpleNamespace(port=port, password=password, uri=uri, connect=connect, folder=folder)
 
 
 @contextmanager
@@ -146,6 +147,17 @@ class Mailbox:
         self.messages = []
         self.replies = {}
         self.hang_up_after_storing = False
+
+    async def handle_EHLO(self, server, session, envelope, name, responses):
+        """As Postfix with `reject_non_fqdn_helo_hostname`."""
+        self.greeted_as = name
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)+|\[([0-9.]+|IPv6:[0-9a-f:.]+)\]", name):
+            return ["504 5.5.2 Helo command rejected: need fully-qualified hostname"]
+        session.host_name = name
+        return responses
+
+    async def handle_HELO(self, server, session, envelope, name):
+        return "502 5.5.1 Use EHLO"
 
     async def handle_RCPT(self, server, session, envelope, address, options):
         if address not in self.replies:
@@ -272,7 +284,7 @@ def closed_port():
 
 
 def certificate(folder, address=HOST):
-    """A self-signed certificate: the server's `context`, and the `ca_file` that trusts it."""
+    """A self-signed certificate for an address or a name: the server's `context`, and the `ca_file`."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -280,11 +292,12 @@ def certificate(folder, address=HOST):
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name.from_rfc4514_string("CN=Chordal tests")
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    subject = x509.IPAddress(ipaddress.ip_address(address)) if address[0].isdigit() else x509.DNSName(address)
     signed = (
         x509.CertificateBuilder(
             name, name, key.public_key(), x509.random_serial_number(), now - day, now + day
         )
-        .add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(address))]), False)
+        .add_extension(x509.SubjectAlternativeName([subject]), False)
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

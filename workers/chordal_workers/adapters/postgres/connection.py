@@ -1,44 +1,53 @@
 """Connecting, and putting PostgreSQL's errors in Chordal's terms."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import timedelta
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 
 from chordal_shared.errors import EffectUnknown, StepError
 from chordal_shared.steps.resources import Resource
-from chordal_workers.adapters.options import split_uri
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
+from chordal_workers.adapters.outcomes import nothing_done
+from chordal_workers.adapters.postgres.parameters import parameters_of
 
 Connection = psycopg.Connection[tuple[Any, ...]]
-_DEFAULTS = {
-    "connect_timeout": 10,
-    "keepalives_idle": 30,
-    "tcp_user_timeout": 60_000,
-    "fallback_application_name": "chordal",
-}
+_READ_ONLY = "25006"
 _CLASSES = {
     "08": "unavailable",
+    _READ_ONLY: "unavailable",  # A standby, as after a failover.
+    "25P03": "timeout",
+    "25P04": "timeout",
     "28": "unauthorized",
     "3D": "not_found",
     "40": "transient",
     "42501": "unauthorized",
     "53": "unavailable",
+    "55006": "transient",
     "55P03": "transient",
     "57": "unavailable",
     "57014": "timeout",
     "58": "unavailable",
+    "72": "transient",
     "XX": "internal",
 }
+# libpq gives no SQLSTATE for a connection that the server turns down.
+_REFUSALS = (
+    (
+        "authentication failed|no password supplied|pg_hba.conf|permission denied|not permitted",
+        "unauthorized",
+    ),
+    ('role ".*" does not exist', "unauthorized"),
+    ('database ".*" does not exist', "not_found"),
+)
 
 
 @contextmanager
-def connect(resource: Resource) -> Iterator[Connection]:
+def connect(resource: Resource, *, read_only: bool = False) -> Iterator[Connection]:
     """Whatever has not been committed when the block ends never will be, so its errors did nothing."""
-    parameters = {**_DEFAULTS, **_parameters(resource), "client_encoding": "UTF8"}
+    parameters = parameters_of(resource)
     try:
         connection = psycopg.connect(
             **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
@@ -46,7 +55,7 @@ def connect(resource: Resource) -> Iterator[Connection]:
         with closing(connection):
             yield connection
     except psycopg.Error as error:
-        raise _nothing_done(error) from None
+        raise _nothing_done(error, read_only) from None
 
 
 def begin(connection: Connection, mode: str, idle_timeout: timedelta) -> None:
@@ -74,38 +83,19 @@ def commit(connection: Connection) -> None:
         raise EffectUnknown(f"COMMIT got no answer: {_message(error)}", error_class="unavailable") from None
 
 
-def _parameters(resource: Resource) -> dict[str, Any]:
-    secret = resource.credential
-    if secret and (resource.uri is None or secret.startswith(("postgresql://", "postgres://"))):
-        return _parse(secret.strip(), f"the credential of resource {resource.id!r}")
-    split_uri(resource.uri, "postgresql", "postgres", one_host=False)
-    parameters = _parse(resource.uri or "", f"the uri of resource {resource.id!r}")
-    return {**parameters, "password": secret} if secret else parameters
-
-
-def _parse(text: str, place: str) -> dict[str, Any]:
-    """Its text is never quoted, nor is libpq's complaint, as either may show the password."""
-    problem = bad_input(
-        f"{place} is not a connection string; in a URI, escape '@', '/' and '%' in the password"
-    )
-    try:
-        parameters = conninfo_to_dict(text)
-    except psycopg.Error:
-        raise problem from None
-    # An unescaped password spills into these, and they appear in errors.
-    if any("@" in str(parameters.get(name)) for name in ("host", "port", "dbname")):
-        raise problem
-    return parameters
-
-
-def _nothing_done(error: psycopg.Error) -> StepError:
+def _nothing_done(error: psycopg.Error, read_only: bool) -> StepError:
+    message = _message(error)
     if state := error.sqlstate:
         error_class = _CLASSES.get(state) or _CLASSES.get(state[:2], "invalid_input")
+        if read_only and state == _READ_ONLY:
+            error_class = "invalid_input"
     elif isinstance(error, psycopg.OperationalError):
-        error_class = "unauthorized" if "authentication failed" in str(error) else "unavailable"
+        error_class = next((name for words, name in _REFUSALS if re.search(words, message)), "unavailable")
+        if re.search("certificate|does not support SSL", message):
+            message += ". Name the server's authority in the property caFile, or set sslmode in the URI"
     else:
         error_class = "invalid_input"
-    return nothing_done(f"PostgreSQL: {_message(error)}", error_class)
+    return nothing_done(f"PostgreSQL: {message}", error_class)
 
 
 def _message(error: psycopg.Error) -> str:

@@ -26,7 +26,7 @@ _OTHER_REQUEST = "this key has a receipt for other statements or values"
 def read(
     ctx: Context, options: PostgresOptions, statements: list[Statement], inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    with connect(options.resource_in(ctx)) as connection:
+    with connect(options.resource_in(ctx), read_only=True) as connection:
         begin(connection, f"{_isolation(options)} READ ONLY", options.idle_timeout)
         return _run(ctx, connection, options, statements, inputs)
 

@@ -1,6 +1,7 @@
 """One SMTP conversation. Before the final dot nothing is delivered; after it, the mail may be."""
 
 import base64
+import functools
 import re
 import smtplib
 import socket
@@ -15,6 +16,10 @@ from chordal_workers.adapters.smtp.message import Mail
 from chordal_workers.adapters.tls import verifying_context
 
 _LEADING_DOT = re.compile(rb"^\.", re.MULTILINE)
+_DOMAIN = re.compile(
+    r"([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z]([a-z0-9-]*[a-z0-9])?", re.IGNORECASE | re.ASCII
+)
+_NOT_A_HOST_NAME = re.compile(r"^localhost|\.(arpa|local|localdomain)$", re.IGNORECASE)
 
 
 def deliver(mail: Mail, resource: Resource, timeout: float, accept_timeout: float) -> str:
@@ -26,7 +31,7 @@ def deliver(mail: Mail, resource: Resource, timeout: float, accept_timeout: floa
             _send_all_but_the_dot(server, mail)
         except smtplib.SMTPResponseException as error:
             raise _refusal("the session", error.smtp_code, error.smtp_error) from None
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise nothing_done(f"the mail was not sent to {resource.uri}: {error}", "unavailable") from None
         return _finish(server, accept_timeout)
 
@@ -40,11 +45,31 @@ def _connect(resource: Resource, timeout: float) -> smtplib.SMTP:
         )
     if (resource.credential is None) != (not uri.username):
         raise bad_input(f"resource {resource.id!r} needs both a user in its uri and a credential, or neither")
-    host, name = uri.hostname or "", socket.gethostname()
+    name = resource.properties.get("helo")
+    if name is not None and not _DOMAIN.fullmatch(name):
+        raise bad_input(f"resource {resource.id!r} has helo={name!r:.200}, which is not a full domain name")
+    host, name = uri.hostname or "", name or _own_domain()
+    server: smtplib.SMTP
     if uri.scheme == "smtps":
         context = verifying_context(resource.properties.get("caFile"))
-        return smtplib.SMTP_SSL(host, uri.port or 465, name, timeout=timeout, context=context)
-    return smtplib.SMTP(host, uri.port or 587, name, timeout)
+        server = smtplib.SMTP_SSL(host, uri.port or 465, name, timeout=timeout, context=context)
+    else:
+        server = smtplib.SMTP(host, uri.port or 587, name, timeout)
+    server.local_hostname = name or _own_address(server)
+    return server
+
+
+@functools.cache
+def _own_domain() -> str:
+    """This host's full name, or nothing: RFC 5321 allows no bare name in EHLO."""
+    name = socket.getfqdn()
+    return name if _DOMAIN.fullmatch(name) and not _NOT_A_HOST_NAME.search(name) else ""
+
+
+def _own_address(server: smtplib.SMTP) -> str:
+    assert server.sock is not None
+    address = server.sock.getsockname()[0].partition("%")[0]
+    return f"[IPv6:{address}]" if ":" in address else f"[{address}]"
 
 
 def _secure(server: smtplib.SMTP, resource: Resource) -> None:
@@ -75,11 +100,11 @@ def _log_in(server: smtplib.SMTP, user: str, password: str) -> None:
 
 
 def _send_all_but_the_dot(server: smtplib.SMTP, mail: Mail) -> None:
-    _expect(f"the sender {mail.sender}", server.docmd(f"MAIL FROM:<{mail.sender}>"), 250)
+    _expect(f"the sender {mail.sender}", server.docmd(f"MAIL FROM:<{mail.sender}>"), 2)
     # One refusal stops the mail for all, so that a failure never means "sent to some".
     for recipient in mail.recipients:
-        _expect(f"the recipient {recipient}", server.docmd(f"RCPT TO:<{recipient}>"), 250, 251)
-    _expect("DATA", server.docmd("DATA"), 354)
+        _expect(f"the recipient {recipient}", server.docmd(f"RCPT TO:<{recipient}>"), 2)
+    _expect("DATA", server.docmd("DATA"), 3)
     server.send(_LEADING_DOT.sub(b"..", mail.data).removesuffix(b"\r\n") + b"\r\n")
 
 
@@ -97,15 +122,15 @@ def _finish(server: smtplib.SMTP, accept_timeout: float) -> str:
         ) from None
     if 400 <= code < 600:
         raise _refusal("the mail", code, text)
-    if code != 250:
+    if code // 100 != 2:
         raise EffectUnknown(f"the mail was sent, and answered with {code} {text!r:.200}")
     with suppress(OSError):
         server.putcmd("QUIT")
     return text.decode(errors="replace")
 
 
-def _expect(what: str, reply: tuple[int, bytes], *codes: int) -> None:
-    if reply[0] not in codes:
+def _expect(what: str, reply: tuple[int, bytes], first_digit: int) -> None:
+    if reply[0] // 100 != first_digit:
         raise _refusal(what, *reply)
 
 
