@@ -2,10 +2,12 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from chordal_shared.models.plan import Artifact, Resource, Security
+from chordal_workers.backends import container_engine
 from support.performing import Bench, interrupting, outputs_of
 
 
@@ -17,6 +19,7 @@ class Engine:
         program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -S "{script}" "$@"\n')
         program.chmod(0o755)
         (folder / "shared").mkdir()
+        (folder / "setup").touch()
         self.bench = Bench(container_engine=str(program), container_mounts=(str(folder / "shared"),))
 
     def run(self, command, inputs=None, config=None, **options):
@@ -34,6 +37,10 @@ class Engine:
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("CALLER", "1000:100")
+    monkeypatch.setattr(
+        container_engine, "os", SimpleNamespace(environ=os.environ, getuid=lambda: 1000, getgid=lambda: 100)
+    )
     monkeypatch.chdir(tmp_path)
     return Engine(tmp_path)
 
@@ -49,7 +56,7 @@ def test_a_container_is_confined_by_default_and_its_image_is_recorded(engine):
         [],
     )
     assert flags["image"] == report.facts["image_id"] == "sha256:" + "ab" * 32
-    assert [call[0] for call in engine.calls()] == ["image", "pull", "image", "run"]
+    assert [call[0] for call in engine.calls()] == ["info", "image", "pull", "image", "run"]
 
 
 def test_a_credential_reaches_the_container_but_no_argument_list(engine, monkeypatch):
@@ -89,6 +96,40 @@ def test_mounts_are_read_only_unless_asked_and_artifacts_are_published(engine):
 def test_an_unchecked_way_out_is_declined_before_the_engine_is_called(engine, config):
     (engine.folder / "shared/link").symlink_to(engine.folder)
     assert (engine.run("true", config=config, effects=()).ending, engine.calls()) == ("declined", [])
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("setup", ["rootless", "userns", "selinux", "podman", "podman rootless selinux"])
+def test_mounts_work_however_the_engine_is_set_up(engine, setup, shared):
+    (engine.folder / "setup").write_text(setup)
+    (engine.folder / "pulled").touch()
+    target = Artifact("made", "report", uri=str(engine.folder / "out"))
+    config = {"mount.a": "shared:/data"} if shared else {}
+    report = engine.run("touch {artifact.made}", config=config, artifacts=[(target, "out")])
+    assert (report.ending, (engine.folder / "out").exists()) == ("returned", True), report
+    assert ("label=disable" in engine.flags()["security_opt"]) == (shared and "selinux" in setup)
+
+
+@pytest.mark.parametrize("setup", ["", "podman"])
+def test_the_engine_keeps_its_proxy_and_registry_variables_and_the_container_gets_none(
+    engine, monkeypatch, setup
+):
+    (engine.folder / "setup").write_text(setup)
+    needed = dict.fromkeys(("HTTPS_PROXY", "no_proxy", "AWS_PROFILE", "CLOUDSDK_CONFIG"), "the worker's")
+    for name, value in {**needed, "CHORDAL_TOKEN": "the worker's"}.items():
+        monkeypatch.setenv(name, value)
+    report = engine.run("env", outputs={"stdout": "string"})
+    pulled_with = json.loads((engine.folder / "pull.json").read_text())
+    assert needed.items() <= pulled_with.items() and "CHORDAL_TOKEN" not in pulled_with
+    assert "the worker's" not in outputs_of(report)["stdout"]
+
+
+def test_an_engine_that_is_down_means_that_nothing_ran_and_is_asked_again(engine):
+    (engine.folder / "setup").write_text("down")
+    report = engine.run("true")
+    assert report.ending == "declined" and "Cannot connect" in report.failure.message
+    (engine.folder / "setup").write_text("")
+    assert engine.run("true").ending == "returned"
 
 
 def test_a_missing_image_or_engine_means_that_nothing_ran(engine):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -17,6 +16,7 @@ from chordal_workers.adapters.outcomes import bad_input, nothing_done
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
 from chordal_workers.backends.commands import Command, CommandOptions, check_command
+from chordal_workers.backends.container_engine import Engine, engine_environment, find_engine
 
 _ARTIFACTS = Path("/chordal")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
@@ -44,30 +44,33 @@ class ContainerOptions(CommandOptions, kw_only=True):
 @step("chordal.container")
 def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     options = ContainerOptions.read(ctx.config)
-    engine, image = _find_engine(ctx.settings), _image(ctx.plan_node, options)
+    image = _image(ctx.plan_node, options)
     name = f"chordal-{ctx.idempotency_key[:12]}-{os.urandom(6).hex()}"
-    environment = {key: value for key, value in os.environ.items() if _ENGINE_VARIABLE.fullmatch(key)}
+    environment = engine_environment()
     with tempfile.TemporaryDirectory(prefix="chordal-", ignore_cleanup_errors=True) as folder:
         command = Command(ctx, options, Path(folder), seen_at=_ARTIFACTS)
         credentials = command.credentials()
         flags = [
-            *("--rm", "--interactive", "--init", f"--name={name}", *_CONFINEMENT, *_identity(engine)),
+            *("--rm", "--interactive", "--init", f"--name={name}", *_CONFINEMENT),
             *_limits(ctx.plan_node, options),
             *(_checked_mount(label, text, ctx.settings) for label, text in options.mount.items()),
-            *([_mount(Path(folder), str(_ARTIFACTS), writable=True)] if ctx.artifacts else []),
             *(f"--env={key}={value}" for key, value in command.variables().items()),
             *map(_pass_by_name, credentials),
         ]
         arguments, stdin = command.arguments(), command.stdin(inputs)
-        image_id = _obtain(ctx, engine, image, environment)
+        engine = find_engine(ctx)
+        flags += engine.flags(mounts=bool(options.mount or ctx.artifacts), shared_mounts=bool(options.mount))
+        if ctx.artifacts:
+            flags.append(_own_mount(engine, Path(folder)))
+        image_id = _obtain(ctx, engine.program, image, environment)
         ctx.note(image=image, image_id=image_id)
         finished = processes.run(
             ctx,
-            [engine, "run", *flags, image_id, *arguments],
+            [engine.program, "run", *flags, image_id, *arguments],
             environment | credentials,
             stdin=stdin,
             keep_stdout=command.wants_stdout,
-            remove=[engine, "rm", "--force", name],
+            remove=[engine.program, "rm", "--force", name],
         )
         return command.conclude(image, finished)
 
@@ -78,14 +81,6 @@ def _check(node: Node) -> None:
     check_command(node, options)
     _image(node, options)
     _limits(node, options)
-
-
-def _find_engine(settings: Settings) -> str:
-    wanted = [settings.container_engine] if settings.container_engine else ["docker", "podman"]
-    if engine := next(filter(None, map(shutil.which, wanted)), None):
-        return engine
-    message = f"this worker cannot run a container: {' or '.join(wanted)} is not on its PATH"
-    raise StepError(message, error_class="unavailable", code="HX-4201")
 
 
 def _image(node: Node, options: ContainerOptions) -> str:
@@ -108,12 +103,6 @@ def _obtain(ctx: AttemptContext, engine: str, image: str, environment: dict[str,
     if found.status != 0:
         raise nothing_done(f"the image {image!r} could not be fetched: {found.complaint}", "unavailable")
     return found.stdout.decode().strip()
-
-
-def _identity(engine: str) -> list[str]:
-    """As the worker's user, so that what it writes to a mount belongs to that user."""
-    rootless_podman = "podman" in os.path.basename(engine) and os.getuid() != 0
-    return [f"--user={os.getuid()}:{os.getgid()}", *(["--userns=keep-id"] if rootless_podman else [])]
 
 
 def _limits(node: Node, options: ContainerOptions) -> list[str]:
@@ -146,6 +135,12 @@ def _checked_mount(label: str, text: str, settings: Settings) -> str:
     if not (source.is_file() or source.is_dir()):
         raise bad_input(f"mount {label!r}: {source} is not a file or a folder")
     return _mount(source, match[2], writable=match[3] == "rw")
+
+
+def _own_mount(engine: Engine, folder: Path) -> str:
+    if engine.selinux:  # Docker relabels only for --volume.
+        return f"--volume={folder}:{_ARTIFACTS}:Z"
+    return _mount(folder, str(_ARTIFACTS), writable=True)
 
 
 def _mount(source: Path, target: str, *, writable: bool) -> str:
