@@ -131,6 +131,11 @@ class _ResultCounter:
         return nullcontext()
 
 
+def default_start_method() -> str:
+    """`spawn` on macOS, whose own libraries crash in a forked process, and otherwise `fork`."""
+    return str(billiard.get_start_method())
+
+
 def prefork_pool(start_method: str, load_app: Callable[[], Celery]) -> type:
     """Celery's prefork pool, each of whose processes calls `load_app` and then serves that app's tasks."""
     from celery.concurrency.prefork import TaskPool

@@ -10,13 +10,15 @@ class Incompatible(ChordalError):
 
     code = "CH-1035"
 
+    def __init__(self, library: str, part: str) -> None:
+        super().__init__(
+            f"{library} {version(library)} has no {part}, which Chordal needs. "
+            f"Install a version of {library} that Chordal's requirements allow."
+        )
+
 
 def require(library: str, owner: object, *names: str) -> None:
     """Raises `Incompatible` unless `owner`, a part of the library, has each of the attributes."""
     for name in names:
         if not hasattr(owner, name):
-            shown = getattr(owner, "__name__", type(owner).__name__)
-            raise Incompatible(
-                f"{library} {version(library)} has no {shown}.{name}, which Chordal needs. "
-                f"Install a version of {library} that Chordal's requirements allow."
-            )
+            raise Incompatible(library, f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")

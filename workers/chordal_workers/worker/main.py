@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-import billiard
 import msgspec
 from celery.signals import worker_ready
 
@@ -55,7 +54,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     _join_fleet(ledger, worker)
     parent = _become_parent(ledger, worker)
     app = make_worker_app(ledger, registry, parent)
-    start_method = settings.start_method or billiard.get_start_method()
+    start_method = settings.start_method or celery_internals.default_start_method()
     forks = start_method == "fork"
     load_app = (lambda: app) if forks else prepare_to_spawn(beginning, settings, steps, parent)
     Consuming(ledger, worker, parent.table).attach(app)
