@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from chordal.expressions.evaluation import evaluate
 from chordal.rules import covered, failed_items
 from chordal.rules.halts import halt, halt_stopping
 from chordal.rules.places import Frame, Place
-from chordal.rules.reading import is_taken
+from chordal.rules.reading import Reader, is_taken
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.lifecycle import (
@@ -47,6 +48,10 @@ def begin_attempt(tx: Transaction, at: Place, op: Operation) -> None:
 
 
 def succeed(tx: Transaction, at: Place, op: Operation, outputs: dict[str, Raw] | None = None) -> None:
+    for port in at.node.outputs:
+        if port.default is not None and port.name not in (outputs or ()):
+            default = evaluate(port.default, Reader(tx, at.frame))
+            outputs = {**(outputs or {}), port.name: tx.keep(msgspec.json.encode(default))}
     op.outputs = outputs or None
     finish(tx, at, op, SUCCEEDED, {"routed": op.chosen} if op.chosen else None)
 

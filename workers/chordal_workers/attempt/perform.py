@@ -80,7 +80,7 @@ class _Prepared:
                 if call.probing:
                     return self.probe_signature.bind(context, call.inputs, call.node.inputs)
                 # A probe that does not fit must not come to light only when an effect is in doubt.
-                self.probe_signature.match(call.inputs, call.node.inputs)
+                self.probe_signature.bind(context, call.inputs, call.node.inputs)
             elif call.probing:
                 raise Mismatch("this worker's code has none")
             who = "step"
