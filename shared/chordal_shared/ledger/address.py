@@ -49,6 +49,10 @@ class Address:
     def may_fail_over(self) -> bool:
         return self._master is not None
 
+    @property
+    def database(self) -> int:
+        return int(self._hosts[0].get("db", 0))
+
     def pool(self, timeout: float) -> redis.ConnectionPool:
         timeouts: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
         options = {"protocol": 2, "decode_responses": True, "retry": Retry(NoBackoff(), 0), **timeouts}

@@ -1,19 +1,25 @@
 """A fleet's ledger: opening it, and applying writes."""
 
+import logging
+import math
 import secrets
 import threading
+import time
 from collections.abc import Callable, Sequence
 from os import getpid
 
 import msgspec
 
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.access import check_serving, check_writing
 from chordal_shared.ledger.address import Address
 from chordal_shared.ledger.keys import LEDGER_FORMAT, Keys
 from chordal_shared.ledger.link import Link, Script
 from chordal_shared.ledger.server import check_server
 from chordal_shared.ledger.write import Reply, Restored, Write
 from chordal_shared.settings import Settings
+
+log = logging.getLogger("chordal.ledger")
 
 _WRITE = Script("write")
 _READ_BATCH = 2000
@@ -37,6 +43,8 @@ class Ledger:
         self.keys = Keys(settings.namespace)
         self._clock = clock
         self._writer = _Writer()
+        self._checked_at = math.inf
+        """When the server was last found fit to write to. A simulation never checks."""
         self.fleet_id, self.epoch, self.seen = self._join()
 
     @classmethod
@@ -54,8 +62,27 @@ class Ledger:
         link = Link(address.pool(timeout), address.shown, patience=0)
         check_server(link, settings.durability)
         ledger = cls(link, settings)
-        link.patience = patience
+        link.patience, ledger._checked_at = patience, -math.inf
         return ledger
+
+    def check_access(self) -> None:
+        """Raises `Unavailable` if Redis's user lacks a command, a key or a channel that a worker needs."""
+        check_serving(self.link, self.keys, Address(self.settings.url or "").database)
+
+    def _check_again(self) -> None:
+        """A server can be reconfigured, or come back as another, under a process that goes on."""
+        while True:
+            started = time.monotonic()
+            try:
+                check_server(self.link, self.settings.durability)
+                check_writing(self.link, self.keys)
+                self._checked_at = started
+                return
+            except Unavailable as error:
+                if self.link.patience < math.inf:
+                    raise
+                log.warning("nothing is written while %s", error)
+                time.sleep(1.0)
 
     def _join(self) -> tuple[str, int, int]:
         fleet = self.keys.fleet
@@ -80,6 +107,8 @@ class Ledger:
 
     def apply(self, write: Write, *, epoch: int | None = None) -> Reply:
         """Raises a `Rejected` if a guard fails. `epoch` is the one under which the writer read."""
+        if self._checked_at < max(self.link.failed_at, time.monotonic() - self.settings.lease):
+            self._check_again()
         writer = self._writer
         if writer.pid != (pid := getpid()):
             # A forked process must not carry on its parent's series.
@@ -87,7 +116,9 @@ class Ledger:
         writer.serial += 1
         now = int(self._clock() * 1000) if self._clock else 0
         known_epoch = self.epoch if epoch is None else epoch
-        request = _encode((writer.serial, known_epoch, self.seen, now, write.guards, write.commands))
+        request = _encode(
+            (writer.serial, known_epoch, self.seen, now, write.guards, write.commands, write.exemption)
+        )
         keys = (self.keys.fleet, self.keys.writer(writer.id), *write.key_names)
         reply = _decode_reply(self.link.run(_WRITE, keys, request))
         if reply.refused == "epoch":

@@ -1,9 +1,10 @@
 """Refuses a Redis that could lose what it has acknowledged."""
 
-import redis
-
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.link import Link
+
+_SAFE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_OR_RELAX = "to accept that writes may be lost and effects repeated, set CHORDAL_DURABILITY=relaxed"
 
 
 def read_info(link: Link, *sections: str) -> dict[str, str]:
@@ -18,7 +19,7 @@ def memory_use(info: dict[str, str]) -> tuple[int, int]:
 
 
 def check_server(link: Link, durability: str) -> None:
-    info = read_info(link, "server", "memory", "cluster")
+    info = read_info(link, "server", "memory", "cluster", "persistence", "replication")
     where = f"Redis at {link.address}"
     version = info.get("redis_version", "7")
     if int(version.split(".")[0]) < 7:
@@ -30,23 +31,35 @@ def check_server(link: Link, durability: str) -> None:
         raise Unavailable(
             f"{where} may evict runs (maxmemory-policy {policy}); set maxmemory-policy noeviction"
         )
-    if durability == "relaxed":
-        return
-    try:
-        reply = link.call("CONFIG", "GET", "append*")
-    except redis.ResponseError:
-        reply = []
-    config = dict(zip(reply[::2], reply[1::2], strict=True))
-    if policy is None or "appendfsync" not in config:
-        if durability != "stated":
-            raise Unavailable(
-                f"{where} will not say whether it is durable. If it has appendonly yes, appendfsync always "
-                "and maxmemory-policy noeviction, set CHORDAL_DURABILITY=stated; to accept that a crash "
-                "may lose writes and repeat effects, set CHORDAL_DURABILITY=relaxed"
-            )
-    elif (config["appendonly"], config["appendfsync"]) != ("yes", "always"):
+    if durability != "relaxed":
+        _check_role(link, info, where)
+        _check_syncing(link, info, where, is_stated=durability == "stated")
+
+
+def _check_role(link: Link, info: dict[str, str], where: str) -> None:
+    if info.get("role", "master") != "master":
         raise Unavailable(
-            f"{where} is not durable (appendonly {config['appendonly']}, appendfsync "
-            f"{config['appendfsync']}). Set appendonly yes and appendfsync always; to accept that a crash "
-            "may lose writes and repeat effects, set CHORDAL_DURABILITY=relaxed"
+            f"{where} is a replica, so it loses what is written to it when it next copies its primary. "
+            f"Use the primary; {_OR_RELAX}"
+        )
+    # Each Sentinel listens on this channel of the servers that it watches.
+    if (link.call_if_allowed("PUBSUB", "NUMSUB", "__sentinel__:hello") or [0])[-1]:
+        raise Unavailable(
+            f"{where} is watched by Sentinel, and a failover can lose an acknowledged write; {_OR_RELAX}"
+        )
+
+
+def _check_syncing(link: Link, info: dict[str, str], where: str, *, is_stated: bool) -> None:
+    reply = link.call_if_allowed("CONFIG", "GET", "*append*") or []
+    config = dict(zip(reply[::2], reply[1::2], strict=True))
+    if info.get("aof_enabled") == "0":
+        config["appendonly"] = "no"
+    if unsafe := [name for name, safe in _SAFE.items() if config.get(name, safe) != safe]:
+        found, wanted = (", ".join(f"{name} {values[name]}" for name in unsafe) for values in (config, _SAFE))
+        raise Unavailable(f"{where} is not durable ({found}). Set {wanted}; {_OR_RELAX}")
+    if not is_stated and ("maxmemory_policy" not in info or "appendfsync" not in config):
+        wanted = ", ".join(f"{name} {value}" for name, value in _SAFE.items())
+        raise Unavailable(
+            f"{where} will not say whether it is durable. If it has {wanted} and maxmemory-policy "
+            f"noeviction, set CHORDAL_DURABILITY=stated; {_OR_RELAX}"
         )

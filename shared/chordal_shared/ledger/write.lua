@@ -2,7 +2,7 @@
 -- nothing is written until all the guards have passed. Keys are named by their position in KEYS.
 local FLEET, WRITER = KEYS[1], KEYS[2]
 local call = redis.call
-local serial, epoch, seen, now, guards, commands = unpack(cjson.decode(ARGV[1]))
+local serial, epoch, seen, now, guards, commands, exemption = unpack(cjson.decode(ARGV[1]))
 
 local fleet = call('HMGET', FLEET, 'epoch', 'writes')
 local ledger_epoch, writes = tonumber(fleet[1]) or 0, tonumber(fleet[2]) or 0
@@ -43,7 +43,13 @@ for position, guard in ipairs(guards) do
 end
 if #commands == 0 then return cjson.encode({now = now, writes = writes}) end
 
-writes = call('HINCRBY', FLEET, 'writes', 1)
+-- Redis refuses a script at its first write or not at all. When it is full, it still allows a removal.
+writes = redis.pcall('HINCRBY', FLEET, 'writes', 1)
+if type(writes) == 'table' then
+  if #exemption == 0 or call('HEXISTS', KEYS[exemption[1]], exemption[2]) == 0 then return writes end
+  call('DEL', WRITER)
+  writes = call('HINCRBY', FLEET, 'writes', 1)
+end
 local reply = {now = now, writes = writes}
 local stamp = string.format('%.0f', writes)
 

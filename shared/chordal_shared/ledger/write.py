@@ -61,7 +61,7 @@ class Restored(Rejected):
 
 
 class Write:
-    __slots__ = ("_positions", "commands", "guards", "keys", "lease_ms", "rejections")
+    __slots__ = ("_positions", "commands", "exemption", "guards", "keys", "lease_ms", "rejections")
 
     def __init__(self, keys: Keys, lease: float) -> None:
         self.keys = keys
@@ -69,6 +69,8 @@ class Write:
         self.guards: list[tuple[Any, ...]] = []
         self.rejections: list[tuple[type[Rejected], str]] = []
         self.commands: list[tuple[Any, ...]] = []
+        self.exemption: tuple[int, str] | tuple[()] = ()
+        """A key and a field. If the field is there, the write is made even when Redis is full."""
         self._positions: dict[str, int] = {}
 
     def key(self, name: str) -> int:
@@ -78,6 +80,13 @@ class Write:
     @property
     def key_names(self) -> list[str]:
         return list(self._positions)
+
+    def allow_when_full(self) -> None:
+        """For a write that adds little, and leads to room being made."""
+        self.exemption = 1, "id"  # The fleet always has one.
+
+    def allow_when_full_if(self, key: str, field: str) -> None:
+        self.exemption = self.key(key), field
 
     def command(self, name: str, key: str, *args: str | int) -> None:
         self.commands.append((name, self.key(key), *args))
