@@ -72,7 +72,10 @@ def create_run(
     scope = head.key_scope if head.lineage else identities.key_scope(head.workflow, inputs)
 
     def rule(tx: Transaction, write: Write) -> None:
-        kept = {name: tx.keep(text) for name, text in inputs.items()}
+        tx.reads[HEAD] = ""  # Or an error here would be taken for a sign that the run has gone.
+        # The largest first, so that nothing has been stored when one is refused.
+        stored = {name: tx.keep(inputs[name]) for name in sorted(inputs, key=lambda name: -len(inputs[name]))}
+        kept = {name: stored[name] for name in inputs}
         epoch = run.epoch
         if head.lineage and head.lineage.family:
             epoch = head.epoch
@@ -87,6 +90,7 @@ def create_run(
         engine.membership.assign(write, run_id)
         if first is not None:
             first(tx, write)
+        write.command("PERSIST", keys.blobs(run_id))
         actions.submit(tx, run.head)
 
     while True:

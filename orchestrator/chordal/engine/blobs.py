@@ -1,18 +1,37 @@
 """Values too large for a record: beside the run in Redis, or in the fleet's store."""
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from chordal.engine.committing import STOPPING
 from chordal_shared import identities
-from chordal_shared.errors import Fault, Unavailable
+from chordal_shared.errors import ChordalError, Fault, Unavailable
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.link import Script
 from chordal_shared.store.fleet import FleetStore
+from chordal_shared.store.store import Corrupt, Missing
 
 T = TypeVar("T")
 
 STORE_ABOVE = 256 * 1024
+_KEEP = Script("keep_blob")
+_KEPT_WITHOUT_A_RUN = 3600
+_LEASES_TO_READ = 2
+_LEASES_TO_WRITE = 20
+"""For how long one value may fail in a store that otherwise answers, before that is taken to be for good."""
 _REMEMBERED_BYTES = 32 * 1024 * 1024
 _REMEMBERED_VALUES = 256
+
+
+class Lost(ChordalError):
+    """Something that a run has stored is missing or damaged, and waiting will not bring it back.
+
+    It is no `Fault`, since rules take a fault to recur in every process, and another may remember the value.
+    """
+
+    code = "CH-4165"
 
 
 class Blobs:
@@ -20,21 +39,19 @@ class Blobs:
         self._ledger, self._store = ledger, store
         self._remembered: dict[tuple[str, str], Any] = {}
         self._bytes_read = 0
+        self._failing_since: dict[str, float] = {}
 
     def put(self, run_id: str, text: bytes) -> str:
-        limit, problem = self._ledger.settings.max_value_bytes, "the fleet has no CHORDAL_STORE"
-        if len(text) > min(STORE_ABOVE, limit):
-            try:
+        """Raises `Fault` if nothing can take the value, and `Unavailable` if the store may yet."""
+        limit, keys = self._ledger.settings.max_value_bytes, self._ledger.keys
+        if len(text) > limit:
+            return self._put_in_store(text, limit)
+        if len(text) > STORE_ABOVE:
+            with suppress(Unavailable):
                 if store := self._store.reopen():
                     return store.put_blob(text)
-            except Unavailable as error:
-                problem = error.message
-        if len(text) > limit:
-            raise Fault(
-                "CH-4105", f"a value of {len(text):,} bytes is past Redis's limit of {limit:,}, and {problem}"
-            )
-        digest = identities.digest(text)
-        self._ledger.link.call("HSETNX", self._ledger.keys.blobs(run_id), digest, text)
+        digest, own = identities.digest(text), (keys.blobs(run_id), keys.run(run_id))
+        self._ledger.link.run(_KEEP, own, digest, text, STOPPING, _KEPT_WITHOUT_A_RUN)
         return digest
 
     def get(self, run_id: str, digest: str) -> bytes:
@@ -44,9 +61,26 @@ class Blobs:
         if text is None:
             store = self._store.open()
             if store is None:
-                raise Unavailable(f"value {digest} of run {run_id!r} is not in Redis, and there is no store")
+                raise Missing(f"value {digest} of run {run_id!r} is not in Redis, and there is no store")
             text = store.get_blob(digest)
+        elif (found := identities.digest(text)) != digest:
+            raise Corrupt(f"value {digest} of run {run_id!r} is damaged in Redis: it hashes to {found}")
         self._bytes_read += len(text)
+        return text
+
+    def require(self, run_id: str, digest: str) -> bytes:
+        """As `get`, but a failure of the value itself is `Lost`. One of Redis or the store may pass."""
+        with suppress(Unavailable):
+            return self.get(run_id, digest)
+        self._store.reopen()  # A volume that is not mounted lacks every file.
+        try:
+            text = self.get(run_id, digest)
+        except Unavailable as error:
+            self._store.reopen()
+            if isinstance(error, Missing | Corrupt) or self._has_lasted(digest, _LEASES_TO_READ):
+                raise Lost(f"a stored value cannot be read: {error.message}") from None
+            raise
+        self._failing_since.pop(digest, None)
         return text
 
     def remember(self, run_id: str, key: str, compute: Callable[[], T]) -> T:
@@ -58,3 +92,22 @@ class Blobs:
                 self._remembered, self._bytes_read = {}, 0
             value = self._remembered[run_id, key] = compute()
         return value
+
+    def _put_in_store(self, text: bytes, limit: int) -> str:
+        problem = "the fleet has no CHORDAL_STORE"
+        if store := self._store.reopen():
+            try:
+                digest = store.put_blob(text)
+                self._failing_since.pop(digest, None)
+                return digest
+            except Unavailable as error:
+                if not self._has_lasted(identities.digest(text), _LEASES_TO_WRITE):
+                    raise
+                problem = error.message
+        raise Fault(
+            "CH-4105", f"a value of {len(text):,} bytes is past Redis's limit of {limit:,}, and {problem}"
+        )
+
+    def _has_lasted(self, digest: str, leases: int) -> bool:
+        now = time.monotonic()
+        return now - self._failing_since.setdefault(digest, now) > leases * self._ledger.settings.lease

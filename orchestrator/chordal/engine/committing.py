@@ -5,11 +5,12 @@ import msgspec
 from chordal.rules.transaction import Sequel, Transaction
 from chordal_shared.ledger.write import Write
 from chordal_shared.models.offers import Chore
-from chordal_shared.models.records import HEAD, tally_field
+from chordal_shared.models.records import HEAD, PAUSE, halt_field, tally_field
 
 _CHORD_GRACE = 0.5
 """How long a chord's body has to arrive before a sweeper releases the join."""
 _KEPT_NOTICES = 10_000
+STOPPING = halt_field("")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -28,6 +29,11 @@ def spell_out(tx: Transaction, write: Write, actor: str, task: str | None) -> di
         write.require_run(run_id)
     write.require_same(key, reads)
     write.set_fields(key, writes)
+    # Stopping a run is how an operator makes room in a full Redis.
+    if not run_id or STOPPING in writes or writes.get(PAUSE):
+        write.allow_when_full()
+    else:
+        write.allow_when_full_if(key, STOPPING)
     _tallies(tx, write, key)
     if tx.events:
         write.log(run_id, actor, task, tx.events)
@@ -58,11 +64,15 @@ def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
 
 def _tallies(tx: Transaction, write: Write, key: str) -> None:
     changes: dict[str | None, int] = {"total": tx.added_operations}
+    has_effect = False
     for operation, before in tx.tallies_before.items():
-        after = tx.writes[operation].tally
+        op = tx.writes[operation]
+        after, has_effect = op.tally, has_effect or op.effect is not None
         if after != before:
             changes[before] = changes.get(before, 0) - 1
             changes[after] = changes.get(after, 0) + 1
+    if has_effect:
+        write.command("HINCRBY", write.keys.fleet, "effect-writes", 1)
     for name, change in changes.items():
         if name and change:
             write.command("HINCRBY", key, tally_field(name), change)

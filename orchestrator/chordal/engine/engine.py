@@ -1,15 +1,17 @@
 """Runs a rule against the ledger until it commits."""
 
 import getpass
+import logging
 import socket
 import threading
 import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Generic, Protocol, TypeVar
+from functools import partial
+from typing import Any, Generic, Protocol, TypeVar
 
-from chordal.engine.blobs import Blobs
+from chordal.engine.blobs import Blobs, Lost
 from chordal.engine.committing import spell_out
 from chordal.engine.crews import Membership, shared_queue
 from chordal.engine.lowering import MOST_IN_A_SLICE, lower
@@ -18,16 +20,21 @@ from chordal.engine.paces import Paces
 from chordal.engine.plans import Plans
 from chordal.observability.latency import Latencies
 from chordal.rules.agenda import work_through
+from chordal.rules.containment import failure_of, put_off, stop_run
 from chordal.rules.transaction import Transaction
+from chordal_shared.errors import Failure, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import ChoreGone, Rejected, Reply, Restored, RunGone, Stale, Write
 from chordal_shared.models.offers import Chore, Line, Offer
 from chordal_shared.store.fleet import FleetStore
 
+log = logging.getLogger("chordal.engine")
+
 T = TypeVar("T")
 Rule = Callable[[Transaction, Write], T]
 _REMEMBERED_RUNS = 64
 _FLEET_CHORES = 16
+_MOST_ARGUMENTS = 4000
 
 
 class Messenger(Protocol):
@@ -90,12 +97,16 @@ class Engine:
     ) -> Committed[T]:
         """Applies `rule`, and does `chores`, in one write. The caller sees to the chores that come of it.
 
-        Raises the `Rejected` of a guard that trying again cannot satisfy.
+        Raises the `Rejected` of a guard that trying again cannot satisfy, and `Unavailable` for what may
+        pass. A chore or a claim that raises anything else is replaced, as `rules.containment` describes.
         """
+        failed: list[tuple[tuple[Any, ...], Failure]] = []
+        is_afresh = False
         with run.lock:
             while True:
                 run.trim()
                 tx, write = Transaction(run, chorded), self.ledger.write()
+                tx.failed_parts = failed
                 try:
                     for chore in chores:
                         write.do_chore(chore, run.id)
@@ -116,14 +127,21 @@ class Engine:
                     run.has_changed(tx.reads)
                 except ChoreGone as gone:
                     chores = [chore for chore in chores if chore.entry != gone.args[0]]
-                except Rejected:
+                except (Rejected, Unavailable):
                     raise
-                except Exception:
+                except Exception as error:
                     # A rule can be misled into any error by an out-of-date snapshot, or a chore already done.
                     undone = self._still_to_do(chores)
-                    if not run.has_changed(tx.reads) and len(undone) == len(chores):
+                    if run.has_changed(tx.reads) or len(undone) < len(chores):
+                        chores = undone
+                    elif tx.part is None or tx.enter(*tx.part):
                         raise
-                    chores = undone
+                    elif is_afresh:
+                        log.error("run %r: %r failed", run.id, tx.part, exc_info=not isinstance(error, Lost))
+                        failed.append((tx.part, failure_of(error)))
+                    else:
+                        run.forget()
+                        is_afresh = True
             run.texts.update(texts)
             run.records.update(tx.writes)
             for field, count in reply.counts:
@@ -143,14 +161,20 @@ class Engine:
                 return done.result
 
     def pursue(self, chores: Iterable[Chore], *, seconds: float | None = None) -> None:
-        """Does chores and those that come of them. After `seconds`, the rest are left to the sweepers."""
+        """Does chores and those that come of them. After `seconds`, the rest are left to the sweepers.
+
+        It never raises. A chore that cannot be done now is in the ledger, and falls due again.
+        """
         deadline = None if seconds is None else time.monotonic() + seconds
         waiting = deque(_by_run(chores))
         while waiting and (deadline is None or time.monotonic() < deadline):
             waiting.extend(_by_run(self._do(waiting.popleft())))
         if waiting:
             due_now = [part for batch in waiting for chore in batch for part in (0, chore.entry)]
-            self.ledger.link.call("ZADD", self.ledger.keys.timers, "XX", *due_now)
+            with suppress(Unavailable):
+                for first in range(0, len(due_now), _MOST_ARGUMENTS):
+                    some = due_now[first : first + _MOST_ARGUMENTS]
+                    self.ledger.link.call_even_if_full("ZADD", self.ledger.keys.timers, "XX", *some)
 
     def send(self, reply: Reply, offers: Sequence[Offer] = (), about: Offer | None = None) -> None:
         if offers or reply.wakes:
@@ -182,14 +206,30 @@ class Engine:
         due = link.call("ZMSCORE", timers, *(chore.entry for chore in chores)) if chores else []
         return [chore for chore, when in zip(chores, due, strict=True) if when is not None]
 
-    def _do(self, chores: list[Chore]) -> list[Chore]:
+    def _do(self, chores: list[Chore], rule: Rule[None] | None = None) -> list[Chore]:
+        run_id = chores[0].run
         try:
-            return self.transact(self.memory(chores[0].run), _nothing, chores=chores).chores
+            return self.transact(self.memory(run_id), rule or _nothing, chores=chores).chores
         except RunGone:
-            self.ledger.link.call("ZREM", self.ledger.keys.timers, *(chore.entry for chore in chores))
+            with suppress(Unavailable):
+                self.ledger.link.call("ZREM", self.ledger.keys.timers, *(chore.entry for chore in chores))
         except Restored:
             pass  # Those that the ledger still has will fall due.
+        except Unavailable as error:
+            log.warning("run %r must wait: %s", run_id, error)
+        except Exception as error:
+            if len(chores) > 1:
+                return [following for chore in chores for following in self._do([chore])]
+            log.exception("run %r: %s failed", run_id, chores[0].entry)
+            if rule is None:
+                return self._do(chores, partial(_stop_instead, chores[0], failure_of(error)))
         return []
+
+
+def _stop_instead(chore: Chore, failure: Failure, tx: Transaction, write: Write) -> None:
+    tx.agenda.clear()
+    if not tx.run.id or stop_run(tx, "", failure):
+        put_off(tx, chore.name, tuple(chore.args))
 
 
 def _nothing(tx: Transaction, write: Write) -> None:

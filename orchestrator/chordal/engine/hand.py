@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,8 +9,9 @@ import msgspec
 from chordal.engine.crews import shared_queue
 from chordal.engine.engine import Committed, Engine, Rule, T
 from chordal.engine.lowering import MOST_IN_A_SLICE, SLICE_SECONDS, quick_seconds
-from chordal.engine.recovery import decode_offer, recover_hand
-from chordal.rules import attempts, claims, effects, receipts, sub_calls
+from chordal.engine.plans import OtherPlanFormat
+from chordal.engine.recovery import decode_offer, recover_hand, return_hand, salvage_hand
+from chordal.rules import attempts, claims, containment, effects, receipts, sub_calls
 from chordal.rules.agenda import work_through
 from chordal.rules.claims import Catalog, Claim
 from chordal.rules.halts import halt_over
@@ -98,6 +98,17 @@ class Hand:
             except RunGone:
                 self._after_sealing(reports)
                 return []
+            except OtherPlanFormat:
+                return_hand(self.engine, self.slot)
+                break
+            except Unavailable:
+                raise
+            except Exception as error:
+                salvage_hand(self.engine, self.slot, self._run.id, reports, error)
+                break
+        self.chores = []  # The ledger has them.
+        self._drop()
+        return []
 
     def open_call(
         self, name: str, impl: str, config: dict[str, str], inputs: dict[str, Any]
@@ -199,9 +210,7 @@ class Hand:
         self.chores = done.chores
         if done.chores:
             self.chores = [chore for chore in done.chores if chore.run == self._run.id]
-            # The write has been made, and its result must reach the caller. Sweepers do what is left.
-            with suppress(Unavailable):
-                self.engine.pursue(chore for chore in done.chores if chore.run != self._run.id)
+            self.engine.pursue(chore for chore in done.chores if chore.run != self._run.id)
         return done
 
     def _turn(self, reports: Reports, turn: Turn) -> list[Claim]:
@@ -295,13 +304,13 @@ class Hand:
         tx.ready = left
 
     def _claim(self, tx: Transaction, tickets: deque[Ticket]) -> list[Claim]:
-        first = claims.claim(tx, tickets.popleft(), self.slot, self.catalog)
+        first = containment.claim(tx, tickets.popleft(), self.slot, self.catalog)
         if first is None:
             return []
         claimed, op = [first], tx.edit(first.at.id)
         if tickets and claims.may_share_commit(first.at, op, first.call.contract) and not tx.get(PAUSE, bool):
             while tickets and len(claimed) < attempts.MOST_IN_A_COMMIT:
-                if (rider := claims.claim_rider(tx, tickets[0], self.catalog)) is None:
+                if (rider := containment.claim_rider(tx, tickets[0], self.catalog)) is None:
                     break
                 claimed.append(rider)
                 tickets.popleft()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from chordal.engine.blobs import Blobs
+from chordal.engine.blobs import Blobs, Lost
 from chordal.engine.plans import Plans
 from chordal.rules.places import Program
 from chordal_shared.errors import Fault
@@ -48,6 +48,8 @@ class RunMemory:
         try:
             return self._plans.program(self.head.plan)
         except PlanGone:
+            if self.fetch((HEAD,))[0]:
+                raise Lost(f"the plan of run {self.id!r} is missing from Redis") from None
             raise RunGone(self.id) from None
 
     @cached_property
@@ -87,10 +89,13 @@ class RunMemory:
 
     def trim(self) -> None:
         if len(self.texts) > _MOST_FIELDS:
-            self.texts, self.records = {}, {}
+            self.forget()
+
+    def forget(self) -> None:
+        self.texts, self.records = {}, {}
 
     def blob(self, digest: str) -> bytes:
-        return self._blobs.get(self.id, digest)
+        return self._blobs.require(self.id, digest)
 
     def put_blob(self, text: bytes) -> str:
         return self._blobs.put(self.id, text)

@@ -17,6 +17,12 @@ from chordal_shared.policy import Policy, check_effects, load_policy
 _KEPT_PLANS = 64
 
 
+class OtherPlanFormat(Unavailable):
+    """Another version of Chordal wrote the plan, and only its workers can run it."""
+
+    code = "CH-1004"
+
+
 class _Versioned(msgspec.Struct):
     format: int
 
@@ -37,7 +43,7 @@ def decode_plan(text: bytes) -> Plan:
     version = msgspec.json.decode(text, type=_Versioned).format
     if version != PLAN_FORMAT:
         message = f"the plan has format {version}, and this version of Chordal reads format {PLAN_FORMAT}"
-        raise Unavailable(message, code="CH-1004")
+        raise OtherPlanFormat(message)
     return msgspec.json.decode(text, type=Plan)
 
 

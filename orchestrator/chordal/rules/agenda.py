@@ -5,6 +5,7 @@ from collections.abc import Callable
 from chordal.rules import (
     allowances,
     attempts,
+    containment,
     effects,
     graphs,
     limits,
@@ -43,6 +44,7 @@ CHORES: dict[str, Callable[..., None]] = {
     "admit": allowances.admit,
     "count-start": allowances.count_start,
     "release": allowances.release,
+    "abandon": containment.abandon,
 }
 
 
@@ -51,8 +53,13 @@ def work_through(tx: Transaction) -> None:
     agenda = tx.agenda
     while agenda:
         name, args = agenda.popleft()
-        if tx.work < 4 * BATCH or name == "called":
+        if failure := tx.enter(name, *args):
+            containment.after_failed_chore(tx, name, args, failure)
+        elif name not in CHORES:
+            containment.put_off(tx, name, args)  # A later version's workers may know it.
+        elif tx.work < 4 * BATCH or name == "called":
             CHORES[name](tx, *args)
         else:
             tx.crowded = True
             tx.afterwards(name, *args)
+        tx.leave()

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal.rules.places import Place, Program
-from chordal_shared.errors import Fault
+from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.lifecycle import MOVE_NAMES, RUNNING, SETTLED
 from chordal_shared.models.records import BLOB_MARK, Conflict, Event, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
@@ -97,6 +97,20 @@ class Transaction:
         """Whether this is one batch of a larger piece of work."""
         self.touches_shared = False
         self.sequel: Sequel | None = None
+        self.part: tuple[Any, ...] | None = None
+        """The chore or the claim that is being worked on, which an error is laid to."""
+        self.failed_parts: Sequence[tuple[tuple[Any, ...], Failure]] = ()
+        """Those that raised when this transaction was last tried."""
+
+    def enter(self, *part: Any) -> Failure | None:
+        """Begins a part, and returns its failure if it is known to raise. `leave` ends it."""
+        self.part = part
+        if not self.failed_parts:
+            return None
+        return next((failure for failed, failure in self.failed_parts if failed == part), None)
+
+    def leave(self) -> None:
+        self.part = None
 
     @property
     def later(self) -> Sequel:

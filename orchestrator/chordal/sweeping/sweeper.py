@@ -3,7 +3,10 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import msgspec
 
 from chordal.engine.engine import Engine
 from chordal.engine.recovery import decode_offer, recover_hand
@@ -12,6 +15,7 @@ from chordal_shared.models.offers import Chore, Line
 
 log = logging.getLogger("chordal.sweeper")
 
+T = TypeVar("T")
 _BATCH = 200
 
 
@@ -31,17 +35,13 @@ class Sweeper:
             return wait
         write = self._ledger.write()
         write.take_due(self._keys.timers, _BATCH, self._lease / 2)
+        write.allow_when_full()
         by_run = defaultdict(list)
-        for chore in map(Chore.parse, self._ledger.apply_anyway(write).due):
+        for chore in _readable(Chore.parse, self._ledger.apply_anyway(write).due):
             if chore.name != "timeout" or may_time_out():
                 by_run[chore.run].append(chore)
-        for run_id, chores in by_run.items():
-            try:
-                self.engine.pursue(chores, seconds=0.1)
-            except Unavailable as error:
-                log.warning("run %r must wait: %s", run_id, error)
-            except Exception:
-                log.exception("run %r could not be advanced; its timers will fall due again", run_id)
+        for chores in by_run.values():
+            self.engine.pursue(chores, seconds=0.1)
         return 0.0
 
     def recover_leases(self, *, trust_silence: bool, as_of: float | None = None) -> None:
@@ -77,7 +77,7 @@ class Sweeper:
         if lost:
             again = int(self._ledger.now() * 1000) + 0.5
             link.call("ZADD", keys.sent(line), "XX", *(part for offer in lost for part in (again, offer)))
-            offers = [decode_offer(text) for text in self._ledger.fields(keys.offers, lost) if text]
+            offers = list(_readable(decode_offer, filter(None, self._ledger.fields(keys.offers, lost))))
             self.engine.messenger.send(offers, (), None)
         lost_wakes, pooled = link.batch(
             [("ZCOUNT", keys.wakes(line), "-inf", passed), ("EXISTS", keys.pool(line))]
@@ -88,3 +88,12 @@ class Sweeper:
             write.wake(line)
             self.engine.send(self._ledger.apply_anyway(write))
         return len(lost)
+
+
+def _readable(parse: Callable[[str], T], texts: Iterable[str]) -> Iterator[T]:
+    """A damaged entry must not keep back the others of its batch."""
+    for text in texts:
+        try:
+            yield parse(text)
+        except (ValueError, TypeError, msgspec.DecodeError) as error:
+            log.error("the ledger has an entry that cannot be read, %.200r: %s", text, error)

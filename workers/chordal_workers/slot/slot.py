@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from chordal.dispatch.results import Carried
 from chordal.engine.engine import Engine
@@ -33,6 +33,7 @@ from chordal_workers.worker.slot_table import Presence
 
 log = logging.getLogger("chordal.worker")
 
+T = TypeVar("T")
 QUANTUM = 0.25
 """For how long a task goes on to further quick steps before it lets other messages have the slot."""
 _MOST_QUANTA = 4
@@ -108,7 +109,7 @@ class Slot:
             if not hand.running:
                 raise StepError(f"call {name!r} was not made: its step has already ended", code="CH-4112")
             self._give_back()
-            answer = hand.open_call(name, impl, config, inputs)
+            answer = self._wait_out(hand.open_call, name, impl, config, inputs)
             if not isinstance(answer, Claim):
                 return answer
             report = self._perform(answer)
@@ -118,7 +119,7 @@ class Slot:
 
     def about_to_commit(self) -> None:
         with self._lock:
-            self._hand.about_to_commit()
+            self._wait_out(self._hand.about_to_commit)
 
     def _serve(self, task_id: str, take: Callable[[], bool], pool: Line | None) -> str | None:
         hand = self._hand
@@ -211,27 +212,23 @@ class Slot:
         """On a new connection, no effect is sent until the store has been asked, however long that takes."""
         ledger = self._engine.ledger
         self._checked_after = ledger.link.failed_at
-        while True:
-            try:
-                Witness(ledger).look_for_restore()
-                break
-            except Unavailable as error:
-                self._wait_out(error)
+        self._wait_out(lambda: Witness(ledger).look_for_restore())
         ledger.apply_anyway(ledger.write())
         if ledger.epoch != self._hand.epoch:
             log.warning("Redis was restored from a backup, so slot %s starts afresh", self._hand.slot)
             os._exit(70)
 
-    def _wait_out(self, error: Unavailable) -> None:
-        log.warning("slot %s is waiting: %s", self._hand.slot, error)
-        time.sleep(1.0)
-
-    def _turn(self, reports: list[tuple[Claim, Report]], turn: Turn) -> list[Claim]:
+    def _wait_out(self, action: Callable[..., T], *args: Any) -> T:
+        """Repeats it while the store is away. The link does so for Redis."""
         while True:
             try:
-                return self._hand.turn(reports, turn)
+                return action(*args)
             except Unavailable as error:
-                self._wait_out(error)
+                log.warning("slot %s is waiting: %s", self._hand.slot, error)
+                time.sleep(1.0)
+
+    def _turn(self, reports: list[tuple[Claim, Report]], turn: Turn) -> list[Claim]:
+        return self._wait_out(self._hand.turn, reports, turn)
 
     def _return_unstarted(self) -> None:
         self._hand.tickets.extendleft((claim.at.id, claim.call.fence - 1) for claim in self._unstarted)
@@ -303,7 +300,11 @@ class Slot:
             claim = hand.running[0]
             self._give_back()
         if now > self._look_at:
-            held, wanted = hand.is_wanted(claim)
+            try:
+                held, wanted = hand.is_wanted(claim)
+            except Exception as error:  # The step may be about to return a receipt, so it goes on.
+                log.warning("slot %s cannot tell whether its step is still wanted: %r", hand.slot, error)
+                held = wanted = True
             with self._lock:
                 if hand.running and hand.running[0] is claim:
                     self._look_at = now + min((now - self._step_started) / 4, 1.0)
