@@ -251,5 +251,6 @@ def test_a_lost_ledger_does_not_overwrite_an_earlier_run_of_the_same_id(tmp_path
             fleet.start_worker()
             seal(fleet.client.engine, finished(fleet, sums(), {"items": items}, "same").id)
             assert fleet.client.run("same").status().outputs == {"sum": items[0] + 1}
-        shutil.rmtree(tmp_path / "redis")
+        for forgotten in ("redis", "store/owners", "store/marks"):
+            shutil.rmtree(tmp_path / forgotten, ignore_errors=True)
     assert len(list((tmp_path / "store" / "superseded").iterdir())) == 1

@@ -1,6 +1,5 @@
 """Looks for what would keep runs from finishing, and names the cure for each."""
 
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -16,10 +15,12 @@ from chordal.client.admission import FULL, check_steps
 from chordal.client.client import Client
 from chordal.local.survivors import surviving_workers
 from chordal.runs.listing import list_runs
+from chordal.sweeping.witness import check_witness
 from chordal_shared.errors import ChordalError
+from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.server import memory_use, read_info
 from chordal_shared.models.offers import Line, whole_queue
-from chordal_shared.store.store import Store
+from chordal_shared.store.fleet import try_writing
 
 _RUNS_EXAMINED = 20
 
@@ -47,8 +48,10 @@ def doctor(files: Sequence[str], steps: Sequence[str], as_json: bool) -> int:
     checks = _attempt("redis", partial(_redis, client), "Put that right in Redis, or check CHORDAL_URL.")
     if "engine" in vars(client):
         checks += _attempt(
-            "store", partial(_store, client), "Set CHORDAL_STORE to the fleet's store, and make it writable."
+            "store", partial(_store, client), "CHORDAL_STORE must be this fleet's, and writable, with room."
         )
+        cure = "Set CHORDAL_WITNESS to a folder on a local disk that has room."
+        checks += _attempt("witness", partial(_witness, client), cure)
         checks += [*_workers(client), *_timers(client), *_stuck_runs(client), *_effects(client)]
         for file in files:
             cure = "Correct the document, or start a worker with the module that defines the step."
@@ -72,13 +75,19 @@ def _attempt(name: str, examine: Callable[[], Iterator[Check]], cure: str) -> li
 
 def _redis(client: Client) -> Iterator[Check]:
     link = client.engine.ledger.link
-    info = read_info(link, "server", "memory")
+    client.engine.ledger.check_access()
+    info = read_info(link, "server", "memory", "replication")
+    _try_a_write(client.engine.ledger)
     yield Check("redis", "ok", f"version {info.get('redis_version')} at {link.address}")
     if client.settings.durability == "relaxed":
         cure = "Set appendonly yes and appendfsync always, and unset CHORDAL_DURABILITY."
         yield Check(
             "redis", "note", "durability is relaxed, so a crash may lose writes and repeat effects", cure
         )
+    elif int(info.get("connected_slaves", 0)):
+        message = "it has a replica, which may lack acknowledged writes"
+        cure = "Let nothing promote it automatically, and treat promoting it as a restore from a backup."
+        yield Check("redis", "note", message, cure)
     if not int(info.get("maxmemory", 0)) and not client.engine.ledger.settings.local:
         message = "maxmemory is not set, so Redis may be killed for its size before new runs are refused"
         yield Check("redis", "note", message, "Set maxmemory to half of the memory that Redis may use.")
@@ -93,19 +102,32 @@ def _redis(client: Client) -> Iterator[Check]:
         )
 
 
+def _try_a_write(ledger: Ledger) -> None:
+    """Redis may answer and yet take no writes: for want of replicas, or as its own disk is full."""
+    patience, ledger.link.patience = ledger.link.patience, 0
+    try:
+        ledger.link.call("DEL", ledger.keys.staged("doctor"))
+    finally:
+        ledger.link.patience = patience
+
+
 def _store(client: Client) -> Iterator[Check]:
-    url = client.settings.store
-    store = client.engine.store.open() or (Store(url) if url else None)
+    store = client.engine.store.intended()
     if store is None:
         message = "there is none, so finished runs and large values stay in Redis"
         yield Check(
             "store", "note", message, "Set CHORDAL_STORE on every worker to a shared folder or bucket."
         )
         return
-    path = f"doctor-{secrets.token_hex(8)}"
-    store.write(path, b"")
-    store.delete(path)
+    try_writing(store)
     yield Check("store", "ok", f"{store!r} can be written")
+
+
+def _witness(client: Client) -> Iterator[Check]:
+    notes = check_witness(client.engine.ledger.settings)
+    yield from (Check("witness", "note", note) for note in notes)
+    if not notes:
+        yield Check("witness", "ok", "lock files can be kept on this host")
 
 
 def _workers(client: Client) -> Iterator[Check]:

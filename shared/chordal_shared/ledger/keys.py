@@ -10,7 +10,7 @@ class Keys:
     def __init__(self, namespace: str) -> None:
         self.prefix = prefix = f"chordal:{namespace}:"
         self.broker = prefix + "celery:"  # All of Celery's own keys.
-        self.fleet = prefix + "fleet"  # hash: format, id, epoch, count of writes
+        self.fleet = prefix + "fleet"  # hash: format, id, epoch, counts of writes, the store, its last mark
         self.shared = prefix + "shared"  # hash: records that span runs, such as limits
         self.runs = prefix + "runs"  # zset: run id by time of submission
         self.ended = prefix + "ended"  # zset: runs that wait to be sealed, by time of ending

@@ -1,5 +1,6 @@
 """A store in a folder. It avoids fsspec, which is slow to import and does not sync what it writes."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -28,7 +29,7 @@ class Folder:
                 yield file
                 file.flush()
                 sync_file(descriptor)
-            (os.replace if replace else os.link)(partial, target)
+            (os.replace if replace else _link)(partial, target)
         finally:
             Path(partial).unlink(missing_ok=True)
         # Another writer may have made one of these folders and not synced it yet.
@@ -59,6 +60,19 @@ class Folder:
 
     def modified(self, path: str) -> float:
         return (self._root / path).stat().st_mtime
+
+
+def _link(partial: str, target: Path) -> None:
+    """Gives a whole file its name, unless another has it."""
+    try:
+        os.link(partial, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+        raise OSError(
+            f"its file system has no hard links ({error.strerror}), as is so of Azure Files over SMB and of "
+            "most mounted buckets; use an NFS share, or the bucket's own URL"
+        ) from None
 
 
 def make_private_folder(folder: Path) -> None:
