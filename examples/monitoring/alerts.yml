@@ -49,6 +49,12 @@ groups:
         annotations:
           summary: "Runs have ended as {{ $labels.outcome }}. See `chordal runs`."
 
+      - alert: ChordalItemsFailing
+        expr: max(increase(chordal_failed_items_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Runs have ended with failed items. See `chordal runs --failed-items`.
+
       - alert: ChordalWorkersLost
         expr: max(increase(chordal_losses_total[15m])) > 5
         labels: {severity: warning}

@@ -8,7 +8,7 @@ import click
 
 from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import brief, moment, one_line, print_json, print_table, say, tell
-from chordal.cli.report import print_status
+from chordal.cli.report import outcome_text, print_status
 from chordal.runs.history import EVENT_FIELDS, Log, as_log
 from chordal.runs.listing import OUTCOMES
 from chordal_shared.facts import NOTES
@@ -39,25 +39,40 @@ follow_option = click.option(
 @click.command()
 @outcome_option
 @workflow_option
+@click.option("--failed-items", is_flag=True, help="Only runs in which some items of a loop failed.")
 @limit_option
 @click.option("--before", metavar="ID", help="Start after this run, the last of the previous page.")
 @json_option
 @fleet_options
-def runs(outcome: Sequence[str], workflow: str | None, limit: int, before: str | None, as_json: bool) -> None:
+def runs(
+    outcome: Sequence[str],
+    workflow: str | None,
+    failed_items: bool,
+    limit: int,
+    before: str | None,
+    as_json: bool,
+) -> None:
     """List runs, newest first."""
     import shlex
 
     found = open_client().runs(
-        outcome=outcome, workflow=workflow, limit=limit + 1 if limit else None, before=before
+        outcome=outcome,
+        workflow=workflow,
+        limit=limit + 1 if limit else None,
+        before=before,
+        failed_items=failed_items,
     )
     page = found[: limit or None]
     if as_json:
         print_json(page)
     elif page:
-        rows = ((listed.run, listed.workflow, listed.outcome, moment(listed.submitted)) for listed in page)
+        rows = (
+            (one.run, one.workflow, outcome_text(one.outcome, one.failed_items), moment(one.submitted))
+            for one in page
+        )
         print_table(["run", "workflow", "outcome", "submitted"], rows)
     else:
-        say("No runs match." if outcome or workflow or before else "There are no runs.")
+        say("No runs match." if outcome or workflow or failed_items or before else "There are no runs.")
     if len(found) > len(page):
         tell(f"There are more: add --before={shlex.quote(page[-1].run)}")
 

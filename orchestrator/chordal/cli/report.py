@@ -5,7 +5,7 @@ from itertools import islice
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
-from chordal.cli.output import brief, moment, one_line, print_json, print_table, say
+from chordal.cli.output import brief, counted, moment, one_line, print_json, print_table, say
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -21,13 +21,18 @@ def exit_status(outcome: str) -> int:
     return {"succeeded": 0, "held": 3}.get(outcome, 1)
 
 
+def outcome_text(outcome: str, failed_items: int) -> str:
+    return f"{outcome}, {counted(failed_items, 'item')} failed" if failed_items else outcome
+
+
 def print_status(status: "Status", *, as_json: bool, client: "Client | None" = None) -> None:
     """With a client, a held run's report says how to settle it."""
     if as_json:
         print_json(status)
         return
     say(
-        f"run {status.run}: {status.outcome}" + (f" (evidence: {status.evidence})" if client else ""),
+        f"run {status.run}: {outcome_text(status.outcome, status.failed_items)}"
+        + (f" (evidence: {status.evidence})" if client else ""),
         state=status.outcome,
     )
     if status.lineage:

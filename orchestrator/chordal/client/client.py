@@ -168,9 +168,11 @@ class Client:
         workflow: str | None = None,
         limit: int | None = 50,
         before: str | None = None,
+        failed_items: bool = False,
     ) -> list[Listed]:
         """Newest first. For the next page, give the last one's id as `before`."""
-        return list(islice(list_runs(self.engine.ledger, outcome, workflow, before), limit))
+        listed = list_runs(self.engine.ledger, outcome, workflow, before, failed_items=failed_items)
+        return list(islice(listed, limit))
 
     def select(
         self,

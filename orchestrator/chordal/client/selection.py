@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from chordal.client.run import Run
+from chordal.runs.unreadable import Unreadable, reading_run
 from chordal_shared.errors import NotFound, Refused
+from chordal_shared.store.store import Corrupt, Missing
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -27,8 +29,9 @@ def act_on_each(subjects: Iterable[tuple[Acted, T]], action: Callable[[T], objec
     results = []
     for result, subject in subjects:
         try:
-            action(subject)
-        except (Refused, NotFound) as error:
+            with reading_run(result.run):
+                action(subject)
+        except (Refused, NotFound, Unreadable, Missing, Corrupt) as error:
             result.code, result.refusal = error.code, error.message
         results.append(result)
     return results

@@ -23,12 +23,15 @@ from chordal.evidence.format import (
     CONTENTS,
     MANIFEST,
     OPTIONAL,
+    RECORDS,
     Damaged,
     File,
     Manifest,
+    RecordLine,
 )
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, NotFound
+from chordal_shared.models.records import HEAD, Head
 from chordal_shared.store.store import Store
 
 T = TypeVar("T")
@@ -113,6 +116,12 @@ class Bundle:
                 f"{MANIFEST} has bundle format {version}, and this version of Chordal reads {BUNDLE_FORMAT}"
             )
         return decoded(MANIFEST, text, Manifest)
+
+    @cached_property
+    def identity(self) -> str | None:
+        """The digest of the plan and inputs that its run was submitted with."""
+        heads = (line.value for line in self.lines(RECORDS, RecordLine) if line.field == HEAD)
+        return next((decoded(RECORDS, bytes(text), Head).identity for text in heads), None)
 
     def names(self) -> list[str]:
         place = self._place

@@ -1,23 +1,27 @@
 """Retention: removes old bundles, and then whatever nothing refers to any more."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import msgspec
 
+from chordal.client.arguments import optional_reason
 from chordal.engine.committing import index_entry
 from chordal.engine.engine import Engine
 from chordal.evidence import references
-from chordal.evidence.erasing import erase_bundle
+from chordal.evidence.bundle import Bundle
+from chordal.evidence.erasing import erase_bundle, rewrite_append_only_file
 from chordal.evidence.finding import sealed_bundle
 from chordal.evidence.format import Erasure
 from chordal.evidence.promoting import PROMOTIONS, promotions_of
 from chordal.evidence.references import Kept
 from chordal.evidence.sealer import seal_all
+from chordal.evidence.sealing import superseded_paths
 from chordal.evidence.summary import set_standing, summary_of
 from chordal.runs import audit
-from chordal.runs.conflicts import conflicts_of, open_conflicts
+from chordal.runs.conflicts import conflicts_of, runs_in_conflict
+from chordal.runs.unreadable import passing_over
 from chordal_shared.cache.cache import LATEST
 from chordal_shared.durations import Duration, in_seconds
 from chordal_shared.errors import Refused, Unavailable
@@ -60,7 +64,7 @@ class Collector:
         if keep_last < 0:
             raise Refused(f"keep_last cannot be {keep_last}")
         try:
-            seal_all(self._engine)
+            seal_all(self._engine, report=self._note)
         except Unavailable as error:
             # The store may be full, and that is what this is for.
             self._done.notes.append(f"some finished runs stay in Redis for now: {error}")
@@ -73,6 +77,7 @@ class Collector:
         # The first of a family goes first, so that a crash never leaves it without what came after it.
         doomed = sorted((own[run] for run in expired - reasons.keys()), key=lambda kept: kept.ended)
         self._sweep_values([kept for kept in doomed if self._remove(kept)], everything=True)
+        self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         for path in list(self._store.unfinished()):
             self._done.leftovers += self._delete_if_written_before(path, self._now - GRACE)
         if self._done.removed:
@@ -81,41 +86,59 @@ class Collector:
 
     def erase(self, run_id: str, reason: str | None) -> Collected:
         """Repeating it finishes one that was cut short."""
+        reason = optional_reason(reason)
         done, bundle = self._done, sealed_bundle(self._engine, run_id)
         self._read_new_bundles()
-        before = self._bundles[bundle.where]
-        done.erased = bundle.manifest.erased or erase_bundle(
-            bundle, self._by, reason, self._now, dry_run=done.dry_run
-        )
-        self._bundles[bundle.where] = before._replace(blobs=frozenset())
+        copies = [bundle, *self._earlier_copies(bundle)]
+        before = [self._bundles[copy.where] for copy in copies if copy.where in self._bundles]
+        done.erased, *_ = [
+            copy.manifest.erased or erase_bundle(copy, self._by, reason, self._now, dry_run=done.dry_run)
+            for copy in copies
+        ]
+        self._bundles |= {kept.path: kept._replace(blobs=frozenset()) for kept in before}
         for path, source in references.cache_entries(self._store):
             if source == run_id:
                 done.cache_entries += self._delete(path)
         self._forget_late_receipts(run_id)
-        self._sweep_values([before], everything=False)
-        if left := len(before.blobs) - done.values:
+        self._sweep_values(before, everything=False)
+        if left := len({digest for kept in before for digest in kept.blobs}) - done.values:
             done.notes.append(
                 f"{left:,} large values stay for now; `chordal gc` removes each once nothing may use it"
             )
         heirs = {kept.run or kept.path for kept in self._bundles.values() if run_id in kept.refers_to}
-        heirs |= {
-            run
-            for run, head in references.live_runs(self._ledger)
-            if (head.lineage and head.lineage.source == run_id)
-            or run_id in references.live_sources(self._ledger, run)
-        }
+        for run in references.live_runs(self._ledger):
+            with passing_over(run, self._note):
+                if run_id in references.live_sources(self._ledger, run):
+                    heirs.add(run)
         done.notes += [
             f"run {heir!r} took results from it, and keeps its own copies" for heir in sorted(heirs)
         ]
         if not done.dry_run:
             set_standing(self._ledger, run_id, "finalized")
         self._record("erase", run=run_id, reason=reason)
+        if not done.dry_run and (obstacle := rewrite_append_only_file(self._ledger.link)):
+            self._note(f"Redis's own files hold the values until it next rewrites them: {obstacle}")
         return done
+
+    def _earlier_copies(self, bundle: Bundle) -> Iterator[Bundle]:
+        """A run that a restored ledger finished again has left the bundle of its first ending."""
+        for path in superseded_paths(self._store, bundle.where):
+            with passing_over(bundle.manifest.run, self._note):
+                earlier = Bundle.in_store(self._store, path)
+                if earlier.manifest.submitted == bundle.manifest.submitted:
+                    earlier.require_intact()
+                    yield earlier
+                else:
+                    self._note(f"{path} is of another run with this id, and keeps its values")
+
+    def _note(self, problem: str) -> None:
+        if problem not in self._done.notes:
+            self._done.notes.append(problem)
 
     def _read_new_bundles(self) -> None:
         known = {*self._bundles, *self._unreadable}
         paths = [path for path in references.bundle_paths(self._store) if path not in known]
-        for kept in references.read_bundles(self._store, paths, self._namespace, self._unreadable):
+        for kept in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
             self._bundles[kept.path] = kept
 
     def _expire_cache(self, older_than: float | None) -> set[str]:
@@ -146,16 +169,20 @@ class Collector:
 
     def _reasons_to_keep(self, expired: set[str], cached: set[str]) -> dict[str, str]:
         reasons = dict.fromkeys(cached, "a cache entry came from it")
-        reasons |= {one.run: "it has an open conflict" for one in open_conflicts(self._ledger)}
+        reasons |= dict.fromkeys(runs_in_conflict(self._ledger), "it has an open conflict")
         if self._store.list(PROMOTIONS):
             reasons |= {run: "an output of it was promoted" for run in expired if self._is_promoted(run)}
-        for run, head in references.live_runs(self._ledger):
-            for source in references.live_sources(self._ledger, run):
-                reasons[source] = f"the live run {run!r} took a result from it"
-            for earlier in (head.lineage.source, *head.lineage.family) if head.lineage else ():
-                reasons[earlier] = f"the live run {run!r} comes from it"
+        for run in references.live_runs(self._ledger):
+            problems: list[str] = []
+            with passing_over(run, problems.append):
+                for source, how in references.live_sources(self._ledger, run).items():
+                    reasons[source] = f"the live run {run!r} {how}"
+            for problem in problems:
+                self._note(problem)
+                reasons = dict.fromkeys(expired, f"run {run!r} cannot be read, and may refer to it") | reasons
         self._read_new_bundles()
         own = {kept.run: kept for kept in self._bundles.values() if kept.run is not None}
+        reasons = self._kept_for_unreadable_bundles([own[run] for run in expired]) | reasons
         families = defaultdict(list)
         for run, kept in own.items():
             families[kept.family].append(run)
@@ -169,11 +196,28 @@ class Collector:
                     staying.append(other)
         return reasons
 
+    def _kept_for_unreadable_bundles(self, expired: list[Kept]) -> dict[str, str]:
+        """Such a run may refer to any that was there before it, unless its summary says otherwise."""
+        reasons = {}
+        for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
+            summary = None
+            with passing_over(run, self._note):
+                summary = summary_of(self._ledger, run)
+            may_refer = summary is None or summary.ended is None or summary.refers
+            for kept in expired:
+                assert kept.run is not None
+                if may_refer or run in kept.refers_to:
+                    reasons[kept.run] = (
+                        f"the bundle of run {run!r} cannot be read, and the two may be related"
+                    )
+        return reasons
+
     def _is_promoted(self, run_id: str) -> bool:
-        return any(
-            one.status in ("started", "promoted")
-            for one in promotions_of(self._store, self._namespace, run_id)
-        )
+        """A record that cannot be read may be of a promotion that went ahead."""
+        with passing_over(run_id, self._note):
+            promotions = promotions_of(self._store, self._namespace, run_id)
+            return any(one.status in ("started", "promoted") for one in promotions)
+        return True
 
     def _remove(self, kept: Kept) -> bool:
         assert kept.run is not None
@@ -198,10 +242,11 @@ class Collector:
                 ages[path] = max(ages.get(path, grace_ends), kept.ended if idle else grace_ends)
         if not ages:
             return
-        used = references.live_blobs(self._engine)
+        obstacles: list[str] = []
+        used = references.live_blobs(self._engine, obstacles.append)
         self._read_new_bundles()
         used.update(*(kept.blobs for kept in self._bundles.values()))
-        obstacles = [f"{path} cannot be read" for path in self._unreadable]
+        obstacles += [f"{path} cannot be read" for path in self._unreadable]
         obstacles += [
             f"another fleet has used this store (if it is gone for good, delete {mark})"
             for mark in references.other_fleets(self._engine, self._store)

@@ -40,7 +40,7 @@ def verify_folder(folder: Place, settings: Settings, keys: Iterable[Place] = ())
 
 
 def verify_run(client: "Client", run_id: str, keys: Iterable[Place] = ()) -> Verification:
-    from chordal.evidence.summary import set_standing, summary_of
+    from chordal.evidence.summary import set_standing
 
     trusted = _trusted(keys)
     try:
@@ -51,12 +51,7 @@ def verify_run(client: "Client", run_id: str, keys: Iterable[Place] = ()) -> Ver
         found = verify_bundle(bundle_of(client, run_id), trusted)
     except (Missing, Damaged) as error:
         found = Verification(archive_path(ledger.settings.namespace, run_id), run=run_id)
-        found.complain(found.bundle, error.message)
-    summary = summary_of(ledger, run_id)
-    if summary and found.outcome and (found.run, found.outcome) != (run_id, summary.outcome):
-        found.complain(
-            MANIFEST, f"is of {found.run!r}, {found.outcome}; the ledger has {run_id!r}, {summary.outcome}"
-        )
+        found.complain(found.bundle, error.message.removeprefix(f"{found.bundle} "))
     for conflict in _second_receipts(client, run_id):
         found.add_conflict(conflict)
     set_standing(ledger, run_id, "verified" if found.intact else "finalized")
@@ -96,9 +91,9 @@ def explain_folder(folder: Place, subject: str, *, is_output: bool) -> Explanati
 
 
 def bundle_of(client: "Client", run_id: str) -> Bundle:
-    from chordal.evidence.finding import sealed_bundle
+    from chordal.evidence.finding import any_bundle
 
-    return sealed_bundle(client.engine, identities.check_run_id(run_id))
+    return any_bundle(client.engine, identities.check_run_id(run_id))
 
 
 def _trusted(keys: Iterable[Place]) -> Mapping[str, bytes]:

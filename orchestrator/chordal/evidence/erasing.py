@@ -1,8 +1,10 @@
 """Rewrites a sealed run without its values. Their digests stay, so the story can still be checked."""
 
+import time
 from collections.abc import Iterable, Iterator
 
 import msgspec
+import redis
 from msgspec import Raw
 
 from chordal.evidence.bundle import Bundle
@@ -11,11 +13,16 @@ from chordal.evidence.stored import ERASED, digest_of, map_items, map_values, pa
 from chordal.evidence.view import BundleView
 from chordal.evidence.writing import archive_writer, write_bundle
 from chordal_shared import identities
+from chordal_shared.errors import Unavailable
+from chordal_shared.facts import own_facts
+from chordal_shared.ledger.link import Link
+from chordal_shared.ledger.server import read_info
 from chordal_shared.models.records import Record
 
 _FREE_TEXT = frozenset({"message", "traceback", "text", "detail", "why", "held", "target"})
-_PORT_MAPS = frozenset({"inputs", "outputs", "received", "item", "last"})
+_PORT_MAPS = frozenset({"inputs", "outputs", "received", "item", "last", "tried"})
 _KEPT_FACTS = frozenset({"environment", "cache", "cache_key", "cache_parts", "artifacts"})
+_REWRITE_PATIENCE = 60.0
 _GONE = Raw(b'"[erased]"')
 
 
@@ -32,6 +39,30 @@ def erase_bundle(bundle: Bundle, by: str, reason: str | None, now: float, *, dry
     with bundle.store.open_write(bundle.where) as file, archive_writer(file) as writer:
         write_bundle(source, writer)
     return source.erasure()
+
+
+def rewrite_append_only_file(link: Link) -> str | None:
+    """Has Redis drop the commands that it has logged, values and all. Returns why that was not done."""
+    deadline = time.monotonic() + _REWRITE_PATIENCE
+
+    def is_idle() -> bool:
+        while time.monotonic() < deadline:
+            info = read_info(link, "persistence")
+            if not any(int(info.get(f"aof_rewrite_{state}", 0)) for state in ("in_progress", "scheduled")):
+                return True
+            time.sleep(0.02)
+        return False
+
+    if read_info(link, "persistence").get("aof_enabled") == "0":
+        return None
+    try:
+        # A rewrite that is under way may have begun while Redis still had the run.
+        if not (is_idle() and link.call("BGREWRITEAOF") and is_idle()):
+            return "a rewrite is still under way"
+    except (redis.ResponseError, Unavailable) as error:
+        return f"BGREWRITEAOF failed: {error}"
+    failed = read_info(link, "persistence").get("aof_last_bgrewrite_status") == "err"
+    return "the rewrite failed; Redis's log says why" if failed else None
 
 
 class _Request(Record, frozen=True):
@@ -82,11 +113,10 @@ class _Erased:
         return Raw(msgspec.json.encode({ERASED: digest_of(stored)}))
 
     def _facts(self, detail: Raw) -> Raw:
-        facts = parts_of(detail) or {}
-        self._texts += len(facts.keys() - _KEPT_FACTS)
-        return Raw(
-            msgspec.json.encode({name: facts[name] if name in _KEPT_FACTS else _GONE for name in facts})
-        )
+        facts = msgspec.json.decode(detail, type=dict)
+        kept = {name: fact for name, fact in own_facts(facts).items() if name in _KEPT_FACTS}
+        self._texts += len(facts) - len(kept)
+        return Raw(msgspec.json.encode({name: kept.get(name, _GONE) for name in facts}))
 
     def _without_text(self, text: Raw) -> Raw:
         """Messages, logs and targets quote values."""

@@ -1,23 +1,29 @@
 """Finds a run's bundle."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache
 
 import msgspec
 
 from chordal.engine.engine import Engine
-from chordal.evidence.bundle import Bundle, archive_path
-from chordal.evidence.sealing import seal, write_archive
-from chordal.evidence.summary import summary_of
+from chordal.evidence.bundle import Bundle, OtherFormat, archive_path
+from chordal.evidence.format import Damaged
+from chordal.evidence.sealing import seal, superseded_paths, write_archive
+from chordal.evidence.summary import difference, summary_of
 from chordal.evidence.view import BundleView
 from chordal.rules.places import Program
 from chordal.runs.view import RunView
 from chordal_shared.errors import NotFound, Refused, Unavailable
+from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.models.plan import PLAN_FORMAT, Graph, Plan
 from chordal_shared.models.records import HEAD, RESULT, Head, Result, Sealed, Standing
 from chordal_shared.store.store import Store
+
+log = logging.getLogger("chordal.sealer")
 
 
 def sealed_view(engine: Engine, run_id: str) -> RunView:
@@ -27,8 +33,12 @@ def sealed_view(engine: Engine, run_id: str) -> RunView:
         raise NotFound(f"there is no run {run_id!r}")
     if summary.evidence == "removed":
         return RemovedView(run_id, summary)
-    store, path = _archive(engine, run_id)
-    return _view(store, path, summary.evidence, (store.modified(path), os.getpid()))
+    store = _store(engine, run_id)
+    path = archive_path(engine.ledger.settings.namespace, run_id)
+    view = _view(store, path, summary.evidence, (store.modified(path), os.getpid()))
+    if _difference(engine, run_id, summary, view.bundle):
+        return BundleView(_stored(engine, run_id, summary), summary.evidence)
+    return view
 
 
 @lru_cache(maxsize=2)
@@ -38,34 +48,77 @@ def _view(store: Store, path: str, standing: Standing, version: object) -> Bundl
 
 
 def sealed_bundle(engine: Engine, run_id: str) -> Bundle:
-    """Seals the run first, if that is still to do."""
-    ledger = engine.ledger
+    """The one in the store. Seals the run first, if that is still to do."""
     seal(engine, run_id)
-    head, result = ledger.fields(ledger.keys.run(run_id), (HEAD, RESULT))
-    if head and not result:
-        raise Refused(f"run {run_id!r} has not ended, so it has no bundle yet", code="CH-5004")
-    if head:
-        return sealed_bundle(engine, run_id) if engine.store.open() else _unstored(engine, run_id)
-    summary = summary_of(ledger, run_id)
+    if _has_ended_in_redis(engine, run_id):
+        _store(engine, run_id)
+        return sealed_bundle(engine, run_id)
+    summary = summary_of(engine.ledger, run_id)
     if summary is None:
         raise NotFound(f"there is no run {run_id!r}")
     if summary.evidence == "removed":
         raise _removed(run_id, summary)
-    return Bundle.in_store(*_archive(engine, run_id))
+    return _stored(engine, run_id, summary)
 
 
-def _archive(engine: Engine, run_id: str) -> tuple[Store, str]:
+def any_bundle(engine: Engine, run_id: str) -> Bundle:
+    """As `sealed_bundle`, but made for the occasion if there is no store, or the store takes nothing."""
+    store = None
+    try:
+        store = engine.store.open()
+        seal(engine, run_id)
+    except Unavailable as error:
+        if not _has_ended_in_redis(engine, run_id):
+            raise
+        log.warning("run %r stays in Redis until it can be sealed: %s", run_id, error)
+    if _has_ended_in_redis(engine, run_id):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            write_archive(engine, run_id, file)
+            return Bundle.in_archive(file, f"of run {run_id!r}", store)
+        except (RunGone, PlanGone):
+            file.close()
+    return sealed_bundle(engine, run_id)
+
+
+def _has_ended_in_redis(engine: Engine, run_id: str) -> bool:
+    head, result = engine.ledger.fields(engine.ledger.keys.run(run_id), (HEAD, RESULT))
+    if head and not result:
+        raise Refused(f"run {run_id!r} has not ended, so it has no bundle yet", code="CH-5004")
+    return bool(head)
+
+
+def _store(engine: Engine, run_id: str) -> Store:
     store = engine.store.open()
     if store is None:
-        raise Unavailable(f"run {run_id!r} is sealed, and the ledger names no store", code="CH-5003")
-    return store, archive_path(engine.ledger.settings.namespace, run_id)
+        raise Unavailable(
+            f"the bundle of run {run_id!r} needs a store, and the ledger names none", code="CH-5003"
+        )
+    return store
 
 
-def _unstored(engine: Engine, run_id: str) -> Bundle:
-    """A fleet with no store keeps its runs in Redis, so the bundle is made for the occasion."""
-    file = tempfile.TemporaryFile()  # noqa: SIM115
-    write_archive(engine, run_id, file)
-    return Bundle.in_archive(file, f"of run {run_id!r}")
+def _stored(engine: Engine, run_id: str, summary: Sealed) -> Bundle:
+    """Another ledger may have sealed a run of the same id since, and moved this one's bundle aside."""
+    store = _store(engine, run_id)
+    bundle = Bundle.in_store(store, archive_path(engine.ledger.settings.namespace, run_id))
+    if (differs := _difference(engine, run_id, summary, bundle)) is None:
+        return bundle
+    for path in superseded_paths(store, bundle.where):
+        with suppress(Damaged, OtherFormat):
+            earlier = Bundle.in_store(store, path)
+            if _difference(engine, run_id, summary, earlier) is None:
+                return earlier
+    raise Damaged(f"{bundle.where} is not this ledger's run {run_id!r}: {differs}", code="CH-5076")
+
+
+def _difference(engine: Engine, run_id: str, summary: Sealed, bundle: Bundle) -> str | None:
+    """Damage is left for whoever reads the bundle to find."""
+    with suppress(Damaged):
+        if differs := difference(engine.ledger, run_id, summary, bundle.manifest):
+            return differs
+        if bundle.identity not in (None, summary.identity):
+            return "it was submitted with another plan or other inputs"
+    return None
 
 
 def _removed(run_id: str, summary: Sealed) -> NotFound:
@@ -87,7 +140,10 @@ class RemovedView(RunView):
 
     def fields(self, names: Sequence[str]) -> list[str | None]:
         summary = self._summary
-        known = {RESULT: Result(summary.outcome), HEAD: Head(summary.workflow, "", summary.identity, self.id)}
+        known = {
+            RESULT: Result(summary.outcome, failed_items=summary.failed_items),
+            HEAD: Head(summary.workflow, "", summary.identity, self.id, by=summary.by),
+        }
         return [msgspec.json.encode(known[name]).decode() if name in known else None for name in names]
 
     def all_fields(self) -> Iterator[tuple[str, str]]:

@@ -1,24 +1,26 @@
 """What is still in use: by live runs, by bundles in the store, by the cache and by promotions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import msgspec
 
 from chordal.engine.engine import Engine
 from chordal.evidence.bundle import RUNS, Bundle, OtherFormat, archive_path
-from chordal.evidence.format import VALUES, Damaged, ValueLine
+from chordal.evidence.format import VALUES, Damaged, Manifest, ValueLine
 from chordal.evidence.sealing import SUPERSEDED
+from chordal.evidence.summary import difference, summary_of
+from chordal.runs.history import decode_entry
+from chordal.runs.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import ENTRIES, read_entry
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.models.records import HEAD, Head
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
 
-_BLOB = re.compile(r'"\$blob\\*":\s*\\*"(sha256:[0-9a-f]{64})')
+_BLOB = re.compile(rb'"\$blob\\*":\s*\\*"(sha256:[0-9a-f]{64})')
 _PAGE = 1000
 _ENTRIES = 50
 
@@ -35,49 +37,70 @@ class Kept(NamedTuple):
     blobs: frozenset[str]
 
 
-def read_bundles(store: Store, paths: list[str], namespace: str, unreadable: list[str]) -> Iterator[Kept]:
+def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: list[str]) -> Iterator[Kept]:
     for path in paths:
         try:
             bundle = Bundle.in_store(store, path)
             manifest = bundle.manifest
             blobs = frozenset(line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
+            run = manifest.run if _is_own(ledger, path, manifest) else None
         except Missing:
             continue
-        except (Damaged, OtherFormat):
+        except (Damaged, OtherFormat, Unreadable):
             unreadable.append(path)
             continue
-        run = manifest.run if path == archive_path(namespace, manifest.run) else None
         family = manifest.first_run or manifest.run
         yield Kept(path, run, manifest.workflow, manifest.ended, family, manifest.refers_to, blobs)
+
+
+def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:
+    """One that has no summary may be that of a run which is being sealed."""
+    if path != archive_path(ledger.settings.namespace, manifest.run):
+        return False
+    summary = summary_of(ledger, manifest.run)
+    return summary is None or difference(ledger, manifest.run, summary, manifest) is None
 
 
 def bundle_paths(store: Store) -> list[str]:
     return [*store.list(RUNS), *store.list(SUPERSEDED)]
 
 
-def live_runs(ledger: Ledger) -> Iterator[tuple[str, Head]]:
+def live_runs(ledger: Ledger) -> Iterator[str]:
     prefix = ledger.keys.run("")
-    for key in _scan(ledger, ("SCAN",), "MATCH", prefix + "*"):
-        if text := ledger.link.call("HGET", key, HEAD):
-            yield key.removeprefix(prefix), msgspec.json.decode(text, type=Head)
+    return (key.decode().removeprefix(prefix) for key in _scan(ledger, ("SCAN",), "MATCH", prefix + "*"))
 
 
-def live_blobs(engine: Engine) -> set[str]:
-    """Anything that looks like a reference counts, since keeping too much does no harm."""
+def live_blobs(engine: Engine, report: Callable[[str], object]) -> set[str]:
+    """Anything that looks like a reference counts, since keeping too much does no harm.
+
+    The answer is not complete if a run is reported.
+    """
     ledger, keys = engine.ledger, engine.ledger.keys
     hashes = [*_scan(ledger, ("SCAN",), "MATCH", keys.staged("*")), keys.shared, keys.conflicts]
-    runs = [run_id for run_id, _ in live_runs(ledger)]
-    texts = chain(
-        (text for key in (*hashes, *map(keys.run, runs)) for text in _scan(ledger, ("HSCAN", key))),
-        (entry for run_id in runs for entry in _log(ledger, run_id)),
-    )
-    return {digest for text in texts for digest in _BLOB.findall(text)}
+    found = _blobs_in(text for key in hashes for text in _scan(ledger, ("HSCAN", key)))
+    for run_id in list(live_runs(ledger)):
+        with passing_over(run_id, report):
+            found |= _blobs_in(chain(_scan(ledger, ("HSCAN", keys.run(run_id))), _log(ledger, run_id)))
+    return found
 
 
-def live_sources(ledger: Ledger, run_id: str) -> set[str]:
-    """The runs that a live run has taken a result from, by inheritance or through the cache."""
-    entries = (msgspec.json.decode(entry) for entry in _log(ledger, run_id) if '"reused"' in entry)
-    return {event[3]["source"] for *_, events in entries for event in events if event[1] == "reused"}
+def live_sources(ledger: Ledger, run_id: str) -> dict[str, str]:
+    """The runs that a live run comes from or has taken a result from, each with which of the two."""
+    sources = {}
+    for entry in _log(ledger, run_id):
+        for _, what, _, *detail in decode_entry(entry)[3]:
+            if what == "lineage":
+                sources[detail[0]["source"]] = "comes from it"
+            elif what == "reused":
+                sources.setdefault(detail[0]["source"], "took a result from it")
+    return sources
+
+
+def sealed_runs_at(ledger: Ledger, paths: Collection[str]) -> dict[str, str]:
+    """By each of the paths that is a sealed run's, that run."""
+    runs = islice(_scan(ledger, ("HSCAN", ledger.keys.sealed)), 0, None, 2) if paths else ()
+    places = ((archive_path(ledger.settings.namespace, run), run) for run in map(bytes.decode, runs))
+    return {path: run for path, run in places if path in paths}
 
 
 def cache_entries(store: Store) -> Iterator[tuple[str, str | None]]:
@@ -94,15 +117,19 @@ def other_fleets(engine: Engine, store: Store) -> list[str]:
     return [paths[-1] for fleet, paths in marks_by_fleet(store).items() if fleet != engine.ledger.fleet_id]
 
 
-def _log(ledger: Ledger, run_id: str) -> Iterator[str]:
-    start = 0
-    while entries := ledger.link.call("LRANGE", ledger.keys.log(run_id), start, start + _ENTRIES - 1):
+def _blobs_in(texts: Iterable[bytes]) -> set[str]:
+    return {digest.decode() for text in texts for digest in _BLOB.findall(text)}
+
+
+def _log(ledger: Ledger, run_id: str) -> Iterator[bytes]:
+    key, start = ledger.keys.log(run_id), 0
+    while entries := ledger.link.call("LRANGE", key, start, start + _ENTRIES - 1, binary=True):
         yield from entries
         start += len(entries)
 
 
-def _scan(ledger: Ledger, command: tuple[str, ...], *options: str) -> Iterator[str]:
+def _scan(ledger: Ledger, command: tuple[object, ...], *options: str) -> Iterator[bytes]:
     cursor = None
-    while cursor != "0":
-        cursor, found = ledger.link.call(*command, cursor or 0, *options, "COUNT", _PAGE)
+    while cursor != b"0":
+        cursor, found = ledger.link.call(*command, cursor or 0, *options, "COUNT", _PAGE, binary=True)
         yield from found

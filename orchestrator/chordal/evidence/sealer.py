@@ -9,12 +9,14 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from chordal.dispatch.messenger import CeleryMessenger
 from chordal.engine.engine import Engine
 from chordal.evidence.sealing import LARGE_PLAN_BYTES, seal
+from chordal.runs.unreadable import passing_over, warn
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.link import Script
@@ -50,20 +52,28 @@ def backlog(ledger: Ledger) -> Backlog:
     return Backlog(count, max(ledger.now() - int(rung[0][0].partition("-")[0]) / 1000, 0.0) if rung else 0.0)
 
 
-def seal_all(engine: Engine, seconds: float = float("inf")) -> int:
-    """Seals the runs that have ended, the latest first, and starts on none after `seconds`."""
+def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[str], object] = warn) -> int:
+    """Seals the runs that have ended, the latest first, and starts on none after `seconds`.
+
+    One that cannot be read stays in Redis, and is reported.
+    """
     link, ended, deadline = engine.ledger.link, engine.ledger.keys.ended, time.monotonic() + seconds
-    waiting, count = link.call("ZCARD", ended), 0
+    waiting, count, passed = link.call("ZCARD", ended), 0, set[str]()
     while count < waiting and time.monotonic() < deadline and engine.store.open():
-        for run_id in link.call("ZRANGE", ended, -1, -1):
-            seal(engine, run_id)
+        latest = link.call("ZREVRANGE", ended, 0, len(passed))
+        if (run_id := next((run for run in latest if run not in passed), None)) is None:
+            break
+        passed.add(run_id)
+        with passing_over(run_id, report):
+            if seal(engine, run_id):
+                passed.remove(run_id)
         count += 1
-    return count
+    return count - len(passed)
 
 
 def try_to_seal(engine: Engine, run_id: str) -> bool:
-    """Trouble with the store is left for a later pass, and is not the run's failure."""
-    with suppress(Unavailable):
+    """Trouble with sealing is left for a later pass, and is not the run's failure."""
+    with suppress(Unavailable), passing_over(run_id):
         return seal(engine, run_id)
     return False
 
@@ -94,13 +104,11 @@ class Sealer:
         taken, failures = self._take(0.0 if short else self._settings.seal_after), 0
         for run_id in taken:
             try:
-                self._seal(run_id)
-            except ChordalError as error:
+                with passing_over(run_id, lambda problem: log.error("%s; it stays in Redis", problem)):
+                    self._seal(run_id)
+            except Unavailable as error:
                 if not failures:
                     log.warning("run %r stays in Redis until it can be sealed: %s", run_id, error)
-                failures += 1
-            except Exception:
-                log.exception("run %r could not be sealed, and will fall due again", run_id)
                 failures += 1
         return 0.0 if len(taken) == _BATCH and not failures else _LOOK_EVERY
 

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import IO, Any
 
@@ -13,13 +13,15 @@ from chordal.engine.engine import Engine
 from chordal.evidence.bundle import CHUNK, Bundle, archive_path
 from chordal.evidence.format import Damaged, Erasure, EventLine, Manifest, RecordLine, ValueLine
 from chordal.evidence.sparse import sparse_program
+from chordal.evidence.summary import summarize_sealed
 from chordal.evidence.writing import archive_writer, write_bundle
 from chordal.rules.places import Program
 from chordal.runs.live import LiveView
+from chordal.runs.unreadable import Unreadable, reading_run
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.link import Script
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.models.records import HEAD, NO_VALUE, RESULT, Sealed
+from chordal_shared.models.records import HEAD, NO_VALUE, RESULT, Result
 from chordal_shared.store.store import Store
 
 SUPERSEDED = "superseded"
@@ -47,26 +49,32 @@ def seal(engine: Engine, run_id: str) -> bool:
     """Whether the run is sealed now. It is not if it has not ended, or if the fleet has no store."""
     ledger, store = engine.ledger, engine.store.open()
     while store is not None:
-        head, result = ledger.fields(ledger.keys.run(run_id), (HEAD, RESULT))
+        with reading_run(run_id):
+            head, result = ledger.fields(ledger.keys.run(run_id), (HEAD, RESULT))
         if head is None:
             ledger.link.call("ZREM", ledger.keys.ended, run_id)
             return bool(ledger.link.call("HEXISTS", ledger.keys.sealed, run_id))
         if result is None:
             return False
-        try:
-            with suppress(_Changed):
-                source = LiveSource(engine, run_id)
-                engine.store.reopen()
-                manifest = _store_bundle(store, source)
-                engine.store.reopen()
-                if _drop(engine, source, manifest):
-                    return True
-        except (RunGone, PlanGone):
-            if ledger.link.call("HEXISTS", ledger.keys.run(run_id), HEAD):
-                raise Unavailable(
-                    f"the plan of run {run_id!r} is missing from Redis", code="CH-5003"
-                ) from None
+        with _reading_ended(engine, run_id), suppress(_Changed):
+            source = LiveSource(engine, run_id)
+            engine.store.reopen()
+            manifest = _store_bundle(store, source)
+            engine.store.reopen()
+            if _drop(engine, source, msgspec.json.decode(result, type=Result), manifest):
+                return True
     return False
+
+
+@contextmanager
+def _reading_ended(engine: Engine, run_id: str) -> Iterator[None]:
+    """It is no error if another sealer drops the run meanwhile."""
+    try:
+        with reading_run(run_id):
+            yield
+    except (RunGone, PlanGone):
+        if engine.ledger.link.call("HEXISTS", engine.ledger.keys.run(run_id), HEAD):
+            raise Unreadable(run_id, "its plan is missing from Redis") from None
 
 
 def write_archive(engine: Engine, run_id: str, file: IO[bytes]) -> None:
@@ -74,7 +82,7 @@ def write_archive(engine: Engine, run_id: str, file: IO[bytes]) -> None:
     while True:
         file.seek(0)
         file.truncate()
-        with suppress(_Changed), archive_writer(file) as writer:
+        with reading_run(run_id), suppress(_Changed), archive_writer(file) as writer:
             write_bundle(LiveSource(engine, run_id), writer)
             return
 
@@ -108,9 +116,14 @@ def _keep_if_another_run(store: Store, path: str, manifest: Manifest) -> None:
                     kept.write(chunk)
 
 
-def _drop(engine: Engine, source: "LiveSource", manifest: Manifest) -> bool:
+def superseded_paths(store: Store, path: str) -> list[str]:
+    """Where the bundles are that were once at `path`."""
+    return [old for old in store.list(SUPERSEDED) if old.endswith("-" + path.rpartition("/")[2])]
+
+
+def _drop(engine: Engine, source: "LiveSource", result: Result, manifest: Manifest) -> bool:
     keys, run_id, head = engine.ledger.keys, source.run_id, source.head
-    summary = msgspec.json.encode(Sealed(head.identity, head.workflow, manifest.outcome))
+    summary = msgspec.json.encode(summarize_sealed(head, result, manifest))
     own = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.bell(run_id)
     touched = (*own, keys.plan(head.plan), keys.ended, keys.sealed)
     return bool(engine.ledger.link.run(_DROP, touched, run_id, source.length, summary))

@@ -3,8 +3,9 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from operator import itemgetter
 
 import msgspec
 from prometheus_client import CollectorRegistry, start_http_server
@@ -14,6 +15,7 @@ from prometheus_client.utils import floatToGoString
 from chordal.evidence import sealer
 from chordal.observability import latency
 from chordal.observability.backlog import backlogs
+from chordal.runs.unreadable import Unreadable, read_in_bulk
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.models.lifecycle import ENDED
@@ -33,6 +35,7 @@ _VERDICTS = ("committed", "absent", "absent_final", "conflicting", "indeterminat
 _COUNTERS: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
     # Its help, its label, and the label's values that start at zero so that the first rise can be seen.
     "runs": ("Runs that have ended.", "outcome", tuple(sorted(ENDED))),
+    "failed_items": ("Items that failed without failing their loop, in runs that have ended.", None, ("",)),
     "retries": ("Attempts that ended and were to be made again.", None, ("",)),
     "losses": ("Attempts whose worker was lost.", None, ("",)),
     "verdicts": ("Answers that probes gave about unknown effects.", "verdict", _VERDICTS),
@@ -71,11 +74,18 @@ class FleetCollector:
 
     def _held(self, unsettled: int) -> int:
         keys, link, held = self._ledger.keys, self._ledger.link, 0
+
+        def tallies(places: Sequence[list[str]]) -> list[str | None]:
+            texts = link.batch([("HGET", keys.run(run), op) for run, op in places]) if places else ()
+            return [msgspec.json.decode(text, type=Operation).tally for text in texts if text]
+
         for start in range(0, unsettled, _PAGE):
             entries = link.call("ZRANGE", keys.index("effects"), start, start + _PAGE - 1)
-            reads = [("HGET", keys.run(run), op) for run, op in (entry.split("\n") for entry in entries)]
-            texts = filter(None, link.batch(reads) if reads else ())
-            held += sum(msgspec.json.decode(text, type=Operation).tally == "held" for text in texts)
+            for found in read_in_bulk([entry.split("\n", 1) for entry in entries], tallies, itemgetter(0)):
+                if isinstance(found, Unreadable):
+                    log.warning("%s", found)
+                # Nothing but a person can settle an effect that cannot be read.
+                held += found == "held" or isinstance(found, Unreadable)
         return held
 
     def _lags(self) -> Iterator[Metric]:

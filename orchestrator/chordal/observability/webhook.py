@@ -1,11 +1,12 @@
-"""Tells a URL when a run is held or fails."""
+"""Tells a URL when a run is held, fails, or ends with failed items."""
 
 import html
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chordal.observability.relay import Entry, Relay, TryLater, Undeliverable
+from chordal.runs.listing import failed_items_of
 from chordal_shared.ledger.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ _SENTENCES = {
     "held": "has an effect that waits for a person",
     "failed": "failed",
     "compensated": "failed, and what it did was undone",
+    "failed_items": "ended with {failed_items:,} of its items failed",
     "schedule-refused": "was due on its schedule, and was refused",
     "schedule-skipped": "was skipped, because its schedule's run before had not ended",
     "schedule-missed": "was due on its schedule, and was missed",
@@ -47,15 +49,19 @@ class Webhook(Relay):
         if not 200 <= status < 300:
             raise (Undeliverable if status in _REFUSES_THIS_BODY else TryLater)(f"it answered {status}")
 
-    def _body(self, entry: Entry) -> dict[str, str]:
+    def _body(self, entry: Entry) -> dict[str, Any]:
         kind, run, operation = (entry.fields[name] for name in ("kind", "run", "operation"))
-        sentence = f"Run {run} {_SENTENCES.get(kind, kind)}" + (f" (at {operation})." if operation else ".")
+        counts = {kind: failed_items_of(self._ledger, run)} if kind == "failed_items" else {}
+        sentence = f"Run {run} {_SENTENCES.get(kind, kind).format_map(counts)}" + (
+            f" (at {operation})." if operation else "."
+        )
         return {
             "id": f"{self._ledger.fleet_id}-{entry.id}",
             "event": kind,
             "namespace": self._ledger.settings.namespace,
             "run": run,
             "operation": operation,
+            **counts,
             "time": datetime.fromtimestamp(entry.time, UTC).isoformat(timespec="milliseconds"),
             # Chat services show this field, and read mentions and links in angle brackets.
             "text": html.escape(sentence, quote=False),

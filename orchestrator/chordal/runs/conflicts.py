@@ -7,6 +7,7 @@ import msgspec
 from chordal.engine.committing import index_entry
 from chordal.runs import audit
 from chordal.runs.indexes import pages, range_of
+from chordal.runs.unreadable import passing_over
 from chordal_shared.errors import Failure, Refused
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Stale
@@ -20,6 +21,10 @@ _MOST_ERRORS = 100
 def open_conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[Conflict]:
     for entries in pages(ledger, _OPEN, run_id):
         yield from _read(ledger, entries)
+
+
+def runs_in_conflict(ledger: Ledger) -> set[str]:
+    return {entry.partition("\n")[0] for entries in pages(ledger, _OPEN, None) for entry in entries}
 
 
 def conflicts_of(ledger: Ledger, run_id: str) -> list[Conflict]:
@@ -63,5 +68,8 @@ def acknowledge(ledger: Ledger, run_id: str, operation: str, attempt: int, by: s
 
 
 def _read(ledger: Ledger, entries: list[str]) -> list[Conflict]:
-    texts = ledger.fields(ledger.keys.conflicts, entries)
-    return [msgspec.json.decode(text, type=Conflict) for text in texts if text]
+    found = []
+    for entry, text in zip(entries, ledger.fields(ledger.keys.conflicts, entries), strict=True):
+        with passing_over(entry.partition("\n")[0]):
+            found += [msgspec.json.decode(text, type=Conflict)] if text else []
+    return found

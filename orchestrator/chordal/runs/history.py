@@ -27,7 +27,7 @@ class Log(msgspec.Struct, frozen=True):
     text: str
 
 
-def decode_entry(entry: str) -> tuple[int, str, str | None, list[list[Any]]]:
+def decode_entry(entry: str | bytes) -> tuple[int, str, str | None, list[list[Any]]]:
     """In ledger 1 a client's name may be any JSON."""
     milliseconds, actor, task, batch = _decode_entry(entry)
     return milliseconds, str(actor), task, batch

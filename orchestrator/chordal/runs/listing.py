@@ -1,21 +1,23 @@
 """The fleet's runs, newest first, whether live or sealed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
 from chordal.runs.status import SUMMARY_FIELDS, summarize
+from chordal.runs.unreadable import Unreadable, read_in_bulk, warn
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.models.records import HEAD, Sealed
+from chordal_shared.models.records import HEAD, Given, Sealed
 
 UNFINISHED = ("running", "paused", "held")
-OUTCOMES = (*UNFINISHED, "succeeded", "failed", "compensated", "cancelled")
+UNREADABLE = "unreadable"
+OUTCOMES = (*UNFINISHED, "succeeded", "failed", "compensated", "cancelled", UNREADABLE)
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2048
 
 
 class Listed(msgspec.Struct, frozen=True, gc=False):
-    """`submitted` is in seconds since 1970. Once a run is sealed, only its bundle knows `by`."""
+    """`submitted` is in seconds since 1970. If the outcome is `unreadable`, `problem` says why."""
 
     run: str
     workflow: str
@@ -23,17 +25,16 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
     submitted: float
     by: str | None
     sealed: bool
+    failed_items: int = 0
+    problem: str | None = None
 
 
-class _Known(msgspec.Struct, gc=False):
-    """What is read of a live run's head, or of a sealed run's summary."""
-
+class _Head(msgspec.Struct, gc=False):
     workflow: str
-    outcome: str = ""
-    by: str | None = None
+    by: Given = None
 
 
-_decode_known = msgspec.json.Decoder(_Known).decode
+_decode_head = msgspec.json.Decoder(_Head).decode
 _decode_sealed = msgspec.json.Decoder(Sealed).decode
 
 
@@ -42,17 +43,29 @@ def list_runs(
     outcome: str | Collection[str] = (),
     workflow: str | None = None,
     before: str | None = None,
+    *,
+    failed_items: bool = False,
 ) -> Iterator[Listed]:
-    """`before` is the last run of the previous page."""
+    """`before` is the last run of the previous page. With `failed_items`, only the runs that have some."""
     outcomes = {outcome} if isinstance(outcome, str) else set(outcome)
     if unknown := outcomes - set(OUTCOMES):
         raise Refused(f"there is no outcome {min(unknown)!r}; there are: {', '.join(OUTCOMES)}")
-    return (
-        listed
-        for page in _pages(ledger, before)
-        for listed in _describe(ledger, page)
-        if workflow in (None, listed.workflow) and (not outcomes or listed.outcome in outcomes)
-    )
+
+    def is_wanted(listed: Listed) -> bool:
+        if listed.problem:
+            warn(listed.problem)
+        return (
+            workflow in (None, listed.workflow)
+            and (not outcomes or listed.outcome in outcomes)
+            and (not failed_items or listed.failed_items > 0)
+        )
+
+    return filter(is_wanted, (one for page in _pages(ledger, before) for one in _describe(ledger, page)))
+
+
+def failed_items_of(ledger: Ledger, run_id: str) -> int:
+    """Of a live or a sealed run, without reading its bundle."""
+    return sum(listed.failed_items for listed in _describe(ledger, {run_id: 0.0}))
 
 
 def _pages(ledger: Ledger, before: str | None) -> Iterator[dict[str, float]]:
@@ -69,27 +82,37 @@ def _pages(ledger: Ledger, before: str | None) -> Iterator[dict[str, float]]:
 
 
 def _describe(ledger: Ledger, submitted: dict[str, float]) -> Iterator[Listed]:
-    found = _sealed(ledger, list(submitted))
-    rest = [run for run in submitted if run not in found]
-    live = _live(ledger, rest)
+    for found in read_in_bulk(list(submitted), lambda runs: _read(ledger, runs, submitted)):
+        if isinstance(found, Unreadable):
+            yield Listed(found.run_id, "", UNREADABLE, submitted[found.run_id], None, False, 0, found.message)
+        else:
+            yield found
+
+
+def _read(ledger: Ledger, runs: Sequence[str], submitted: dict[str, float]) -> list[Listed]:
+    found = _sealed(ledger, runs, submitted)
+    found |= _live(ledger, [run for run in runs if run not in found], submitted)
     # A run may have been sealed between the two reads.
-    found |= live | _sealed(ledger, [run for run in rest if run not in live])
-    for run, seconds in submitted.items():
-        if known := found.get(run):
-            yield Listed(run, known.workflow, known.outcome, seconds, known.by, run not in live)
+    found |= _sealed(ledger, [run for run in runs if run not in found], submitted)
+    return [found[run] for run in runs if run in found]
 
 
-def _sealed(ledger: Ledger, runs: list[str]) -> dict[str, _Known]:
+def _sealed(ledger: Ledger, runs: Sequence[str], submitted: dict[str, float]) -> dict[str, Listed]:
     texts = ledger.fields(ledger.keys.sealed, runs)
     found = {run: _decode_sealed(text) for run, text in zip(runs, texts, strict=True) if text}
-    return {run: _Known(summary.workflow, summary.outcome) for run, summary in found.items()}
+    return {
+        run: Listed(run, kept.workflow, kept.outcome, submitted[run], kept.by, True, kept.failed_items)
+        for run, kept in found.items()
+    }
 
 
-def _live(ledger: Ledger, runs: list[str]) -> dict[str, _Known]:
+def _live(ledger: Ledger, runs: list[str], submitted: dict[str, float]) -> dict[str, Listed]:
     commands = [("HMGET", ledger.keys.run(run), HEAD, *SUMMARY_FIELDS) for run in runs]
     found = {}
-    for run, (head, *texts) in zip(runs, ledger.link.batch(commands) if runs else (), strict=True):
-        if head:
-            found[run] = known = _decode_known(head)
-            known.outcome = summarize(texts).outcome
+    for run, (text, *texts) in zip(runs, ledger.link.batch(commands) if runs else (), strict=True):
+        if text:
+            head, now = _decode_head(text), summarize(texts)
+            found[run] = Listed(
+                run, head.workflow, now.outcome, submitted[run], head.by, False, now.failed_items
+            )
     return found

@@ -1,7 +1,8 @@
 """What waits for a person, across the fleet: unsettled effects and decisions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ from chordal.runs.conflicts import open_conflicts
 from chordal.runs.history import iteration_of, node_of
 from chordal.runs.indexes import pages
 from chordal.runs.live import LiveView
+from chordal.runs.unreadable import passing_over, warn
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Refused
 from chordal_shared.ledger.ledger import Ledger
@@ -72,36 +74,38 @@ Entry = TypeVar("Entry", UnsettledEffect, Question)
 
 
 def unsettled_effects(engine: Engine, run_id: str | None = None) -> Iterator[UnsettledEffect]:
-    now = engine.ledger.now()
-    for tx, operation, op in _indexed(engine, "effects", run_id):
-        if (effect := op.effect) and is_unsettled(op):
-            node = tx.place(operation).node
-            outputs = "[--output NAME=VALUE]..." if op.sub_call else output_options(node.outputs)
-            choice = f"--committed {outputs}".strip() + (" | --absent" if effect.status == "unknown" else "")
-            yield UnsettledEffect(
-                run=tx.run.id,
-                operation=operation,
-                node=node.id,
-                attempt=effect.attempt,
-                key=identities.idempotency_key(key_seed(tx, operation, op.generation)),
-                status=effect.status,
-                command=command(
-                    "resolve", tx.run.id, operation, options=f"({choice} | --failed) --reason TEXT"
-                ),
-                target=effect.target or (op.sub_call.impl if op.sub_call else node.impl),
-                guarantee=effect.contract.guarantee,
-                age=round(now - (effect.since or now), 3),
-                verdicts=effect.verdicts,
-                held=effect.held,
-                cause=effect.cause,
-                senders=tuple(slot for _, slot in effect.senders if tx.run.gone_at(slot) is None),
-                outputs=node.outputs,
-                iteration=iteration_of(operation),
-                workflow=tx.run.head.workflow,
-                asks=effect.asks,
-                asking=effect.next == "ask",
-            )
+    yield from _indexed(engine, "effects", run_id, partial(_as_effect, engine.ledger.now()))
     yield from conflicts(engine.ledger, run_id)
+
+
+def _as_effect(now: float, tx: Transaction, operation: str, op: Operation) -> UnsettledEffect | None:
+    effect = op.effect
+    if effect is None or not is_unsettled(op):
+        return None
+    node = tx.place(operation).node
+    outputs = "[--output NAME=VALUE]..." if op.sub_call else output_options(node.outputs)
+    choice = f"--committed {outputs}".strip() + (" | --absent" if effect.status == "unknown" else "")
+    return UnsettledEffect(
+        run=tx.run.id,
+        operation=operation,
+        node=node.id,
+        attempt=effect.attempt,
+        key=identities.idempotency_key(key_seed(tx, operation, op.generation)),
+        status=effect.status,
+        command=command("resolve", tx.run.id, operation, options=f"({choice} | --failed) --reason TEXT"),
+        target=effect.target or (op.sub_call.impl if op.sub_call else node.impl),
+        guarantee=effect.contract.guarantee,
+        age=round(now - (effect.since or now), 3),
+        verdicts=effect.verdicts,
+        held=effect.held,
+        cause=effect.cause,
+        senders=tuple(slot for _, slot in effect.senders if tx.run.gone_at(slot) is None),
+        outputs=node.outputs,
+        iteration=iteration_of(operation),
+        workflow=tx.run.head.workflow,
+        asks=effect.asks,
+        asking=effect.next == "ask",
+    )
 
 
 def conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[UnsettledEffect]:
@@ -121,20 +125,23 @@ def conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[UnsettledEf
 
 
 def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = True) -> Iterator[Question]:
-    for tx, operation, op in _indexed(engine, "inbox", run_id):
-        if op.waiting == "person":
-            run, node = tx.run.id, tx.place(operation).node
-            yield Question(
-                run=run,
-                operation=operation,
-                node=node.id,
-                inputs=LiveView(engine, run).values(op.received) if with_inputs else {},
-                shown=shown_digest(op),
-                outputs=node.outputs,
-                command=command("decide", run, operation, options=output_options(node.outputs)),
-                iteration=iteration_of(operation),
-                workflow=tx.run.head.workflow,
-            )
+    def as_question(tx: Transaction, operation: str, op: Operation) -> Question | None:
+        if op.waiting != "person":
+            return None
+        run, node = tx.run.id, tx.place(operation).node
+        return Question(
+            run=run,
+            operation=operation,
+            node=node.id,
+            inputs=LiveView(engine, run).values(op.received) if with_inputs else {},
+            shown=shown_digest(op),
+            outputs=node.outputs,
+            command=command("decide", run, operation, options=output_options(node.outputs)),
+            iteration=iteration_of(operation),
+            workflow=tx.run.head.workflow,
+        )
+
+    return _indexed(engine, "inbox", run_id, as_question)
 
 
 def matching(found: Iterable[Entry], name: str | None, iteration: Iteration = None) -> list[Entry]:
@@ -164,13 +171,22 @@ def the_one(found: Iterable[Entry], name: str, iteration: Iteration, noun: str) 
     return matches[0] if matches else None
 
 
-def _indexed(engine: Engine, index: str, run_id: str | None) -> Iterator[tuple[Transaction, str, Operation]]:
-    tx = None
+def _indexed(
+    engine: Engine,
+    index: str,
+    run_id: str | None,
+    describe: Callable[[Transaction, str, Operation], Entry | None],
+) -> Iterator[Entry]:
+    """An entry that cannot be read is left out, with a warning."""
+    tx, warn_once = None, cache(warn)
     for entries in pages(engine.ledger, index, run_id):
         for entry in entries:
             run, _, operation = entry.partition("\n")
             if tx is None or tx.run.id != run:
                 tx = Transaction(engine.blank_memory(run))
-            with suppress(RunGone):
+            found = None
+            with suppress(RunGone), passing_over(run, warn_once):
                 if (op := tx.read(operation)) and tx.run.program:
-                    yield tx, operation, op
+                    found = describe(tx, operation, op)
+            if found is not None:
+                yield found

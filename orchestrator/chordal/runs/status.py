@@ -13,6 +13,7 @@ from chordal_shared.models.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
 from chordal_shared.models.plan import Graph
 from chordal_shared.models.records import (
     ERRORS,
+    FAILED_ITEMS,
     PAUSE,
     RESULT,
     TALLIES,
@@ -25,7 +26,7 @@ from chordal_shared.models.records import (
 )
 
 MOST_ERRORS = 100
-SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, *map(tally_field, TALLIES))
+SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -47,6 +48,8 @@ class Summary(msgspec.Struct, frozen=True):
     progress: Progress
     errors: int
     result: Result | None
+    failed_items: int
+    """The iterations that failed without failing their loop. A run can succeed with them."""
 
     @property
     def is_at_rest(self) -> bool:
@@ -62,6 +65,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     """The first hundred failures, handled or not, then the effects that are held, then conflicts."""
     workflow: str
     progress: Progress
+    failed_items: int
     evidence: str = ""
     more_errors: int = 0
     waiting_for: list[str] = []
@@ -87,13 +91,15 @@ _decode_result = msgspec.json.Decoder(Result).decode
 
 def summarize(texts: Sequence[str | None]) -> Summary:
     """`texts` are those of `SUMMARY_FIELDS`."""
-    result_text, paused, errors, *tallies = texts
+    result_text, paused, errors, failed_items, *tallies = texts
     *counts, chores = (int(tally or 0) for tally in tallies)
     progress = Progress(*counts)
     result = _decode_result(result_text) if result_text else None
     moving = progress.ready or progress.running or progress.waiting or chores
     live = "paused" if paused else "held" if progress.held and not moving else "running"
-    return Summary(result.outcome if result else live, progress, int(errors or 0), result)
+    if result is not None:
+        return Summary(result.outcome, progress, int(errors or 0), result, result.failed_items)
+    return Summary(live, progress, int(errors or 0), None, int(failed_items or 0))
 
 
 def read_status(view: RunView) -> Status:
@@ -110,6 +116,7 @@ def read_status(view: RunView) -> Status:
         errors=[describe_error(error) for error in view.items(ERRORS, Error, listed)] if listed else [],
         workflow=graph.id,
         progress=summary.progress,
+        failed_items=summary.failed_items,
         evidence=view.standing or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
         cancellation=read_cancellation(view, halt) if halt and halt.kind == "cancelled" else None,

@@ -64,6 +64,7 @@ def overview(view: RunView) -> dict[str, Any]:
         "run": view.id,
         "workflow": head.workflow,
         "outcome": summary.outcome,
+        "failed_items": summary.failed_items,
         "by": head.by,
         "source": head.lineage and head.lineage.source,
         "evidence": view.standing,

@@ -45,6 +45,7 @@ export const word = (state) => WORDS[state] ?? state.toLowerCase();
 export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(state));
 export const number = (count) => count.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED", null, `${counted(run.failed_items, "item")} failed`);
 export const moment = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 export const empty = (text) => h("p.empty", null, text);
 export const card = (title, body, ...tools) => h("section.panel", null, h("header", null, h("h2", null, title), tools), body);

@@ -10,15 +10,16 @@ const isGroup = (name) => name.split("/").pop().startsWith("*");
 const titled = (title, body) => body && [h("h3", null, title), body];
 
 function eventLine(event) {
-  const details = Object.entries(event).filter(([name]) => !ROUTINE.includes(name));
-  const told = details.map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
+  const { notes = {}, ...fields } = event;
+  const details = Object.entries(fields).filter(([name, value]) => !ROUTINE.includes(name) && JSON.stringify(value) !== JSON.stringify(notes[name]));
+  const told = [...details, ...Object.entries(notes)].map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   const name = event.to ? word(event.to) : event.event;
   if (event.to === "RUNNING") told.unshift(`on ${event.worker}`);
-  if (event.seconds != null) told.unshift(`after ${duration(event.seconds)}`);
+  if (event.to && event.seconds != null) told.unshift(`after ${duration(event.seconds)}`);
   return h(`li.${event.to ?? (["held", "unknown", "lost"].includes(name) ? "HELD" : "PENDING")}`, null,
     h("div.line", null, h("span", null, h("b", null, name), " ", h("span.muted", null, told.join(" · "))),
       h("time.muted", null, new Date(event.time * 1000).toLocaleTimeString())),
-    event.text && h("pre.log", null, event.text),
+    name === "log" && h("pre.log", null, event.text),
     event.error && failure(event.error));
 }
 

@@ -1,7 +1,7 @@
 // One run. Each part asks for its own data, so a slow one holds up no other.
 
 import { get, look, poll, runLink } from "./api.js";
-import { card, duration, empty, failure, fill, h, meter, moment, number, ordered, paint, pill, reconcile, values, word } from "./dom.js";
+import { card, duration, empty, failedItems, failure, fill, h, meter, moment, number, ordered, paint, pill, reconcile, values, word } from "./dom.js";
 import { actionForm, ask, reasonField } from "./forms.js";
 import { drawGraph } from "./graph.js";
 import { operationPanel } from "./operation.js";
@@ -32,7 +32,7 @@ function heading(run) {
     run.evidence && `evidence ${run.evidence}`,
   ];
   return [
-    h("div", null, h("h1", null, h("span", null, run.run), pill(run.outcome)),
+    h("div", null, h("h1", null, h("span", null, run.run), pill(run.outcome), failedItems(run)),
       h("p.muted.told", null, told.filter(Boolean).map((part) => h("span", null, part)))),
     h("div.tools", null, steering(run)),
   ];
@@ -145,7 +145,7 @@ export function runPage(main, id) {
     const run = await look(id, "overview");
     page.live = UNFINISHED.includes(run.outcome);
     if (!head.isConnected) open(run);
-    paint(head, [run.outcome, run.evidence], () => heading(run));
+    paint(head, [run.outcome, run.evidence, run.failed_items], () => heading(run));
     paint(counts, [run.progress, run.outcome], progress);
     paint(errors, [run.errors, run.more_errors], () => errorList(run, page));
     paint(ports, [run.inputs, run.outputs], () => valueList(run));

@@ -1,7 +1,7 @@
 // The list of runs. Its filters live in the address, so a filtered list can be bookmarked.
 
 import { get, poll, runLink } from "./api.js";
-import { empty, fill, h, moment, paint, pill } from "./dom.js";
+import { empty, failedItems, fill, h, moment, paint, pill } from "./dom.js";
 
 const OUTCOMES = ["", "running", "held", "paused", "succeeded", "failed", "compensated", "cancelled"];
 
@@ -25,7 +25,7 @@ export function runsPage(main) {
   const row = (run) => h("tr", null,
     h("td.id", null, h("a", { href: runLink(run.run) }, run.run)),
     h("td", null, h("button.link.plain", { onclick: () => change({ workflow: run.workflow }) }, run.workflow)),
-    h("td", null, pill(run.outcome)),
+    h("td", { title: run.problem }, pill(run.outcome), " ", failedItems(run)),
     h("td.muted", null, moment(run.submitted)));
 
   const pager = (next) => (next || query.before) && h("footer", null,
@@ -39,16 +39,20 @@ export function runsPage(main) {
   fill(main, h("div.heading", null, h("h1", null, "Runs")), h("div.filters", null, search, chips), table);
 
   const refresh = poll(async (current) => {
-    const { outcome, workflow, search, before } = query;
-    paint(chips, [outcome, workflow], () => [
+    const { outcome, workflow, failed_items, search, before } = query;
+    const filtered = outcome || workflow || failed_items || search;
+    paint(chips, [outcome, workflow, failed_items], () => [
       OUTCOMES.map(chip),
+      h("button.chip", {
+        "aria-pressed": String(Boolean(failed_items)), onclick: () => change({ failed_items: failed_items ? "" : "true" }),
+      }, "with failed items"),
       workflow && h("button.chip", { "aria-pressed": "true", onclick: () => change({ workflow: "" }) }, `${workflow} ×`),
     ]);
-    const page = await get("/runs", { outcome, workflow, search, before });
+    const page = await get("/runs", { outcome, workflow, failed_items, search, before });
     if (!current()) return;
-    paint(table, [page, before, outcome || workflow || search], () => [
+    paint(table, [page, before, filtered], () => [
       page.runs.length === 0
-        ? empty(outcome || workflow || search ? "No run matches." : "No runs yet. Start one with `chordal run`.")
+        ? empty(filtered ? "No run matches." : "No runs yet. Start one with `chordal run`.")
         : h("table.rows", null,
           h("thead", null, h("tr", null, ["Run", "Workflow", "Outcome", "Submitted"].map((name) => h("th", null, name)))),
           h("tbody", null, page.runs.map(row))),
