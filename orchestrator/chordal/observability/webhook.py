@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from chordal.observability.relay import Entry, Relay, TryLater, Undeliverable
 from chordal.runs.listing import failed_items_of
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.proxies import proxy_for
 
 if TYPE_CHECKING:
     import httpx
@@ -34,7 +35,9 @@ class Webhook(Relay):
     def _http(self) -> "httpx.Client":
         import httpx
 
-        return httpx.Client(timeout=self.timeout, headers={"User-Agent": "chordal"})
+        headers, proxy = {"User-Agent": "chordal"}, proxy_for(self._url)
+        # The transport still reads SSL_CERT_FILE, while the client leaves NO_PROXY alone.
+        return httpx.Client(timeout=self.timeout, headers=headers, transport=httpx.HTTPTransport(proxy=proxy))
 
     def deliver(self, entry: Entry) -> None:
         import httpx
@@ -44,7 +47,7 @@ class Webhook(Relay):
         try:
             with self._http.stream("POST", self._url, json=body, headers=headers) as reply:
                 status = reply.status_code
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, ImportError) as error:
             raise TryLater(type(error).__name__) from None
         if not 200 <= status < 300:
             raise (Undeliverable if status in _REFUSES_THIS_BODY else TryLater)(f"it answered {status}")

@@ -102,6 +102,14 @@ class Context:
         return None
 
     @property
+    def reached_commit(self) -> bool:
+        """For a probe: False if no attempt in doubt got past `about_to_commit`, and none still can."""
+        return False
+
+    def about_to_commit(self) -> None:
+        """On a worker, records that the next thing may be the effect."""
+
+    @property
     def log(self) -> logging.Logger:
         return logging.getLogger(STEP_LOGGER)
 
