@@ -59,6 +59,7 @@ SECTIONS: dict[str, list[Entry]] = {
     ],
     "Operate": [
         Entry("doctor", "doctor:doctor", "stable", "Find what would keep runs from finishing."),
+        Entry("adopt", "adopting:adopt", "stable", "Hand the store to this ledger from one that is lost."),
         Entry("config", "about:config", "stable", "Show each setting and where it came from."),
         Entry("history", "looking:history", "stable", "List what operators did."),
         Entry("shell", "about:shell", "stable", "Open a Python prompt with a client."),

@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
@@ -25,7 +25,7 @@ from chordal.runs.listing import UNFINISHED, Listed, list_runs
 from chordal.runs.queues import Question, UnsettledEffect
 from chordal.schedules.model import Missed, Overlap, Schedule
 from chordal_shared import identities
-from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.errors import Refused
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, live_workers
 from chordal_shared.models.records import Head
@@ -94,9 +94,7 @@ class Client:
 
     @cached_property
     def admission(self) -> Admission:
-        with suppress(Unavailable):
-            # Before submissions can bring a restored ledger's count of writes up to the store's mark.
-            self.engine.store.check_mark()
+        self.engine.store.check_before_submitting()
         return Admission(self.engine.ledger)
 
     def warm_up(self) -> None:
