@@ -64,6 +64,8 @@ class Call(msgspec.Struct, gc=False):
     probing: bool = False
     reached_commit: bool = True
     """For a probe: False if no attempt in doubt called `about_to_commit`, and none still can."""
+    no_cache: bool = False
+    """The step runs whatever the cache holds, and its result replaces the entry."""
 
 
 Ending = Literal[

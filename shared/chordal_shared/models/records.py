@@ -141,6 +141,8 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """Its step has no guarded effect but asked for its key, which a remote system may now remember."""
     reused: str | None = None
     """`resume`, `fork`, `cache` or `replay`, if its result was taken from an earlier run."""
+    cached_by: str | None = None
+    """The run that put its result in the cache."""
 
     excused: int = 0
     """Attempts that do not count against `maxAttempts`."""
@@ -231,6 +233,8 @@ class Head(Record, frozen=True):
     lineage: Lineage | None = None
     key_scope: str = ""
     """Digest of the first run's workflow id and inputs. Empty in a family whose keys have none."""
+    no_cache: bool | tuple[str, ...] = False
+    """The nodes and operations that run whatever the cache holds, or True for all."""
 
 
 class Result(Record, frozen=True):
