@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from chordal_shared.errors import Refused
+from chordal_shared.values import describe
 
 DIGEST_ALGORITHMS = ("sha256", "sha384", "sha512")
 """Those that a document may use for an artifact or a subworkflow."""
@@ -45,5 +46,5 @@ def idempotency_key(seed: str, *parts: object) -> str:
 
 def check_run_id(run_id: str) -> str:
     if not isinstance(run_id, str) or not _RUN_ID.fullmatch(run_id):
-        raise Refused(f"run id {run_id!r:.220} must be 1 to 200 characters, with no control characters")
-    return run_id
+        raise Refused(f"run id {describe(run_id)} must be 1 to 200 characters, with no control characters")
+    return str.__str__(run_id)
