@@ -13,7 +13,7 @@ from bank import Bank
 
 from chordal import ChordalError, Client, Run
 from chordal.local.stack import LocalStack
-from chordal_shared.settings import Settings
+from chordal_shared.settings import Settings, load_settings
 
 HERE = Path(__file__).resolve().parent
 SELLERS = 200
@@ -31,7 +31,8 @@ def main() -> int:
     with Bank(stall_after=KILL_AFTER, stalls=SLOTS) as bank, tempfile.TemporaryDirectory() as home:
         threading.Thread(target=bank.serve_forever, daemon=True).start()
         os.environ["BANK_URL"] = bank.url
-        with LocalStack(Settings(home=home, lease=2)) as stack, Client(settings=stack.settings) as client:
+        settings = Settings(home=home, lease=2, start_method=load_settings().start_method)
+        with LocalStack(settings) as stack, Client(settings=stack.settings) as client:
             run = pay_and_kill(stack, client, bank)
             status = run.wait(PATIENCE)
             show_verdicts(run)
@@ -44,6 +45,8 @@ def main() -> int:
 
 def pay_and_kill(stack: LocalStack, client: Client, bank: Bank) -> Run:
     print(f"Paying {SELLERS} sellers through a bank that does not deduplicate.")
+    if method := stack.settings.start_method:
+        print(f"The workers' slots are started by {method}.")
     guard = stack.start_workers([str(HERE / "steps.py")], SLOTS)
     run = client.submit(HERE / "payouts.hxml", inputs={"day": "2027-01-02"}, run_id="payouts-2027-01-02")
     if not bank.stalled.wait(PATIENCE):
