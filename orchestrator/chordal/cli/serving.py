@@ -80,6 +80,7 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
         engine = Engine(
             Ledger.open(settings, patience=1.0), CeleryMessenger(settings), f"reconciler {whoami()}"
         )
+        engine.ledger.check_access()
         engine.store.join()
         engine.store.check_mark()
         if metrics_port:

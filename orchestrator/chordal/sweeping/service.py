@@ -36,7 +36,6 @@ class Service:
         self._tick = min(self._lease / 8, 0.25)
         self._in_touch_since = self._last_touch = time.monotonic()
         self._outage_ended = -math.inf
-        self._marked = 0
 
     def duties(self) -> list[Duty]:
         duties: list[Duty] = [self._keep_in_touch, self._leave_mark, Rerouter(self.engine).reroute]
@@ -92,12 +91,5 @@ class Service:
         return self._tick
 
     def _leave_mark(self) -> float:
-        ledger = self.engine.ledger
-        writes = int(ledger.link.call("HGET", ledger.keys.fleet, "writes") or 0)
-        ledger.seen = max(ledger.seen, writes)
-        if writes < ledger.seen:
-            ledger.apply_anyway(ledger.write())
-        elif writes > self._marked and ledger.link.call("SET", ledger.keys.marking, 1, "NX", "PX", 900):
-            self.engine.store.leave_mark()
-            self._marked = writes
+        self.engine.store.keep_mark()
         return _MARK_EVERY

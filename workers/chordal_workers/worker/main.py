@@ -111,6 +111,7 @@ def _describe(
 
 
 def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
+    ledger.check_access()
     without = next((other for other in live_workers(ledger) if not other.has_store), None)
     if worker.has_store and without is not None:
         raise Unavailable(
