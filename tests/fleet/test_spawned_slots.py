@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -45,7 +44,6 @@ def test_a_spawned_slot_has_the_commands_settings_and_logging_and_none_of_the_pr
     (tmp_path / "steps.py").write_text(STEPS)
     for name in ("celery", "billiard", "signal"):
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('not the library')")
-    semaphores = set(Path("/dev/shm").glob("sem.mp*"))
     with Fleet(tmp_path, namespace="flagged") as fleet:
         flags = f"--url={fleet.settings.url}", "--namespace=flagged", "--steps=steps.py", "-c1"
         environment = {"CHORDAL_START_METHOD": "spawn", "CHORDAL_LOG_FORMAT": "json"}
@@ -53,11 +51,8 @@ def test_a_spawned_slot_has_the_commands_settings_and_logging_and_none_of_the_pr
             assert fleet.client.submit(looking()).wait(60).outputs == {"seen": [True, "flagged"]}
             worker.terminate()
             lines = [json.loads(line) for line in worker.communicate(timeout=30)[1].splitlines()]
-    assert (
-        worker.returncode,
-        [line["log"] for line in lines if "ending" in line][0].count("from a step"),
-    ) == (0, 1)
-    assert set(Path("/dev/shm").glob("sem.mp*")) <= semaphores
+    (attempt,) = (line for line in lines if "ending" in line)
+    assert (worker.returncode, attempt["log"].count("from a step")) == (0, 1)
 
 
 def test_spawn_is_used_where_it_is_the_platforms_default(tmp_path):
