@@ -2,17 +2,21 @@
 
 import inspect
 import keyword
-import sys
 import typing
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 from chordal_shared.models.plan import Port
+from chordal_shared.steps.annotations import hints_of, resolve, scope_of
 from chordal_shared.steps.context import Context
 from chordal_shared.suggestions import did_you_mean
-from chordal_shared.values import BadValue, encode, from_json
+from chordal_shared.values import from_json
 
+if TYPE_CHECKING:
+    from chordal_shared.steps.conversion import Conversion
+
+_ANYTHING = (inspect.Parameter.empty, Any, object, "Any", "object")
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -26,16 +30,16 @@ class Signature:
     def __init__(self, function: Callable[..., Any], *, partial: bool = False) -> None:
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind in _BY_KEYWORD]
-        hints = {each.name: _resolve(each.annotation, function) for each in named}
-        self.context = next((name for name, hint in hints.items() if name == "ctx" or hint is Context), None)
-        self._names = frozenset(hints) - {self.context}
+        scope = scope_of(function)
+        self.context = next((each.name for each in named if _is_context(each, scope)), None)
+        self._parameters = {each.name: _Parameter(each, scope) for each in named if each.name != self.context}
+        self._names = frozenset(self._parameters)
         self._required = {e.name for e in named if e.default is e.empty and e.name != self.context}
         self._positional = [
             e.name for e in parameters if e.kind is e.POSITIONAL_ONLY and e.default is e.empty
         ]
-        self._takes_rest = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self._rest = next((_Parameter(e, scope) for e in parameters if e.kind is e.VAR_KEYWORD), None)
         self._partial = partial
-        self._models = {name: _adapter(hint) for name, hint in hints.items() if _holds_model(hint)}
 
     def bind(
         self, context: Context | None, inputs: dict[str, Any], ports: tuple[Port, ...]
@@ -45,8 +49,8 @@ class Signature:
         if arguments:
             types = {port.name: port.type for port in ports}
             for parameter, name in arguments.items():
-                if name in inputs:
-                    arguments[parameter] = self._convert(parameter, name, inputs[name], types.get(name))
+                if name in inputs and (taker := self._parameters.get(parameter, self._rest)):
+                    arguments[parameter] = taker.convert(name, inputs[name], types.get(name))
                 else:
                     arguments[parameter] = None
         if self.context is not None:
@@ -76,7 +80,7 @@ class Signature:
         parameter = parameter_name(name)
         if parameter in self._names and parameter not in inputs:
             return parameter
-        if self._takes_rest and name != self.context:
+        if self._rest and name != self.context:
             return name
         if self._partial:
             return None
@@ -93,18 +97,43 @@ class Signature:
                 raise Mismatch(f"its parameter {parameter!r} has no input and no default{hint}")
             matched[parameter] = optional[parameter]
 
-    def _convert(self, parameter: str, name: str, value: Any, port_type: str | None) -> Any:
-        converted = from_json(value, port_type, place=f"input {name!r}")
-        if parameter not in self._models:
-            return converted
-        from pydantic import ValidationError
+
+class _Parameter:
+    """Gives values the type that a parameter is annotated with."""
+
+    def __init__(self, parameter: inspect.Parameter, scope: dict[str, Any]) -> None:
+        self._parameter, self._scope = parameter, scope
+        self._takes_anything = parameter.annotation in _ANYTHING
+        self._conversions: dict[str, Conversion] = {}
+
+    def convert(self, port: str, value: Any, port_type: str | None) -> Any:
+        place, parameter = f"input {port!r}", self._parameter
+        if self._takes_anything or (value is None and parameter.default is None):
+            return from_json(value, port_type, place=place)
+        # Most parameters are plain, and those cost neither pydantic's time nor its import.
+        if parameter.annotation in (type(value), type(value).__name__):
+            given = from_json(value, port_type, place=place)
+            if type(given) is type(value):
+                return given
+        if port not in self._conversions:
+            self._conversions[port] = self._conversion(port)
+        return self._conversions[port].build(value, port_type, place=place)
+
+    def _conversion(self, port: str) -> "Conversion":
+        from chordal_shared.steps.conversion import Conversion
 
         try:
-            return self._models[parameter].validate_json(encode(value))
-        except ValidationError as error:
-            first = error.errors()[0]
-            place = f"input {name!r}" + "".join(f"[{part!r}]" for part in first["loc"])
-            raise BadValue(f"does not fit the model ({first['msg']})", first["input"], place) from None
+            hint = resolve(self._parameter.annotation, self._scope)
+            if typing.get_origin(hint) is typing.Unpack:
+                hint = hints_of(typing.get_args(hint)[0], self._scope).get(port, Any)
+                while typing.get_origin(hint) in (typing.Required, typing.NotRequired):
+                    (hint,) = typing.get_args(hint)
+            return Conversion(hint)
+        except Exception as error:  # An annotation is the user's code, and may raise anything.
+            reason = str(error).partition("\n")[0]
+            raise Mismatch(
+                f"the annotation of its parameter {self._parameter.name!r} cannot be checked: {reason}"
+            ) from None
 
 
 def parameter_name(port: str) -> str:
@@ -112,26 +141,9 @@ def parameter_name(port: str) -> str:
     return name + "_" if keyword.iskeyword(name) else name
 
 
-def _resolve(annotation: Any, function: Callable[..., Any]) -> Any:
-    # One at a time, since a name imported only for type checkers must not hide the other annotations.
-    holder = SimpleNamespace(__annotations__={"hint": annotation})
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    try:
-        return typing.get_type_hints(holder, scope, include_extras=True)["hint"]
-    except (NameError, TypeError, SyntaxError, AttributeError):
-        return None
-
-
-def _holds_model(hint: Any) -> bool:
-    pydantic = sys.modules.get("pydantic")
-    if pydantic is None:
-        return False
-    if typing.get_origin(hint) is None:
-        return isinstance(hint, type) and issubclass(hint, pydantic.BaseModel)
-    return any(map(_holds_model, typing.get_args(hint)))
-
-
-def _adapter(hint: Any) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(hint)
+def _is_context(parameter: inspect.Parameter, scope: dict[str, Any]) -> bool:
+    hint = parameter.annotation
+    if parameter.name != "ctx" and isinstance(hint, str):
+        with suppress(Exception):  # It is reported if an input comes for the parameter.
+            hint = resolve(hint, scope)
+    return parameter.name == "ctx" or hint is Context
