@@ -1,5 +1,7 @@
 """Starts a loop's iterations as earlier ones end, and gathers their results."""
 
+from msgspec import Raw, json
+
 from chordal.expressions.evaluation import holds
 from chordal.rules.endings import fail, fail_attempt, finish, succeed, taken_handlers, timeout_failure
 from chordal.rules.graphs import failure_within
@@ -12,10 +14,11 @@ from chordal.rules.transaction import BATCH, Transaction
 from chordal_shared import values
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.lifecycle import CANCELLED, FAILED, SUCCEEDED, SUCCESSFUL
-from chordal_shared.models.plan import Loop, Node
+from chordal_shared.models.plan import FAILED_INDEXES, RESULTS, Loop, Node
 from chordal_shared.models.records import Halt, Operation
 
 _SURVEY = 2000
+_NOT_FINISHED = Failure("CH-4130", "the loop broke off before this item was done")
 
 
 def started_field(stem: str) -> str:
@@ -206,6 +209,26 @@ class _Results:
             self.last.update(record.last)
 
 
+def _item_records(tx: Transaction, at: Place, op: Operation, loop: Loop, started: int) -> bytes:
+    """The loop's `results`, as JSON: a record for every item, in order, whatever became of it."""
+    items = items_of(tx, at, op) if loop.kind == "forEach" else range(op.length or started)
+    ids = [f"{at.stem(op)}[{index}]/{loop.body}" for index in range(started)]
+    bodies = [
+        body for first in range(0, started, _SURVEY) for body in tx.survey(ids[first : first + _SURVEY])
+    ]
+    records = []
+    for index, item in enumerate(items):
+        body = bodies[index] if index < started else None
+        value = error = None
+        if body and body.state == SUCCEEDED:
+            value = {name: Raw(tx.text(stored)) for name, stored in (body.outputs or {}).items()}
+        elif body is None or body.state not in SUCCESSFUL:
+            failure = (body.failure if body else None) or _NOT_FINISHED
+            error = {"code": failure.code, "class": failure.error_class, "message": failure.message}
+        records.append({"key": index, "item": item, "value": value, "error": error})
+    return json.encode(records)
+
+
 def _close(tx: Transaction, at: Place, op: Operation, loop: Loop, started: int) -> None:
     results = _Results(tx, at, op, loop, range(started))
     results.record_on(op)
@@ -217,8 +240,11 @@ def _close(tx: Transaction, at: Place, op: Operation, loop: Loop, started: int) 
         reason = None
     if reason is None and not halt_over(tx, at):
         outputs = {name: tx.keep(b"[%b]" % b",".join(column)) for name, column in results.columns.items()}
-        if "failed" not in outputs and any(port.name == "failed" for port in at.node.outputs):
-            outputs["failed"] = tx.keep(values.encode(results.failed))
+        own = {port.name for port in at.node.outputs} - outputs.keys()
+        if FAILED_INDEXES in own:
+            outputs[FAILED_INDEXES] = tx.keep(values.encode(results.failed))
+        if RESULTS in own:
+            outputs[RESULTS] = tx.keep(_item_records(tx, at, op, loop, started))
         succeed(tx, at, op, outputs)
         return
     op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)

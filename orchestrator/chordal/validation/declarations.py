@@ -7,6 +7,7 @@ from chordal.document.structure import CLASSIFICATIONS
 from chordal.validation.credentials import SHORTEST, is_credential, may_be_credential
 from chordal.validation.findings import Report, quote
 from chordal.validation.index import Index
+from chordal_shared.models.plan import FAILED_INDEXES, RESULTS
 
 _OWN_ELEMENTS = (
     ("decision", "cases", "HX-2201"),
@@ -104,7 +105,7 @@ def _check_loop(node: Node, loop: Loop, index: Index, report: Report) -> None:
         message = f"loop '{node.id}' cannot repeat the decision '{body.id}'; put it in a subworkflow"
         report.error("CH-2005", loop.body.at, message, body.id)
     for port in node.outputs:
-        if port.name != "failed" and (body.id, port.name) not in index.outputs:
+        if port.name not in (FAILED_INDEXES, RESULTS) and (body.id, port.name) not in index.outputs:
             message = (
                 f"loop '{node.id}': output '{port.name}' never has a value, as '{body.id}' has none so named"
             )

@@ -27,6 +27,8 @@ NodeType = Literal[
 LinkKind = Literal["control", "data", "dependency", "error", "case", "invariant"]
 FORWARD = ("control", "data", "dependency")
 """The kinds of edge, and so of link, that lead on from a success."""
+FAILED_INDEXES, RESULTS = "failed", "results"
+"""The outputs that a loop fills itself, unless its body has one of the same name."""
 
 
 class Model(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -218,6 +220,8 @@ class Node(Model, frozen=True):
     """Pairs of role and resource id. The role defaults to the id."""
     artifacts: tuple[tuple[str, str], ...] = ()
     """Pairs of artifact id and direction."""
+    addresses: dict[str, Expression] = {}
+    """For each artifact whose `uri` holds `${ }`: a `text` tree of literal text and values by turns."""
     security: Security | None = None
     """The document's settings with the node's laid over them."""
 
