@@ -153,6 +153,7 @@ class _NodeWriter:
             parts["resources"] = tuple((use.role or use.ref, use.ref) for use in node.resource_refs)
         if node.artifact_refs:
             parts["artifacts"] = tuple((use.ref, use.direction) for use in node.artifact_refs)
+            parts["addresses"] = self.formulas.addresses.get(name, {})
         if (self.defaults or node.extensions) and node.step:
             parts |= node_settings(node, self.defaults, self.formulas.limit_keys)
         return parts

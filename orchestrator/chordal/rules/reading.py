@@ -6,6 +6,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from chordal.expressions.evaluation import evaluate, holds
+from chordal.rules.addresses import resolve_addresses
 from chordal.rules.places import Frame, Place
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
@@ -105,7 +106,7 @@ def sources_of(tx: Transaction, frame: Frame, links: list[Link] | tuple[Link, ..
 
 def resolve_inputs(tx: Transaction, at: Place, op: Operation) -> dict[str, Any]:
     node = at.node
-    if not node.inputs:
+    if not node.inputs and not node.addresses:
         return {}
     links = [link for link in node.links if link.kind == "data" and link.to_port not in op.undelivered]
     delivered = {
@@ -119,11 +120,16 @@ def resolve_inputs(tx: Transaction, at: Place, op: Operation) -> dict[str, Any]:
         value = _bound_value(tx, at, port, reader) if stored is None else tx.value(stored)
         if value is not _NOTHING:
             inputs[port.name] = value
-    return inputs
+    return inputs | resolve_addresses(node, reader) if node.addresses else inputs
 
 
 def keep_all(tx: Transaction, ports: dict[str, Any]) -> dict[str, Raw]:
-    return {name: tx.keep(values.encode(value)) for name, value in ports.items()}
+    try:
+        texts = {name: values.encode_as(value, None, place=repr(name)) for name, value in ports.items()}
+    except values.BadValue as error:
+        # Each loop wraps its items' outputs in an array, so values that were allowed can grow too deep.
+        raise Fault("CH-4167", str(error)) from None
+    return {name: tx.keep(text) for name, text in texts.items()}
 
 
 def _bound_value(tx: Transaction, at: Place, port: Port, reader: Reader) -> Any:

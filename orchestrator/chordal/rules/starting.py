@@ -5,15 +5,16 @@ from typing import Any
 
 import msgspec
 
-from chordal.expressions.evaluation import evaluate, holds
+from chordal.expressions.evaluation import holds
 from chordal.rules import inheritance, limits, replaying, waits
+from chordal.rules.addresses import reserve_addresses
 from chordal.rules.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.halts import halt_stopping
 from chordal.rules.places import Place
 from chordal.rules.ports import values_for_inputs
 from chordal.rules.reading import Reader, is_taken, items_of, keep_all, resolve_inputs
 from chordal.rules.transaction import Transaction
-from chordal_shared import identities, values
+from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.lifecycle import CANCELLED, READY, RETRYING, SKIPPED
 from chordal_shared.models.records import Operation, tally_field
@@ -29,6 +30,8 @@ def start(tx: Transaction, at: Place, op: Operation, failure: Failure | None = N
         if failure is None and guard is not None and not holds(guard, Reader(tx, at.frame)):
             finish(tx, at, op, SKIPPED)
             return
+        if failure is None and at.node.artifacts and at.node.impl:
+            reserve_addresses(tx, at, Reader(tx, at.frame))
     except Fault as fault:
         failure = fault.failure
     if failure is None:
@@ -92,8 +95,6 @@ def _source(tx: Transaction, at: Place, op: Operation, inputs: Inputs) -> None:
         name = home.shape.input_names.get((at.node.id, port.name))
         if name is not None and name in given:
             outputs[port.name] = given[name]
-        elif port.default is not None:
-            outputs[port.name] = tx.keep(values.encode(evaluate(port.default, Reader(tx, at.frame))))
     succeed(tx, at, op, outputs)
 
 

@@ -55,6 +55,7 @@ TITLES = {
     "CH-2004": "A loop gives its item and its index the same name",
     "CH-2005": "A loop's body is a decision",
     "CH-2006": "A port's literal is not of the port's type",
+    "CH-2007": "An artifact's uri has an expression outside its path",
     "CH-2010": "Chordal's extension is misspelt, misplaced or inconsistent",
     "CH-2011": "A node that cannot be repeated asks to be cached",
     "CH-2101": "Two node ids differ only by case",

@@ -1,5 +1,6 @@
 """Compiles every expression and literal of a document, and notes which nodes each one reads."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Literal
@@ -7,9 +8,10 @@ from typing import Literal
 import msgspec
 
 from chordal.document.limits import DocumentLimits
-from chordal.document.model import Edge, Formula, Node, Place, Port
+from chordal.document.locations import resolve
+from chordal.document.model import Artifact, Edge, Formula, Node, Place, Port
 from chordal.expressions.evaluation import Tree
-from chordal.expressions.parser import Malformed, TooDeep, parse_condition, parse_value
+from chordal.expressions.parser import Malformed, TooDeep, parse_condition, parse_value, split
 from chordal.validation.credentials import may_be_credential
 from chordal.validation.extensions import limits_of
 from chordal.validation.findings import Report, quote
@@ -20,6 +22,10 @@ from chordal_shared.models.plan import Expression
 from chordal_shared.values import BadValue, parse_text
 
 Moment = Literal["start", "between iterations", "while waiting", "end", "unwinding"]
+
+_GAP = re.compile("\ufdd0([0-9]+)\ufdd0")
+"""Stands for a value while an artifact's uri is resolved against the document."""
+_FIXED_START = re.compile(r"[^:/]++://[^/]*+/|(?:file:)?/(?!/)")
 
 
 class Read(msgspec.Struct, gc=False):
@@ -34,13 +40,15 @@ class Read(msgspec.Struct, gc=False):
 
 
 class Formulas:
-    """A limit's key can be a default for many nodes, so those are kept in `limit_keys` and not in place."""
+    """A limit's key and an artifact's uri can serve many nodes, so those are kept here and not in place."""
 
     def __init__(
         self, index: Index, flow: Flow, location: str | None, report: Report, limits: DocumentLimits
     ) -> None:
         self.reads: list[Read] = []
         self.limit_keys: dict[tuple[str, str], Expression | None] = {}
+        self.addresses: dict[str, dict[str, Expression]] = {}
+        self._artifacts, self._location = index.artifacts, location
         self._flow = flow
         self._report = report
         self._max_depth = limits.max_depth
@@ -77,12 +85,37 @@ class Formulas:
             self._compile(node, node.wait.until, node.wait.at, "until", "while waiting", condition=True)
         if node.loop:
             self._compile_loop(node)
+        for use in node.artifact_refs if node.step else ():
+            if (artifact := self._artifacts.get(use.ref)) and artifact.uri and "${" in artifact.uri:
+                self._compile_address(node, artifact, artifact.uri)
         if self._defaults or node.extensions:
             for limit in limits_of(node, self._defaults):
                 if limit.key:
                     key = Formula(limit.key.text)
                     self._compile(node, key, limit.at, f"the key of limit '{limit.name}'", "start")
                     self.limit_keys[node.id, limit.name] = key.compiled
+
+    def _compile_address(self, node: Node, artifact: Artifact, uri: str) -> None:
+        part = f"the uri of artifact '{artifact.id}'"
+        if self._compile(node, Formula(uri), artifact.at, part, "start") is None:
+            return
+        pieces = split(uri)
+        gapped = "".join(f"\ufdd0{index}\ufdd0" if index % 2 else piece for index, piece in enumerate(pieces))
+        resolved = _GAP.split(resolve(gapped, self._location))
+        if resolved[1::2] != [str(index) for index in range(1, len(pieces), 2)] or (
+            len(pieces) > 1 and not _FIXED_START.match(resolved[0])
+        ):
+            message = f"{part}, {quote(uri)}, may have ${{ }} only in its path, and no '..' after one"
+            self._report.error("CH-2007", artifact.at, message, uri)
+            return
+        tree: Tree = ["text"]
+        for index, text in enumerate(resolved):
+            if index % 2:
+                value = parse_condition(f"${{{pieces[index]}}}", self._names, self._max_depth)
+                tree.append(self._names.as_written(value))
+            else:
+                tree.append(["const", text])
+        self.addresses.setdefault(node.id, {})[artifact.id] = Expression(uri, tree)
 
     def _compile_loop(self, node: Node) -> None:
         assert node.loop

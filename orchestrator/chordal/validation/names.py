@@ -97,6 +97,10 @@ class Resolver:
             return ["lookup", kind, declared, argument]
         if (name := str(argument[1])) not in declared:
             self._fail("HX-3103", f"there is no {kind} {quote(name)}", name, declared)
+        elif "uri" not in declared[name] and kind == "artifact" and self._index.artifacts[name].uri:
+            self._fail(
+                "HX-3103", f"the uri of artifact {quote(name)} holds ${{ }}, so only a step knows it", name
+            )
         return ["const", declared.get(name)]
 
     def unknown_function(self, name: str) -> None:
@@ -180,7 +184,8 @@ class Resolver:
         if isinstance(element, Resource):
             attributes["provider"] = element.provider
         else:
-            attributes["uri"] = element.uri and resolve(element.uri, self._location)
+            uri = element.uri
+            attributes["uri"] = uri and (None if "${" in uri else resolve(uri, self._location))
             attributes |= {"mediaType": element.media_type, "digest": element.digest}
             attributes["classification"] = element.classification
         given = {name: value for name, value in attributes.items() if value is not None}
