@@ -5,9 +5,11 @@ Null fits every type. A type that is not a core one holds any JSON.
 
 import base64
 import functools
+import json
 import math
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import date, datetime
 from typing import Any
@@ -73,6 +75,31 @@ def decode(data: bytes | str) -> Any:
         raise BadValue(f"is not JSON ({error})", data) from None
 
 
+def read_json(data: bytes | str) -> Any:
+    """JSON that came from outside, in which a key that appears twice is refused and not overwritten.
+
+    Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+    """
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
+    except UnicodeDecodeError as error:
+        raise BadValue(f"is not UTF-8 text (byte {error.start}); save it as UTF-8", data) from None
+    except (ValueError, RecursionError) as error:
+        raise BadValue(f"cannot be read as JSON ({error})", data) from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {describe(repeated)} appears twice")
+    return found
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a finite number")
+
+
 def to_json(value: Any, port_type: str | None, *, place: str = "value") -> Any:
     """A checked copy, with `bytes` as base64 and dates as ISO text where the type calls for them."""
     try:
@@ -115,7 +142,7 @@ def _read(text: str, kind: str) -> Any:
     if kind in _SCALARS:
         return bare
     structured = kind == "json" or _ARRAY.fullmatch(kind) or _MAP.fullmatch(kind)
-    return decode(bare) if structured or bare.startswith(("[", "{")) else text
+    return read_json(bare) if structured or bare.startswith(("[", "{")) else text
 
 
 @functools.lru_cache(maxsize=1024)

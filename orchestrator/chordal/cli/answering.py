@@ -7,12 +7,9 @@ import click
 from chordal.cli.acting import note_if_idle, print_results
 from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import brief, print_json, print_table, say
-from chordal.cli.values import output_option, read_pairs
-from chordal.client.run import Run
+from chordal.cli.values import output_option, split_pairs
+from chordal.client import typed_outputs
 from chordal.client.selection import Acted
-from chordal.rules import actions
-from chordal_shared.errors import NotFound
-from chordal_shared.models.plan import Port
 
 iteration_option = click.option(
     "--iteration", type=click.IntRange(0), metavar="N", multiple=True,
@@ -30,8 +27,7 @@ def signal(run_id: str, event: str, pairs: Sequence[str], as_json: bool) -> None
     """Send a run an event. It may come before the run waits for it; if it comes twice, the first stands."""
     client = open_client()
     run = client.run(run_id)
-    ports = run.read(lambda view: actions.event_ports(view.program.plan, event))
-    first = run.signal(event, read_pairs(ports, pairs, "output"))
+    first = run.signal(event, typed_outputs.for_event(run, event, split_pairs(pairs, "output")))
     if as_json:
         print_json({"run": run_id, "event": event, "first": first})
     else:
@@ -63,7 +59,8 @@ def decide(
     client = open_client()
     run = client.run(run_id)
     operation = run.find_question(node, iteration or None)
-    run.decide(operation, read_pairs(output_ports(run, operation), pairs, "output"), shown=shown)
+    outputs = typed_outputs.for_operation(run, operation, split_pairs(pairs, "output"))
+    run.decide(operation, outputs, shown=shown)
     print_results([Acted(run_id, operation)], "decided", as_json)
     note_if_idle(client, run_id)
 
@@ -93,11 +90,3 @@ def inbox(run_id: str | None, as_json: bool) -> None:
         say(f"  {question.command}\n")
     if not questions:
         say("No decision is waiting.")
-
-
-def output_ports(run: Run, operation: str) -> tuple[Port, ...]:
-    program = run.read(lambda view: view.program)
-    try:
-        return program.locate(operation).node.outputs
-    except (LookupError, ValueError):
-        raise NotFound(f"run {run.id!r} has no operation {operation!r}") from None

@@ -6,18 +6,18 @@ from typing import Any
 import click
 
 from chordal.cli.acting import note_if_idle, print_results
-from chordal.cli.answering import iteration_option, output_ports
+from chordal.cli.answering import iteration_option
 from chordal.cli.looking import workflow_option
 from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import counted, duration, print_json, print_table, say
-from chordal.cli.values import output_option, read_pairs
+from chordal.cli.values import output_option, split_pairs
+from chordal.client import typed_outputs
+from chordal.client.arguments import require_reason
 from chordal.client.client import Client
-from chordal.client.run import Run, require_reason
+from chordal.client.run import Run
 from chordal.client.selection import Acted, act_on_each
-from chordal.rules.places import CALL
 from chordal.runs.queues import UnsettledEffect, matching
 from chordal_shared.errors import Refused
-from chordal_shared.models.plan import Port
 
 reason_option = click.option("--reason", metavar="TEXT", required=True, help="How you know, for the record.")
 node_option = click.option("--node", metavar="NODE", help="Only effects of this node.")
@@ -125,7 +125,7 @@ class _Settler:
             raise click.UsageError("--output goes only with --committed")
         require_reason(reason)
         self._verdict: Any = chosen[0]
-        self._pairs, self._reason = pairs, reason
+        self._texts, self._reason = split_pairs(pairs, "output"), reason
         self._is_for_conflicts = self._verdict == "acknowledge"
         self.done = "acknowledged" if self._is_for_conflicts else f"resolved as {self._verdict}"
 
@@ -133,11 +133,7 @@ class _Settler:
         if self._is_for_conflicts:
             return run.acknowledge(name, reason=self._reason, attempt=attempt, iteration=iteration)
         operation = run.find_effect(name, iteration)
-        # A call made through an adapter has no ports of its own.
-        untyped = [Port(pair.partition("=")[0], "any") for pair in self._pairs]
-        outputs = read_pairs(
-            untyped if CALL in operation else output_ports(run, operation), self._pairs, "output"
-        )
+        outputs = typed_outputs.for_operation(run, operation, self._texts)
         return run.resolve(operation, self._verdict, outputs, reason=self._reason, attempt=attempt)
 
     def settle_all(self, client: Client, found: Sequence[UnsettledEffect]) -> list[Acted]:

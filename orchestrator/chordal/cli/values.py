@@ -1,20 +1,17 @@
 """Values for ports, as people give them: `K=V` on the command line, and JSON files."""
 
-import json
 import sys
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from chordal.rules.ports import unknown_port
+from chordal.rules.ports import BAD_VALUE as BAD_VALUE
+from chordal.rules.ports import read_texts
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, Refused
 from chordal_shared.models.plan import Port
-
-BAD_VALUE = "CH-1006"
 
 input_option = click.option(
     "--input",
@@ -41,28 +38,23 @@ output_option = click.option(
 
 def read_inputs(ports: Mapping[str, Port], pairs: Sequence[str], file: str | None) -> dict[str, Any]:
     """What `--inputs` gave, with each `--input` laid over it."""
-    return {**(read_json_object(file) if file is not None else {}), **read_pairs(ports, pairs, "input")}
+    typed = read_texts(ports, split_pairs(pairs, "input"), "input")
+    return {**(read_json_object(file) if file is not None else {}), **typed}
 
 
-def read_pairs(ports: Mapping[str, Port] | Sequence[Port], pairs: Sequence[str], noun: str) -> dict[str, Any]:
-    """`noun` is `input` or `output`."""
-    ports = ports if isinstance(ports, Mapping) else {port.name: port for port in ports}
-    read: dict[str, Any] = {}
+def split_pairs(pairs: Sequence[str], noun: str) -> dict[str, str]:
+    """Each name's text. `noun` is `input` or `output`."""
+    texts: dict[str, str] = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not equals:
             raise Refused(
                 f"--{noun} takes NAME=VALUE, and {values.describe(pair)} has no '='", code=BAD_VALUE
             )
-        if name not in ports:
-            raise Refused(unknown_port(ports, name, noun), code=BAD_VALUE)
-        if name in read:
+        if name in texts:
             raise Refused(f"{noun} {name!r} is given twice", code=BAD_VALUE)
-        try:
-            read[name] = values.parse_text(text, ports[name].type, place=f"{noun} {name!r}")
-        except ValueError as error:
-            raise Refused(str(error), code=BAD_VALUE) from None
-    return read
+        texts[name] = text
+    return texts
 
 
 def read_file(path: str) -> bytes:
@@ -73,22 +65,10 @@ def read_file(path: str) -> bytes:
 
 
 def read_json_object(path: str) -> dict[str, Any]:
-    """The file may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        found = json.loads(read_file(path), object_pairs_hook=_without_repeats)
-    except UnicodeDecodeError as error:
-        raise Refused(
-            f"{path} is not UTF-8 text (byte {error.start}). Save it with the UTF-8 encoding.", code=BAD_VALUE
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise Refused(f"{path} cannot be read as JSON: {error}", code=BAD_VALUE) from None
+        found = values.read_json(read_file(path))
+    except values.BadValue as error:
+        raise Refused(f"{path} {error.problem}", code=BAD_VALUE) from None
     if not isinstance(found, dict):
         raise Refused(f"{path} must hold a JSON object, not {values.describe(found)}", code=BAD_VALUE)
-    return found
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
     return found

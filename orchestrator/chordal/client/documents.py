@@ -1,5 +1,6 @@
 """Turns what a caller submits into a plan, once for each distinct document."""
 
+import logging
 from functools import cached_property
 
 from chordal.client.sources import Document as Document
@@ -10,6 +11,9 @@ from chordal_shared.models.plan import Node, Plan
 from chordal_shared.settings import Settings
 
 _KEPT_DOCUMENTS = 64
+_LOGGED_WARNINGS = 10
+
+log = logging.getLogger("chordal.documents")
 
 
 class Prepared:
@@ -18,6 +22,7 @@ class Prepared:
         self.program = Program(plan)
         self.packed = PackedPlan.of(plan, documents)
         self.admitted_until = 0.0
+        self.has_warned = False
 
     @cached_property
     def working_nodes(self) -> list[Node]:
@@ -36,9 +41,15 @@ class Documents:
         self._prepared: dict[tuple[bytes, str | None], Prepared] = {}
 
     def prepare(self, document: Document | Prepared) -> Prepared:
+        """Logs the warnings of a document that it has not seen lately."""
         if isinstance(document, Prepared):
             return document
-        return self.prepare_source(*read_document(document, self._settings.max_document_bytes))
+        prepared = self.prepare_source(*read_document(document, self._settings.max_document_bytes))
+        if not prepared.has_warned:
+            prepared.has_warned = True
+            for warning in prepared.warnings[:_LOGGED_WARNINGS]:
+                log.warning("%s", warning)
+        return prepared
 
     def prepare_source(self, source: bytes, location: str | None) -> Prepared:
         key = source, location

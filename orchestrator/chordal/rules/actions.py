@@ -10,13 +10,13 @@ from chordal.rules import effects, waits
 from chordal.rules.endings import succeed
 from chordal.rules.halts import halt, own_halt
 from chordal.rules.places import Place
-from chordal.rules.ports import values_for
+from chordal.rules.ports import output_ports, values_for_outputs
 from chordal.rules.reading import keep_all
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, NotFound, Refused
 from chordal_shared.models.lifecycle import RUNNING
-from chordal_shared.models.plan import Plan, Port
+from chordal_shared.models.plan import Node, Plan, Port
 from chordal_shared.models.records import HEAD, PAUSE, RESULT, Halt, Head, Operation, Result
 
 Resolution = Literal["committed", "absent", "failed"]
@@ -60,8 +60,12 @@ def resume(tx: Transaction, by: str, reason: str | None) -> None:
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:
     """The first signal of an event stands, for waits that have begun and for those still to come."""
-    ports = event_ports(tx.run.program.plan, event)
-    kept = _checked(tx, ports, outputs, f"event {event!r}")
+    plan, place = tx.run.program.plan, f"event {event!r}"
+    kept = _checked(tx, event_ports(plan, event), outputs, place)
+    for node in _waiting_for(plan, event):
+        # Two waits for one event may ask different things of the same output.
+        ports = {port.name: port for port in node.outputs}
+        _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, place)
     field = waits.signal_field(event)
     if tx.get(field, waits.Signal) is not None:
         return False
@@ -73,13 +77,15 @@ def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> 
 
 
 def event_ports(plan: Plan, event: str) -> dict[str, Port]:
+    return {port.name: port for node in _waiting_for(plan, event) for port in node.outputs}
+
+
+def _waiting_for(plan: Plan, event: str) -> list[Node]:
     nodes = [node for graph in plan.graphs for node in graph.nodes.values() if node.wait and node.wait.event]
     events = {node.wait.event or "" for node in nodes if node.wait}
     if event not in events:
         raise Refused(f"no node waits for event {event!r}; there are: {', '.join(sorted(events)) or 'none'}")
-    return {
-        port.name: port for node in nodes if node.wait and node.wait.event == event for port in node.outputs
-    }
+    return [node for node in nodes if node.wait and node.wait.event == event]
 
 
 def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str, shown: str | None) -> None:
@@ -94,7 +100,7 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     digest = shown_digest(op)
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
-    kept = _checked(tx, {port.name: port for port in at.node.outputs}, outputs, repr(operation))
+    kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
     tx.note(operation, "decision", op.attempt, by=by, shown=digest, outputs=kept)
     succeed(tx, at, tx.edit(operation), kept)
 
@@ -131,10 +137,7 @@ def resolve(
     op = tx.edit(operation)
     tx.note(operation, "resolution", effect.attempt, resolution=resolution, by=by, reason=reason)
     if resolution == "committed":
-        ports = {port.name: port for port in at.node.outputs} if op.sub_call is None else None
-        kept = _checked(
-            tx, ports or {name: Port(name) for name in outputs if ports is None}, outputs, repr(operation)
-        )
+        kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
         effects.settle_committed(tx, at, op, kept, by, effect.attempt)
     elif resolution == "absent":
         effects.settle_absent(tx, at, op, by)
@@ -185,6 +188,6 @@ def _checked(
     tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], place: str
 ) -> dict[str, Raw]:
     try:
-        return keep_all(tx, values_for(ports, given, "output"))
+        return keep_all(tx, values_for_outputs(ports, given))
     except (ValueError, Fault) as error:
         raise Refused(f"{place}: {error}") from None

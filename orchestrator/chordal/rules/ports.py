@@ -1,11 +1,15 @@
 """Checks values that come from outside against the ports that they are meant for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from chordal.rules.places import Place
 from chordal_shared import values
+from chordal_shared.errors import Refused
 from chordal_shared.models.plan import Graph, Port
 from chordal_shared.suggestions import closest
+
+BAD_VALUE = "CH-1006"
 
 
 def input_ports(graph: Graph) -> dict[str, Port]:
@@ -17,12 +21,44 @@ def input_ports(graph: Graph) -> dict[str, Port]:
     return {name: sources[node][port] for name, (node, port) in graph.inputs.items()}
 
 
+def output_ports(at: Place, given: Iterable[str]) -> dict[str, Port]:
+    """The outputs that a person may give an operation. A call has no ports, so it takes whatever is given."""
+    if at.frame.kind == "call":
+        return {name: Port(name, "any", required=False) for name in given}
+    return {port.name: port for port in at.node.outputs}
+
+
+def read_texts(ports: Mapping[str, Port], texts: Mapping[str, str], noun: str) -> dict[str, Any]:
+    """Values as people type them, on the command line or in a form. `noun` is `input` or `output`."""
+    if unknown := [name for name in texts if name not in ports]:
+        raise Refused(unknown_port(ports, unknown[0], noun), code=BAD_VALUE)
+    try:
+        return {
+            name: values.parse_text(text, ports[name].type, place=f"{noun} {name!r}")
+            for name, text in texts.items()
+        }
+    except ValueError as error:
+        raise Refused(str(error), code=BAD_VALUE) from None
+
+
 def values_for_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, Any]:
     return values_for(input_ports(graph), given, "input")
 
 
+def values_for_outputs(ports: Mapping[str, Port], given: Mapping[str, Any]) -> dict[str, Any]:
+    """As `values_for`, but null is no answer where one is required."""
+    checked = values_for(ports, given, "output")
+    for name, value in checked.items():
+        if value is None and ports[name].required:
+            advice = "; leave it out to take its default" if ports[name].default else ""
+            raise ValueError(f"output {name!r} is required, so it cannot be null{advice}")
+    return checked
+
+
 def values_for(ports: Mapping[str, Port], given: Mapping[str, Any], noun: str) -> dict[str, Any]:
     """The values as JSON. Raises a `ValueError` that names every one that is unknown, missing or mistyped."""
+    if not isinstance(given, Mapping):
+        raise ValueError(f"{noun}s must map names to values, and are a {type(given).__name__}")
     problems = [unknown_port(ports, name, noun) for name in given if name not in ports]
     checked = {}
     for name, port in ports.items():

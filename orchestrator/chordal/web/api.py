@@ -7,8 +7,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta
 
+from chordal.client import typed_outputs
 from chordal.client.client import Client
 from chordal.client.run import Run
+from chordal.rules.ports import BAD_VALUE, input_ports, read_texts
 from chordal.runs import history, queues
 from chordal.runs.listing import list_runs
 from chordal.runs.view import RunView
@@ -16,9 +18,7 @@ from chordal.web import looking
 from chordal.web.outline import Outline, Outlines
 from chordal.web.submitting import SentDocuments
 from chordal.web.timeline import timeline
-from chordal_shared import values
 from chordal_shared.errors import Refused
-from chordal_shared.models.plan import Port
 
 Limit = Annotated[int, Meta(ge=1, le=1000)]
 Offset = Annotated[int, Meta(ge=0, le=2**40)]
@@ -66,6 +66,7 @@ class Submission(Arguments):
     document: str
     subworkflows: dict[str, str] = {}
     inputs: dict[str, Any] = {}
+    texts: dict[str, str] = {}
     run_id: str | None = None
 
 
@@ -106,6 +107,7 @@ class Cancellation(Reason):
 class Signal(Arguments):
     event: str
     outputs: dict[str, Any] = {}
+    texts: dict[str, str] = {}
 
 
 class Answer(Named):
@@ -144,8 +146,10 @@ def runs(request: Request, given: Listing) -> Any:
 def submit(request: Request, given: Submission) -> Any:
     client = request.client
     documents = SentDocuments(client.settings, given.subworkflows) if given.subworkflows else client.documents
-    run = client.submit(documents.prepare(given.document.encode()), given.inputs, given.run_id)
-    return _standing(run)
+    prepared = documents.prepare(given.document.encode())
+    typed = read_texts(input_ports(prepared.plan.graphs[0]), given.texts, "input")
+    run = client.submit(prepared, _together(given.inputs, typed, "input"), given.run_id)
+    return {**_standing(run), "warnings": prepared.warnings}
 
 
 @endpoint("GET", "/runs/ID")
@@ -218,7 +222,8 @@ def resume(request: Request, given: Reason) -> Any:
 
 @endpoint("POST", "/runs/ID/signal")
 def signal(request: Request, given: Signal) -> Any:
-    first = (run := request.run).signal(given.event, given.outputs)
+    typed = typed_outputs.for_event(run := request.run, given.event, given.texts)
+    first = run.signal(given.event, _together(given.outputs, typed, "output"))
     return {**_standing(run), "first": first}
 
 
@@ -295,21 +300,10 @@ def _as_text(value: Any) -> str:
 
 
 def _outputs(run: Run, name: str, given: Answer) -> dict[str, Any]:
-    if not given.texts:
-        return given.outputs
-    types = {port.name: port.type for port in run.read(lambda view: _output_ports(view, name))}
-    try:
-        read = {
-            port: values.parse_text(text, types.get(port), place=f"output {port!r}")
-            for port, text in given.texts.items()
-        }
-    except ValueError as error:
-        raise Refused(str(error), code="CH-1006") from None
-    return given.outputs | read
+    return _together(given.outputs, typed_outputs.for_operation(run, name, given.texts), "output")
 
 
-def _output_ports(view: RunView, name: str) -> tuple[Port, ...]:
-    try:
-        return view.program.locate(name).node.outputs
-    except (LookupError, ValueError):
-        return ()
+def _together(sent: dict[str, Any], typed: dict[str, Any], noun: str) -> dict[str, Any]:
+    if both := sent.keys() & typed.keys():
+        raise Refused(f"{noun} {min(both)!r} is given twice, in {noun}s and in texts", code=BAD_VALUE)
+    return sent | typed

@@ -4,7 +4,8 @@ import { act } from "./api.js";
 import { h } from "./dom.js";
 
 const HINTS = { date: "2030-01-31", dateTime: "2030-01-31T09:00:00Z", binary: "base64" };
-const isJson = (type) => !type || /^(json|array|map)/.test(type);
+const ONE_LINE = new Set(["integer", "number", "date", "dateTime"]);
+const isJson = (type) => /^(json|array|map)(<|$)/.test(type ?? "");
 
 export const choice = (name, value, label, options) =>
   h("label.choice", null, h("input", { type: "radio", name, value, ...options }), h("span", null, label));
@@ -21,8 +22,9 @@ export function portField(port) {
     return h("div.field", { role: "radiogroup", "aria-label": port.name }, h("span", null, port.name, h("small", null, hint)),
       h("div.choices", null, choice(name, "true", "Yes", { required }), choice(name, "false", "No", { required })));
   }
-  const placeholder = isJson(port.type) ? "JSON" : HINTS[port.type];
-  return field(port.name, h(isJson(port.type) ? "textarea" : "input", { name, required, placeholder, autocomplete: "off" }), hint);
+  const placeholder = isJson(port.type) ? "JSON" : port.type ? HINTS[port.type] : "text";
+  // An input would join the lines that are pasted into it.
+  return field(port.name, h(ONE_LINE.has(port.type) ? "input" : "textarea", { name, required, placeholder, autocomplete: "off" }), hint);
 }
 
 export function portTexts(data) {
@@ -52,5 +54,5 @@ export function ask(title, form) {
   const close = h("button.link.plain", { "aria-label": "Close", onclick: () => dialog.close() }, "✕");
   const dialog = h("dialog.panel", { onclose: () => dialog.remove() }, h("header", null, h("h2", null, title), close), form);
   document.body.appendChild(dialog).showModal();
-  form.querySelector("input").focus();
+  form.querySelector("input, textarea").focus();
 }
