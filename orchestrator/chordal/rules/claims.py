@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from chordal.rules import effects, limits, replaying, waits
+from chordal.rules.addresses import apply_addresses
 from chordal.rules.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.halts import halt_over, halt_stopping
 from chordal.rules.places import UNDO, Place, key_id, stable_id
@@ -16,7 +17,7 @@ from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.attempts import Call, Contract
 from chordal_shared.models.lifecycle import CANCELLED, COMPENSATED, READY, RETRYING
 from chordal_shared.models.offers import Ticket
-from chordal_shared.models.plan import Graph, Node
+from chordal_shared.models.plan import Node
 from chordal_shared.models.records import PAUSE, Effect, Head, Operation
 from chordal_shared.policy import EFFECT_DENIED
 
@@ -145,7 +146,7 @@ def make_claim(
     digest = digest_of(inputs)
     # The step may change what it is given, and plans and large values are shared.
     own = {k: _decode(_encode(v)) if isinstance(v, list | dict | tuple) else v for k, v in inputs.items()}
-    graph: Graph = at.frame.shape.graph
+    graph = apply_addresses(node, at.frame.shape.graph, own)
     seed = key_seed(tx, at.id, op.generation)
     if node.cache and replaying.is_replay(tx):
         node = msgspec.structs.replace(node, cache=False)
