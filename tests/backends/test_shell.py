@@ -173,3 +173,29 @@ def test_the_lock_of_a_killed_worker_is_free_only_when_its_command_is_gone(tmp_p
     with open(tmp_path / "lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         assert survivors(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("command", "harmless", "harmful"),
+    [
+        ("ssh host rm {value}", "logs/a.txt", "a b"),
+        ("timeout 5 ssh host 'cat {value}'", "a", "$(id)"),
+        ("awk -F , '$1 == {value}'", "7", 'system("id")'),
+        ("sed -n s/NAME/{value}/p", "Ann Lee", "a/;e id;/"),
+        ("psql --command='DELETE FROM t WHERE id = {value}'", "7", "7 or true"),
+        ("awk -v name={value} 'BEGIN {{print name}}' {value}", "any 'text'; at all", None),
+        ("sed -e s/a/b/ {value}", "my file (1).txt", None),
+        ("echo ssh {value}", "a b", None),
+    ],
+)
+def test_a_value_goes_into_another_programs_code_only_if_it_is_plain(
+    tmp_path, monkeypatch, command, harmless, harmful
+):
+    for program in ("ssh", "awk", "sed", "psql"):
+        (tmp_path / program).write_text("#!/bin/sh\n")
+        (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    assert perform("chordal.shell", {"value": harmless}, config={"command": command}).ending == "returned"
+    if harmful:
+        report = perform("chordal.shell", {"value": harmful}, config={"command": command})
+        assert report.ending == "declined" and "would become code" in report.failure.message

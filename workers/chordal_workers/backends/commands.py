@@ -7,7 +7,7 @@ import shutil
 import signal
 from collections.abc import Container
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -21,11 +21,10 @@ from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.failures import BAD_RESULT, Unusable
 from chordal_workers.attempt.results import safe_message
 from chordal_workers.backends.processes import Finished
+from chordal_workers.backends.scripts import plain_values, whole_scripts
 
 COMMAND_FAILED = "CH-4210"
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_INTERPRETER = re.compile(r"(ba|da|z|k|a|fi)?sh|python[0-9.]*|perl|ruby|node")
-_SCRIPT_FOLLOWS = re.compile(r"-[A-Za-z]*[ceE][a-z]?|--eval|--command")
 _OWN_OUTPUTS = {"stdout", "exitCode"}
 
 
@@ -71,6 +70,9 @@ class Command:
     def arguments(self) -> list[str]:
         words = _split(self._options.command)
         scripts = _code_in(words, self._values)
+        for index, harmless in plain_values(words).items():
+            if index not in scripts:
+                self._refuse_code(words[index], harmless)
         return [
             word if index in scripts else self._argument(word, after_options="--" in words[:index])
             for index, word in enumerate(words)
@@ -123,6 +125,15 @@ class Command:
         self._publish_artifacts()
         return {**outputs, "exitCode": finished.status}
 
+    def _refuse_code(self, template: str, harmless: re.Pattern[str]) -> None:
+        for name in placeholders(template):
+            text = fill(f"{{{name}}}", self._values)
+            if not (name.startswith("artifact.") or harmless.fullmatch(text)):
+                raise bad_input(
+                    f"the value {text!r:.200} for {template!r:.200} would become code; "
+                    "pass it on standard input, or in a variable with config 'env.NAME'"
+                )
+
     def _argument(self, template: str, *, after_options: bool) -> str:
         text = fill(template, self._values)
         guarded = not (after_options or self._options.allow_options or template.startswith("-"))
@@ -167,7 +178,7 @@ def _code_in(words: list[str], names: Container[str]) -> set[int]:
 
     if words and names_a_value(words[0]):
         raise bad_input(f"the program {words[0]!r} cannot come from an input")
-    scripts = _scripts(words)
+    scripts = whole_scripts(words)
     for script in filter(names_a_value, (words[index] for index in sorted(scripts))):
         raise bad_input(
             f"a value in the script {script!r:.200} would become code; "
@@ -183,22 +194,6 @@ def _split(command: str) -> list[str]:
         return shlex.split(command)
     except (ValueError, msgspec.DecodeError) as error:
         raise bad_input(f"config 'command' {command!r:.200} is not a list of words: {error}") from None
-
-
-def _scripts(words: list[str]) -> set[int]:
-    """The positions of words that a well-known interpreter would run as code, as in `sh -c CODE`."""
-    found = set()
-    state: Literal["outside", "options", "script"] = "outside"
-    for index, word in enumerate(words):
-        if state == "outside":
-            state = "options" if _INTERPRETER.fullmatch(os.path.basename(word)) else state
-        elif _SCRIPT_FOLLOWS.fullmatch(word):
-            state = "script"
-        elif not word.startswith("-") and not re.fullmatch(r"-[a-z]*[oOXW]", words[index - 1]):
-            if state == "script":
-                found.add(index)
-            state = "outside"
-    return found
 
 
 def _stage_artifacts(ctx: AttemptContext, folder: Path) -> dict[str, Path]:

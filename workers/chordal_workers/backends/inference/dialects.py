@@ -21,6 +21,8 @@ Structure = Literal["schema", "json", "none"]
 # Servers that speak OpenAI's format have their own words for an answer that ended by itself.
 _WHOLE = {"stop", "end_turn", "stop_sequence", "eos", "eos_token", "complete"}
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
+_AZURE_SERVERLESS = ".models.ai.azure.com"
+"""These endpoints are plain compatible servers."""
 _JSON_WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
@@ -79,7 +81,9 @@ def dialect_of(resource: Resource) -> Dialect:
 def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Request:
     uri = split_uri(resource.uri or "https://api.openai.com/v1", "https", "http")
     provider, version = (resource.provider or "").lower(), parse_qs(uri.query).get("api-version", [""])[0]
-    azure = provider.startswith("azure") or bool(version) or (uri.hostname or "").endswith(_AZURE_HOSTS)
+    host = uri.hostname or ""
+    azure = provider.startswith("azure") or bool(version) or host.endswith(_AZURE_HOSTS)
+    azure = azure and not host.endswith(_AZURE_SERVERLESS)
     base = uri.path.rstrip("/").removesuffix("/chat/completions")
     if azure and base in ("", "/openai"):
         base = (
@@ -90,9 +94,9 @@ def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Reque
     system = [{"role": "system", "content": prompt.system}] if prompt.system else []
     # OpenAI's newer models refuse `max_tokens`, while many compatible servers know nothing else.
     if azure:
-        is_newer = "/openai" in base and (not version or version >= "2024-09")
+        is_newer = not version or version >= "2024-09"
     else:
-        is_newer = provider == "openai" or uri.hostname == "api.openai.com"
+        is_newer = provider == "openai" or host == "api.openai.com"
     body = {
         "model": tuning.model,
         "messages": [*system, {"role": "user", "content": content}],
