@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chordal_shared import identities
+from chordal_shared.errors import StepError
 from chordal_shared.steps.definition import step
 from chordal_workers.adapters import file
 from chordal_workers.adapters.file.publication import Barred, Publication
@@ -30,7 +32,7 @@ def link(*paths):
         real_link(*paths)
 
 os.link = link
-Publication(pathlib.Path(target), key).create(1, b"total: 5")
+Publication(pathlib.Path(target), key).create(1, b"total: 5", lambda: None)
 """
 
 
@@ -70,6 +72,35 @@ def test_a_file_that_its_reader_took_away_is_not_written_again(folder):
     os.unlink(write.target)
     assert (write.probe(1).ending, write.attempt(2).ending) == ("committed", "returned")
     assert not os.path.exists(write.target)
+
+
+@pytest.mark.parametrize("take", [os.unlink, lambda path: shutil.rmtree(os.path.dirname(path))])
+def test_a_file_that_was_taken_before_its_receipt_is_not_called_absent(folder, take):
+    write = operation(folder)
+    write.about_to_commit()
+    with old_attempt(write, "after", "SIGKILL") as process:
+        process.wait()
+    take(write.target)
+    assert [write.probe(1).ending, write.probe(2).ending] == ["indeterminate"] * 2
+
+
+def test_an_attempt_that_was_given_up_publishes_nothing(folder):
+    def given_up():
+        raise StepError("given up")
+
+    write = operation(folder)
+    write.about_to_commit = given_up
+    refusal(write.attempt())
+    assert [path for path in folder.rglob("*") if path.is_file()] == []
+
+
+@pytest.mark.parametrize("number", [errno.EPERM, errno.EOPNOTSUPP])
+def test_a_file_system_without_hard_links_is_named(folder, monkeypatch, number):
+    def link(part, target):
+        raise OSError(number, os.strerror(number), part, None, target)
+
+    monkeypatch.setattr(os, "link", link)
+    assert "no hard links" in refusal(operation(folder).attempt())
 
 
 def test_the_same_bytes_from_someone_else_are_not_ours(folder):
@@ -116,7 +147,7 @@ def test_a_probe_that_races_an_attempt_always_agrees_with_it(folder):
     with ThreadPoolExecutor(1) as pool:
         for number in range(150):
             publication = Publication(folder / str(number), f"key{number}")
-            attempt = pool.submit(publication.create, 1, b"x")
+            attempt = pool.submit(publication.create, 1, b"x", lambda: None)
             for _ in range(rng.randrange(400)):
                 os.stat(folder)
             published = publication.bar(1)

@@ -1,4 +1,5 @@
 import json
+from urllib.parse import unquote
 
 import pytest
 
@@ -9,8 +10,10 @@ from support.remotes import faulty_link, http_server, postgres_server, smtp_serv
 
 STEPS = """
 import os, signal
+from unittest import mock
 from chordal import step
 from chordal_workers.adapters import file, http, postgres, smtp
+from chordal_workers.adapters.file import publication
 
 @step("test.settle")
 def settle(ctx):
@@ -23,6 +26,29 @@ def settle(ctx):
         open("died", "w").close()
         os.kill(os.getpid(), signal.SIGKILL)
     file.write(ctx, "receipt", "receipt.json", paid.body, resource="out")
+
+@step("test.export")
+def export(ctx):
+    def die_once(function, reader):
+        def dying(*arguments):
+            if not os.path.exists(ctx.run_id):
+                open(ctx.run_id, "w").close()
+                reader(*arguments)
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*arguments)
+        return dying
+
+    def take(part, target):
+        link(part, target)
+        os.unlink(target)
+
+    link = os.link
+    if ctx.config["dies"] == "writing":
+        fault = mock.patch.object(publication, "sync_file", die_once(publication.sync_file, lambda _: None))
+    else:
+        fault = mock.patch("os.link", die_once(link, take))
+    with fault:
+        file.write(ctx, "export", "export.txt", "total: 5", patience=0.3)
 
 @step("test.tell")
 def tell(ctx):
@@ -41,8 +67,8 @@ class Bank:
 
     def __call__(self, request):
         if request.method == "GET":
-            return (200, {"id": "p1"}) if request.path.rpartition("/")[2] in self.payments else 404
-        key = request.headers["idempotency-key"].strip('"')
+            return (200, {"id": "p1"}) if unquote(request.path.rpartition("/")[2]) in self.payments else 404
+        key = request.headers["idempotency-key"]
         fault = self.faults.pop(0) if self.faults else None
         if isinstance(fault, int):
             return fault
@@ -145,6 +171,13 @@ def test_a_step_that_dies_between_its_calls_repeats_none(fleet, database, books,
     assert (status.outcome, len(bank.payments), books()) == ("succeeded", 1, [("p1",)]), status
     assert (fleet.folder / "died").exists()
     assert json.loads((tmp_path / "receipt.json").read_text()) == {"id": "p1"}
+
+
+@pytest.mark.parametrize(("dies", "outcome"), [("writing", "succeeded"), ("publishing", "held")])
+def test_a_file_is_written_again_only_if_no_reader_can_have_had_it(fleet, tmp_path, dies, outcome):
+    retry = tag("retry", maxAttempts=3, backoff="none")
+    status = run(fleet, "test.export", [resource("out", tmp_path.as_uri())], config(dies=dies), retry=retry)
+    assert (status.outcome, (tmp_path / "export.txt").exists()) == (outcome, dies == "writing"), status
 
 
 def test_a_barred_fence_does_not_stop_a_resume_and_a_fork_repeats_no_transaction(fleet, database, books):

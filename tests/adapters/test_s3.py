@@ -66,11 +66,32 @@ def test_any_other_write_is_left_alone(operation, stored, theirs):
     assert stored().decode() == theirs.get("content", TEXT)
 
 
-@pytest.mark.parametrize(("fault", "verdict"), [("lose-reply", "committed"), ("cut", "absent")])
-def test_the_probe_settles_a_put_that_got_no_answer(server, operation, fault, verdict):
-    with faulty_link(server.port, TEXT.encode(), fault) as link:
-        assert operation(link.port).attempt().ending == "raised"
-    assert operation().probe().ending == verdict
+@pytest.mark.parametrize(
+    ("at", "fault", "ending", "verdict"),
+    [
+        (TEXT.encode(), "lose-reply", "raised", "committed"),
+        (TEXT.encode(), "cut", "raised", "indeterminate"),
+        (b"HEAD /", "cut", "declined", "absent"),
+    ],
+)
+def test_the_probe_says_absent_only_if_no_put_was_sent(server, operation, at, fault, ending, verdict):
+    with faulty_link(server.port, at, fault) as link:
+        write = operation(link.port)
+        assert (write.attempt().ending, write.probe().ending) == (ending, verdict)
+
+
+def test_an_object_that_its_reader_took_away_is_not_called_absent(server, operation, prefix):
+    with faulty_link(server.port, TEXT.encode(), "lose-reply") as link:
+        write = operation(link.port)
+        assert write.attempt().ending == "raised"
+        server.client.delete_object(Bucket=server.bucket, Key=f"{prefix}/a.txt")
+        assert write.probe().ending == "indeterminate"
+
+
+def test_a_store_that_ignores_conditions_loses_no_object(operation):
+    with http_server(lambda request: (200, b"", {"etag": '"theirs"'})) as careless:
+        assert "did not write" in refusal(operation(careless.port).attempt())
+    assert [request.method for request in careless.requests] == ["HEAD"]
 
 
 def test_a_frozen_attempt_cannot_overwrite_a_later_version(server, operation, stored):
@@ -111,11 +132,26 @@ def test_a_put_that_was_refused_or_never_sent_did_nothing(server, operation, tmp
     assert operation().probe().ending == "absent"
 
 
-@pytest.mark.parametrize("status", [409, 500, 503])
-def test_a_race_or_a_server_error_is_unknown_and_not_retried_here(operation, status):
-    with http_server(lambda request: (status, b"<Error><Code>Busy</Code></Error>")) as busy:
-        assert operation(busy.port).attempt().ending == "raised"
-    assert len(busy.requests) == 1
+@pytest.mark.parametrize(
+    ("status", "code", "ending", "error_class"),
+    [
+        (409, "Busy", "raised", "transient"),
+        (500, "InternalError", "raised", "transient"),
+        (503, "ServiceUnavailable", "raised", "transient"),
+        (409, "ConditionalRequestConflict", "declined", "transient"),
+        (503, "SlowDown", "declined", "rate_limit"),
+        (400, "RequestTimeout", "declined", "timeout"),
+        (400, "ExpiredToken", "declined", "unauthorized"),
+        (501, "NotImplemented", "declined", "invalid_input"),
+    ],
+)
+def test_an_error_proves_only_what_it_can_and_is_not_retried_here(
+    operation, status, code, ending, error_class
+):
+    error = status, f"<Error><Code>{code}</Code></Error>".encode()
+    with http_server(lambda request: 404 if request.method == "HEAD" else error) as busy:
+        report = operation(busy.port).attempt()
+    assert (report.ending, report.failure.error_class, len(busy.requests)) == (ending, error_class, 2)
 
 
 def test_a_step_can_put_and_replace(operation, stored):
@@ -126,3 +162,8 @@ def test_a_step_can_put_and_replace(operation, stored):
 
     assert outputs_of(operation(step=upload).attempt()) == {"size": 2}
     assert stored() == b"\xff\0"
+
+
+def test_no_part_of_the_uri_is_dropped():
+    write = Operation(s3.s3_step, "s3://reports/week#3", {"path": "a"}, {"content": TEXT})
+    assert "must be s3://BUCKET/PREFIX" in refusal(write.attempt())

@@ -30,6 +30,7 @@ class Operation:
         call = call_of(step, inputs, config=config, resources=[self.resource], **ports)
         self.call = replace(call, key_seed=seed)
         self.key = identities.idempotency_key(seed)
+        self.reached_commit = False
 
     @property
     def contract(self):
@@ -43,7 +44,12 @@ class Operation:
         return self._perform(replace(self.call, fence=fence, attempt=fence))
 
     def probe(self, fence=1):
-        return self._perform(replace(self.call, fence=fence, probing=True))
+        return self._perform(
+            replace(self.call, fence=fence, probing=True, reached_commit=self.reached_commit)
+        )
+
+    def about_to_commit(self):
+        self.reached_commit = True
 
     def run_bare(self, fence=1):
         """Without a performer, which owns its process's output, so that threads can race."""
@@ -60,8 +66,10 @@ class Operation:
 
     def _perform(self, call):
         own = [] if self.step.name.startswith("chordal.") else [self.step]
+        bench = Bench(*own)
+        bench.about_to_commit = self.about_to_commit
         with mock.patch.dict(os.environ, {"REMOTE_LOGIN": self.credential or ""}):
-            return Bench(*own).performer.perform(call)
+            return bench.performer.perform(call)
 
 
 def refusal(report):

@@ -4,12 +4,17 @@ An attempt writes a part, `.chordal/KEY/FENCE.part` beside the target, and hard-
 name, which fails if the name is taken. A part with a second link was therefore published, whatever any
 file holds. A part with no link can never be published, so removing it fences its attempt off. Once the
 target is durable, the empty file `done` takes the part's place as the proof.
+
+A reader that deletes the target before then takes the proof with it. So finding none shows only that the
+file will not be published from now on.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from chordal_shared.errors import StepError
 from chordal_shared.store.folder import make_folder, sync_file, sync_folder
 
 RECEIPTS = ".chordal"
@@ -32,7 +37,7 @@ class Publication:
         self._folder = target.parent / RECEIPTS / key
         self._done = self._folder / "done"
 
-    def create(self, fence: int, data: bytes) -> None:
+    def create(self, fence: int, data: bytes, before_link: Callable[[], None]) -> None:
         """Returns once this attempt, or another with its key, has published the file."""
         part = self._folder / f"{fence}.part"
         try:
@@ -41,8 +46,9 @@ class Publication:
             if any(int(other.stem) >= fence for other in self._folder.glob("*.bar")):
                 raise Barred
             if not self._published_before(fence):
+                before_link()
                 os.link(part, self.target)
-        except (OSError, Barred) as error:
+        except (OSError, Barred, StepError) as error:
             # The name may be taken by an earlier attempt, and NFS can report a link that it made as failed.
             if self._withdraw(part):
                 return
@@ -53,7 +59,7 @@ class Publication:
         part.unlink(missing_ok=True)
 
     def bar(self, fence: int) -> bool:
-        """Fence off this number and all lower ones. True if the file was published."""
+        """Fence off this number and all lower ones. True if the file is known to have been published."""
         make_folder(self._folder)
         (self._folder / f"{fence}.bar").touch()
         for part in self._folder.glob("*.part"):

@@ -14,13 +14,14 @@ from chordal_shared.models.attempts import Contract
 from chordal_shared.models.plan import Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
 from chordal_workers.adapters import content
 from chordal_workers.adapters.file.publication import RECEIPTS, Barred, NotCreated, Publication
 from chordal_workers.adapters.options import Options, check_outputs, split_uri
 from chordal_workers.adapters.outcomes import bad_input, nothing_done
 from chordal_workers.adapters.templates import fill_path
 
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _CLASSES = {
     errno.EACCES: "unauthorized",
     errno.EPERM: "unauthorized",
@@ -46,7 +47,7 @@ def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     publication, data = _prepare(ctx, inputs)
     ctx.note(target=_target(ctx, inputs))
     try:
-        publication.create(ctx.fence, data)
+        publication.create(ctx.fence, data, ctx.about_to_commit)
     except Barred:
         raise nothing_done(f"a probe or a later attempt has barred fence {ctx.fence}", "transient") from None
     except NotCreated as refusal:
@@ -55,12 +56,16 @@ def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
 
 
 @file_step.probe(fences=True)
-def find_file(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting:
+def find_file(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
     publication, data = _prepare(ctx, inputs)
     if publication.bar(ctx.fence):
         return Committed(_outputs(publication, data))
     if os.path.lexists(publication.target):
         return Conflicting(f"{publication.target} exists, and this operation did not write it")
+    if ctx.reached_commit:
+        return Indeterminate(
+            f"{publication.target} was about to be published and is not there; a reader may have taken it"
+        )
     return Absent()
 
 
@@ -102,6 +107,11 @@ def _outputs(publication: Publication, data: bytes) -> dict[str, Any]:
 def _nothing_written(target: Path, error: OSError) -> StepError:
     if isinstance(error, FileExistsError):
         return nothing_done(f"{target} exists, and this operation did not write it", "invalid_input")
+    if error.filename2 and error.errno in _NO_LINKS:
+        return nothing_done(
+            f"{target} was not written, as its file system makes no hard links: {error.strerror}",
+            "invalid_input",
+        )
     return nothing_done(
         f"{target} was not written: {error.strerror}", _CLASSES.get(error.errno or 0, "unavailable")
     )

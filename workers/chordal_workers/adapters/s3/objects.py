@@ -3,8 +3,8 @@
 import base64
 import functools
 import hashlib
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import botocore.config
@@ -23,6 +23,19 @@ _NOT_SENT = (
     exceptions.ProxyConnectionError,
 )
 _CLASSES = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 429: "rate_limit"}
+# By S3's error codes. Each says that the request was turned away, whatever its status.
+_REFUSALS = {
+    "ConditionalRequestConflict": "transient",
+    "OperationAborted": "transient",
+    "RequestTimeout": "timeout",
+    "IncompleteBody": "transient",
+    "BadDigest": "transient",
+    "SlowDown": "rate_limit",
+    "ExpiredToken": "unauthorized",
+    "InvalidToken": "unauthorized",
+    "TokenRefreshRequired": "unauthorized",
+    "NotImplemented": "invalid_input",
+}
 _session = functools.cache(botocore.session.get_session)
 
 
@@ -72,19 +85,25 @@ def connect(resource: Resource, timeout: float) -> Iterator[Any]:
         yield client
 
 
-def put(client: Any, request: Put) -> dict[str, Any]:
+def put(client: Any, request: Put, before_sending: Callable[[], None]) -> dict[str, Any]:
+    # Some compatible stores ignore a PUT's condition. If the store refuses the look, the PUT will say why.
+    with _not_sent(request, exceptions.BotoCoreError), suppress(exceptions.ClientError):
+        if outputs := _unless_free(client, request):
+            return outputs
+    before_sending()
     try:
         return request.outputs(_send(client, request))
     except exceptions.ClientError as error:
-        status = _status(error)
         # The code alone, since the text of an authentication error can quote the access key.
-        message = f"PUT {request.uri} answered {status} {error.response['Error'].get('Code')}"
+        status, code = _status(error), error.response["Error"].get("Code")
+    message = f"PUT {request.uri} answered {status} {code}"
     if status == 412:
-        return _explain_taken(client, request)
-    # 409 is a race, perhaps with an earlier attempt of ours.
-    if status >= 500 or status == 409:
+        if outputs := _unless_free(client, request):
+            return outputs
+        raise nothing_done(f"{request.uri} changed while it was being written", "transient")
+    if code not in _REFUSALS and (status >= 500 or status == 409):
         raise EffectUnknown(message, error_class="transient")
-    raise nothing_done(message, _CLASSES.get(status, "invalid_input"))
+    raise nothing_done(message, _REFUSALS.get(code) or _CLASSES.get(status, "invalid_input"))
 
 
 def look(client: Any, request: Put) -> Committed | Absent | Conflicting:
@@ -105,36 +124,43 @@ def look(client: Any, request: Put) -> Committed | Absent | Conflicting:
 def _send(client: Any, request: Put) -> Any:
     condition = {"IfNoneMatch": "*"} if request.replaces is None else {"IfMatch": f'"{request.replaces}"'}
     try:
-        return client.put_object(
-            Bucket=request.bucket,
-            Key=request.name,
-            Body=request.data,
-            ContentType=request.media_type,
-            ContentMD5=base64.b64encode(hashlib.md5(request.data, usedforsecurity=False).digest()).decode(),
-            Metadata=request.signature,
-            **condition,
-        )
+        with _not_sent(request, *_NOT_SENT):
+            return client.put_object(
+                Bucket=request.bucket,
+                Key=request.name,
+                Body=request.data,
+                ContentType=request.media_type,
+                ContentMD5=base64.b64encode(
+                    hashlib.md5(request.data, usedforsecurity=False).digest()
+                ).decode(),
+                Metadata=request.signature,
+                **condition,
+            )
+    except exceptions.BotoCoreError as error:
+        raise EffectUnknown(f"PUT {request.uri} got no answer: {error}", error_class="transient") from None
+
+
+@contextmanager
+def _not_sent(request: Put, *errors: type[Exception]) -> Iterator[None]:
+    """Turns these errors, and those of making a request ready, into failures that did nothing."""
+    try:
+        yield
     except exceptions.ParamValidationError as error:
         raise bad_input(f"{request.uri}: {error}") from None
     except exceptions.NoCredentialsError:
         raise nothing_done(
             "the resource has no credential, and the worker none for AWS", "unauthorized"
         ) from None
-    except _NOT_SENT as error:
+    except errors as error:
         raise nothing_done(f"PUT {request.uri} was not sent: {error}", "unavailable") from None
-    except exceptions.BotoCoreError as error:
-        if isinstance(error, exceptions.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise nothing_done(f"PUT {request.uri} was not sent: {error}", "unavailable") from None
-        raise EffectUnknown(f"PUT {request.uri} got no answer: {error}", error_class="transient") from None
 
 
-def _explain_taken(client: Any, request: Put) -> dict[str, Any]:
+def _unless_free(client: Any, request: Put) -> dict[str, Any] | None:
+    """The outputs if the object is ours, or None if it may be written. Raises if it is another's."""
     verdict = look(client, request)
-    if isinstance(verdict, Committed):
-        return dict(verdict.outputs)
     if isinstance(verdict, Conflicting):
         raise nothing_done(verdict.detail, "invalid_input")
-    raise nothing_done(f"{request.uri} changed while it was being written", "transient")
+    return dict(verdict.outputs) if isinstance(verdict, Committed) else None
 
 
 def _status(error: Any) -> int:

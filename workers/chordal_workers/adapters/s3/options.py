@@ -11,11 +11,11 @@ class S3Options(Options, kw_only=True):
     content_type: str | None = None
     base64: bool = False
     timeout: timedelta = timedelta(seconds=60)
-    settle: timedelta = timedelta(seconds=60)
+    settle: timedelta | None = None
     patience: timedelta = timedelta(seconds=300)
 
     @property
     def contract(self) -> Contract:
-        return Contract(
-            probe=True, settle=self.settle.total_seconds(), patience=self.patience.total_seconds()
-        )
+        # The ledger is the fence: the probe says Absent only if no attempt has sent its PUT, or still can.
+        patience = max(self.patience, self.settle or self.patience)
+        return Contract(probe=True, fences=True, patience=patience.total_seconds())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from chordal_shared.models.plan import Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
 from chordal_workers.adapters import content
 from chordal_workers.adapters.options import check_outputs, require_extra, split_uri
 from chordal_workers.adapters.outcomes import bad_input
@@ -29,17 +29,22 @@ def s3_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     from chordal_workers.adapters.s3 import objects
 
     with objects.connect(options.resource_in(ctx), options.timeout.total_seconds()) as client:
-        return objects.put(client, request)
+        return objects.put(client, request, ctx.about_to_commit)
 
 
-@s3_step.probe()
-def find_object(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting:
+@s3_step.probe(fences=True)
+def find_object(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
     options = S3Options.read(ctx.config)
     request = _request(ctx, options, inputs)
     from chordal_workers.adapters.s3 import objects
 
     with objects.connect(options.resource_in(ctx), options.timeout.total_seconds()) as client:
-        return objects.look(client, request)
+        verdict = objects.look(client, request)
+    if isinstance(verdict, Absent) and ctx.reached_commit:
+        return Indeterminate(
+            f"{request.uri} was about to be written and is not there; a reader may have taken it"
+        )
+    return verdict
 
 
 @s3_step.target
@@ -49,6 +54,8 @@ def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
 
 def _place(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> tuple[str, str]:
     uri = split_uri(options.resource_in(ctx).uri, "s3")
+    if uri.query or uri.fragment:
+        raise bad_input(f"the resource's uri must be s3://BUCKET/PREFIX, not {uri.geturl()!r:.200}")
     path = fill_path(options.path, inputs)
     if "" in path.split("/"):
         raise bad_input(f"the path {path!r:.200} must name an object below the resource's uri")
