@@ -1,5 +1,6 @@
 """Steps that write each call into a journal. The bank books every request, even a repeated one."""
 
+import hashlib
 import json
 import os
 import secrets
@@ -188,3 +189,62 @@ def flaky(book, name):
 @step("cached.node")
 def cached_node(ctx):
     return {"value": ctx.node}
+
+
+def derive(book, folder, name, target, texts):
+    """Fails after spoiling its file, as a step that crashes halfway would."""
+    journal(book, "call", name=name)
+    Path(folder, target).write_text("half written")
+    refuse_if_closed(book, name)
+    Path(folder, target).write_text(hashlib.sha256(repr((name, texts)).encode()).hexdigest()[:12])
+    return {"value": "done"}
+
+
+@step("files.derive")
+def derive_unseen(book, folder, name, reads, target, knob=None, signal=None, outside=None):
+    """None of its values shows what the files hold, or even that they are files."""
+    texts = [Path(folder, read).read_text() for read in reads]
+    return derive(book, folder, name, target, [*texts, knob, outside and Path(outside).read_text()])
+
+
+@step("files.derive.named")
+def derive_named(book, name, source, target, knob=None):
+    derive(book.removeprefix("at "), "", name, target, [Path(source).read_text(), knob])
+    return {"value": target}
+
+
+@step("files.item")
+def derive_item(book, folder, name, reads, target, item):
+    texts = [Path(folder, read).read_text() for read in reads]
+    derive(book, folder, f"{name}-{item}", f"{target}-{item}", texts)
+    return {"value": f"{target}-{item}"}
+
+
+@step("files.round")
+def derive_round(book, folder, name, reads, target, index, knob):
+    """Each round reads what the one before wrote, and only the first has a use for the knob."""
+    text = Path(folder, f"{target}-{index - 1}" if index else reads[0]).read_text()
+    derive(book, folder, name, f"{target}-{index}", [text, knob])
+    return {"value": index}
+
+
+@step("files.read")
+def read_file(folder, name):
+    return {"value": Path(folder, name).read_text()}
+
+
+@step("agent")
+def agent(ctx, book, ticket="a ticket"):
+    """Its model names the refund, and never gives the same answer twice."""
+    tool = ctx.call(draw, "ask", {"book": book, "name": ticket})["value"]
+    ctx.call(pay, f"tool-{tool}", {"book": book, "to": "ann", "amount": int(tool, 16)})
+    reply = ctx.call(draw, "ask", {"book": book, "name": "reply"})["value"]
+    refuse_if_closed(book, "agent")
+    return {"value": reply}
+
+
+@step("pay.then.fail")
+def pay_then_fail(ctx, book, to):
+    paid = ctx.call(pay, "pay", {"book": book, "to": to})
+    refuse_if_closed(book, f"after-{to}")
+    return paid

@@ -8,6 +8,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
+from chordal.client.arguments import (
+    checked_flag,
+    checked_outputs,
+    checked_text,
+    optional_reason,
+    require_reason,
+)
 from chordal.client.sources import Document
 from chordal.rules import actions
 from chordal.rules.actions import Resolution
@@ -27,12 +34,13 @@ from chordal.runs.status import (
     read_status,
     summarize,
 )
+from chordal.runs.unreadable import reading_run
 from chordal.runs.view import RunView
 from chordal.runs.waiting import waiting_for
 from chordal.sweeping.witness import Witness
 from chordal_shared.errors import Failure, NotFound, Refused
 from chordal_shared.ledger.write import RunGone, Write
-from chordal_shared.models.records import Conflict, Error, Operation, is_operation
+from chordal_shared.models.records import PAUSE, Conflict, Error, Operation, is_operation
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -58,13 +66,14 @@ class Run:
         return f"Run({self.id!r})"
 
     def read(self, reader: Callable[[RunView], T]) -> T:
-        try:
-            return reader(self._view)
-        except RunGone:
-            from chordal.evidence.finding import sealed_view
+        with reading_run(self.id):
+            try:
+                return reader(self._view)
+            except RunGone:
+                from chordal.evidence.finding import sealed_view
 
-        # Found afresh each time, since verifying, erasing and removing all change a sealed run.
-        return reader(sealed_view(self._client.engine, self.id))
+            # Found afresh each time, since verifying, erasing and removing all change a sealed run.
+            return reader(sealed_view(self._client.engine, self.id))
 
     def summary(self) -> Summary:
         """The outcome and the counts, at a cost that does not grow with the run."""
@@ -77,6 +86,11 @@ class Run:
             status.errors += [describe_error(_as_error(effect)) for effect in islice(held, MOST_ERRORS)]
         if found := conflicts.conflicts_of(engine.ledger, self.id):
             _add_conflicts(status, found)
+        if status.cancellation and status.cancellation.safe_to_rerun:
+            from chordal.reuse.family import risk_in_family
+
+            if why := risk_in_family(self._client, self):
+                status.cancellation = replace(status.cancellation, safe_to_rerun=False, why=why)
         if status.outcome in ("running", "paused"):
             status.waiting_for = self.waiting_for(status)
         return status
@@ -179,26 +193,39 @@ class Run:
 
     def cancel(self, reason: str | None = None, *, compensate: bool = False) -> None:
         """Stops what can be stopped safely, and waits for the rest. Nothing is undone unless asked."""
+        reason, compensate = optional_reason(reason), checked_flag(compensate, "`compensate`")
         self._act(lambda tx: actions.cancel(tx, self._client.by, reason, compensate=compensate))
 
     def pause(self, reason: str | None = None) -> None:
         """No further step starts. Those that are running finish."""
-        self._act(lambda tx: actions.pause(tx, self._client.by, reason))
+        self._act(lambda tx: actions.pause(tx, self._client.by, optional_reason(reason)))
 
-    def unpause(self, reason: str | None = None) -> None:
-        self._act(lambda tx: actions.resume(tx, self._client.by, reason))
+    def unpause(self, reason: str | None = None) -> bool:
+        """False if it was not paused."""
+
+        def rule(tx: Transaction) -> bool:
+            was_paused = bool(tx.get(PAUSE, bool))
+            actions.resume(tx, self._client.by, optional_reason(reason))
+            return was_paused
+
+        return self._act(rule)
 
     def resume(
-        self, reason: str | None = None, *, run_id: str | None = None, rerun: Collection[str] = ()
+        self,
+        reason: str | None = None,
+        *,
+        run_id: str | None = None,
+        rerun: Collection[str] = (),
+        no_cache: bool = False,
     ) -> "Run":
         """Returns the run that goes on: this one if it has not ended, and otherwise a new one.
 
         The new one takes over all that succeeded, but for the nodes in `rerun`, and repeats no effect.
         """
-        if run_id is None and not rerun and self.summary().result is None:
+        if run_id is None and not (rerun or no_cache) and self.summary().result is None:
             self.unpause(reason)
             return self
-        return self.continuation("resume", rerun=rerun, reason=reason).start(run_id)
+        return self.continuation("resume", rerun=rerun, reason=reason, no_cache=no_cache).start(run_id)
 
     def fork(
         self,
@@ -208,9 +235,10 @@ class Run:
         run_id: str | None = None,
         rerun: Collection[str] = (),
         reason: str | None = None,
+        no_cache: bool = False,
     ) -> "Run":
         """As `resume` of an ended run, with a changed document or with `inputs` laid over its own."""
-        return self.continuation("fork", document, inputs, rerun, reason).start(run_id)
+        return self.continuation("fork", document, inputs, rerun, reason, no_cache=no_cache).start(run_id)
 
     def continuation(
         self,
@@ -220,6 +248,8 @@ class Run:
         rerun: Collection[str] = (),
         reason: str | None = None,
         steps: Sequence[str] = (),
+        *,
+        no_cache: bool = False,
     ) -> "Continuation":
         """Not yet started: its `forecast` says what would run. With `steps`, that looks in the cache too."""
         from chordal.reuse.cache_reader import CacheReader
@@ -233,14 +263,16 @@ class Run:
             document=document,
             inputs=inputs,
             rerun=rerun,
-            reason=reason,
+            reason=optional_reason(reason),
             cache=cache,
+            no_cache=checked_flag(no_cache, "`no_cache`"),
         )
 
     def signal(self, event: str, outputs: Mapping[str, Any] | None = None) -> bool:
         """False if the event had already been signalled, in which case the first signal stands."""
+        event = checked_text(event, "the event")
         try:
-            return self._act(lambda tx: actions.signal(tx, event, outputs or {}, self._client.by))
+            return self._act(lambda tx: actions.signal(tx, event, checked_outputs(outputs), self._client.by))
         except Refused as refusal:
             if refusal.code == "CH-1020" and self.read(lambda view: view.fields([signal_field(event)])[0]):
                 return False  # The run has been sealed since.
@@ -258,8 +290,8 @@ class Run:
 
         A node's id will do for an operation's if only one of its iterations waits.
         """
-        operation = self.find_question(node, iteration)
-        self._act(lambda tx: actions.decide(tx, operation, outputs or {}, self._client.by, shown))
+        operation = self.find_question(checked_text(node, "the node"), iteration)
+        self._act(lambda tx: actions.decide(tx, operation, checked_outputs(outputs), self._client.by, shown))
         return operation
 
     def resolve(
@@ -278,17 +310,17 @@ class Run:
         """
         if resolution not in ("committed", "absent", "failed"):
             raise Refused(f"an effect is resolved as committed, absent or failed, not {resolution!r}")
-        require_reason(reason)
+        reason, given = require_reason(reason), checked_outputs(outputs)
         if resolution == "absent":
             Witness(self._client.engine.ledger).testify()
-        operation = self.find_effect(operation, iteration)
+        operation = self.find_effect(checked_text(operation, "the operation"), iteration)
         by, named = self._client.by, [attempt]
 
         def rule(tx: Transaction) -> None:
             op = actions.find(tx, operation)[1]
             # If the rule is applied again, it must not fall on a later attempt than the one first seen.
             named[0] = named[0] or (op.effect.attempt if op and op.effect else None)
-            actions.resolve(tx, operation, resolution, outputs or {}, attempt=named[0], by=by, reason=reason)
+            actions.resolve(tx, operation, resolution, given, attempt=named[0], by=by, reason=reason)
 
         self._act(rule)
         return operation
@@ -297,7 +329,7 @@ class Run:
         self, operation: str, *, reason: str, attempt: int | None = None, iteration: Iteration = None
     ) -> str:
         """Takes a conflict off the operators' queue. It stays on record, and in the run's errors."""
-        require_reason(reason)
+        reason = require_reason(reason)
         ledger = self._client.engine.ledger
         candidates = (
             found for found in queues.conflicts(ledger, self.id) if attempt in (None, found.attempt)
@@ -344,11 +376,6 @@ class Run:
             return self._client.engine.act_and_write(self.id, recorded)
         except RunGone:
             raise Refused(f"run {self.id!r} has ended: {self.summary().outcome}", code="CH-1020") from None
-
-
-def require_reason(reason: str) -> None:
-    if not reason or not reason.strip():
-        raise Refused("a reason is needed, for the record")
 
 
 def _entries_from(start: int, view: RunView) -> list[str]:

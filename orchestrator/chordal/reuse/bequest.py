@@ -6,16 +6,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.reuse.pasts import holders_of
+from chordal.reuse.pasts import place_in
+from chordal.rules import covered
 from chordal.rules.actions import event_ports
-from chordal.rules.places import CALL, Place, Program, stable_id
-from chordal.rules.requests import item_places, likenesses
+from chordal.rules.places import CALL, Program, stable_id
+from chordal.rules.requests import is_meant, item_places, likenesses
 from chordal.rules.waits import Signal, signal_field
 from chordal.runs.view import RunView
 from chordal_shared.errors import Refused
-from chordal_shared.models.heritage import PAST, Guarded, Past, PastEffect, guarded_field, twins_field
+from chordal_shared.models.heritage import (
+    PAST,
+    Guarded,
+    Past,
+    PastEffect,
+    calls_field,
+    guarded_field,
+    twins_field,
+)
 from chordal_shared.models.lifecycle import SUCCEEDED
 from chordal_shared.models.plan import Node
+from chordal_shared.models.records import item_field
 from chordal_shared.suggestions import did_you_mean
 
 
@@ -50,36 +60,18 @@ def nodes_of(program: Program) -> list[Node]:
     return [node for graph in program.plan.graphs for node in graph.nodes.values()]
 
 
-def place_in(program: Program, operation: str) -> Place | None:
-    """None if no run of the plan could have the operation."""
-    try:
-        at = program.locate(operation)
-    except (LookupError, ValueError):
-        return None
-    for place in at.outwards():
-        frame = place.frame
-        if frame.kind == "graph" and not place.node.flows:
-            return None
-        if frame.kind == "iteration" and frame.owner and frame.owner.node.id not in place.node.owners:
-            return None
-    return at
-
-
 def forget_results(pasts: dict[str, Past], program: Program, rerun: Collection[str]) -> None:
     """`rerun` holds ids of nodes or operations. Effects are never forgotten."""
     nodes = {node.id for node in nodes_of(program)}
     for name in rerun:
         if name not in nodes and place_in(program, name) is None:
             raise Refused(f"there is no node {name!r} to run again{did_you_mean(name, nodes)}")
-        named = {
-            operation: past
-            for operation, past in pasts.items()
-            if any(name in (holder, holder.rpartition("/")[2]) for holder in holders_of(operation))
-        }
+        named = {operation: past for operation, past in pasts.items() if is_meant(name, operation)}
         if named and all(past.effect for past in named.values()):
             raise Refused(f"{name!r} has had its effect, so it cannot run again", code="CH-1043")
         for operation, past in named.items():
-            pasts[operation] = replace(past, successes=(), failure=None, may_renew=past.keyed is not None)
+            may_renew = past.keyed is not None
+            pasts[operation] = replace(past, successes=(), failure=None, may_renew=may_renew, rerun=True)
 
 
 def renamed(pasts: Mapping[str, Past], before: Program, program: Program) -> dict[str, str]:
@@ -100,13 +92,32 @@ def renamed(pasts: Mapping[str, Past], before: Program, program: Program) -> dic
     return refusals
 
 
-def fields_for(pasts: Mapping[str, Past], source: Source) -> dict[str, object]:
+def fields_for(pasts: Mapping[str, Past], source: Source, program: Program) -> dict[str, object]:
     effects = {operation: past.effect for operation, past in pasts.items() if past.effect}
-    twins = defaultdict(list)
+    lists = defaultdict(list)
     for operation, effect in effects.items():
         for likeness in likenesses(operation, effect.step, effect.inputs, effect.items):
-            twins[twins_field(likeness)].append(operation)
-    return {**{PAST + name: past for name, past in pasts.items()}, **twins, **_guarded_loops(effects, source)}
+            lists[twins_field(likeness)].append(operation)
+        if CALL in operation:
+            lists[calls_field(operation.partition(CALL)[0])].append(operation)
+    return {
+        **{PAST + name: past for name, past in pasts.items()},
+        **{field: tuple(operations) for field, operations in lists.items()},
+        **_guarded_loops(effects, source),
+        **_to_be_undone(pasts, program),
+    }
+
+
+def _to_be_undone(pasts: Mapping[str, Past], program: Program) -> dict[str, object]:
+    """Lists the effects that a compensator covers. For one that has lost its place, the old plan counts."""
+    operations = [
+        name
+        for name, past in pasts.items()
+        if (effect := past.effect or past.applied)
+        and (covered.covers_of(at) if (at := place_in(program, name)) else effect.covered)
+    ]
+    items = {item_field(covered.INHERITED, position): name for position, name in enumerate(operations, 1)}
+    return {covered.INHERITED: len(operations), **items}
 
 
 def _guarded_loops(effects: Mapping[str, PastEffect], source: Source) -> dict[str, Guarded]:

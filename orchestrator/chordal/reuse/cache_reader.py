@@ -1,7 +1,7 @@
 """Looks in the cache as a worker would, with this process's copy of the steps and its environment."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from chordal_shared.cache.cache import Cache, Lookup
@@ -28,4 +28,4 @@ class CacheReader:
         if step is None:
             return Lookup("its code is not known here; give --steps to find out")
         call.contract = step.contract_for(call.node.config).under(call.node)
-        return self._cache.look_up(call, step.code_digest)
+        return self._cache.look_up(call, partial(self._registry.code_key, step.name))

@@ -1,7 +1,7 @@
 """Resumes and forks: new runs that share the first one's keys. Such a family has one live run at a time."""
 
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,10 +12,12 @@ from chordal.client.documents import Document, Prepared
 from chordal.client.submission import checked_inputs, identity_of
 from chordal.reuse import bequest, staging
 from chordal.reuse.forecast import Forecast, Foreseen, foresee
-from chordal.reuse.pasts import Member, holders_of
+from chordal.reuse.pasts import Member
 from chordal.rules.reading import keep_all
+from chordal.rules.requests import holders_of
 from chordal.rules.transaction import Transaction
 from chordal.rules.waits import Signal, signal_field
+from chordal.runs.cancellation import Effects
 from chordal.runs.conflicts import conflicts_of
 from chordal.runs.history import node_of
 from chordal.runs.view import RunView
@@ -42,6 +44,29 @@ def members_of(client: "Client", first_run: str) -> tuple[str, ...]:
     return msgspec.json.decode(text, type=tuple[str, ...]) if text else (first_run,)
 
 
+def risk_in_family(client: "Client", run: "Run") -> str | None:
+    """Why starting afresh could repeat an effect of another member, though this run's record shows none."""
+    head = run.read(lambda view: view.head)
+    members = members_of(client, head.first_run)
+    if run.id not in members:
+        return None
+    for member in members:
+        for conflict in conflicts_of(client.engine.ledger, member):
+            return (
+                f"a new run could repeat the effect of {conflict.operation!r}, in conflict in run {member!r}"
+            )
+    if members[-1] == run.id:
+        return None
+
+    def risk(view: RunView) -> str | None:
+        if view.standing == "removed":
+            return "its evidence has been removed"
+        return Effects(view).risk if view.get(RESULT, Result) else "it has not ended yet"
+
+    why = client.run(members[-1]).read(risk)
+    return why and f"run {members[-1]!r} has carried it on, and {why}"
+
+
 class Continuation:
     """A resume or a fork that has been worked out and not started. `forecast` says what it would do."""
 
@@ -56,26 +81,31 @@ class Continuation:
         rerun: Collection[str] = (),
         reason: str | None = None,
         cache: "CacheReader | None" = None,
+        no_cache: bool = False,
     ) -> None:
         self._client, self._source, self._cache = client, client.run(source), cache
         self._rerun = [rerun] if isinstance(rerun, str) else list(rerun)
-        earlier = self._source.read(_head_of)
+        earlier = staging.read_values(self._source, _head_of)
         if earlier.lineage and earlier.lineage.kind == "replay":
             raise Refused(
                 f"run {source!r} is a replay; {kind} {earlier.lineage.source!r} instead", code="CH-1040"
             )
         ended = self._source.summary()
-        if kind == "resume" and ended.outcome == "succeeded" and not (ended.progress.failed or rerun):
+        if (
+            kind == "resume"
+            and ended.outcome == "succeeded"
+            and not (ended.progress.failed or rerun or no_cache)
+        ):
             message = (
                 f"run {source!r} has ended: it succeeded, and nothing in it failed; fork it to change it"
             )
             raise Refused(message, code="CH-1020")
         if document is None:
-            self.prepared = self._source.read(partial(staging.prepared_from, client.engine))
+            self.prepared = staging.read_values(self._source, partial(staging.prepared_from, client.engine))
         else:
             self.prepared = client.documents.prepare(document)
         graph = self.prepared.plan.graphs[0]
-        kept = self._source.read(lambda view: view.values(earlier.inputs))
+        kept = staging.read_values(self._source, lambda view: view.values(earlier.inputs))
         kept = {name: value for name, value in kept.items() if name in graph.inputs}
         self._inputs = checked_inputs(self.prepared, {**kept, **(inputs or {})})
         self._lineage = Lineage(kind, source, members_of(client, earlier.first_run), reason=reason)
@@ -87,12 +117,14 @@ class Continuation:
             earlier.first_run,
             by=client.by,
             key_scope=earlier.key_scope,
+            no_cache=no_cache or tuple(sorted(self._rerun)) or False,
         )
 
     @property
     def request(self) -> tuple[object, ...]:
         """What was asked for, which is the same when it is asked for again."""
-        return self._lineage.kind, self._lineage.source, self._partial_head.identity, sorted(self._rerun)
+        head, lineage = self._partial_head, self._lineage
+        return lineage.kind, lineage.source, head.identity, sorted(self._rerun), head.no_cache is True
 
     @cached_property
     def forecast(self) -> Forecast:
@@ -108,21 +140,23 @@ class Continuation:
                 cache=self._cache,
             )
 
-        forecast = self._latest.read(see)
-        for earlier in {self._named.program, self._latest.read(lambda view: view.program)}:
+        forecast = staging.read_values(self._latest, see)
+        for earlier in {self._named.program, staging.read_values(self._latest, lambda view: view.program)}:
             refusals = bequest.renamed(self._pasts, earlier, self.prepared.program)
             forecast.conflict += [Foreseen(name, node_of(name), why) for name, why in refusals.items()]
         forecast.conflict = list({found.operation: found for found in forecast.conflict}.values())
         if not forecast.conflict:
-            forecast.leave = list(self._left_in_place(forecast))
+            self._add_effects_not_reached(forecast)
         return forecast
 
-    def _left_in_place(self, forecast: Forecast) -> Iterator[Foreseen]:
-        lists = (forecast.reuse, forecast.run, forecast.hold, forecast.follow, forecast.fail)
-        met = {found.operation for each in lists for found in each}
+    def _add_effects_not_reached(self, forecast: Forecast) -> None:
+        met = {found.operation for each in (forecast.reuse, forecast.hold, forecast.fail) for found in each}
+        ahead = {found.operation for each in (forecast.run, forecast.follow) for found in each}
         for name, past in self._pasts.items():
-            if past.effect and met.isdisjoint(holders_of(name)):
-                yield Foreseen(name, node_of(name), f"run {past.effect.run!r} made it")
+            if past.effect and met.isdisjoint(holders := list(holders_of(name))):
+                why = f"run {past.effect.run!r} {'may have made' if past.effect.doubt else 'made'} it"
+                found = forecast.leave if ahead.isdisjoint(holders) else forecast.keep
+                found.append(Foreseen(name, node_of(name), why))
 
     def check(self) -> None:
         """Raises `Refused` if it is already known to conflict with a committed effect."""
@@ -149,7 +183,9 @@ class Continuation:
                 for result in (past.effect, *past.successes)
                 if result
             ]
-            self._latest.read(lambda view: staging.copy_values(client.engine, view, new_id, results))
+            staging.read_values(
+                self._latest, lambda view: staging.copy_values(client.engine, view, new_id, results)
+            )
             staging.start_run(
                 client, new_id, self.prepared, self._inputs, self._head, self._fields, self._join
             )
@@ -182,29 +218,35 @@ class Continuation:
 
     @cached_property
     def _head(self) -> Head:
-        latest = self._latest.read(_head_of)
+        latest = staging.read_values(self._latest, _head_of)
         forked = self._lineage.kind == "fork" or bool(latest.lineage and latest.lineage.forked)
         # If the ledger has been restored since, it may have forgotten a member, and so an effect.
         return replace(self._partial_head, lineage=replace(self._lineage, forked=forked), epoch=latest.epoch)
 
     @cached_property
     def _named(self) -> bequest.Source:
-        return self._source.read(bequest.Source)
+        return staging.read_values(self._source, bequest.Source)
 
     @cached_property
     def _pasts(self) -> dict[str, Past]:
-        member = self._latest.read(Member)
+        ledger = self._client.engine.ledger
+
+        def read(view: RunView) -> Member:
+            member = Member(view)
+            member.forget_changed_files(self._client.settings, ledger.now())
+            return member
+
+        member = staging.read_values(self._latest, read)
         for run_id in self._lineage.family:
-            for conflict in conflicts_of(self._client.engine.ledger, run_id):
+            for conflict in conflicts_of(ledger, run_id):
                 member.doubt(run_id, conflict.operation)
         bequest.forget_results(member.pasts, self.prepared.program, self._rerun)
         return member.pasts
 
     @cached_property
     def _fields(self) -> dict[str, object]:
-        return bequest.fields_for(self._pasts, self._named)
+        return bequest.fields_for(self._pasts, self._named, self.prepared.program)
 
 
 def _head_of(view: RunView) -> Head:
-    staging.require_values(view)
     return view.head

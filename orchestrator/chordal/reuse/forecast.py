@@ -19,7 +19,7 @@ from chordal.rules.halts import halt_over
 from chordal.rules.inheritance import past_of
 from chordal.rules.places import Place, Program
 from chordal.rules.reading import resolve_inputs
-from chordal.rules.reusing import CONFLICT, mark_reused
+from chordal.rules.reusing import CONFLICT, mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.models.attempts import Contract
@@ -59,6 +59,8 @@ class Forecast(msgspec.Struct):
     conflict: list[Foreseen] = []
     follow: list[Foreseen] = []
     """Nodes that come after something that has to run or wait, so that their fate is not known yet."""
+    keep: list[Foreseen] = []
+    """Effects of earlier runs among those. Each is taken over when the run gets there, and not made again."""
     leave: list[Foreseen] = []
     """Effects that stand, and that the run would neither take over nor undo."""
 
@@ -126,7 +128,7 @@ class _Seer:
                 open_frames.append(self._run.program.frame(at.stem(op) + "/"))
             elif op.waiting == "children" and op.length is None:
                 forecast.follow.append(Foreseen(operation, at.node.id, "it may go round again"))
-        forecast.follow = [
+        forecast.follow += [
             Foreseen(frame.prefix + node.id, node.id, "it comes after work that is still to be done")
             for frame in open_frames
             for node in frame.nodes.values()
@@ -169,7 +171,7 @@ class _Seer:
                 )
                 return
             why = f"cache miss: {found.why}"
-        elif at.node.cache:
+        elif at.node.cache and not passes_cache_by(tx.run.head, at.id):
             why += "; the cache may have it"
         self._whys[at.id] = why
 
@@ -199,8 +201,14 @@ def _why_not_inherited(tx: Transaction, at: Place, op: Operation) -> str:
     past = past_of(tx, at.id)
     if past == Past():
         return "it has not run yet"
+    if past.rerun:
+        return "it was asked to run again"
+    if past.changed:
+        return f"the file {past.changed} has changed"
     if op.generation > past.generation:
         return "its request has changed, and is made under a new key"
+    if past.successes and at.node.cache:
+        return "its files may have changed"
     if past.successes:
         return "its inputs or its node have changed, or it comes after a step that ran again"
     if past.undone:

@@ -1,27 +1,34 @@
 """Adds what one member of a family did to what it had inherited."""
 
-import re
-from collections.abc import Iterator
+from collections import defaultdict
 from functools import cache
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
+from chordal.reuse.files import NamedFiles
+from chordal.reuse.rehearsal import Rehearsal
+from chordal.rules import covered
 from chordal.rules.claims import node_of
 from chordal.rules.inheritance import question_of
 from chordal.rules.loops import members_of
-from chordal.rules.places import CALL, Frame, Place, Shape, stable_id
+from chordal.rules.places import CALL, Frame, Place, Program, Shape, key_id, stable_id
 from chordal.rules.requests import (
     digest_of,
+    holders_of,
     is_answered_from_outside,
     item_places,
     request_digest,
     request_likeness,
+    rounds_of,
 )
+from chordal.runs.history import decode_entry
 from chordal.runs.view import RunView
-from chordal_shared.models.heritage import BEFORE, PAST, Past, PastEffect, Success
-from chordal_shared.models.lifecycle import COMPENSATED, FAILED, SUCCEEDED
-from chordal_shared.models.records import Operation, is_operation
+from chordal_shared.models.heritage import PASSED_OVER, PAST, Past, PastEffect, Success
+from chordal_shared.models.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
+from chordal_shared.models.records import Halt, Operation, halt_field, is_operation
+from chordal_shared.settings import Settings
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
 _decode_past = msgspec.json.Decoder(Past).decode
@@ -34,26 +41,36 @@ class Member:
         self._view = view
         self.pasts: dict[str, Past] = {}
         self._ops: dict[str, Operation] = {}
-        self._eras: dict[str, int] = {}
         self._generations: dict[str, int] = {}
-        for field, text in view.all_fields():
+        self._texts = dict(view.all_fields())
+        for field, text in self._texts.items():
             if is_operation(field):
                 self._ops[field] = _decode_operation(text)
             elif field.startswith(PAST):
                 self.pasts[field.removeprefix(PAST)] = _decode_past(text)
-            elif field.startswith(BEFORE):
-                self._eras[field.removeprefix(BEFORE)] = int(text)
         locate = view.program.locate
-        attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=_rounds)
+        attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=rounds_of)
         self._attempted = [(locate(name), self._ops[name]) for name in attempted]
+        halt = view.get(halt_field(""), Halt)
+        self._ended_in_conflict = halt is not None and halt.kind == "conflict"
+        self._ended_at = self._read_endings()
+        self._forget_what_was_passed_over()
         for at, op in self._attempted:
-            if at.node.impl or op.sub_call or is_answered_from_outside(at.node):
+            if not _is_plain_call(op) and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
                 self._add(at, op)
-        self.pasts.update(
-            {name: replace(p, may_renew=False) for name, p in self.pasts.items() if p.may_renew}
-        )
+        for name, past in self.pasts.items():
+            if past.may_renew or past.rerun or past.changed:
+                self.pasts[name] = replace(past, may_renew=False, rerun=False, changed=None)
+        self._keep_calls_that_led_to_effects()
         self._apply_compensations()
         self._keep_replaced_failures()
+
+    def forget_changed_files(self, settings: Settings, now: float) -> None:
+        """Drops the results whose files have changed since. `now` is the time on the ledger's clock."""
+        ended = Rehearsal(self._view.head, self._view.program, settings, self._view.blob)
+        ended.texts = self._texts
+        steps = [(at, op) for at, op in self._attempted if at.node.impl or at.node.type == "human"]
+        NamedFiles(self._view.id, ended, now).forget_stale(self.pasts, steps, self._ended_at)
 
     def doubt(self, run: str, operation: str) -> None:
         """For an operation whose receipt came after `run` had given it up."""
@@ -64,10 +81,55 @@ class Member:
             effect = self._effect(at, op) if at and op else PastEffect(run, "", None, "")
             self.pasts[name] = replace(past, effect=replace(effect, run=run, doubt="late"))
 
+    def _read_endings(self) -> dict[str, float]:
+        """The time of each operation's last event, in the order of those events."""
+        times: dict[str, float] = {}
+        for milliseconds, _, _, events in map(decode_entry, self._view.log()):
+            for operation, *_ in events:
+                times.pop(operation, None)
+                times[operation] = milliseconds / 1000
+        return times
+
+    def _forget_what_was_passed_over(self) -> None:
+        """Another branch may have written the same files. What the run was stopped short of is kept."""
+        if not self.pasts:
+            return
+        tried = {stable_id(at.id) for at, _ in self._attempted}
+        closed = {stable_id(name) for name, op in self._ops.items() if op.state in (SUCCEEDED, SKIPPED)}
+        closed |= {stable_id(f.removeprefix(PASSED_OVER)) for f in self._texts if f.startswith(PASSED_OVER)}
+        for name, past in self.pasts.items():
+            if past.successes and name not in tried and CALL not in name:
+                at = place_in(self._view.program, name)
+                if at is None or not (
+                    is_answered_from_outside(at.node) or closed.isdisjoint(holders_of(name))
+                ):
+                    self.pasts[name] = replace(past, successes=(), files={})
+
+    def _keep_calls_that_led_to_effects(self) -> None:
+        """A step that runs again gets the same answers up to its last effect, so it asks for no other."""
+        steps = defaultdict(list)
+        for operation in self._ended_at:
+            if CALL in operation and (op := self._ops.get(operation)):
+                steps[operation.partition(CALL)[0]].append((operation, op))
+        for calls in steps.values():
+            while calls and not self.pasts.get(calls[-1][0], Past()).effect:
+                calls.pop()
+            for operation, op in calls:
+                if _is_plain_call(op) and not op.reused:
+                    past = self.pasts.get(name := key_id(operation)) or Past()
+                    request = request_of(self._view.program.locate(operation), op)
+                    if op.state == SUCCEEDED:
+                        result = Success(self._view.id, request, op.outputs)
+                        self.pasts[name] = replace(past, successes=(*past.successes, result))
+                    elif request not in past.unanswered:
+                        self.pasts[name] = replace(past, unanswered=(*past.unanswered, request))
+
     def _add(self, at: Place, op: Operation) -> None:
         name = stable_id(at.id)
         past = self.pasts.get(name) or Past()
         is_later_round = name in self._generations
+        if op.reused in (None, "cache") and at.node.type != "human":
+            past = replace(past, successes=self._still_good(at, op, past), files={})
         if past.may_renew and op.generation > self._generations.get(name, past.generation):
             past = replace(past, renewed=past.renewed + 1, keyed=None, used=False)
         # Rounds share a key, so one that did nothing cannot free it of what another did.
@@ -88,20 +150,48 @@ class Member:
         effect = op.effect
         if op.state in (SUCCEEDED, COMPENSATED):
             if effect is not None or (at.node.compensators and at.node.type != "human" and at.node.impl):
-                return replace(past, used=True, effect=self._effect(at, op))
+                return replace(past, used=True, effect=self._effect(at, op), applied=None)
+            past = self._maybe_applied(at, op, past)
             # The loser of a race is left out, so that the winner wins again.
-            won = () if op.withheld else (Success(self._view.id, self._question(at, op), op.outputs),)
-            return replace(past, used=True, successes=(*won, *past.successes))
+            if op.withheld or not (is_answered_from_outside(at.node) or self._is_of_last_round(at)):
+                return past
+            result = Success(self._view.id, self._question(at, op), op.outputs, op.cached_by)
+            return replace(past, successes=(result, *past.successes))
         if effect is not None and not effect.is_proven_absent:
             if effect.contract.repeatable:
-                return replace(past, used=True)
+                return self._maybe_applied(at, op, past)
             lacks_result = effect.status == "committed"
             made = replace(self._effect(at, op), doubt="unusable" if lacks_result else "failed")
             return replace(past, used=True, effect=made)
-        if effect is None and (past.used or op.maybe_applied or op.alone or op.losses):
+        if effect is None and op.maybe_applied:
+            return self._maybe_applied(at, op, past)
+        if effect is None and (past.used or op.alone or op.losses):
             return replace(past, used=True)
         tried = request_of(at, op) if op.inputs_digest else past.tried
         return replace(past, generation=op.generation + 1, used=False, tried=tried)
+
+    def _still_good(self, at: Place, op: Operation, past: Past) -> tuple[Success, ...]:
+        """The earlier results of a step that has run again, and so may have overwritten what they left.
+
+        A plain value is kept where no step follows it, and after a conflict, where a fork back to the earlier
+        inputs needs the very values that the effects were made from.
+        """
+        after = (at.frame.nodes[name] for name in at.node.targets)
+        is_last = at.frame.owner is None and all(node.type == "sink" and not node.impl for node in after)
+        if past.files or not (is_last or self._ended_in_conflict):
+            return ()
+        return tuple(each for each in past.successes if each.outputs and each.outputs != op.outputs)
+
+    def _maybe_applied(self, at: Place, op: Operation, past: Past) -> Past:
+        if op.effect is None and not (covered.covers_of(at) and covered.may_have_effect(at, op)):
+            return replace(past, used=True)
+        doubt: Literal["failed"] | None = None if op.state in (SUCCEEDED, COMPENSATED) else "failed"
+        return replace(past, used=True, applied=replace(self._effect(at, op), outputs=None, doubt=doubt))
+
+    def _is_of_last_round(self, at: Place) -> bool:
+        """Whether no loop or subworkflow round it was tried again, which would have redone earlier steps."""
+        frames = (place.frame for place in at.outwards() if place.frame.kind in ("graph", "iteration"))
+        return all(f.owner is None or f.stem == f.owner.stem(self._ops[f.owner.id]) for f in frames)
 
     def _effect(self, at: Place, op: Operation) -> PastEffect:
         step = next((place.node.impl for place in at.outwards() if place.node.impl), "")
@@ -114,15 +204,14 @@ class Member:
             outputs=op.outputs,
             contract=op.effect.contract if op.effect else None,
             target=op.effect.target if op.effect else None,
+            covered=bool(covered.covers_of(at)),
         )
 
     def _question(self, at: Place, op: Operation) -> str:
-        node, graph, before = at.node, at.frame.shape.graph, self._eras.get(at.id, 0)
+        node, graph = at.node, at.frame.shape.graph
         if node.type == "human":
-            return question_of(
-                node, graph, digest_of(self._view.values(op.received)), self._items(at), before
-            )
-        return question_of(node, graph, op.inputs_digest, (), before)
+            return question_of(node, graph, digest_of(self._view.values(op.received)), self._items(at))
+        return question_of(node, graph, op.inputs_digest, ())
 
     def _items(self, at: Place) -> tuple[str, ...]:
         bodies = (self._ops.get(body.id) for body in item_places(at))
@@ -145,13 +234,21 @@ class Member:
                 actions = [place.id for place in at.outwards() if place.id in begun]
                 is_compensator = any(place.frame.kind == "undo" for place in at.outwards())
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
+                if undone and not is_compensator and (op.effect or op.committed_call):
+                    undone = covered.hidden_by(at, self._ops) is None
                 fates[stable_id(at.id)] = undone if actions else None
         for name, past in self.pasts.items():
             if (fate := fates.get(name.partition(CALL)[0])) is not None:
                 left = None if fate or past.effect is None else replace(past.effect, doubt="partly undone")
                 rise = past.used or past.effect is not None
                 self.pasts[name] = Past(
-                    past.generation + rise, past.fence, past.undone + 1, renewed=past.renewed, effect=left
+                    past.generation + rise,
+                    past.fence,
+                    past.undone + 1,
+                    renewed=past.renewed,
+                    effect=left,
+                    applied=None if fate else past.applied,
+                    successes=past.successes if CALL in name and not fate else (),
                 )
 
     def _keep_replaced_failures(self) -> None:
@@ -174,10 +271,24 @@ class Member:
                 self.pasts[name] = replace(past, failure=None)
 
 
-def holders_of(operation: str) -> Iterator[str]:
-    """The operation, and each loop, subworkflow or step that it is inside."""
-    yield from (operation[: found.start()] for found in re.finditer(r"\[\d+\]/|:\w+/|/", operation))
-    yield operation
+def place_in(program: Program, operation: str) -> Place | None:
+    """None if no run of the plan could have the operation."""
+    try:
+        at = program.locate(operation)
+    except (LookupError, ValueError):
+        return None
+    for place in at.outwards():
+        frame = place.frame
+        if frame.kind == "graph" and not place.node.flows:
+            return None
+        if frame.kind == "iteration" and frame.owner and frame.owner.node.id not in place.node.owners:
+            return None
+    return at
+
+
+def _is_plain_call(op: Operation) -> bool:
+    """An idempotent call with no intent. Its key follows its step's."""
+    return op.sub_call is not None and op.effect is None
 
 
 def _did_nothing(op: Operation) -> bool:
@@ -188,12 +299,6 @@ def _did_nothing(op: Operation) -> bool:
 
 def request_of(at: Place, op: Operation) -> str:
     return request_likeness(request_digest(node_of(at, op), at.frame.shape.graph), op.inputs_digest)
-
-
-def _rounds(operation: str) -> list[int]:
-    """Sorts the attempts of the loops and subworkflows round an operation into the order that they ran in."""
-    parts = operation.split("/") if "#" in operation else ()
-    return [int(found[1]) if (found := re.search(r"#(\d+)", part)) else 1 for part in parts]
 
 
 def _members_after(frame: Frame, failed: Place) -> list[str]:

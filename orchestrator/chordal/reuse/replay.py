@@ -84,7 +84,7 @@ class Replay:
         if self._bundle is not None:
             return reader(self._bundle)
         assert self._stored is not None
-        return self._stored.read(reader)
+        return staging.read_values(self._stored, reader)
 
 
 def _verified(folder: str | os.PathLike[str], client: "Client") -> BundleView:

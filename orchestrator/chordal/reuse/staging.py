@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -15,13 +15,15 @@ from chordal.evidence.view import BundleView
 from chordal.rules.transaction import Transaction
 from chordal.runs.view import RunView
 from chordal_shared import identities
-from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.errors import ChordalError, Fault, Refused, Unavailable
 from chordal_shared.ledger.write import PlanGone, Rejected, RunGone, Write
 from chordal_shared.models.records import HEAD, Head, blob_digest
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
+    from chordal.client.run import Run
 
+T = TypeVar("T")
 _FIELDS_AT_ONCE = 500
 _KEPT_FOR = 600
 _MARK = "@inherited"
@@ -30,6 +32,20 @@ _MARK = "@inherited"
 
 class _Expired(Rejected):
     """The staged fields are not all there."""
+
+
+def read_values(run: "Run", reader: Callable[[RunView], T]) -> T:
+    """Reads a run that something is to be built on. `chordal gc` may remove it between any two reads."""
+
+    def checked(view: RunView) -> T:
+        require_values(view)
+        return reader(view)
+
+    try:
+        return run.read(checked)
+    except ChordalError:
+        run.read(require_values)
+        raise
 
 
 def require_values(view: RunView) -> None:

@@ -4,6 +4,8 @@ A compensator covers its node, and all that is inside it if that is a loop or a 
 the node succeeded. Whatever took effect under a node that did not succeed is therefore still in place.
 """
 
+from collections.abc import Mapping
+
 from chordal.rules.places import Place
 from chordal.rules.transaction import BATCH, Transaction
 from chordal_shared.errors import Failure
@@ -12,6 +14,8 @@ from chordal_shared.models.records import ERRORS, Error, Operation, item_field
 
 NOT_UNDONE = "@not-undone"
 """Present once something that a compensator covers has been found still in place."""
+INHERITED = "@covered-earlier"
+"""Lists the covered effects that earlier members of the run's family have left in place."""
 _COVERED = "@covered"
 
 
@@ -20,7 +24,7 @@ def note_ending(tx: Transaction, at: Place, op: Operation) -> None:
     node = at.node
     if not (op.maybe_applied or op.state == SUCCEEDED) or (op.state == SUCCEEDED and node.compensators):
         return
-    if _may_have_effect(at, op) and (covers := _covers(at)):
+    if may_have_effect(at, op) and (covers := covers_of(at)):
         tx.append(_COVERED, at.id)
         if covers[0].id == at.id:
             fate = (
@@ -37,20 +41,38 @@ def check(tx: Transaction, done: int) -> int | None:
     operations = [tx.glance(field, str) or "" for field in fields]
     for operation, op in zip(operations, tx.survey(operations), strict=True):
         at = tx.place(operation)
-        covers = _covers(at)
-        states = [record.state for record in tx.survey([place.id for place in covers]) if record]
-        unfinished = [place.id for place, state in zip(covers, states, strict=True) if state != SUCCEEDED]
-        if op is not None and unfinished and COMPENSATED not in states:
+        if op is not None and (why := _why_left(tx, at, op)):
             tx.set(NOT_UNDONE, True)
             if not at.node.compensators:
-                why = (
-                    f"only the compensator of {unfinished[0]} covers it, and {unfinished[0]} did not succeed"
-                )
                 _report(tx, at, op, f"{operation} was not undone: {why}")
     return done + BATCH if done + BATCH < length else None
 
 
-def _covers(at: Place) -> list[Place]:
+def _why_left(tx: Transaction, at: Place, op: Operation) -> str | None:
+    records = {place.id: tx.settled(place.id) or Operation() for place in at.outwards()}
+    covers = [place.id for place in covers_of(at)]
+    if any(records[cover].state == COMPENSATED for cover in covers):
+        hidden = hidden_by(at, records) if op.effect or op.committed_call else None
+        return hidden and f"{hidden} did not succeed, so the compensator that covers it never saw its result"
+    unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
+    return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
+
+
+def hidden_by(at: Place, records: Mapping[str, Operation]) -> str | None:
+    """For an operation in something that was compensated: what failed between the two, such as its item."""
+    failed = None
+    for place in at.outwards():
+        record, owner = records[place.id], place.frame.owner
+        if record.state == COMPENSATED:
+            break
+        if owner and place.frame.stem != owner.stem(records[owner.id]):
+            failed = None  # A later attempt of its loop or subworkflow has taken it up.
+        elif record.state != SUCCEEDED:
+            failed = failed or place.id
+    return failed
+
+
+def covers_of(at: Place) -> list[Place]:
     """The places at or round it that have a compensator. Nothing covers a compensator's own work."""
     places = at.outwards()
     if any(place.frame.kind == "undo" for place in places):
@@ -58,7 +80,7 @@ def _covers(at: Place) -> list[Place]:
     return [place for place in places if place.node.compensators]
 
 
-def _may_have_effect(at: Place, op: Operation) -> bool:
+def may_have_effect(at: Place, op: Operation) -> bool:
     node = at.node
     if node.impl is None:
         return False

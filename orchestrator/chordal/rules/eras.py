@@ -1,51 +1,92 @@
 """Which member of a family made the work that an operation comes after. The first run's era is 0.
 
-Values are compared directly. Eras stand in for what passes along an edge unseen, such as a file.
+Equal inputs prove nothing, since a step may have rewritten the file that it names. So a result with no effect
+is taken over only if nothing before it belongs to a later era than its own.
 """
 
-import re
-
-from chordal.rules.places import Place
-from chordal.rules.reusing import lineage_of
+from chordal.rules.places import Place, stable_id
 from chordal.rules.transaction import Transaction
-from chordal_shared.models.heritage import BEFORE
+from chordal_shared.models.heritage import PASSED_OVER, PAST, Past
 from chordal_shared.models.plan import Node
+from chordal_shared.models.records import Operation
 
-_AFTER, _REDONE = "@after:", "@redone:"
-
-
-def note_start(tx: Transaction, at: Place) -> int:
-    """Returns the latest era among what it follows."""
-    node, frame = at.node, at.frame
-    fields = [BEFORE + frame.owner.id] if frame.owner else []
-    if frame.kind == "graph":
-        sources = {link.source for link in node.links}
-        read = {link.source for link in node.links if link.kind in ("data", "invariant")} | _named_in(node)
-        fields += [(_REDONE if source in read else _AFTER) + frame.prefix + source for source in sources]
-        tx.preload(fields)
-    before = max((tx.get(field, int) or 0 for field in fields), default=0)
-    _raise_to(tx, BEFORE + at.id, before)
-    _raise_to(tx, _AFTER + at.id, before)
-    return before
+_BEFORE, _AFTER = "@before:", "@after:"
 
 
-def note_result(tx: Transaction, at: Place, run: str | None, *, redone: bool) -> None:
-    """`run` made it, or with None this one will. What was undone and redone is new, however it looks."""
-    family = lineage_of(tx).family
-    era = len(family) if run is None else family.index(run)
+def era_of(tx: Transaction, run: str | None) -> int:
+    """None stands for this run."""
+    lineage = tx.run.head.lineage
+    assert lineage is not None
+    return len(lineage.family) if run is None else lineage.family.index(run)
+
+
+def era_before(tx: Transaction, at: Place) -> int:
+    """The latest era among what it follows. For an operation of a graph, `note_turn` has worked that out."""
+    if at.frame.kind != "graph":
+        _note(tx, at)
+    return tx.get(_BEFORE + at.id, int) or 0
+
+
+def note_turn(tx: Transaction, at: Place, *, is_passed_over: bool) -> None:
+    """For each operation of a graph. One that is skipped or never reached still passes an era on."""
+    if _has_family(tx):
+        _note(tx, at)
+        if is_passed_over:
+            tx.set(PASSED_OVER + at.id, True)
+
+
+def note_result(tx: Transaction, at: Place, run: str | None) -> None:
+    """`run` made it, or with None this one does."""
     for place in at.outwards():
-        _raise_to(tx, _AFTER + place.id, era)
-        if redone:
-            _raise_to(tx, _REDONE + place.id, era)
+        _raise_to(tx, _AFTER + place.id, era_of(tx, run))
+
+
+def note_cached(tx: Transaction, at: Place, op: Operation) -> None:
+    """For a cached step that has ended. It is no news if the cache gave it the result that it had before."""
+    if _has_family(tx) and op.attempt and op.reused in (None, "cache"):
+        past = tx.glance(PAST + stable_id(at.id), Past)
+        last = past.successes[0] if past and past.successes and op.cached_by else None
+        is_same = last and (last.cached_by or last.run, last.outputs) == (op.cached_by, op.outputs)
+        note_result(tx, at, last.run if last and is_same else None)
+
+
+def _has_family(tx: Transaction) -> bool:
+    lineage = tx.run.head.lineage
+    return bool(lineage and lineage.family)
+
+
+def _note(tx: Transaction, at: Place) -> None:
+    fields = [_AFTER + operation for operation in _predecessors(tx, at)]
+    if owner := at.frame.owner:
+        fields.append((_AFTER if _follows_its_siblings(at, owner.node) else _BEFORE) + owner.id)
+    tx.preload(fields)
+    before = max((tx.get(field, int) or 0 for field in fields), default=0)
+    _raise_to(tx, _BEFORE + at.id, before)
+    _raise_to(tx, _AFTER + at.id, before)
+
+
+def _predecessors(tx: Transaction, at: Place) -> list[str]:
+    """The planner has put what a node's expressions read in `awaits`, and what its members read too."""
+    node, frame = at.node, at.frame
+    if frame.kind != "graph":
+        return []
+    names = {link.source for link in node.links}
+    names.update(node.awaits, node.owners, *(link.awaits for link in node.links))
+    names.update(*(wait.watches for name in list(names) if (wait := frame.nodes[name].wait)))
+    operations = [frame.prefix + name for name in names]
+    if node.quorum is None:
+        return operations
+    return [operation for operation, op in zip(operations, tx.survey(operations), strict=True) if op]
+
+
+def _follows_its_siblings(at: Place, owner: Node) -> bool:
+    """A handler follows what failed. The items of a `forEach` are independent, however few run at once."""
+    loop = owner.loop
+    if loop is None or at.frame.kind != "iteration":
+        return False
+    return at.node.id != loop.body or (loop.kind != "forEach" and loop.max_concurrency == 1)
 
 
 def _raise_to(tx: Transaction, field: str, era: int) -> None:
     if era and era > (tx.get(field, int) or 0):
         tx.set(field, era)
-
-
-def _named_in(node: Node) -> set[str]:
-    """The nodes whose outputs its own expressions read."""
-    expressions = [port.value for port in node.inputs] + [case.condition for case in node.cases]
-    expressions.append(node.loop.over if node.loop else None)
-    return {name for each in expressions if each for name in re.findall(r"([\w-]+)\.", each.source)}

@@ -19,7 +19,7 @@ from chordal.rules.reusing import CONFLICT, begin_reuse, lineage_of, stop_run
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.models.attempts import Contract
-from chordal_shared.models.heritage import PAST, Past, PastEffect
+from chordal_shared.models.heritage import PAST, Past, PastEffect, Success, calls_field
 from chordal_shared.models.lifecycle import COMPENSATED
 from chordal_shared.models.plan import Graph, Node
 from chordal_shared.models.records import Effect, Operation
@@ -45,11 +45,11 @@ def take_over(tx: Transaction, at: Place, op: Operation) -> bool:
     op.generation, op.fence = past.generation, max(op.fence, past.fence)
     if _undone_in_this_run(tx, at):
         return False
+    before = eras.era_before(tx, at)
     if past.failure:
         begin_reuse(tx, at, op, past.failure[0])
         fail(tx, at, op, past.failure[1])
         return True
-    before = eras.note_start(tx, at)
     if node.impl is None and not is_answered_from_outside(node) and not past.effect:
         return False
     try:
@@ -61,9 +61,16 @@ def take_over(tx: Transaction, at: Place, op: Operation) -> bool:
     except Fault as fault:
         fail(tx, at, op, stop_run(tx, at, fault.failure).failure)
         return True
-    if node.impl is not None:
-        eras.note_result(tx, at, taken_from, redone=past.undone > 0)
+    is_in_doubt = past.effect is not None and past.effect.doubt is not None
+    # Whether a cached step's result is a new one is known only when it ends.
+    if taken_from is not None or not node.cache:
+        eras.note_result(tx, at, None if is_in_doubt else taken_from)
     return taken_from is not None
+
+
+def latest_round_of(tx: Transaction, operation: str) -> str:
+    """The id that a covered operation last had in this run, given its `stable_id`."""
+    return tx.get(_LAST_ROUND + operation, str) or operation
 
 
 def _undone_in_this_run(tx: Transaction, at: Place) -> bool:
@@ -101,16 +108,25 @@ def take_effect(
     succeed(tx, at, op, effect.outputs)
 
 
-def question_of(node: Node, graph: Graph, inputs: str | None, items: tuple[str, ...], before: int) -> str:
-    """What must be the same for a result to be taken over.
+def question_of(node: Node, graph: Graph, inputs: str | None, items: tuple[str, ...]) -> str:
+    """What must be the same for a result to be taken over. Stored digests were made with the final 0.
 
     A person's answer is about the item too, even where no input shows it.
     """
     if node.type == "human":
         return digest_of((result_digest(node, graph), inputs, items))
     if node.wait:
-        return digest_of((result_digest(node, graph), 0 if node.wait.event else before))
-    return digest_of((result_digest(node, graph), inputs, before))
+        return digest_of((result_digest(node, graph), 0))
+    return digest_of((result_digest(node, graph), inputs, 0))
+
+
+def _result_to_take(tx: Transaction, node: Node, past: Past, question: str, before: int) -> Success | None:
+    """An answer from outside stands whatever has run since. The cache checks a cached step's files."""
+    is_answer = node.type == "human" or (node.wait and node.wait.event)
+    for result in () if node.cache else past.successes:
+        if result.question == question and (is_answer or eras.era_of(tx, result.run) >= before):
+            return result
+    return None
 
 
 def _take_step(
@@ -122,11 +138,13 @@ def _take_step(
     if node.type in ("sink", "human"):
         op.received = keep_all(tx, inputs)
     if past.effect:
+        op.committed_call = _has_committed_call(tx, at)
         take_effect(tx, at, op, past.effect, request_digest(node, graph), digest)
         return past.effect.run
-    question = question_of(node, graph, digest, moves.item_digests(tx, at), before)
-    if success := next((each for each in past.successes if each.question == question), None):
+    question = question_of(node, graph, digest, moves.item_digests(tx, at))
+    if success := _result_to_take(tx, node, past, question, before):
         op.inputs_digest = digest if node.impl else None
+        op.committed_call = _has_committed_call(tx, at)
         begin_reuse(tx, at, op, success.run)
         succeed(tx, at, op, success.outputs)
         return success.run
@@ -135,6 +153,11 @@ def _take_step(
         moves.check_not_moved(tx, at, past, step, digest)
         _check_key(at, op, past, request_likeness(step, digest))
     return None
+
+
+def _has_committed_call(tx: Transaction, at: Place) -> bool:
+    """It matters only where a compensator may have to account for the call."""
+    return at.frame.is_covered and bool(tx.glance(calls_field(stable_id(at.id)), tuple[str, ...]))
 
 
 def _check_key(at: Place, op: Operation, past: Past, request: str) -> None:

@@ -4,24 +4,28 @@ from typing import Any
 
 from chordal.rules import inheritance, moves, replaying
 from chordal.rules.claims import Claim
-from chordal.rules.places import Place
-from chordal.rules.requests import digest_of, request_digest
-from chordal.rules.reusing import begin_reuse, lineage_of, mark_reused, stop_run
+from chordal.rules.endings import report_error, succeed
+from chordal.rules.places import Place, key_id, stable_id
+from chordal.rules.requests import digest_of, request_digest, request_likeness
+from chordal.rules.reusing import CONFLICT, begin_reuse, lineage_of, mark_reused, stop_run
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import EffectUnknown, Fault, StepError
-from chordal_shared.models.heritage import PAST, RECORDED, Past, Recorded
+from chordal_shared.models.heritage import RECORDED, Recorded, calls_field
 from chordal_shared.models.lifecycle import SUCCEEDED
 from chordal_shared.models.records import Operation, SubCall
 
 Answer = dict[str, Any] | Exception | None
+_GIVEN, _STRAYED = "@given:", "@strayed:"
 
 
 def first_record(tx: Transaction, caller: Place, at: Place) -> Operation:
-    """A call that was never recorded gets a new key when its caller has been undone, or its key renewed."""
+    """A call with no intent on record gets a new key when its caller has been undone, or its key renewed."""
     above, op = inheritance.past_of(tx, caller.id), tx.read(caller.id)
     renewed = above.renewed + bool(above.may_renew and op and op.generation > above.generation)
-    past = tx.glance(PAST + at.id, Past) or Past(generation=above.undone + renewed)
-    return Operation(fence=past.fence, generation=past.generation)
+    past = inheritance.past_of(tx, at.id)
+    if past.fence or past.effect:
+        return Operation(fence=past.fence, generation=past.generation)
+    return Operation(generation=above.undone + renewed)
 
 
 def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCall) -> Answer:
@@ -35,12 +39,16 @@ def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCal
         if past.effect is None:
             if call.contract.guarded:
                 moves.check_not_moved(tx, at, past, step, claimed.inputs_digest)
-            return None
+                _check_on_the_same_path(tx, running[0].at)
+                return None
+            return _earlier_result(tx, running[0].at, claimed, frozen, step)
         op = first_record(tx, caller.at, at)
         op.sub_call = frozen
         inheritance.take_effect(tx, at, op, past.effect, step, claimed.inputs_digest)
     except Fault as fault:
         failure = stop_run(tx, at, fault.failure).failure
+        if failure.code == CONFLICT:  # Its step may catch the error, or be stopped before it fails.
+            report_error(tx, at, Operation(), failure)
         return StepError(f"{at.id} was not made: {failure.message}", code=failure.code)
     _enter(tx, at, op)
     if op.state == SUCCEEDED:
@@ -48,6 +56,42 @@ def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCal
     parent = tx.edit(caller.at.id)
     parent.open_calls = (*parent.open_calls, at.id)
     return EffectUnknown(f"the effect of {at.id} is unknown, and is being reconciled")
+
+
+def _earlier_result(tx: Transaction, step: Place, claimed: Claim, frozen: SubCall, asked: str) -> Answer:
+    """For an idempotent call that came before one of its step's effects. Each result is given once."""
+    at, name = claimed.at, key_id(claimed.at.id)
+    past, request = inheritance.past_of(tx, name), request_likeness(asked, claimed.inputs_digest)
+    if not past.successes:
+        return None
+    tx.preload([_GIVEN + name])
+    given = tx.get(_GIVEN + name, tuple[int, ...]) or ()
+    left = [(i, result) for i, result in enumerate(past.successes) if i not in given]
+    for index, result in left:
+        if result.question == request:
+            tx.set(_GIVEN + name, (*given, index))
+            op = tx.create(at.id)
+            op.sub_call, op.inputs_digest = frozen, claimed.inputs_digest
+            begin_reuse(tx, at, op, result.run)
+            succeed(tx, at, op, result.outputs)
+            return {port: tx.value(stored) for port, stored in (result.outputs or {}).items()}
+    if left and request not in past.unanswered:
+        tx.set(_STRAYED + stable_id(step.id), True)
+    return None
+
+
+def _check_on_the_same_path(tx: Transaction, step: Place) -> None:
+    """A step that has had new answers could ask for an old effect under a new name. Raises `Fault`."""
+    name = stable_id(step.id)
+    if inheritance.past_of(tx, name).rerun or tx.glance(_STRAYED + name, bool):
+        calls = tx.glance(calls_field(name), tuple[str, ...]) or ()
+        tx.preload(calls)
+        if missed := next((call for call in calls if tx.read(call) is None), None):
+            raise Fault(
+                CONFLICT,
+                f"its step has had other answers than those that led to {missed}, and has not asked for "
+                "that effect again, so this could repeat it",
+            )
 
 
 def _enter(tx: Transaction, at: Place, op: Operation) -> None:

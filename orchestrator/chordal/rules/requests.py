@@ -1,6 +1,8 @@
 """Digests that say whether two runs ask the same of an operation."""
 
 import hashlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -59,3 +61,20 @@ def likenesses(operation: str, step: str, inputs: str | None, items: tuple[str, 
 def is_answered_from_outside(node: Node) -> bool:
     """Whether it waits for a person, a signal or the clock."""
     return node.type == "human" or (node.wait is not None and node.wait.until is None)
+
+
+def holders_of(operation: str) -> Iterator[str]:
+    """The operation, and each loop, subworkflow or step that it is inside."""
+    yield from (operation[: found.start()] for found in re.finditer(r"\[\d+\]/|:\w+/|/", operation))
+    yield operation
+
+
+def is_meant(name: str, operation: str) -> bool:
+    """Whether the id of a node or an operation stands for this operation, or for one that it is inside."""
+    return any(name in (holder, holder.rpartition("/")[2]) for holder in holders_of(operation))
+
+
+def rounds_of(operation: str) -> list[int]:
+    """Sorts the attempts of the loops and subworkflows round an operation into the order that they ran in."""
+    parts = operation.split("/") if "#" in operation else ()
+    return [int(found[1]) if (found := re.search(r"#(\d+)", part)) else 1 for part in parts]

@@ -2,10 +2,11 @@
 
 from chordal.rules.endings import begin_attempt
 from chordal.rules.halts import halt
-from chordal.rules.places import Place
+from chordal.rules.places import Place, stable_id
+from chordal.rules.requests import is_meant
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
-from chordal_shared.models.records import Halt, Lineage, Operation
+from chordal_shared.models.records import Halt, Head, Lineage, Operation
 
 CONFLICT = "CH-4120"
 DIVERGED = "CH-4121"
@@ -24,8 +25,14 @@ def begin_reuse(tx: Transaction, at: Place, op: Operation, source: str) -> None:
 
 
 def mark_reused(tx: Transaction, at: Place, op: Operation, kind: str, source: str) -> None:
-    op.reused = kind
+    op.reused, op.cached_by = kind, source if kind == "cache" else None
     tx.note(at.id, "reused", op.attempt, kind=kind, source=source)
+
+
+def passes_cache_by(head: Head, operation: str) -> bool:
+    if isinstance(head.no_cache, bool):
+        return head.no_cache
+    return any(is_meant(name, stable_id(operation)) for name in head.no_cache)
 
 
 def stop_run(tx: Transaction, at: Place, failure: Failure) -> Fault:

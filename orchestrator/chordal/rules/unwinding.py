@@ -2,7 +2,7 @@
 
 import msgspec
 
-from chordal.rules import covered
+from chordal.rules import covered, inherited_effects
 from chordal.rules.endings import report_error, spent_keys_field, undo_list
 from chordal.rules.graphs import UNDONE, conclude_graph
 from chordal.rules.places import UNDO, Place
@@ -33,6 +33,8 @@ class Unwinding(Record, frozen=True):
     levels: tuple[Level, ...]
     checked: int = 0
     """How much of what compensators cover has been looked at since the last one ran."""
+    inherited: int = 0
+    """The same for what the run has inherited, which is looked at first."""
 
 
 def _field(prefix: str) -> str:
@@ -50,14 +52,22 @@ def unwind(tx: Transaction, prefix: str) -> None:
     elif outer:
         levels = [msgspec.structs.replace(outer.pop(), undone=level.any_undone, spoilt=level.any_spoilt)]
         tx.then("unwind", prefix)
-    elif not prefix and (checked := covered.check(tx, state.checked if state else 0)):
-        tx.set(_field(prefix), Unwinding((level,), checked))
+    elif not prefix and (onward := _check_what_is_left(tx, state or Unwinding(()))):
+        tx.set(_field(prefix), msgspec.structs.replace(onward, levels=(level,)))
         tx.afterwards("unwind", prefix)
         return
     else:
         conclude_graph(tx, prefix, half_undone=level.any_spoilt and tx.get(UNDONE, bool) is False)
         return
     tx.set(_field(prefix), Unwinding((*outer, *levels)))
+
+
+def _check_what_is_left(tx: Transaction, state: Unwinding) -> Unwinding | None:
+    """Looks at one batch. None once all have been seen."""
+    if inherited := inherited_effects.check(tx, state.inherited):
+        return msgspec.structs.replace(state, inherited=inherited)
+    checked = covered.check(tx, state.checked)
+    return msgspec.structs.replace(state, checked=checked) if checked else None
 
 
 def undone(tx: Transaction, operation: str) -> None:

@@ -4,12 +4,17 @@ from collections import defaultdict
 
 import msgspec
 
-from chordal.rules.places import UNDO
+from chordal.rules import covered
+from chordal.rules.graphs import RESTORED, UNDONE
+from chordal.rules.places import CALL, UNDO, Place, stable_id
+from chordal.rules.requests import rounds_of
 from chordal.runs import history
 from chordal.runs.view import RunView
+from chordal_shared.models.heritage import PAST, Past
 from chordal_shared.models.lifecycle import CANCELLED, COMPENSATED, FAILED, RUNNING, SUCCEEDED
-from chordal_shared.models.records import Halt, Operation
+from chordal_shared.models.records import ERRORS, Error, Halt, Operation, is_operation
 
+_LEFT_IN_PLACE = ("CH-4104", "CH-4108", "HX-4110")
 _MOST_LISTED = 100
 
 
@@ -20,6 +25,8 @@ class Cleanup(msgspec.Struct, frozen=True):
     undone: list[str]
     failed: list[str]
     """The compensators that failed."""
+    left: list[str] = []
+    """What a compensator covers and has not undone, whichever member of the family did it."""
 
 
 class Cancellation(msgspec.Struct, frozen=True):
@@ -45,33 +52,129 @@ class Cancellation(msgspec.Struct, frozen=True):
     why: str
 
 
+class Effects:
+    """A run's operations, sorted by what they have left behind, with what it inherited and did not reach."""
+
+    def __init__(self, view: RunView) -> None:
+        self.groups: dict[str, set[str]] = defaultdict(set)
+        self._program = view.program
+        self._ops: dict[str, Operation] = {}
+        self._marks: dict[str, str] = {}
+        pasts, errors = {}, []
+        for field, text in view.all_fields():
+            if is_operation(field):
+                self._ops[field] = msgspec.json.decode(text, type=Operation)
+            elif field.startswith(PAST):
+                pasts[field.removeprefix(PAST)] = msgspec.json.decode(text, type=Past)
+            elif field.startswith(ERRORS + ":"):
+                errors.append(msgspec.json.decode(text, type=Error))
+            elif field in (UNDONE, covered.NOT_UNDONE, RESTORED):
+                self._marks[field] = text
+        for operation, op in self._ops.items():
+            self._sort(self._program.locate(operation), op)
+        # Each operation under its stable id, as of the last attempt of its loops and subworkflows.
+        tried = {
+            stable_id(name): name for name in sorted(self._ops, key=rounds_of) if self._ops[name].attempt
+        }
+        for name, past in pasts.items():
+            self._sort_inherited(name, past, tried)
+        self.groups["left"] = set(filter(None, map(self._left_by, errors)))
+
+    def listed(self, group: str) -> list[str]:
+        return sorted(self.groups[group])[:_MOST_LISTED]
+
+    @property
+    def risk(self) -> str | None:
+        """Why a new run of the same work could repeat an effect."""
+        if at_risk := self.groups["at_risk"]:
+            more = f" and {len(at_risk) - 1:,} more" if len(at_risk) > 1 else ""
+            return f"a new run has new keys, so it could repeat the effect of {min(at_risk)!r}{more}"
+        if RESTORED in self._marks:
+            return "the ledger was restored from a backup, and may have forgotten an effect"
+        return None
+
+    def cleanup(self, outcome: str | None = None) -> Cleanup:
+        """For a run that has finished undoing, unless `outcome` says otherwise."""
+        is_marked = self._marks.get(UNDONE) == "false" or bool(self._marks.keys() - {UNDONE})
+        outcome = outcome or ("incomplete" if is_marked or self.groups["left"] else "complete")
+        return Cleanup(outcome, self.listed("undone"), self.listed("failed"), self.listed("left"))
+
+    def _sort(self, at: Place, op: Operation) -> None:
+        groups, node = self.groups, at.node
+        is_step = op.effect if op.sub_call else node.impl and node.type not in ("transform", "human")
+        if op.state == CANCELLED:
+            groups["stopped" if op.attempt else "never_started"].add(at.id)
+        if UNDO in at.id:
+            if op.state == FAILED and op.sub_call is None:
+                groups["failed"].add(at.id)
+        elif op.attempt and op.state == COMPENSATED:
+            groups["undone"].add(at.id)
+        elif is_step and (fate := _fate(op)) and not self._is_undone(self._step_of(at.id)):
+            groups[fate].add(at.id)
+            if op.effect or not node.idempotent:
+                groups["at_risk"].add(at.id)
+
+    def _sort_inherited(self, name: str, past: Past, tried: dict[str, str]) -> None:
+        effect = past.effect or past.applied
+        if effect is None or UNDO in name:
+            return
+        own, step = self._ops.get(tried.get(name, "")), tried.get(name.partition(CALL)[0])
+        is_settled_here = own and (
+            own.state == COMPENSATED
+            or _fate(own)
+            or (past.effect and own.effect and own.effect.is_proven_absent)
+        )
+        if not is_settled_here and not (step and self._is_undone(step)):
+            self.groups["committed" if effect.doubt in (None, "unusable") else "unknown"].add(name)
+            if effect.contract or effect.doubt == "late":
+                self.groups["at_risk"].add(name)
+
+    def _step_of(self, operation: str) -> str:
+        while call := self._ops[operation].sub_call:
+            operation = call.caller
+        return operation
+
+    def _is_undone(self, step: str) -> bool:
+        """Whether it was compensated, itself or with a loop or subworkflow that it is in."""
+        at, op = self._program.locate(step), self._ops[step]
+        if not any(self._ops[place.id].state == COMPENSATED for place in covered.covers_of(at)):
+            return False
+        return not (op.effect or op.committed_call) or covered.hidden_by(at, self._ops) is None
+
+    def _left_by(self, error: Error) -> str | None:
+        """A compensator's error is about the operation that it was to undo."""
+        if error.failure.code not in _LEFT_IN_PLACE:
+            return None
+        name = error.operation if error.failure.code == "CH-4104" else error.operation.rpartition(UNDO)[0]
+        return None if name in self._ops and self._is_undone(self._step_of(name)) else name
+
+
+def read_cleanup(view: RunView) -> Cleanup | None:
+    """For a failed run: its clean-up, if that was incomplete."""
+    undone, *others = view.fields([UNDONE, covered.NOT_UNDONE, RESTORED])
+    return Effects(view).cleanup() if undone == "false" or any(others) else None
+
+
 def read_cancellation(view: RunView, halt: Halt) -> Cancellation:
     times, unconfirmed = _read_log(view)
-    groups = _sort_operations(view)
-    groups["unconfirmed"] = unconfirmed
-    listed = defaultdict(list, {name: sorted(found)[:_MOST_LISTED] for name, found in groups.items()})
-    ended, at_risk = "ended" in times, len(groups["at_risk"])
-    if at_risk:
-        more = f" and {at_risk - 1:,} more" if at_risk > 1 else ""
-        why = f"a new run has new keys, so it could repeat the effect of {listed['at_risk'][0]!r}{more}"
-    else:
-        why = "no step that must not be repeated has left an effect" if ended else "it has not ended yet"
-    cleanup = "under way" if not ended else "incomplete" if groups["failed"] or groups["left"] else "complete"
-    counted = ("stopped", "never_started", "unconfirmed", "committed", "unknown", "undone")
+    effects, ended = Effects(view), "ended" in times
+    effects.groups["unconfirmed"] = unconfirmed
+    safe = "no step that must not be repeated has left an effect" if ended else "it has not ended yet"
+    counted = ("stopped", "never_started", "unconfirmed", "committed", "unknown", "undone", "left")
     return Cancellation(
         by=halt.by,
         reason=halt.reason,
         requested_at=times.get("cancel"),
         seen_at=times.get("seen", times.get("ended")),
         ended_at=times.get("ended"),
-        stopped=listed["stopped"],
-        unconfirmed=listed["unconfirmed"],
-        cleanup=Cleanup(cleanup if halt.compensate else "not requested", listed["undone"], listed["failed"]),
-        committed=listed["committed"],
-        unknown=listed["unknown"],
-        counts={name: len(groups[name]) for name in counted},
-        safe_to_rerun=ended and not at_risk,
-        why=why,
+        stopped=effects.listed("stopped"),
+        unconfirmed=effects.listed("unconfirmed"),
+        cleanup=effects.cleanup("not requested" if not halt.compensate else None if ended else "under way"),
+        committed=effects.listed("committed"),
+        unknown=effects.listed("unknown"),
+        counts={name: len(effects.groups[name]) for name in counted},
+        safe_to_rerun=ended and effects.risk is None,
+        why=effects.risk or safe,
     )
 
 
@@ -89,33 +192,6 @@ def _read_log(view: RunView) -> tuple[dict[str, float], set[str]]:
             elif event.get("event") == "late":
                 unconfirmed.discard(event["operation"])
     return times, unconfirmed
-
-
-def _sort_operations(view: RunView) -> dict[str, set[str]]:
-    groups: dict[str, set[str]] = defaultdict(set)
-    callers = {}
-    program = view.program
-    for operation, op in view.operations():
-        node = program.locate(operation).node
-        if op.state == CANCELLED:
-            groups["stopped" if op.attempt else "never_started"].add(operation)
-        if UNDO in operation:
-            if op.state == FAILED:
-                groups["failed"].add(operation)
-        elif op.attempt and op.state == COMPENSATED:
-            groups["undone"].add(operation)
-        elif (op.sub_call or (node.impl and node.type not in ("transform", "human"))) and (fate := _fate(op)):
-            groups[fate].add(operation)
-            if op.effect or not node.idempotent:
-                groups["at_risk"].add(operation)
-            if node.compensators:
-                groups["left"].add(operation)
-            if op.sub_call:
-                callers[operation] = op.sub_call.caller
-    undone_calls = {call for call, caller in callers.items() if caller in groups["undone"]}
-    for name in ("committed", "at_risk"):
-        groups[name] -= undone_calls
-    return groups
 
 
 def _fate(op: Operation) -> str | None:

@@ -1,6 +1,8 @@
 """Entries in the store's `cache/` folder. Each is one file that holds its whole result and its own digest."""
 
 import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -9,7 +11,7 @@ from msgspec import Raw
 
 from chordal_shared import identities
 from chordal_shared.cache import files
-from chordal_shared.cache.keys import Key, content_of, digest_of, key_of
+from chordal_shared.cache.keys import CodeKey, Key, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
 from chordal_shared.models.attempts import Call
 from chordal_shared.models.plan import Node
@@ -17,7 +19,8 @@ from chordal_shared.store.store import Missing, Store
 
 ENTRIES = "cache/entries"
 LATEST = "cache/latest"
-"""For each operation, the name of the entry that it kept last, to explain a miss with."""
+"""For each operation, the name of the entry that it kept last, to explain a miss with. For each file that a
+node has written, a mark that says so."""
 _CLOCK_SLACK = 0.011
 """A file's times come from a clock that may be a tick behind."""
 
@@ -47,36 +50,43 @@ class Lookup(msgspec.Struct, frozen=True):
     entry: Entry | None = None
 
 
+class Before:
+    """How things stood when a step was about to run."""
+
+    def __init__(self, key: Key) -> None:
+        self.key, self.time = key, time.time()
+        self.modified = {path: _modified(path) for path in key.files}
+
+
 class Cache:
     """No trouble with the cache fails a step: it is a miss, and says why."""
 
     def __init__(self, store: Store | None) -> None:
         self._store = store
 
-    def look_up(self, call: Call, code_digest: str) -> Lookup:
+    def look_up(self, call: Call, code: Callable[[], CodeKey]) -> Lookup:
         if call.contract.guarded or call.node.compensators or _changes_a_remote(call.node):
             return Lookup("the step has an effect to account for, so it is never cached")
         if self._store is None:
             return Lookup("the fleet has no store to keep a cache in")
         try:
-            key = key_of(call, code_digest)
+            key = key_of(call, code())
         except Exception as error:  # Each filesystem raises errors of its own.
             return Lookup(f"what it depends on could not be read: {error}")
+        if call.no_cache:
+            return Lookup("it was asked to run whatever the cache holds", key)
         try:
             return self._find(self._store, call, key)
         except Exception as error:
             return Lookup(f"the cache could not be read: {error}", key)
 
-    def keep(
-        self, call: Call, before: Key, after: Key, entry: Entry, *, started: float, by_position: bool
-    ) -> str | None:
-        """Returns why it was not kept. `before` and `after` are the key on either side of the step."""
+    def keep(self, call: Call, before: Before, after: Key, entry: Entry, *, by_position: bool) -> str | None:
+        """Returns why it was not kept. `after` is the key as it is now that the step has run."""
         assert self._store is not None
-        returned = set(files.texts_in([msgspec.json.decode(text) for text in entry.outputs.values()]))
-        written = files.digests_of(list(returned - before.files.keys()), changed_since=started - _CLOCK_SLACK)
-        read = {path: digest for path, digest in after.files.items() if path not in written}
-        if read != before.files or {**after.parts, "files": ""} != {**before.parts, "files": ""}:
-            return f"{after.changes_since(before)} while the step ran"
+        key, written = before.key, self._written(self._store, call, before, after, entry)
+        read = [{p: d for p, d in each.files.items() if p not in written} for each in (key, after)]
+        if read[0] != read[1] or {**after.parts, "files": ""} != {**key.parts, "files": ""}:
+            return f"{after.changes_since(key)} while the step ran"
         outgoing = [
             call.graph.artifacts[name] for name, direction in call.node.artifacts if direction != "in"
         ]
@@ -88,6 +98,26 @@ class Cache:
         self._store.write(_path(ENTRIES, name), msgspec.json.encode(_Envelope(_seal(name, text), Raw(text))))
         self._store.write(_latest_path(call), msgspec.json.encode(name))
         return None
+
+    def _written(self, store: Store, call: Call, before: Before, after: Key, entry: Entry) -> dict[str, str]:
+        """The files that the step wrote.
+
+        A file that it was given and that has changed may have been edited by somebody else. It counts as the
+        step's own only if the node has been seen to make it, or to write it again as it was.
+        """
+        returned = set(files.texts_in([msgspec.json.decode(text) for text in entry.outputs.values()]))
+        new = list(returned - before.key.files.keys())
+        written = files.digests_of(new, changed_since=before.time - _CLOCK_SLACK)
+        for path, digest in after.files.items():
+            if path in before.key.files and digest != before.key.files[path]:
+                with suppress(Missing):
+                    store.read(_written_path(call, path))
+                    written[path] = digest
+            elif path in before.key.files and _modified(path) != before.modified[path]:
+                written[path] = digest
+        for path in written.keys() & after.files.keys():
+            store.write(_written_path(call, path), b"true")
+        return written
 
     def _find(self, store: Store, call: Call, key: Key) -> Lookup:
         for name in (key.digest, _positioned(key, call)):
@@ -140,6 +170,15 @@ def _positioned(key: Key, call: Call) -> str:
 
 def _latest_path(call: Call) -> str:
     return _path(LATEST, digest_of((call.graph.id, _position(call))))
+
+
+def _written_path(call: Call, path: str) -> str:
+    return _path(LATEST, digest_of((call.graph.id, call.node.id, path)))
+
+
+def _modified(path: str) -> int | None:
+    found = files.status_of(path)
+    return found.st_mtime_ns if found else None
 
 
 def _path(folder: str, digest: str) -> str:

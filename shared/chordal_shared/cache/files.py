@@ -38,19 +38,28 @@ def digests_of(value: Any, *, names_only: bool = False, changed_since: float = 0
     return {path: digest for path, digest in digests.items() if digest is not None}
 
 
-def digest_at(path: str, names_only: bool = False, changed_since: float = 0.0) -> str | None:
-    """None unless it is a file or a folder. Raises `OSError` if it is one and cannot be read."""
+def status_of(path: str) -> os.stat_result | None:
+    """None if the text names nothing on this host."""
     try:
-        path = unquote(urlsplit(path).path) if path.startswith("file:/") else os.path.expanduser(path)
-        found = os.stat(path)
+        return os.stat(_local(path))
     except (OSError, ValueError):
         return None
-    if found.st_ctime < changed_since:
+
+
+def digest_at(path: str, names_only: bool = False, changed_since: float = 0.0) -> str | None:
+    """None unless it is a file or a folder. Raises `OSError` if it is one and cannot be read."""
+    found = status_of(path)
+    if found is None or found.st_ctime < changed_since:
         return None
+    path = _local(path)
     if stat.S_ISDIR(found.st_mode):
         entries = [(name, "" if names_only else _content(os.path.join(path, name))) for name in _names(path)]
         return identities.digest(ascii(entries).encode())
     return ("file" if names_only else _content(path)) if stat.S_ISREG(found.st_mode) else None
+
+
+def _local(path: str) -> str:
+    return unquote(urlsplit(path).path) if path.startswith("file:/") else os.path.expanduser(path)
 
 
 def _names(folder: str) -> list[str]:

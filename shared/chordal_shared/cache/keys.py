@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -10,7 +10,7 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.models.attempts import Call
-from chordal_shared.models.plan import Artifact, Node
+from chordal_shared.models.plan import Artifact, Graph, Node
 
 LISTING = "listing"
 """The type of a port that names a folder for the sake of its files' names, and not their content."""
@@ -20,7 +20,7 @@ _PATHS_NAMED = 3
 
 class Key(msgspec.Struct, frozen=True):
     parts: dict[str, str]
-    """The digest of each of code, config, inputs, files, artifacts and environment."""
+    """The digest of each of code, packages, config, inputs, files, artifacts and environment."""
     files: dict[str, str]
 
     @property
@@ -36,25 +36,32 @@ class Key(msgspec.Struct, frozen=True):
         return " and ".join(changed) + " changed"
 
 
+class CodeKey(NamedTuple):
+    """The digests of a step's own code with the modules that it imports, and of its packages' versions."""
+
+    code: str
+    packages: str
+
+
 def digest_of(value: Any) -> str:
     return identities.digest(msgspec.json.encode(value, order="sorted"))
 
 
-def key_of(call: Call, code_digest: str) -> Key:
+def key_of(call: Call, code: CodeKey) -> Key:
     """Reads every file and input artifact that the call names."""
     node, graph = call.node, call.graph
     listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
     named = {
         **files.digests_of([call.inputs.get(name) for name in listings], names_only=True),
         **files.digests_of([value for name, value in call.inputs.items() if name not in listings]),
-        **files.digests_of([*node.config.values(), *_scripts(node)]),
-        **files.digests_of([graph.resources[name].uri for _, name in node.resources]),
+        **files.digests_of(texts_of(node, graph)),
     }
     ports = [[(port.name, port.type) for port in side] for side in (node.inputs, node.outputs)]
     resources = [(role, graph.resources[name]) for role, name in node.resources]
     artifacts = [(graph.artifacts[name], direction) for name, direction in node.artifacts]
     parts = {
-        "code": digest_of((node.impl, code_digest)),
+        "code": digest_of((node.impl, code.code)),
+        "packages": code.packages,
         "config": digest_of((node.id, node.config, ports, resources, node.security)),
         # Not sorted: a step can see the order of a map's keys.
         "inputs": identities.digest(msgspec.json.encode(call.inputs)),
@@ -63,6 +70,12 @@ def key_of(call: Call, code_digest: str) -> Key:
         "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),
     }
     return Key(parts, named)
+
+
+def texts_of(node: Node, graph: Graph) -> list[str | None]:
+    """What the document gives a step, other than inputs and artifacts, that may name a file."""
+    uris = [graph.resources[name].uri for _, name in node.resources]
+    return [*node.config.values(), *_scripts(node), *uris]
 
 
 def _scripts(node: Node) -> list[str]:

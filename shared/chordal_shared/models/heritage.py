@@ -2,14 +2,15 @@
 
 from typing import Literal
 
-from msgspec import Raw
+from msgspec import Raw, field
 
 from chordal_shared.errors import Failure
 from chordal_shared.models.attempts import Contract
 from chordal_shared.models.records import Record
 
 PAST = "@past:"
-BEFORE = "@before:"
+PASSED_OVER = "@passed-over:"
+"""Marks an operation that a branch, a condition or a race left out."""
 RECORDED = "@recorded:"
 SOURCE_HALT = "@source-halt"
 
@@ -21,6 +22,7 @@ class Success(Record, frozen=True):
     question: str
     """The digest of what was asked."""
     outputs: dict[str, Raw] | None = None
+    cached_by: str | None = None
 
 
 class PastEffect(Record, frozen=True):
@@ -37,6 +39,8 @@ class PastEffect(Record, frozen=True):
     contract: Contract | None = None
     target: str | None = None
     doubt: Literal["failed", "unusable", "late", "partly undone"] | None = None
+    covered: bool = False
+    """Whether a compensator covered it in that run's plan."""
 
 
 class Past(Record, frozen=True):
@@ -56,7 +60,18 @@ class Past(Record, frozen=True):
     """An operator has allowed this member a new key for another request."""
     renewed: int = 0
     effect: PastEffect | None = None
+    applied: PastEffect | None = None
+    """What a step that may simply be run again has perhaps left behind, if it is guarded or covered."""
     successes: tuple[Success, ...] = ()
+    """The latest first. For an idempotent call, in the order that they were given."""
+    unanswered: tuple[str, ...] = ()
+    """For an idempotent call, the requests that failed."""
+    files: dict[str, float] = field(default_factory=dict)
+    """The files that the result depends on, each with the time at which a step last named it."""
+    changed: str | None = None
+    """One of them that has changed since, which is why this member has no result."""
+    rerun: bool = False
+    """An operator has asked this member to run it again."""
     failure: tuple[str, Failure] | None = None
     """The run that it failed in and why, if that must stand because a handler's effect took its place."""
 
@@ -84,6 +99,11 @@ class Recorded(Record, frozen=True):
 def twins_field(likeness: str) -> str:
     """Lists the operations whose effects look alike."""
     return "@twins:" + likeness
+
+
+def calls_field(step: str) -> str:
+    """Lists the calls of a step whose effects exist, or may."""
+    return "@calls:" + step
 
 
 def guarded_field(loop: str) -> str:

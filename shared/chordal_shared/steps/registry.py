@@ -3,8 +3,10 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,10 +23,16 @@ from chordal_shared.suggestions import did_you_mean
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
+    from chordal_shared.cache.code import Code
+    from chordal_shared.cache.keys import CodeKey
     from chordal_shared.settings import Settings
 
 BUILTIN_PREFIX = "chordal."
 AnyStep = Step[..., Any]
+
+
+class CodeChanged(Exception):
+    """The process may be running other code than its files now hold."""
 
 
 class Registry:
@@ -36,6 +44,8 @@ class Registry:
     def __init__(self, steps: Iterable[AnyStep] = (), *, allow: Iterable[str] = ()) -> None:
         self._steps: dict[str, AnyStep] = {}
         self._allow = tuple(allow)
+        self._loaded_at = time.time()
+        self._code: dict[str, tuple[Code, CodeKey]] = {}
         for step in steps:
             self.add(step)
 
@@ -50,6 +60,23 @@ class Registry:
         if step is None and self._allows(name) and name in _installed():
             step = self._steps[name] = _load_installed(name)
         return step
+
+    def code_key(self, name: str) -> "CodeKey":
+        """What the cache knows a step's code by. It is worked out when first needed."""
+        from chordal_shared.cache.code import Code
+        from chordal_shared.cache.keys import CodeKey, digest_of
+
+        if name not in self._code:
+            step = self._steps[name]
+            code = Code(_files_that_make(step))
+            self._code[name] = (
+                code,
+                CodeKey(digest_of((step.code_digest, code.modules)), digest_of(code.versions)),
+            )
+        code, key = self._code[name]
+        if path := code.changed_since(self._loaded_at):
+            raise CodeChanged(f"{path.name} has changed since this worker loaded its steps; restart it")
+        return key
 
     def names(self) -> list[str]:
         return sorted({*self._steps, *filter(self._allows, _installed())})
@@ -115,6 +142,18 @@ def _steps_in(module: ModuleType) -> list[AnyStep]:
 
 
 _made: dict[ModuleType, list[AnyStep]] = {}
+
+
+def _files_that_make(step: AnyStep) -> list[Path]:
+    """The file of its function. If some other module made a step of that function, its file too."""
+    function = inspect.unwrap(step.function)
+    while isinstance(function, functools.partial):
+        function = inspect.unwrap(function.func)
+    home = sys.modules.get(function.__module__)
+    modules = [home]
+    if home is None or not any(value is step for value in vars(home).values()):
+        modules += [module for module in _made if step in _steps_in(module)]
+    return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
 
 
 def _import(spec: str) -> ModuleType:
@@ -193,7 +232,5 @@ def _load_installed(name: str) -> AnyStep:
 
 
 def _origin(step: AnyStep) -> str:
-    import inspect
-
     code = getattr(inspect.unwrap(step.function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(step.function)

@@ -1,41 +1,43 @@
 """Takes an attempt's result from the cache, or keeps it there."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from msgspec import Raw
 
-from chordal_shared.cache.cache import Cache, Entry
+from chordal_shared.cache.cache import Before, Cache, Entry
 from chordal_shared.cache.keys import Key, key_of
 from chordal_shared.models.attempts import Call, Report
+from chordal_shared.steps.registry import Registry
 from chordal_shared.store.store import Store
 from chordal_workers.attempt.context import AttemptContext
-from chordal_workers.attempt.redaction import SECRETS
+from chordal_workers.attempt.facts import facts_of
 
 
-def through_cache(call: Call, context: AttemptContext, code_digest: str, run: Callable[[], Report]) -> Report:
-    url = context.settings.store
+def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Callable[[], Report]) -> Report:
+    url, facts = context.settings.store, context.own_facts
     cache = Cache(Store(url) if url else None)
+    code = partial(steps.code_key, call.node.impl or "")
     # The step may change the values that it is given.
     asked = _frozen(call)
-    found = cache.look_up(asked, code_digest)
+    found = cache.look_up(asked, code)
     if found.key is not None:
-        context.note(cache_key=found.key.digest, cache_parts=found.key.parts)
+        facts.update(cache_key=found.key.digest, cache_parts=found.key.parts)
     if (entry := found.entry) is not None:
-        context.note(**{**entry.facts, "cache": "hit"})
+        facts.update(entry.facts, cache="hit")
         outputs = {name: bytes(text) for name, text in entry.outputs.items()}
         return Report("returned", outputs, cached_by=entry.run)
-    context.note(cache="miss" if found.key else "off", cache_reason=found.why)
-    started = time.time()
+    facts.update(cache="miss" if found.key else "off", cache_reason=found.why)
+    before = Before(found.key) if found.key else None
     report = run()
-    if found.key is not None and report.ending == "returned":
+    if before is not None and report.ending == "returned":
         try:
-            refusal = _keep(cache, asked, context, (found.key, key_of(asked, code_digest)), report, started)
+            refusal = _keep(cache, asked, context, before, key_of(asked, code()), report)
         except Exception as error:
             refusal = str(error)
         if refusal:
-            context.note(cache_not_kept=refusal)
+            facts.update(cache_not_kept=refusal)
     return report
 
 
@@ -44,13 +46,13 @@ def _frozen(call: Call) -> Call:
 
 
 def _keep(
-    cache: Cache, call: Call, context: AttemptContext, keys: tuple[Key, Key], report: Report, started: float
+    cache: Cache, call: Call, context: AttemptContext, before: Before, after: Key, report: Report
 ) -> str | None:
     if context.made_calls:
         return "the step made a call through an adapter"
     if context.cancelled:
         return "the attempt was told to stop, so its result may be incomplete"
-    facts = {name: fact for name, fact in (context.facts or {}).items() if not name.startswith("cache")}
+    facts = {name: fact for name, fact in facts_of(context).items() if not name.startswith("cache")}
     outputs = {name: Raw(text) for name, text in (report.outputs or {}).items()}
-    entry = Entry(call.run_id, call.operation, outputs, facts=SECRETS.mask_json(facts))
-    return cache.keep(call, *keys, entry, started=started, by_position=context.knows_position)
+    entry = Entry(call.run_id, call.operation, outputs, facts=facts)
+    return cache.keep(call, before, after, entry, by_position=context.knows_position)

@@ -1,0 +1,77 @@
+"""Finds the files that an ended run's steps named, so that a result is not taken over once they change."""
+
+import stat
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from chordal.reuse.rehearsal import Rehearsal
+from chordal.rules.places import Place, stable_id
+from chordal.rules.reading import resolve_inputs
+from chordal.rules.transaction import Transaction
+from chordal_shared.cache import files
+from chordal_shared.cache.keys import texts_of
+from chordal_shared.errors import Fault
+from chordal_shared.models.heritage import Past
+from chordal_shared.models.records import Operation
+
+_LOG_PRECISION = 0.001
+
+
+class NamedFiles:
+    """The files as this process sees them. `now` is the ledger's clock, which all times here are on."""
+
+    def __init__(self, run_id: str, ended: Rehearsal, now: float) -> None:
+        self._run_id = run_id
+        self._tx, self._skew = Transaction(ended), time.time() - now
+        self._changed_at = cache(self._read_time)
+        self._in_large_values: dict[int, tuple[Any, list[str]]] = {}
+
+    def forget_stale(
+        self, pasts: dict[str, Past], steps: list[tuple[Place, Operation]], ended_at: Mapping[str, float]
+    ) -> None:
+        """Drops each result with a file that has changed since the last step to name that file ended."""
+        named = {at.id: set(self._named_by(at, op)) for at, op in steps}
+        last_use: dict[str, float] = {}
+        for operation, paths in named.items():
+            for path in paths:
+                last_use[path] = max(last_use.get(path, 0.0), ended_at.get(operation, 0.0) + _LOG_PRECISION)
+        for at, op in steps:
+            past = pasts.get(name := stable_id(at.id))
+            # The cache checks its own, by content.
+            if past and past.successes and named[at.id] and not at.node.cache:
+                results = past.successes
+                if op.reused is None:
+                    results = tuple(each for each in results if each.run == self._run_id)
+                used = {path: last_use[path] for path in named[at.id]}
+                pasts[name] = replace(past, successes=results, files=used)
+        for name, past in pasts.items():
+            if changed := [p for p, last in past.files.items() if (self._changed_at(p) or 0.0) > last]:
+                pasts[name] = replace(past, successes=(), files={}, changed=min(changed))
+
+    def _named_by(self, at: Place, op: Operation) -> Iterator[str]:
+        tx, node, graph = self._tx, at.node, at.frame.shape.graph
+        values = [tx.value(stored) for stored in (op.outputs or {}).values()]
+        values += [*texts_of(node, graph), *(graph.artifacts[name].uri for name, _ in node.artifacts)]
+        with suppress(Fault):
+            values += resolve_inputs(tx, at, op).values()
+        for value in values:
+            yield from self._files_in(value)
+
+    def _files_in(self, value: Any) -> list[str]:
+        """A loop may hand one large table to every item, and it is searched once."""
+        if id(value) in self._in_large_values:
+            return self._in_large_values[id(value)][1]
+        texts = list(files.texts_in(value))
+        found = [text for text in texts if self._changed_at(text) is not None]
+        if len(texts) > 100:
+            self._in_large_values[id(value)] = value, found
+        return found
+
+    def _read_time(self, path: str) -> float | None:
+        found = files.status_of(path)
+        return found.st_ctime - self._skew if found and stat.S_ISREG(found.st_mode) else None
