@@ -11,6 +11,7 @@ from chordal.rules.halts import halt_over, halt_stopping
 from chordal.rules.places import UNDO, Place, key_id, stable_id
 from chordal.rules.reading import keep_all, resolve_inputs
 from chordal.rules.requests import digest_of
+from chordal.rules.reusing import passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
@@ -151,6 +152,7 @@ def make_claim(
     if node.cache and replaying.is_replay(tx):
         node = msgspec.structs.replace(node, cache=False)
     call = Call(tx.run.id, at.id, node, graph, at.iteration, op.attempt, op.fence, seed, own, terms.contract)
+    call.no_cache = node.cache and passes_cache_by(tx.run.head, at.id)
     return Claim(call, at, digest, terms.code_digest, False, op.permits)
 
 

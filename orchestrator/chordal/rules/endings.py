@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal.expressions.evaluation import evaluate
-from chordal.rules import covered, failed_items
+from chordal.rules import covered, eras, failed_items
 from chordal.rules.halts import halt, halt_stopping
 from chordal.rules.places import Frame, Place
 from chordal.rules.reading import Reader, is_taken
@@ -153,6 +153,8 @@ def finish(
         _record_for_undo(tx, at, op, was_running=was_running)
     if node.compensators or at.frame.is_covered:
         covered.note_ending(tx, at, op)
+    if node.cache:
+        eras.note_cached(tx, at, op)
     tx.then(_SEQUELS[at.frame.kind], at.id)
 
 

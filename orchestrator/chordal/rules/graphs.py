@@ -2,7 +2,7 @@
 
 from msgspec import Raw
 
-from chordal.rules import joins
+from chordal.rules import eras, joins
 from chordal.rules.covered import NOT_UNDONE
 from chordal.rules.endings import fail, fail_attempt, finish, halt_unless_handled, succeed, timeout_failure
 from chordal.rules.halts import halt_over, own_halt
@@ -64,7 +64,9 @@ def judge(tx: Transaction, operation: str) -> None:
 def close_graph(tx: Transaction, prefix: str) -> None:
     frame = tx.run.program.frame(prefix)
     halt = own_halt(tx, frame.stem)
-    if halt and (halt.kind in ("failed", "timeout") or halt.compensate) and frame.shape.undoable:
+    # A resume or a fork answers for what it has inherited too.
+    undoable = frame.shape.undoable or (tx.run.head.lineage and not prefix)
+    if halt and (halt.kind in ("failed", "timeout") or halt.compensate) and undoable:
         tx.afterwards("unwind", prefix)
     else:
         conclude_graph(tx, prefix)
@@ -119,6 +121,8 @@ def _judge(tx: Transaction, at: Place) -> None:
     races = at.frame.shape.races
     pointless = halt or (node.id in races and _is_outrun(tx, at, races[node.id]))
     judgement = Judgement(Gate.DEAD) if pointless else joins.judge_links(tx, at)
+    if judgement.gate is not Gate.WAIT and tx.run.head.lineage:
+        eras.note_turn(tx, at, is_passed_over=judgement.gate is Gate.DEAD and not halt)
     if judgement.gate is Gate.START:
         op = tx.create(at.id)
         op.undelivered = judgement.undelivered
@@ -199,6 +203,10 @@ def _outcome(tx: Transaction, halt: Halt | None) -> str:
         return "succeeded"
     undone = tx.get(UNDONE, bool)
     was_to_undo = halt.kind != "cancelled" or halt.compensate
-    if undone is False or (was_to_undo and (tx.get(NOT_UNDONE, bool) or tx.get(RESTORED, bool))):
+    if (
+        undone is False
+        or halt.kind == "conflict"
+        or (was_to_undo and (tx.get(NOT_UNDONE, bool) or tx.get(RESTORED, bool)))
+    ):
         return "failed"
     return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"

@@ -68,7 +68,6 @@ class _Prepared:
         self.name = name
         self.built_in = name.startswith(BUILTIN_PREFIX)
         self.function = step.function
-        self.code_digest = step.code_digest
         self.signature = Signature(step.function)
         self.probe = step.probe_function
         self.probe_signature = self.probe and Signature(self.probe, partial=True)
@@ -173,7 +172,7 @@ class Performer:
             from chordal_workers.attempt.caching import through_cache
 
             start = partial(self._start, step, call, context, arguments, log)
-            return through_cache(call, context, step.code_digest, start)
+            return through_cache(call, context, self.registry, start)
         return self._start(step, call, context, arguments, log)
 
     def _start(
