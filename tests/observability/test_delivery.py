@@ -1,5 +1,6 @@
 import json
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -63,6 +64,28 @@ def test_a_notice_that_is_rejected_or_stale_is_counted_and_holds_up_no_other(led
         drain(ledger, receiver.url)
     assert runs_in(receiver.seen) == ["rejected", "fine"]
     assert registry_for(ledger).get_sample_value("chordal_dropped_total", {"kind": "webhook"}) == 2
+
+
+@pytest.mark.parametrize("status", [403, 500])
+def test_a_notice_that_is_refused_again_is_kept_and_holds_up_no_other(ledger, status):
+    post(ledger, "awkward", "fine")
+    with Receiver(status, status, 200, status) as receiver:
+        assert Webhook(ledger, receiver.url).finish(time.monotonic() + 60)
+    assert runs_in(receiver.taken) == ["fine", "awkward"]
+    assert receiver.seen[0] == receiver.seen[-1]
+
+
+def test_a_notice_that_raises_holds_up_no_other(ledger):
+    class Fussy(Webhook):
+        def deliver(self, entry):
+            assert entry.fields["run"] != "damaged"
+            super().deliver(entry)
+
+    post(ledger, "damaged", "fine")
+    with Receiver() as receiver:
+        hook = Fussy(ledger, receiver.url)
+        wait_until(lambda: hook.pass_on() is not None and receiver.taken)
+    assert runs_in(receiver.taken) == ["fine"]
 
 
 def test_many_senders_send_each_notice_once_and_in_order(ledger):

@@ -2,14 +2,17 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
+import requests
+from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import ReadableSpan
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExportResult
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
@@ -17,7 +20,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 from chordal.engine.engine import Engine
 from chordal.evidence.finding import sealed_view
 from chordal.observability.attempts import Attempt, attempts_in
-from chordal.observability.relay import Entry, Relay, TryLater, Undeliverable
+from chordal.observability.relay import Entry, Relay, TryLater, Undeliverable, refusal
 from chordal.runs.history import events_of, node_of
 from chordal.runs.live import LiveView
 from chordal.runs.view import RunView
@@ -36,22 +39,36 @@ class TraceSender(Relay):
         super().__init__(engine.ledger, "traces", engine.ledger.keys.untraced)
         self._engine = engine
         self._endpoint = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+        self._status: int | None = None
         # Its messages hold the URL, which may hold a password.
         logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)
 
     @cached_property
     def _exporter(self) -> OTLPSpanExporter:
-        return OTLPSpanExporter(self._endpoint, timeout=self.timeout)
+        session = requests.Session()
+        # The exporter says only that it failed, and not whether trying again could help.
+        session.hooks["response"].append(lambda reply, **_: setattr(self, "_status", reply.status_code))
+        is_set = any(map(_variable, ("EXPORTER_OTLP_TRACES_TIMEOUT", "EXPORTER_OTLP_TIMEOUT")))
+        return OTLPSpanExporter(self._endpoint, timeout=None if is_set else self.timeout, session=session)
+
+    @cached_property
+    def _provider(self) -> TracerProvider:
+        """It has the sampler and the resource that the standard variables ask for."""
+        ours = {"service.name": "chordal", "service.namespace": self._engine.ledger.settings.namespace}
+        resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+        return TracerProvider(resource=resource, shutdown_on_exit=False)
 
     def deliver(self, entry: Entry) -> None:
+        if _variable("SDK_DISABLED") == "true" or _variable("TRACES_EXPORTER") == "none":
+            return
         spans = self._spans(entry.fields["run"], entry.time)
         for first in range(0, len(spans), _SPANS_AT_ONCE):
+            self._status = None
             if self._exporter.export(spans[first : first + _SPANS_AT_ONCE]) is not SpanExportResult.SUCCESS:
-                raise TryLater("the collector did not take the spans")
+                raise refusal(self._status) if self._status else TryLater("the collector did not answer")
 
     def _spans(self, run_id: str, ended: float) -> list[ReadableSpan]:
-        ledger = self._engine.ledger
-        fleet = ledger.settings.namespace, ledger.fleet_id
+        fleet = self._engine.ledger.fleet_id, self._provider
         try:
             try:
                 return list(Trace(LiveView(self._engine, run_id), *fleet).spans(ended))
@@ -66,14 +83,17 @@ class TraceSender(Relay):
 class Trace:
     """Ids are derived from the run's, so a trace that is sent twice is the same trace."""
 
-    def __init__(self, view: RunView, namespace: str, fleet_id: str) -> None:
+    def __init__(self, view: RunView, fleet_id: str, provider: TracerProvider) -> None:
         self._view = view
         self._seed = f"{fleet_id}\0{view.id}"
-        self._resource = Resource.create({"service.name": "chordal", "service.namespace": namespace})
+        self._provider, self._limits = provider, SpanLimits()
         self._common = {"chordal.run": view.id, "chordal.workflow": view.head.workflow}
 
     def spans(self, ended: float) -> Iterator[ReadableSpan]:
         view = self._view
+        sampled = self._provider.sampler.should_sample(None, self._context("").trace_id, view.head.workflow)
+        if not sampled.decision.is_sampled():
+            return
         attempts = list(islice(attempts_in(view.log()), MOST_SPANS + 1))
         outcome = (view.get(RESULT, Result) or Result("running")).outcome
         started = next(events_of(next(view.log())))["time"]
@@ -108,12 +128,18 @@ class Trace:
         details: dict[str, Any],
         problem: str | None,
     ) -> ReadableSpan:
+        limits = self._limits
+        attributes = BoundedAttributes(
+            limits.max_span_attributes,
+            {**self._common, **details},
+            max_value_len=limits.max_span_attribute_length,
+        )
         return ReadableSpan(
             title,
             self._context(name),
             None if parent is None else self._context(parent),
-            self._resource,
-            {**self._common, **details},
+            self._provider.resource,
+            attributes,
             status=Status(StatusCode.ERROR, problem) if problem else Status(StatusCode.UNSET),
             start_time=int(times[0] * 1e9),
             end_time=int(times[1] * 1e9),
@@ -123,6 +149,10 @@ class Trace:
     def _context(self, name: str) -> SpanContext:
         trace, span = _number(self._seed, 16), _number(f"{self._seed}\0{name}", 8)
         return SpanContext(trace, span, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED))
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"OTEL_{name}", "").strip().lower()
 
 
 def _name(operation: str, attempt: int) -> str:
