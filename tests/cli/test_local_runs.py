@@ -146,7 +146,7 @@ def test_up_serves_other_commands_until_it_is_stopped(home):
         with (
             suppress(OSError),
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://127.0.0.1:{port}/"
+                f"http://127.0.0.1:{port}/healthcheck"
             ) as reply,
         ):
             return reply.status == 200

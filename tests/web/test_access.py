@@ -25,9 +25,25 @@ def test_a_login_covers_everything_but_the_health_check(site):
         assert http.get("/api/v1/session", auth=("bo", "other")).json()["user"] == "bo"
 
 
-def test_with_no_login_anybody_here_may_look_but_acting_takes_the_token(open_site, fleet, run_id):
+def test_with_no_login_looking_takes_the_token(open_site):
+    for path in {*PAGES, *READS} - {"/metrics"}:
+        assert open_site.http.get(path).status_code == 200, path
+        for guess in ("", "?token=", "?token=gu%C3%A9ss"):
+            assert stranger(open_site, "GET", path + guess).status_code == 401, path
+    assert stranger(open_site, "POST", "/tasks/datatable").status_code == 401
+    assert {stranger(open_site, "GET", path).status_code for path in ("/healthcheck", "/metrics")} == {200}
+
+
+def test_the_link_gives_a_cookie_that_opens_pages_and_no_run_s_values(open_site):
+    with httpx.Client(base_url=open_site.url, trust_env=False) as browser:
+        assert "HttpOnly" in browser.get(open_site.link).headers["Set-Cookie"]
+        assert {browser.get(path).status_code for path in PAGES} == {200}
+        assert browser.get("/api/v1/runs").status_code == 401
+        assert browser.post("/api/v1/runs", json={}).status_code == 401
+
+
+def test_with_no_login_acting_takes_the_token(open_site, fleet, run_id):
     run = fleet.client.submit(watched.waiting(), run_id=run_id)
-    assert stranger(open_site, "GET", f"/api/v1/runs/{run_id}").json()["outcome"] == "running"
     for headers in ({}, {"Authorization": "Bearer guess"}, {"Authorization": "Bearer"}):
         for path in ("/api/v1/runs", f"/api/v1/runs/{run_id}/cancel"):
             assert stranger(open_site, "POST", path, json={}, headers=headers).status_code == 401

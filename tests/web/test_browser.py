@@ -146,19 +146,18 @@ def test_a_run_named_with_dots_opens(page, fleet):
     expect(page.locator(".operation h3")).to_have_text(["Attempt 2", "Attempt 1"])
 
 
-def test_with_no_login_only_the_printed_link_lets_a_page_act(page, open_site, fleet, run_id):
+def test_with_no_login_only_the_printed_link_lets_a_page_look_or_act(page, open_site, fleet, run_id):
     run = fleet.client.submit(watched.waiting(), run_id=run_id)
 
-    def pause():
-        page.goto(f"{open_site.url}/runs/{run_id}")
-        page.get_by_role("button", name="Pause").click()
-        page.get_by_role("button", name="Pause the run").click()
-
-    pause()
-    expect(page.locator(".problem")).to_contain_text("needs the token")
+    page.goto(f"{open_site.url}/runs/{run_id}")
+    expect(page.locator("body")).to_contain_text("needs the token")
     page.goto(open_site.link)
     expect(page).to_have_url(f"{open_site.url}/runs")
-    pause()
+    page.goto(f"{open_site.url}/tasks")
+    expect(page.locator("#tasks-table")).to_be_visible()
+    page.goto(f"{open_site.url}/runs/{run_id}")
+    page.get_by_role("button", name="Pause").click()
+    page.get_by_role("button", name="Pause the run").click()
     wait_until(lambda: run.summary().outcome == "paused")
     expect(page.get_by_role("button", name="Resume")).to_be_visible()
 

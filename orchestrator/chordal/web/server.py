@@ -7,6 +7,7 @@ import secrets
 import signal
 import socket
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flower.app import Flower
@@ -78,7 +79,7 @@ class Site(Flower):  # type: ignore[misc]
             max_tasks_in_memory=_MOST_TASKS, max_workers_in_memory=options.max_workers
         )
         self.add_handlers(r".*", ROUTES)
-        self.add_transform(_NoFraming)
+        self.add_transform(partial(_Headers, access))
 
     def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
         try:
@@ -99,16 +100,18 @@ class Site(Flower):  # type: ignore[misc]
             self.update_workers()
 
 
-class _NoFraming:
+class _Headers:
     """An output transform, so that it reaches Flower's own responses too."""
 
-    def __init__(self, request: HTTPServerRequest) -> None:
-        pass
+    def __init__(self, access: Access, request: HTTPServerRequest) -> None:
+        self._cookie = access.cookie_for(request)
 
     def transform_first_chunk(self, status: int, headers: Any, chunk: bytes, finishing: bool) -> Any:
         headers["X-Frame-Options"] = "DENY"
         headers["Referrer-Policy"] = "same-origin"
         headers["X-Content-Type-Options"] = "nosniff"
+        if self._cookie:
+            headers.add("Set-Cookie", self._cookie)
         return status, headers, chunk
 
     def transform_chunk(self, chunk: bytes, finishing: bool) -> bytes:
