@@ -35,8 +35,8 @@ def schedule() -> None:
     help="If the run before has not ended.",
 )  # fmt: skip
 @click.option(
-    "--missed", type=click.Choice(get_args(Missed)), default="latest", show_default=True,
-    help="Which of the times that went by to make up.",
+    "--missed", type=click.Choice(get_args(Missed)),
+    help="Which of the times that went by to make up.  [default: all with a --time-input, otherwise latest]",
 )  # fmt: skip
 @click.option("--replace", is_flag=True, help="Change a schedule that exists.")
 @json_option

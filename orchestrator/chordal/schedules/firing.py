@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -25,17 +26,20 @@ log = logging.getLogger("chordal.schedules")
 
 GRACE = 60.0
 """How late a time may be before `missed="skip"` gives it up."""
+WAS_PAUSED = "the schedule was paused"
 _ASK_AGAIN = 1.0
 _ID_TAKEN = "CH-1007"
 _KEPT_PLANS = 16
 
 
 def inputs_at(terms: Terms, prepared: Prepared, instant: int) -> dict[str, bytes]:
-    ports, moment = input_ports(prepared.plan.graphs[0]), Timetable(terms.cron, terms.zone).local(instant)
-    times: dict[str, Any] = {
-        name: how.value(moment, ports.get(name)) for name, how in terms.time_inputs.items()
-    }
+    times = time_inputs_at(terms, prepared, Timetable(terms.cron, terms.zone).moment(instant))
     return checked_inputs(prepared, {**terms.inputs, **times})
+
+
+def time_inputs_at(terms: Terms, prepared: Prepared, moment: datetime) -> dict[str, Any]:
+    ports = input_ports(prepared.plan.graphs[0])
+    return {name: how.value(moment, ports.get(name)) for name, how in terms.time_inputs.items()}
 
 
 class Firer:
@@ -62,7 +66,12 @@ class Firer:
         terms = schedule.terms
         timetable = Timetable(terms.cron, terms.zone)
         wanted = _first_wanted(terms, timetable, due, now)
-        if wanted != due:
+        gaps = tuple(gap for gap in schedule.gaps if due <= gap[1])
+        schedule = replace(schedule, gaps=gaps)
+        if gaps and gaps[0][0] < due:
+            firing = Firing(due, "missed", why=WAS_PAUSED, before=timetable.after(gaps[0][1]))
+            self._pass_over(stored, schedule.after(firing, firing.before), firing)
+        elif wanted != due:
             firing = Firing(due, "missed", why=schedule.problem or "nothing was sweeping", before=wanted)
             self._pass_over(stored, schedule.after(firing, wanted), firing)
         elif terms.overlap == "allow" or not self._is_going(schedule.last_run):

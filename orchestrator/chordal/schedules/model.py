@@ -62,6 +62,11 @@ class Schedule(msgspec.Struct, frozen=True):
     problem: str | None = None
     last_run: str | None = None
     firings: tuple[Firing, ...] = ()
+    paused_at: int | None = None
+    owed: int | None = None
+    """What `next` was when the schedule was paused."""
+    gaps: tuple[tuple[int, int], ...] = ()
+    """The start and end of each pause that lies after times which are still to be made up."""
 
     def run_id(self, instant: int) -> str:
         return f"{self.name}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(instant))}"

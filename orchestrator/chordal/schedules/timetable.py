@@ -45,6 +45,20 @@ class Timetable:
     def local(self, instant: float) -> datetime:
         return datetime.fromtimestamp(instant, self._zone)
 
+    def moment(self, instant: int) -> datetime:
+        """The local time that a run stands for. A skipped one keeps its day, though it runs on the next."""
+        local, before = self.local(instant), self.local(instant - 1)
+        if self._fixed and local.date() > before.date() and local.utcoffset() != before.utcoffset():
+            named = next(CronSim(self._minutes, before.replace(tzinfo=None)), None)
+            if named and named.date() == before.date():
+                return named.replace(tzinfo=self._zone)
+        return local
+
+    def before(self, instant: int) -> int | None:
+        """The time before this one, if there is one in the four years before it."""
+        first = self.after(instant - 4 * 366 * 86400)
+        return self.latest(first, instant - 1) if first is not None and first < instant else None
+
     def after(self, instant: float) -> int | None:
         """None if there is no time in the next fifty years."""
         # If the clocks are about to go back, times that they have already shown will come again.
