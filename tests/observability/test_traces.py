@@ -15,9 +15,11 @@ from support.servers import RedisServer
 
 @pytest.fixture
 def client():
-    with RedisServer() as redis:
-        with Client(settings=Settings(url=redis.url, otlp_endpoint="http://127.0.0.1")) as client:
-            yield client
+    with (
+        RedisServer() as redis,
+        Client(settings=Settings(url=redis.url, otlp_endpoint="http://unused")) as client,
+    ):
+        yield client
 
 
 def traced(client, *runs, statuses=()):

@@ -166,7 +166,7 @@ def _check_name(name: str) -> None:
 
 
 def _succeeding(old: Schedule, new: Schedule, prepared: Prepared, now: float) -> Schedule:
-    """A time that is due stays due. If the times have changed, the new ones take up where the old left off."""
+    """A time that is due stays due. New times take up where the old ones left off."""
     following = old.owed if old.paused else old.next
     if (old.terms.cron, old.terms.zone) != (new.terms.cron, new.terms.zone):
         following = _taking_up(old, following, new.terms, prepared, now) if following else new.next

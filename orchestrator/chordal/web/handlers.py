@@ -1,17 +1,13 @@
 """Tornado's side of the pages, the API and the metrics."""
 
 import copy
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import flower
 import msgspec
-from flower.views import BaseHandler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from tornado.ioloop import IOLoop
-from tornado.template import Loader, Template
 from tornado.web import HTTPError, StaticFileHandler
 
 from chordal.observability.metrics import registry_for
@@ -19,12 +15,11 @@ from chordal.validation.findings import InvalidDocument
 from chordal.web.access import API
 from chordal.web.api import ENDPOINTS, Request
 from chordal.web.celery_views import BrokerPage, QueueLengths
+from chordal.web.flower_internals import FlowerHandler
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 
 STATIC = Path(__file__).with_name("static")
-_OURS = Path(__file__).with_name("templates")
-_FLOWERS = Path(flower.__file__).with_name("templates")
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -32,20 +27,7 @@ _POLICY = (
 _STATUSES = ((NotFound, 404), (Unavailable, 503), (InvalidDocument, 422), (Refused, 409))
 
 
-class Templates(Loader):
-    """Flower's templates and ours, with our tabs added to its bar."""
-
-    def __init__(self) -> None:
-        super().__init__(str(_FLOWERS))
-
-    def _create_template(self, name: str) -> Template:
-        text = ((_OURS if (_OURS / name).exists() else _FLOWERS) / name).read_text(encoding="utf-8")
-        if name == "navbar.html":
-            text = re.sub(r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}', text, count=1)
-        return Template(text, name, self)
-
-
-class Page(BaseHandler):  # type: ignore[misc]
+class Page(FlowerHandler):
     """An empty frame, which a script fills from the API."""
 
     def get(self, tab: str) -> None:
@@ -58,16 +40,16 @@ class Assets(StaticFileHandler):
         self.set_header("Cache-Control", "no-cache")
 
 
-class Metrics(BaseHandler):  # type: ignore[misc]
+class Metrics(FlowerHandler):
     async def get(self) -> None:
         registry = registry_for(self.application.client.engine.ledger)
         ours = await IOLoop.current().run_in_executor(None, generate_latest, registry)
-        self.application.purge_offline_worker_metrics()
+        self.application.drop_series_of_departed_workers()
         self.set_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)
         self.write(generate_latest() + ours)
 
 
-class Api(BaseHandler):  # type: ignore[misc]
+class Api(FlowerHandler):
     def initialize(self, functions: dict[str, Callable[[Request, Any], Any]]) -> None:
         self._functions = functions
 

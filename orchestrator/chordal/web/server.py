@@ -10,28 +10,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from flower.app import Flower
-from flower.options import options
-from flower.urls import settings as flower_settings
 from tornado.httpserver import HTTPServer
 from tornado.httputil import HTTPServerRequest
-from tornado.ioloop import IOLoop, PeriodicCallback
+from tornado.ioloop import PeriodicCallback
 from tornado.netutil import bind_sockets
 from tornado.web import RequestHandler, stream_request_body
 
 from chordal.client.client import Client
 from chordal.dispatch.app import make_app
 from chordal.web.access import Access, Denied
-from chordal.web.celery_views import TaskStates
-from chordal.web.handlers import ROUTES, Templates
+from chordal.web.flower_internals import FlowerSite
+from chordal.web.handlers import ROUTES
 from chordal.web.outline import Outlines
 from chordal.web.submitting import SentDocuments
 from chordal_shared.errors import ChordalError
 
-_DEPARTED_AFTER = 5
 _PATIENCE = 3.0
 """Seconds to wait for Redis: less than a scrape's timeout, so that Prometheus learns of an outage."""
-_MOST_TASKS = 50_000
 _FOLLOW_WORKERS_MS = 1000
 
 
@@ -57,9 +52,7 @@ class _Refusal(RequestHandler):
     head = post = put = patch = delete = options = get
 
 
-class Site(Flower):  # type: ignore[misc]
-    max_workers = 24
-
+class Site(FlowerSite):
     def __init__(self, client: Client, access: Access) -> None:
         self.client, self.access, self.outlines = client, access, Outlines()
         client.engine.ledger.link.patience = _PATIENCE
@@ -67,17 +60,7 @@ class Site(Flower):  # type: ignore[misc]
         # Flower is given a login of its own, which a request gets only once it has been admitted.
         login = f"chordal:{secrets.token_hex(16)}"
         self._admitted = "Basic " + base64.b64encode(login.encode()).decode()
-        options.basic_auth, options.read_only = [login], True
-        options.enable_events = False  # Our workers always send them.
-        options.purge_offline_workers, options.max_tasks = _DEPARTED_AFTER, _MOST_TASKS
-        options.tasks_columns = "name,uuid,state,args,result,received,runtime,worker"
-        app = make_app(client.engine.ledger.settings)
-        super().__init__(
-            options, app, io_loop=IOLoop.current(), template_loader=Templates(), **flower_settings
-        )
-        self.events.state = TaskStates(
-            max_tasks_in_memory=_MOST_TASKS, max_workers_in_memory=options.max_workers
-        )
+        super().__init__(make_app(client.engine.ledger.settings), login)
         self.add_handlers(r".*", ROUTES)
         self.add_transform(partial(_Headers, access))
 
@@ -90,14 +73,6 @@ class Site(Flower):  # type: ignore[misc]
         vars(request)["user"] = user
         request.headers["Authorization"] = self._admitted
         return super().find_handler(request, **kwargs)
-
-    def follow_workers(self) -> None:
-        """Flower inspects workers only when it starts, and never forgets one."""
-        alive = {name for name, worker in self.events.state.workers.items() if worker.alive}
-        for name in self.workers.keys() - alive:
-            del self.workers[name]
-        if alive - self.workers.keys():
-            self.update_workers()
 
 
 class _Headers:
@@ -137,7 +112,7 @@ def serve(client: Client, access: Access, address: str, port: int, announce: Cal
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         server = HTTPServer(site, max_body_size=2 * client.settings.max_document_bytes)
         server.add_sockets(sockets)
-        site.events.start()
+        site.hear_events()
         PeriodicCallback(site.follow_workers, _FOLLOW_WORKERS_MS).start()
         announce(_link(sockets[0], access.token))
         await stopping.wait()
