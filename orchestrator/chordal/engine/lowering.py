@@ -4,6 +4,7 @@ import uuid
 from collections import defaultdict
 
 from chordal.engine.paces import QUICK, Paces
+from chordal.planning.chords import MANY_UNMEASURED, form_chords, waits_for_all
 from chordal.rules.graphs import join_counter
 from chordal.rules.loops import iteration_counter
 from chordal.rules.places import Place
@@ -16,7 +17,6 @@ from chordal_shared.models.records import Operation
 SLICE_SECONDS = 0.05
 """After this long, what a slice has not started goes back for others to claim."""
 MOST_IN_A_SLICE = 256
-_MANY_UNMEASURED = 64
 _FEW = 8
 
 Ready = tuple[Place, Operation]
@@ -43,7 +43,7 @@ def lower(tx: Transaction, paces: Paces, most_in_a_slice: int = MOST_IN_A_SLICE)
     # What is put off waits in the pool. The slot that takes it lowers it again, with what is known by then.
     put_off: list[Ready] = []
     for siblings in unmeasured.values():
-        now = len(siblings) if len(siblings) <= _MANY_UNMEASURED else _FEW
+        now = len(siblings) if len(siblings) <= MANY_UNMEASURED else _FEW
         singles += siblings[:now]
         put_off += siblings[now:]
     if tx.crowded:
@@ -90,19 +90,22 @@ def _slices(tx: Transaction, line: Line, timed: list[tuple[Ready, float]], most:
 
 def _form_chords(tx: Transaction, singles: list[tuple[Place, Offer]]) -> None:
     """Offers that are all that a join still waits for become the header of a chord."""
-    feeders: dict[str, list[Offer]] = defaultdict(list)
     joins: dict[str, tuple[Place, str, int]] = {}
-    for at, offer in singles:
+    feeding: list[tuple[int, str]] = []
+    for position, (at, _) in enumerate(singles):
         for counter, join, chore, total in _joins_fed_by(tx, at):
-            feeders[counter].append(offer)
+            feeding.append((position, counter))
             joins[counter] = join, chore, total
-    for counter, members in feeders.items():
-        join, chore, total = joins[counter]
-        others = total - len(members)
-        if len(members) < 2 or any(offer.chord for offer in members) or tx.count(counter, others) != others:
-            continue
-        chord = Chord(uuid.uuid4().hex, len(members), join.id, chore, counter, line_of(join), label_of(join))
-        for index, offer in enumerate(members):
+
+    def waits_only_for(counter: str, header: list[int]) -> bool:
+        others = joins[counter][2] - len(header)
+        return tx.count(counter, others) == others
+
+    for counter, header in form_chords(feeding, waits_only_for):
+        join, chore, _ = joins[counter]
+        chord = Chord(uuid.uuid4().hex, len(header), join.id, chore, counter, line_of(join), label_of(join))
+        for index, position in enumerate(header):
+            offer = singles[position][1]
             offer.chord, offer.index = chord, index
 
 
@@ -115,5 +118,5 @@ def _joins_fed_by(tx: Transaction, at: Place) -> list[tuple[str, Place, str, int
     return [
         (join_counter(join.id), join, "judge", join.node.sources)
         for join in targets
-        if join.node.sources > 1 and join.node.quorum is None and join.node.flows
+        if waits_for_all(join.node)
     ]

@@ -1,10 +1,8 @@
 """What a plan will do, for a person to check before it runs."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-
 import msgspec
 
+from chordal.planning.chords import PlannedChord, planned_chords
 from chordal_shared.errors import ChordalError, Refused, StepError
 from chordal_shared.models.attempts import Contract
 from chordal_shared.models.plan import Graph, Node, Plan
@@ -28,14 +26,6 @@ class PlannedOperation(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=
     effects: tuple[str, ...] | None = None
 
 
-class PlannedChord(msgspec.Struct, frozen=True):
-    """`body` is a join, or a loop whose iterations are the header."""
-
-    workflow: str
-    header: list[str]
-    body: str
-
-
 class Outline(msgspec.Struct, frozen=True):
     workflow: str
     fingerprints: dict[str, str]
@@ -51,7 +41,7 @@ def outline(plan: Plan, registry: Registry) -> Outline:
         workflow=plan.graphs[0].id,
         fingerprints={"graph": plan.graph_fingerprint, "plan": plan.fingerprint},
         operations=operations,
-        chords=[chord for graph in plan.graphs for chord in _chords(graph)],
+        chords=[chord for graph in plan.graphs for chord in planned_chords(graph)],
         warnings=list(filter(None, map(_warning, operations))),
     )
 
@@ -103,17 +93,3 @@ def _warning(operation: PlannedOperation) -> str | None:
         lack = "has no probe" if operation.inspected else "has no probe that is known without --steps"
         return f"{name} is not idempotent and {lack}: an unknown effect will hold the run for a person"
     return None
-
-
-def _chords(graph: Graph) -> Iterator[PlannedChord]:
-    nodes = graph.nodes
-    for node in nodes.values():
-        loop = node.loop
-        if loop and loop.kind in ("forEach", "times") and loop.max_concurrency > 1 and nodes[loop.body].impl:
-            yield PlannedChord(graph.id, [loop.body], node.id)
-        if node.sources > 1 and node.quorum is None and node.flows:
-            ready_together = defaultdict(list)
-            for source in dict.fromkeys(link.source for link in node.links):
-                if nodes[source].impl and nodes[source].flows:
-                    ready_together[frozenset(link.source for link in nodes[source].links)].append(source)
-            yield from (PlannedChord(graph.id, h, node.id) for h in ready_together.values() if len(h) > 1)
