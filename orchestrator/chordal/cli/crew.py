@@ -38,7 +38,7 @@ class Crew(LocalStack):
         inherited: tuple[str, int] | None = None,
     ) -> None:
         self.name, lock = inherited or (secrets.token_hex(6), None)
-        super().__init__(settings)
+        super().__init__(replace(settings, crew=self.name))
         self._presence = Presence(settings.home, self.name, lock)
         self.is_needed = True
         """False if other workers have the steps that this command was not given."""
