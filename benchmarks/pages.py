@@ -20,7 +20,7 @@ STAGES = {"heading": "h1", "graph": ".box", "coloured": ".box.SUCCEEDED"}
 
 def time_opening(fleet, browser, label):
     with flower(fleet=fleet) as site, browser.new_page(base_url=site.url) as page:
-        page.goto("/runs")
+        page.goto(site.link)
         page.wait_for_selector("tbody tr")
         for run_id in ("loop", "nodes"):
             started, times = time.perf_counter(), []
