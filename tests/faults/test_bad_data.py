@@ -262,7 +262,7 @@ def test_a_report_that_cannot_be_written_whole_still_counts(scene, report, outco
     assert (run.summary().outcome, scene.called, scene.client.effects()) == (outcome, ["pay"], [])
 
 
-@pytest.mark.parametrize("what", ["record", "plan", "plan's text"])
+@pytest.mark.parametrize("what", ["record", "head", "plan", "plan's text"])
 def test_a_run_that_is_damaged_in_redis_ends_and_holds_up_no_other(scene, what):
     damaged = scene.start(reader(), "damaged", text="a")
     sound = scene.start(booking()[0], "sound")
@@ -271,6 +271,7 @@ def test_a_run_that_is_damaged_in_redis_ends_and_holds_up_no_other(scene, what):
         "record": ("HSET", scene.keys.run(damaged.id), "read", "{"),
         "plan": ("DEL", plan),
         "plan's text": ("HSET", plan, "plan", "junk"),
+        "head": ("HSET", scene.keys.run(damaged.id), "@head", "{"),
     }
     scene.call(*commands[what])
     scene.play()

@@ -35,6 +35,9 @@ def attest(engine: Engine, name: str | None, by: str, reason: str) -> Attested:
     audit.record(write, "attest", by, subject=name or "restore", slots=sorted(slots), reason=reason)
     ledger.apply_anyway(write)
     declare_gone(ledger, sorted(slots))
+    if name is None:
+        # Every later submission under a chosen id reads this, so it must not expire as a death does.
+        ledger.link.batch([("PERSIST", ledger.keys.gone(slot)) for slot in slots])
     affected = []
     for effect in unsettled:
         if senders := sorted(slots.intersection(effect.senders)):
@@ -51,7 +54,10 @@ def _restores(engine: Engine) -> set[str]:
     epoch = int(ledger.link.call("HGET", ledger.keys.fleet, "epoch") or 0)
     if not epoch:
         raise Refused("no restore of this ledger has been noticed, so there is nothing to attest")
-    return {restored_slot(number + 1) for number in range(epoch)}
+    from chordal.evidence.reinstating import reinstate_runs
+
+    reinstate_runs(engine)
+    return {restored_slot(number + 1) for number in range(max(epoch, ledger.epoch))}
 
 
 def _slots_under(engine: Engine, name: str, senders: set[str]) -> set[str]:

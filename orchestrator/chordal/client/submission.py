@@ -13,7 +13,7 @@ from chordal.rules.effects import restored_slot
 from chordal.rules.ports import values_for_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
-from chordal_shared.errors import Fault, Refused
+from chordal_shared.errors import Fault, Refused, Unavailable
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
 from chordal_shared.models.records import HEAD, Head, Sealed
 
@@ -47,7 +47,7 @@ def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
     found = engine.ledger.link.batch([("HGET", keys.run(run_id), HEAD), ("HGET", keys.sealed, run_id)])
     text = found[0] or found[1]
     if text is None:
-        return False
+        return _was_forgotten(engine, run_id) and already_submitted(engine, run_id, identity)
     earlier = msgspec.json.decode(text, type=Head if found[0] else Sealed).identity
     if earlier != identity:
         differs = (
@@ -55,6 +55,20 @@ def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
         )
         raise Refused(f"run {run_id!r} already exists with {differs}; give this one a new id", code="CH-1007")
     return True
+
+
+def _was_forgotten(engine: Engine, run_id: str) -> bool:
+    """Only a restored ledger asks the store, or local mode's, whose data is easily deleted."""
+    engine.store.check_before_submitting()
+    ledger = engine.ledger
+    if not (ledger.epoch or ledger.settings.local):
+        return False
+    from chordal.evidence.reinstating import reinstate_if_stored
+
+    # Without the store it is still safe: until `attest` has reinstated every run, each effect is probed.
+    with suppress(Unavailable):
+        return reinstate_if_stored(engine, run_id)
+    return False
 
 
 def create_run(
@@ -97,12 +111,11 @@ def create_run(
         run = engine.blank_memory(run_id)
         run.program = engine.plans.remember(packed.key, prepared.program)
         try:
-            with suppress(Restored):
-                engine.pursue(engine.transact(run, rule).chores, seconds=0.1)
-                return
+            engine.pursue(engine.transact(run, rule).chores, seconds=0.1)
+            return
         except PlanGone:
             engine.plans.upload(packed)
-        except _Taken:
+        except (_Taken, Restored):
             if already_submitted(engine, run_id, head.identity):
                 return
         except Fault as fault:

@@ -23,6 +23,7 @@ log = logging.getLogger("chordal.ledger")
 
 _WRITE = Script("write")
 _READ_BATCH = 2000
+_BEYOND_ANY_COUNT = 10_000_000_000
 _encode = msgspec.json.Encoder().encode
 _decode_reply = msgspec.json.Decoder(Reply).decode
 
@@ -143,6 +144,10 @@ class Ledger:
         if writes > self.seen:
             self.seen = writes
             self.apply_anyway(self.write())
+
+    def begin_epoch(self) -> None:
+        """Has the ledger treat itself as restored."""
+        self.recall(self.seen + _BEYOND_ANY_COUNT)
 
     def now(self) -> float:
         if self._clock:

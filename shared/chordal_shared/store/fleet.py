@@ -1,8 +1,10 @@
 """The one store that a fleet shares: which it is, whose it is, and what it remembers of the ledger."""
 
 import logging
+import math
 import os
 import secrets
+import time
 from contextlib import suppress
 
 from chordal_shared import identities
@@ -18,7 +20,6 @@ _IDENTITY = "store-id"
 _OWNERS = "owners"
 _TRIAL_BYTES = 64 * 1024
 _MARK_AT_LEAST_EVERY = 60.0
-_BEYOND_ANY_COUNT = 1_000_000_000
 
 
 class ForeignStore(Unavailable):
@@ -35,6 +36,7 @@ class FleetStore:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._store: Store | None = None
+        self._checked_at = -math.inf
         namespace = ledger.settings.namespace
         # The digest keeps two namespaces apart on a file system that ignores case.
         self._owner_path = f"{_OWNERS}/{namespace}.{identities.digest(namespace.encode())[-8:]}"
@@ -63,7 +65,12 @@ class FleetStore:
         return store
 
     def check_before_submitting(self) -> None:
-        """Refuses another fleet's store, and notices a restore before new writes can make up for it."""
+        """Refuses another fleet's store, and notices a restore before new writes can make up for it.
+
+        It asks the store once, and again after each failure of Redis.
+        """
+        if self._checked_at > self._ledger.link.failed_at:
+            return
         try:
             self.intended()
             self.check_mark()
@@ -71,6 +78,7 @@ class FleetStore:
             raise
         except Unavailable as error:
             log.info("a run is submitted without the store: %s", error)
+        self._checked_at = time.monotonic()
 
     def join(self) -> None:
         """For a worker or a reconciler, which must have the fleet's store in its own settings."""
@@ -103,7 +111,7 @@ class FleetStore:
         displaced = sorted(filter(None, rivals))
         if displaced and identity is None:
             # A new ledger has forgotten every request of the old one, as an empty backup would have.
-            ledger.recall(ledger.seen + _BEYOND_ANY_COUNT)
+            ledger.begin_epoch()
         self._displace(store, set(displaced))
         self._bind(store)
         self.join()

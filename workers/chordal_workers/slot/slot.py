@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -135,6 +136,8 @@ class Slot:
             except Exception:
                 # Its death is what lets others recover the work, and settle an intent that it left open.
                 log.exception("slot %s failed, and is leaving its work to others", hand.slot)
+                with suppress(Exception):
+                    self._turn(self._reports, Turn(give_back=True))
                 os._exit(70)
             finally:
                 self._busy.clear()
