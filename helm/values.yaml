@@ -92,6 +92,7 @@ redis:
 
 store:
   url: ""  # An fsspec URL such as s3://bucket/chordal. If empty, a ReadWriteMany volume.
+  # The volume needs hard links. Azure Files has them over NFS, and not over SMB.
   existingClaim: ""
   size: 20Gi
   storageClass: ""

@@ -35,8 +35,7 @@ def reinstate_if_stored(engine: Engine, run_id: str) -> bool:
     known = [("HEXISTS", ledger.keys.run(run_id), HEAD), ("HEXISTS", ledger.keys.sealed, run_id)]
     if not any(ledger.link.batch(known)):
         raise Refused(
-            f"the store has {path}, which cannot be read, for an earlier run {run_id!r}; use a new id",
-            code="CH-1007",
+            f"the store has {path}, which cannot be read, for an earlier run {run_id!r}; use a new id"
         )
     return True
 
