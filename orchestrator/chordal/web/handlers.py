@@ -16,7 +16,7 @@ from chordal.web.access import API
 from chordal.web.api import ENDPOINTS, Request
 from chordal.web.celery_views import BrokerPage, QueueLengths
 from chordal.web.flower_internals import FlowerHandler
-from chordal_shared import identities
+from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 
 STATIC = Path(__file__).with_name("static")
@@ -77,12 +77,17 @@ class Api(FlowerHandler):
         function, site = self._functions[self.request.method], self.application
         kind = function.__annotations__["given"]
         try:
+            if twice := [name for name, all_given in self.request.query_arguments.items() if all_given[1:]]:
+                raise msgspec.ValidationError(f"{twice[0]!r} is given twice")
             if self.request.method == "GET":
                 given = msgspec.convert(query, kind, strict=False)
             elif query:
                 raise msgspec.ValidationError(f"{min(query)!r} belongs in the body, not the query")
             else:
                 given = msgspec.json.decode(self.request.body or b"{}", type=kind)
+                values.read_json(self.request.body or b"{}")  # msgspec keeps the last of two equal keys.
+        except values.BadValue as error:
+            return 400, _problem(ChordalError(f"the request {error.problem}", code="CH-1608"))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return 400, _problem(ChordalError(f"the request cannot be read: {error}", code="CH-1608"))
         client = copy.copy(site.client)
