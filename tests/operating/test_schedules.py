@@ -254,3 +254,60 @@ def test_a_schedule_outlives_its_file_its_sealed_runs_and_a_killed_sweeper(fleet
     wait_until(lambda: len(fleet.records("end")) > len(seconds), "a run after the pause", timeout=60)
     assert fleet.chordal("schedule", "remove", "tick").returncode == 0
     wait_until(lambda: not ledger.link.call("EXISTS", plan), "the plan to be dropped", timeout=60)
+
+
+def add_daily(bench, cron="0 6 * * *", **terms):
+    return bench.client.add_schedule("daily", echo(), cron, inputs={"day": ScheduledTime()}, **terms)
+
+
+def days_run(bench):
+    return [int(str(bench.client.run(run).status().outputs["day"])[-2:]) for run in bench.runs()]
+
+
+def test_a_schedule_with_a_time_input_makes_up_every_day(bench):
+    assert add_daily(bench).terms.missed == "all"
+    bench.sweep(3 * 24)
+    assert days_run(bench) == [1, 2, 3]
+    assert bench.client.add_schedule("plain", single(), "@daily").terms.missed == "latest"
+    assert add_daily(bench, overlap="skip", replace=True).terms.missed == "latest"
+
+
+def test_a_stored_schedule_keeps_its_rule_for_missed_times(bench):
+    stored = add_daily(bench, missed="latest")
+    assert add_daily(bench) == stored
+    assert add_daily(bench, "0 7 * * *", replace=True).terms.missed == "latest"
+    assert add_daily(bench, missed="all", replace=True).terms.missed == "all"
+
+
+@pytest.mark.parametrize("swept", [True, False])
+@pytest.mark.parametrize(("old", "new"), [(6, 18), (18, 6), (6, 8), (20, 18)])
+def test_moving_a_daily_run_neither_repeats_a_day_nor_drops_one(bench, old, new, swept):
+    add_daily(bench, f"0 {old} * * *")
+    bench.sweep(36 if swept else 1)
+    bench.now = MIDNIGHT + 36 * HOUR
+    add_daily(bench, f"0 {new} * * *", replace=True)
+    bench.sweep(3 * 24)
+    assert days_run(bench) == [1, 2, 3]
+
+
+def test_a_pause_keeps_the_days_that_were_due_and_reports_those_that_it_leaves_out(bench):
+    add_daily(bench)
+    bench.now = MIDNIGHT + 2 * 24 * HOUR
+    bench.client.pause_schedule("daily")
+    bench.sweep(4 * 24)
+    bench.client.resume_schedule("daily")
+    bench.sweep(5 * 24)
+    assert (days_run(bench), bench.notices()) == ([1, 2, 5], ["schedule-missed"])
+
+
+def test_a_time_that_the_clocks_skip_into_the_next_day_keeps_its_day(bench):
+    bench.now = datetime.fromisoformat("2031-03-28T12:00+00:00").timestamp()
+    add_daily(bench, "30 23 * * *", zone="America/Nuuk")
+    bench.sweep((bench.now - MIDNIGHT) / HOUR + 3 * 24)
+    assert days_run(bench) == [28, 29, 30]
+
+
+@pytest.mark.parametrize("pattern", ["today", "YYYY-MM", "%Y-%Q", "%Y%", "%%Y"])
+def test_a_time_format_that_would_not_give_the_time_is_refused(bench, pattern):
+    with pytest.raises(Refused, match="strftime"):
+        bench.client.add_schedule("s", echo(day="string"), "@daily", inputs={"day": ScheduledTime(pattern)})
