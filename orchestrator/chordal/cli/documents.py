@@ -112,10 +112,17 @@ def _print_outline(outline: "Outline") -> None:
     print_table(["node", "type", "step", "queue", "guarantee", "effects", "after"], rows)
     if any(op.inspected is False for op in outline.operations):
         say("* By the document alone: no module given with --steps has this step.")
-    say("\nChords:" if outline.chords else "\nChords: none")
+    say(
+        "\nChords, unless their steps prove quick enough to share a task:"
+        if outline.chords
+        else "\nChords: none"
+    )
     for chord in outline.chords:
         header = f"iterations of {chord.header[0]}" if len(chord.header) == 1 else _some(chord.header)
-        say(f"  {header} -> {named(chord.workflow, chord.body)}")
+        say(
+            f"  {header} -> {named(chord.workflow, chord.body)}"
+            + (f", if {chord.only_if}" if chord.only_if else "")
+        )
     say("\nFingerprints:")
     print_table([], outline.fingerprints.items(), indent="  ")
     if outline.warnings:

@@ -57,6 +57,7 @@ def endpoint(method: str, path: str) -> Callable[[Endpoint], Endpoint]:
 class Listing(Arguments):
     outcome: str = ""
     workflow: str | None = None
+    failed_items: bool = False
     search: str = ""
     before: str | None = None
     limit: Limit = 50
@@ -135,7 +136,9 @@ class Acknowledgement(Named):
 @endpoint("GET", "/runs")
 def runs(request: Request, given: Listing) -> Any:
     outcomes = list(filter(None, given.outcome.split(",")))
-    listed = list_runs(request.client.engine.ledger, outcomes, given.workflow, given.before)
+    listed = list_runs(
+        request.client.engine.ledger, outcomes, given.workflow, given.before, failed_items=given.failed_items
+    )
     wanted = given.search.casefold()
     matches = (each for each in listed if wanted in each.run.casefold() or wanted in each.workflow.casefold())
     page = list(islice(matches, given.limit + 1))
