@@ -11,7 +11,7 @@ VALIDATION = {"document", "validation", "planning"}
 # A code that turns up in a second folder has usually been taken twice. These mean the same in each.
 SHARED = {
     "CH-1004": {"engine", "ledger"},
-    "CH-1006": {"cli", "client", "simulation", "web"},
+    "CH-1006": {"client", "rules", "simulation"},
     "CH-1007": {"client", "reuse", "schedules"},
     "CH-1013": {"store", "worker"},
     "CH-1020": {"client", "reuse", "rules"},

@@ -243,6 +243,11 @@ class Node(Element):
             return None
         return self.impl or ("chordal.inference" if self.type == "inference" else None)
 
+    @property
+    def is_answered_in_text(self) -> bool:
+        """Whether its outputs may be typed on a command line or into a form."""
+        return self.type in ("human", "wait") or (self.type == "source" and not self.impl)
+
 
 CONTROL_TYPES = frozenset({"decision", "loop", "parallel", "barrier", "subworkflow", "wait"})
 

@@ -61,6 +61,13 @@ def holds(expression: Expression, scope: Scope) -> bool:
     raise Fault("HX-4107", f"{expression.source:.200} must be true or false, but is {describe(value)}")
 
 
+def subtrees(tree: Tree) -> list[Tree]:
+    """The trees that a tree is directly made of."""
+    if tree[0] == "const":
+        return []
+    return [part for part in tree[1:] if isinstance(part, list)]
+
+
 def _value(tree: Tree, scope: Scope) -> Any:
     return _KINDS[tree[0]](tree, scope)
 

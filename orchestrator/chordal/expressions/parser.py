@@ -7,23 +7,23 @@ from chordal.expressions.evaluation import Tree
 from chordal.expressions.operations import FUNCTIONS
 
 # Every repeat is possessive, so no pattern here can backtrack.
-_NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
-_STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
-_TOKEN = re.compile(rf"\.?{_NAME}|[0-9]++(?:\.[0-9]++)?|{_STRING}|[=!<>]=|&&|\|\||\?\?|\S", re.DOTALL)
-_INTERPOLATION = re.compile(rf"""\$\$\{{|\$\{{((?:[^'"}}]++|{_STRING})*+)(\}}?)""", re.DOTALL)
+NAME = r"[A-Za-z_][A-Za-z0-9_.\-]*+"
+STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
+_TOKEN = re.compile(rf"\.?{NAME}|[0-9]++(?:\.[0-9]++)?|{STRING}|[=!<>]=|&&|\|\||\?\?|\S", re.DOTALL)
+_INTERPOLATION = re.compile(rf"""\$\$\{{|\$\{{((?:[^'"}}]++|{STRING})*+)(\}}?)""", re.DOTALL)
 _LONE_WITHOUT_STRINGS = re.compile(r"""\$\{([^'"}]*+)\}""")
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 
-_COALESCE, _OR, _AND, _COMPARISON, _SUM, _PRODUCT = range(1, 7)
+COALESCE, OR, AND, COMPARISON, SUM, PRODUCT = range(1, 7)
 _LEVELS = {
-    "??": _COALESCE,
-    **dict.fromkeys(("or", "||"), _OR),
-    **dict.fromkeys(("and", "&&"), _AND),
-    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "in"), _COMPARISON),
-    **dict.fromkeys(("+", "-"), _SUM),
-    **dict.fromkeys(("*", "/", "%"), _PRODUCT),
+    "??": COALESCE,
+    **dict.fromkeys(("or", "||"), OR),
+    **dict.fromkeys(("and", "&&"), AND),
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">=", "in"), COMPARISON),
+    **dict.fromkeys(("+", "-"), SUM),
+    **dict.fromkeys(("*", "/", "%"), PRODUCT),
 }
-_SHORT_CIRCUITS = {_COALESCE: "??", _OR: "or", _AND: "and"}
+_SHORT_CIRCUITS = {COALESCE: "??", OR: "or", AND: "and"}
 _PREFIXES = {"not": "not", "!": "not", "-": "neg"}
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _RESERVED = {*_CONSTANTS, "and", "or", "not", "in"}
@@ -145,7 +145,7 @@ class _Parser:
             tree = ["chain", tree]
             while _LEVELS.get(tokens[-1]) == level:
                 tree += (tokens.pop(), self._binary(level))
-            if level == _COMPARISON:
+            if level == COMPARISON:
                 if len(tree) > 4:
                     raise Malformed("comparisons cannot be chained; join them with 'and'")
                 if negated:
@@ -160,7 +160,7 @@ class _Parser:
             self.tokens.pop()
             tree.append(self._binary(level))
             bare_comparison |= self.compared is not None
-        if level == _COALESCE and bare_comparison:
+        if level == COALESCE and bare_comparison:
             self.names.needs_brackets("??")
         self.compared = tree if bare_comparison else None
         return tree

@@ -86,6 +86,13 @@ class _Planner:
         nodes = analysis.index.nodes
         security = securities(analysis, caller)
         calls, children = self._pin_all(nodes, security, location, report)
+        for name, child in children.items():
+            if child.repeatable and not nodes[name].idempotent:
+                message = (
+                    f"node '{name}' is not idempotent, but that does not keep its subworkflow's steps from "
+                    'running twice; put idempotent="false" on those that must not'
+                )
+                report.warn("CH-2102", nodes[name].at, message)
         unrepeatable = {name for name, node in nodes.items() if not node.idempotent}
         unrepeatable.update(name for name, child in children.items() if not child.repeatable)
         unrepeatable = check_retries(analysis.index, analysis.flow, unrepeatable, report)

@@ -15,8 +15,10 @@ from chordal.validation.flow import Flow
 from chordal.validation.formulas import Formulas
 from chordal.validation.graphs import reachable
 from chordal.validation.index import Index
+from chordal.validation.pitfalls import Pitfalls
 from chordal.validation.roles import check_roles
 from chordal.validation.timing import Timing
+from chordal.validation.usage import Usage
 from chordal.validation.wiring import check_wiring
 
 
@@ -39,6 +41,8 @@ def analyse(source: bytes, location: str | None, report: Report, limits: Documen
     except Stopped:
         return None
     formulas = Formulas(index, flow, location, report, limits)
+    Pitfalls(index, formulas, report).check()
+    Usage(index, flow, formulas, report).check()
     check_retries(index, flow, {name for name in flow.owners if not index.nodes[name].idempotent}, report)
     return Analysis(index, flow, formulas, Timing(flow, formulas.reads, report))
 

@@ -73,4 +73,13 @@ TITLES = {
     "CH-2113": "A node has compensates but no compensation edge",
     "CH-2114": "?? or not meets a comparison without brackets",
     "CH-2115": "An expression reads a config property that the node does not have",
+    "CH-2116": "A person's yes or no is never read",
+    "CH-2117": "A node reads a loop's items beside an array that leaves some of them out",
+    "CH-2118": "An expression stands where only fixed text is read",
+    "CH-2119": "An output is compared with a value of another type",
+    "CH-2120": "A port's type looks like a core type, and is not one",
+    "CH-2121": "A loop's variable hides a node's output",
+    "CH-2122": "Every iteration of a loop writes an artifact to one address",
+    "CH-2123": "An input's literal text is the name of an output or a variable",
+    "CH-2124": "An event's or an untyped answer is never read, or may arrive as text",
 }

@@ -72,6 +72,9 @@ def _check_control(node: Node, index: Index, report: Report) -> None:
             report.error("HX-2205", wait.at, message + (" and ".join(given) or "none"))
         elif wait.event == "":
             report.error("HX-2205", wait.at, f"node '{node.id}': the event has no name", "")
+    if node.outputs and (node.type in _INSTANT_TYPES or (node.wait and node.wait.event is None)):
+        message = f"the {node.type} '{node.id}' gives no values, so its outputs are always null"
+        report.warn("CH-2102", node.outputs[0].at, message)
     if node.cases and not node.cases.otherwise:
         message = f"decision '{node.id}' has no <otherwise>, so it fails if no case holds"
         report.warn("HX-4103", node.cases.at, message)
@@ -104,6 +107,12 @@ def _check_loop(node: Node, loop: Loop, index: Index, report: Report) -> None:
     if body.type == "decision":
         message = f"loop '{node.id}' cannot repeat the decision '{body.id}'; put it in a subworkflow"
         report.error("CH-2005", loop.body.at, message, body.id)
+    if not node.idempotent and body.idempotent and body.step:
+        message = (
+            f"loop '{node.id}' is not idempotent, but that does not keep its body '{body.id}' from running "
+            'twice; put idempotent="false" on the body'
+        )
+        report.warn("CH-2102", node.at, message)
     for port in node.outputs:
         if port.name not in (FAILED_INDEXES, RESULTS) and (body.id, port.name) not in index.outputs:
             message = (
@@ -120,6 +129,12 @@ def _check_policies(node: Node, report: Report) -> None:
         reason = "has no <retry>" if node.idempotent else "is not idempotent"
         message = f"node '{node.id}' {reason}, so onTimeout=\"retry\" makes no second attempt"
         report.warn("CH-2104", node.timeout.at, message, "retry")
+    for name in (node.retry.retry_on or ()) if node.retry else ():
+        if node.retry and not set(name).isdisjoint(",;|"):
+            message = (
+                f"node '{node.id}': retryOn takes {quote(name)} for one class; separate classes with spaces"
+            )
+            report.warn("CH-2102", node.retry.at, message, name)
     if node.type in _INSTANT_TYPES:
         for name, policy in (("retry", node.retry), ("timeout", node.timeout)):
             if policy:

@@ -39,6 +39,14 @@ class Read(msgspec.Struct, gc=False):
     edge: Edge | None
 
 
+class Parsed(msgspec.Struct, gc=False):
+    """An expression, and where it stands."""
+
+    tree: Tree
+    at: Place
+    subject: str
+
+
 class Formulas:
     """A limit's key and an artifact's uri can serve many nodes, so those are kept here and not in place."""
 
@@ -46,6 +54,7 @@ class Formulas:
         self, index: Index, flow: Flow, location: str | None, report: Report, limits: DocumentLimits
     ) -> None:
         self.reads: list[Read] = []
+        self.parsed: list[Parsed] = []
         self.limit_keys: dict[tuple[str, str], Expression | None] = {}
         self.addresses: dict[str, dict[str, Expression]] = {}
         self._artifacts, self._location = index.artifacts, location
@@ -53,7 +62,7 @@ class Formulas:
         self._report = report
         self._max_depth = limits.max_depth
         self._names = Resolver(index, location, report)
-        self._variables = _visible_variables(index, flow)
+        self.variables = _visible_variables(index, flow)
         self._defaults = our_extension(index.document.extensions)
         for node in index.nodes.values():
             self._compile_node(node)
@@ -144,7 +153,7 @@ class Formulas:
             edge.target in self._flow.idle
             and self._flow.owners.get(edge.target) == self._flow.owners.get(source.id)
         )
-        variables = self._variables.get(source.id, ()) if in_iteration else ()
+        variables = self.variables.get(source.id, ()) if in_iteration else ()
         subject = f"{edge.label}, the condition"
         self._names.enter(source, variables, edge.at, subject)
         self._parse(condition, edge.at, subject, condition=True)
@@ -157,7 +166,7 @@ class Formulas:
         self, node: Node, formula: Formula, at: Place, part: str, moment: Moment, condition: bool = False
     ) -> Tree | str | None:
         subject = f"node '{node.id}', {part}"
-        self._names.enter(node, self._variables.get(node.id, ()), at, subject)
+        self._names.enter(node, self.variables.get(node.id, ()), at, subject)
         tree = self._parse(formula, at, subject, condition)
         for name in self._names.reads:
             self.reads.append(Read(node.id, name, moment, at, subject, None))
@@ -176,6 +185,8 @@ class Formulas:
             self._report.error("HX-3101", at, f"{subject}: in {quote(text)}, {problem}", text)
         else:
             formula.compiled = Expression(text, ["const", tree] if isinstance(tree, str) else tree)
+            if not isinstance(tree, str):
+                self.parsed.append(Parsed(tree, at, subject))
             return tree
         return None
 

@@ -19,7 +19,7 @@ _LONGEST_NAME = 255 + 1 + 255
 _MINUS_HINT = "; to subtract, put spaces round the minus"
 
 
-def _longest_match(name: str, declared: Container[str]) -> tuple[str, list[str]] | None:
+def longest_match(name: str, declared: Container[str]) -> tuple[str, list[str]] | None:
     """The longest declared name that `name` starts with, and the map keys that follow it."""
     if name in declared:
         return name, []
@@ -69,12 +69,18 @@ class Resolver:
         if not self._variables and (port := self._ports.get(name)) and not name.startswith("config."):
             self.reads[port[0]] = None
             return ["out", *port]
-        if self._variables and (match := _longest_match(name, self._variables)):
+        if self._variables and (match := longest_match(name, self._variables)):
+            if longest_match(name, self._ports):
+                message = (
+                    f"{self._subject}: {quote(name)} reads the loop's variable '{match[0]}', and not the "
+                    "node of that name; rename one of them"
+                )
+                self._report.warn("CH-2121", self._at, message, name)
             return self._with_keys(["var", match[0]], match[1], name)
         is_config = name == "config" or name.startswith("config.")
         if is_config and (tree := self._config(name)):
             return tree
-        if match := _longest_match(name, self._ports):
+        if match := longest_match(name, self._ports):
             if port := self._ports[match[0]]:
                 self.reads[port[0]] = None
                 return self._with_keys(["out", *port], match[1], name)
@@ -160,13 +166,13 @@ class Resolver:
         return (
             not rest.replace(".", "").strip("0123456789")
             or rest.startswith("config.")
-            or any(_longest_match(rest, names) for names in (self._variables, self._ports))
+            or any(longest_match(rest, names) for names in (self._variables, self._ports))
         )
 
     def _undeclared(self, name: str) -> None:
         hint = _MINUS_HINT * ("-" in name)
-        node = _longest_match(name, self._index.nodes)
-        if not node and (variable := _longest_match(name, self._loop_of_variable)):
+        node = longest_match(name, self._index.nodes)
+        if not node and (variable := longest_match(name, self._loop_of_variable)):
             loop = self._loop_of_variable[variable[0]]
             self._fail("HX-3102", f"'{variable[0]}' exists only inside the body of the loop '{loop}'", name)
         elif node:
