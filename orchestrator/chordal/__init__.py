@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from chordal.client.run import Run as Run
     from chordal.document.builder import Node as Node
     from chordal.document.builder import Workflow as Workflow
+    from chordal.document.operators import Expr as Expr
+    from chordal.document.operators import Output as Output
     from chordal.document.parts import Environment as Environment
-    from chordal.document.parts import Expr as Expr
     from chordal.document.parts import Limit as Limit
-    from chordal.document.parts import Output as Output
     from chordal.document.parts import Port as Port
     from chordal.document.parts import Retry as Retry
     from chordal.document.parts import Security as Security
@@ -38,7 +38,8 @@ _HOMES = {
     "chordal.client.client": ("Client",),
     "chordal.client.run": ("Run",),
     "chordal.document.builder": ("Node", "Workflow"),
-    "chordal.document.parts": ("Environment", "Expr", "Limit", "Output", "Port", "Retry", "Security"),
+    "chordal.document.operators": ("Expr", "Output"),
+    "chordal.document.parts": ("Environment", "Limit", "Port", "Retry", "Security"),
     "chordal.runs.status": ("Status",),
     "chordal.schedules.model": ("ScheduledTime",),
     "chordal_shared.errors": (

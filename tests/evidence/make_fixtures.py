@@ -42,9 +42,8 @@ def workflow():
     made = flow.task("make", "t.repeat", inputs={"text": "né ", "times": 2100}, outputs={"text": "string"})
     measured = flow.task("measure", "t.measure", inputs={"text": made["text"]}, outputs={"length": "integer"})
     approve = flow.human("approve", outputs={"ok": "boolean"}, after=each)
-    pay = flow.task(
-        "pay", "t.pay", inputs={"amount": 40}, outputs={"receipt": "string"}, idempotent=False, after=approve
-    )
+    pay = flow.task("pay", "t.pay", inputs={"amount": 40}, outputs={"receipt": "string"}, idempotent=False)
+    flow.edge(approve, pay, when=approve["ok"])
     gate = flow.wait("gate", event="go", after=pay)
     total = flow.task(
         "total", "t.total", inputs={"values": each["sum"]}, outputs={"sum": "integer"}, after=gate

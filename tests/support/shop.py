@@ -58,7 +58,8 @@ def reviewing(name="reviewing"):
 def reviewing_each(count):
     flow = Workflow("reviews")
     review = flow.human("review", inputs={"n": Port(Expr("index"))}, outputs={"approved": "boolean"})
-    flow.repeat("loop", count, review, max_concurrency=count)
+    loop = flow.repeat("loop", count, review, max_concurrency=count, outputs=["approved"])
+    flow.sink("end", inputs={"approved": loop["approved"]})
     return flow
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
@@ -10,21 +11,30 @@ from lxml import etree
 
 from chordal.document import writing
 from chordal.document.model import EdgeType
-from chordal.document.parts import (
-    Classification,
+from chordal.document.operators import (
     Condition,
+    Expr,
+    Output,
+    as_condition,
+    as_expression,
+    as_mixed_text,
+    has_marks,
+    plain,
+)
+from chordal.document.options import checked, require, several
+from chordal.document.parts import (
+    NOTHING,
+    Classification,
     Defaults,
     Environment,
-    Expr,
     Limit,
     LoopOptions,
     Options,
-    Output,
     Port,
     Retry,
     Security,
 )
-from chordal.document.writing import Element, add, duration, element, formula
+from chordal.document.writing import Element, add, condition, duration, element
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
 
@@ -33,6 +43,7 @@ __all__ = ["Environment", "Expr", "Limit", "Node", "Output", "Port", "Retry", "S
 Step = str | Callable[..., Any]
 """A step's name, or a function decorated with `@step`."""
 Following = TypeVar("Following", bound="Node | Sequence[Node]")
+Part = TypeVar("Part", "Node", Output)
 
 
 class Node:
@@ -54,15 +65,15 @@ class Node:
             raise Refused(
                 f"node '{self.id}' has no output {port!r}; it has {', '.join(self._outputs) or 'none'}"
             )
-        return Output(self.id, port, self._outputs[port].type)
+        return Output(self.id, port, self._outputs[port].type, self.workflow)
 
     def __rshift__(self, following: Following) -> Following:
-        for target in _each(following):
+        for target in _each(following, "what follows >>"):
             self.workflow.edge(self, target)
         return following
 
     def __rrshift__(self, earlier: "Sequence[Node]") -> "Node":
-        for source in _each(earlier):
+        for source in _each(earlier, "what comes before >>"):
             self.workflow.edge(source, self)
         return self
 
@@ -75,8 +86,8 @@ class Node:
         return self
 
 
-def _each(nodes: Node | str | Sequence[Node | str]) -> Sequence[Node | str]:
-    return [nodes] if isinstance(nodes, Node | str) else nodes
+def _each(nodes: object, place: str) -> list[Node | str]:
+    return several(nodes, Node | str, "a node or its id", place)
 
 
 class Workflow:
@@ -88,16 +99,19 @@ class Workflow:
     def __init__(
         self, id: str, *, name: str | None = None, entry: str | None = None, **defaults: Unpack[Defaults]
     ) -> None:
-        _refuse_unknown(defaults, Defaults, f"workflow '{id}'")
         self.id = id
         self._attributes = {"id": id, "specVersion": "1.0", "name": name, "entry": entry}
-        self._defaults = defaults
+        self._defaults: Defaults = checked(defaults, Defaults, f"workflow '{id}'")
         self._sections = {name: element(name) for name in ("resources", "artifacts", "nodes", "edges")}
         self._ids: set[str] = set()
         self._led_to: set[str] = set()
         self._collections: dict[str, Output] = {}
+        self._escaped: list[tuple[str, str, str]] = []
 
     def to_bytes(self) -> bytes:
+        """Raises `InvalidDocument` for a mistake that validation would only warn of."""
+        from chordal.document.mistakes import refuse_mistakes
+
         root = element("harness", self._attributes)
         writing.add_security(root, self._defaults)
         sections = {name: copy.deepcopy(section) for name, section in self._sections.items()}
@@ -106,7 +120,9 @@ class Workflow:
                 add(sections["edges"], "edge", {"from": collection.node, "to": loop})
         root.extend([section for name, section in sections.items() if len(section) or name == "nodes"])
         writing.add_extension(root, self._defaults)
-        return etree.tostring(root, xml_declaration=True, encoding="UTF-8", pretty_print=True)
+        document = etree.tostring(root, xml_declaration=True, encoding="UTF-8", pretty_print=True)
+        refuse_mistakes(f"Workflow({self.id!r})", document, tuple(self._escaped))
+        return document
 
     def save(self, path: str | PathLike[str]) -> None:
         """Raises `InvalidDocument`, and writes nothing, unless the document is valid."""
@@ -126,7 +142,11 @@ class Workflow:
 
     def inference(self, id: str, impl: Step | None = None, *, model: str, **options: Unpack[Options]) -> Node:
         """`model` is the id of a resource of that type."""
-        options["resources"] = {"model": model, **options.get("resources", {})}
+        others = options.get("resources") or {}
+        require(others, Mapping, "a dict", f"node '{id}': resources")
+        if others.get("model", model) != model:
+            raise Refused(f"node '{id}' is given two models, {model!r} and {others['model']!r}")
+        options["resources"] = {"model": model, **others}
         return self._node(id, "inference", options, impl)
 
     def source(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
@@ -154,9 +174,14 @@ class Workflow:
         **options: Unpack[Options],
     ) -> Node:
         """The first case that holds is chosen."""
-        written = element("cases")
+        require(cases, Mapping, "a dict of conditions and nodes", f"decision '{id}': cases")
+        written, tests = element("cases"), set[str]()
         for when, target in cases.items():
-            add(written, "case", {"when": formula(when), "to": self._lead_to(target)})
+            test = as_condition(when, f"a case of decision '{id}'").written
+            if test in tests:
+                raise Refused(f"decision '{id}' has the case {test} twice")
+            tests.add(test)
+            add(written, "case", {"when": test, "to": self._lead_to(target)})
         if otherwise is not None:
             add(written, "otherwise", {"to": self._lead_to(otherwise)})
         return self._node(id, "decision", options, own=written)
@@ -170,7 +195,12 @@ class Workflow:
         event: str | None = None,
         **options: Unpack[Options],
     ) -> Node:
-        written = element("wait", {"duration": duration(seconds), "until": formula(until), "event": event})
+        ends = {
+            "duration": duration(seconds, f"wait '{id}'"),
+            "until": condition(until, "until"),
+            "event": event,
+        }
+        written = element("wait", ends)
         return self._node(id, "wait", options, own=written)
 
     def subworkflow(
@@ -183,7 +213,7 @@ class Workflow:
     def for_each(
         self,
         id: str,
-        over: Condition | list[Any],
+        over: Condition | Sequence[Any],
         body: Node | str,
         *,
         max_iterations: int,
@@ -191,8 +221,14 @@ class Workflow:
     ) -> Node:
         """A loop over an output follows that output's node, unless something else leads to the loop."""
         if isinstance(over, Output):
-            self._collections[id] = over
-        collection = f"${{{writing.array(over)}}}" if isinstance(over, list) else formula(over)
+            self._collections[id] = self._own(over)
+        require(
+            over,
+            str | Expr | list | tuple | range,
+            "an output, an expression or a list",
+            f"loop '{id}': over",
+        )
+        collection = (Expr(over) if isinstance(over, str) else as_expression(over)).written
         return self._loop(id, {"kind": "forEach", "over": collection}, body, max_iterations, options)
 
     def repeat(self, id: str, count: int, body: Node | str, **options: Unpack[LoopOptions]) -> Node:
@@ -207,7 +243,9 @@ class Workflow:
         max_iterations: int,
         **options: Unpack[LoopOptions],
     ) -> Node:
-        return self._loop(id, {"kind": "while", "while": formula(test)}, body, max_iterations, options)
+        return self._loop(
+            id, {"kind": "while", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
+        )
 
     def repeat_until(
         self,
@@ -218,7 +256,9 @@ class Workflow:
         max_iterations: int,
         **options: Unpack[LoopOptions],
     ) -> Node:
-        return self._loop(id, {"kind": "until", "while": formula(test)}, body, max_iterations, options)
+        return self._loop(
+            id, {"kind": "until", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
+        )
 
     def edge(
         self,
@@ -230,9 +270,13 @@ class Workflow:
         from_port: str | None = None,
         to_port: str | None = None,
     ) -> None:
-        ends = {"from": str(source), "to": self._lead_to(target), "type": None if type == "control" else type}
+        ends = {
+            "from": self._id_of(source),
+            "to": self._lead_to(target),
+            "type": None if type == "control" else type,
+        }
         ports = {"fromPort": from_port, "toPort": to_port}
-        add(self._sections["edges"], "edge", {**ends, **ports, "condition": formula(when)})
+        add(self._sections["edges"], "edge", {**ends, **ports, "condition": condition(when, "when")})
 
     def resource(
         self,
@@ -261,20 +305,36 @@ class Workflow:
         id: str,
         type: str,
         *,
-        uri: str | None = None,
+        uri: str | PathLike[str] | Expr | None = None,
         media_type: str | None = None,
         digest: str | None = None,
         classification: Classification | None = None,
         properties: Mapping[str, Any] | None = None,
     ) -> str:
-        details = {"uri": uri, "mediaType": media_type, "digest": digest, "classification": classification}
+        """`uri` may hold `${ }`, to give each item of a loop its own file. Returns the id."""
+        details = {
+            "uri": _address(uri),
+            "mediaType": media_type,
+            "digest": digest,
+            "classification": classification,
+        }
         written = add(self._sections["artifacts"], "artifact", {"id": id, "type": type, **details})
         writing.add_properties(written, properties or {})
         return id
 
     def _lead_to(self, target: Node | str) -> str:
-        self._led_to.add(str(target))
-        return str(target)
+        self._led_to.add(id := self._id_of(target))
+        return id
+
+    def _id_of(self, node: Node | str) -> str:
+        require(node, Node | str, "a node or its id", "an edge's end, a case's target or a loop's body")
+        return node if isinstance(node, str) else self._own(node).id
+
+    def _own(self, part: Part) -> Part:
+        """Another workflow's node would be taken for the one here that has the same id."""
+        if part.workflow not in (self, None):
+            raise Refused(f"{part!r} belongs to another workflow than '{self.id}'")
+        return part
 
     def _loop(
         self, id: str, kind: dict[str, Any], body: Node | str, bound: int, options: LoopOptions
@@ -293,52 +353,94 @@ class Workflow:
     def _node(
         self, id: str, type: str, options: Options, impl: Step | None = None, own: Element | None = None
     ) -> Node:
-        _refuse_unknown(options, Options, f"node '{id}'")
+        options = checked(options, Options, f"node '{id}'")
         if id in self._ids:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
-        inputs = {
-            name: it if isinstance(it, Port) else Port(it) for name, it in options.get("inputs", {}).items()
-        }
-        if any(port.when is not None and not isinstance(port.value, Output) for port in inputs.values()):
-            raise Refused(f"node '{id}': a port's `when` needs another node's output as its value")
-        outputs = _output_ports(options.get("outputs", ()))
-        written = element(
-            "node", {"id": id, "type": type, "impl": _step_name(impl), **_node_attributes(options)}
-        )
-        if description := options.get("description"):
-            add(written, "description", text=description)
-        writing.add_ports(written, "input", inputs)
-        writing.add_ports(written, "output", outputs)
-        writing.add_policies(written, options)
-        written.extend([] if own is None else [own])
-        writing.add_security(written, options)
-        writing.add_extension(written, options)
+        if impl is None and type != "inference" and (options.get("resources") or options.get("artifacts")):
+            raise Refused(
+                f"the {type} '{id}' calls no step, so it would never use its resources or artifacts"
+            )
+        try:
+            inputs = {name: _input_port(name, given) for name, given in options.get("inputs", {}).items()}
+            outputs = _output_ports(options.get("outputs", ()))
+            written = _write_node(
+                {"id": id, "type": type, "impl": _step_name(impl)}, inputs, outputs, options, own
+            )
+            for name, port in inputs.items():
+                self._connect(id, name, port)
+            for earlier in _each(options.get("after", ()), "after"):
+                self.edge(earlier, id)
+        except Refused as problem:
+            raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
         self._sections["nodes"].append(written)
         self._ids.add(id)
-        for name, port in inputs.items():
-            if isinstance(port.value, Output):
-                self.edge(
-                    port.value.node, id, "data", when=port.when, from_port=port.value.port, to_port=name
-                )
-        for earlier in _each(options.get("after", ())):
-            self.edge(earlier, id)
         return Node(self, id, outputs)
 
+    def _connect(self, node: str, name: str, port: Port) -> None:
+        if isinstance(port.value, Output):
+            source = self._own(port.value)
+            self.edge(source.node, node, "data", when=port.when, from_port=source.port, to_port=name)
+        elif isinstance(port.value, str | list | tuple | Mapping) and "${" in writing.literal(port.value):
+            self._escaped.append((node, name, writing.literal(port.value)))
 
-def _refuse_unknown(options: Mapping[str, object], known: type, owner: str) -> None:
-    if unknown := options.keys() - known.__annotations__.keys():
-        raise Refused(f"{owner} has no option {min(unknown)!r}; there are {', '.join(known.__annotations__)}")
+
+def _write_node(
+    attributes: dict[str, Any],
+    inputs: Mapping[str, Port],
+    outputs: Mapping[str, Port],
+    options: Options,
+    own: Element | None,
+) -> Element:
+    written = element("node", attributes | _node_attributes(options))
+    if description := options.get("description"):
+        add(written, "description", text=description)
+    writing.add_ports(written, "input", inputs)
+    writing.add_ports(written, "output", outputs)
+    writing.add_policies(written, options)
+    written.extend([] if own is None else [own])
+    writing.add_security(written, options)
+    writing.add_extension(written, options)
+    return written
+
+
+def _input_port(name: str, given: Any) -> Port:
+    port = given if isinstance(given, Port) else Port(given)
+    if port.when is not None and not isinstance(port.value, Output):
+        raise Refused(f"input {name!r}: a port's `when` needs another node's output as its value")
+    if not (isinstance(port.value, str) and has_marks(port.value)):
+        return port
+    if "${" in port.value:
+        raise Refused(f"input {name!r}: {plain(port.value)!r} is a plain string; wrap it in Expr(...)")
+    return replace(port, value=as_mixed_text(port.value))
 
 
 def _output_ports(outputs: Mapping[str, str | Port | None] | Sequence[str]) -> dict[str, Port]:
-    types = outputs if isinstance(outputs, Mapping) else dict.fromkeys(writing.several(outputs))
-    return {name: port if isinstance(port, Port) else Port(type=port) for name, port in types.items()}
+    types = (
+        outputs if isinstance(outputs, Mapping) else dict.fromkeys(several(outputs, str, "a name", "outputs"))
+    )
+    ports = {name: port if isinstance(port, Port) else Port(type=port) for name, port in types.items()}
+    for name, port in ports.items():
+        if port.value is not NOTHING or port.when is not None:
+            raise Refused(f"output {name!r} takes no value and no `when`; for its type write Port(type=...)")
+    return ports
+
+
+def _address(uri: str | PathLike[str] | Expr | None) -> str | None:
+    if isinstance(uri, PathLike):
+        uri = fspath(uri)
+    if isinstance(uri, str) and has_marks(uri):
+        uri = as_mixed_text(uri)
+    return uri.written if isinstance(uri, Expr) else uri
 
 
 def _node_attributes(options: Options) -> dict[str, Any]:
-    join = options.get("join")
+    name, join = options.get("name"), options.get("join")
     policy = {"joinPolicy": "quorum", "quorum": join} if isinstance(join, int) else {"joinPolicy": join}
-    return {"name": options.get("name"), "idempotent": options.get("idempotent"), **policy}
+    return {
+        "name": plain(name) if isinstance(name, str) else name,
+        "idempotent": options.get("idempotent"),
+        **policy,
+    }
 
 
 def _step_name(impl: Step | None) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from chordal.document.operators import Condition
 from chordal_shared.durations import Duration
 
 if TYPE_CHECKING:
@@ -12,29 +13,6 @@ if TYPE_CHECKING:
 Classification = Literal["public", "internal", "confidential", "restricted"]
 
 NOTHING: Any = object()
-
-
-@dataclass(frozen=True)
-class Expr:
-    """An expression: `Expr("item.id")`, or mixed text such as `Expr("Dear ${item.name}")`."""
-
-    text: str
-
-
-@dataclass(frozen=True)
-class Output:
-    """A node's output port, from `node["port"]`. In an f-string it reads `node.port`."""
-
-    node: str
-    port: str
-    type: str | None
-
-    def __str__(self) -> str:
-        return f"{self.node}.{self.port}"
-
-
-Condition = str | Expr | Output
-"""The `${ }` may be left off."""
 
 
 @dataclass(frozen=True)
