@@ -278,6 +278,18 @@ def test_a_run_that_is_damaged_in_redis_ends_and_holds_up_no_other(scene, what):
     assert (damaged.summary().outcome, sound.summary().outcome) == ("failed", "succeeded")
 
 
+def test_a_worker_s_own_trouble_is_not_laid_to_the_run(tmp_path):
+    (policy := tmp_path / "policy.toml").write_text("[policy]")
+    run = (scene := Scene(tmp_path, policy=str(policy))).start(booking()[0])
+    hand = scene.take()
+    policy.rename(tmp_path / "away")
+    with pytest.raises(Unavailable, match="policy"):
+        scene.serve(hand)
+    (tmp_path / "away").rename(policy)
+    scene.serve(hand)
+    assert run.summary().outcome == "succeeded"
+
+
 def test_a_plan_of_a_later_format_is_left_for_another_worker(scene, monkeypatch):
     run = scene.start(booking()[0])
     with monkeypatch.context() as older:

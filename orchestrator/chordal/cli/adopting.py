@@ -5,7 +5,7 @@ import click
 from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import counted, print_json, say
 from chordal.cli.settling import reason_option
-from chordal.client.run import require_reason
+from chordal.client.arguments import require_reason
 from chordal.evidence.reinstating import reinstate_runs
 from chordal.rules.effects import restored_slot
 from chordal.runs import audit

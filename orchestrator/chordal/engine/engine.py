@@ -22,10 +22,11 @@ from chordal.observability.latency import Latencies
 from chordal.rules.agenda import work_through
 from chordal.rules.containment import failure_of, put_off, stop_run
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import Failure, Unavailable
+from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import ChoreGone, Rejected, Reply, Restored, RunGone, Stale, Write
 from chordal_shared.models.offers import Chore, Line, Offer
+from chordal_shared.settings import BadSetting
 from chordal_shared.store.fleet import FleetStore
 
 log = logging.getLogger("chordal.engine")
@@ -134,14 +135,18 @@ class Engine:
                     undone = self._still_to_do(chores)
                     if run.has_changed(tx.reads) or len(undone) < len(chores):
                         chores = undone
-                    elif tx.part is None or tx.enter(*tx.part):
+                    elif isinstance(error, OSError | BadSetting):
+                        raise Unavailable(f"this process cannot work on run {run.id!r}: {error}") from None
+                    elif tx.part is None and isinstance(error, ChordalError | Fault):
                         raise
-                    elif is_afresh:
-                        log.error("run %r: %r failed", run.id, tx.part, exc_info=not isinstance(error, Lost))
-                        failed.append((tx.part, failure_of(error)))
-                    else:
+                    elif not is_afresh:
                         run.forget()
                         is_afresh = True
+                    elif tx.part is None or tx.enter(*tx.part):
+                        raise
+                    else:
+                        log.error("run %r: %r failed", run.id, tx.part, exc_info=not isinstance(error, Lost))
+                        failed.append((tx.part, failure_of(error)))
             run.texts.update(texts)
             run.records.update(tx.writes)
             for field, count in reply.counts:
