@@ -9,7 +9,7 @@ from chordal.cli.output import brief, counted, moment, one_line, print_json, pri
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
-    from chordal.runs.cancellation import Cancellation
+    from chordal.runs.cancellation import Cancellation, Cleanup
     from chordal.runs.status import Status
 
 _MOST_NODES = 40
@@ -50,6 +50,8 @@ def print_status(status: "Status", *, as_json: bool, client: "Client | None" = N
         print_table([], ([reason] for reason in status.waiting_for), indent="  ")
     if status.cancellation:
         _print_cancellation(status.cancellation)
+    if status.cleanup:
+        say(f"\nClean-up: {_describe_cleanup(status.cleanup)}")
     if client and status.progress.held:
         _print_how_to_settle(client, status)
 
@@ -71,19 +73,24 @@ def _print_error(error: dict[str, Any]) -> None:
         say(indent(error["traceback"].rstrip(), "    "))
 
 
+def _describe_cleanup(cleanup: "Cleanup") -> str:
+    lists = {"not undone": cleanup.left, "failed": cleanup.failed}
+    named = (f"{what}: {', '.join(operations[:10])}" for what, operations in lists.items() if operations)
+    return "; ".join((cleanup.outcome, *named))
+
+
 def _print_cancellation(record: "Cancellation") -> None:
     def listed(name: str, operations: list[str]) -> tuple[str, str]:
         more = record.counts[name] - len(operations[:10])
         return name, (", ".join(operations[:10]) or "none") + (f" and {more:,} more" if more else "")
 
     times = {"requested": record.requested_at, "seen": record.seen_at, "ended": record.ended_at}
-    failed = f"; failed: {', '.join(record.cleanup.failed[:10])}" if record.cleanup.failed else ""
     say(f"\nCancelled by {one_line(record.by)}" + (f": {one_line(record.reason)}" if record.reason else ""))
     rows = [
         *((name, moment(seconds) if seconds else "not yet") for name, seconds in times.items()),
         listed("stopped", record.stopped),
         listed("unconfirmed", record.unconfirmed),
-        ("clean-up", record.cleanup.outcome + failed),
+        ("clean-up", _describe_cleanup(record.cleanup)),
         listed("undone", record.cleanup.undone),
         listed("committed", record.committed),
         listed("unknown", record.unknown),

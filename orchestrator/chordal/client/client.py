@@ -106,10 +106,12 @@ class Client:
         document: Document | Prepared,
         inputs: Mapping[str, Any] | None = None,
         run_id: str | None = None,
+        *,
+        no_cache: bool = False,
     ) -> Run:
         """Returns once the run is durable. The same id, plan and inputs give the same run again.
 
-        `document` is a path, a document's bytes, or a `Workflow`.
+        `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
         """
         prepared = self.documents.prepare(document)
         texts, workflow = checked_inputs(prepared, inputs), prepared.plan.graphs[0]
@@ -119,10 +121,10 @@ class Client:
             run_id = (
                 f"{workflow.id[:150]}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(5)}"
             )
-        elif already_submitted(self.engine, identities.check_run_id(run_id), identity):
+        elif already_submitted(self.engine, run_id := identities.check_run_id(run_id), identity):
             return Run(self, run_id)
         self.admission.check(prepared, size_of(prepared, texts))
-        head = Head(workflow.id, prepared.packed.key, identity, run_id, by=self.by)
+        head = Head(workflow.id, prepared.packed.key, identity, run_id, by=self.by, no_cache=bool(no_cache))
         create_run(self.engine, run_id, prepared, texts, head, has_fresh_id=has_fresh_id)
         return Run(self, run_id)
 
@@ -132,13 +134,14 @@ class Client:
         inputs: Mapping[str, Any] | None = None,
         *,
         steps: Sequence[str] = (),
+        no_cache: bool = False,
     ) -> "Forecast":
         """What `submit` would run, and why. The cache's keys cover the code in `steps`, as `--steps`."""
         from chordal.reuse.cache_reader import CacheReader
         from chordal.reuse.forecast import foresee
 
         prepared = self.documents.prepare(document)
-        head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", "dry-run")
+        head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", "dry-run", no_cache=bool(no_cache))
         texts = checked_inputs(prepared, inputs)
         return foresee(prepared.plan, texts, head, self.settings, cache=CacheReader(self, steps))
 

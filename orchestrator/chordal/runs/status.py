@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from chordal.runs.cancellation import Cancellation, read_cancellation
+from chordal.runs.cancellation import Cancellation, Cleanup, read_cancellation, read_cleanup
 from chordal.runs.view import RunView
 from chordal_shared import values
 from chordal_shared.models.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
@@ -70,6 +70,8 @@ class Status(msgspec.Struct, omit_defaults=True):
     more_errors: int = 0
     waiting_for: list[str] = []
     cancellation: Cancellation | None = None
+    cleanup: Cleanup | None = None
+    """For a failed run that left in place something that a compensator covers. A cancellation has its own."""
     lineage: Lineage | None = None
     reused: dict[str, str] = {}
     """The top-level nodes whose results were not made in this run, each with the kind of reuse."""
@@ -120,6 +122,9 @@ def read_status(view: RunView) -> Status:
         evidence=view.standing or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
         cancellation=read_cancellation(view, halt) if halt and halt.kind == "cancelled" else None,
+        cleanup=read_cleanup(view)
+        if summary.outcome == "failed" and halt and halt.kind != "cancelled"
+        else None,
         lineage=view.head.lineage,
         reused={
             node: kind
