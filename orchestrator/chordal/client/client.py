@@ -239,19 +239,22 @@ class Client:
         zone: str = "UTC",
         inputs: Mapping[str, Any] | None = None,
         overlap: Overlap = "wait",
-        missed: Missed = "latest",
+        missed: Missed | None = None,
         replace: bool = False,
     ) -> Schedule:
         """Runs the document, as it is now, at set times. An input may be a `ScheduledTime`.
 
         Adding the same again changes nothing; other terms under the same name need `replace`.
+        Unless given, `missed` is `all` for a new schedule with such an input, and otherwise `latest`.
         """
         from chordal.schedules import managing
 
         prepared = self.documents.prepare(document)
         terms = managing.checked_terms(prepared, cron, zone, inputs or {}, overlap, missed)
         self.admission.check(prepared, 0)
-        return managing.add(self.engine, name, prepared, terms, self.by, overwrite=replace)
+        return managing.add(
+            self.engine, name, prepared, terms, self.by, overwrite=replace, keep_missed=missed is None
+        )
 
     def schedules(self) -> list[Schedule]:
         from chordal.schedules import managing

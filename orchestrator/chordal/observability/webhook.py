@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from chordal.observability.relay import Entry, Relay, TryLater, Undeliverable
+from chordal.observability.relay import Entry, Relay, TryLater, refusal
 from chordal.runs.listing import failed_items_of
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.proxies import proxy_for
@@ -13,7 +13,6 @@ from chordal_shared.proxies import proxy_for
 if TYPE_CHECKING:
     import httpx
 
-_REFUSES_THIS_BODY = (400, 413, 422)
 _SENTENCES = {
     "held": "has an effect that waits for a person",
     "failed": "failed",
@@ -50,7 +49,7 @@ class Webhook(Relay):
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, ImportError) as error:
             raise TryLater(type(error).__name__) from None
         if not 200 <= status < 300:
-            raise (Undeliverable if status in _REFUSES_THIS_BODY else TryLater)(f"it answered {status}")
+            raise refusal(status)
 
     def _body(self, entry: Entry) -> dict[str, Any]:
         kind, run, operation = (entry.fields[name] for name in ("kind", "run", "operation"))
