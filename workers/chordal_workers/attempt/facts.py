@@ -28,7 +28,7 @@ def facts_of(context: "AttemptContext") -> dict[str, Any]:
 
 
 def _within_limit(notes: dict[str, Any]) -> dict[str, Any]:
-    """Refusing a note would fail a step that may have had its effect, so one that does not fit is left out."""
+    """Refusing a note would fail a step that may have had its effect, so one too many is left out."""
     kept, room = {}, MOST_NOTED_BYTES
     for name, note in notes.items():
         if (size := len(msgspec.json.encode({name: note}))) <= room:
