@@ -19,6 +19,9 @@ from chordal_shared.suggestions import closest
 FILE = "chordal.toml"
 MASK = "***"
 MEGABYTE = 1024 * 1024
+_PREFIX = "CHORDAL_"
+_PATHS = ("home", "store", "witness", "policy", "secrets_dir", "container_mounts")
+_HOST_AND_DATABASE = re.compile(r"(?s)\w+://(.*@)?[^:/@?][^/@?]*(/[0-9]*/?)?(\?.*)?\Z")
 
 Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 Switch = Annotated[bool, Meta(description="true or false")]
@@ -120,7 +123,7 @@ class Setting(NamedTuple):
 
 
 def load_settings(**flags: Any) -> Settings:
-    """Read the settings. A flag that is None or empty counts as not given, as does an empty variable."""
+    """Read the settings. A flag that is None counts as not given, as does an empty variable."""
     return _load(flags)[0]
 
 
@@ -145,7 +148,7 @@ def _load(flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
     for name, value, origin in _given(flags):
         if name not in known:
             raise BadSetting(f"{origin}: there is no setting called {name!r}.{_suggestion(name)}")
-        if value not in (None, "", ()):
+        if value is not None:
             chosen[name] = value, origin
     values = {name: _convert(known[name], value, origin) for name, (value, origin) in chosen.items()}
     return Settings(**values), {name: origin for name, (_, origin) in chosen.items()}
@@ -156,14 +159,28 @@ def _given(flags: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
     for name, value in _read_file().items():
         # A [policy] table makes this file the policy's file.
         yield name, FILE if name == "policy" and isinstance(value, dict) else value, FILE
-    for name in Settings.__struct_fields__:
-        yield name, os.environ.get(_variable(name), "").strip(), _variable(name)
+    for variable in os.environ:
+        if variable.upper().startswith(_PREFIX) and (value := os.environ[variable].strip()):
+            name = variable[len(_PREFIX) :].lower()
+            if name in Settings.__struct_fields__ and variable.isupper():
+                yield name, value, variable
+            elif meant := _meant_by(name):
+                raise BadSetting(f"{variable} is not a setting. Did you mean {_variable(meant)}?")
     for name, value in flags.items():
         yield name, os.fspath(value) if isinstance(value, os.PathLike) else value, "flag"
 
 
+def _meant_by(name: str) -> str | None:
+    """Only a near miss is refused: Kubernetes, and users' own scripts, also make `CHORDAL_*` variables."""
+    if name in ("uri", "redis", "redis_url", "broker_url"):
+        return "url"
+    known, stem = Settings.__struct_fields__, re.sub(r"_(url|dir|path|file|seconds)$", "", name)
+    shuffled = (each for each in known if sorted(each) == sorted(stem))
+    return next(shuffled, None) or closest(name, known, cutoff=0.8)
+
+
 def _read_file() -> dict[str, Any]:
-    if not os.path.exists(FILE):
+    if not os.path.lexists(FILE):
         return {}
     import tomllib
 
@@ -179,14 +196,37 @@ def _read_file() -> dict[str, Any]:
 def _convert(field: FieldInfo, value: Any, origin: str) -> Any:
     if get_origin(field.type) is tuple and isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
-    try:
-        return msgspec.convert(value, field.type, strict=False)
-    except msgspec.ValidationError as error:
-        wanted = [meta.description for meta in getattr(field.type, "__metadata__", ()) if meta.description]
-        problem = f"Expected {wanted[0]}" if wanted else error
-        raise BadSetting(
-            f"{origin}: {field.name} cannot be {_masked(field.name, value)!r}. {problem}."
-        ) from None
+    texts = [
+        each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)
+    ]
+    problem = next(filter(None, (_flaw_in(field, text) for text in texts)), None)
+    if problem is None:
+        try:
+            return msgspec.convert(value, field.type, strict=False)
+        except msgspec.ValidationError as error:
+            wanted = [
+                meta.description for meta in getattr(field.type, "__metadata__", ()) if meta.description
+            ]
+            problem = f"Expected {wanted[0]}" if wanted else str(error)
+    raise BadSetting(f"{origin}: {field.name} cannot be {_masked(field.name, value)!r}. {problem}.")
+
+
+def _flaw_in(field: FieldInfo, text: str) -> str | None:
+    """What would make the text be taken for something that its writer did not mean."""
+    name = field.name
+    if not text.strip():
+        return "Leave it out to get the default"
+    if "\0" in text or (name not in _PATHS and re.search("[\ud800-\udfff]", text)):
+        return "Expected UTF-8 text"
+    if get_origin(field.type) is tuple and "," in text:
+        return "Give each item by itself, with no comma in it"
+    if name in _PATHS and re.match(r"\$[\w{]", text):
+        return "Variables are not expanded in it"
+    if name in _PATHS and re.match(r"[a-z][a-z0-9+]+:/", text) and not (name == "store" and "://" in text):
+        return "Expected a path" + (", or a URL with '://'" if name == "store" else "")
+    if name == "url" and re.match("rediss?://", text) and not _HOST_AND_DATABASE.match(text):
+        return "Expected a host, and after it nothing but a database's number"
+    return None
 
 
 def _suggestion(name: str) -> str:
@@ -195,8 +235,8 @@ def _suggestion(name: str) -> str:
 
 
 def _masked(name: str, value: Any) -> Any:
-    if value is None:
-        return None
+    if value is None or value == "":
+        return value
     if name in ("flower_auth", "redis_password"):
         return MASK
     if name == "webhook":  # Chat services put the secret in the path.
@@ -216,7 +256,7 @@ def _with_password(url: str | None, password: str | None) -> str | None:
 
 
 def _variable(name: str) -> str:
-    return f"CHORDAL_{name.upper()}"
+    return _PREFIX + name.upper()
 
 
 def _as_text(value: Any) -> str:

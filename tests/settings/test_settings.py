@@ -62,6 +62,12 @@ def test_a_child_in_another_directory_gets_the_same_settings(monkeypatch, tmp_pa
         ("LEASE", "nan"),
         ("LEASE", "15s"),
         ("URL", "localhost:6379"),
+        ("LEASE", "inf"),
+        ("SEAL_AFTER", "-1"),
+        ("URL", "redis://fleet/production"),
+        ("URL", "redis://:6379"),
+        ("STORE", "s3:/bucket"),
+        ("HOME", "s3://bucket"),
         ("NAMESPACE", "a:b"),
         ("DURABILITY", "lax"),
         ("SWEEP", "maybe"),
@@ -81,6 +87,13 @@ def test_a_bad_value_is_named_with_its_source(monkeypatch, name, value):
         (b"leese = 2", "no setting called 'leese'. Did you mean 'lease'"),
         (b"[chordal]\nlease = 2", "no setting called 'chordal'"),
         (b"lease = true", "lease cannot be True"),
+        (b'namespace = ""', "namespace cannot be ''"),
+        (b'url = ""', "url cannot be ''"),
+        (b'store = " "', "store cannot be ' '"),
+        (b'store = "$HOME/store"', "not expanded"),
+        (b'container_mounts = [""]', "container_mounts cannot be"),
+        (b'allow = ["a,b"]', "no comma"),
+        (b"seal_after = nan", "seal_after cannot be nan"),
         (b"\nlease = ", "line 2|end of document"),
         ("lease = 2".encode("utf-16"), "not UTF-8"),
     ],
@@ -88,6 +101,34 @@ def test_a_bad_value_is_named_with_its_source(monkeypatch, name, value):
 def test_a_bad_file_is_refused_with_the_cause(content, message):
     Path("chordal.toml").write_bytes(content)
     with pytest.raises(BadSetting, match=f"^chordal.toml.*({message})"):
+        load_settings()
+
+
+@pytest.mark.parametrize("name", ["url", "namespace"])
+def test_an_empty_flag_is_refused(name):
+    with pytest.raises(BadSetting, match=f"^flag: {name} cannot be ''"):
+        load_settings(**{name: ""})
+
+
+@pytest.mark.parametrize(
+    "typo", ["NAMESPCE NAMESPACE", "namespace NAMESPACE", "ULR URL", "REDIS_URL URL", "WEBHOOK_URL WEBHOOK"]
+)
+def test_a_misspelt_variable_is_refused(monkeypatch, typo):
+    written, meant = typo.split()
+    monkeypatch.setenv(f"CHORDAL_{written}", "x")
+    with pytest.raises(BadSetting, match=f"^CHORDAL_{written} .* Did you mean CHORDAL_{meant}"):
+        load_settings()
+
+
+def test_other_variables_with_the_prefix_are_left_alone(monkeypatch):
+    for name in ("PORT", "REDIS_PORT", "FLOWER_PORT", "FLOWER_URL", "STORE_PORT", "VERSION", "TOKEN", "SLOT"):
+        monkeypatch.setenv(f"CHORDAL_{name}", "x")
+    assert load_settings() == Settings()
+
+
+def test_a_link_to_a_missing_file_is_not_taken_for_no_file():
+    Path("chordal.toml").symlink_to("production.toml")
+    with pytest.raises(BadSetting, match="cannot be read"):
         load_settings()
 
 
