@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import random
@@ -386,3 +387,28 @@ def test_a_home_that_is_a_file_is_refused(settings):
 def test_a_fleet_is_not_mistaken_for_local_mode():
     with pytest.raises(ChordalError, match=r"redis://:\*\*\*@fleet"):
         LocalStack(Settings(url="redis://:hidden@fleet"))
+
+
+def test_deleted_lock_files_do_not_bring_a_second_server_onto_the_data(settings):
+    with LocalStack(settings) as first:
+        server = server_of(first)
+        for lock in Path(settings.home, "redis").glob("*.lock"):
+            lock.unlink()
+        with LocalStack(settings) as second:
+            assert server_of(second) == server
+
+
+def test_a_home_whose_locks_do_not_work_keeps_them_elsewhere(settings, monkeypatch):
+    flock, home = fcntl.flock, Path(settings.home)
+
+    def grant_all_in_the_home(file, kind):
+        descriptor = file if isinstance(file, int) else file.fileno()
+        if not any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in home.rglob("*")):
+            flock(file, kind)
+
+    monkeypatch.setattr(fcntl, "flock", grant_all_in_the_home)
+    with LocalStack(settings) as first, LocalStack(settings) as second:
+        assert server_of(first) == server_of(second)
+        witness = Path(first.settings.witness)
+        assert not witness.is_relative_to(home) and not list(home.rglob("*.lock"))
+    shutil.rmtree(witness.parent)

@@ -1,8 +1,10 @@
 """Tells a command that is still running from one that has gone, by a lock that it holds on a file."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 
+from chordal.local.folders import lock_folder
 from chordal.local.keeper import try_lock
 from chordal_shared.store.folder import make_private_folder
 
@@ -11,8 +13,12 @@ class Presence:
     """The lock of one crew's command. `descriptor` is one that is inherited, and already holds it."""
 
     def __init__(self, home: str, crew: str, descriptor: int | None = None) -> None:
-        self._path = Path(home, "commands", crew)
+        self._home, self._crew = Path(home), crew
         self.descriptor = descriptor
+
+    @cached_property
+    def _path(self) -> Path:
+        return lock_folder(self._home) / "commands" / self._crew
 
     def take(self) -> bool:
         """False if a living command has it."""

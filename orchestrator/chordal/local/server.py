@@ -1,6 +1,6 @@
 """The private Redis of one home, shared by every command that is using that home.
 
-Four `flock` locks in its folder coordinate them. The kernel frees a lock when its holder dies.
+Four `flock` locks coordinate them. The kernel frees a lock when its holder dies.
 
     gate    held by a command while it joins or leaves, so that they do so one at a time
     users   shared by the commands; the keeper waits to hold it alone, and then stops the server
@@ -9,11 +9,9 @@ Four `flock` locks in its folder coordinate them. The kernel frees a lock when i
 """
 
 import fcntl
-import hashlib
 import os
 import re
 import socket
-import stat
 import subprocess
 import sys
 import threading
@@ -23,11 +21,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from chordal.local import keeper
+from chordal.local.folders import lock_folder, make_own_folder, own_temporary_path
 from chordal.local.keeper import try_lock
 from chordal.local.output import how_it_ended, last_lines
 from chordal.local.program import find_server, refuse_if_old
 from chordal_shared.errors import Unavailable
-from chordal_shared.store.folder import make_private_folder
 
 SOCKET = "redis.sock"
 # macOS allows 103 bytes. Other characters would need escaping in a URL, which clients undo differently.
@@ -52,15 +50,22 @@ RECORD_PID_AND_RUN = ["/bin/sh", "-c", 'echo $$ >&0 && exec "$@"', "sh"]
 
 class Server:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder = self._locks = folder
         self._log = folder / "redis.log"
         self._children: list[subprocess.Popen[bytes]] = []
         self.socket_path = folder / SOCKET
         self.membership = -1
 
+    @property
+    def locks(self) -> Path:
+        """Where the home's lock files go, once the server has been joined."""
+        return self._locks.parent
+
     def join(self) -> None:
         """Return once the server answers. It then lasts until `membership` is closed everywhere."""
-        _make_own_folder(self._folder)
+        make_own_folder(self._folder)
+        self._locks = lock_folder(self._folder.parent) / self._folder.name
+        make_own_folder(self._locks)
         with self._lock("gate") as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)
             self.membership = self._open_lock("users")
@@ -89,14 +94,10 @@ class Server:
                     threading.Thread(target=child.wait, daemon=True).start()
 
     def check(self) -> None:
-        try:
-            self._connect().close()
-        except (ConnectionError, FileNotFoundError):
+        if not self._is_listening():
             raise Unavailable(
                 f"the local Redis has stopped. Run the same command again to carry on. Its log is {self._log}"
-            ) from None
-        except OSError:
-            return  # Too busy to accept, but there.
+            )
 
     def _ensure_keeper(self) -> None:
         with self._lock("keeper") as own, self._lock("users") as users, self._lock("server") as server:
@@ -134,7 +135,7 @@ class Server:
 
     def _start_unless_running(self) -> "subprocess.Popen[bytes] | None":
         with self._lock("server") as lock:
-            if not try_lock(lock):
+            if not try_lock(lock) or self._is_listening():  # The lock's file may have been deleted.
                 return None
             os.ftruncate(lock, 0)
             self.socket_path.unlink(missing_ok=True)
@@ -160,14 +161,17 @@ class Server:
         return [find_server(), *(word for name, value in config.items() for word in (f"--{name}", value))]
 
     def _choose_socket_path(self) -> Path:
-        if USABLE_SOCKET_PATH.fullmatch(str(self._folder / SOCKET)):
-            return self._folder / SOCKET
-        # Not TMPDIR, which can be long too, and can differ between two commands.
-        folder = Path(f"/tmp/chordal-{os.getuid()}")
-        _make_own_folder(folder)
-        lock = os.fstat(self.membership)
-        name = hashlib.sha256(f"{lock.st_dev}:{lock.st_ino}".encode()).hexdigest()[:24]
-        return folder / f"{name}.sock"
+        if USABLE_SOCKET_PATH.fullmatch(str(self._locks / SOCKET)):
+            return self._locks / SOCKET
+        found = self._folder.stat()
+        return own_temporary_path(f"{found.st_dev}:{found.st_ino}").with_suffix(".sock")
+
+    def _is_listening(self) -> bool:
+        with suppress(ConnectionError, FileNotFoundError):
+            with suppress(TimeoutError, BlockingIOError):  # Too busy to accept, but there.
+                self._connect().close()
+            return True
+        return False
 
     def _has_users(self) -> bool:
         with self._lock("users") as users:
@@ -207,7 +211,7 @@ class Server:
         return Unavailable(f"the local Redis {what}. Its log, {self._log}, ends:\n{last_lines(self._log, 4)}")
 
     def _open_lock(self, name: str) -> int:
-        return os.open(self._folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        return os.open(self._locks / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
 
     @contextmanager
     def _lock(self, name: str) -> Iterator[int]:
@@ -216,14 +220,6 @@ class Server:
             yield descriptor
         finally:
             os.close(descriptor)
-
-
-def _make_own_folder(folder: Path) -> None:
-    make_private_folder(folder)
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or not stat.S_ISDIR(found.st_mode):
-        raise PermissionError(f"{folder} is not a folder that this user owns")
-    folder.chmod(0o700)
 
 
 def _tidy_after_crash(folder: Path) -> None:

@@ -51,6 +51,12 @@ class LocalStack:
             try:
                 self._make_home()
                 self._server.join()
+                witness = Path(self.settings.witness)
+                if (
+                    witness == Path(self.settings.home, "witness")
+                    and (locks := self._server.locks) != self._home
+                ):
+                    self.settings = replace(self.settings, witness=str(locks / witness.name))
             except OSError as error:
                 raise Unavailable(
                     f"cannot keep local mode's data in {self._home}: {error}. "

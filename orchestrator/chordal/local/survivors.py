@@ -1,6 +1,8 @@
 """Which local workers are still there."""
 
 import os
+import re
+import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -10,13 +12,21 @@ if TYPE_CHECKING:
 
 
 def surviving_workers(ledger: "Ledger") -> list["WorkerInfo"]:
-    """Local workers are all on this host, so one that has ended need not be believed in for a lease."""
+    """In local mode, a worker of this host that has ended need not be believed in for a lease."""
     from chordal_shared.ledger.workers import live_workers, withdraw
 
     workers = live_workers(ledger)
-    ended = [worker.name for worker in workers if ledger.settings.local and session_of(worker) is None]
+    here = [
+        worker for worker in workers if ledger.settings.local and worker.name.startswith(host_name() + ":")
+    ]
+    ended = [worker.name for worker in here if session_of(worker) is None]
     withdraw(ledger, *ended)
     return [worker for worker in workers if worker.name not in ended]
+
+
+def host_name() -> str:
+    """As it begins a worker's name."""
+    return re.sub(r"[^\w.-]", "-", socket.gethostname())[:100]
 
 
 def session_of(worker: "WorkerInfo") -> int | None:
