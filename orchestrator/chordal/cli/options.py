@@ -29,6 +29,8 @@ def fleet_options(command: F) -> F:
 
 
 def _keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
+    if option.name == "by" and value is not None and not value.strip():
+        raise click.BadParameter("a name cannot be empty.")
     if value is not None:
         context.meta[f"chordal.{option.name}"] = value
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -114,6 +115,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _status_of(arguments: Sequence[str]) -> int:
     printed = Printed()
     try:
+        _require_text(arguments)
         status = chordal.main(arguments, prog_name="chordal", standalone_mode=False, obj=printed)
         return status if isinstance(status, int) else 0
     except click.exceptions.NoArgsIsHelpError as error:
@@ -137,6 +139,16 @@ def _status_of(arguments: Sequence[str]) -> int:
     wants_json = {"--json", "--format=json"} & {*arguments, *map("=".join, pairwise(arguments))}
     _report(problem, as_json=bool(wants_json) and not printed.json)
     return problem.exit_status
+
+
+def _require_text(arguments: Sequence[str]) -> None:
+    """Names and paths end up in the ledger and in JSON, which hold only Unicode."""
+    for position, argument in enumerate(arguments, 1):
+        if re.search("[\ud800-\udfff]", argument):
+            from chordal_shared.settings import mask_url
+
+            shown = mask_url(argument.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+            raise click.UsageError(f"argument {position}, '{shown[:200]}', is not UTF-8 text")
 
 
 def _report(problem: ChordalError, *, as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """Starts a run, and waits for one."""
 
+import math
 import os
 import signal
 import sys
@@ -34,9 +35,18 @@ slots_option = click.option(
 new_option = click.option(
     "--new", "afresh", is_flag=True, help="Start another run, though this command was interrupted before."
 )
+
+
+def _not_nan(context: click.Context, option: click.Parameter, seconds: float | None) -> float | None:
+    if seconds is not None and math.isnan(seconds):
+        raise click.BadParameter("nan is not a number of seconds.")
+    return seconds
+
+
 timeout_option = click.option(
-    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Give up after this long, with status 2."
-)
+    "--timeout", type=click.FloatRange(0), callback=_not_nan, metavar="SECONDS",
+    help="Give up after this long, with status 2.",
+)  # fmt: skip
 
 
 def stop_on_signals() -> None:
@@ -112,7 +122,7 @@ def run(
     if crew:
         crew.muster(client, prepared, detach=detach)
         words = [
-            *(path and os.path.realpath(os.fsencode(path)) for path in (file, inputs_file)),
+            *(path and os.fsencode(os.path.realpath(path)) for path in (file, inputs_file)),
             sorted(pairs),
         ]
         left = crew.take_on(client, run_id, [identity_of(prepared, texts)], words, afresh=afresh)
