@@ -101,6 +101,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         force_setattr(self, "secrets_dir", _absolute(self.secrets_dir))
         force_setattr(self, "witness", _absolute(witness))
         force_setattr(self, "store", store if not store or "://" in str(store) else _absolute(store))
+        if self.url and not _is_text(str(self.store)):
+            raise BadSetting(
+                f"the path of the store, {self.store!r}, is not UTF-8 text. "
+                "Set CHORDAL_STORE, or in local mode CHORDAL_HOME, to another folder."
+            )
 
     def to_environment(self) -> dict[str, str]:
         """The `CHORDAL_*` variables that give a child process these settings. They include secrets."""
@@ -216,7 +221,7 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
     name = field.name
     if not text.strip():
         return "Leave it out to get the default"
-    if "\0" in text or (name not in _PATHS and re.search("[\ud800-\udfff]", text)):
+    if "\0" in text or (name not in _PATHS and not _is_text(text)):
         return "Expected UTF-8 text"
     if get_origin(field.type) is tuple and "," in text:
         return "Give each item by itself, with no comma in it"
@@ -227,6 +232,11 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
     if name == "url" and re.match("rediss?://", text) and not _HOST_AND_DATABASE.match(text):
         return "Expected a host, and after it nothing but a database's number"
     return None
+
+
+def _is_text(name: str) -> bool:
+    """False for an argument, a variable or a path whose bytes were not UTF-8."""
+    return not re.search("[\ud800-\udfff]", name)
 
 
 def _suggestion(name: str) -> str:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from chordal.cli.output import duration, one_line, tell
 from chordal.client.run import Run
 from chordal.runs.status import Progress, Status
+from chordal_shared.durations import checked_timeout
 
 _TICK = 0.2
 _STALLED = 1.0
@@ -17,7 +18,7 @@ _MOST_TOLD = 100
 
 def follow(run: Run, timeout: float | None = None, check: Callable[[], None] = lambda: None) -> Status:
     """`check` raises if waiting has become pointless. Raises `TimeoutError` as `Run.wait` does."""
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
+    deadline = time.monotonic() + checked_timeout(timeout)
     with _Display() as display:
         finished, look_at, told = -1, 0.0, set[str]()
         while True:

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -144,11 +143,13 @@ def _status_of(arguments: Sequence[str]) -> int:
 def _require_text(arguments: Sequence[str]) -> None:
     """Names and paths end up in the ledger and in JSON, which hold only Unicode."""
     for position, argument in enumerate(arguments, 1):
-        if re.search("[\ud800-\udfff]", argument):
+        try:
+            argument.encode()
+        except UnicodeEncodeError:
             from chordal_shared.settings import mask_url
 
             shown = mask_url(argument.encode(errors="surrogateescape").decode(errors="backslashreplace"))
-            raise click.UsageError(f"argument {position}, '{shown[:200]}', is not UTF-8 text")
+            raise click.UsageError(f"argument {position}, '{shown[:200]}', is not UTF-8 text") from None
 
 
 def _report(problem: ChordalError, *, as_json: bool) -> None:

@@ -51,6 +51,7 @@ class LocalStack:
             try:
                 self._make_home()
                 self._server.join()
+                self.settings = replace(self.settings, url=f"unix://{self._server.socket_path}", local=True)
                 witness = Path(self.settings.witness)
                 if (
                     witness == Path(self.settings.home, "witness")
@@ -63,7 +64,6 @@ class LocalStack:
                     "Set CHORDAL_HOME to another folder."
                 ) from None
             undo.pop_all()
-        self.settings = replace(self.settings, url=f"unix://{self._server.socket_path}", local=True)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
