@@ -30,6 +30,7 @@ def assert_sound(run):
     summary = run.summary()
     assert summary.outcome in ENDED
     assert_legal(run)
+    assert [error for error in run.status().errors if error["code"] == "CH-4166"] == []
     progress, ledger = summary.progress, run._client.engine.ledger
     assert (progress.ready, progress.running, progress.waiting, progress.held) == (0, 0, 0, 0)
     assert progress.done + progress.failed == progress.total
