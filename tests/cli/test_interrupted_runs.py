@@ -151,3 +151,13 @@ def test_an_interrupted_run_does_not_keep_a_limit_from_the_next(home):
     (home / "next/open").touch()
     chordal(*command, cwd=home, env={"CHORDAL_LEASE": "600"}, expect=0)
     assert outcomes(home) == ["running", "succeeded"]
+
+
+def test_a_command_s_run_uses_the_steps_that_only_up_has(home):
+    (home / "mine.py").write_text("from chordal import step\n@step('mine.rest')\ndef rest():\n    pass\n")
+    flow = Workflow("mixed")
+    theirs = flow.task("theirs", "shop.echo", after=flow.task("first", "mine.rest"))
+    flow.task("last", "mine.rest", after=theirs)
+    with started("up", "--steps", STEPS, "-c", 1, "--no-flower", cwd=home) as up:
+        up.stdout.readline()
+        chordal("run", saved(flow, home), "--steps", "mine", "-c", 1, cwd=home, expect=0)

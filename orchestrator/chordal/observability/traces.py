@@ -14,6 +14,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider
 from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
@@ -92,7 +93,7 @@ class Trace:
     def spans(self, ended: float) -> Iterator[ReadableSpan]:
         view = self._view
         sampled = self._provider.sampler.should_sample(None, self._context("").trace_id, view.head.workflow)
-        if not sampled.decision.is_sampled():
+        if sampled.decision is not Decision.RECORD_AND_SAMPLE:
             return
         attempts = list(islice(attempts_in(view.log()), MOST_SPANS + 1))
         outcome = (view.get(RESULT, Result) or Result("running")).outcome

@@ -69,10 +69,10 @@ class Rerouter:
                 start += _BATCH
                 ids = [offer_id for offer_id in ids if offer_id not in self._of_other_runs]
                 for offer_id, text in zip(ids, self._ledger.fields(self._keys.offers, ids), strict=True):
-                    if text:
-                        yield text, decode_offer(text)
-                    else:
+                    if not text:
                         self._link.call("ZREM", key, offer_id)  # Taken by the message that it had before.
+                    elif (offer := decode_offer(text)).line == line:
+                        yield text, offer
 
     def _move(self, line: Line, found: list[tuple[str, Offer]]) -> None:
         for first in range(0, len(found), _BATCH):
