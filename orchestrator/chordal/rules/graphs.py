@@ -77,7 +77,8 @@ def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -
     halt = own_halt(tx, frame.stem)
     at = frame.owner
     if at is None:
-        end_run(tx, _result(tx, frame, halt), halt)
+        if not (halt and tx.get(RESULT, Result)):  # One that could not unwind has been ended already.
+            end_run(tx, _result(tx, frame, halt), halt)
         return
     op = tx.edit(at.id)
     if half_undone:
