@@ -217,3 +217,26 @@ def test_a_commands_script_counts_and_a_put_is_never_left_out(tmp_path):
             script.write_text(f"echo {word}")
             assert ended(fleet.client.submit(flow), "succeeded").outputs["text"].strip() == word
     assert len(server.requests) == 2
+
+
+def test_rerun_and_no_cache_run_the_step_and_replace_its_entry(client, book):
+    flow = cached(book, inputs={"value": "refreshed"})[0]
+    first = client.submit(flow)
+    ended(first, "succeeded")
+
+    ended(first.fork(rerun=["work"]), "succeeded")
+    ended(first.resume(no_cache=True), "succeeded")
+    ended(forced := client.submit(flow, no_cache=True), "succeeded")
+    ended(last := client.submit(flow), "succeeded")
+
+    assert (book.calls(), reused(last)) == (["work"] * 4, {"work": ("cache", forced.id)})
+
+
+def test_a_step_that_overwrites_its_own_output_runs_once_for_each_change(client, book, tmp_path):
+    source, target = tmp_path / "in.txt", tmp_path / "out.txt"
+    flow = cached(book, "cached.copy", inputs={"source": str(source), "target": str(target)})[0]
+
+    for text in ("one", "two", "three"):
+        source.write_text(text)
+        assert [facts(client, flow)["cache"] for _ in range(2)] == ["miss", "hit"]
+        assert target.read_text() == text

@@ -1,6 +1,7 @@
 import pytest
 
 from chordal import Refused, Workflow
+from chordal.document.builder import Expr
 from chordal.evidence.sealing import seal
 from support.fleet import Fleet
 from support.reuse import STEPS, ended, payees
@@ -44,13 +45,15 @@ def test_clean_up_keeps_the_large_values_that_a_family_may_still_need(tmp_path, 
     flow = Workflow("large")
     start = flow.source("start", outputs={"size": "integer"})
     inputs = {"book": book.path, "name": "draw", "size": start["size"]}
-    flow.sink("end", inputs={"value": flow.task("draw", "draw", inputs=inputs, outputs=["value"])["value"]})
+    drawn = flow.task("draw", "draw", inputs=inputs, outputs=["value"])
+    book.pay(flow, "pay", "ann", amount=Expr("len(draw.value)"), after=drawn)
+    flow.sink("end", inputs={"value": drawn["value"]})
     with Fleet(tmp_path / "fleet", steps=[STEPS], store=str(tmp_path / "store")) as fleet:
         fleet.start_worker()
         first = fleet.client.submit(flow, {"size": 200_000})
         outputs = ended(first, "succeeded").outputs
         fork = first.fork(inputs={"size": 1})
-        ended(fork, "succeeded")
+        ended(fork, "failed")
         seal(fleet.client.engine, fork.id)
         first.erase()
         fleet.client.gc(older_than=0, keep_last=1)

@@ -171,7 +171,7 @@ def test_a_fork_runs_what_changed_and_what_follows_it(client, book):
     assert book.calls()[3:] == ["write", "process"]
 
     ended(first.fork(), "succeeded")
-    assert len(book.calls()) == 5
+    assert book.calls()[5:] == ["write", "process"]
 
 
 def test_a_person_is_asked_again_only_if_what_is_shown_has_changed(client, book):

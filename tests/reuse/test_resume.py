@@ -253,7 +253,7 @@ def test_a_cancelled_run_keeps_its_decisions_signals_and_waits(client, book):
     flow = Workflow("asks")
     approve = flow.human("approve", inputs={"amount": 5}, outputs={"ok": "boolean"})
     flow.wait("cool", 0.01) >> approve >> flow.wait("go", event="go") >> flow.human("confirm")
-    flow.wait("later", event="later", after="confirm")
+    flow.wait("later", event="later", after="confirm", when=approve["ok"])
     first = client.submit(flow)
     wait_until(lambda: client.inbox(first.id), "the question")
     first.decide("approve", {"ok": True})

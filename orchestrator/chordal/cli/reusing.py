@@ -7,7 +7,13 @@ import click
 
 from chordal.cli.options import F, current_settings, fleet_options, json_option, open_client, steps_option
 from chordal.cli.output import brief, counted, one_line, print_json, print_table, say, tell
-from chordal.cli.running import check_new, hand_over, new_option, slots_option, stop_on_signals
+from chordal.cli.running import (
+    check_new,
+    hand_over,
+    new_option,
+    slots_option,
+    stop_on_signals,
+)
 from chordal.cli.values import input_option, inputs_option, read_inputs
 from chordal.rules.ports import input_ports
 
@@ -38,6 +44,7 @@ class Going(NamedTuple):
     run_id: str | None
     afresh: bool
     rerun: Sequence[str]
+    no_cache: bool
     dry_run: bool
     detach: bool
     concurrency: int | None
@@ -49,6 +56,7 @@ def going_options(function: F) -> F:
         id_option,
         new_option,
         click.option("--rerun", metavar="NODE", multiple=True, help="Run it again though it has a result."),
+        click.option("--no-cache", is_flag=True, help="Run every cached step again, as --rerun would."),
         click.option("--dry-run", is_flag=True, help="Say what would run, and start nothing."),
         click.option("--detach", is_flag=True, help="Print the new run's id and return, leaving it going."),
         slots_option,
@@ -87,13 +95,17 @@ def fork(
     prepared = None if file is None else client.documents.prepare(file)
     plan = prepared.plan if prepared else earlier.read(lambda view: view.program.plan)
     inputs = read_inputs(input_ports(plan.graphs[0]), pairs, inputs_file)
-    continuation = earlier.continuation("fork", prepared, inputs, going.rerun, reason, going.steps)
+    continuation = earlier.continuation(
+        "fork", prepared, inputs, going.rerun, reason, going.steps, no_cache=going.no_cache
+    )
     return _go_on(client, crew, continuation, going, as_json)
 
 
 def resume_ended(source: str, reason: str | None, going: Going, as_json: bool) -> int:
     client, crew = _connect(going.steps, going.concurrency)
-    continuation = client.run(source).continuation("resume", None, None, going.rerun, reason, going.steps)
+    continuation = client.run(source).continuation(
+        "resume", None, None, going.rerun, reason, going.steps, no_cache=going.no_cache
+    )
     return _go_on(client, crew, continuation, going, as_json)
 
 
@@ -146,12 +158,18 @@ def replay(
 
 
 def dry_run(
-    file: str, steps: Sequence[str], pairs: Sequence[str], inputs_file: str | None, as_json: bool
+    file: str,
+    steps: Sequence[str],
+    pairs: Sequence[str],
+    inputs_file: str | None,
+    as_json: bool,
+    *,
+    no_cache: bool = False,
 ) -> int:
     client = open_client()
     prepared = client.documents.prepare(file)
     inputs = read_inputs(input_ports(prepared.plan.graphs[0]), pairs, inputs_file)
-    return _report(client.dry_run(prepared, inputs, steps=steps), as_json)
+    return _report(client.dry_run(prepared, inputs, steps=steps, no_cache=no_cache), as_json)
 
 
 def _connect(steps: Sequence[str], concurrency: int | None) -> tuple["Client", "Crew | None"]:
@@ -192,6 +210,11 @@ def _report(forecast: "Forecast", as_json: bool) -> int:
 
 def _describe(forecast: "Forecast") -> list[str]:
     lines = [f"{counted(len(forecast.reuse), 'result')} will be reused."]
+    if forecast.keep:
+        kept = f"{counted(len(forecast.keep), 'effect')} made earlier will not be repeated."
+        lines = [*lines, f"Further on, {kept}"] if forecast.reuse else [kept]
+    elif forecast.follow and not forecast.reuse:
+        lines = ["No result can be reused before these steps have run."]
     for action, heading in _HEADINGS.items():
         found = getattr(forecast, action)
         if found or (action == "run" and not forecast.conflict):

@@ -10,7 +10,9 @@ from chordal.cli.looking import outcome_option, workflow_option
 from chordal.cli.options import F, fleet_options, json_option, open_client
 from chordal.cli.reusing import Going, going_options, resume_ended, resume_unfinished
 from chordal.client.run import Run
-from chordal.client.selection import Acted, Selection
+from chordal.client.selection import Acted, Selection, act_on_each
+from chordal.runs.commands import command
+from chordal_shared.errors import Refused
 
 
 def _on_runs(function: F) -> F:
@@ -50,6 +52,34 @@ class _Chosen:
         status = print_results(results, done, as_json)
         if self.only:
             note_if_idle(self.client, results[0].run)
+        return status
+
+    def unpause(self, as_json: bool, reason: str | None) -> int:
+        """Says that a run was resumed only if it was paused and can now go on."""
+        were_paused = set()
+
+        def act(run: Run) -> None:
+            if run.unpause(reason):
+                were_paused.add(run.id)
+            if run.summary().outcome == "held":
+                raise Refused(
+                    f"run {run.id!r} is {'no longer' if run.id in were_paused else 'not'} paused, but it is "
+                    f"held until its unknown effects are settled. `{command('effects', run.id)}` says how.",
+                    code="CH-1029",
+                )
+
+        if self.only:
+            act(self.only)
+            results = [Acted(self.only.id)]
+        else:
+            results = act_on_each(((Acted(name), Run(self.client, name)) for name in self.selection.ids), act)
+        if as_json or not results:
+            status = print_results(results, "", as_json)
+        else:
+            done = {True: "resumed", False: "was not paused, and is still going"}
+            status = max([print_results([each], done[each.run in were_paused], False) for each in results])
+        if self.only:
+            note_if_idle(self.client, self.only.id)
         return status
 
 
@@ -101,15 +131,15 @@ def resume(
 ) -> int:
     """Let paused runs go on, or carry one run that has ended on from what it had done.
 
-    An ended run goes on as a new run, which this follows, exiting as `run` does. Only what failed, was
-    stopped or was compensated runs again, and no committed effect is repeated. In local mode, --steps
-    starts workers for a run that has not ended, and follows it.
+    An ended run goes on as a new run, which this follows, exiting as `run` does. What failed, was
+    stopped or was compensated runs again, with the steps after it, and no committed effect is repeated. In
+    local mode, --steps starts workers for a run that has not ended, and follows it.
     """
     chosen, going = _Chosen(run_ids, workflow, outcome, everything), Going(**options)
     if chosen.only and chosen.only.summary().result:
         return resume_ended(chosen.only.id, reason, going, as_json)
-    if going.run_id or going.rerun or going.dry_run:
-        raise click.UsageError("--id, --rerun and --dry-run are for one run that has ended")
+    if going.run_id or going.rerun or going.no_cache or going.dry_run:
+        raise click.UsageError("--id, --rerun, --no-cache and --dry-run are for one run that has ended")
     if chosen.only and going.steps and chosen.client.settings.url is None:
         return resume_unfinished(chosen.only.id, reason, going, as_json)
-    return chosen.steer("unpause", "resumed", as_json, reason)
+    return chosen.unpause(as_json, reason)

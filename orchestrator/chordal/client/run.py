@@ -38,9 +38,11 @@ from chordal.runs.unreadable import reading_run
 from chordal.runs.view import RunView
 from chordal.runs.waiting import waiting_for
 from chordal.sweeping.witness import Witness
+from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Failure, NotFound, Refused
 from chordal_shared.ledger.write import RunGone, Write
 from chordal_shared.models.records import PAUSE, Conflict, Error, Operation, is_operation
+from chordal_shared.values import describe
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -111,7 +113,7 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> Status:
         """Returns when the run ends or is held. Raises `TimeoutError`, and leaves the run going."""
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        deadline = time.monotonic() + checked_timeout(timeout)
         ledger = self._client.engine.ledger
         while (status := self.poll()) is None:
             if (left := deadline - time.monotonic()) <= 0:
@@ -309,7 +311,7 @@ class Run:
         A node's id will do for an operation's if only one of its iterations is unsettled.
         """
         if resolution not in ("committed", "absent", "failed"):
-            raise Refused(f"an effect is resolved as committed, absent or failed, not {resolution!r}")
+            raise Refused(f"an effect is resolved as committed, absent or failed, not {describe(resolution)}")
         reason, given = require_reason(reason), checked_outputs(outputs)
         if resolution == "absent":
             Witness(self._client.engine.ledger).testify()

@@ -70,8 +70,9 @@ def forget_results(pasts: dict[str, Past], program: Program, rerun: Collection[s
         if named and all(past.effect for past in named.values()):
             raise Refused(f"{name!r} has had its effect, so it cannot run again", code="CH-1043")
         for operation, past in named.items():
-            may_renew = past.keyed is not None
-            pasts[operation] = replace(past, successes=(), failure=None, may_renew=may_renew, rerun=True)
+            # A later member may need the answers to a step's calls again.
+            results, may_renew = past.successes if CALL in operation else (), past.keyed is not None
+            pasts[operation] = replace(past, successes=results, failure=None, may_renew=may_renew, rerun=True)
 
 
 def renamed(pasts: Mapping[str, Past], before: Program, program: Program) -> dict[str, str]:

@@ -11,6 +11,7 @@ from chordal.reuse.files import NamedFiles
 from chordal.reuse.rehearsal import Rehearsal
 from chordal.rules import covered
 from chordal.rules.claims import node_of
+from chordal.rules.eras import repeated_by_cache
 from chordal.rules.inheritance import question_of
 from chordal.rules.loops import members_of
 from chordal.rules.places import CALL, Frame, Place, Program, Shape, key_id, stable_id
@@ -25,7 +26,7 @@ from chordal.rules.requests import (
 )
 from chordal.runs.history import decode_entry
 from chordal.runs.view import RunView
-from chordal_shared.models.heritage import PASSED_OVER, PAST, Past, PastEffect, Success
+from chordal_shared.models.heritage import PASSED_OVER, PAST, STRAYED, Past, PastEffect, Success
 from chordal_shared.models.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
 from chordal_shared.models.records import Halt, Operation, halt_field, is_operation
 from chordal_shared.settings import Settings
@@ -111,25 +112,36 @@ class Member:
         for operation in self._ended_at:
             if CALL in operation and (op := self._ops.get(operation)):
                 steps[operation.partition(CALL)[0]].append((operation, op))
-        for calls in steps.values():
+        for step, calls in steps.items():
             while calls and not self.pasts.get(calls[-1][0], Past()).effect:
                 calls.pop()
-            for operation, op in calls:
-                if _is_plain_call(op) and not op.reused:
-                    past = self.pasts.get(name := key_id(operation)) or Past()
-                    request = request_of(self._view.program.locate(operation), op)
-                    if op.state == SUCCEEDED:
-                        result = Success(self._view.id, request, op.outputs)
-                        self.pasts[name] = replace(past, successes=(*past.successes, result))
-                    elif request not in past.unanswered:
-                        self.pasts[name] = replace(past, unanswered=(*past.unanswered, request))
+            plain = [(operation, op) for operation, op in calls if _is_plain_call(op)]
+            if STRAYED + step not in self._texts:
+                plain = [(operation, op) for operation, op in plain if not op.reused]
+            elif any(op.effect and not op.reused for _, op in calls):
+                # It has asked for all its old effects and made a new one, so its new path is the one to keep.
+                self.pasts.update({key_id(operation): Past() for operation, _ in plain})
+            else:
+                continue
+            for operation, op in plain:
+                self._keep_call(operation, op)
+
+    def _keep_call(self, operation: str, op: Operation) -> None:
+        past = self.pasts.get(name := key_id(operation)) or Past()
+        request = request_of(self._view.program.locate(operation), op)
+        if op.state == SUCCEEDED:
+            result = Success(self._view.id, request, op.outputs)
+            self.pasts[name] = replace(past, successes=(*past.successes, result))
+        elif request not in past.unanswered:
+            self.pasts[name] = replace(past, unanswered=(*past.unanswered, request))
 
     def _add(self, at: Place, op: Operation) -> None:
         name = stable_id(at.id)
         past = self.pasts.get(name) or Past()
         is_later_round = name in self._generations
-        if op.reused in (None, "cache") and at.node.type != "human":
-            past = replace(past, successes=self._still_good(at, op, past), files={})
+        is_new = op.reused in (None, "cache") and not repeated_by_cache(past, op)
+        if is_new and at.node.type != "human":
+            past = replace(past, successes=self._still_good(op, past), files={})
         if past.may_renew and op.generation > self._generations.get(name, past.generation):
             past = replace(past, renewed=past.renewed + 1, keyed=None, used=False)
         # Rounds share a key, so one that did nothing cannot free it of what another did.
@@ -142,7 +154,7 @@ class Member:
             past = replace(past, keyed=(self._view.id, request_of(at, op)))
         # An attempt with no intent of its own, such as one refused as a conflict, changes no effect.
         untouched = past.effect is not None and op.effect is None and op.attempt == 1
-        if op.reused in (None, "cache") and not untouched:
+        if is_new and not untouched:
             past = self._after_attempts(at, op, replace(past, effect=None, failure=None))
         self.pasts[name] = past
 
@@ -170,15 +182,12 @@ class Member:
         tried = request_of(at, op) if op.inputs_digest else past.tried
         return replace(past, generation=op.generation + 1, used=False, tried=tried)
 
-    def _still_good(self, at: Place, op: Operation, past: Past) -> tuple[Success, ...]:
+    def _still_good(self, op: Operation, past: Past) -> tuple[Success, ...]:
         """The earlier results of a step that has run again, and so may have overwritten what they left.
 
-        A plain value is kept where no step follows it, and after a conflict, where a fork back to the earlier
-        inputs needs the very values that the effects were made from.
+        Plain values outlive a conflict: a fork back needs the very ones that the effects were made from.
         """
-        after = (at.frame.nodes[name] for name in at.node.targets)
-        is_last = at.frame.owner is None and all(node.type == "sink" and not node.impl for node in after)
-        if past.files or not (is_last or self._ended_in_conflict):
+        if past.files or not self._ended_in_conflict:
             return ()
         return tuple(each for each in past.successes if each.outputs and each.outputs != op.outputs)
 

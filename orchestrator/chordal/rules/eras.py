@@ -6,7 +6,7 @@ is taken over only if nothing before it belongs to a later era than its own.
 
 from chordal.rules.places import Place, stable_id
 from chordal.rules.transaction import Transaction
-from chordal_shared.models.heritage import PASSED_OVER, PAST, Past
+from chordal_shared.models.heritage import PASSED_OVER, PAST, Past, Success
 from chordal_shared.models.plan import Node
 from chordal_shared.models.records import Operation
 
@@ -44,10 +44,14 @@ def note_result(tx: Transaction, at: Place, run: str | None) -> None:
 def note_cached(tx: Transaction, at: Place, op: Operation) -> None:
     """For a cached step that has ended. It is no news if the cache gave it the result that it had before."""
     if _has_family(tx) and op.attempt and op.reused in (None, "cache"):
-        past = tx.glance(PAST + stable_id(at.id), Past)
-        last = past.successes[0] if past and past.successes and op.cached_by else None
-        is_same = last and (last.cached_by or last.run, last.outputs) == (op.cached_by, op.outputs)
-        note_result(tx, at, last.run if last and is_same else None)
+        last = repeated_by_cache(tx.glance(PAST + stable_id(at.id), Past) or Past(), op)
+        note_result(tx, at, last.run if last else None)
+
+
+def repeated_by_cache(past: Past, op: Operation) -> Success | None:
+    """The operation's last result in its family, if the cache has given it that very one again."""
+    last = past.successes[0] if past.successes else None
+    return last if last and (last.cached_by or last.run, last.outputs) == (op.cached_by, op.outputs) else None
 
 
 def _has_family(tx: Transaction) -> bool:

@@ -30,7 +30,7 @@ _DOUBTS = {
     "failed": "run {!r} gave it up without knowing whether it took effect",
     "unusable": "it took effect in run {!r}, but its result could not be used",
     "late": "it reported an effect after run {!r} had taken it to be absent",
-    "partly undone": "run {!r} may have undone it, in whole or in part",
+    "partly undone": "run {!r} made it and may have undone it; it is absent only if it was wholly undone",
 }
 
 
@@ -106,6 +106,13 @@ def take_effect(
         by = f"{lineage_of(tx).kind} from {effect.run}"
         op.effect = Effect(effect.contract, "committed", op.attempt, effect.target, settled_by=by)
     succeed(tx, at, op, effect.outputs)
+
+
+def note_absent(tx: Transaction, at: Place, op: Operation) -> None:
+    """An inherited effect that turns out to have been undone is made again under a new key."""
+    past = past_of(tx, at.id) if tx.run.head.lineage else _NO_PAST
+    if past.effect and past.effect.doubt == "partly undone" and op.generation == past.generation:
+        op.generation += 1
 
 
 def question_of(node: Node, graph: Graph, inputs: str | None, items: tuple[str, ...]) -> str:

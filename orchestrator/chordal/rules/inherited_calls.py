@@ -10,12 +10,12 @@ from chordal.rules.requests import digest_of, request_digest, request_likeness
 from chordal.rules.reusing import CONFLICT, begin_reuse, lineage_of, mark_reused, stop_run
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import EffectUnknown, Fault, StepError
-from chordal_shared.models.heritage import RECORDED, Recorded, calls_field
+from chordal_shared.models.heritage import RECORDED, STRAYED, Recorded, calls_field
 from chordal_shared.models.lifecycle import SUCCEEDED
 from chordal_shared.models.records import Operation, SubCall
 
 Answer = dict[str, Any] | Exception | None
-_GIVEN, _STRAYED = "@given:", "@strayed:"
+_GIVEN = "@given:"
 
 
 def first_record(tx: Transaction, caller: Place, at: Place) -> Operation:
@@ -62,6 +62,9 @@ def _earlier_result(tx: Transaction, step: Place, claimed: Claim, frozen: SubCal
     """For an idempotent call that came before one of its step's effects. Each result is given once."""
     at, name = claimed.at, key_id(claimed.at.id)
     past, request = inheritance.past_of(tx, name), request_likeness(asked, claimed.inputs_digest)
+    if inheritance.past_of(tx, step.id).rerun:
+        tx.set(STRAYED + stable_id(step.id), True)
+        return None
     if not past.successes:
         return None
     tx.preload([_GIVEN + name])
@@ -76,14 +79,14 @@ def _earlier_result(tx: Transaction, step: Place, claimed: Claim, frozen: SubCal
             succeed(tx, at, op, result.outputs)
             return {port: tx.value(stored) for port, stored in (result.outputs or {}).items()}
     if left and request not in past.unanswered:
-        tx.set(_STRAYED + stable_id(step.id), True)
+        tx.set(STRAYED + stable_id(step.id), True)
     return None
 
 
 def _check_on_the_same_path(tx: Transaction, step: Place) -> None:
     """A step that has had new answers could ask for an old effect under a new name. Raises `Fault`."""
     name = stable_id(step.id)
-    if inheritance.past_of(tx, name).rerun or tx.glance(_STRAYED + name, bool):
+    if tx.glance(STRAYED + name, bool):
         calls = tx.glance(calls_field(name), tuple[str, ...]) or ()
         tx.preload(calls)
         if missed := next((call for call in calls if tx.read(call) is None), None):

@@ -14,7 +14,7 @@ from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.heritage import RECORDED, SOURCE_HALT, Recorded
 from chordal_shared.models.lifecycle import CANCELLED, FAILED, READY, SKIPPED
 from chordal_shared.models.records import RESULT, Halt, Operation, Result, item_field, tally_field
-from chordal_shared.steps.registry import BUILTIN_PREFIX
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 
 _LOOK_AGAIN = 0.1
 _PARKED, _FAILING = "@parked", "@failing"

@@ -12,7 +12,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.models.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
 from chordal_shared.models.records import Operation, Record, item_field
-from chordal_shared.steps.registry import BUILTIN_PREFIX
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 
 
 class Level(Record, frozen=True):

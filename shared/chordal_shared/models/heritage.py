@@ -11,6 +11,8 @@ from chordal_shared.models.records import Record
 PAST = "@past:"
 PASSED_OVER = "@passed-over:"
 """Marks an operation that a branch, a condition or a race left out."""
+STRAYED = "@strayed:"
+"""Marks a step whose calls have had other answers than those that led to its effects."""
 RECORDED = "@recorded:"
 SOURCE_HALT = "@source-halt"
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from chordal_shared.errors import Refused, StepError
 from chordal_shared.models.attempts import Contract
 from chordal_shared.models.plan import Node
+from chordal_shared.steps.builtin import BUILTIN_PREFIX as BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.tracebacks import user_traceback
 from chordal_shared.suggestions import did_you_mean
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from chordal_shared.cache.keys import CodeKey
     from chordal_shared.settings import Settings
 
-BUILTIN_PREFIX = "chordal."
 AnyStep = Step[..., Any]
 
 

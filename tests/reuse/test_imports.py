@@ -1,0 +1,92 @@
+"""What of a step's code the cache's key covers."""
+
+import sys
+
+import pytest
+
+from chordal_shared.cache import code
+from chordal_shared.cache.code import Code
+from chordal_shared.settings import Settings
+from chordal_shared.steps.registry import CodeChanged, load_steps
+from support.servers import wait_until
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), str(tmp_path / "site-packages"), *sys.path])
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        for remembered in (code._owners_in, code._installed):
+            remembered.cache_clear()
+        sys.path_importer_cache.clear()
+
+    return write
+
+
+def package(name, version, *requires):
+    metadata = f"Name: {name}\nVersion: {version}\n" + "".join(f"Requires-Dist: {r}\n" for r in requires)
+    return {
+        f"site-packages/{name}/__init__.py": "",
+        f"site-packages/{name}-1.dist-info/METADATA": metadata,
+        f"site-packages/{name}-1.dist-info/RECORD": f"{name}/__init__.py,,\n",
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "others"),
+    [
+        ("import helper", {"helper.py": "import wording", "wording.py": "import helper"}),
+        ("def step():\n    from wording import TEXT", {"wording.py": ""}),
+        ("from lib import a", {"lib/__init__.py": "", "lib/a.py": "from . import b", "lib/b.py": ""}),
+        ("import lib.deep.a", {"lib/deep/a.py": "from ..b import TEXT", "lib/b.py": ""}),
+        ("from lib import *", {"lib/__init__.py": "__all__ = ['a']", "lib/a.py": ""}),
+        ("importlib.import_module('wording')", {"wording.py": ""}),
+        ("import_module(f'lib.{language}')", {"lib/en.py": "", "lib/de.py": ""}),
+        ("import broken", {"broken.py": "def ("}),
+    ],
+)
+def test_every_module_of_the_project_that_is_imported_counts(write, tmp_path, source, others):
+    write({"my_steps.py": f"import json, missing\n{source}", "unrelated.py": "", **others})
+
+    assert set(Code([tmp_path / "my_steps.py"]).modules) == {"my_steps.py", *others}
+
+
+def test_a_module_named_at_run_time_could_be_any(write, tmp_path):
+    write({"my_steps.py": "import_module(name)", "lib/a.py": "", "env/pyvenv.cfg": "", "env/b.py": ""})
+
+    assert set(Code([tmp_path / "my_steps.py"]).modules) == {"my_steps.py", "lib/a.py"}
+
+
+def test_imported_packages_and_those_that_they_require_count_by_version(write, tmp_path):
+    packages = package("frames", "2.0", "Arrays>=1", "absent") | package("arrays", "1.5")
+    write({"my_steps.py": "import frames.io", **packages, **package("unrelated", "1")})
+
+    found = Code([tmp_path / "my_steps.py"])
+
+    assert (list(found.modules), found.versions) == (["my_steps.py"], {"frames": "2.0", "arrays": "1.5"})
+
+
+def test_an_installed_project_counts_by_content(write, tmp_path):
+    write({**package("shop", "1"), "site-packages/shop/a.py": "import shop.b", "site-packages/shop/b.py": ""})
+
+    assert set(Code([tmp_path / "site-packages/shop/a.py"]).modules) == {"__init__.py", "a.py", "b.py"}
+
+
+def test_a_worker_whose_files_were_edited_has_no_key(write, tmp_path):
+    steps = "from chordal import step\n@step('lazy')\ndef lazy():\n    import wording\n"
+    write({"lazy_steps.py": steps, "wording.py": "TEXT = 1"})
+    registry = load_steps([str(tmp_path / "lazy_steps.py")], Settings())
+    before = registry.code_key("lazy")
+
+    def is_noticed():
+        write({"wording.py": "TEXT = 2"})  # Again, until the file system's clock has ticked.
+        try:
+            registry.code_key("lazy")
+        except CodeChanged:
+            return True
+
+    wait_until(is_noticed, "the edit to be noticed")
+    assert load_steps([str(tmp_path / "lazy_steps.py")], Settings()).code_key("lazy").code != before.code
