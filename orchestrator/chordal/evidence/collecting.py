@@ -25,6 +25,7 @@ from chordal.runs.unreadable import passing_over
 from chordal_shared.cache.cache import LATEST
 from chordal_shared.durations import Duration, in_seconds
 from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.models.records import Sealed
 from chordal_shared.store.store import Missing, Store, blob_path
 
 Age = Duration | None
@@ -165,7 +166,12 @@ class Collector:
             for kept in runs[keep_last:]
             if kept.ended <= self._now - older_than
         ]
-        return {kept.run for kept in old if kept.run and summary_of(self._ledger, kept.run)}
+        return {kept.run for kept in old if kept.run and self._summary(kept.run)}
+
+    def _summary(self, run_id: str) -> Sealed | None:
+        with passing_over(run_id, self._note):
+            return summary_of(self._ledger, run_id)
+        return None
 
     def _reasons_to_keep(self, expired: set[str], cached: set[str]) -> dict[str, str]:
         reasons = dict.fromkeys(cached, "a cache entry came from it")
@@ -200,9 +206,7 @@ class Collector:
         """Such a run may refer to any that was there before it, unless its summary says otherwise."""
         reasons = {}
         for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
-            summary = None
-            with passing_over(run, self._note):
-                summary = summary_of(self._ledger, run)
+            summary = self._summary(run)
             may_refer = summary is None or summary.ended is None or summary.refers
             for kept in expired:
                 assert kept.run is not None

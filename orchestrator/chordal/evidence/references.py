@@ -43,22 +43,24 @@ def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: lis
             bundle = Bundle.in_store(store, path)
             manifest = bundle.manifest
             blobs = frozenset(line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
-            run = manifest.run if _is_own(ledger, path, manifest) else None
         except Missing:
             continue
-        except (Damaged, OtherFormat, Unreadable):
+        except (Damaged, OtherFormat):
             unreadable.append(path)
             continue
+        run = manifest.run if _is_own(ledger, path, manifest) else None
         family = manifest.first_run or manifest.run
         yield Kept(path, run, manifest.workflow, manifest.ended, family, manifest.refers_to, blobs)
 
 
 def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:
-    """One that has no summary may be that of a run which is being sealed."""
+    """Unless its summary shows otherwise. A run that is being sealed has none yet."""
     if path != archive_path(ledger.settings.namespace, manifest.run):
         return False
-    summary = summary_of(ledger, manifest.run)
-    return summary is None or difference(ledger, manifest.run, summary, manifest) is None
+    with suppress(Unreadable):
+        if summary := summary_of(ledger, manifest.run):
+            return difference(ledger, manifest.run, summary, manifest) is None
+    return True
 
 
 def bundle_paths(store: Store) -> list[str]:

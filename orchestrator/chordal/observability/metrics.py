@@ -35,7 +35,7 @@ _VERDICTS = ("committed", "absent", "absent_final", "conflicting", "indeterminat
 _COUNTERS: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
     # Its help, its label, and the label's values that start at zero so that the first rise can be seen.
     "runs": ("Runs that have ended.", "outcome", tuple(sorted(ENDED))),
-    "failed_items": ("Items that failed without failing their loop, in runs that have ended.", None, ("",)),
+    "failed_items": ("Failed items of loops that continue or break, in runs that have ended.", None, ("",)),
     "retries": ("Attempts that ended and were to be made again.", None, ("",)),
     "losses": ("Attempts whose worker was lost.", None, ("",)),
     "verdicts": ("Answers that probes gave about unknown effects.", "verdict", _VERDICTS),

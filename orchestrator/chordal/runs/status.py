@@ -49,7 +49,7 @@ class Summary(msgspec.Struct, frozen=True):
     errors: int
     result: Result | None
     failed_items: int
-    """The iterations that failed without failing their loop. A run can succeed with them."""
+    """The iterations that failed in loops that `continue` or `break`. A run can succeed with them."""
 
     @property
     def is_at_rest(self) -> bool:
