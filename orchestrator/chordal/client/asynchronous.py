@@ -11,6 +11,7 @@ from chordal.client.documents import Document
 from chordal.client.run import LOOK_EVERY, Run
 from chordal.client.selection import Selection
 from chordal.runs.status import Status
+from chordal_shared.durations import checked_timeout
 from chordal_shared.settings import Settings
 
 P = ParamSpec("P")
@@ -38,7 +39,7 @@ class AsyncRun:
 
     async def wait(self, timeout: float | None = None) -> Status:
         """As `Run.wait`. It holds no thread between looks, so any number of runs can be awaited at once."""
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
+        deadline = time.monotonic() + checked_timeout(timeout)
         pause = _FIRST_LOOK
         while (status := await asyncio.to_thread(self.sync.poll)) is None:
             if (left := deadline - time.monotonic()) <= 0:

@@ -25,6 +25,7 @@ from chordal.runs.listing import UNFINISHED, Listed, list_runs
 from chordal.runs.queues import Question, UnsettledEffect
 from chordal.schedules.model import Missed, Overlap, Schedule
 from chordal_shared import identities
+from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Refused
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, live_workers
@@ -151,6 +152,7 @@ class Client:
         """Runs the steps of an ended run, or of a bundle's folder, again with no effects, and compares."""
         from chordal.reuse.replay import Replay
 
+        checked_timeout(timeout)
         replay = Replay(self, source)
         run = replay.start(run_id)
         run.wait(timeout)
