@@ -8,9 +8,11 @@ import random
 from chordal import Absent, Committed, Conflicting, EffectUnknown, Indeterminate, StepError, step
 
 DIGEST = "sha256:" + "ab" * 32
-OUR_NAMES = """artifacts environment cache cache_key cache_parts cache_reason notes detail target inputs outputs
-received item sub_call ending effect successes config message text error event from to node operation attempt time
-worker task source kind reused by reason seconds interrupted self last tried state $blob $erased @head =total
+OUR_NAMES = """
+artifacts environment cache cache_key cache_parts cache_reason notes detail target inputs outputs
+received item sub_call ending effect successes config message text error event from to node
+operation attempt time worker task source kind reused by reason seconds interrupted self last tried
+state $blob $erased @head =total
 """.split()  # noqa: SIM905
 
 

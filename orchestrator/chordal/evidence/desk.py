@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from chordal.client.arguments import checked_text
 from chordal.evidence.bundle import Bundle, archive_path
 from chordal.evidence.diffing import Difference, compare
 from chordal.evidence.explaining import Explanation, explain
@@ -61,7 +62,7 @@ def verify_run(client: "Client", run_id: str, keys: Iterable[Place] = ()) -> Ver
 def export_run(
     client: "Client", run_id: str, folder: Place, key: Place | None, key_id: str | None
 ) -> Manifest:
-    signer, sign = read_signer(key, key_id) if key else (None, None)
+    signer, sign = read_signer(key, key_id and checked_text(key_id, "`key_id`")) if key else (None, None)
     bundle = bundle_of(client, run_id)
     promotions = promotions_of(bundle.store, bundle.manifest.namespace, run_id) if bundle.store else ()
     conflicts = _second_receipts(client, run_id)
@@ -72,8 +73,12 @@ def export_run(
 def promote_output(
     client: "Client", run_id: str, output: str, destination: Place, *, overwrite: bool, raw: bool
 ) -> Promotion:
+    output, place = (
+        checked_text(output, "the output"),
+        checked_text(os.fspath(destination), "the destination", 4096),
+    )
     policy, checked = load_policy(client.settings), verify_run(client, run_id)
-    request = Request(output, os.fspath(destination), overwrite, raw, client.by, client.engine.ledger.now())
+    request = Request(output, place, overwrite, raw, client.by, client.engine.ledger.now())
     return promote(BundleView(bundle_of(client, run_id)), checked, policy, request)
 
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal_shared.errors import ChordalError
-from chordal_shared.models.records import NO_VALUE, Record
+from chordal_shared.models.records import NO_VALUE, Given, Record
 
 BUNDLE_FORMAT = 1
 
@@ -41,12 +41,12 @@ class File(Record, frozen=True):
 
 
 class Erasure(Record, frozen=True):
-    by: str
+    by: Given
     time: float
     values: int
     texts: int
     previous_manifest: str
-    reason: str | None = None
+    reason: Given = None
 
 
 class Signer(Record, frozen=True):
@@ -71,7 +71,7 @@ class Promotion(Record, frozen=True):
     decision: str
     reason: str
     status: str
-    by: str
+    by: Given
     time: float
     destination_digest: str | None = None
     problem: str | None = None
