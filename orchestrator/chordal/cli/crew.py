@@ -113,7 +113,9 @@ class Crew(LocalStack):
         """
         from chordal.cli.interruptions import digest_of, take_over
         from chordal.engine.crews import Assignment
+        from chordal.sweeping.rerouting import Rerouter
 
+        Rerouter(client.engine).reroute()  # Clears earlier crews' empty queues, which a brief run would not.
         wanted = Assignment(has_workers=self.is_needed)
         if run_id is None and request:
             wanted = replace(wanted, request=digest_of(*request), words=digest_of(*(words or request)))
