@@ -104,7 +104,7 @@ class Rerouter:
         waiting = ("EXISTS", keys.sent(line), keys.pool(line))
         if link.call(*waiting):
             return
-        leftovers = keys.messages(line), keys.wakes(line), keys.nudge(line.queue), keys.binding(line.queue)
+        leftovers = keys.messages(line), keys.wakes(line), keys.nudge(line.queue), *keys.bindings(line.queue)
         tidy = [("UNLINK", *leftovers), ("HDEL", keys.passed, line.name), ("SREM", keys.lines, line.name)]
         if link.batch([*tidy, waiting])[-1]:
             link.call("SADD", keys.lines, line.name)  # Its command has offered before its worker is up.

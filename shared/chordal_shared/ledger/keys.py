@@ -29,6 +29,7 @@ class Keys:
         self.notices = prefix + "notices"  # stream: runs held or failed
         self.actions = prefix + "actions"  # stream: what operators did
         self.untraced = prefix + "untraced"  # stream: ended runs whose trace has not been sent
+        # `notices-aside` and `untraced-aside`, streams: entries of those two that were refused twice
         self.schedules = prefix + "schedules"  # hash: schedules by name
         self.schedules_due = prefix + "schedules-due"  # zset: their names by when to look at them
         self.crews = prefix + "crews"  # hash: in local mode, the run that each command follows
@@ -110,9 +111,9 @@ class Keys:
         """list: Celery's messages for the line"""
         return self.broker + line.queue + (f"{LANE_SEPARATOR}{line.lane}" if line.lane else "")
 
-    def binding(self, queue: str) -> str:
-        """set: Celery's note that the queue exists"""
-        return f"{self.broker}_kombu.binding.{queue}"
+    def bindings(self, queue: str) -> list[str]:
+        """sets: Celery's notes that the queue exists"""
+        return [f"{self.broker}_kombu.{kind}.{queue}" for kind in ("binding", "binding_permanent")]
 
     def all_messages(self, queues: tuple[str, ...]) -> list[str]:
         return [self.messages(Line(queue, lane)) for queue in queues for lane in range(len(LANES))]
