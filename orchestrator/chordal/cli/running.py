@@ -66,6 +66,7 @@ def stop_on_signals() -> None:
 @new_option
 @click.option("--detach", is_flag=True, help="Print the run's id and return, leaving it going.")
 @click.option("--dry-run", is_flag=True, help="Say what would run and what the cache has, and start nothing.")
+@click.option("--no-cache", is_flag=True, help="Run every cached step, and replace what the cache holds.")
 @slots_option
 @json_option
 @fleet_options
@@ -78,6 +79,7 @@ def run(
     afresh: bool,
     detach: bool,
     dry_run: bool,
+    no_cache: bool,
     concurrency: int | None,
     as_json: bool,
 ) -> int:
@@ -93,7 +95,7 @@ def run(
     if dry_run:
         from chordal.cli import reusing
 
-        return reusing.dry_run(file, steps, pairs, inputs_file, as_json)
+        return reusing.dry_run(file, steps, pairs, inputs_file, as_json, no_cache=no_cache)
     stop_on_signals()
     settings = current_settings()
     source = read_document(file, settings.max_document_bytes)
@@ -127,7 +129,7 @@ def run(
         ]
         left = crew.take_on(client, run_id, [identity_of(prepared, texts)], words, afresh=afresh)
     try:
-        submitted = left or client.submit(prepared, inputs, run_id)
+        submitted = left or client.submit(prepared, inputs, run_id, no_cache=no_cache)
     except KeyboardInterrupt:
         raise Interrupted(
             "Interrupted while submitting. `chordal runs` shows whether the run exists."
