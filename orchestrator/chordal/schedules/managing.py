@@ -12,6 +12,7 @@ from chordal.client.documents import Prepared
 from chordal.engine.committing import post_notice
 from chordal.engine.engine import Engine
 from chordal.runs import audit
+from chordal.runs.unreadable import warn
 from chordal.schedules.firing import WAS_PAUSED, inputs_at, time_inputs_at
 from chordal.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime, Terms
 from chordal.schedules.records import Changed, Stored
@@ -108,7 +109,13 @@ def listed(ledger: Ledger) -> list[Schedule]:
     while cursor != "0":
         cursor, flat = ledger.link.call("HSCAN", ledger.keys.schedules, cursor or 0, "COUNT", 200)
         found.update(zip(flat[::2], flat[1::2], strict=True))
-    return [msgspec.json.decode(found[name], type=Schedule) for name in sorted(found)]
+    schedules = []
+    for name in sorted(found):
+        try:
+            schedules.append(msgspec.json.decode(found[name], type=Schedule))
+        except msgspec.DecodeError as error:
+            warn(f"schedule {name!r} cannot be read: {error}")
+    return schedules
 
 
 def remove(ledger: Ledger, name: str, by: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from chordal_shared.models.plan import Port
+from chordal_shared.models.records import Given
 
 Overlap = Literal["wait", "skip", "allow"]
 Missed = Literal["latest", "skip", "all"]
@@ -56,7 +57,7 @@ class Schedule(msgspec.Struct, frozen=True):
 
     name: str
     terms: Terms
-    by: str
+    by: Given
     next: int | None
     paused: bool = False
     problem: str | None = None
