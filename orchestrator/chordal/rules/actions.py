@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from chordal.rules import effects, waits
+from chordal.rules import effects, inheritance, waits
 from chordal.rules.endings import succeed
 from chordal.rules.halts import halt, own_halt
 from chordal.rules.places import Place
@@ -140,6 +140,7 @@ def resolve(
         kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
         effects.settle_committed(tx, at, op, kept, by, effect.attempt)
     elif resolution == "absent":
+        inheritance.note_absent(tx, at, op)
         effects.settle_absent(tx, at, op, by)
     else:
         effects.settle_failed(tx, at, op, by, reason)
