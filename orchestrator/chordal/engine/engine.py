@@ -2,6 +2,7 @@
 
 import getpass
 import logging
+import os
 import socket
 import threading
 import time
@@ -55,7 +56,8 @@ class Committed(Generic[T]):
 
 def whoami() -> str:
     with suppress(KeyError, OSError):
-        return f"{getpass.getuser()}@{socket.gethostname()}"
+        user = os.fsencode(getpass.getuser()).decode(errors="backslashreplace")
+        return f"{user}@{socket.gethostname()}"
     return socket.gethostname()
 
 

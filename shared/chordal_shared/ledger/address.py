@@ -85,4 +85,9 @@ class Address:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    return dict(parse_url(url))  # type: ignore[no-untyped-call]
+    parts = dict(parse_url(url))  # type: ignore[no-untyped-call]
+    try:
+        redis.ConnectionPool(**parts).make_connection()  # It does not connect yet.
+    except TypeError:
+        raise Unavailable("CHORDAL_URL has an option after `?` that the Redis client does not know") from None
+    return parts
