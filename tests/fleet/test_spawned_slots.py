@@ -57,7 +57,8 @@ def test_a_spawned_slot_has_the_commands_settings_and_logging_and_none_of_the_pr
 
 def test_spawn_is_used_where_it_is_the_platforms_default(tmp_path):
     (tmp_path / "steps.py").write_text(STEPS)
-    (tmp_path / "sitecustomize.py").write_text("import billiard\nbilliard.set_start_method('spawn')\n")
+    as_on_macos = "import billiard.context as c\nc._default_context._default_context = c.SpawnContext()\n"
+    (tmp_path / "sitecustomize.py").write_text(as_on_macos)
     looking().save(tmp_path / "flow.hxml")
     arguments = "run", "flow.hxml", "--steps=steps", "-c1", "--json"
     result = chordal(*arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}, expect=0)

@@ -69,12 +69,17 @@ def set_chord_size(app: Celery, chord_id: str, size: int) -> None:
     app.backend.set_chord_size(chord_id, size)
 
 
+def hide_variables() -> dict[str, str]:
+    """Takes the `CELERY_*` variables out of this process's environment, and returns them."""
+    return {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("CELERY_")}
+
+
 def load_worker_modules() -> None:
     """Imports what a worker needs, and raises `Incompatible` if a part that is used here has gone.
 
     Call it before any thread starts: it hides the variables that these modules read as they are imported.
     """
-    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("CELERY_")}
+    hidden = hide_variables()
     try:
         from billiard import reduction
         from celery.app import trace

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from celery import Celery
 
+from chordal.dispatch.celery_internals import hide_variables
 from chordal.observability.logs import set_up_logging
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger.ledger import Ledger
@@ -47,6 +48,7 @@ def prepare_to_spawn(
     # Otherwise a file of the project's, such as `celery.py`, could be imported in place of a library.
     beginning.restore()
     os.environ["PYTHONSAFEPATH"] = "1"
+    hide_variables()  # A slot imports Celery before it restores the environment.
     return partial(_load_app, beginning, settings, steps, parent)
 
 
