@@ -2,7 +2,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from chordal.dispatch.results import Carried
-from chordal.web.celery_views import TaskStates
+from chordal.web.flower_internals import TaskStates
 from chordal_shared.models.attempts import Call, Contract, Report
 from chordal_shared.models.plan import Graph, Node
 from support import watched
