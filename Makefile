@@ -3,7 +3,7 @@
 RUN = PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test lint bench chaos interleavings redis
+.PHONY: help demo test lint bench chaos families interleavings redis
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
@@ -26,6 +26,9 @@ bench: .venv/.has-bench redis ## Run the benchmarks
 
 chaos: .venv/.has-test redis ## Run workflows under random kills and check every effect
 	$(RUN) tests/chaos/soak.py $(ARGS)
+
+families: .venv/.has-test redis ## Check 2,000 seeded families of rich workflows on a virtual fleet
+	$(RUN) tests/chaos/virtual_soak.py $(ARGS)
 
 interleavings: .venv/.has-test redis ## Check 100,000 seeded interleavings on the ledger
 	$(RUN) tests/chaos/interleavings.py $(ARGS)

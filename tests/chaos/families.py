@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 from chaos.rich_steps import CALM, flatten
-from chaos.rich_workflows import ITEMS, RichWorkflow
+from chaos.rich_workflows import ITEMS, RichWorkflow, unpaid
 from chordal import NotFound, Refused
 
 ENDED = ("succeeded", "failed", "compensated", "cancelled")
@@ -18,8 +18,15 @@ STEERING = (
     ["pause", "cancel"],
     ["pause", "compensate"],
 )
+EXERCISED = (
+    *("payments", "refunds", "pause", "cancel", "compensate", "resume", "fork"),
+    *("said succeeded", "said compensated", "said complete", "said safe to run again"),
+)
+"""The figures without which the checks would prove nothing."""
 MOST_RUNS = 16
-CONFLICT = "CH-1042"
+CONFLICT, NOTHING_TO_RERUN = "CH-1042", "CH-1043"
+OWN_FAULTS = ("CH-4165", "CH-4166")
+"""The codes by which Chordal says that it could not read its data, or that one of its rules raised."""
 
 
 class Family:
@@ -48,7 +55,7 @@ class Family:
 
     def _plan_next(self):
         dice, number = self._dice, len(self.endings)
-        is_calm = number >= self._stormy_runs
+        self.is_calm = is_calm = number >= self._stormy_runs
         items = ITEMS if is_calm else ITEMS[: dice.randint(1, 3)]
         if not number:
             how = "submit"
@@ -56,27 +63,33 @@ class Family:
             how, items = ("resume", self._items) if items == self._items or not is_calm else ("fork", items)
         else:
             how = "fork"
+        self._rerun = [node for node in self.workflow.rerunnable if not is_calm and dice.random() < 0.1]
         self._steering = [] if is_calm else list(dice.choice(STEERING))
         self._steer_after = dice.choice([0, 1, dice.randint(2, 3 * len(self.workflow.accounts(items)) + 2)])
-        return how, f"{self.name}.{number}" + CALM * is_calm, items
+        earlier = (
+            (dice.choice(self.endings) if how == "fork" else self.endings[-1])["run"] if number else None
+        )
+        return how, earlier, f"{self.name}.{number}" + CALM * is_calm, items
 
-    def _start(self, how, run_id, items):
-        if how == "submit":
-            inputs = {"account": self.name, "items": list(items)}
-            self._run = self._client.submit(self.workflow.path, inputs, run_id)
-        elif how == "resume":
-            self._run = self._client.run(self.endings[-1]["run"]).resume(run_id=run_id)
+    def _start(self, how, earlier, run_id, items):
+        client, inputs = self._client, {"account": self.name, "items": list(items)}
+        try:
+            if how == "submit":
+                self._run = client.submit(self.workflow.path, inputs, run_id)
+            elif how == "resume":
+                self._run = client.run(earlier).resume(run_id=run_id, rerun=self._rerun)
+            else:
+                self._run = client.run(earlier).fork(None, inputs, run_id=run_id, rerun=self._rerun)
+        except Refused as refusal:
+            if refusal.code == NOTHING_TO_RERUN and self._rerun:
+                self._rerun = []
+            elif refusal.code == CONFLICT and how == "fork" and items != ITEMS:
+                self._next = how, earlier, run_id, ITEMS  # It would have dropped an item that was paid.
+            else:
+                raise
         else:
-            earlier = self._client.run(self._dice.choice(self.endings)["run"])
-            try:
-                self._run = earlier.fork(inputs={"items": list(items)}, run_id=run_id)
-            except Refused as refusal:
-                if refusal.code != CONFLICT or items == ITEMS:
-                    raise
-                self._next = how, run_id, ITEMS  # It would have dropped an item that was paid.
-                return
-        self._items = items
-        self.figures[how] += 1
+            self._items = items
+            self.figures[how] += 1
 
     def _steer(self):
         """Goes by the bank's requests and not by the clock, so that it meets a run at any stage."""
@@ -114,11 +127,14 @@ class Family:
                     self.figures["resolve"] += 1
 
     def _look_up(self, key):
-        """Bars what has been sent under the key, so that the answer stays true."""
+        """The receipt, unless it has been refunded. It bars what is on its way, so that this stays true."""
         runs = [*(status["run"] for status in self.endings), self._run.id]
         sent = [request for run in runs for request in self._bank.requests[run] if request["key"] == key]
         fence = max((request["fence"] for request in sent), default=0)
-        return self._bank.find({"run": self._run.id, "key": key, "fence": fence, "bar": True}).get("receipt")
+        receipt = self._bank.find({"run": self._run.id, "key": key, "fence": fence, "bar": True}).get(
+            "receipt"
+        )
+        return None if any(receipt in entry.get("refunds", ()) for entry in self._bank.payments) else receipt
 
     def _take_note(self):
         if self._dice.random() < 0.5:
@@ -126,7 +142,9 @@ class Family:
         status = {**self._run.status().to_json(), "items": self._items}
         self.endings.append(status)
         self._run = None
-        is_whole = len(flatten(status["outputs"].get("receipts"))) == len(self.workflow.accounts(ITEMS))
+        receipts = flatten(status["outputs"].get("receipts"))
+        paid = [account_of(entry) for entry in self._bank.payments if entry["receipt"] in receipts]
+        is_whole = not unpaid(self.workflow.accounts(ITEMS), paid)
         if status["run"].endswith(CALM) and status["outcome"] == "succeeded" and is_whole:
             self.is_done = True
         elif len(self.endings) == MOST_RUNS:
@@ -139,7 +157,7 @@ class Family:
         """Call it once no request can still land. Returns the figures, and what was wrong."""
         if not self.is_done:
             self.wrongs.append(f"{self.name} is stuck: {self._run and self._run.status()}")
-        books = Books(self.name, self.workflow.accounts(ITEMS))
+        books = Books(self.workflow.accounts(ITEMS))
         for status in self.endings:
             run_id = status["run"]
             for entry in self._bank.payments:
@@ -152,12 +170,17 @@ class Family:
         return self.figures + books.figures, self.wrongs + books.wrongs
 
 
+def account_of(entry):
+    """Without its first part, which names the family."""
+    return entry["account"].partition("/")[2]
+
+
 class Books:
     """One family's payments and refunds. They are entered run by run, each with all that it ever sent."""
 
-    def __init__(self, family, covered):
+    def __init__(self, covered):
         self.wrongs, self.figures = [], Counter()
-        self._family, self._covered = family, covered
+        self._covered = covered
         self._standing, self._keys = {}, set()
 
     def enter(self, entry):
@@ -166,7 +189,7 @@ class Books:
             self.wrongs.append(f"{who} was booked under a key that had been used")
         self._keys.add(entry["key"])
         if "account" in entry:
-            account = entry["account"].removeprefix(f"{self._family}/")
+            account = account_of(entry)
             if account in self._standing.values():
                 self.wrongs.append(f"{who} paid {account} twice")
             self._standing[entry["receipt"]] = account
@@ -192,13 +215,16 @@ class Books:
                 self.wrongs.append(f"{status['run']} said {claim}, but {', '.join(against)} stayed paid")
         if status["outcome"] == "succeeded":
             self._check_success(status, accounts)
+        elif not status["errors"] and not status.get("cancellation"):
+            self.wrongs.append(f"{status['run']} is {status['outcome']}, and does not say why")
+        self.wrongs += [
+            f"{status['run']}: {e['message']}" for e in status["errors"] if e["code"] in OWN_FAULTS
+        ]
 
     def _check_success(self, status, accounts):
         self.figures["said succeeded"] += 1
         receipts = flatten(status["outputs"]["receipts"])
         if void := [receipt for receipt in receipts if receipt not in self._standing]:
             self.wrongs.append(f"{status['run']} succeeded with refunded or unknown receipts: {void}")
-        elif not status["errors"] and sorted(map(self._standing.get, receipts)) != sorted(accounts):
-            self.wrongs.append(
-                f"{status['run']} succeeded with no error, and not one receipt for each account"
-            )
+        elif not status["errors"] and (left := unpaid(accounts, [self._standing[r] for r in receipts])):
+            self.wrongs.append(f"{status['run']} succeeded with no error, and no receipt for {left}")

@@ -14,7 +14,8 @@ from chordal import Absent, Committed, StepError, step
 SETTLE = 3.0
 CALM = "calm"
 """Nothing is declined in a run whose id ends so."""
-PAYING = ("settled", "undeclared", "fenced", "windowed", "blind")
+IDEMPOTENT = ("undeclared", "windowed")
+PAYING = ("settled", "fenced", "blind", *IDEMPOTENT)
 CALLING = ("caller", "agent")
 CALLS = ("one", "two")
 REFUNDING = ("refund", "fenced refund")
@@ -58,7 +59,8 @@ def book(ctx, kind, declines, **entry):
 
 def define(kind, probe=None, **options):
     def pay(ctx, account):
-        return book(ctx, kind, 0.05, account="/".join(flatten(account)))
+        """A node named `first` has an error handler, which is to be reached often."""
+        return book(ctx, kind, 0.4 if ctx.node == "first" else 0.05, account="/".join(flatten(account)))
 
     def refund(ctx, receipts):
         return book(ctx, kind, 0.03, refunds=flatten(receipts))

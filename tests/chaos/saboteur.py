@@ -27,7 +27,7 @@ class Saboteur:
         self._start([next(self._host_names) for _ in range(WORKERS)])
 
     def plan(self, count):
-        """Every kind comes once before any comes again. The restore is last, as it revives every run."""
+        """Every kind but the restore comes once before any comes again."""
         kinds = [
             *(self.kill_slot, self.kill_worker, self.kill_every_worker, self.kill_keeper, self.drain_worker),
             *(self.freeze_slot, self.freeze_worker, self.freeze_worker_and_restart_redis, self.vanish_host),
@@ -41,7 +41,7 @@ class Saboteur:
             ),
         ]
         rounds = [self._dice.sample(kinds, len(kinds)) for _ in range(count // len(kinds) + 1)]
-        return [*itertools.islice(itertools.chain(*rounds), count - 1), self.restore_backup]
+        return list(itertools.islice(itertools.chain(*rounds), count))
 
     def strike(self, fault):
         fault()
@@ -107,7 +107,8 @@ class Saboteur:
         first, overtaken, woken = {}, threading.Event(), threading.Event()
 
         def on_start(request):
-            if request["run"].startswith("fenced") and first.setdefault("request", request) is request:
+            is_fenced = request["run"].startswith("fenced") or request.get("fenced")
+            if is_fenced and first.setdefault("request", request) is request:
                 starts.put(request["pid"])
                 woken.wait()
             elif first and request["key"] == first["request"]["key"]:

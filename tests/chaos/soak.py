@@ -1,5 +1,6 @@
 """Pushes payments through a moody bank under seeded faults, then checks the bank's own records.
 
+First come long loops of plain payments. Then come rich workflows, which an operator steers at random.
 The seed fixes the faults and their order. What each one hits depends on the timing of real processes.
 """
 
@@ -12,17 +13,25 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from chaos import rich_steps
+from chaos.families import EXERCISED, Family
+from chaos.report import conclude, print_figures
 from chaos.saboteur import Saboteur
+from chordal import Unavailable
 from support.bank import Bank
 from support.faults import PayingFleet, payments
 
 STEPS = ("settled", "settled", "fenced", "forward")
 PAYMENTS_IN_A_RUN = 500
 IN_FLIGHT = 32
+FAMILIES_AT_ONCE = 10
+RICH_PAYMENTS_FOR_A_FAULT = 25
 LONGEST_LULL = 90
 """With no fault going on, the seconds without progress after which the soak gives up."""
 
@@ -30,7 +39,7 @@ LONGEST_LULL = 90
 class MoodyBank(Bank):
     """Past `pace` payments it is slow, so that every fault finds some in flight."""
 
-    settle = 3.0  # Longer than a probe waits for a slot, so that a request can land after one.
+    settle = rich_steps.SETTLE  # Longer than a probe waits for a slot, so that a request can land after one.
 
     def __init__(self, seed, moody):
         super().__init__()
@@ -70,12 +79,12 @@ def soak(folder, count, faults, seed, say=print):
     with PayingFleet(folder, bank, store=str(Path(folder) / "store"), lease=1.0) as fleet:
         saboteur = Saboteur(fleet, seed)
         sizes = submit(fleet, count)
-        plan = saboteur.plan(faults)
+        plan = [*saboteur.plan(faults - 1), saboteur.restore_backup]  # Last, as it revives every run.
         for number, fault in enumerate(plan, 1):
             bank.pace = count * number / (faults + 1) * 0.9
             if not wait_for_progress(fleet, bank.is_busy):
                 break
-            say(f"{number:4}  {len(bank.payments):6,} paid  {fault.__name__.replace('_', ' ')}")
+            say(announcement(number, bank, fault))
             saboteur.strike(fault)
         bank.pace = float("inf")
         saboteur.attest()
@@ -85,6 +94,57 @@ def soak(folder, count, faults, seed, say=print):
         figures["faults"] = saboteur.struck
         verdicts = saboteur.verdicts_before_restore or saboteur.verdicts()
         return {**figures, **verdicts}, wrongs
+
+
+def soak_rich_workflows(folder, faults, seed, say=print):
+    """Returns the figures, and what was wrong. No backup is restored, as that would forget resumed runs."""
+    bank, families, enough = MoodyBank(seed, moody=0.04), [], threading.Event()
+    fleet = PayingFleet(folder, bank, store=str(Path(folder) / "store"), lease=1.0)
+    fleet.steps = [rich_steps.__file__]
+    with ThreadPoolExecutor(1) as threads, fleet:
+        saboteur, leaving = Saboteur(fleet, seed), threading.Event()
+        operator = threads.submit(operate, fleet, seed, families, enough, leaving)
+        try:
+            for number, fault in enumerate(saboteur.plan(faults), 1):
+                bank.pace = len(bank.payments) + RICH_PAYMENTS_FOR_A_FAULT
+                if not wait_for_progress(fleet, lambda: bank.is_busy() or operator.done()) or operator.done():
+                    break
+                say(announcement(number, bank, fault))
+                saboteur.strike(fault)
+            bank.pace = float("inf")
+            enough.set()
+            saboteur.attest()
+            wait_for_progress(fleet, operator.done)
+        finally:
+            leaving.set()
+        operator.result()
+        time.sleep(bank.settle)
+        figures, wrongs = Counter(faults=saboteur.struck), unsettled(fleet)
+        for counted, wrong in map(Family.audit, families):
+            figures += counted
+            wrongs += wrong
+        return figures, wrongs
+
+
+def operate(fleet, seed, families, enough, leaving):
+    """Adds families until there are `enough`, and tends them until all are done."""
+    going = []
+    while not leaving.wait(0.05) and (going or not enough.is_set()):
+        going = [family for family in going if not family.is_done]
+        while len(going) < FAMILIES_AT_ONCE and not enough.is_set():
+            going.append(Family(fleet.client, fleet.bank, seed * 100_000 + len(families), fleet.folder))
+            families.append(going[-1])
+        for family in going:
+            with suppress(Unavailable):
+                family.tend()
+
+
+def announcement(number, bank, fault):
+    return f"{number:4}  {len(bank.payments):6,} paid  {fault.__name__.replace('_', ' ')}"
+
+
+def unsettled(fleet):
+    return [f"{e.run} {e.operation} is {e.status}: {e.held}" for e in fleet.client.effects()]
 
 
 def submit(fleet, count):
@@ -117,7 +177,7 @@ def audit(fleet, sizes):
     figures = Counter(dict.fromkeys(("paid once", "reported as not paid", "paid twice"), 0))
     wrongs = [f"{run} {name} was paid twice" for (run, name), receipts in booked.items() if len(receipts) > 1]
     figures["paid twice"] = len(wrongs)
-    wrongs += [f"{e.run} {e.operation} is {e.status}: {e.held}" for e in fleet.client.effects()]
+    wrongs += unsettled(fleet)
     for run, size in sizes.items():
         status = run.status()
         if status.outcome != "succeeded":
@@ -137,27 +197,36 @@ def audit(fleet, sizes):
     return figures, wrongs
 
 
+def too_few(figures, wanted):
+    return [f"there were fewer than {n} {what}" for what, n in wanted.items() if figures[what] < n]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--payments", type=int, default=20_000)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--payments", type=int, default=20_000, help="plain ones; 0 leaves them out")
+    parser.add_argument("--faults", type=int, default=200, help="during the plain payments")
+    parser.add_argument(
+        "--rich-faults", type=int, default=100, help="during the rich workflows; 0 leaves them out"
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", metavar="FOLDER", help="a new folder in which to keep the logs and data")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that the fleet is stopped too.
-    with tempfile.TemporaryDirectory(prefix="chordal-soak-") as folder:
-        figures, wrongs = soak(options.keep or folder, options.payments, options.faults, options.seed)
-    least = options.payments // 400
-    wanted = {"faults": options.faults, "Committed verdicts": least, "final Absent verdicts": least}
-    wrongs += [f"there were fewer than {n} {what}" for what, n in wanted.items() if figures[what] < n]
-    print("\n".join(f"{number:8,}  {what}" for what, number in figures.items()))
-    print(
-        "\n".join(
-            [*wrongs[:30], f"FAILED: {len(wrongs)} wrong" if wrongs else "Every effect is accounted for."]
-        )
-    )
-    return bool(wrongs)
+    wrongs = []
+    with tempfile.TemporaryDirectory(prefix="chordal-soak-") as temporary:
+        folder = Path(options.keep or temporary).resolve()
+        if options.payments:
+            figures, wrong = soak(folder / "plain", options.payments, options.faults, options.seed)
+            verdicts = dict.fromkeys(("Committed verdicts", "final Absent verdicts"), options.payments // 400)
+            wrongs += wrong + too_few(figures, {"faults": options.faults, **verdicts})
+            print_figures(figures)
+        if options.rich_faults:
+            figures, wrong = soak_rich_workflows(folder / "rich", options.rich_faults, options.seed)
+            met = dict.fromkeys(EXERCISED, options.rich_faults // 50)
+            wrongs += wrong + too_few(figures, {"faults": options.rich_faults, **met})
+            print_figures(figures)
+    return conclude(wrongs)
 
 
 if __name__ == "__main__":

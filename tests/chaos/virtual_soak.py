@@ -20,6 +20,7 @@ import redis
 
 from chaos import rich_steps
 from chaos.families import Family
+from chaos.report import conclude, print_figures
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.ledger.link import Link
 from chordal_shared.settings import Settings
@@ -46,7 +47,7 @@ class Story:
         self.faults = Counter()
         self._dice, self._serial = random.Random(seed), itertools.count()
         self._on_the_way, self._at_work, self._is_doomed = [], 0, False
-        self._error = None
+        self._storminess, self._error = self._dice.choice([0.5, 1, 2, 4]), None
 
     def play(self):
         with patch.object(rich_steps, "send", self._send):
@@ -60,7 +61,7 @@ class Story:
         wrongs += [f"{e.run} {e.operation} is {e.status}" for e in self.fleet.client.effects()]
         return figures + self.faults, wrongs
 
-    def _move(self):
+    def _move(self, longest_idle=1.0):
         fleet = self.fleet
         self._pass(0.01)
         if not self.family.is_done and (not fleet.messages or self._dice.random() < 0.5):
@@ -68,7 +69,7 @@ class Story:
         if fleet.messages and self._at_work < MOST_SLOTS:
             self._work()
         elif wait := fleet.sweeper.fire_timers():
-            self._pass(min(wait + 0.001, 1.0))
+            self._pass(min(wait + 0.001, longest_idle))
 
     def _pass(self, seconds):
         self.fleet.now += seconds
@@ -99,7 +100,7 @@ class Story:
         self.fleet.bury(slot.hand.slot)
 
     def _befalls(self, fault, chance):
-        befalls = self._dice.random() < chance
+        befalls = self._dice.random() < chance * (0.3 if self.family.is_calm else self._storminess)
         self.faults[fault] += befalls
         return befalls
 
@@ -121,13 +122,13 @@ class Story:
         if self._is_doomed:
             return
         try:
-            moves = self._dice.random() < 0.3
             if self._befalls("freezes", 0.01):
                 self._pass(self.fleet.settings.lease + 1)
                 self.fleet.sweeper.recover_leases(trust_silence=True)
-                moves = self._dice.randint(1, 15)
-            for _ in range(moves):
-                self._move()
+                for _ in range(self._dice.randint(1, 15)):
+                    self._move()
+            elif self._dice.random() < 0.3:
+                self._move(longest_idle=0.05)
         except Exception as error:
             self._error = error  # The step that it passed through would take it for its own.
 
@@ -163,13 +164,8 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # So that Redis is stopped too.
     with tempfile.TemporaryDirectory(prefix="chordal-soak-") as folder:
         figures, wrongs = explore(range(options.first, options.first + options.count), options.keep or folder)
-    print("\n".join(f"{number:8,}  {what}" for what, number in sorted(figures.items())))
-    print(
-        "\n".join(
-            [*wrongs[:60], f"FAILED: {len(wrongs)} wrong" if wrongs else "Every family told the truth."]
-        )
-    )
-    return bool(wrongs)
+    print_figures(figures)
+    return conclude(wrongs)
 
 
 if __name__ == "__main__":
