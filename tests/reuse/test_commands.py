@@ -3,6 +3,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+from chordal import Workflow
 from support.cli import chordal
 from support.reuse import STEPS, payees
 
@@ -57,3 +58,20 @@ def test_resume_fork_and_replay_in_local_mode(tmp_path, book):
     assert "1 will run:\n  each[2]/pay" in forked.err and "a fork of day" in forked.out
     assert "replay of more: match" in command("replay", "more").out
     assert book.paid() == ["ann", "bo", "cy"]
+
+
+def test_an_edited_prompt_is_a_miss_and_no_cache_runs_the_step(tmp_path):
+    ask = "@step('ask')\ndef ask():\n    from prompts import TEXT\n    return {'v': TEXT}"
+    (tmp_path / "steps.py").write_text(f"from chordal import step\n{ask}")
+    flow = Workflow("asks")
+    flow.sink("end", inputs={"v": flow.task("ask", "ask", outputs=["v"], cache=True)["v"]})
+    flow.save(tmp_path / "asks.hxml")
+
+    def run(*more):
+        return chordal("run", "asks.hxml", "--steps=steps.py", "-c1", "--json", *more, cwd=tmp_path).json
+
+    (tmp_path / "prompts.py").write_text("TEXT = 'one'")
+    run()
+    assert [len(run("--dry-run", *more)["reuse"]) for more in ([], ["--no-cache"])] == [1, 0]
+    (tmp_path / "prompts.py").write_text("TEXT = 'another'")
+    assert run()["outputs"] == {"v": "another"}

@@ -6,6 +6,8 @@ import pytest
 
 from chordal_shared.cache import code
 from chordal_shared.cache.code import Code
+from chordal_shared.cache.keys import texts_of
+from chordal_shared.models.plan import Graph, Node
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import CodeChanged, load_steps
 from support.servers import wait_until
@@ -54,8 +56,9 @@ def test_every_module_of_the_project_that_is_imported_counts(write, tmp_path, so
     assert set(Code([tmp_path / "my_steps.py"]).modules) == {"my_steps.py", *others}
 
 
-def test_a_module_named_at_run_time_could_be_any(write, tmp_path):
-    write({"my_steps.py": "import_module(name)", "lib/a.py": "", "env/pyvenv.cfg": "", "env/b.py": ""})
+@pytest.mark.parametrize("source", ["import_module(name)", "def f():\n  sys.path.append('lib')\n  import a"])
+def test_a_module_found_at_run_time_could_be_any(write, tmp_path, source):
+    write({"my_steps.py": source, "lib/a.py": "", "env/pyvenv.cfg": "", "env/b.py": ""})
 
     assert set(Code([tmp_path / "my_steps.py"]).modules) == {"my_steps.py", "lib/a.py"}
 
@@ -90,3 +93,12 @@ def test_a_worker_whose_files_were_edited_has_no_key(write, tmp_path):
 
     wait_until(is_noticed, "the edit to be noticed")
     assert load_steps([str(tmp_path / "lazy_steps.py")], Settings()).code_key("lazy").code != before.code
+
+
+@pytest.mark.parametrize("command", ["python tools/count.py", "python3 -m tools.count"])
+def test_what_a_commands_script_imports_counts(write, tmp_path, monkeypatch, command):
+    write({"tools/count.py": "import tools.words, near", "tools/words.py": "", "tools/near.py": ""})
+    monkeypatch.chdir(tmp_path)
+    node = Node("count", "task", "chordal.shell", config={"command": command})
+
+    assert {"tools/words.py", "tools/near.py"} <= set(texts_of(node, Graph("w", {}, ())))

@@ -95,7 +95,7 @@ def test_an_effect_that_may_have_been_undone_is_held_for_a_person(client, book):
 
     second = first.resume()
     ended(second, "held")
-    assert book.paid() == ["ann"]
+    assert [effect.key for effect in client.effects(second.id)] == [book.entries("payment")[0]["key"]]
     second.resolve("pay", "absent", reason="the refund went through")
 
     ended(second, "succeeded")

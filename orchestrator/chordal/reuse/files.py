@@ -29,6 +29,7 @@ class NamedFiles:
         self._run_id = run_id
         self._tx, self._skew = Transaction(ended), time.time() - now
         self._changed_at = cache(self._read_time)
+        self._in_nodes: dict[int, list[str]] = {}
         self._in_large_values: dict[int, tuple[Any, list[str]]] = {}
 
     def forget_stale(
@@ -56,7 +57,10 @@ class NamedFiles:
     def _named_by(self, at: Place, op: Operation) -> Iterator[str]:
         tx, node, graph = self._tx, at.node, at.frame.shape.graph
         values = [tx.value(stored) for stored in (op.outputs or {}).values()]
-        values += [*texts_of(node, graph), *(graph.artifacts[name].uri for name, _ in node.artifacts)]
+        if id(node) not in self._in_nodes:
+            uris = [graph.artifacts[name].uri for name, _ in node.artifacts]
+            self._in_nodes[id(node)] = self._files_in([*texts_of(node, graph), *uris])
+        yield from self._in_nodes[id(node)]
         with suppress(Fault):
             values += resolve_inputs(tx, at, op).values()
         for value in values:

@@ -154,6 +154,8 @@ class Member:
             past = replace(past, keyed=(self._view.id, request_of(at, op)))
         # An attempt with no intent of its own, such as one refused as a conflict, changes no effect.
         untouched = past.effect is not None and op.effect is None and op.attempt == 1
+        if past.effect and past.effect.doubt == "partly undone" and op.effect and op.attempt == 1:
+            untouched = op.effect.status == "failed"  # Giving it up does not say whether it was undone.
         if is_new and not untouched:
             past = self._after_attempts(at, op, replace(past, effect=None, failure=None))
         self.pasts[name] = past
@@ -249,7 +251,8 @@ class Member:
         for name, past in self.pasts.items():
             if (fate := fates.get(name.partition(CALL)[0])) is not None:
                 left = None if fate or past.effect is None else replace(past.effect, doubt="partly undone")
-                rise = past.used or past.effect is not None
+                # One in doubt keeps the key that a person can look up, until they resolve it as absent.
+                rise = left is None and (past.used or past.effect is not None)
                 self.pasts[name] = Past(
                     past.generation + rise,
                     past.fence,

@@ -53,13 +53,13 @@ def _why_left(tx: Transaction, at: Place, op: Operation) -> str | None:
     covers = [place.id for place in covers_of(at)]
     if any(records[cover].state == COMPENSATED for cover in covers):
         hidden = hidden_by(at, records) if op.effect or op.committed_call else None
-        return hidden and f"{hidden} did not succeed, so the compensator that covers it never saw its result"
+        return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
     unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
     return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
 
 
 def hidden_by(at: Place, records: Mapping[str, Operation]) -> str | None:
-    """For an operation in something that was compensated: what failed between the two, such as its item."""
+    """For an operation in something that was compensated: what between the two failed or lost a race."""
     failed = None
     for place in at.outwards():
         record, owner = records[place.id], place.frame.owner
@@ -67,7 +67,7 @@ def hidden_by(at: Place, records: Mapping[str, Operation]) -> str | None:
             break
         if owner and place.frame.stem != owner.stem(records[owner.id]):
             failed = None  # A later attempt of its loop or subworkflow has taken it up.
-        elif record.state != SUCCEEDED:
+        elif record.state != SUCCEEDED or record.withheld:
             failed = failed or place.id
     return failed
 

@@ -20,12 +20,18 @@ from pathlib import Path
 _OWN_PACKAGES = ("chordal", "chordal_shared", "chordal_workers")
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 _IMPORTERS = ("import_module", "__import__")
+_FINDS_ITS_OWN_MODULES = re.compile(rb"^[ \t]+sys\.path\.|spec_from_file_location|run_path", re.MULTILINE)
+"""Such a module may load any file of the project, by a way that cannot be followed before it runs."""
 
 
 class Code:
-    """All that the given source files import, however indirectly, as it is on disk now."""
+    """All that the given source files import, however indirectly, as it is on disk now.
 
-    def __init__(self, sources: Iterable[Path]) -> None:
+    `search` has the folders to look in before this process's own `sys.path`.
+    """
+
+    def __init__(self, sources: Iterable[Path], search: Iterable[Path] = ()) -> None:
+        self._search = list(map(str, search))
         self.versions: dict[str, str] = {}
         """Of the packages that the modules import, and of those that these require."""
         self._digests: dict[Path, str] = {}
@@ -37,6 +43,10 @@ class Code:
         self._waiting += (folder / "__init__.py" for folder in self._own)
         while self._waiting:
             self._read(self._waiting.pop())
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._digests)
 
     @property
     def modules(self) -> dict[str, str]:
@@ -62,6 +72,8 @@ class Code:
             tree = ast.parse(text)
         except (SyntaxError, ValueError):
             return  # It cannot be imported either.
+        if _FINDS_ITS_OWN_MODULES.search(text) and path.is_relative_to(self._home):
+            self._follow(path, "*")
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -101,7 +113,7 @@ class Code:
             self._add_version("chordal")
             return None
         try:
-            spec = find_spec(name)
+            spec = PathFinder.find_spec(name, self._search) or find_spec(name)
         except (ImportError, ValueError):
             return None
         if spec is None or not (spec.has_location or spec.submodule_search_locations):

@@ -2,12 +2,14 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from chordal_shared import identities
 from chordal_shared.cache import files
+from chordal_shared.cache.code import Code
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.models.attempts import Call
 from chordal_shared.models.plan import Artifact, Graph, Node
@@ -79,11 +81,17 @@ def texts_of(node: Node, graph: Graph) -> list[str | None]:
 
 
 def _scripts(node: Node) -> list[str]:
-    """The files that a command names, since they are its code."""
+    """The files that a command names, since they are its code, and the modules that Python ones import."""
     command = node.config.get("command", "") if node.impl == "chordal.shell" else ""
     quoted = [text for _, text in re.findall(r"""(["'])(.+?)\1""", command)]
-    words = (*re.split(r"""[\s"',;=\[\]]+""", command), *quoted)
-    return [path for word in words if os.path.isfile(path := os.path.join(node.config.get("cwd", ""), word))]
+    words, folder = [*re.split(r"""[\s"',;=\[\]]+""", command), *quoted], node.config.get("cwd", "")
+    for module in re.findall(r"""-m[\s"',]+([\w.]+)""", command):
+        words += (module.replace(".", "/") + ending for ending in (".py", "/__main__.py"))
+    paths = [path for word in words if os.path.isfile(path := os.path.join(folder, word))]
+    if sources := [Path(path).absolute() for path in paths if path.endswith(".py")]:
+        search = [*(source.parent for source in sources), Path(folder).absolute()]
+        paths += (os.path.relpath(path) for path in Code(sources, search).files)
+    return paths
 
 
 def content_of(artifact: Artifact) -> str | None:
