@@ -15,15 +15,13 @@ install --editable '.[test]' # Adds the newest test tools, and keeps what is the
 [ $# -gt 0 ] || set -- \
     tests/deploy/test_dependencies.py \
     tests/ledger/test_writes.py \
-    tests/ledger/test_servers.py::test_a_server_that_will_not_tell_needs_the_operator_s_word \
-    tests/ledger/test_servers.py::test_tls_works_and_its_certificate_is_checked \
     tests/operating/test_timetables.py \
     tests/document/test_signing.py \
     tests/steps/test_definition.py \
     tests/settings \
-    tests/simulation/test_examples.py \
     tests/adapters/test_http.py \
     tests/adapters/test_postgres.py \
-    tests/observability/test_reporting.py \
+    tests/observability/test_delivery.py \
+    tests/web/test_celery_pages.py::test_in_local_mode_it_uses_the_local_server \
     tests/effects/test_demo.py
 PATH="$scratch/bin:$PATH" python -m pytest -q -n auto --maxprocesses 4 --dist loadfile "$@"

@@ -173,6 +173,7 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str) -> None:
     platforms.signals.ignore(*prefork.WORKER_SIGIGNORE)
     platforms.set_mp_process_title("celeryd", hostname=hostname)
     app = load_app()
+    app.loader.init_worker()
     app.log.setup()
     trace.setup_worker_optimizations(app, hostname)
     for name, task in app.tasks.items():

@@ -54,11 +54,13 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     _join_fleet(ledger, worker)
     parent = _become_parent(ledger, worker)
     app = make_worker_app(ledger, registry, parent)
+    # The keeper gets whatever the steps' modules have added, such as the store's credentials.
+    environment = os.environ | settings.to_environment()
     start_method = settings.start_method or celery_internals.default_start_method()
     forks = start_method == "fork"
     load_app = (lambda: app) if forks else prepare_to_spawn(beginning, settings, steps, parent)
     Consuming(ledger, worker, parent.table).attach(app)
-    threading.Thread(target=_keep_a_keeper, args=(settings, parent), name="keeper", daemon=True).start()
+    threading.Thread(target=_keep_a_keeper, args=(environment, parent), name="keeper", daemon=True).start()
     ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
     worker_ready.connect(lambda **_: log.info(ready), weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
@@ -135,10 +137,9 @@ def _become_parent(ledger: Ledger, worker: WorkerInfo) -> Parent:
     return Parent(os.getpid(), worker, SlotTable.create(worker.slots), folder, place)
 
 
-def _keep_a_keeper(settings: Settings, parent: Parent) -> None:
+def _keep_a_keeper(environment: dict[str, str], parent: Parent) -> None:
     worker, table = parent.info, parent.table
     command = [sys.executable, "-P", "-m", "chordal_workers.worker.keeper", str(table.fd)]
-    environment = os.environ | settings.to_environment()
     # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.
     starting = threading.Lock()
     os.register_at_fork(

@@ -8,7 +8,6 @@ import fcntl
 import mmap
 import os
 import struct
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -47,7 +46,7 @@ class SlotTable:
 
     @classmethod
     def create(cls, slots: int) -> "SlotTable":
-        if sys.platform == "linux":
+        if hasattr(os, "memfd_create"):  # A full disk cannot touch this kind.
             fd = os.memfd_create("chordal-slots")
         else:
             fd, name = tempfile.mkstemp()
