@@ -63,7 +63,7 @@ TEXTS = [
     *("log", "ended", "cancel", "reused", "CH-4111", DIGEST, f'{{"$blob":"{DIGEST}"}}', "x" * 9_000),
 ]
 JSON = [
-    *(None, True, 0, -1, 1042, 2**64, 10**400, 1.5, 1e308, [], {}, ["report.pdf"], nested(100), nested(126)),
+    *(None, True, 0, -1, 1042, 2**64, 10**400, 1.5, 1e308, [], {}, ["report.pdf"], nested(100), nested(127)),
     *({"$blob": DIGEST}, {"$blob": 5}, {"$blob": "../x"}, {"$blob": DIGEST, "more": 1}, {"$erased": DIGEST}),
     *({"$erased": []}, {"v": {"$blob": DIGEST}}, [{"id": "a"}], [{"id": 1, "digest": {}, "access": None}]),
 ]

@@ -5,6 +5,8 @@ from msgspec.structs import replace
 
 from chordal import Client, Context, Refused, Workflow
 from chordal.client.submission import create_run
+from chordal.evidence.format import ValueLine
+from chordal.evidence.sealing import LiveSource, seal
 from chordal.rules import actions
 from chordal.runs.live import LiveView
 from chordal_shared.models.records import Head
@@ -136,3 +138,16 @@ def test_names_and_reasons_that_the_ledger_holds_unchecked_do_no_harm(fleet, tmp
     assert LiveView(fleet.client.engine, run.id).head.by == 1042
     assert "Cancelled by 1042" in chordal("status", run.id, fleet=fleet, expect=0).out
     assert_opens_whole(fleet.client, run, tmp_path / "bundle")
+
+
+@pytest.mark.parametrize("digest", [odd_steps.DIGEST, "../x"])
+def test_a_bundle_that_took_a_note_for_a_large_value_does_no_harm(fleet, tmp_path, monkeypatch, digest):
+    (run := fleet.client.submit(waiting())).cancel()
+    run.wait(30)
+    with monkeypatch.context() as patched:
+        patched.setattr(LiveSource, "values", lambda *_: [ValueLine(digest)])
+        seal(fleet.client.engine, run.id)
+    assert run.verify().problems == []
+    run.export(tmp_path / "bundle")
+    assert fleet.client.verify(tmp_path / "bundle").intact
+    assert run.id in fleet.client.gc(0).removed

@@ -10,10 +10,10 @@ LONGEST_NAME = 1_000
 LONGEST_REASON = 100_000
 
 
-def checked_text(given: object, place: str, longest: int = LONGEST_NAME) -> str:
+def checked_text(given: object, place: str, longest: int | None = None) -> str:
     if not isinstance(given, str):
         raise Refused(f"{place} must be text, and is {values.describe(given)}")
-    if len(given) > longest:
+    if longest is not None and len(given) > longest:
         raise Refused(f"{place} has {len(given):,} characters, and the limit is {longest:,}")
     try:
         text: str = values.to_json(given, "string", place=place)

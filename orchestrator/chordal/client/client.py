@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
 from chordal.client.admission import Admission, size_of
-from chordal.client.arguments import checked_text, require_reason
+from chordal.client.arguments import LONGEST_NAME, checked_text, require_reason
 from chordal.client.attesting import Attested, attest
 from chordal.client.documents import Document, Documents, Prepared
 from chordal.client.run import Run
@@ -62,7 +62,7 @@ class Client:
 
     @by.setter
     def by(self, name: object) -> None:
-        self._by = checked_text(name, "`by`")
+        self._by = checked_text(name, "`by`", LONGEST_NAME)
 
     def __enter__(self) -> Self:
         return self

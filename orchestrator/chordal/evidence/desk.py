@@ -75,7 +75,7 @@ def promote_output(
 ) -> Promotion:
     output, place = (
         checked_text(output, "the output"),
-        checked_text(os.fspath(destination), "the destination", 4096),
+        checked_text(os.fspath(destination), "the destination"),
     )
     policy, checked = load_policy(client.settings), verify_run(client, run_id)
     request = Request(output, place, overwrite, raw, client.by, client.engine.ledger.now())

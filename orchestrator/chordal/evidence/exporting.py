@@ -3,11 +3,23 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
 from chordal.evidence.bundle import Bundle
-from chordal.evidence.format import CONTENTS, VALUES, Manifest, ValueLine
+from chordal.evidence.format import (
+    CONTENTS,
+    EVENTS,
+    RECORDS,
+    VALUES,
+    EventLine,
+    Manifest,
+    RecordLine,
+    ValueLine,
+)
+from chordal.evidence.stored import collect_blobs
 from chordal.evidence.view import value_text
 from chordal.evidence.writing import Writer
 from chordal_shared.errors import ChordalError, Refused
@@ -54,5 +66,16 @@ def export_bundle(
 
 
 def _with_large_values(bundle: Bundle) -> Iterator[bytes]:
+    """A line may name a value that never was, because a note looked like a reference to one."""
+    referred_to = cache(partial(_referred_to, bundle))
     for line in bundle.lines(VALUES, ValueLine):
-        yield from (b'{"digest":"%b","value":' % line.digest.encode(), value_text(bundle, line), b"}\n")
+        if line.value or line.digest in referred_to():
+            yield from (b'{"digest":"%b","value":' % line.digest.encode(), value_text(bundle, line), b"}\n")
+
+
+def _referred_to(bundle: Bundle) -> set[str]:
+    details = (line.detail for line in bundle.lines(EVENTS, EventLine) if line.event != "facts")
+    digests: set[str] = set()
+    for text in chain(details, (line.value for line in bundle.lines(RECORDS, RecordLine))):
+        collect_blobs(text, digests)
+    return digests

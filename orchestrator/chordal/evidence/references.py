@@ -20,7 +20,8 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
 
-_BLOB = re.compile(rb'"\$blob\\*":\s*\\*"(sha256:[0-9a-f]{64})')
+_DIGEST = "sha256:[0-9a-f]{64}"
+_BLOB = re.compile(rb'"\$blob\\*":\s*\\*"(%b)' % _DIGEST.encode())
 _PAGE = 1000
 _ENTRIES = 50
 
@@ -42,7 +43,8 @@ def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: lis
         try:
             bundle = Bundle.in_store(store, path)
             manifest = bundle.manifest
-            blobs = frozenset(line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
+            named = (line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
+            blobs = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
         except Missing:
             continue
         except (Damaged, OtherFormat):

@@ -85,7 +85,7 @@ class Story:
             )
         if op.outputs and told not in _PRODUCTIVE:
             self._complain(EVENTS, f"{name} has outputs, but no attempt of it succeeded")
-        if op.effect is not None or not node.idempotent:
+        if op.effect is not None or not (node.idempotent or op.sub_call):
             self._check_effect(at, op)
         if op.chosen and told in _PRODUCTIVE and self._routes.pop(name, None) != op.chosen:
             self._complain(EVENTS, f"{name} chose {op.chosen}, and its events say otherwise")

@@ -193,8 +193,9 @@ def _plan_key(view: BundleView) -> str:
 
 def _check_values(bundle: Bundle, wanted: set[str], found: Verification) -> None:
     for line in bundle.lines(files.VALUES, ValueLine):
+        if line.value or line.digest in wanted:
+            with _blaming(found, files.VALUES):
+                value_text(bundle, line)
         wanted.discard(line.digest)
-        with _blaming(found, files.VALUES):
-            value_text(bundle, line)
     for digest in sorted(wanted):
         found.complain(files.VALUES, f"lacks the value {digest}")
