@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from chordal import Workflow
-from chordal.document.parts import Expr
+from chordal.document.builder import Expr
 from support.bank import Bank
 from support.fleet import Fleet
 from support.proxy import Proxy
