@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
+from numbers import Number
 from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NotRequired, TypedDict, TypeVar, Unpack
 
 import pytest
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from not_installed import Frame  # noqa: F401
 
 T = TypeVar("T")
+Amounts = Decimal | list["Amounts"]
 
 
 class Colour(enum.Enum):
@@ -84,6 +86,9 @@ def received(annotation, value, port_type=None):
         (Page[Decimal], {"first": "1"}, None, {"first": Decimal(1)}),
         (Iterable[int], ["1"], None, [1]),
         ("Sequence[Decimal]", ["1"], None, [Decimal(1)]),
+        (Amounts, [[["1"]]], None, [[[Decimal(1)]]]),
+        (bytes | str, "a", None, "a"),
+        (Number, 1, None, 1),
         (Any, {"a": "1"}, None, {"a": "1"}),
         (dict[str, Any], {"a": True}, None, {"a": True}),
     ],
@@ -114,6 +119,8 @@ def test_a_type_imported_only_for_type_checkers_is_honoured():
         (date, 0, "a number, not a date"),
         (bytes, "aGk=", "give its port the type binary"),
         (dict[int, str], {"1": "a", "01": "b"}, "two keys"),
+        (float, "nan", "not a finite number"),
+        (Payout, {"amount": 1, "counts": 2}, "'count' is missing"),
         (Signature, {}, "does not fit Signature"),
     ],
 )

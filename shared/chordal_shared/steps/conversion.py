@@ -1,46 +1,54 @@
 """Builds a value of a Python type from a port's JSON value, with pydantic."""
 
 import dataclasses
+import math
 import operator
 import sys
 import types
 import typing
 from collections import abc, deque
+from collections.abc import Mapping
 from datetime import date, time
-from functools import reduce
+from functools import cache, reduce
 from typing import Annotated, Any
 
+import msgspec
 import typing_extensions
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from chordal_shared import values
-from chordal_shared.steps.annotations import hints_of
+from chordal_shared.steps.annotations import hints_of, resolve
+from chordal_shared.suggestions import closest
 from chordal_shared.values import BadValue
 
 _SEQUENCES = (list, tuple, deque)
 
 
 class Conversion:
-    """Raises one of pydantic's errors, or a `NameError`, if the type cannot be checked."""
+    """Raises one of pydantic's errors, or a `NameError`, if the type cannot be checked.
 
-    def __init__(self, hint: Any) -> None:
+    `scope` has the names that the annotation can see.
+    """
+
+    def __init__(self, hint: Any, scope: Mapping[str, Any]) -> None:
         self._name = hint.__name__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
+        self._scope = scope
+        self._typed_dicts: dict[str, Any] = {}
         # Inside a tuple, because pydantic takes no config for a class that could have its own.
         self._adapter = TypeAdapter[tuple[Any]](
-            tuple[_checkable(hint, {}, {})],  # type: ignore[misc, arg-type]
+            tuple[self._checkable(hint, {})],  # type: ignore[misc, arg-type]
             config=ConfigDict(arbitrary_types_allowed=True),
         )
         self._adapter.rebuild()
 
     def build(self, value: Any, port_type: str | None, *, place: str) -> Any:
         """Raises `BadValue` if the value is not of the port's type, or cannot be made one of this type."""
-        given = values.from_json(value, port_type, place=place)
+        given, text = values.from_json(value, port_type, place=place), msgspec.json.encode([value])
         try:
-            if given is value or given == value:
-                (built,) = self._adapter.validate_json(b"[%b]" % values.encode_as(value, None, place=place))
-            else:
-                (built,) = self._adapter.validate_python((given,))
-            _refuse_guesses(given, built)
+            built = self._from_json(text, given) if given == value else self._from_python(given)
+            # Python holds True equal to 1.
+            if built != given or b"true" in text or b"false" in text:
+                _refuse_guesses(given, built)
         except ValidationError as error:
             first = error.errors()[0]
             place += "".join(f"[{part!r}]" for part in first["loc"][1:])
@@ -49,48 +57,65 @@ class Conversion:
             raise error.within(place) from None
         return built
 
+    def _from_json(self, text: bytes, given: Any) -> Any:
+        """A strict model takes a date as text only from JSON, and a class is checked only in Python."""
+        try:
+            return self._adapter.validate_json(text)[0]
+        except ValidationError as error:
+            if all(each["type"] != "needs_python_object" for each in error.errors()):
+                raise
+        return self._from_python(given)
 
-def _checkable(hint: Any, variables: dict[Any, Any], made: dict[str, Any]) -> Any:
-    """The same type, in the form under which pydantic hands over the whole value."""
-    origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if isinstance(hint, typing.TypeVar):
-        return variables.get(hint, hint)
-    if origin is typing.Literal or origin is abc.Callable:
-        return hint
-    if origin is Annotated:
-        return Annotated[_checkable(arguments[0], variables, made), *arguments[1:]]
-    inner = tuple(_checkable(each, variables, made) for each in arguments)
-    if typing_extensions.is_typeddict(origin):
-        return _open_typed_dict(origin, inner, made)
-    if origin in (abc.Iterable, abc.Collection):
-        # pydantic would give an iterator that can be used once, and fails only as the step uses it.
-        item = inner[0] if inner else Any
-        return list[item] | dict[item, Any] | (str if item in (str, Any) else list[item])  # type: ignore[valid-type]
-    if inner == arguments:
-        return hint
-    if origin in (typing.Union, types.UnionType):
-        return reduce(operator.or_, inner)
-    return origin[inner if len(inner) > 1 else inner[0]]
+    def _from_python(self, given: Any) -> Any:
+        return self._adapter.validate_python((given,))[0]
+
+    def _checkable(self, hint: Any, variables: dict[Any, Any]) -> Any:
+        """The same type, in the form under which pydantic hands over the whole value."""
+        origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
+        if isinstance(hint, typing.TypeVar):
+            return variables.get(hint) or (_either(hint.__constraints__) if hint.__constraints__ else hint)
+        if isinstance(hint, typing.ForwardRef):
+            # All that is left unresolved is an alias that refers to itself.
+            alias = cache(lambda: Conversion(resolve(hint, self._scope), self._scope))
+            return Annotated[Any, AfterValidator(lambda value: alias()._from_python(value))]
+        if origin is typing.Literal or origin is abc.Callable:
+            return hint
+        if origin is Annotated:
+            return Annotated[self._checkable(arguments[0], variables), *arguments[1:]]
+        inner = tuple(self._checkable(each, variables) for each in arguments)
+        if typing_extensions.is_typeddict(origin):
+            return self._open_typed_dict(origin, inner)
+        if origin in (abc.Iterable, abc.Collection):
+            # pydantic would give an iterator that can be used once, and fails only as the step uses it.
+            item = inner[0] if inner else Any
+            return _either([list[item], dict[item, Any], *[str] * (item in (str, Any))])  # type: ignore[valid-type]
+        if origin in (typing.Union, types.UnionType):
+            return _either(inner)
+        return hint if inner == arguments else origin[inner if len(inner) > 1 else inner[0]]
+
+    def _open_typed_dict(self, original: Any, arguments: tuple[Any, ...]) -> Any:
+        """A copy that keeps the keys it does not list. Before Python 3.12 pydantic refuses `typing`'s own."""
+        identity = f"{id(original)} {arguments}"
+        if identity not in self._typed_dicts:
+            fields = hints_of(original, vars(sys.modules[original.__module__]))
+            required = original.__required_keys__
+            keys = {name: Any if name in required else typing.NotRequired[Any] for name in fields}
+            copy = typing.cast(Any, typing_extensions.TypedDict)(original.__name__, keys)
+            copy.__pydantic_config__ = {
+                "extra": "allow",
+                "arbitrary_types_allowed": True,
+                **getattr(original, "__pydantic_config__", {}),
+            }
+            # Before its fields, since one may be of this very type.
+            self._typed_dicts[identity] = copy
+            variables = dict(zip(getattr(original, "__parameters__", ()), arguments, strict=False))
+            copy.__annotations__ = {name: self._checkable(hint, variables) for name, hint in fields.items()}
+        return self._typed_dicts[identity]
 
 
-def _open_typed_dict(original: Any, arguments: tuple[Any, ...], made: dict[str, Any]) -> Any:
-    """A copy that keeps the keys it does not list. Before Python 3.12 pydantic refuses `typing`'s own."""
-    identity = f"{id(original)} {arguments}"
-    if identity not in made:
-        fields = hints_of(original, vars(sys.modules[original.__module__]))
-        keys = {
-            name: Any if name in original.__required_keys__ else typing.NotRequired[Any] for name in fields
-        }
-        copy = made[identity] = typing.cast(Any, typing_extensions.TypedDict)(original.__name__, keys)
-        copy.__pydantic_config__ = {
-            "extra": "allow",
-            "arbitrary_types_allowed": True,
-            **getattr(original, "__pydantic_config__", {}),
-        }
-        variables = dict(zip(getattr(original, "__parameters__", ()), arguments, strict=False))
-        # Afterwards, since a field may be of this very type.
-        copy.__annotations__ = {name: _checkable(hint, variables, made) for name, hint in fields.items()}
-    return made[identity]
+def _either(choices: abc.Iterable[Any]) -> Any:
+    """With `bytes` last, since JSON's text fits it as well as it fits `str`."""
+    return reduce(operator.or_, sorted(choices, key=lambda choice: choice is bytes))
 
 
 def _refuse_guesses(given: Any, built: Any) -> None:
@@ -101,8 +126,11 @@ def _refuse_guesses(given: Any, built: Any) -> None:
             parts = zip(range(len(given)), given, built, strict=False)
     elif isinstance(given, dict):
         if dataclasses.is_dataclass(built):
-            names = [field.name for field in dataclasses.fields(built) if field.name in given]
-            parts = [(name, given[name], getattr(built, name)) for name in names]
+            names = {field.name for field in dataclasses.fields(built)}
+            for key in given.keys() - names:
+                if meant := closest(str(key), names - given.keys(), cutoff=0.85):
+                    raise BadValue(f"is no field, and {meant!r} is missing; is it misspelt?", key)
+            parts = [(name, part, getattr(built, name)) for name, part in given.items() if name in names]
         elif isinstance(built, dict):
             if len(built) < len(given) and all(key not in built for key in given):
                 raise BadValue("has two keys that mean the same", given)
@@ -121,6 +149,8 @@ def _guess(given: Any, built: Any) -> str | None:
         return "is a boolean, not a number"
     if isinstance(given, int) and isinstance(built, float) and given != built:
         return "is too long for a float to hold exactly"
+    if isinstance(built, float) and not math.isfinite(built):
+        return "is not a finite number"
     if isinstance(given, str) and isinstance(built, bytes | bytearray):
         return "is text, not bytes; give its port the type binary"
     if isinstance(built, date | time) and str(given).lstrip("+-").replace(".", "", 1).isdigit():

@@ -128,7 +128,7 @@ class _Parameter:
                 hint = hints_of(typing.get_args(hint)[0], self._scope).get(port, Any)
                 while typing.get_origin(hint) in (typing.Required, typing.NotRequired):
                     (hint,) = typing.get_args(hint)
-            return Conversion(hint)
+            return Conversion(hint, self._scope)
         except Exception as error:  # An annotation is the user's code, and may raise anything.
             reason = str(error).partition("\n")[0]
             raise Mismatch(
