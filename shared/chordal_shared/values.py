@@ -12,6 +12,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from datetime import date, datetime
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -81,7 +82,9 @@ def read_json(data: bytes | str) -> Any:
     Bytes may be UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
     """
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats, parse_constant=_no_constant)
+        return json.loads(
+            data, object_pairs_hook=_without_repeats, parse_float=_read_float, parse_constant=_no_constant
+        )
     except UnicodeDecodeError as error:
         raise BadValue(f"is not UTF-8 text (byte {error.start}); save it as UTF-8", data) from None
     except (ValueError, RecursionError) as error:
@@ -94,6 +97,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ValueError(f"the key {describe(repeated)} appears twice")
     return found
+
+
+def _read_float(text: str) -> float:
+    """Refuses a number that is written out in full, and so long that a float would change its hundredths."""
+    number = float(text)
+    if abs(number) > 1e13 and "e" not in text.lower() and abs(Decimal(repr(number)) - Decimal(text)) >= 0.005:
+        raise BadValue("has more digits than a number can hold; give it as a string", text)
+    return number
 
 
 def _no_constant(name: str) -> None:
@@ -136,7 +147,7 @@ def _read(text: str, kind: str) -> Any:
     if kind in ("integer", "number") and _INTEGER.fullmatch(bare):
         return int(bare)
     if kind == "number" and _DECIMAL.fullmatch(bare):
-        return float(bare)
+        return _read_float(bare)
     if kind == "boolean":
         return _BOOLEANS.get(bare.lower(), text)
     if kind in _SCALARS:

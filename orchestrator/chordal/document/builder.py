@@ -65,7 +65,7 @@ class Node:
             raise Refused(
                 f"node '{self.id}' has no output {port!r}; it has {', '.join(self._outputs) or 'none'}"
             )
-        return Output(self.id, port, self._outputs[port].type, self.workflow)
+        return Output(self.id, port, self._outputs[port].type, self.workflow.id)
 
     def __rshift__(self, following: Following) -> Following:
         for target in _each(following, "what follows >>"):
@@ -332,7 +332,7 @@ class Workflow:
 
     def _own(self, part: Part) -> Part:
         """Another workflow's node would be taken for the one here that has the same id."""
-        if part.workflow not in (self, None):
+        if (part.workflow.id if isinstance(part, Node) else part.workflow) not in (self.id, None):
             raise Refused(f"{part!r} belongs to another workflow than '{self.id}'")
         return part
 
@@ -356,13 +356,11 @@ class Workflow:
         options = checked(options, Options, f"node '{id}'")
         if id in self._ids:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
-        if impl is None and type != "inference" and (options.get("resources") or options.get("artifacts")):
-            raise Refused(
-                f"the {type} '{id}' calls no step, so it would never use its resources or artifacts"
-            )
         try:
             inputs = {name: _input_port(name, given) for name, given in options.get("inputs", {}).items()}
             outputs = _output_ports(options.get("outputs", ()))
+            if impl is None and type not in ("inference", "task", "transform"):
+                _refuse_unused(type, inputs, options)
             written = _write_node(
                 {"id": id, "type": type, "impl": _step_name(impl)}, inputs, outputs, options, own
             )
@@ -412,6 +410,15 @@ def _input_port(name: str, given: Any) -> Port:
     if "${" in port.value:
         raise Refused(f"input {name!r}: {plain(port.value)!r} is a plain string; wrap it in Expr(...)")
     return replace(port, value=as_mixed_text(port.value))
+
+
+def _refuse_unused(type: str, inputs: Mapping[str, Port], options: Options) -> None:
+    """For a node that calls no step. An input that reads another node at least waits for it."""
+    if options.get("resources") or options.get("artifacts"):
+        raise Refused(f"this {type} calls no step, so it would never use its resources or artifacts")
+    for name, port in inputs.items() if type not in ("sink", "human", "subworkflow") else ():
+        if not isinstance(port.value, Expr) and port.value is not NOTHING:
+            raise Refused(f"a {type} passes no input on, so {name!r} would reach no step")
 
 
 def _output_ports(outputs: Mapping[str, str | Port | None] | Sequence[str]) -> dict[str, Port]:

@@ -155,7 +155,7 @@ class Expr:
 class Output(Expr):
     """A node's output port, from `node["port"]`. Given alone as an input, it makes a data edge."""
 
-    def __init__(self, node: str, port: str, type: str | None = None, workflow: object = None) -> None:
+    def __init__(self, node: str, port: str, type: str | None = None, workflow: str | None = None) -> None:
         super().__init__(f"{node}.{port}")
         self.node, self.port, self.type, self.workflow = node, port, type, workflow
 

@@ -39,6 +39,9 @@ def check_declarations(index: Index, report: Report) -> None:
 def _check_node(node: Node, index: Index, report: Report) -> None:
     if node.type in CONTROL_TYPES or node.cases or node.loop or node.subworkflow or node.wait:
         _check_control(node, index, report)
+    if node.outputs and _gives_nothing(node) and not any(port.default for port in node.outputs):
+        message = f"the {node.type} '{node.id}' gives no values, so its outputs are always null"
+        report.warn("CH-2102", node.outputs[0].at, message)
     if node.retry or node.timeout:
         _check_policies(node, report)
     if node.resource_refs or node.type == "inference":
@@ -52,6 +55,12 @@ def _check_node(node: Node, index: Index, report: Report) -> None:
             for formula in (port.value, port.default):
                 if formula:
                     _check_secret(port, f"node '{node.id}'", port.name, formula.text, report)
+
+
+def _gives_nothing(node: Node) -> bool:
+    if node.wait:
+        return node.wait.event is None
+    return node.type in _INSTANT_TYPES or (node.type == "sink" and not node.impl)
 
 
 def _check_control(node: Node, index: Index, report: Report) -> None:
@@ -72,9 +81,6 @@ def _check_control(node: Node, index: Index, report: Report) -> None:
             report.error("HX-2205", wait.at, message + (" and ".join(given) or "none"))
         elif wait.event == "":
             report.error("HX-2205", wait.at, f"node '{node.id}': the event has no name", "")
-    if node.outputs and (node.type in _INSTANT_TYPES or (node.wait and node.wait.event is None)):
-        message = f"the {node.type} '{node.id}' gives no values, so its outputs are always null"
-        report.warn("CH-2102", node.outputs[0].at, message)
     if node.cases and not node.cases.otherwise:
         message = f"decision '{node.id}' has no <otherwise>, so it fails if no case holds"
         report.warn("HX-4103", node.cases.at, message)

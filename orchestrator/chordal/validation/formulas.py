@@ -69,6 +69,12 @@ class Formulas:
         for edge in index.document.edges:
             if edge.condition and edge.source in index.nodes:
                 self._compile_edge(edge, edge.condition, index.nodes[edge.source])
+        for node in index.nodes.values():
+            if node.config and (node.loop or node.subworkflow) and not self._names.has_read_config(node):
+                message = (
+                    f"nothing reads the config of '{node.id}': a {node.type} does not pass it to its steps"
+                )
+                report.warn("CH-2102", node.config[0].at, message)
 
     def _compile_node(self, node: Node) -> None:
         for port in node.inputs:

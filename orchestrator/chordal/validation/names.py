@@ -126,6 +126,9 @@ class Resolver:
             return ["??", *map(self.as_written, tree[1:])]
         return tree
 
+    def has_read_config(self, node: Node) -> bool:
+        return node.id in self._configs
+
     def _properties(self) -> dict[str, str]:
         if self._node.id not in self._configs:
             self._configs[self._node.id] = as_mapping(self._node.config)
