@@ -3,7 +3,7 @@
 import pytest
 
 from chordal.planning.planner import plan_document
-from support.documents import config, data, document, edge, gives, guard, node, tag, takes, warnings
+from support.documents import config, data, decision, document, edge, gives, guard, node, tag, takes, warnings
 from support.simulated import outputs, reads, repeat, retry, wait
 
 ASK = node("ask", gives(type="boolean"), type="human")
@@ -15,6 +15,14 @@ def test_a_yes_or_no_that_nothing_reads_is_warned_of():
     assert warnings(ASK, repeat("each", "ask", outputs("v"), over="[1]")) == ["CH-2116"]
     assert warnings(node("ask", gives(), type="human")) == ["CH-2124"]
     assert warnings(wait("ask", gives(type="boolean"), event="go")) == ["CH-2124"]
+
+
+def test_an_edge_that_overrules_a_no_is_warned_of():
+    approved = ASK, node("pay"), edge("ask", "pay", condition="${ask.v}")
+    assert warnings(*approved, edge("ask", "pay")) == ["CH-2116"]
+    assert warnings(*approved, node("check"), edge("check", "pay")) == ["CH-2116"]
+    assert warnings(*approved, node("check"), edge("check", "pay", "dependency")) == []
+    assert warnings(*approved, decision("route", "ask", "small"), node("small"), edge("small", "pay")) == []
 
 
 @pytest.mark.parametrize(

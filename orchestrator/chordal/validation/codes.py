@@ -73,7 +73,7 @@ TITLES = {
     "CH-2113": "A node has compensates but no compensation edge",
     "CH-2114": "?? or not meets a comparison without brackets",
     "CH-2115": "An expression reads a config property that the node does not have",
-    "CH-2116": "A person's yes or no is never read",
+    "CH-2116": "A person's yes or no is never read, or another edge overrules it",
     "CH-2117": "A node reads a loop's items beside an array that leaves some of them out",
     "CH-2118": "An expression stands where only fixed text is read",
     "CH-2119": "An output is compared with a value of another type",

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-from chordal.document.model import Formula, Node
+from chordal.document.model import Edge, Formula, Node
 from chordal.expressions.evaluation import Tree, subtrees
 from chordal.validation.findings import Report
 from chordal.validation.flow import Flow
@@ -29,6 +29,9 @@ class Usage:
                 self._check_answer(node)
             if node.artifact_refs and node.step and node.id in self._flow.loops_of_body:
                 self._check_addresses(node)
+        for edge in self._index.document.edges:
+            if edge.condition and edge.type == "control":
+                self._check_bypass(edge)
         loops = {node.id: node for node in nodes if node.loop and node.loop.over and node.outputs}
         if any(map(self._why_gaps, loops.values())):
             for node in nodes:
@@ -66,6 +69,31 @@ class Usage:
                 )
                 is_approval = node.type == "human" and port.type == "boolean"
                 self._report.warn("CH-2116" if is_approval else "CH-2124", port.at, message, name)
+
+    @cached_property
+    def _optional(self) -> set[str]:
+        """The nodes that a run may pass by."""
+        flow = self._flow
+        gated = [
+            name
+            for name, edges in flow.incoming.items()
+            if any(edge.condition or edge.type == "error" for edge in edges)
+        ]
+        return reachable(flow.dag.successors, [*gated, *flow.choosers, *flow.handlers])
+
+    def _check_bypass(self, approval: Edge) -> None:
+        """An `all` join starts on any one control edge, so another that always arrives overrules a no."""
+        asker, target = (self._index.nodes.get(name) for name in (approval.source, approval.target))
+        if not (asker and target and asker.type == "human" and target.join_policy == "all"):
+            return
+        edges = self._flow.incoming.get(target.id, ())
+        for other in (edge for edge in edges if edge.type == "control" and not edge.condition):
+            if other.source == asker.id or other.source not in self._optional:
+                message = (
+                    f"{other.label} starts '{target.id}' whatever the answer to '{asker.id}' is, since a "
+                    f"join needs only one control edge; lead it to '{asker.id}' instead, or use a quorum"
+                )
+                self._report.warn("CH-2116", other.at, message, other.source)
 
     def _check_addresses(self, body: Node) -> None:
         read = {use.ref for use in body.artifact_refs if use.direction != "out"}
