@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from chordal import Client
+from chordal import Client, ScheduledTime
 from support.cli import chordal, finished, started
 from support.servers import RedisServer, wait_until
 from upgrade import program
@@ -220,6 +220,7 @@ def carry_on_the_schedule(client, bank, seen):
         return [payment["run"] for payment in bank.payments if payment["run"].startswith("often-")]
 
     (first,) = (run_id for run_id in seen if run_id.startswith("often-"))
+    client.add_schedule("often", program.scheduled(), "* * * * * *", inputs={"time": ScheduledTime()})
     (schedule,) = chordal("schedule", "list", "--json", expect=0).json
     assert (schedule["name"], schedule["terms"]["missed"]) == ("often", "latest")
     client.run(first).signal("go")
