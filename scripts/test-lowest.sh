@@ -21,7 +21,7 @@ install --editable '.[test]' # Adds the newest test tools, and keeps what is the
     tests/settings \
     tests/adapters/test_http.py \
     tests/adapters/test_postgres.py \
-    tests/observability/test_delivery.py \
+    tests/observability/test_traces.py \
     tests/web/test_celery_pages.py::test_in_local_mode_it_uses_the_local_server \
     tests/effects/test_demo.py
 PATH="$scratch/bin:$PATH" python -m pytest -q -n auto --maxprocesses 4 --dist loadfile "$@"
