@@ -129,6 +129,22 @@ def test_a_payment_of_a_failed_item_is_not_taken_as_undone_with_its_loop(client,
     assert book.paid() == ["ann", "ann", "bo"]
 
 
+def test_a_payment_that_lost_a_race_is_not_taken_as_undone_with_its_subworkflow(client, book):
+    child, flow = Workflow("child"), Workflow("parent")
+    for name, until in (("ann", "bo"), ("bo", "first")):
+        child.task(name, "pay.slowly", inputs={"book": book.path, "to": name, "until": until})
+    book.echo(child, "first", after=["ann", "bo"], join="any")
+    child.save(book.folder / "child.hxml")
+    both = flow.subworkflow("child", str(book.folder / "child.hxml")).undone_by(refund(book, flow))
+    book.echo(flow, "ship", after=both)
+    book.set("closed-ship")
+    first = client.submit(flow)
+    assert ended(first, "failed").cleanup.left == ["child/bo"]
+    book.set()
+
+    assert operations(first.continuation("resume").forecast.hold) == ["child/bo"]
+
+
 def test_a_forecast_counts_the_payments_behind_a_step_that_has_to_run(fleet, client, book):
     flow = Workflow("payouts")
     owed = book.echo(flow, "owed", flow.source("start", outputs={"payees": "array"})["payees"])

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import secrets
+import time
 from pathlib import Path
 
 from chordal import Absent, Committed, StepError, step
@@ -248,3 +249,12 @@ def pay_then_fail(ctx, book, to):
     paid = ctx.call(pay, "pay", {"book": book, "to": to})
     refuse_if_closed(book, f"after-{to}")
     return paid
+
+
+@step("pay.slowly", idempotent=False)
+def pay_slowly(ctx, book, to, until):
+    """Returns once the journal has the word `until` in it."""
+    book_payment(ctx, "payment", book, to, 1)
+    deadline = time.monotonic() + 30
+    while f'"{until}"' not in Path(book, "journal").read_text() and time.monotonic() < deadline:
+        time.sleep(0.01)

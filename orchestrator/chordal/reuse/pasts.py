@@ -1,6 +1,5 @@
 """Adds what one member of a family did to what it had inherited."""
 
-from collections import defaultdict
 from functools import cache
 from typing import Literal
 
@@ -8,25 +7,25 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.reuse.files import NamedFiles
+from chordal.reuse.past_calls import is_plain_call, keep_answers, request_of
 from chordal.reuse.rehearsal import Rehearsal
 from chordal.rules import covered
 from chordal.rules.claims import node_of
 from chordal.rules.eras import repeated_by_cache
 from chordal.rules.inheritance import question_of
 from chordal.rules.loops import members_of
-from chordal.rules.places import CALL, Frame, Place, Program, Shape, key_id, stable_id
+from chordal.rules.places import CALL, Frame, Place, Program, Shape, stable_id
 from chordal.rules.requests import (
     digest_of,
     holders_of,
     is_answered_from_outside,
     item_places,
     request_digest,
-    request_likeness,
     rounds_of,
 )
 from chordal.runs.history import decode_entry
 from chordal.runs.view import RunView
-from chordal_shared.models.heritage import PASSED_OVER, PAST, STRAYED, Past, PastEffect, Success
+from chordal_shared.models.heritage import PASSED_OVER, PAST, Past, PastEffect, Success
 from chordal_shared.models.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
 from chordal_shared.models.records import Halt, Operation, halt_field, is_operation
 from chordal_shared.settings import Settings
@@ -57,12 +56,13 @@ class Member:
         self._ended_at = self._read_endings()
         self._forget_what_was_passed_over()
         for at, op in self._attempted:
-            if not _is_plain_call(op) and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
+            if not is_plain_call(op) and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
                 self._add(at, op)
         for name, past in self.pasts.items():
             if past.may_renew or past.rerun or past.changed:
                 self.pasts[name] = replace(past, may_renew=False, rerun=False, changed=None)
-        self._keep_calls_that_led_to_effects()
+        calls = (name for name in self._ended_at if CALL in name and name in self._ops)
+        keep_answers(self.pasts, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
         self._apply_compensations()
         self._keep_replaced_failures()
 
@@ -83,12 +83,13 @@ class Member:
             self.pasts[name] = replace(past, effect=replace(effect, run=run, doubt="late"))
 
     def _read_endings(self) -> dict[str, float]:
-        """The time of each operation's last event, in the order of those events."""
+        """When each operation last changed state, in that order. A late report changes none."""
         times: dict[str, float] = {}
         for milliseconds, _, _, events in map(decode_entry, self._view.log()):
-            for operation, *_ in events:
-                times.pop(operation, None)
-                times[operation] = milliseconds / 1000
+            for operation, what, *_ in events:
+                if ">" in what or what.startswith("call-"):
+                    times.pop(operation, None)
+                    times[operation] = milliseconds / 1000
         return times
 
     def _forget_what_was_passed_over(self) -> None:
@@ -105,35 +106,6 @@ class Member:
                     is_answered_from_outside(at.node) or closed.isdisjoint(holders_of(name))
                 ):
                     self.pasts[name] = replace(past, successes=(), files={})
-
-    def _keep_calls_that_led_to_effects(self) -> None:
-        """A step that runs again gets the same answers up to its last effect, so it asks for no other."""
-        steps = defaultdict(list)
-        for operation in self._ended_at:
-            if CALL in operation and (op := self._ops.get(operation)):
-                steps[operation.partition(CALL)[0]].append((operation, op))
-        for step, calls in steps.items():
-            while calls and not self.pasts.get(calls[-1][0], Past()).effect:
-                calls.pop()
-            plain = [(operation, op) for operation, op in calls if _is_plain_call(op)]
-            if STRAYED + step not in self._texts:
-                plain = [(operation, op) for operation, op in plain if not op.reused]
-            elif any(op.effect and not op.reused for _, op in calls):
-                # It has asked for all its old effects and made a new one, so its new path is the one to keep.
-                self.pasts.update({key_id(operation): Past() for operation, _ in plain})
-            else:
-                continue
-            for operation, op in plain:
-                self._keep_call(operation, op)
-
-    def _keep_call(self, operation: str, op: Operation) -> None:
-        past = self.pasts.get(name := key_id(operation)) or Past()
-        request = request_of(self._view.program.locate(operation), op)
-        if op.state == SUCCEEDED:
-            result = Success(self._view.id, request, op.outputs)
-            self.pasts[name] = replace(past, successes=(*past.successes, result))
-        elif request not in past.unanswered:
-            self.pasts[name] = replace(past, unanswered=(*past.unanswered, request))
 
     def _add(self, at: Place, op: Operation) -> None:
         name = stable_id(at.id)
@@ -238,6 +210,7 @@ class Member:
         }
         if not begun:
             return
+        with_effects = {name.partition(CALL)[0] for name, past in self.pasts.items() if past.effect}
         # True if it was undone, and False if it may have been. An operation's last round to act counts.
         fates: dict[str, bool | None] = {}
         for at, op in self._attempted:
@@ -245,7 +218,7 @@ class Member:
                 actions = [place.id for place in at.outwards() if place.id in begun]
                 is_compensator = any(place.frame.kind == "undo" for place in at.outwards())
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
-                if undone and not is_compensator and (op.effect or op.committed_call):
+                if undone and not is_compensator and stable_id(at.id) in with_effects:
                     undone = covered.hidden_by(at, self._ops) is None
                 fates[stable_id(at.id)] = undone if actions else None
         for name, past in self.pasts.items():
@@ -298,19 +271,10 @@ def place_in(program: Program, operation: str) -> Place | None:
     return at
 
 
-def _is_plain_call(op: Operation) -> bool:
-    """An idempotent call with no intent. Its key follows its step's."""
-    return op.sub_call is not None and op.effect is None
-
-
 def _did_nothing(op: Operation) -> bool:
     if op.state in (SUCCEEDED, COMPENSATED):
         return False
     return op.effect.is_proven_absent if op.effect else not (op.maybe_applied or op.alone or op.losses)
-
-
-def request_of(at: Place, op: Operation) -> str:
-    return request_likeness(request_digest(node_of(at, op), at.frame.shape.graph), op.inputs_digest)
 
 
 def _members_after(frame: Frame, failed: Place) -> list[str]:

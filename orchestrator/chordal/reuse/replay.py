@@ -15,7 +15,7 @@ from chordal.evidence.format import Damaged
 from chordal.evidence.verifying import verify_bundle
 from chordal.evidence.view import BundleView
 from chordal.reuse import staging
-from chordal.reuse.pasts import request_of
+from chordal.reuse.past_calls import request_of
 from chordal.reuse.verdict import Findings, Verdict, compare
 from chordal.rules.places import CALL, Place, stable_id
 from chordal.rules.replaying import reaches_outside

@@ -124,7 +124,7 @@ class Effects:
             or _fate(own)
             or (past.effect and own.effect and own.effect.is_proven_absent)
         )
-        if not is_settled_here and not (step and self._is_undone(step)):
+        if not is_settled_here and not (step and self._is_undone(step, has_effect=past.effect is not None)):
             self.groups["committed" if effect.doubt in (None, "unusable") else "unknown"].add(name)
             if effect.contract or effect.doubt == "late":
                 self.groups["at_risk"].add(name)
@@ -134,19 +134,21 @@ class Effects:
             operation = call.caller
         return operation
 
-    def _is_undone(self, step: str) -> bool:
+    def _is_undone(self, step: str, *, has_effect: bool = False) -> bool:
         """Whether it was compensated, itself or with a loop or subworkflow that it is in."""
         at, op = self._program.locate(step), self._ops[step]
         if not any(self._ops[place.id].state == COMPENSATED for place in covered.covers_of(at)):
             return False
-        return not (op.effect or op.committed_call) or covered.hidden_by(at, self._ops) is None
+        return not (has_effect or op.effect or op.committed_call) or covered.hidden_by(at, self._ops) is None
 
     def _left_by(self, error: Error) -> str | None:
         """A compensator's error is about the operation that it was to undo."""
         if error.failure.code not in _LEFT_IN_PLACE:
             return None
         name = error.operation if error.failure.code == "CH-4104" else error.operation.rpartition(UNDO)[0]
-        return None if name in self._ops and self._is_undone(self._step_of(name)) else name
+        # An error with no attempt is about an inherited effect, which was not reached.
+        is_undone = error.attempt and name in self._ops and self._is_undone(self._step_of(name))
+        return None if is_undone else name
 
 
 def read_cleanup(view: RunView) -> Cleanup | None:
