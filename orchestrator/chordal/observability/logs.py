@@ -35,10 +35,6 @@ class JsonFormatter(logging.Formatter):
 
 
 def set_up_logging(settings: Settings) -> None:
-    from celery.signals import setup_logging
-
-    # With a receiver connected, Celery leaves logging as it finds it.
-    setup_logging.connect(lambda **_: None, weak=False)
     as_json = settings.log_format == "json"
     handler = logging.StreamHandler(sys.stderr)
     text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
