@@ -319,6 +319,7 @@ class Story:
         unsettled = self.link.call("ZRANGE", self.keys.index("effects"), 0, -1)
         conflicts = self.link.call("HKEYS", self.keys.conflicts)
         events = self.run.trace()
+        assert "CH-4166" not in str(events), "a rule raised an error"
         assert not unsettled and (self.given_up or not conflicts), (unsettled, conflicts)
         assert not self.link.call("HLEN", self.keys.hands), "a slot still has something in hand"
         ends = Counter(event["operation"] for event in events if event.get("to") in (SUCCEEDED, "FAILED"))

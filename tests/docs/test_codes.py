@@ -20,6 +20,8 @@ SHARED = {
     "CH-1606": {"observability", "web"},
     "CH-4003": {"attempt", "rules"},
     "CH-4101": {"client", "rules"},
+    "CH-4104": {"rules", "runs"},
+    "CH-4108": {"rules", "runs"},
     "CH-4110": {"reuse", "rules"},
     "CH-4111": {"rules", "runs"},
     "CH-4112": {"engine", "rules", "slot"},
