@@ -129,10 +129,13 @@ def test_a_payment_of_a_failed_item_is_not_taken_as_undone_with_its_loop(client,
     assert book.paid() == ["ann", "ann", "bo"]
 
 
-def test_a_payment_that_lost_a_race_is_not_taken_as_undone_with_its_subworkflow(client, book):
+@pytest.mark.parametrize("has_own", [False, True])
+def test_a_payment_that_lost_a_race_is_not_taken_as_undone_with_its_subworkflow(client, book, has_own):
     child, flow = Workflow("child"), Workflow("parent")
     for name, until in (("ann", "bo"), ("bo", "first")):
-        child.task(name, "pay.slowly", inputs={"book": book.path, "to": name, "until": until})
+        paid = child.task(name, "pay.slowly", inputs={"book": book.path, "to": name, "until": until})
+        if has_own:
+            paid.undone_by(refund(book, child, f"un{name}"))
     book.echo(child, "first", after=["ann", "bo"], join="any")
     child.save(book.folder / "child.hxml")
     both = flow.subworkflow("child", str(book.folder / "child.hxml")).undone_by(refund(book, flow))

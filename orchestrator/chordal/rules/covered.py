@@ -21,12 +21,12 @@ _COVERED = "@covered"
 
 def note_ending(tx: Transaction, at: Place, op: Operation) -> None:
     """Lists a step that has ended, if it may turn out to be covered and not undone."""
-    node = at.node
-    if not (op.maybe_applied or op.state == SUCCEEDED) or (op.state == SUCCEEDED and node.compensators):
+    # A success that only its own compensator covers is accounted for when that runs.
+    if not (at.frame.is_covered if op.state == SUCCEEDED else op.maybe_applied):
         return
     if may_have_effect(at, op) and (covers := covers_of(at)):
         tx.append(_COVERED, at.id)
-        if covers[0].id == at.id:
+        if covers[0].id == at.id and op.state != SUCCEEDED:
             fate = (
                 "after a call of its own had its effect" if op.committed_call else "with its effect unknown"
             )
@@ -43,7 +43,7 @@ def check(tx: Transaction, done: int) -> int | None:
         at = tx.place(operation)
         if op is not None and (why := _why_left(tx, at, op)):
             tx.set(NOT_UNDONE, True)
-            if not at.node.compensators:
+            if not at.node.compensators or op.state == SUCCEEDED:
                 _report(tx, at, op, f"{operation} was not undone: {why}")
     return done + BATCH if done + BATCH < length else None
 
