@@ -66,6 +66,9 @@ def test_a_bundle_that_another_fleet_moved_aside_is_found(fleet, foreign):
     assert run.verify().intact
     assert run.erase().erased.values > 0
     assert run.verify().erased and (store / PATH).read_bytes() == foreign.read_bytes()
+    (store / PATH).unlink()
+    assert run.status().outcome == "succeeded"
+    assert (fleet.client.gc(0).removed, list((store / "superseded").glob("*"))) == (["r"], [])
 
 
 def test_a_sealed_run_lists_who_submitted_it(fleet):

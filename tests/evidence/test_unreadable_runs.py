@@ -148,3 +148,12 @@ def test_a_run_with_no_plan_is_passed_over_and_refused_clearly(fleet):
     assert problems == ["run 'bad' cannot be read: its plan is missing from Redis"]
     with pytest.raises(ChordalError, match="its plan is missing"):
         bad.verify()
+
+
+def test_gc_goes_on_past_a_bundle_that_the_store_will_not_give(fleet):
+    for name in ("looped", "good"):
+        seal(fleet.client.engine, ended(fleet, name).id)
+    (path := fleet.folder / "store" / archive_path("default", "looped")).unlink()
+    path.symlink_to(path)
+    done = fleet.client.gc(0)
+    assert done.removed == ["good"] and path.name in done.notes[0]

@@ -203,7 +203,7 @@ class Collector:
         return reasons
 
     def _kept_for_unreadable_bundles(self, expired: list[Kept]) -> dict[str, str]:
-        """Such a run may refer to any that was there before it, unless its summary says otherwise."""
+        """Such a run may refer to any other, unless its summary says otherwise."""
         reasons = {}
         for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
             summary = self._summary(run)

@@ -17,11 +17,11 @@ from chordal.evidence.summary import difference, summary_of
 from chordal.evidence.view import BundleView
 from chordal.rules.places import Program
 from chordal.runs.view import RunView
-from chordal_shared.errors import NotFound, Refused, Unavailable
+from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.models.plan import PLAN_FORMAT, Graph, Plan
 from chordal_shared.models.records import HEAD, RESULT, Head, Result, Sealed, Standing
-from chordal_shared.store.store import Store
+from chordal_shared.store.store import Missing, Store
 
 log = logging.getLogger("chordal.sealer")
 
@@ -35,10 +35,11 @@ def sealed_view(engine: Engine, run_id: str) -> RunView:
         return RemovedView(run_id, summary)
     store = _store(engine, run_id)
     path = archive_path(engine.ledger.settings.namespace, run_id)
-    view = _view(store, path, summary.evidence, (store.modified(path), os.getpid()))
-    if _difference(engine, run_id, summary, view.bundle):
-        return BundleView(_stored(engine, run_id, summary), summary.evidence)
-    return view
+    with suppress(Missing):
+        view = _view(store, path, summary.evidence, (store.modified(path), os.getpid()))
+        if _difference(engine, run_id, summary, view.bundle) is None:
+            return view
+    return BundleView(_stored(engine, run_id, summary), summary.evidence)
 
 
 @lru_cache(maxsize=2)
@@ -99,16 +100,21 @@ def _store(engine: Engine, run_id: str) -> Store:
 
 def _stored(engine: Engine, run_id: str, summary: Sealed) -> Bundle:
     """Another ledger may have sealed a run of the same id since, and moved this one's bundle aside."""
-    store = _store(engine, run_id)
-    bundle = Bundle.in_store(store, archive_path(engine.ledger.settings.namespace, run_id))
-    if (differs := _difference(engine, run_id, summary, bundle)) is None:
-        return bundle
-    for path in superseded_paths(store, bundle.where):
+    store, path = _store(engine, run_id), archive_path(engine.ledger.settings.namespace, run_id)
+    problem: ChordalError
+    try:
+        bundle = Bundle.in_store(store, path)
+        if (differs := _difference(engine, run_id, summary, bundle)) is None:
+            return bundle
+        problem = Damaged(f"{path} is not this ledger's run {run_id!r}: {differs}", code="CH-5076")
+    except Missing as error:
+        problem = error
+    for aside in superseded_paths(store, path):
         with suppress(Damaged, OtherFormat):
-            earlier = Bundle.in_store(store, path)
-            if _difference(engine, run_id, summary, earlier) is None:
+            earlier = Bundle.in_store(store, aside)
+            if earlier.manifest and _difference(engine, run_id, summary, earlier) is None:
                 return earlier
-    raise Damaged(f"{bundle.where} is not this ledger's run {run_id!r}: {differs}", code="CH-5076")
+    raise problem
 
 
 def _difference(engine: Engine, run_id: str, summary: Sealed, bundle: Bundle) -> str | None:

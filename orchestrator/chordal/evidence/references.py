@@ -11,11 +11,12 @@ import msgspec
 from chordal.engine.engine import Engine
 from chordal.evidence.bundle import RUNS, Bundle, OtherFormat, archive_path
 from chordal.evidence.format import VALUES, Damaged, Manifest, ValueLine
-from chordal.evidence.sealing import SUPERSEDED
+from chordal.evidence.sealing import SUPERSEDED, was_at
 from chordal.evidence.summary import difference, summary_of
 from chordal.runs.history import decode_entry
 from chordal.runs.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import ENTRIES, read_entry
+from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
@@ -27,7 +28,7 @@ _ENTRIES = 50
 
 
 class Kept(NamedTuple):
-    """A bundle in the store. `run` is None if it belongs to another fleet, or was superseded."""
+    """A bundle in the store. `run` is None unless it is the bundle of this ledger's run."""
 
     path: str
     run: str | None
@@ -47,7 +48,7 @@ def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: lis
             blobs = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
         except Missing:
             continue
-        except (Damaged, OtherFormat):
+        except (Damaged, OtherFormat, Unavailable, OSError):
             unreadable.append(path)
             continue
         run = manifest.run if _is_own(ledger, path, manifest) else None
@@ -56,13 +57,14 @@ def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: lis
 
 
 def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:
-    """Unless its summary shows otherwise. A run that is being sealed has none yet."""
-    if path != archive_path(ledger.settings.namespace, manifest.run):
+    """Its summary decides. A run that is being sealed has none yet, so then its place does."""
+    place = archive_path(ledger.settings.namespace, manifest.run)
+    if path != place and not was_at(path, place):
         return False
     with suppress(Unreadable):
         if summary := summary_of(ledger, manifest.run):
             return difference(ledger, manifest.run, summary, manifest) is None
-    return True
+    return path == place
 
 
 def bundle_paths(store: Store) -> list[str]:

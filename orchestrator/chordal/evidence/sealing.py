@@ -118,7 +118,11 @@ def _keep_if_another_run(store: Store, path: str, manifest: Manifest) -> None:
 
 def superseded_paths(store: Store, path: str) -> list[str]:
     """Where the bundles are that were once at `path`."""
-    return [old for old in store.list(SUPERSEDED) if old.endswith("-" + path.rpartition("/")[2])]
+    return [old for old in store.list(SUPERSEDED) if was_at(old, path)]
+
+
+def was_at(superseded: str, path: str) -> bool:
+    return superseded.startswith(SUPERSEDED) and superseded.endswith("-" + path.rpartition("/")[2])
 
 
 def _drop(engine: Engine, source: "LiveSource", result: Result, manifest: Manifest) -> bool:
