@@ -8,7 +8,7 @@ import pytest
 
 from chordal import Refused
 from support.cli import chordal
-from support.faults import LEASE, ended, events, frozen, keeper_of, name_of, payments, verdicts
+from support.faults import LEASE, ended, events, frozen, keeper_of, name_of, outlast, payments, verdicts
 from support.servers import require, wait_until
 
 # libfaketime 0.9.10 garbles the absolute deadline that Python's own sleep uses.
@@ -25,12 +25,6 @@ def start_with_clock_shifted(fleet, shift):
     pid = fleet.start_worker(wait=False, PYTHONPATH=str(site), **shifting).process.pid
     for left_by_a_kill in (f"faketime_shm_{pid}", f"sem.faketime_sem_{pid}"):
         fleet.callback(Path("/dev/shm", left_by_a_kill).unlink, missing_ok=True)
-
-
-def outlast(fleet, seconds):
-    """Until the ledger's clock has moved on that far."""
-    until = fleet.client.engine.ledger.now() + seconds
-    wait_until(lambda: fleet.client.engine.ledger.now() > until)
 
 
 def test_with_every_worker_killed_new_ones_settle_all_that_was_in_flight(fleet):

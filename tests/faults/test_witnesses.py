@@ -21,7 +21,7 @@ from chordal.sweeping.witness import Holder, Witness, folder_of
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from support.cli import COMMAND, chordal
-from support.faults import LEASE, ended, events, frozen, name_of, verdicts
+from support.faults import LEASE, ended, events, frozen, name_of, outlast, verdicts
 from support.servers import RedisServer, require, wait_until
 
 HIDING = Path(__file__).with_name("steps_that_hide.py")
@@ -59,11 +59,6 @@ def customized(folder, source):
     (site := folder / "site").mkdir()
     (site / "sitecustomize.py").write_text(source)
     return {"PYTHONPATH": str(site)}
-
-
-def outlast(fleet, seconds):
-    until = fleet.client.engine.ledger.now() + seconds
-    wait_until(lambda: fleet.client.engine.ledger.now() > until)
 
 
 @pytest.mark.parametrize("whole_worker", [False, True])

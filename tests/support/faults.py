@@ -124,6 +124,12 @@ def frozen(pid):
             os.kill(pid, signal.SIGCONT)
 
 
+def outlast(fleet, seconds):
+    """Until the ledger's clock has moved on that far."""
+    until = fleet.client.engine.ledger.now() + seconds
+    wait_until(lambda: fleet.client.engine.ledger.now() > until)
+
+
 def events(run, name):
     return [event for event in run.trace() if event.get("event") == name]
 
