@@ -51,6 +51,18 @@ def test_a_fork_cancelled_before_an_inherited_payment_names_it(client, book, imp
     assert not undoing.verify().problems and undoing.status().cancellation == status.cancellation
 
 
+def test_a_cancellation_cannot_be_turned_into_one_that_compensates(client, book):
+    flow = Workflow("order")
+    book.pay(flow, "pay", "ann").undone_by(refund(book, flow))
+    book.set("silent-ann")
+    run = client.submit(flow)
+    ended(run, "held")
+    run.cancel()
+
+    with pytest.raises(Refused, match="with nothing undone"):
+        run.cancel(compensate=True)
+
+
 def test_an_inherited_unknown_effect_counts(client, book):
     book.set("silent-ann")
     first = at_the_question(client, client.submit(asking(book), {"note": "a"}))

@@ -95,6 +95,19 @@ def test_a_step_runs_again_when_a_file_that_it_was_given_has_changed(client, boo
     assert book.calls()[3:] == ["load", "report"]
 
 
+def test_erasing_a_fork_removes_the_paths_that_it_inherited(client, book, tmp_path):
+    (data := tmp_path / "patient-ann.csv").touch()
+    flow = Workflow("private")
+    derive(book, flow, "load", [], "out", outside=flow.source("start", outputs=["path"])["path"])
+    first = client.submit(flow, {"path": str(data)})
+    ended(first, "succeeded")
+    ended(fork := first.fork(), "succeeded")
+
+    fork.erase()
+
+    assert data.name not in fork.read(lambda view: str(list(view.all_fields())))
+
+
 @pytest.mark.parametrize("change", ["nothing", "source", "target", "gone"])
 def test_a_cached_node_is_taken_over_only_if_its_files_are_as_they_were(client, book, tmp_path, change):
     source, target = tmp_path / "source", tmp_path / "target"

@@ -16,7 +16,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import texts_of
 from chordal_shared.errors import Fault
-from chordal_shared.models.heritage import Past
+from chordal_shared.models.heritage import NamedFile, Past
 from chordal_shared.models.records import Operation
 
 _LOG_PRECISION = 0.001
@@ -48,11 +48,11 @@ class NamedFiles:
                 results = past.successes
                 if op.reused is None:
                     results = tuple(each for each in results if each.run == self._run_id)
-                used = {path: last_use[path] for path in named[at.id]}
+                used = tuple(NamedFile(path, last_use[path]) for path in sorted(named[at.id]))
                 pasts[name] = replace(past, successes=results, files=used)
         for name, past in pasts.items():
-            if changed := [p for p, last in past.files.items() if (self._changed_at(p) or 0.0) > last]:
-                pasts[name] = replace(past, successes=(), files={}, changed=min(changed))
+            if changed := next((f for f in past.files if (self._changed_at(f.target) or 0.0) > f.used), None):
+                pasts[name] = replace(past, successes=(), files=(), changed=changed)
 
     def _named_by(self, at: Place, op: Operation) -> Iterator[str]:
         tx, node, graph = self._tx, at.node, at.frame.shape.graph

@@ -204,7 +204,7 @@ def _why_not_inherited(tx: Transaction, at: Place, op: Operation) -> str:
     if past.rerun:
         return "it was asked to run again"
     if past.changed:
-        return f"the file {past.changed} has changed"
+        return f"the file {past.changed.target} has changed"
     if op.generation > past.generation:
         return "its request has changed, and is made under a new key"
     if past.successes and at.node.cache:

@@ -105,7 +105,7 @@ class Member:
                 if at is None or not (
                     is_answered_from_outside(at.node) or closed.isdisjoint(holders_of(name))
                 ):
-                    self.pasts[name] = replace(past, successes=(), files={})
+                    self.pasts[name] = replace(past, successes=(), files=())
 
     def _add(self, at: Place, op: Operation) -> None:
         name = stable_id(at.id)
@@ -113,7 +113,7 @@ class Member:
         is_later_round = name in self._generations
         is_new = op.reused in (None, "cache") and not repeated_by_cache(past, op)
         if is_new and at.node.type != "human":
-            past = replace(past, successes=self._still_good(op, past), files={})
+            past = replace(past, successes=self._still_good(op, past), files=())
         if past.may_renew and op.generation > self._generations.get(name, past.generation):
             past = replace(past, renewed=past.renewed + 1, keyed=None, used=False)
         # Rounds share a key, so one that did nothing cannot free it of what another did.

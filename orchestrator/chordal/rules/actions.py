@@ -39,6 +39,11 @@ def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) ->
     current = own_halt(tx, "")
     if current is not None and current.kind != "cancelled":
         raise Refused(f"run {tx.run.id!r} is already stopping, because {current.operation} failed")
+    if current is not None and compensate and not current.compensate:
+        raise Refused(
+            f"run {tx.run.id!r} is already being cancelled with nothing undone; "
+            "once it has ended, resume it and cancel that with --compensate"
+        )
     if current is None:
         tx.note("", "cancel", by=by, reason=reason, compensate=compensate or None)
         halt(tx, None, "", Halt("cancelled", by=by, reason=reason, compensate=compensate))

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Raw, field
+from msgspec import Raw
 
 from chordal_shared.errors import Failure
 from chordal_shared.models.attempts import Contract
@@ -45,6 +45,13 @@ class PastEffect(Record, frozen=True):
     """Whether a compensator covered it in that run's plan."""
 
 
+class NamedFile(Record, frozen=True):
+    target: str
+    """Its path, under a name that erasing a run's values covers."""
+    used: float
+    """When the last step to name it ended."""
+
+
 class Past(Record, frozen=True):
     """All that a family knows of one operation. Each member hands it on to the next."""
 
@@ -68,9 +75,9 @@ class Past(Record, frozen=True):
     """The latest first. For an idempotent call, in the order that they were given."""
     unanswered: tuple[str, ...] = ()
     """For an idempotent call, the requests that failed."""
-    files: dict[str, float] = field(default_factory=dict)
-    """The files that the result depends on, each with the time at which a step last named it."""
-    changed: str | None = None
+    files: tuple[NamedFile, ...] = ()
+    """The files that the result depends on."""
+    changed: NamedFile | None = None
     """One of them that has changed since, which is why this member has no result."""
     rerun: bool = False
     """An operator has asked this member to run it again."""
