@@ -81,3 +81,19 @@ def test_an_output_written_by_other_means_is_measured_and_checked(file):
     assert records(using(write, file, "out")) == [("found", digest(b"new"))]
     report = using(write, file, "out", digest(b"other"))
     assert (report.ending, report.failure.code) == ("unusable", "HX-4105")
+
+
+@pytest.mark.parametrize("direction", ["out", "inout"])
+def test_a_change_to_the_private_copy_is_published_or_refused_and_never_lost(file, direction):
+    def change(artifact):
+        artifact.path.write_bytes(b"new")
+
+    def publish(artifact):
+        change(artifact)
+        artifact.publish(artifact.path)
+
+    assert outputs_of(using(lambda artifact: {"text": artifact.read_text()}, file, direction)) == {
+        "text": "old"
+    }
+    assert (using(change, file, direction).failure.code, file.read_bytes()) == ("CH-4133", b"old")
+    assert (using(publish, file, direction).failure, file.read_bytes()) == (None, b"new")

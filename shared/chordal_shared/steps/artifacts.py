@@ -92,6 +92,7 @@ class Artifact:
         if filesystem.isfile(source) or self._expected("written"):
             with filesystem.open(source, "rb") as stream:
                 self.records.append(self._measure(stream, "written") | {"access": "found"})
+            self._refuse_lost_change()
 
     def current_digest(self) -> str | None:
         """Of what is at `uri` now, be that a file or a folder. None if nothing is."""
@@ -106,6 +107,19 @@ class Artifact:
         if self._folder is not None:
             self._folder.cleanup()
         self._folder = self._copy = None
+
+    def _refuse_lost_change(self) -> None:
+        """A step that changed only the private copy would leave the old content as its result."""
+        if self._copy is None or not self._copy.is_file():
+            return
+        read, found = (record["digest"].split(":") for record in self.records[-2:])
+        with self._copy.open("rb") as stream:
+            if read == found and hashlib.file_digest(stream, read[0]).hexdigest() != read[1]:
+                raise Fault(
+                    "CH-4133",
+                    f"artifact {self.id!r}: the step changed only the private copy at `path`, so {self.uri} "
+                    "is as it was; call artifact.publish(artifact.path) to keep the change",
+                )
 
     def _was_written(self) -> bool:
         return any(record["access"] == "written" for record in self.records)
