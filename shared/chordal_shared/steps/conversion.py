@@ -45,7 +45,9 @@ class Conversion:
         """Raises `BadValue` if the value is not of the port's type, or cannot be made one of this type."""
         given, text = values.from_json(value, port_type, place=place), msgspec.json.encode([value])
         try:
-            built = self._from_json(text, given) if given == value else self._from_python(given)
+            built = (
+                self._from_json(text, given) if given == value else self._from_typed(given, text, port_type)
+            )
             # Python holds True equal to 1.
             if built != given or b"true" in text or b"false" in text:
                 _refuse_guesses(given, built)
@@ -65,6 +67,15 @@ class Conversion:
             if all(each["type"] != "needs_python_object" for each in error.errors()):
                 raise
         return self._from_python(given)
+
+    def _from_typed(self, given: Any, text: bytes, port_type: str | None) -> Any:
+        """Where text is wanted, a date is the text that it came as. Base64 is not what bytes mean."""
+        try:
+            return self._from_python(given)
+        except ValidationError:
+            if "binary" in (port_type or ""):
+                raise
+        return self._from_json(text, given)
 
     def _from_python(self, given: Any) -> Any:
         return self._adapter.validate_python((given,))[0]
@@ -135,6 +146,8 @@ def _refuse_guesses(given: Any, built: Any) -> None:
             if len(built) < len(given) and all(key not in built for key in given):
                 raise BadValue("has two keys that mean the same", given)
             parts = [(key, part, built[key]) for key, part in given.items() if key in built]
+            if not parts:  # Every key has been converted.
+                parts = zip(given, given.values(), built.values(), strict=False)
     elif type(given) is not type(built) and (problem := _guess(given, built)):
         raise BadValue(problem, given)
     for key, part, built_part in parts:
