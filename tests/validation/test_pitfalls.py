@@ -25,6 +25,21 @@ def test_an_edge_that_overrules_a_no_is_warned_of():
     assert warnings(*approved, decision("route", "ask", "small"), node("small"), edge("small", "pay")) == []
 
 
+def test_a_node_on_the_way_to_the_question_overrules_it_even_in_a_branch():
+    approved = ASK, node("pay"), edge("ask", "pay", condition="${ask.v}")
+    check = decision("route", "check", "other"), node("other"), node("check"), edge("check", "pay")
+    assert warnings(*approved, *check, edge("check", "ask")) == ["CH-2116"]
+    assert warnings(*approved, *check, edge("check", "ask", "error")) == []
+
+
+def test_a_no_is_not_overruled_where_a_guard_reads_it_or_no_work_follows():
+    edges = node("check"), edge("check", "pay"), edge("ask", "pay", condition="${ask.v}")
+    assert warnings(ASK, node("pay", guard("ask.v")), *edges) == []
+    assert warnings(ASK, node("pay", guard("1 < 2")), *edges) == ["CH-2116"]
+    assert warnings(ASK, node("pay", type="sink"), *edges) == []
+    assert warnings(ASK, node("pay", type="sink", impl="x"), *edges) == ["CH-2116"]
+
+
 @pytest.mark.parametrize(
     "parts",
     [
@@ -45,6 +60,7 @@ def paired(report, *body, over="fetch.rows", more=(), **options):
 
 
 BOTH, GO_ON = reads(rows="fetch.rows", paid="each.v"), {"onItemFailure": "continue"}
+WITH_FAILED = reads(rows="fetch.rows", paid="each.v", failed="each.failed")
 
 
 @pytest.mark.parametrize(
@@ -54,6 +70,7 @@ BOTH, GO_ON = reads(rows="fetch.rows", paid="each.v"), {"onItemFailure": "contin
         lambda: paired(BOTH, over="fetch.rows.today ?? []", **GO_ON),
         lambda: paired(BOTH, onItemFailure="break", maxConcurrency=2),
         lambda: paired(BOTH, guard("item > 0")),
+        lambda: paired(WITH_FAILED, guard("item > 0"), **GO_ON),
         lambda: paired(reads(both="[fetch.rows, each.v]"), **GO_ON),
         lambda: paired(reads(rows="[1, -2]", paid="each.v"), over="[1, -2]", **GO_ON),
         lambda: paired(
@@ -71,7 +88,7 @@ def test_an_array_with_gaps_beside_the_loops_items_is_warned_of(found):
 
 
 def test_arrays_that_line_up_or_are_not_paired_pass():
-    assert paired(BOTH) == paired(BOTH, onItemFailure="break") == []
+    assert paired(BOTH) == paired(BOTH, onItemFailure="break") == paired(WITH_FAILED, **GO_ON) == []
     for report in (
         reads(rows="fetch.other", paid="each.v"),
         reads(rows="len(fetch.rows)", paid="each.v"),

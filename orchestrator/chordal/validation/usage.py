@@ -1,7 +1,7 @@
 """Warns where the way that outputs are read, or left unread, lets a run succeed with a wrong result."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from chordal.validation.flow import Flow
 from chordal.validation.formulas import Formulas
 from chordal.validation.graphs import reachable
 from chordal.validation.index import Index
-from chordal_shared.models.plan import RESULTS
+from chordal_shared.models.plan import FAILED_INDEXES, RESULTS
 
 Source = tuple[str, ...]
 """Where a value comes from: `out`, node and port, or `var` and name, then keys; or `const` and a list."""
@@ -29,9 +29,7 @@ class Usage:
                 self._check_answer(node)
             if node.artifact_refs and node.step and node.id in self._flow.loops_of_body:
                 self._check_addresses(node)
-        for edge in self._index.document.edges:
-            if edge.condition and edge.type == "control":
-                self._check_bypass(edge)
+        self._check_bypasses()
         loops = {node.id: node for node in nodes if node.loop and node.loop.over and node.outputs}
         if any(map(self._why_gaps, loops.values())):
             for node in nodes:
@@ -81,19 +79,41 @@ class Usage:
         ]
         return reachable(flow.dag.successors, [*gated, *flow.choosers, *flow.handlers])
 
-    def _check_bypass(self, approval: Edge) -> None:
-        """An `all` join starts on any one control edge, so another that always arrives overrules a no."""
-        asker, target = (self._index.nodes.get(name) for name in (approval.source, approval.target))
-        if not (asker and target and asker.type == "human" and target.join_policy == "all"):
+    def _check_bypasses(self) -> None:
+        """An `all` join starts on any one control edge, so another that arrives as well overrules a no."""
+        rivals = [
+            (approval.source, other)
+            for approval in self._index.document.edges
+            if approval.condition and approval.type == "control" and self._rests_on_answer(approval)
+            for other in self._flow.incoming.get(approval.target, ())
+            if other.type == "control" and not other.condition
+        ]
+        if not rivals:
             return
-        edges = self._flow.incoming.get(target.id, ())
-        for other in (edge for edge in edges if edge.type == "control" and not edge.condition):
-            if other.source == asker.id or other.source not in self._optional:
+        earlier = self._flow.dag.connected(
+            (other.source, asker) for asker, other in rivals if other.source not in self._flow.handlers
+        )
+        for asker, other in rivals:
+            if (
+                other.source == asker
+                or (other.source, asker) in earlier
+                or other.source not in self._optional
+            ):
                 message = (
-                    f"{other.label} starts '{target.id}' whatever the answer to '{asker.id}' is, since a "
-                    f"join needs only one control edge; lead it to '{asker.id}' instead, or use a quorum"
+                    f"{other.label} starts '{other.target}' whatever the answer to '{asker}' is, since a "
+                    f"join needs only one control edge; lead it to '{asker}' instead, or use a quorum"
                 )
                 self._report.warn("CH-2116", other.at, message, other.source)
+
+    def _rests_on_answer(self, edge: Edge) -> bool:
+        """Whether the edge leaves a human node, and is all that keeps work from being done after a no."""
+        asker, target = (self._index.nodes.get(name) for name in (edge.source, edge.target))
+        if not (asker and target and asker.type == "human" and target.join_policy == "all"):
+            return False
+        guard = target.guard.when if target.guard else None
+        if any(source[:2] == ("out", asker.id) for source in _read_by(guard)):
+            return False
+        return bool(target.type != "sink" or target.impl)
 
     def _check_addresses(self, body: Node) -> None:
         read = {use.ref for use in body.artifact_refs if use.direction != "out"}
@@ -106,12 +126,15 @@ class Usage:
                 )
                 self._report.warn("CH-2122", use.at, message, use.ref)
 
-    def _why_gaps(self, node: Node) -> str | None:
-        """Why the loop's arrays may leave out an item that is not the last."""
+    def _why_gaps(self, node: Node, taken: Collection[Source] = ()) -> str | None:
+        """Why the loop's arrays may leave out an item before the last, and `taken` would not say which."""
         loop = node.loop
         if loop is None or loop.body is None or (body := self._index.nodes.get(loop.body.ref)) is None:
             return None
-        if loop.on_item_failure == "continue" or (
+        knows_failed = ("out", node.id, FAILED_INDEXES) in taken and not self._is_collected(
+            node, FAILED_INDEXES
+        )
+        if (loop.on_item_failure == "continue" and not knows_failed) or (
             loop.on_item_failure == "break" and loop.max_concurrency > 1
         ):
             return "failed"
@@ -128,7 +151,7 @@ class Usage:
             others = taken + [
                 each for other, items in arrays.items() if other[1] != array[1] for each in items
             ]
-            if (why := self._why_gaps(loops[array[1]])) and any(
+            if (why := self._why_gaps(loops[array[1]], taken)) and any(
                 items[: len(other)] == other for items in collection for other in others
             ):
                 message = (
