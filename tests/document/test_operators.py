@@ -142,6 +142,8 @@ def test_a_long_conjunction_is_not_nested():
         (lambda a: f"{a.n:.2f}", "cannot be formatted"),
         (lambda a: f"${{{a.n}}}", "wrap it in Expr"),
         (lambda a: f"{a.name}"[:3], "changed after it was formatted"),
+        (lambda a: (a.n > 0) & a.n == False, "reads & and . before =="),  # noqa: E712
+        (lambda a: a.n != a.n | (a.n > 0), "reads & and . before !="),
         (lambda a: {"text": f"Dear {a.name}"}, "only fixed text"),
     ],
 )

@@ -29,10 +29,17 @@ def _binary(symbol: str, level: int, *, reflected: bool = False) -> Callable[["E
     def apply(self: "Expr", other: Any) -> "Expr":
         operand = as_condition(other, f"'{symbol}'") if level in (AND, OR) else as_expression(other)
         left, right = (operand, self) if reflected else (self, operand)
+        if level == COMPARISON and (left.joins_bare_value or right.joins_bare_value):
+            raise Refused(
+                f"Python reads & and | before {symbol}, so this compares {left.written} with "
+                f"{right.written}; put brackets round each comparison, and write ~(x & y) for its opposite"
+            )
         # Operators of one level group from the left, except that comparisons do not group at all.
-        return _built(
+        built = _built(
             f"{left.within(level + (level == COMPARISON))} {symbol} {right.within(level + 1)}", level
         )
+        built.joins_bare_value = level in (AND, OR) and _ATOM in (left._level, right._level)
+        return built
 
     return apply
 
@@ -43,10 +50,15 @@ class Expr:
     Comparisons, arithmetic, `["key"]`, and `&`, `|` and `~` for and, or and not, build larger ones.
     """
 
-    def __init__(self, text: str) -> None:
+    joins_bare_value = False
+    """Whether `&` or `|` made it, from a value that a comparison beside it may have been meant for."""
+
+    def __init__(self, text: "str | Expr") -> None:
+        if isinstance(text, Expr):
+            text = text.text
         if not isinstance(text, str):
             raise Refused(f"Expr takes the text of an expression, not {describe(text)}")
-        self.text = _without_marks(text, is_text=False) if has_marks(text) else text
+        self.text: str = _without_marks(text, is_text=False) if has_marks(text) else text
         self._source = _source_of(self.text)
         self._level = _ATOM if _NAME.fullmatch(self._source or "") else _LOOSEST
 
