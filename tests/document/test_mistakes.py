@@ -5,7 +5,10 @@ import json
 import pytest
 
 from chordal import Expr, Limit, Port, Refused, Retry, Security, Workflow
+from chordal.client.documents import Documents
 from chordal.planning.planner import plan_document
+from chordal.validation import analysis
+from chordal_shared.settings import Settings
 
 
 def refusal(mistake):
@@ -129,3 +132,42 @@ def test_an_f_string_may_name_an_artifact(tmp_path):
         ["key", ["var", "item"], "id"],
         ["const", ".txt"],
     ]
+
+
+def test_an_output_may_be_wrapped_in_expr_and_a_person_may_read_an_artifact():
+    flow = Workflow("w")
+    name = flow.task("a", "x", outputs=["name"])["name"]
+    report = flow.artifact("report", "document", uri="report.pdf")
+    flow.human("read", inputs={"name": Expr(name)}, artifacts={report: "in"}, after="a")
+    assert b'value="${a.name}"' in flow.to_bytes()
+    with pytest.raises(Refused, match="calls no step"):
+        flow.human("write", artifacts={report: "out"})
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda flow, path: Documents(Settings()).prepare(flow),
+        lambda flow, path: flow.save(path),
+        lambda flow, path: flow.to_bytes(),
+    ],
+)
+def test_each_use_refuses_mistakes_and_reads_the_document_once(use, tmp_path, monkeypatch):
+    reads, read = [], analysis.read_document
+    monkeypatch.setattr(analysis, "read_document", lambda *given: reads.append(1) or read(*given))
+    flow = Workflow("w")
+    a = flow.task("a", "x", outputs=["rows"])
+    use(flow, tmp_path / "good.hxml")
+    assert len(reads) == 1
+    looped(flow, a, inputs={"row": "${item}"})
+    with pytest.raises(Refused, match=r"CH-2118  Workflow\('w'\)"):
+        use(flow, tmp_path / "bad.hxml")
+    assert not (tmp_path / "bad.hxml").exists()
+
+
+def test_a_workflow_is_refused_though_its_document_was_taken_as_xml():
+    flow, documents = Workflow("w"), Documents(Settings())
+    flow.human("review", outputs={"approved": "boolean"}) >> flow.task("pay", "x")
+    assert "CH-2116" in documents.prepare(flow.draft().source).warnings[0]
+    with pytest.raises(Refused, match="CH-2116"):
+        documents.prepare(flow)

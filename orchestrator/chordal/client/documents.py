@@ -2,6 +2,7 @@
 
 import logging
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from chordal.client.sources import Document as Document
 from chordal.client.sources import read_document as read_document
@@ -9,6 +10,10 @@ from chordal.engine.plans import PackedPlan
 from chordal.rules.places import Program
 from chordal_shared.models.plan import Node, Plan
 from chordal_shared.settings import Settings
+
+if TYPE_CHECKING:
+    from chordal.document.mistakes import Draft
+    from chordal.validation.analysis import Check
 
 _KEPT_DOCUMENTS = 64
 _LOGGED_WARNINGS = 10
@@ -38,24 +43,28 @@ class Prepared:
 class Documents:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._prepared: dict[tuple[bytes, str | None], Prepared] = {}
+        self._prepared: dict[tuple[bytes, str | None, Draft | None], Prepared] = {}
 
     def prepare(self, document: Document | Prepared) -> Prepared:
         """Logs the warnings of a document that it has not seen lately."""
         if isinstance(document, Prepared):
             return document
-        prepared = self.prepare_source(*read_document(document, self._settings.max_document_bytes))
+        if hasattr(document, "draft"):
+            draft = document.draft()
+            prepared = self.prepare_source(draft.source, None, draft)
+        else:
+            prepared = self.prepare_source(*read_document(document, self._settings.max_document_bytes))
         if not prepared.has_warned:
             prepared.has_warned = True
             for warning in prepared.warnings[:_LOGGED_WARNINGS]:
                 log.warning("%s", warning)
         return prepared
 
-    def prepare_source(self, source: bytes, location: str | None) -> Prepared:
-        key = source, location
+    def prepare_source(self, source: bytes, location: str | None, draft: "Draft | None" = None) -> Prepared:
+        key = source, location, draft
         prepared = self._prepared.get(key)
         if prepared is None:
-            prepared = self._plan(*key)
+            prepared = self._plan(source, location, draft.refuse_mistakes if draft else None)
             # A subworkflow's file may change while its parent's does not.
             if not any(node.subworkflow for node in prepared.plan.graphs[0].nodes.values()):
                 if len(self._prepared) >= _KEPT_DOCUMENTS:
@@ -63,9 +72,10 @@ class Documents:
                 self._prepared[key] = prepared
         return prepared
 
-    def _plan(self, source: bytes, location: str | None) -> Prepared:
+    def _plan(self, source: bytes, location: str | None, check: "Check | None") -> Prepared:
         from chordal.document.limits import DocumentLimits
         from chordal.planning.planner import plan_document
 
-        planned = plan_document(source, location=location, limits=DocumentLimits.of(self._settings))
+        limits = DocumentLimits.of(self._settings)
+        planned = plan_document(source, location=location, limits=limits, check=check)
         return Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from lxml import etree
 
@@ -37,6 +37,9 @@ from chordal.document.parts import (
 from chordal.document.writing import Element, add, condition, duration, element
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
+
+if TYPE_CHECKING:
+    from chordal.document.mistakes import Draft
 
 __all__ = ["Environment", "Expr", "Limit", "Node", "Output", "Port", "Retry", "Security", "Workflow"]
 
@@ -110,7 +113,13 @@ class Workflow:
 
     def to_bytes(self) -> bytes:
         """Raises `InvalidDocument` for a mistake that validation would only warn of."""
-        from chordal.document.mistakes import refuse_mistakes
+        draft = self.draft()
+        draft.check()
+        return draft.source
+
+    def draft(self) -> "Draft":
+        """For the planner, which checks the document as it analyses it."""
+        from chordal.document.mistakes import Draft
 
         root = element("harness", self._attributes)
         writing.add_security(root, self._defaults)
@@ -121,18 +130,18 @@ class Workflow:
         root.extend([section for name, section in sections.items() if len(section) or name == "nodes"])
         writing.add_extension(root, self._defaults)
         document = etree.tostring(root, xml_declaration=True, encoding="UTF-8", pretty_print=True)
-        refuse_mistakes(f"Workflow({self.id!r})", document, tuple(self._escaped))
-        return document
+        return Draft(f"Workflow({self.id!r})", document, tuple(self._escaped))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Raises `InvalidDocument`, and writes nothing, unless the document is valid."""
         from chordal.validation.findings import InvalidDocument, errors_in
         from chordal.validation.validator import validate_documents
 
-        document = self.to_bytes()
-        if errors_in(findings := validate_documents({fspath(path): document})):
+        draft = self.draft()
+        findings = validate_documents({fspath(path): draft.source}, check=draft.refuse_mistakes)
+        if errors_in(findings):
             raise InvalidDocument(findings)
-        Path(path).write_bytes(document)
+        Path(path).write_bytes(draft.source)
 
     def task(self, id: str, impl: Step, **options: Unpack[Options]) -> Node:
         return self._node(id, "task", options, impl)
@@ -414,7 +423,9 @@ def _input_port(name: str, given: Any) -> Port:
 
 def _refuse_unused(type: str, inputs: Mapping[str, Port], options: Options) -> None:
     """For a node that calls no step. An input that reads another node at least waits for it."""
-    if options.get("resources") or options.get("artifacts"):
+    directions = set(options.get("artifacts", {}).values())
+    # A person can read a file with no step.
+    if options.get("resources") or directions - ({"in"} if type == "human" else set()):
         raise Refused(f"this {type} calls no step, so it would never use its resources or artifacts")
     for name, port in inputs.items() if type not in ("sink", "human", "subworkflow") else ():
         if not isinstance(port.value, Expr) and port.value is not NOTHING:

@@ -1,12 +1,12 @@
 """Refuses a workflow built in Python for what would be a warning in XML, where it is surely a mistake."""
 
-import functools
 import sys
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from chordal.document.limits import DocumentLimits
-from chordal.validation.analysis import analyse, collector_paused
+from chordal.validation.analysis import Analysis, analyse, collector_paused
 from chordal.validation.findings import InvalidDocument, Report, quote
 from chordal.validation.pitfalls import Pitfalls
 
@@ -14,24 +14,28 @@ REFUSED_WARNINGS = ("CH-2102", "CH-2103", "CH-2116", "CH-2117", "CH-2118", "CH-2
 _ANY_SIZE = DocumentLimits(max_document_bytes=sys.maxsize, max_nodes=sys.maxsize)
 
 
-@functools.lru_cache(maxsize=16)
-def refuse_mistakes(name: str, document: bytes, escaped: tuple[tuple[str, str, str], ...]) -> None:
-    """`escaped` has the node, port and text of each literal that holds `${`. Errors are left to validation.
+class Draft(NamedTuple):
+    """A built workflow's document, not yet checked, so that whoever has to analyse it does so only once."""
 
-    Remembered, because a service may submit one workflow many times a second.
-    """
-    report = Report(name, document)
-    with collector_paused():
-        analysis = analyse(document, None, report, _ANY_SIZE)
-    if analysis is None or report.has_errors:
-        return
-    pitfalls = Pitfalls(analysis.index, analysis.formulas, report)
-    for node, port, text in escaped:
-        if found := pitfalls.name_in(text, analysis.formulas.variables.get(node, ())):
-            message = (
-                f"node '{node}', input '{port}': a plain string is not an expression, so {quote(found)} "
-                "stays mere text; wrap it in Expr(...), where $${ is a literal ${"
-            )
-            report.warn("CH-2118", analysis.index.inputs[node, port].at, message, found)
-    if mistakes := [finding for finding in report.findings() if finding.code in REFUSED_WARNINGS]:
-        raise InvalidDocument([replace(finding, severity="error") for finding in mistakes])
+    name: str
+    source: bytes
+    escaped: tuple[tuple[str, str, str], ...]
+    """The node, port and text of each literal that holds `${`."""
+
+    def check(self) -> None:
+        """Raises `InvalidDocument` for a mistake. Errors are left to validation."""
+        with collector_paused():
+            analyse(self.source, None, Report(self.name, self.source), _ANY_SIZE, self.refuse_mistakes)
+
+    def refuse_mistakes(self, analysis: Analysis, report: Report) -> None:
+        """As `check`, for a document that has just been analysed."""
+        pitfalls = Pitfalls(analysis.index, analysis.formulas, report)
+        for node, port, text in self.escaped:
+            if found := pitfalls.name_in(text, analysis.formulas.variables.get(node, ())):
+                message = (
+                    f"node '{node}', input '{port}': a plain string is not an expression, so {quote(found)} "
+                    "stays mere text; wrap it in Expr(...), where $${ is a literal ${"
+                )
+                report.warn("CH-2118", analysis.index.inputs[node, port].at, message, found)
+        if mistakes := [finding for finding in report.findings() if finding.code in REFUSED_WARNINGS]:
+            raise InvalidDocument([replace(each, severity="error", file=self.name) for each in mistakes])

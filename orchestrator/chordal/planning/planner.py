@@ -12,7 +12,7 @@ from chordal.document.locations import canonical, resolve
 from chordal.planning.graph import build_graph
 from chordal.planning.loading import CannotLoad, check_digest, fetch
 from chordal.planning.security import securities
-from chordal.validation.analysis import analyse, check_retries, collector_paused
+from chordal.validation.analysis import Check, analyse, check_retries, collector_paused
 from chordal.validation.findings import Finding, InvalidDocument, Report, Stopped, errors_in, quote
 from chordal.validation.validator import report_recursion
 from chordal_shared.identities import digest
@@ -36,11 +36,12 @@ def plan_document(
     location: str | None = None,
     limits: DocumentLimits = DEFAULT_LIMITS,
     fetch: Fetch = fetch,
+    check: Check | None = None,
 ) -> Planned:
-    """`location` is the document's path or URL. Raises `InvalidDocument`."""
+    """`location` is the document's path or URL. Raises `InvalidDocument`. Subworkflows skip `check`."""
     planner = _Planner(limits, fetch)
     with collector_paused():
-        root = planner.compile(source, location, None)
+        root = planner.compile(source, location, None, check)
         if isinstance(root, list):
             raise InvalidDocument(root)
         graphs = tuple(planner.graphs[index] for index in range(len(planner.documents)))
@@ -74,11 +75,11 @@ class _Planner:
         self._children: dict[tuple[str, Security | None], _Compiled | list[Finding]] = {}
 
     def compile(
-        self, source: bytes, location: str | None, caller: Security | None
+        self, source: bytes, location: str | None, caller: Security | None, check: Check | None = None
     ) -> _Compiled | list[Finding]:
         """The findings, if the document is invalid."""
         report = Report(location or "<document>", source)
-        analysis = analyse(source, location, report, self.limits)
+        analysis = analyse(source, location, report, self.limits, check)
         if analysis is None or report.has_errors:
             return report.findings()
         number = len(self.documents)

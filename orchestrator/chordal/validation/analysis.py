@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -29,7 +29,13 @@ class Analysis(msgspec.Struct, frozen=True):
     timing: Timing
 
 
-def analyse(source: bytes, location: str | None, report: Report, limits: DocumentLimits) -> Analysis | None:
+Check = Callable[[Analysis, Report], None]
+"""A caller's own rule, applied after the others if they have found no error."""
+
+
+def analyse(
+    source: bytes, location: str | None, report: Report, limits: DocumentLimits, check: Check | None = None
+) -> Analysis | None:
     """None if analysis had to stop. Otherwise the result is sound only if the report has no errors."""
     try:
         index = Index(read_document(source, report, limits), report)
@@ -44,7 +50,10 @@ def analyse(source: bytes, location: str | None, report: Report, limits: Documen
     Pitfalls(index, formulas, report).check()
     Usage(index, flow, formulas, report).check()
     check_retries(index, flow, {name for name in flow.owners if not index.nodes[name].idempotent}, report)
-    return Analysis(index, flow, formulas, Timing(flow, formulas.reads, report))
+    analysis = Analysis(index, flow, formulas, Timing(flow, formulas.reads, report))
+    if check and not report.has_errors:
+        check(analysis, report)
+    return analysis
 
 
 def check_retries(index: Index, flow: Flow, unrepeatable: set[str], report: Report) -> set[str]:

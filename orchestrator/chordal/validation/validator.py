@@ -5,27 +5,31 @@ from collections.abc import Mapping
 from chordal.document.limits import DEFAULT_LIMITS, DocumentLimits
 from chordal.document.locations import canonical, resolve
 from chordal.document.model import Place, Subworkflow
-from chordal.validation.analysis import analyse, collector_paused
+from chordal.validation.analysis import Check, analyse, collector_paused
 from chordal.validation.findings import Finding, Report, quote
 from chordal.validation.graphs import components, cycle_through
 
 
-def validate_documents(files: Mapping[str, bytes], limits: DocumentLimits = DEFAULT_LIMITS) -> list[Finding]:
+def validate_documents(
+    files: Mapping[str, bytes], limits: DocumentLimits = DEFAULT_LIMITS, check: Check | None = None
+) -> list[Finding]:
     """`files` maps each path or URL to its bytes. Recursion is looked for among these files alone."""
     reports = {name: Report(name, source) for name, source in files.items()}
     calls: list[tuple[str, str, str, Place]] = []
     names = {canonical(name): name for name in files}
     with collector_paused():
         for name, source in files.items():
-            for call in _subworkflows(source, name, reports[name], limits):
+            for call in _subworkflows(source, name, reports[name], limits, check):
                 if (callee := names.get(canonical(resolve(call.href, name)))) is not None:
                     calls.append((name, callee, call.href, call.at))
         _check_recursion(calls, reports)
         return [finding for report in reports.values() for finding in report.findings()]
 
 
-def _subworkflows(source: bytes, name: str, report: Report, limits: DocumentLimits) -> list[Subworkflow]:
-    analysis = analyse(source, name, report, limits)
+def _subworkflows(
+    source: bytes, name: str, report: Report, limits: DocumentLimits, check: Check | None
+) -> list[Subworkflow]:
+    analysis = analyse(source, name, report, limits, check)
     return (
         [node.subworkflow for node in analysis.index.document.nodes if node.subworkflow] if analysis else []
     )

@@ -4,6 +4,7 @@ from chordal.client.documents import Documents, Prepared
 from chordal.document.limits import DocumentLimits
 from chordal.document.locations import resolve
 from chordal.planning.planner import plan_document
+from chordal.validation.analysis import Check
 from chordal_shared.errors import Refused
 from chordal_shared.settings import Settings
 
@@ -16,9 +17,11 @@ class SentDocuments(Documents):
         super().__init__(settings)
         self._sent = {resolve(href, _FOLDER): text.encode() for href, text in (subworkflows or {}).items()}
 
-    def _plan(self, source: bytes, location: str | None) -> Prepared:
+    def _plan(self, source: bytes, location: str | None, check: Check | None) -> Prepared:
         limits = DocumentLimits.of(self._settings)
-        planned = plan_document(source, location=_FOLDER + "document", limits=limits, fetch=self._fetch)
+        planned = plan_document(
+            source, location=_FOLDER + "document", limits=limits, fetch=self._fetch, check=check
+        )
         return Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))
 
     def _fetch(self, location: str, parent: str | None, most_bytes: int) -> bytes:
