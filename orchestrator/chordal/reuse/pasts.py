@@ -183,12 +183,18 @@ class Member:
             step=request_digest(node_of(at, op), at.frame.shape.graph),
             inputs=op.inputs_digest,
             impl=step,
-            items=self._items(at),
+            items=self._items(self._step_of(at, op)),
             outputs=op.outputs,
             contract=op.effect.contract if op.effect else None,
             target=op.effect.target if op.effect else None,
             covered=bool(covered.covers_of(at)),
         )
+
+    def _step_of(self, at: Place, op: Operation) -> Place:
+        """A call's own id does not say in which round of a retried loop or subworkflow it was made."""
+        while op.sub_call:
+            at, op = self._view.program.locate(op.sub_call.caller), self._ops[op.sub_call.caller]
+        return at
 
     def _question(self, at: Place, op: Operation) -> str:
         node, graph = at.node, at.frame.shape.graph
