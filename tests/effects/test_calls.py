@@ -21,7 +21,7 @@ class Agent(VirtualFleet):
 
         @step("model")
         def model(ctx, prompt=None):
-            self.asked.append(ctx.idempotency_key)
+            self.asked.append(ctx.key_for("ask"))
             if self.refusals:
                 raise self.refusals.pop()
             return {"id": len(self.asked)}
@@ -30,9 +30,17 @@ class Agent(VirtualFleet):
         def pay(what):
             self.paid.append(what)
 
-        self.model, self.pay = model, pay
+        @step("charge")
+        def charge(ctx, what):
+            self.paid.append(ctx.idempotency_key)
+
+        @step("order")
+        def order(ctx, what):
+            ctx.call(charge, "charge", {"what": what})
+
+        self.model, self.pay, self.charge, self.order = model, pay, charge, order
         others = [step("agent")(lambda ctx: body(self, ctx)), step("undo")(self.paid.clear)]
-        self._registry = Registry([model, pay, *others], allow=("*",))
+        self._registry = Registry([model, pay, charge, order, *others], allow=("*",))
         flow = Workflow("agent")
         agent = flow.task("agent", "agent", **node)
         if undone:
@@ -99,6 +107,38 @@ def test_after_a_crash_a_call_that_had_failed_fails_again_so_that_the_step_takes
     (agent := Agent(body)).refusals.append(error)
     agent.crash()
     assert (agent.finish().outcome, len(agent.asked), agent.paid) == ("succeeded", 2, ["refund"])
+
+
+@pytest.mark.parametrize("order", ["abc", "cba", "bac", "bca"])
+@pytest.mark.parametrize("refusals", [0, 1])
+def test_calls_of_one_name_get_their_own_results_in_whatever_order_threads_ask(order, refusals):
+    def body(agent, ctx):
+        for ticket in "abc" if ctx.attempt == 1 else order:
+            try:
+                answer = agent.ask(ctx, prompt=ticket)
+            except StepError as error:
+                answer = error.message
+            ctx.call(agent.pay, f"tool-{answer}", {"what": ticket})
+
+    (agent := Agent(body)).refusals.extend([StepError("busy")] * refusals)
+    agent.crash()
+    assert (agent.finish().outcome, len(agent.asked), agent.paid) == ("succeeded", 3, list("abc"))
+
+
+@pytest.mark.parametrize("called", ["charge", "order"])
+@pytest.mark.parametrize(("orders", "codes", "sent"), [("ab", ["CH-4113"], 1), ("aa", [], 2)])
+def test_two_requests_are_never_sent_under_one_key(called, orders, codes, sent):
+    def body(agent, ctx):
+        for what in orders:
+            ctx.call(getattr(agent, called), "each", {"what": what})
+
+    errors = (agent := Agent(body, retry=Retry(2, "none"))).finish().to_json()["errors"]
+    assert ([error["code"] for error in errors], len(agent.paid)) == (codes, sent)
+
+
+def test_a_request_that_changes_between_attempts_keeps_its_key():
+    (agent := Agent(lambda agent, ctx: ctx.call(agent.charge, "pay", {"what": ctx.attempt}))).crash()
+    assert (agent.finish().outcome, len(agent.paid), len(set(agent.paid))) == ("succeeded", 2, 1)
 
 
 def test_a_retry_makes_a_failed_call_again():

@@ -13,7 +13,7 @@ from chordal.engine.plans import OtherPlanFormat
 from chordal.engine.recovery import decode_offer, recover_hand, return_hand, salvage_hand
 from chordal.rules import attempts, claims, containment, effects, receipts, sub_calls
 from chordal.rules.agenda import work_through
-from chordal.rules.claims import Catalog, Claim
+from chordal.rules.claims import Asked, Catalog, Claim
 from chordal.rules.halts import halt_over
 from chordal.rules.routing import queue_of
 from chordal.rules.transaction import Transaction
@@ -116,17 +116,17 @@ class Hand:
         """For the innermost running step. Raises what the step is to see if the call must not be made."""
         request = sub_calls.Request(name, impl, config, inputs)
 
-        def rule(tx: Transaction, write: Write) -> tuple[sub_calls.Answer, int]:
-            answer, position = sub_calls.open_call(tx, self.running, request, self.slot, self.catalog)
+        def rule(tx: Transaction, write: Write) -> tuple[sub_calls.Answer, Asked | None]:
+            answer, asked = sub_calls.open_call(tx, self.running, request, self.slot, self.catalog)
             if isinstance(answer, Claim):
                 self._hold(write, [*self.running, answer], self.tickets)
-            return answer, position
+            return answer, asked
 
-        answer, position = self._for_running_step(rule, f"call {name!r} was not made")
-        if position:
+        answer, asked = self._for_running_step(rule, f"call {name!r} was not made")
+        if asked is not None:
             caller = self.running[-1]
             caller.asked = caller.asked or {}
-            caller.asked[name] = position
+            caller.asked[name] = asked
         if isinstance(answer, Exception):
             raise answer
         return answer

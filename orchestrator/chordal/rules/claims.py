@@ -44,6 +44,17 @@ class Catalog(Protocol):
         """What the call acts on, for a person who has to settle it."""
 
 
+class Asked(NamedTuple):
+    """How far an attempt has got with the calls of one name, which are numbered from 1."""
+
+    last: int = 0
+    highest: int = 0
+    passed: tuple[int, ...] = ()
+    """The lower ones that an earlier attempt made, and this one has not asked for."""
+    first_to_act: int = 0
+    """The first that may have used the key that they share."""
+
+
 class Claim(msgspec.Struct, gc=False):
     """A `riding` claim is not written: it is committed whole, with the attempt before it."""
 
@@ -54,8 +65,8 @@ class Claim(msgspec.Struct, gc=False):
     riding: bool = False
     permits: tuple[str, ...] = ()
     window_end: float = 0.0
-    asked: dict[str, int] | None = None
-    """For each name that this attempt has given to `ctx.call`, which call of that name it has got to."""
+    asked: dict[str, Asked] | None = None
+    """For each name that this attempt has given to `ctx.call`."""
 
 
 def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:

@@ -4,12 +4,13 @@ A later attempt of the step is given each finished call's recorded result, so it
 asks for the same effects. Only a probe's calls leave no record.
 """
 
+from itertools import chain, count
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from chordal.rules import claims, effects, inherited_calls
 from chordal.rules.attempts import end_attempt
-from chordal.rules.claims import Catalog, Claim
+from chordal.rules.claims import Asked, Catalog, Claim
 from chordal.rules.halts import halt_stopping
 from chordal.rules.places import CALL, key_id, stable_id
 from chordal.rules.reading import keep_all
@@ -32,13 +33,13 @@ class Request(NamedTuple):
 
 def open_call(
     tx: Transaction, running: list[Claim], request: Request, slot: str, catalog: Catalog
-) -> tuple[Answer, int]:
-    """Answers a `ctx.call` by the last of `running`, and says which call of its name that was."""
+) -> tuple[Answer, Asked | None]:
+    """Answers a `ctx.call` by the last of `running`, and says how far its name has now got."""
     name, is_probing = request.name, running[0].call.probing
     caller = running[0 if is_probing else -1]
     parent = tx.read(caller.at.id)
     if parent is None or parent.holder != slot or parent.fence != caller.call.fence:
-        return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), 0
+        return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), None
     operation = stable_id(running[-1].at.id) + CALL + quote(name, safe="")
     try:
         inputs = keep_all(tx, request.inputs)
@@ -46,28 +47,33 @@ def open_call(
         node = claims.node_of(tx.place(operation), Operation(sub_call=frozen))
         terms = catalog.terms(node)
     except Fault as fault:
-        return StepError(fault.failure.message, code=fault.failure.code), 0
+        return StepError(fault.failure.message, code=fault.failure.code), None
     if terms is None:
-        return StepError(f"this worker does not serve the step {request.impl!r}", code="CH-4101"), 0
-    position, asked = 1, (caller.asked or {}).get(name, 0)
+        return StepError(f"this worker does not serve the step {request.impl!r}", code="CH-4101"), None
+    before, asked = (caller.asked or {}).get(name, Asked()), Asked(last=1, highest=1)
+    shares_key = False
     if terms.contract.guarded:
         operation = key_id(operation)
     elif not is_probing:
-        position = _position_of(tx, operation, frozen, digest_of(request.inputs), asked, running[0])
-        if not position:
-            return _another_request(name), 0
-        operation = _numbered(operation, position)
+        digest = digest_of(request.inputs)
+        if (found := _find_position(tx, operation, frozen, digest, before, running[0])) is None:
+            return _another_request(name), None
+        asked = found
+        first = tx.read(_numbered(operation, asked.first_to_act)) if asked.first_to_act else None
+        shares_key = caller.call.shares_key or bool(first and not _is_same_request(first, frozen, digest))
+        operation = _numbered(operation, asked.last)
     at, lineage = tx.place(operation), tx.run.head.lineage
     earlier = tx.read(operation)
     record = earlier or (inherited_calls.first_record(tx, caller.at, at) if lineage else Operation())
     claimed = claims.make_claim(tx, at, record, node, request.inputs, terms)
+    claimed.call.shares_key = shares_key
     if is_probing and not terms.contract.guarded:
-        return claimed, 0
+        return claimed, None
     answer: Answer | None = None
     if lineage and (earlier is None or lineage.kind == "replay"):
         answer = inherited_calls.answer(tx, running, claimed, frozen)
     elif earlier is not None:
-        answer = _from_the_record(tx, name, earlier, frozen, claimed, is_repeat=asked == position)
+        answer = _from_the_record(tx, name, earlier, frozen, claimed, is_repeat=asked.last == before.last)
     if answer is None and is_probing:
         answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
     if answer is None and terms.contract.guarded and _is_stopping(tx, running):
@@ -76,7 +82,7 @@ def open_call(
         op = tx.create(operation) if earlier is None else tx.edit(operation)
         op.sub_call, op.fence, op.generation = frozen, record.fence, record.generation
         answer = claimed if _begin(tx, op, claimed, slot, catalog) else _unknown(name)
-    return answer, position
+    return answer, asked
 
 
 def called(tx: Transaction, operation: str) -> None:
@@ -120,22 +126,31 @@ def _numbered(operation: str, position: int) -> str:
     return operation if position == 1 else f"{operation}+{position}"
 
 
-def _position_of(
-    tx: Transaction, operation: str, frozen: SubCall, inputs: str, asked: int, step: Claim
-) -> int:
+def _find_position(
+    tx: Transaction, operation: str, frozen: SubCall, inputs: str, asked: Asked, step: Claim
+) -> Asked | None:
     """Which call of its name an idempotent call is. A step may use one name again and again, as to poll.
 
-    0 if an earlier attempt made another request here and the step has had an effect, which a new answer
-    could lead it to repeat under another name.
+    An earlier attempt's calls are matched by request, since threads may ask in any order. None if that
+    attempt made other requests only and the step has had an effect, which a new answer could lead it to
+    repeat under another name.
     """
-    last = tx.read(_numbered(operation, asked)) if asked else None
-    first = position = asked if last and last.state != SUCCEEDED else asked + 1
-    while (op := tx.read(_numbered(operation, position))) and op.state == SUCCEEDED:
-        if _is_same_request(op, frozen, inputs):
-            return position
-        position += 1
-    record = tx.read(step.at.id)
-    return 0 if position > first and record and record.committed_call else position
+    if last := tx.read(_numbered(operation, asked.last)) if asked.last else None:
+        if last.state == SUCCEEDED or last.answered == "raised":
+            asked = asked._replace(first_to_act=asked.first_to_act or asked.last)
+        if last.state != SUCCEEDED and _is_same_request(last, frozen, inputs):
+            return asked
+    tx.preload([_numbered(operation, position) for position in asked.passed])
+    had_other_answers = False
+    for position in chain(asked.passed, count(asked.highest + 1)):
+        op = tx.read(_numbered(operation, position))
+        if op is None or _is_same_request(op, frozen, inputs):
+            break
+        had_other_answers = had_other_answers or op.state == SUCCEEDED
+    if op is None and had_other_answers and (record := tx.read(step.at.id)) and record.committed_call:
+        return None
+    passed = (*(each for each in asked.passed if each != position), *range(asked.highest + 1, position))
+    return Asked(position, max(asked.highest, position), passed, asked.first_to_act)
 
 
 def _is_same_request(earlier: Operation, frozen: SubCall, inputs: str) -> bool:

@@ -66,6 +66,8 @@ class Call(msgspec.Struct, gc=False):
     """For a probe: False if no attempt in doubt called `about_to_commit`, and none still can."""
     no_cache: bool = False
     """The step runs whatever the cache holds, and its result replaces the entry."""
+    shares_key: bool = False
+    """For a `ctx.call`: its caller has already made another request under this name, and so this key."""
 
 
 Ending = Literal[

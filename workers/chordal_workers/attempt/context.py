@@ -63,6 +63,13 @@ class AttemptContext(Context):
 
     @property
     def idempotency_key(self) -> str:
+        if self._call.shares_key and not self._is_built_in:
+            raise StepError(
+                f"{self._call.operation} would send the idempotency key of an earlier call with another "
+                "request, and could be taken for a repeat of it; give each call its own name",
+                error_class="invalid_input",
+                code="CH-4113",
+            )
         self._note_key()
         return super().idempotency_key
 
@@ -70,11 +77,13 @@ class AttemptContext(Context):
         self._note_key()
         return super().key_for(*parts)
 
+    @property
+    def _is_built_in(self) -> bool:
+        """A built-in step always asks for the key, and its contract says what it makes of it."""
+        return (self._call.node.impl or "").startswith(BUILTIN_PREFIX)
+
     def _note_key(self) -> None:
-        """A built-in step always asks, and its contract says what it makes of the key."""
-        node = self._call.node
-        is_exempt = node.type == "transform" or (node.impl or "").startswith(BUILTIN_PREFIX)
-        if not (is_exempt or self._call.contract.guarded):
+        if not (self._call.node.type == "transform" or self._is_built_in or self._call.contract.guarded):
             self._performer.key_was_asked = True
 
     @property
