@@ -1,4 +1,8 @@
-"""A call's id leaves out the rounds of retried loops, and a resume must still know its item."""
+"""A call's id leaves out the rounds of retried loops, so every round finds the calls of those before it."""
+
+from itertools import count
+
+import pytest
 
 from chordal import StepError, Workflow, step
 from chordal.document.builder import Expr
@@ -9,32 +13,59 @@ from chordal_shared.steps.registry import Registry
 from chordal_workers.slot.stepwise import StepwiseSlot
 
 
-def test_a_call_first_made_in_a_second_round_is_no_conflict():
-    paid, refusals = [], ["ann", "cy"]
+class Rounds(VirtualFleet):
+    """Runs `body(rounds, ctx, to)` for three payees, in a loop that is tried twice."""
 
-    @step("pay", idempotent=False)
-    def pay(to):
-        paid.append(to)
+    def __init__(self, body, refuses_once):
+        super().__init__(Settings(url="redis://virtual"))
+        self.paid, answers = [], count()
+        self.pay = step("pay", idempotent=False)(lambda to: self.paid.append(to))
+        self.model = step("model")(lambda prompt: {"id": next(answers)})
 
-    @step("settle")
-    def settle(ctx, to):
-        if to in refusals:
-            refusals.remove(to)
-            raise StepError("closed")
-        ctx.call(pay, "pay", {"to": to})
+        @step("settle")
+        def settle(ctx, to):
+            if to in refuses_once:
+                refuses_once.remove(to)
+                raise StepError("closed")
+            body(self, ctx, to)
 
-    fleet, flow = VirtualFleet(Settings(url="redis://virtual")), Workflow("rounds")
-    body = flow.task("settle", "settle", inputs={"to": Expr("item")})
-    flow.for_each("each", ["ann", "bo", "cy"], body, max_iterations=3, retry=Retry(2, "none"))
-    slot = StepwiseSlot(fleet.engine("host:0"), Registry([pay, settle], allow=("*",)))
+        flow = Workflow("rounds")
+        node = flow.task("settle", "settle", inputs={"to": Expr("item")})
+        flow.for_each("each", ["ann", "bo", "cy"], node, max_iterations=3, retry=Retry(2, "none"))
+        self._slot = StepwiseSlot(self.engine("host:0"), Registry([self.pay, self.model, settle]))
+        self.run = self.submit(self.client.documents.prepare(flow), "run")
 
-    def outcome_of(run):
-        while fleet.messages or fleet.skip_to_next_timer():
-            if fleet.messages:
-                fleet.messages.popleft().deliver(slot.hand)
-                slot.work()
+    def outcome_of(self, run):
+        while self.messages or self.skip_to_next_timer():
+            if self.messages:
+                self.messages.popleft().deliver(self._slot.hand)
+                self._slot.work()
         return run.status().outcome
 
-    first = fleet.submit(fleet.client.documents.prepare(flow), "run")
-    assert outcome_of(first) == "failed"
-    assert (outcome_of(first.resume()), paid) == ("succeeded", ["ann", "bo", "cy"])
+
+def test_a_call_first_made_in_a_second_round_is_no_conflict():
+    rounds = Rounds(lambda rounds, ctx, to: ctx.call(rounds.pay, "pay", {"to": to}), ["ann", "cy"])
+    assert rounds.outcome_of(rounds.run) == "failed"
+    assert (rounds.outcome_of(rounds.run.resume()), rounds.paid) == ("succeeded", ["ann", "bo", "cy"])
+
+
+def test_a_step_that_had_no_effect_asks_afresh_in_the_next_round():
+    seen = []
+    rounds = Rounds(
+        lambda rounds, ctx, to: seen.append(ctx.call(rounds.model, "ask", {"prompt": to})), ["bo"]
+    )
+    assert (rounds.outcome_of(rounds.run), [answer["id"] for answer in seen]) == ("succeeded", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("changes", "outcome", "paid"), [(False, "succeeded", ["ann", "bo", "cy"]), (True, "failed", ["ann"])]
+)
+def test_an_answer_that_led_to_an_effect_is_never_replaced_in_the_next_round(changes, outcome, paid):
+    clock = count()
+
+    def body(rounds, ctx, to):
+        answer = ctx.call(rounds.model, "ask", {"prompt": next(clock) if changes else to})
+        ctx.call(rounds.pay, f"tool-{answer['id']}", {"to": to})
+
+    rounds = Rounds(body, ["bo"])
+    assert (rounds.outcome_of(rounds.run), rounds.paid) == (outcome, paid)

@@ -141,14 +141,19 @@ def _find_position(
         if last.state != SUCCEEDED and _is_same_request(last, frozen, inputs):
             return asked
     tx.preload([_numbered(operation, position) for position in asked.passed])
-    had_other_answers = False
+    may_repeat_an_effect = False
     for position in chain(asked.passed, count(asked.highest + 1)):
-        op = tx.read(_numbered(operation, position))
-        if op is None or _is_same_request(op, frozen, inputs):
+        if (op := tx.read(_numbered(operation, position))) is None:
+            if may_repeat_an_effect:
+                return None
             break
-        had_other_answers = had_other_answers or op.state == SUCCEEDED
-    if op is None and had_other_answers and (record := tx.read(step.at.id)) and record.committed_call:
-        return None
+        asker = effects.callers_of(tx, op)[-1]
+        record = tx.read(asker) or Operation()
+        # A retried loop or subworkflow starts afresh, but for the answers that may have led to an effect.
+        stands = asker == step.at.id or op.reused or record.committed_call or record.maybe_applied
+        if stands and _is_same_request(op, frozen, inputs):
+            break
+        may_repeat_an_effect = may_repeat_an_effect or (op.state == SUCCEEDED and record.committed_call)
     passed = (*(each for each in asked.passed if each != position), *range(asked.highest + 1, position))
     return Asked(position, max(asked.highest, position), passed, asked.first_to_act)
 
