@@ -55,9 +55,16 @@ def test_a_spawned_slot_has_the_commands_settings_and_logging_and_none_of_the_pr
     assert (worker.returncode, attempt["log"].count("from a step")) == (0, 1)
 
 
-def test_spawn_is_used_where_it_is_the_platforms_default(tmp_path):
+@pytest.mark.parametrize(
+    "as_on_macos",
+    [
+        "import billiard.context as c; c._default_context._default_context = c.SpawnContext()",
+        "import billiard; billiard.set_start_method('spawn')",
+    ],
+    ids=["default", "set"],
+)
+def test_spawn_is_used_where_it_is_billiards_method(tmp_path, as_on_macos):
     (tmp_path / "steps.py").write_text(STEPS)
-    as_on_macos = "import billiard.context as c\nc._default_context._default_context = c.SpawnContext()\n"
     (tmp_path / "sitecustomize.py").write_text(as_on_macos)
     looking().save(tmp_path / "flow.hxml")
     arguments = "run", "flow.hxml", "--steps=steps", "-c1", "--json"
@@ -90,7 +97,18 @@ def test_a_worker_stops_and_says_why_when_a_new_slot_cannot_import_the_steps(tmp
     with Fleet(tmp_path, steps=["steps"], start_method="spawn") as fleet:
         worker = fleet.start_worker(wait=False)
         wait_until(lambda: worker.process.poll() is not None, "the worker to stop", 60)
-    assert "FileExistsError" in worker.log.read_text()
+    assert worker.process.returncode == 2
+    assert all(words in worker.log.read_text() for words in ("FileExistsError", "slots keep dying"))
+
+
+def test_a_command_fails_when_its_slots_die_as_they_start(tmp_path):
+    (tmp_path / "steps.py").write_text(STEPS)
+    crash = "import os, sys, time\nif '--billiard-fork' in sys.orig_argv: time.sleep(1), os._exit(9)\n"
+    (tmp_path / "sitecustomize.py").write_text(crash)
+    looking().save(tmp_path / "flow.hxml")
+    environment = {"PYTHONPATH": str(tmp_path), "CHORDAL_START_METHOD": "spawn"}
+    result = chordal("run", "flow.hxml", "--steps=steps", "-c1", cwd=tmp_path, env=environment)
+    assert "CH-1014" in result.err
 
 
 def test_the_demo_passes_with_spawned_slots(tmp_path):

@@ -24,6 +24,7 @@ from chordal.dispatch.compatibility import require
 TASK_CONSUMER = "celery.worker.consumer.tasks:Tasks"
 """The bootstep that opens the channel on which a worker takes messages."""
 _URLS = ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
+_TRIES_TO_START = 4
 
 
 class _OwnSettings(Settings):  # type: ignore[misc]
@@ -81,7 +82,7 @@ def load_worker_modules() -> None:
     """
     hidden = hide_variables()
     try:
-        from billiard import reduction
+        from billiard import reduction, spawn
         from celery.app import trace
         from celery.apps.worker import Worker
         from celery.backends.redis import RedisBackend
@@ -90,6 +91,7 @@ def load_worker_modules() -> None:
     finally:
         os.environ.update(hidden)
     require("billiard", reduction, "DupFd")
+    require("billiard", spawn, "get_preparation_data")
     require("celery", _state, "_tls", "default_app", "push_current_task", "pop_current_task")
     require("celery", trace, "setup_worker_optimizations", "build_tracer")
     require("celery", Worker, "install_platform_tweaks")
@@ -141,12 +143,18 @@ def default_start_method() -> str:
     return str(billiard.get_start_method())
 
 
-def prefork_pool(start_method: str, load_app: Callable[[], Celery]) -> type:
-    """Celery's prefork pool, each of whose processes calls `load_app` and then serves that app's tasks."""
+def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Callable[[], None]) -> type:
+    """Celery's prefork pool, each of whose processes calls `load_app` and then serves that app's tasks.
+
+    `give_up` is called if they keep dying before they are ready, as Celery would replace them for ever.
+    """
     from celery.concurrency.prefork import TaskPool
 
     # The pool's shared memory is unlinked at once, but a folder made for it would outlast the worker.
     multiprocessing.current_process()._config["tempdir"] = tempfile.gettempdir()  # type: ignore[attr-defined]
+
+    _leave_start_method_alone()
+    unready = billiard.RawValue("i")  # How many have been started since one was last ready.
 
     class Context(type(billiard.get_context(start_method))):  # type: ignore[misc]
         Value = _ResultCounter
@@ -155,13 +163,27 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery]) -> type:
         task_join_will_block = False  # A step may wait for the user's task, which runs on other workers.
 
         def Pool(self, *, initializer: Any, initargs: tuple[Celery, str], **options: Any) -> Any:
-            own = {"initializer": _start_pool_process, "initargs": (load_app, initargs[1])}
+            def count(**_: Any) -> None:
+                unready.value += 1
+                if unready.value > _TRIES_TO_START * self.limit:
+                    give_up()
+
+            signals.worker_before_create_process.connect(count, weak=False)
+            own = {"initializer": _start_pool_process, "initargs": (load_app, initargs[1], unready)}
             return TaskPool.Pool(context=Context(), **own, **options)
 
     return Pool
 
 
-def _start_pool_process(load_app: Callable[[], Celery], hostname: str) -> None:
+def _leave_start_method_alone() -> None:
+    """billiard sets it in each spawned process, and crashes there if a `sitecustomize` has done so first."""
+    from billiard import spawn
+
+    describe = spawn.get_preparation_data
+    spawn.get_preparation_data = lambda name: {k: v for k, v in describe(name).items() if k != "start_method"}
+
+
+def _start_pool_process(load_app: Callable[[], Celery], hostname: str, unready: Any) -> None:
     """Takes the place of Celery's `process_initializer`, which makes the app the default one."""
     load_worker_modules()
     from celery.app import trace
@@ -180,6 +202,7 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str) -> None:
         task.__trace__ = trace.build_tracer(name, task, app.loader, hostname, app=app)
     state.reset_state()
     signals.worker_process_init.send(sender=hostname)
+    unready.value = 0
 
 
 def hand_to_spawned(fd: int) -> Any:

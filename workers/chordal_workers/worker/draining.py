@@ -28,7 +28,7 @@ class Drain:
     def __init__(self, celery: Any, ledger: Ledger, name: str, table: SlotTable) -> None:
         self._celery, self._ledger, self._name, self._table = celery, ledger, name, table
         self._pid = os.getpid()
-        self._asked = False
+        self._asked, self._status = False, 0
         self._idle_looks = self._quiet_looks = 0
 
     def take_over_signals(self) -> None:
@@ -37,6 +37,12 @@ class Drain:
                 signal.signal(number, self._begin)
 
         celery_internals.after_signals_are_set(self._celery, install)
+
+    def give_up(self) -> None:
+        if not self._asked:
+            log.error("slots keep dying before they are ready, so this worker is stopping")
+            self._status = 2
+            signal.raise_signal(signal.SIGTERM)
 
     def _begin(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:
@@ -65,7 +71,7 @@ class Drain:
         # Idle twice over gives the loop time to send the last task's event. Celery may also go on counting a
         # task whose slot has died, so slots that stay quiet are believed over it.
         if self._idle_looks > 1 or self._quiet_looks > _QUIET_SECONDS / _LOOK_EVERY:
-            self._leave(0)
+            self._leave(self._status)
 
     def _leave(self, status: int) -> None:
         try:

@@ -69,12 +69,13 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
         hostname=f"chordal-{process}@{host}",
         concurrency=concurrency,
         queues=queues,
-        pool_cls=celery_internals.prefork_pool(start_method, load_app),
+        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: drain.give_up()),
         without_gossip=True,
         without_mingle=True,
         quiet=True,
     )
-    Drain(celery, ledger, worker.name, parent.table).take_over_signals()
+    drain: Drain = Drain(celery, ledger, worker.name, parent.table)
+    drain.take_over_signals()
     gc.freeze()  # The slots share these objects, and need never look through them for garbage.
     celery.start()
     return int(celery.exitcode or 0)

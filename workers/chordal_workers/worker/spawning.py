@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -59,11 +58,7 @@ def _load_app(beginning: Beginning, settings: Settings, steps: Sequence[str], pa
     try:
         registry = load_steps(steps, settings)
     except ChordalError as error:
-        # Its replacement would fail too, while the worker went on taking messages.
-        log.error("a slot could not start, so its worker is stopping: %s %s", error.code, error.message)
-        os.kill(parent.pid, signal.SIGTERM)
-        while os.getppid() == parent.pid:
-            time.sleep(0.1)
+        log.error("a slot could not start: %s %s", error.code, error.message)
         os._exit(2)
     return make_worker_app(ledger, registry, parent)
 
