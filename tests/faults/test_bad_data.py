@@ -11,7 +11,7 @@ from chordal.rules import agenda
 from chordal.rules.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared import values
-from chordal_shared.errors import Failure, Unavailable
+from chordal_shared.errors import ChordalError, Failure, Unavailable
 from chordal_shared.models.attempts import Contract, Report
 from chordal_shared.settings import Settings
 from support.faults import ended, frozen
@@ -278,6 +278,29 @@ def test_a_run_that_is_damaged_in_redis_ends_and_holds_up_no_other(scene, what):
     assert (damaged.summary().outcome, sound.summary().outcome) == ("failed", "succeeded")
 
 
+@pytest.mark.parametrize("slot_dies", [False, True])
+def test_a_run_ends_after_its_other_steps_when_a_running_payments_record_is_damaged(scene, slot_dies):
+    flow, _ = booking()
+    flow.task("other", "pay")
+    run = scene.start(flow)
+    first, second = scene.take(), scene.take()
+    (damaged,), (sound,) = first.turn([], Turn()), second.turn([], Turn())
+    scene.call("HSET", scene.keys.run(run.id), damaged.at.id, "{")
+    if slot_dies:
+        scene.bury(first.slot)
+    else:
+        scene.serve(first, [(damaged, Report("returned"))])
+    for _ in range(5):
+        scene.skip_to_next_timer()
+    assert run.summary().result is None
+    scene.serve(second, [(sound, Report("returned"))])
+    scene.play()
+    assert (run.summary().outcome, scene.called) == ("failed", [])
+    assert not scene.call("EXISTS", scene.keys.timers)
+    with pytest.raises(ChordalError):
+        run.resume()
+
+
 def test_a_worker_s_own_trouble_is_not_laid_to_the_run(tmp_path):
     (policy := tmp_path / "policy.toml").write_text("[policy]")
     run = (scene := Scene(tmp_path, policy=str(policy))).start(booking()[0])
@@ -322,4 +345,17 @@ def test_real_slots_outlive_runs_whose_values_are_lost(fleet):
         shutil.rmtree(fleet.folder / "store" / "blobs")
     assert ended(fleet.pay("blind")).outcome == "succeeded"
     assert [[error["code"] for error in ended(run).errors] for run in runs] == [["CH-4165"]] * 3
+    assert worker.slots() == [slot]
+
+
+def test_a_real_slot_outlives_runs_that_cannot_be_decoded(fleet):
+    worker, ledger = fleet.start_worker(), fleet.client.engine.ledger
+    (slot,) = worker.slots()
+    fields = ("read", "start", "@head", "@halt:", "=ready", "@pause")
+    damages = [("HSET", field, junk) for field in fields for junk in (b"{", b"\xff")]
+    with frozen(slot.pid):
+        for command, *arguments in (*damages, ("SET", "no hash")):
+            run = fleet.client.submit(reader("plain"), {"text": "a"})
+            ledger.link.call(command, ledger.keys.run(run.id), *arguments)
+    assert ended(fleet.pay("blind")).outcome == "succeeded"
     assert worker.slots() == [slot]

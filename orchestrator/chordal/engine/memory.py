@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from chordal.rules.places import Program
 from chordal_shared.errors import Fault
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import PlanGone, RunGone
+from chordal_shared.models.offers import Offer
 from chordal_shared.models.records import HEAD, Head
 
 T = TypeVar("T")
@@ -57,13 +59,17 @@ class RunMemory:
         return self._plans.refusal(self.head.plan)
 
     def look_ahead(self, operations: Sequence[str]) -> None:
-        """Gets up to date before work on these. A small run comes whole in one read."""
-        if not self.texts:
-            cursor, flat = self._ledger.link.call("HSCAN", self.key, 0, "COUNT", _FIRST_LOOK)
-            self.texts = dict(zip(flat[::2], flat[1::2], strict=True))
-            if cursor == "0":
-                return
-        self.refresh(operations)
+        """Gets up to date before work on these. A small run comes whole in one read.
+
+        It never raises. The write that follows meets the same error, and lays it to this run.
+        """
+        with suppress(Exception):
+            if not self.texts:
+                cursor, flat = self._ledger.link.call("HSCAN", self.key, 0, "COUNT", _FIRST_LOOK)
+                self.texts = dict(zip(flat[::2], flat[1::2], strict=True))
+                if cursor == "0":
+                    return
+            self.refresh(operations)
 
     def fetch(self, fields: Sequence[str]) -> list[str]:
         return [text or "" for text in self._ledger.fields(self.key, fields)]
@@ -109,6 +115,11 @@ class RunMemory:
     def gone_at(self, slot: str) -> float | None:
         when = self._ledger.link.call("GET", self._ledger.keys.gone(slot))
         return None if when is None else float(when)
+
+    def is_in_a_hand(self) -> bool:
+        """Whether any slot holds some of the run's work. It reads every hand of the fleet."""
+        hands = self._ledger.link.call("HGETALL", self._ledger.keys.hands)[1::2]
+        return any(msgspec.json.decode(hand, type=Offer).run == self.id for hand in hands)
 
     def seen_alive(self, slot: str) -> bool:
         keys = self._ledger.keys

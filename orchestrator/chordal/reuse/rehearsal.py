@@ -96,5 +96,8 @@ class Rehearsal:
     def gone_at(self, slot: str) -> float | None:
         return None
 
+    def is_in_a_hand(self) -> bool:
+        return False
+
     def seen_alive(self, slot: str) -> bool:
         return False

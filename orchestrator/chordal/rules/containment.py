@@ -94,8 +94,9 @@ def abandon(tx: Transaction) -> None:
     """Ends a run whose graph cannot close. A pause keeps compensators from starting meanwhile."""
     if tx.get(RESULT, Result):
         return
-    is_open = [tx.get(tally_field(name), int) for name in ("running", "held")]
-    if not tx.get(PAUSE, bool) or any(is_open):
+    running, held = (tx.get(tally_field(name), int) for name in ("running", "held"))
+    # An operation whose record is damaged is counted as running for ever.
+    if not tx.get(PAUSE, bool) or held or (running and tx.run.is_in_a_hand()):
         tx.set(PAUSE, True)
         tx.after(_LOOK_AGAIN, "abandon")
     else:
