@@ -14,6 +14,7 @@ from chordal.rules.ports import values_for_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
 from chordal_shared.models.records import HEAD, Head, Sealed
 
@@ -98,6 +99,7 @@ def create_run(
         run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
         write.require_field(keys.run(run_id), HEAD, False, _Taken)
         write.require_field(keys.sealed, run_id, False, _Taken)
+        require_upgraded(write)
         write.require_field(keys.plan(packed.key), "plan", True, PlanGone)
         write.command("HINCRBY", keys.plan(packed.key), "runs", 1)
         write.schedule(keys.runs, 0, run_id)
@@ -113,6 +115,8 @@ def create_run(
         try:
             engine.pursue(engine.transact(run, rule).chores, seconds=0.1)
             return
+        except NotUpgraded:
+            upgrade(engine.ledger)
         except PlanGone:
             engine.plans.upload(packed)
         except (_Taken, Restored):

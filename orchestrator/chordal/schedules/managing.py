@@ -19,6 +19,7 @@ from chordal.schedules.records import Changed, Stored
 from chordal.schedules.timetable import BAD_SCHEDULE, Timetable
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Write
 
 MOST_INPUT_BYTES = 256 * 1024
@@ -89,6 +90,7 @@ def add(
                 f"schedule {name!r} exists with other terms; use replace to change it", code="CH-1061"
             )
         new = fresh if old is None else _succeeding(old, replace(fresh, terms=terms), prepared, ledger.now())
+        require_upgraded(write)
         stored.replace(write, new)
         if old is None or old.terms.plan != terms.plan:
             _pin(write, terms.plan)
@@ -99,6 +101,8 @@ def add(
             with suppress(Changed):
                 ledger.apply_anyway(write)
                 return new
+        except NotUpgraded:
+            upgrade(ledger)
         except PlanGone:
             engine.plans.upload(prepared.packed)
 

@@ -2,7 +2,7 @@
 
 from chordal_shared.models.offers import LANES, Line, whole_queue
 
-LEDGER_FORMAT = "1"
+FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
 LANE_SEPARATOR = "|"
 
 

@@ -13,7 +13,7 @@ import msgspec
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.access import check_serving, check_writing
 from chordal_shared.ledger.address import Address
-from chordal_shared.ledger.keys import LEDGER_FORMAT, Keys
+from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
 from chordal_shared.ledger.link import Link, Script
 from chordal_shared.ledger.server import check_server
 from chordal_shared.ledger.write import Reply, Restored, Write
@@ -95,13 +95,16 @@ class Ledger:
                 ("HSETNX", fleet, "id", secrets.token_hex(8)),
             ]
             version, fleet_id, epoch, writes = self.link.batch([*create, read])[-1]
-        if version != LEDGER_FORMAT:
+        self.check_format(version, (FIRST_LEDGER_FORMAT, LEDGER_FORMAT))
+        return fleet_id, int(epoch or 0), int(writes or 0)
+
+    def check_format(self, version: str | None, accepted: tuple[str, ...]) -> None:
+        if version not in accepted:
             raise Unavailable(
                 f"namespace {self.settings.namespace!r} at {self.link.address} has ledger format {version}, "
                 f"and this version of Chordal reads format {LEDGER_FORMAT}",
                 code="CH-1004",
             )
-        return fleet_id, int(epoch or 0), int(writes or 0)
 
     def write(self) -> Write:
         return Write(self.keys, self.settings.lease)

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.policy import Policy
 
@@ -20,6 +21,8 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     has_store: bool
     requires_signatures: bool = False
     trusted_keys: dict[str, bytes] = {}
+    ledger_format: str = FIRST_LEDGER_FORMAT
+    """The latest that it reads."""
 
 
 def announce(ledger: Ledger, worker: WorkerInfo) -> None:

@@ -6,10 +6,12 @@ local serial, epoch, seen, now, guards, commands, exemption = unpack(cjson.decod
 
 local fleet = call('HMGET', FLEET, 'epoch', 'writes')
 local ledger_epoch, writes = tonumber(fleet[1]) or 0, tonumber(fleet[2]) or 0
+-- The count keeps the sign that upgrade.lua gave it.
+local sign = string.match(fleet[2] or '', '^%+?')
 if seen > writes then
   -- The writer remembers more than the ledger does: Redis was restored from a backup.
   ledger_epoch = math.max(ledger_epoch, epoch) + 1
-  call('HSET', FLEET, 'epoch', ledger_epoch, 'writes', seen + 1000000000)
+  call('HSET', FLEET, 'epoch', ledger_epoch, 'writes', string.format('%s%.0f', sign, seen + 1000000000))
 end
 if epoch ~= ledger_epoch then
   return cjson.encode({refused = 'epoch', epoch = ledger_epoch})
@@ -44,14 +46,15 @@ end
 if #commands == 0 then return cjson.encode({now = now, writes = writes}) end
 
 -- Redis refuses a script at its first write or not at all. When it is full, it still allows a removal.
-writes = redis.pcall('HINCRBY', FLEET, 'writes', 1)
-if type(writes) == 'table' then
-  if #exemption == 0 or call('HEXISTS', KEYS[exemption[1]], exemption[2]) == 0 then return writes end
+writes = writes + 1
+local stamp = string.format('%.0f', writes)
+local counted = redis.pcall('HSET', FLEET, 'writes', sign .. stamp)
+if type(counted) == 'table' then
+  if #exemption == 0 or call('HEXISTS', KEYS[exemption[1]], exemption[2]) == 0 then return counted end
   call('DEL', WRITER)
-  writes = call('HINCRBY', FLEET, 'writes', 1)
+  call('HSET', FLEET, 'writes', sign .. stamp)
 end
 local reply = {now = now, writes = writes}
-local stamp = string.format('%.0f', writes)
 
 local function report(name, value)
   reply[name] = reply[name] or {}

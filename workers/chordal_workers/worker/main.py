@@ -26,6 +26,7 @@ from chordal.observability.logs import set_up_logging
 from chordal.sweeping.processes import Place, container_ends_with_this_process
 from chordal.sweeping.witness import LockFile, Witness, check_witness, folder_of
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.keys import LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
 from chordal_shared.policy import load_policy
@@ -110,6 +111,7 @@ def _describe(
         has_store=settings.store is not None,
         requires_signatures=settings.require_signatures,
         trusted_keys=read_trusted_keys(settings.trusted_keys),
+        ledger_format=LEDGER_FORMAT,
     )
 
 
