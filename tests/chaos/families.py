@@ -54,22 +54,23 @@ class Family:
             self._settle_held_effects()
 
     def _plan_next(self):
+        """Chooses how the next run is steered, and returns the arguments of `_start`."""
         dice, number = self._dice, len(self.endings)
         self.is_calm = is_calm = number >= self._stormy_runs
-        items = ITEMS if is_calm else ITEMS[: dice.randint(1, 3)]
-        if not number:
-            how = "submit"
-        elif self.endings[-1]["outcome"] != "succeeded" and dice.random() < 0.6:
-            how, items = ("resume", self._items) if items == self._items or not is_calm else ("fork", items)
-        else:
-            how = "fork"
+        run_id, items = (
+            f"{self.name}.{number}" + CALM * is_calm,
+            ITEMS[: 3 if is_calm else dice.randint(1, 3)],
+        )
         self._rerun = [node for node in self.workflow.rerunnable if not is_calm and dice.random() < 0.1]
         self._steering = [] if is_calm else list(dice.choice(STEERING))
         self._steer_after = dice.choice([0, 1, dice.randint(2, 3 * len(self.workflow.accounts(items)) + 2)])
-        earlier = (
-            (dice.choice(self.endings) if how == "fork" else self.endings[-1])["run"] if number else None
-        )
-        return how, earlier, f"{self.name}.{number}" + CALM * is_calm, items
+        if not number:
+            return "submit", None, run_id, items
+        last = self.endings[-1]
+        may_resume = last["outcome"] != "succeeded" and (last["items"] == items or not is_calm)
+        if may_resume and dice.random() < 0.6:
+            return "resume", last["run"], run_id, last["items"]
+        return "fork", dice.choice(self.endings)["run"], run_id, items
 
     def _start(self, how, earlier, run_id, items):
         client, inputs = self._client, {"account": self.name, "items": list(items)}
