@@ -189,6 +189,7 @@ def test_every_setting_can_be_given_but_the_secrets_and_the_charts_own():
         "home",
         "store",
         "local",
+        "crew",
         "witness",
         "webhook",
         "flower_auth",

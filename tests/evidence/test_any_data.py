@@ -72,7 +72,7 @@ def steer(rng, client, run):
     for _ in range(3):
         with suppress(Refused):
             run.pause(odd_value(rng))
-            insist(rng, lambda odd: run.unpause(odd()))
+            insist(rng, lambda odd: run.summary().outcome in ENDED or run.unpause(odd()))
         with suppress(Refused):
             run.signal(rng.choice(["go", odd_value(rng)]), outputs(lambda: odd_value(rng)))
     cancels = rng.random() < 0.2
