@@ -11,8 +11,8 @@ from pathlib import Path
 import workflows
 from peers import common
 
-from chordal.evidence.sealer import backlog
-from chordal_shared.ledger.server import read_info
+from chordal.maintenance.sealer import backlog
+from chordal_shared.ledger.durability import read_info
 from fleet import Fleet, result_of
 
 # A process starts with its parent's peak memory, so each command is started from a small one.
@@ -64,7 +64,7 @@ def summaries(n):
             while backlog(ledger).runs:
                 fleet.ask_redis("BLPOP", "never", 0.1)
             lags[f"all_{count}_sealed_after"] = round(time.perf_counter() - ended, 1)
-            memory = read_info(ledger.link, "memory")
+            memory = read_info(ledger.connection, "memory")
             return (
                 int(memory["used_memory"]) - int(memory["mem_clients_normal"]) - int(memory["mem_aof_buffer"])
             )

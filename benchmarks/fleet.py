@@ -41,7 +41,7 @@ class Fleet(common.Scratch):
         return result_of(self.client.submit(document, inputs))
 
     def ask_redis(self, *command):
-        return self.client.engine.ledger.link.call(*command)
+        return self.client.engine.ledger.connection.call(*command)
 
 
 def result_of(run):

@@ -18,13 +18,13 @@ import workflows
 from peers import common
 
 from chordal import Workflow
-from chordal_shared.ledger.server import read_info
+from chordal_shared.ledger.durability import read_info
 from fleet import STEPS, Fleet, result_of
 
 
 def redis_use(fleet):
     """Bytes of memory, and seconds of processor time."""
-    info = read_info(fleet.client.engine.ledger.link, "memory", "cpu")
+    info = read_info(fleet.client.engine.ledger.connection, "memory", "cpu")
     return int(info["used_memory"]), float(info["used_cpu_sys"]) + float(info["used_cpu_user"])
 
 

@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from chordal.authoring.builder import Node as Node
+    from chordal.authoring.builder import Workflow as Workflow
+    from chordal.authoring.operators import Expr as Expr
+    from chordal.authoring.operators import Output as Output
+    from chordal.authoring.parts import Environment as Environment
+    from chordal.authoring.parts import Limit as Limit
+    from chordal.authoring.parts import Port as Port
+    from chordal.authoring.parts import Retry as Retry
+    from chordal.authoring.parts import Security as Security
     from chordal.client.asynchronous import AsyncClient as AsyncClient
     from chordal.client.client import Client as Client
     from chordal.client.run import Run as Run
-    from chordal.document.builder import Node as Node
-    from chordal.document.builder import Workflow as Workflow
-    from chordal.document.operators import Expr as Expr
-    from chordal.document.operators import Output as Output
-    from chordal.document.parts import Environment as Environment
-    from chordal.document.parts import Limit as Limit
-    from chordal.document.parts import Port as Port
-    from chordal.document.parts import Retry as Retry
-    from chordal.document.parts import Security as Security
-    from chordal.runs.status import Status as Status
-    from chordal.schedules.model import ScheduledTime as ScheduledTime
+    from chordal.history.status import Status as Status
+    from chordal.maintenance.schedules.model import ScheduledTime as ScheduledTime
     from chordal_shared.errors import ChordalError as ChordalError
     from chordal_shared.errors import EffectUnknown as EffectUnknown
     from chordal_shared.errors import NotFound as NotFound
@@ -37,11 +37,11 @@ _HOMES = {
     "chordal.client.asynchronous": ("AsyncClient",),
     "chordal.client.client": ("Client",),
     "chordal.client.run": ("Run",),
-    "chordal.document.builder": ("Node", "Workflow"),
-    "chordal.document.operators": ("Expr", "Output"),
-    "chordal.document.parts": ("Environment", "Limit", "Port", "Retry", "Security"),
-    "chordal.runs.status": ("Status",),
-    "chordal.schedules.model": ("ScheduledTime",),
+    "chordal.authoring.builder": ("Node", "Workflow"),
+    "chordal.authoring.operators": ("Expr", "Output"),
+    "chordal.authoring.parts": ("Environment", "Limit", "Port", "Retry", "Security"),
+    "chordal.history.status": ("Status",),
+    "chordal.maintenance.schedules.model": ("ScheduledTime",),
     "chordal_shared.errors": (
         "ChordalError",
         "EffectUnknown",

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import msgspec
 
 from chordal_shared.errors import Failure, Refused
-from chordal_shared.models.plan import Graph, Node, Plan, Security
+from chordal_shared.model.plan import Graph, Node, Plan, Security
 from chordal_shared.settings import BadSetting, Settings
 
 EFFECT_DENIED = "CH-4201"

@@ -4,7 +4,7 @@ import fsspec
 import pytest
 
 from chordal_shared.identities import digest
-from chordal_shared.models.plan import Artifact
+from chordal_shared.model.plan import Artifact
 from chordal_shared.steps.definition import step
 from support.performing import outputs_of, perform
 

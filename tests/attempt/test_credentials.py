@@ -13,7 +13,7 @@ import pytest
 from pydantic import TypeAdapter
 
 from chordal_shared.errors import StepError
-from chordal_shared.models.plan import Resource
+from chordal_shared.model.plan import Resource
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Conflicting
 from chordal_workers.attempt.capture import LOG_LIMIT, Log
@@ -202,7 +202,7 @@ def test_nothing_reaches_the_workers_own_output():
     worker = """
         import ctypes, logging, os, subprocess, sys
         from support.performing import perform
-        from chordal_shared.models.plan import Resource
+        from chordal_shared.model.plan import Resource
         from chordal_shared.steps.definition import step
 
         logging.basicConfig()

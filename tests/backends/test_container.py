@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from chordal_shared.models.plan import Artifact, Resource, Security
+from chordal_shared.model.plan import Artifact, Resource, Security
 from chordal_workers.backends import container_engine
 from support.performing import Bench, interrupting, outputs_of
 
@@ -141,7 +141,7 @@ def test_a_missing_image_or_engine_means_that_nothing_ran(engine):
 
 def test_an_interrupted_container_is_removed_even_if_the_engine_refuses_at_first(engine):
     (engine.folder / "busy").touch()
-    with interrupting(engine.bench.performer):
+    with interrupting(engine.bench.runner):
         report = engine.run(f"sh -c 'kill -USR1 {os.getpid()}; sleep 120'")
     assert report.ending == "interrupted"
     assert engine.calls()[-2:] == [["rm", "--force", engine.flags()["name"]]] * 2

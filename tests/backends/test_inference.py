@@ -6,7 +6,7 @@ import json
 import pytest
 
 from chordal_shared.errors import StepError
-from chordal_shared.models.plan import Artifact, Resource
+from chordal_shared.model.plan import Artifact, Resource
 from chordal_workers.backends.inference.dialects import dialect_of
 from support.performing import outputs_of, perform
 from support.remotes import http_server

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from chordal_shared.identities import digest
-from chordal_shared.models.plan import Artifact, Environment, Resource
+from chordal_shared.model.plan import Artifact, Environment, Resource
 from support.performing import Bench, interrupting, outputs_of, perform
 from support.servers import wait_until
 
@@ -146,7 +146,7 @@ def test_nothing_is_left_running_after_a_command_ends(tmp_path):
 def test_every_process_ends_on_an_interruption(tmp_path):
     bench = Bench()
     command = family(tmp_path, f"os.kill({os.getpid()}, signal.SIGUSR1); time.sleep(120)")
-    with interrupting(bench.performer):
+    with interrupting(bench.runner):
         report = bench.perform("chordal.shell", config={"command": command})
     assert (report.ending, survivors(tmp_path)) == ("interrupted", [])
 

@@ -22,19 +22,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chaos.remote import SETTLE, WINDOW, Remote
 from chordal import Refused, StepError, Workflow
-from chordal.client.documents import Documents
-from chordal.engine.hand import Hand, Turn
-from chordal.engine.paces import Paces
+from chordal.engine.assignment import Assignment, Turn
+from chordal.engine.documents import Documents
+from chordal.engine.durations import StepDurations
 from chordal.engine.recovery import decode_offer
-from chordal.rules import actions, effects
-from chordal.rules.claims import Claim, StepTerms
-from chordal.sweeping.sweeper import Sweeper
-from chordal.sweeping.witness import declare_gone
+from chordal.maintenance.sweeper import Sweeper
+from chordal.rules import actions
+from chordal.rules.attempts.claims import Claim, StepTerms
+from chordal.rules.effects import reconciliation
 from chordal.testing.virtual import VirtualFleet
+from chordal.witness.deaths import declare_gone
 from chordal_shared.errors import EffectUnknown, Failure
-from chordal_shared.ledger.link import Link
-from chordal_shared.models.attempts import Contract, Report
-from chordal_shared.models.lifecycle import ENDED, SUCCEEDED
+from chordal_shared.ledger.connection import Connection
+from chordal_shared.model.attempt import Contract, Report
+from chordal_shared.model.lifecycle import ENDED, SUCCEEDED
 from chordal_shared.settings import Settings
 from support.servers import RedisServer
 
@@ -67,7 +68,7 @@ def prepared(shape, idempotent):
     return Documents(SETTINGS).prepare(flow)
 
 
-class RacingLink(Link):
+class RacingLink(Connection):
     """Lets others act between a rule's reads and its write, and sometimes loses the write's reply."""
 
     story = None
@@ -82,7 +83,7 @@ class RacingLink(Link):
         return super().run(script, keys, *args)
 
 
-class FixedPaces(Paces):
+class FixedPaces(StepDurations):
     def __init__(self, seconds):
         self._seconds = seconds
 
@@ -98,28 +99,28 @@ class Slot:
 
     def __init__(self, story):
         self.story, self.name = story, f"host:{next(story.serial)}"
-        self.hand = Hand(story.engine(self.name), self.name, story)
+        self.assignment = Assignment(story.engine(self.name), self.name, story)
         self.life, self.idle = self._live(), True
         # A witness sees every living slot.
         story.link.call("SET", story.keys.alive(self.name), 1)
 
     def _live(self):
-        story, hand = self.story, self.hand
+        story, assignment = self.story, self.assignment
         while True:
             self.idle = True
             while not (message := story.next_message()):
                 yield
             self.idle, reports = False, []
-            message.deliver(hand)
-            while reports or hand.has_work:
+            message.deliver(assignment)
+            while reports or assignment.has_work:
                 yield
-                claims, reports = hand.turn(reports, Turn(keep=True)), []
+                claims, reports = assignment.turn(reports, Turn(keep=True)), []
                 for claim in claims:
                     reports.append((claim, (yield from self._perform(claim))))
 
     def _perform(self, claim):
         call, claimed_at = claim.call, self.story.fleet.now
-        self.hand.running.append(claim)
+        self.assignment.running.append(claim)
         yield
         if call.probing:
             report = self._probe(call)
@@ -127,19 +128,19 @@ class Slot:
             report = yield from self._call_through()
         else:
             report = self._pay(call, claimed_at) if call.node.impl == "pay" else Report("returned")
-        self.hand.running.pop()
+        self.assignment.running.pop()
         return report
 
     def _call_through(self):
         try:
-            answer = self.hand.open_call("pay", "pay", {}, {})
+            answer = self.assignment.open_call("pay", "pay", {}, {})
         except (StepError, EffectUnknown) as error:
             return Report("declined" if isinstance(error, StepError) else "raised", failure=BOOM)
         if not isinstance(answer, Claim):
             return Report("returned")
         report = yield from self._perform(answer)
         yield
-        self.hand.turn([(answer, report)], Turn())
+        self.assignment.turn([(answer, report)], Turn())
         return Report("returned") if report.ending == "unusable" else report
 
     def _pay(self, call, claimed_at):
@@ -172,7 +173,7 @@ class Story:
         link.story = self
         link.call("FLUSHDB")
         self.kind, self.shape = self.dice.choice(list(CONTRACTS)), self.dice.choice(SHAPES)
-        self.contract, self._paces = CONTRACTS[self.kind], FixedPaces(self.dice.choice([1e-4, None]))
+        self.contract, self._durations = CONTRACTS[self.kind], FixedPaces(self.dice.choice([1e-4, None]))
         self.fleet = VirtualFleet(SETTINGS, link)
         self.keys = self.fleet.ledger.keys
         self.remote = Remote(lambda: self.fleet.now, self.contract.dedup_window)
@@ -180,13 +181,13 @@ class Story:
         self.sweepers = [self.fleet.sweeper, Sweeper(self.engine("other sweeper"))]
         self.people = [self.fleet.client.engine, self.engine("other person")]
         for engine in (self.fleet.client.engine, self.fleet.sweeper.engine):
-            engine.paces = self._paces
+            engine.durations = self._durations
         self.dead, self.acting, self.given_up = [], [], set()
         self.run = self.fleet.submit(prepared(self.shape, self.contract.idempotent), RUN)
 
     def engine(self, actor):
         engine = self.fleet.engine(actor)
-        engine.paces = self._paces
+        engine.durations = self._durations
         return engine
 
     def terms(self, node):
@@ -301,7 +302,7 @@ class Story:
 
     def _resolve_what_no_probe_can(self):
         for operation, op in self.run.read(lambda view: sorted(view.operations(), key=lambda pair: pair[0])):
-            held = effects.is_unsettled(op) and op.effect.held
+            held = reconciliation.is_unsettled(op) and op.effect.held
             if held and (not self.contract.probe or op.effect.status == "committed"):
                 self.people[0].act(RUN, partial(self._resolution, operation, False))
 
@@ -321,7 +322,7 @@ class Story:
         events = self.run.trace()
         assert "CH-4166" not in str(events), "a rule raised an error"
         assert not unsettled and (self.given_up or not conflicts), (unsettled, conflicts)
-        assert not self.link.call("HLEN", self.keys.hands), "a slot still has something in hand"
+        assert not self.link.call("HLEN", self.keys.assignments), "a slot still has something in hand"
         ends = Counter(event["operation"] for event in events if event.get("to") in (SUCCEEDED, "FAILED"))
         assert max(ends.values(), default=0) <= 1, f"an operation ended twice: {ends}"
         return events

@@ -1,9 +1,9 @@
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.client.admission import check_steps
-from chordal.planning.outline import outline
-from chordal.planning.planner import plan_document
+from chordal.engine.admission import check_steps
+from chordal.language.planning.outline import outline
+from chordal.language.planning.planner import plan_document
 from chordal_shared.steps.registry import Registry
 from support.cli import chordal
 from support.shop import saved

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from chordal import Workflow
-from chordal.document.builder import Limit
+from chordal.authoring.builder import Limit
 from support.cli import chordal, finished, started
 from support.servers import wait_until
 from support.shop import STEPS, one, processes_in, saved

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from chordal import AsyncClient, NotFound, Refused, Workflow
-from chordal.document.builder import Limit, Retry
+from chordal.authoring.builder import Limit, Retry
 from chordal.evidence.sealing import seal
 from support.cli import chordal
 from support.fleet import Fleet
@@ -103,7 +103,7 @@ def test_a_cancellation_records_what_was_left(fleet, tmp_path, compensate):
     run.wait(30)
     (tmp_path / "open").touch()
     ledger = fleet.client.engine.ledger
-    wait_until(lambda: not ledger.link.call("HLEN", ledger.keys.hands))
+    wait_until(lambda: not ledger.connection.call("HLEN", ledger.keys.assignments))
     seal(fleet.client.engine, run.id)
     record = run.status().cancellation
     assert (record.by, record.reason, record.stopped, record.unknown) == (

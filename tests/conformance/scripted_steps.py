@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from chordal import StepError, step
-from chordal.planning.planner import plan_document
-from chordal.rules.places import Program
-from chordal.simulation import Fail, Ok, Timeout
-from chordal.simulation.answers import default_outputs
-from chordal.simulation.scenario import Scenario
+from chordal.language.planning.planner import plan_document
+from chordal.rules.graph_index import Program
+from chordal.testing.simulation import Fail, Ok, Timeout
+from chordal.testing.simulation.answers import default_outputs
+from chordal.testing.simulation.scenario import Scenario
 
 TEXT = (Path(__file__).parents[1] / "cases" / "execution.jsonl").read_text()
 CASES = {case["name"]: case for case in map(json.loads, TEXT.splitlines())}

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from chordal.planning.planner import plan_document
-from chordal.rules.places import Program
-from chordal.simulation import simulate
-from chordal.simulation.scenario import Scenario
+from chordal.language.planning.planner import plan_document
+from chordal.rules.graph_index import Program
+from chordal.testing.simulation import simulate
+from chordal.testing.simulation.scenario import Scenario
 from support.documents import cases
 from support.fleet import Fleet
 from support.lifecycle import assert_legal, assert_matches_case

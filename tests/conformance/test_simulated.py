@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from chordal.simulation import Simulation, simulate
+from chordal.testing.simulation import Simulation, simulate
 from support.documents import cases
 from support.lifecycle import assert_matches_case, assert_sound
 from support.servers import reference_folder

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from chordal.validation.validator import validate_documents
+from chordal.language.validation.validator import validate_documents
 from support.cli import chordal
 from support.fleet import Fleet
 from support.servers import ROOT, wait_until

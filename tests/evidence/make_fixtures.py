@@ -12,10 +12,10 @@ import tempfile
 from pathlib import Path
 
 from chordal import Workflow
-from chordal.document.builder import Expr, Retry
-from chordal.document.signing import generate_key
-from chordal.evidence.format import BUNDLE_FORMAT
-from chordal.simulation import Fail, Ok
+from chordal.authoring.builder import Expr, Retry
+from chordal.history.sealed.format import BUNDLE_FORMAT
+from chordal.language.document.signing import generate_key
+from chordal.testing.simulation import Fail, Ok
 from chordal_shared.ledger.keys import LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings

@@ -9,10 +9,10 @@ import pytest
 from prometheus_client import generate_latest
 
 from chordal import Client, Refused, Workflow
-from chordal.document.builder import Expr
-from chordal.observability.metrics import registry_for
-from chordal.runs.live import LiveView
-from chordal_shared.models.lifecycle import ENDED
+from chordal.authoring.builder import Expr
+from chordal.history.live import LiveView
+from chordal.maintenance.monitoring.metrics import registry_for
+from chordal_shared.model.lifecycle import ENDED
 from evidence import odd_steps
 from evidence.odd_steps import odd_name, odd_value
 from support.evidence import NEVER

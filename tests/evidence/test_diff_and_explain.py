@@ -1,7 +1,7 @@
 import pytest
 
 from chordal import Workflow
-from chordal.document.builder import Environment, Expr
+from chordal.authoring.builder import Environment, Expr
 from chordal_shared.errors import NotFound
 from support.cli import chordal
 from support.evidence import SECRET, evidence_fleet, finished, finished_story, story, sums

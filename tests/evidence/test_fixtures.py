@@ -10,8 +10,8 @@ import pytest
 
 from chordal import Client
 from chordal.evidence import BundleView
-from chordal.runs import history
-from chordal.runs.status import read_status
+from chordal.history import event_log
+from chordal.history.status import read_status
 from chordal_shared.settings import Settings
 from support.evidence import evidence_fleet, read_lines
 
@@ -35,7 +35,7 @@ def test_a_kept_bundle_verifies_and_reads(folder):
     view = BundleView.of_folder(folder / "bundle")
     assert read_status(view).outputs == OUTPUTS
     assert view.values(dict(view.operations())["make"].outputs) == {"text": "né " * 2100}
-    assert [event["operation"] for event in history.events(view) if event.get("to") == "RETRYING"] == [
+    assert [event["operation"] for event in event_log.events(view) if event.get("to") == "RETRYING"] == [
         "each[1]/add"
     ]
 
@@ -44,7 +44,7 @@ def test_a_kept_bundle_verifies_and_reads(folder):
 def test_a_kept_ledger_opens_and_its_live_run_goes_on(folder, tmp_path):
     shutil.copytree(folder / "store", tmp_path / "store")
     with evidence_fleet(tmp_path) as fleet:
-        link = fleet.client.engine.ledger.link
+        link = fleet.client.engine.ledger.connection
         link.call("FLUSHALL")
         for line in read_lines(folder / "keys.jsonl"):
             restore(link, **line)

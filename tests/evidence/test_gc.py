@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chordal import Workflow
-from chordal.evidence.bundle import archive_path
+from chordal.history.sealed.bundle import archive_path
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.store.store import Store
 from support.cli import chordal
@@ -121,7 +121,7 @@ def test_a_value_that_only_a_live_runs_events_name_is_kept(fleet, store):
     live, ledger = fleet.client.submit(flow), fleet.client.engine.ledger
     digest = Store(str(store)).put_blob(b'"late"')
     late = [0, "slot", None, [["ask", "late", 1, {"outputs": {"text": {"$blob": digest}}}]]]
-    ledger.link.call("RPUSH", ledger.keys.log(live.id), json.dumps(late))
+    ledger.connection.call("RPUSH", ledger.keys.log(live.id), json.dumps(late))
     age_files(store)
     removed = fleet.client.gc(0).values
     live.cancel()

@@ -4,12 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 from chordal import Client, Context, Refused, Workflow
-from chordal.client.submission import create_run
-from chordal.evidence.format import ValueLine
+from chordal.engine.submission import create_run
 from chordal.evidence.sealing import LiveSource, seal
+from chordal.history.live import LiveView
+from chordal.history.sealed.format import ValueLine
 from chordal.rules import actions
-from chordal.runs.live import LiveView
-from chordal_shared.models.records import Head
+from chordal_shared.model.records import Head
 from evidence import odd_steps
 from support.cli import chordal
 from support.evidence import NEVER, finished, read_lines

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from chordal import ChordalError, Workflow
-from chordal.evidence.bundle import Bundle, archive_path
 from chordal.evidence.sealing import seal
+from chordal.history.sealed.bundle import Bundle, archive_path
 from chordal_shared.store.store import Store
 from support.evidence import SECRET, evidence_fleet, keys_of
 
@@ -44,8 +44,8 @@ def test_another_fleets_bundle_is_not_shown_carried_on_or_removed(fleet, foreign
     run, ledger = echoed(fleet, "production"), fleet.client.engine.ledger
     seal(fleet.client.engine, run.id)
     if short_summary:
-        whole = ledger.link.call("HGET", ledger.keys.sealed, "r")
-        ledger.link.call("HSET", ledger.keys.sealed, "r", ",".join(whole.split(",")[:3]) + "]")
+        whole = ledger.connection.call("HGET", ledger.keys.sealed, "r")
+        ledger.connection.call("HSET", ledger.keys.sealed, "r", ",".join(whole.split(",")[:3]) + "]")
     shutil.copy(foreign, fleet.folder / "store" / PATH)
     for action in (run.status, run.trace, run.fork, run.erase, lambda: run.export(tmp_path / "out")):
         with pytest.raises(ChordalError, match="is not this ledger's run 'r'") as raised:

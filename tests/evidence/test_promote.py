@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from chordal import Client, Workflow
-from chordal.evidence.bundle import archive_path
+from chordal.history.sealed.bundle import archive_path
 from chordal_shared.errors import NotFound, Refused
 from support.cli import chordal
 from support.evidence import finished, large_values, sums

@@ -8,9 +8,9 @@ import redis
 from msgspec.structs import replace
 
 from chaos.interleavings import RacingLink, Story
-from chordal.runs.live import LiveView
+from chordal.history.live import LiveView
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.models.lifecycle import ENDED
+from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.settings import Settings
 from support.interleaving import Crowd
 from support.random_graphs import answer, draw, everything

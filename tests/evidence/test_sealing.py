@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chordal.evidence import sealing
-from chordal.evidence.bundle import archive_path
-from chordal.evidence.finding import sealed_view
-from chordal.evidence.sealer import Sealer, backlog, seal_all
 from chordal.evidence.sealing import seal
-from chordal.runs.live import LiveView
+from chordal.history.live import LiveView
+from chordal.history.sealed.bundle import archive_path
+from chordal.history.sealed.lookup import sealed_view
+from chordal.maintenance.sealer import Sealer, backlog, seal_all
 from chordal_shared.errors import Refused, Unavailable
 from support.evidence import (
     SECRET,
@@ -80,7 +80,7 @@ def test_a_plan_leaves_with_its_last_run(fleet):
     plan = engine.ledger.keys.plan(LiveView(engine, runs[0].id).head.plan)
     for run, left in zip(runs, (1, 0), strict=True):
         assert seal(engine, run.id) and seal(engine, run.id)
-        assert engine.ledger.link.call("EXISTS", plan) == left
+        assert engine.ledger.connection.call("EXISTS", plan) == left
     assert finished(fleet, sums(77), {"items": [3]}).status().outputs == {"sum": 80}
 
 
@@ -184,7 +184,7 @@ def test_one_run_that_cannot_be_sealed_holds_up_no_other(fleet):
     seal_all(engine)
     stuck, other = (finished(fleet, sums(), {"items": [1]}, run_id) for run_id in ("a-stuck", "b-other"))
     (blocked := fleet.folder / "store" / archive_path("default", stuck.id)).mkdir(parents=True)
-    engine.ledger.link.call("ZADD", engine.ledger.keys.ended, 0, stuck.id, 0, other.id)
+    engine.ledger.connection.call("ZADD", engine.ledger.keys.ended, 0, stuck.id, 0, other.id)
     sealer = Sealer(engine)
     wait_until(lambda: sealer.seal_due() and not keys_of(fleet, other.id), "the other run")
     assert keys_of(fleet, stuck.id)
@@ -194,20 +194,22 @@ def test_one_run_that_cannot_be_sealed_holds_up_no_other(fleet):
 
 def test_sealing_waits_for_a_busy_fleet_but_not_for_ever(fleet):
     engine, sealer = fleet.client.engine, Sealer(fleet.client.engine)
-    link, keys = engine.ledger.link, engine.ledger.keys
+    link, keys = engine.ledger.connection, engine.ledger.keys
     seal_all(engine)
     run = finished(fleet, sums(), {"items": [1]})
     link.call("ZADD", keys.ended, 0, run.id)
     for is_long_ago in (False, True):
         if is_long_ago:
-            link.batch([("DEL", keys.bell(run.id)), ("XADD", keys.bell(run.id), "1-0", "ended", 1)])
+            link.batch(
+                [("DEL", keys.completion(run.id)), ("XADD", keys.completion(run.id), "1-0", "ended", 1)]
+            )
         link.call("HINCRBY", keys.fleet, "writes", 100_000)
         sealer.seal_due()
         assert bool(keys_of(fleet, run.id)) != is_long_ago
 
 
 def test_a_full_redis_is_relieved_without_waiting(fleet):
-    engine, link = fleet.client.engine, fleet.client.engine.ledger.link
+    engine, link = fleet.client.engine, fleet.client.engine.ledger.connection
     seal_all(engine)
     run = finished(fleet, sums(), {"items": [1, 2]})
     link.call("CONFIG", "SET", "maxmemory", 1)

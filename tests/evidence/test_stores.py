@@ -104,7 +104,8 @@ def test_a_value_past_the_limit_of_redis_passes_through_a_folder(fleet):
     run = finished(fleet, large_values(), {"times": 5_000_000})
     assert run.status().outputs["length"] == 15_000_000
     assert (
-        int(fleet.client.engine.ledger.link.call("HLEN", fleet.client.engine.ledger.keys.blobs(run.id))) == 0
+        int(fleet.client.engine.ledger.connection.call("HLEN", fleet.client.engine.ledger.keys.blobs(run.id)))
+        == 0
     )
 
 

@@ -6,10 +6,10 @@ import pytest
 from prometheus_client import generate_latest
 
 from chordal import ChordalError, Workflow
-from chordal.evidence.bundle import archive_path
-from chordal.evidence.sealer import seal_all
 from chordal.evidence.sealing import seal
-from chordal.observability.metrics import registry_for
+from chordal.history.sealed.bundle import archive_path
+from chordal.maintenance.monitoring.metrics import registry_for
+from chordal.maintenance.sealer import seal_all
 from chordal_shared.store.store import Store
 from support.cli import chordal
 from support.evidence import evidence_fleet
@@ -47,9 +47,9 @@ def damage(fleet, run_id, how):
         "log": ("LSET", keys.log(run_id), 0, "[1, "),
         "type": ("SET", keys.run(run_id), "text"),
         "summary": ("HSET", keys.sealed, run_id, "[]"),
-        "plan": ("HDEL", keys.plan(fleet.client.engine.blank_memory(run_id).head.plan), "plan"),
+        "plan": ("HDEL", keys.plan(fleet.client.engine.new_snapshot(run_id).head.plan), "plan"),
     }
-    fleet.ledger.link.call(*commands[how])
+    fleet.ledger.connection.call(*commands[how])
 
 
 @pytest.mark.parametrize("how", ["head", "bytes", "count", "type", "summary"])
@@ -79,7 +79,7 @@ def test_commands_say_so_without_a_traceback(fleet):
 @pytest.mark.parametrize("how", ["head", "record", "type"])
 def test_the_queues_metrics_and_bulk_actions_serve_the_others(fleet, how, caplog):
     asking(fleet, "bad"), asking(fleet, "good")
-    fleet.ledger.link.call("ZADD", fleet.ledger.keys.index("effects"), 0, "bad\nask")
+    fleet.ledger.connection.call("ZADD", fleet.ledger.keys.index("effects"), 0, "bad\nask")
     damage(fleet, "bad", how)
     assert ([question.run for question in fleet.client.inbox()], fleet.client.effects()) == (["good"], [])
     assert "'bad' cannot be read" in caplog.text
@@ -131,7 +131,7 @@ def test_gc_keeps_what_a_damaged_bundle_may_refer_to(fleet):
 def test_gc_goes_on_past_a_damaged_summary_or_promotion(fleet):
     for name in ("summary", "promotion", "good"):
         seal(fleet.client.engine, ended(fleet, name).id)
-    fleet.ledger.link.call("HSET", fleet.ledger.keys.sealed, "summary", "[]")
+    fleet.ledger.connection.call("HSET", fleet.ledger.keys.sealed, "summary", "[]")
     folder = archive_path("default", "promotion").replace("runs/", "promotions/").removesuffix(".zip")
     Store(fleet.settings.store).write(f"{folder}/1.json", json.dumps({"run": 1}).encode())
     done = fleet.client.gc(0)

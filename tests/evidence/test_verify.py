@@ -6,12 +6,12 @@ import subprocess
 import pytest
 
 from chordal import Client
-from chordal.document.signing import generate_key
-from chordal.evidence.bundle import archive_path
-from chordal.evidence.summary import summary_of
+from chordal.history.sealed.bundle import archive_path
+from chordal.history.sealed.summary import summary_of
+from chordal.language.document.signing import generate_key
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Refused
-from chordal_shared.models.records import Conflict
+from chordal_shared.model.records import Conflict
 from chordal_shared.settings import Settings
 from chordal_shared.store.store import blob_path
 from support.cli import chordal
@@ -314,7 +314,7 @@ def test_a_conflict_reported_after_sealing_is_not_hidden(fleet, tmp_path):
     assert run.verify().intact
 
     def report(tx: Transaction):
-        tx.later.conflicts.append(Conflict(run.id, "pay", 1, "key-1", "a frozen slot"))
+        tx.outbox.conflicts.append(Conflict(run.id, "pay", 1, "key-1", "a frozen slot"))
 
     fleet.client.engine.act("", report)
     assert "key-1" in told(run.verify())

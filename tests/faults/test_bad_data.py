@@ -6,13 +6,13 @@ from itertools import count
 import pytest
 
 from chordal import Expr, Workflow
-from chordal.engine.hand import Hand, Turn
-from chordal.rules import agenda
-from chordal.rules.claims import StepTerms
+from chordal.engine.assignment import Assignment, Turn
+from chordal.rules import runner
+from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, Failure, Unavailable
-from chordal_shared.models.attempts import Contract, Report
+from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.settings import Settings
 from support.faults import ended, frozen
 from support.lifecycle import assert_sound
@@ -31,7 +31,7 @@ class Scene(VirtualFleet):
         self.folder = folder / "store"
         super().__init__(Settings(url="redis://virtual", lease=2.0, store=str(self.folder), **settings))
         self.client.engine.store.join()
-        self.call, self.keys = self.ledger.link.call, self.ledger.keys
+        self.call, self.keys = self.ledger.connection.call, self.ledger.keys
         self.answers, self.called, self._slots = {}, [], count()
 
     def terms(self, node):
@@ -45,13 +45,13 @@ class Scene(VirtualFleet):
 
     def take(self):
         slot = f"host:{next(self._slots)}"
-        hand = Hand(self.engine(slot), slot, self)
-        self.messages.popleft().deliver(hand)
-        return hand
+        assignment = Assignment(self.engine(slot), slot, self)
+        self.messages.popleft().deliver(assignment)
+        return assignment
 
-    def serve(self, hand, reports=()):
-        while reports or hand.has_work:
-            reports = [(claim, self._answer(claim)) for claim in hand.turn(reports, Turn())]
+    def serve(self, assignment, reports=()):
+        while reports or assignment.has_work:
+            reports = [(claim, self._answer(claim)) for claim in assignment.turn(reports, Turn())]
 
     def play(self, timers=20):
         for _ in range(timers):
@@ -59,7 +59,7 @@ class Scene(VirtualFleet):
                 self.serve(self.take())
             if not self.skip_to_next_timer():
                 break
-        assert not self.call("EXISTS", self.keys.hands, self.keys.leases)
+        assert not self.call("EXISTS", self.keys.assignments, self.keys.leases)
 
     def blobs(self):
         return [path for path in (self.folder / "blobs").rglob("*") if path.is_file()]
@@ -125,13 +125,13 @@ def test_a_value_damaged_in_redis_is_not_given_to_a_step(scene):
 
 def test_a_store_that_is_away_is_waited_for_and_no_value_is_taken_for_lost(scene, tmp_path):
     run = scene.start(reader(), text=LARGE)
-    hand = scene.take()
-    hand.engine.store.open()
+    assignment = scene.take()
+    assignment.engine.store.open()
     scene.folder.rename(tmp_path / "unmounted")
     with pytest.raises(Unavailable):
-        scene.serve(hand)
+        scene.serve(assignment)
     (tmp_path / "unmounted").rename(scene.folder)
-    scene.serve(hand)
+    scene.serve(assignment)
     assert run.summary().outcome == "succeeded"
 
 
@@ -139,32 +139,32 @@ def test_a_value_that_stays_unreadable_in_a_store_that_answers_is_given_up(tmp_p
     run = (scene := Scene(tmp_path)).start(reader(), text=LARGE)
     (blob,) = scene.blobs()
     blob.unlink(), blob.mkdir()
-    hand = scene.take()
+    assignment = scene.take()
     with pytest.raises(Unavailable):
-        scene.serve(hand)
+        scene.serve(assignment)
     monkeypatch.setattr("chordal.engine.blobs._LEASES_TO_READ", 0)
-    scene.serve(hand)
+    scene.serve(assignment)
     assert codes(run) == ["CH-4165"]
 
 
 def test_a_result_too_large_for_redis_waits_for_the_store(tmp_path):
     scene = Scene(tmp_path, max_value_bytes=100_000)
     run = scene.start(booking()[0])
-    hand = scene.take()
-    reports = [(*hand.turn([], Turn()), Report("returned", {"receipt": values.encode(LARGE)}))]
+    assignment = scene.take()
+    reports = [(*assignment.turn([], Turn()), Report("returned", {"receipt": values.encode(LARGE)}))]
     (scene.folder / "blobs").write_text("in the way")
     with pytest.raises(Unavailable):
-        scene.serve(hand, reports)
+        scene.serve(assignment, reports)
     (scene.folder / "blobs").unlink()
-    scene.serve(hand, reports)
+    scene.serve(assignment, reports)
     assert run.summary().outcome == "succeeded"
 
 
 def test_an_effect_in_doubt_whose_inputs_are_lost_is_held_and_asked_about_once_they_are_back(scene):
     run = scene.start(reader("probed"), text=LARGE)
-    hand = scene.take()
-    hand.turn([], Turn())
-    scene.bury(hand.slot)
+    assignment = scene.take()
+    assignment.turn([], Turn())
+    scene.bury(assignment.slot)
     (blob,) = scene.blobs()
     kept = blob.read_bytes()
     blob.unlink()
@@ -222,7 +222,7 @@ def test_a_receipt_that_a_loop_nests_too_deep_is_committed_and_fails_only_its_re
 @pytest.mark.parametrize("chore", ["notify", "close"])
 def test_a_receipt_is_committed_whatever_follows_and_a_run_that_cannot_unwind_ends(scene, monkeypatch, chore):
     run = scene.start(booking()[0])
-    monkeypatch.setitem(agenda.CHORES, chore, lambda *_: 1 / 0)
+    monkeypatch.setitem(runner.CHORES, chore, lambda *_: 1 / 0)
     scene.play()
     status = run.status()
     assert (status.outcome, status.nodes["pay"], set(codes(run))) == ("failed", "SUCCEEDED", {"CH-4166"})
@@ -237,7 +237,7 @@ def test_a_run_that_cannot_unwind_does_not_end_while_an_effect_is_open(scene, mo
     run = scene.start(flow)
     paying = scene.take()
     claims = paying.turn([], Turn())
-    monkeypatch.setitem(agenda.CHORES, "notify", lambda *_: 1 / 0)
+    monkeypatch.setitem(runner.CHORES, "notify", lambda *_: 1 / 0)
     scene.serve(scene.take())
     for _ in range(5):
         scene.skip_to_next_timer()
@@ -304,12 +304,12 @@ def test_a_run_ends_after_its_other_steps_when_a_running_payments_record_is_dama
 def test_a_worker_s_own_trouble_is_not_laid_to_the_run(tmp_path):
     (policy := tmp_path / "policy.toml").write_text("[policy]")
     run = (scene := Scene(tmp_path, policy=str(policy))).start(booking()[0])
-    hand = scene.take()
+    assignment = scene.take()
     policy.rename(tmp_path / "away")
     with pytest.raises(Unavailable, match="policy"):
-        scene.serve(hand)
+        scene.serve(assignment)
     (tmp_path / "away").rename(policy)
-    scene.serve(hand)
+    scene.serve(assignment)
     assert run.summary().outcome == "succeeded"
 
 
@@ -356,6 +356,6 @@ def test_a_real_slot_outlives_runs_that_cannot_be_decoded(fleet):
     with frozen(slot.pid):
         for command, *arguments in (*damages, ("SET", "no hash")):
             run = fleet.client.submit(reader("plain"), {"text": "a"})
-            ledger.link.call(command, ledger.keys.run(run.id), *arguments)
+            ledger.connection.call(command, ledger.keys.run(run.id), *arguments)
     assert ended(fleet.pay("blind")).outcome == "succeeded"
     assert worker.slots() == [slot]

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from chordal import Workflow
-from chordal.engine.hand import Hand, Turn
-from chordal.rules.claims import StepTerms
-from chordal.sweeping import service, sweeper
+from chordal.engine.assignment import Assignment, Turn
+from chordal.maintenance import service, sweeper
+from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_shared.settings import Settings
 
 PLAIN_STEPS = SimpleNamespace(terms=lambda node: StepTerms(Contract(), None))
@@ -43,7 +43,7 @@ def test_a_killed_workers_step_runs_elsewhere_within_the_lease_and_two_seconds(
     flow = Workflow("work")
     flow.task("work", "plain")
     run = fleet.submit(fleet.client.documents.prepare(flow), "run")
-    doomed, other = (Hand(fleet.engine(slot), slot, PLAIN_STEPS) for slot in ("a:1", "b:1"))
+    doomed, other = (Assignment(fleet.engine(slot), slot, PLAIN_STEPS) for slot in ("a:1", "b:1"))
 
     message = fleet.messages.popleft()
     if killed_with != "the message":

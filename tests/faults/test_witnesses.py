@@ -14,10 +14,10 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from chordal.sweeping import processes
-from chordal.sweeping.processes import Place
-from chordal.sweeping.pulse import signs_of_life
-from chordal.sweeping.witness import Holder, Witness, folder_of
+from chordal.maintenance.heartbeat import signs_of_life
+from chordal.witness import processes
+from chordal.witness.deaths import Holder, Witness, folder_of
+from chordal.witness.processes import Location
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from support.cli import COMMAND, chordal
@@ -102,7 +102,7 @@ def test_another_container_gives_its_verdict_only_when_the_worker_has_ended(flee
 def test_a_proc_that_hides_processes_is_noticed():
     script = 'mount -t proc -o hidepid=2 proc /proc && exec setpriv --bounding-set=-all "$@"'
     code = (
-        "from chordal.sweeping.processes import *; print(why_processes_are_hidden(), search_for([]).complete)"
+        "from chordal.witness.processes import *; print(why_processes_are_hidden(), search_for([]).complete)"
     )
     command = [*in_a_container(), "sh", "-c", script, "sh", sys.executable, "-c", code]
     said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
@@ -182,7 +182,7 @@ class Scene:
     def __init__(self, ledger):
         self.ledger, self.folder = ledger, folder_of(ledger)
         self.folder.mkdir()
-        self.place = Place("boot", "pid:[1]", local_disk=True, marks=True)
+        self.place = Location("boot", "pid:[1]", local_disk=True, marks=True)
 
     def leave(self, name, pid=1, started=None, ends_container=False, copied=False, **place):
         (path := self.folder / name).touch()
@@ -190,7 +190,7 @@ class Scene:
         path.write_bytes(struct.pack("=q41x", pid) + msgspec.json.encode(holder))
 
     def beat(self):
-        self.ledger.link.call("ZADD", self.ledger.keys.workers_seen, self.ledger.now() + 60, WORKER)
+        self.ledger.connection.call("ZADD", self.ledger.keys.workers_seen, self.ledger.now() + 60, WORKER)
 
     def is_gone(self):
         witness = Witness(self.ledger)
@@ -255,5 +255,5 @@ def test_a_file_that_names_no_place_is_believed_once_its_workers_heartbeat_has_s
     (scene.folder / SLOT).write_bytes(struct.pack("=qdqdq?d", 9, 0, 0, 0, 1, True, 0))
     scene.beat()
     assert not scene.is_gone()
-    scene.ledger.link.call("DEL", scene.ledger.keys.workers_seen)
+    scene.ledger.connection.call("DEL", scene.ledger.keys.workers_seen)
     assert scene.is_gone()

@@ -95,7 +95,7 @@ def test_tls_works_and_its_certificate_is_checked(tmp_path):
             )
         with pytest.raises(Unavailable, match="certificate verify failed"):
             Client(url).workers()
-        from chordal.dispatch.app import make_app
+        from chordal.engine.dispatch.app import make_app
 
         with pytest.raises(Exception, match="certificate verify failed"):
             make_app(Settings(url=url)).connection_for_write().ensure_connection(max_retries=0)

@@ -146,7 +146,7 @@ def test_a_run_is_cancelled_and_sealed_while_redis_is_full_and_no_other_moves(fl
         assert [ended(run).outcome for run in (wide, paying)] == ["cancelled"] * 2
         assert paying.status().nodes["pay"] == "SUCCEEDED"
         wait_until(lambda: not fleet.call("EXISTS", fleet.keys.run(wide.id)), "the run to be sealed", 60)
-        link = fleet.client.engine.ledger.link
+        link = fleet.client.engine.ledger.connection
         patience, link.patience = link.patience, 0
         with pytest.raises(Unavailable, match="maxmemory"):
             other.decide("ask")
@@ -167,5 +167,7 @@ def test_the_values_of_a_run_that_is_never_created_expire_and_those_of_one_that_
         engine = fleet.client.engine
         engine.blobs.put("never", b'"text"')
         fleet.client.submit(asking("a"), {"a": "x" * 20_000}, "made")
-        never, made = (engine.ledger.link.call("TTL", engine.ledger.keys.blobs(i)) for i in ("never", "made"))
+        never, made = (
+            engine.ledger.connection.call("TTL", engine.ledger.keys.blobs(i)) for i in ("never", "made")
+        )
         assert (never > 0, made) == (True, -1)

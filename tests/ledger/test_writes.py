@@ -4,10 +4,10 @@ import fakeredis
 import pytest
 
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.link import Link
-from chordal_shared.ledger.write import ChoreGone, Restored, Stale
-from chordal_shared.models.offers import Chore, Line, Offer
+from chordal_shared.ledger.write import DeferredTaskGone, Restored, Stale
+from chordal_shared.model.offers import DeferredTask, Line, Offer
 from chordal_shared.settings import Settings
 from support.servers import RedisServer
 
@@ -20,7 +20,7 @@ def ledger(request):
         pool = fakeredis.FakeRedis(
             server=fakeredis.FakeServer(), decode_responses=True, protocol=2
         ).connection_pool
-        yield Ledger(Link(pool, "fake", 0), Settings())
+        yield Ledger(Connection(pool, "fake", 0), Settings())
     else:
         with RedisServer() as server:
             yield Ledger.open(Settings(url=server.url))
@@ -32,31 +32,33 @@ def apply(ledger, build):
 
 
 def test_nothing_is_written_when_something_read_has_changed(ledger):
-    ledger.link.call("HSET", "h", "seen", "new")
+    ledger.connection.call("HSET", "h", "seen", "new")
     write = ledger.write()
     write.set_fields("h", {"other": "1"})
     write.require_same("h", {"absent": "", "seen": "old"})
     with pytest.raises(Stale):
         ledger.apply(write)
-    assert ledger.link.call("HGET", "h", "other") is None
+    assert ledger.connection.call("HGET", "h", "other") is None
 
 
 def test_a_write_repeated_after_a_lost_reply_takes_effect_once_and_gets_the_same_answer(ledger, monkeypatch):
-    once = ledger.link.run
-    monkeypatch.setattr(ledger.link, "run", lambda *args: (once(*args), once(*args))[1])
-    reply = apply(ledger, lambda write: write.count("r", "@n", 1, 1, Chore.text("r", "judge", ()), None))
+    once = ledger.connection.run
+    monkeypatch.setattr(ledger.connection, "run", lambda *args: (once(*args), once(*args))[1])
+    reply = apply(
+        ledger, lambda write: write.count("r", "@n", 1, 1, DeferredTask.text("r", "judge", ()), None)
+    )
     assert reply.counts == [("@n", 1)]
-    assert reply.chores == ledger.link.call("ZRANGE", ledger.keys.timers, 0, -1)
+    assert reply.chores == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
 
 
 def test_only_the_arrival_that_reaches_the_threshold_gets_the_follow_up(ledger):
-    chore = Chore.text("r", "judge", ("join",))
+    chore = DeferredTask.text("r", "judge", ("join",))
     replies = [apply(ledger, lambda write: write.count("r", "@n", 1, 3, chore, None)) for _ in range(3)]
     assert [len(reply.chores) for reply in replies] == [0, 0, 1]
-    follow_up = Chore.parse(replies[2].chores[0])
+    follow_up = DeferredTask.parse(replies[2].chores[0])
     assert follow_up[:3] == ("r", "judge", ["join"])
     apply(ledger, lambda write: write.do_chore(follow_up, "r"))
-    with pytest.raises(ChoreGone):
+    with pytest.raises(DeferredTaskGone):
         apply(ledger, lambda write: write.do_chore(follow_up, "r"))
 
 
@@ -64,7 +66,7 @@ def test_an_offer_goes_to_one_slot(ledger):
     apply(ledger, lambda write: write.offer(Offer("o", "r", LINE, [("a", 0)])))
     taken = [apply(ledger, lambda write, slot=slot: write.take("o", LINE, slot)).taken for slot in "ab"]
     assert [bool(offer) for offer in taken] == [True, False]
-    assert list(ledger.link.call("SMEMBERS", ledger.keys.load("default"))) == ["a"]
+    assert list(ledger.connection.call("SMEMBERS", ledger.keys.load("default"))) == ["a"]
 
 
 def test_many_pooled_offers_need_only_a_few_messages(ledger):
@@ -85,13 +87,13 @@ def test_text_and_large_numbers_pass_through_unchanged(ledger):
 def test_a_ledger_that_has_gone_back_in_time_is_noticed(ledger):
     for _ in range(3):
         apply(ledger, lambda write: write.set_fields("h", {"f": "1"}))
-    ledger.link.call("HSET", ledger.keys.fleet, "writes", 1)
+    ledger.connection.call("HSET", ledger.keys.fleet, "writes", 1)
     with pytest.raises(Restored):
         apply(ledger, lambda write: write.set_fields("h", {"f": "2"}))
-    assert (ledger.epoch, ledger.link.call("HGET", "h", "f")) == (1, "1")
+    assert (ledger.epoch, ledger.connection.call("HGET", "h", "f")) == (1, "1")
 
 
 def test_an_unknown_format_is_refused(ledger):
-    ledger.link.call("HSET", ledger.keys.fleet, "format", "99")
+    ledger.connection.call("HSET", ledger.keys.fleet, "format", "99")
     with pytest.raises(Unavailable, match="ledger format 99"):
-        Ledger(ledger.link, ledger.settings)
+        Ledger(ledger.connection, ledger.settings)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from chordal import Workflow
-from chordal.document.builder import Environment, Port
+from chordal.authoring.builder import Environment, Port
 from support.fleet import Fleet
 from support.remotes import http_server
 from support.reuse import STEPS, ended, reused

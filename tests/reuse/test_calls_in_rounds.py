@@ -5,12 +5,12 @@ from itertools import count
 import pytest
 
 from chordal import StepError, Workflow, step
-from chordal.document.builder import Expr
-from chordal.document.parts import Retry
+from chordal.authoring.builder import Expr
+from chordal.authoring.parts import Retry
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import Registry
-from chordal_workers.slot.stepwise import StepwiseSlot
+from chordal_workers.executor.stepwise import StepwiseSlot
 
 
 class Rounds(VirtualFleet):
@@ -38,7 +38,7 @@ class Rounds(VirtualFleet):
     def outcome_of(self, run):
         while self.messages or self.skip_to_next_timer():
             if self.messages:
-                self.messages.popleft().deliver(self._slot.hand)
+                self.messages.popleft().deliver(self._slot.assignment)
                 self._slot.work()
         return run.status().outcome
 

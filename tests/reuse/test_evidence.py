@@ -1,7 +1,7 @@
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
 from support.fleet import Fleet
 from support.reuse import STEPS, ended, payees

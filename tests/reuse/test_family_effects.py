@@ -3,7 +3,7 @@
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
 from chordal.reuse import staging
 from support.cli import chordal

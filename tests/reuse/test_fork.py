@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
 from support.reuse import ended, operations, payees, reused
 from support.servers import wait_until

@@ -7,7 +7,7 @@ import pytest
 from chordal_shared.cache import code
 from chordal_shared.cache.code import Code
 from chordal_shared.cache.keys import texts_of
-from chordal_shared.models.plan import Graph, Node
+from chordal_shared.model.plan import Graph, Node
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import CodeChanged, load_steps
 from support.servers import wait_until

@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.document.builder import Retry
+from chordal.authoring.builder import Retry
 from support.reuse import ended, reused
 
 KEYED = ["pay.keyed", "pay.keyed.through"]

@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chordal import Refused, Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
-from chordal_shared.models.records import Conflict
+from chordal_shared.model.records import Conflict
 from support.reuse import ended, operations, payees, reused
 from support.servers import wait_until
 
@@ -169,7 +169,7 @@ def test_an_effect_whose_receipt_came_after_the_run_ended_is_held(client, book):
     first = client.submit(pay_then_ship(book))
     ended(first, "failed")
     late = Conflict(first.id, "pay", 1, book.entries("request")[0]["key"], "a frozen slot")
-    client.engine.act("", lambda tx: tx.later.conflicts.append(late))
+    client.engine.act("", lambda tx: tx.outbox.conflicts.append(late))
     book.set()
 
     ended(first.resume(), "held")
@@ -326,7 +326,7 @@ def test_a_family_has_one_live_run(client, book):
     assert sorted(getattr(result.exception(), "code", "") for result in results) == ["", *["CH-1041"] * 5]
     with pytest.raises(Refused, match="has not ended"):
         first.fork()
-    assert not client.engine.ledger.link.call("KEYS", client.engine.ledger.keys.staged("*"))
+    assert not client.engine.ledger.connection.call("KEYS", client.engine.ledger.keys.staged("*"))
 
 
 def test_resuming_again_under_one_id_gives_the_same_run(client, book):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from chordal import Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from support.reuse import ended, reused
 
 

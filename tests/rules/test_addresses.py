@@ -1,6 +1,6 @@
 import pytest
 
-from chordal.simulation import Fail
+from chordal.testing.simulation import Fail
 from support.documents import document, edge, errors, node, tag
 from support.simulated import chain, ran, reads, repeat, retry
 

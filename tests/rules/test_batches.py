@@ -2,10 +2,10 @@
 
 import pytest
 
-from chordal.rules import joins
+from chordal.rules.graph import joins
 from chordal.rules.transaction import BATCH
-from chordal.simulation.world import World
 from chordal.testing import Fail, Ok
+from chordal.testing.simulation.world import World
 from support.documents import data, edge, gives, node, takes
 from support.simulated import (
     Ran,

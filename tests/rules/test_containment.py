@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 
 from chordal import Refused
-from chordal.rules import agenda, claims
-from chordal.rules.halts import own_halt
-from chordal.simulation.world import link_to_memory
+from chordal.rules import runner
+from chordal.rules.attempts import claims
+from chordal.rules.operations.halts import own_halt
+from chordal.testing.simulation.world import link_to_memory
 from chordal_shared.settings import Settings
 from support.interleaving import Crowd
 from support.random_graphs import answer, draw, everything
@@ -37,8 +38,8 @@ def test_the_run_ends_once_and_no_effect_is_repeated_or_left_open(seed, tmp_path
             raise RuntimeError("broken")
         return rule(tx, *args)
 
-    for name in agenda.CHORES.keys() - {"abandon"}:
-        monkeypatch.setitem(agenda.CHORES, name, partial(breakable, name, agenda.CHORES[name]))
+    for name in runner.CHORES.keys() - {"abandon"}:
+        monkeypatch.setitem(runner.CHORES, name, partial(breakable, name, runner.CHORES[name]))
     monkeypatch.setattr(claims, "claim", partial(breakable, "claim", claims.claim))
     crowd = PatientCrowd(
         seed, link_to_memory(), Settings(url="redis://unused", lease=2.0), partial(answer, seed, 0.1)

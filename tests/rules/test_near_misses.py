@@ -2,15 +2,16 @@
 
 import pytest
 
-from chordal.engine.hand import Turn
-from chordal.rules import attempts, claims
-from chordal.rules.agenda import work_through
+from chordal.engine.assignment import Turn
+from chordal.rules.attempts import claims
+from chordal.rules.attempts import reports as attempts
+from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal.simulation import Ok
-from chordal.simulation.stand_ins import AnyStep
+from chordal.testing.simulation import Ok
+from chordal.testing.simulation.stubs import AnyStep
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.models.attempts import Report
-from chordal_shared.models.offers import Chore
+from chordal_shared.model.attempt import Report
+from chordal_shared.model.offers import DeferredTask
 from chordal_shared.settings import Settings
 from support.documents import document, gives, node
 from support.interleaving import Crowd
@@ -26,14 +27,14 @@ def crowd():
         yield Crowd(0, Ledger.open(settings).link, settings, lambda *_: Ok({}))
 
 
-def claimed_by(crowd, hand):
-    hand.take(*crowd.messages.pop(0)[:2])
-    return [(claim, Report("returned")) for claim in hand.turn([], Turn())]
+def claimed_by(crowd, assignment):
+    assignment.take(*crowd.messages.pop(0)[:2])
+    return [(claim, Report("returned")) for claim in assignment.turn([], Turn())]
 
 
 def test_a_join_opens_though_its_last_member_commits_while_an_early_chord_body_is_looking(crowd):
     run = crowd.client.submit(document(*tasks("a b join", impl="x"), *chain("a join"), *chain("b join")))
-    first, last, body = crowd.hands
+    first, last, body = crowd.assignments
     first.turn(claimed_by(crowd, first), Turn())
     reports, (_, chord) = claimed_by(crowd, last), crowd.bodies.popitem()
     ledger = body.engine.ledger
@@ -54,7 +55,7 @@ def test_a_chore_that_somebody_else_has_done_is_dropped(crowd, tmp_path):
     (tmp_path / "w.hxml").write_bytes(document(subworkflow(tmp_path, "child", node("a", impl="x"))))
     run = crowd.client.submit(tmp_path / "w.hxml")
     crowd.play(run)
-    crowd.sweeper.pursue([Chore.parse(Chore.text(run.id, "close", ("child/",)) + "7")])
+    crowd.sweeper.pursue([DeferredTask.parse(DeferredTask.text(run.id, "close", ("child/",)) + "7")])
     assert_sound(run)
 
 
@@ -65,8 +66,8 @@ def test_a_loop_forgets_the_items_of_a_write_that_was_never_committed(crowd):
         node("b", reads(x="item"), impl="x"),
     )
     run = crowd.client.submit(document(*parts))
-    crowd.hands[1:] = []
-    tx = Transaction(crowd.hands[0].engine.memory(run.id))
+    crowd.assignments[1:] = []
+    tx = Transaction(crowd.assignments[0].engine.memory(run.id))
     claim = claims.claim(tx, ("a", 0), "w:0", AnyStep())
     attempts.conclude(tx, claim, Report("returned", {"v": b'["lost"]'}), "w:0", has_lease=True)
     work_through(tx)

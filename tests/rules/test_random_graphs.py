@@ -11,8 +11,9 @@ from functools import partial
 
 import pytest
 
-from chordal.rules import actions, joins
-from chordal.simulation import Simulation
+from chordal.rules import actions
+from chordal.rules.graph import joins
+from chordal.testing.simulation import Simulation
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from support.interleaving import Crowd

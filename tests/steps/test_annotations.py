@@ -13,7 +13,7 @@ import pytest
 from pydantic import Field
 
 from chordal import Absent, step
-from chordal_shared.models.plan import Port
+from chordal_shared.model.plan import Port
 from chordal_shared.steps.signature import Mismatch, Signature
 from chordal_shared.values import BadValue
 from support.performing import perform

@@ -4,7 +4,7 @@ from datetime import timedelta
 import httpx
 import pytest
 
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import BadStep, step
 from chordal_shared.steps.error_classes import classify, register_error_class

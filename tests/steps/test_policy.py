@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from chordal_shared.errors import Refused
-from chordal_shared.models.plan import Artifact, Plan, Security
+from chordal_shared.model.plan import Artifact, Plan, Security
 from chordal_shared.policy import Effects, Policy, Principal, check_effects, check_node, load_policy
 from chordal_shared.settings import BadSetting, load_settings
 from chordal_shared.steps.definition import step

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_shared.settings import Settings
 from chordal_shared.steps.definition import BadStep
 from chordal_shared.steps.registry import builtin_contract, load_steps

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from chordal import Refused, Unavailable, Workflow
-from chordal.evidence.bundle import archive_path
-from chordal.evidence.reinstating import reinstate_runs
+from chordal.evidence.reinstate import reinstate_runs
+from chordal.history.sealed.bundle import archive_path
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.settings import Settings
 from chordal_shared.store.fleet import FleetStore, ForeignStore, try_writing
@@ -153,7 +153,7 @@ def test_a_finished_run_that_a_restore_has_forgotten_is_not_run_again(tmp_path, 
 
 def test_a_mark_follows_an_effect_or_an_action_at_once_and_other_writes_in_a_minute(store):
     fleet = joined(store)
-    link, keys, seen = fleet.ledger.link, fleet.ledger.keys, []
+    link, keys, seen = fleet.ledger.connection, fleet.ledger.keys, []
 
     def is_marked(seconds=1):
         fleet.now += seconds

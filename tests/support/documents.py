@@ -7,9 +7,9 @@ from xml.sax.saxutils import quoteattr
 
 import msgspec
 
-from chordal.planning.planner import plan_document
-from chordal.validation.validator import validate_documents
-from chordal_shared.models.plan import Plan
+from chordal.language.planning.planner import plan_document
+from chordal.language.validation.validator import validate_documents
+from chordal_shared.model.plan import Plan
 from support.servers import ROOT
 
 NAMESPACE = "https://harnessxml.com/spec/1.0"

@@ -5,8 +5,8 @@ import json
 from pathlib import Path
 
 from chordal import Workflow
-from chordal.document.builder import Expr, Retry
-from chordal.evidence.summary import summary_of
+from chordal.authoring.builder import Expr, Retry
+from chordal.history.sealed.summary import summary_of
 from support.fleet import Fleet
 from support.servers import wait_until
 
@@ -94,8 +94,8 @@ def wait_until_sealed(fleet, run_id):
 def keys_of(fleet, run_id):
     ledger = fleet.client.engine.ledger
     keys = ledger.keys
-    names = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.bell(run_id)
-    return [name for name in names if ledger.link.call("EXISTS", name)]
+    names = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.completion(run_id)
+    return [name for name in names if ledger.connection.call("EXISTS", name)]
 
 
 def read_lines(path):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from chordal import Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from support.bank import Bank
 from support.fleet import Fleet
 from support.proxy import Proxy
@@ -29,7 +29,7 @@ class PayingFleet(Fleet):
         self.enter_context(self.bank)
         self.proxy = self.enter_context(Proxy(self.redis.port))
         self.keys = self.client.engine.ledger.keys
-        self.call = self.client.engine.ledger.link.call
+        self.call = self.client.engine.ledger.connection.call
         return self
 
     def environment(self, **more):
@@ -108,7 +108,7 @@ def keeper_of(worker):
     def find():
         with suppress(psutil.Error):
             children = psutil.Process(worker.process.pid).children()
-            return next((c for c in children if "chordal_workers.worker.keeper" in c.cmdline()), None)
+            return next((c for c in children if "chordal_workers.runtime.keeper" in c.cmdline()), None)
 
     return wait_until(find, "a keeper")
 

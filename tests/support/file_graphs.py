@@ -6,7 +6,7 @@ Each stage reads one file and leaves another, so a run's result depends on every
 from itertools import count
 
 from chordal import Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 
 KNOBS = "abc"
 FOLDER = Expr("start.folder")

@@ -36,7 +36,7 @@ class Worker:
     def slots(self):
         """The pool's processes."""
         children = [c for c in psutil.Process(self.process.pid).children() if c.status() != "zombie"]
-        return [child for child in children if "chordal_workers.worker.keeper" not in child.cmdline()]
+        return [child for child in children if "chordal_workers.runtime.keeper" not in child.cmdline()]
 
 
 class Fleet(ExitStack):

@@ -3,16 +3,16 @@
 import random
 
 from chordal import Client, Refused
+from chordal.engine.assignment import Assignment, Turn
 from chordal.engine.engine import Engine
-from chordal.engine.hand import Hand, Turn
-from chordal.engine.recovery import recover_hand
+from chordal.engine.recovery import recover_assignment
 from chordal.rules import actions
-from chordal.rules.endings import fail_attempt
-from chordal.simulation import Ok
-from chordal.simulation.stand_ins import AnyStep, report_of
+from chordal.rules.operations.endings import fail_attempt
+from chordal.testing.simulation import Ok
+from chordal.testing.simulation.stubs import AnyStep, report_of
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.models.lifecycle import ENDED
-from chordal_shared.models.offers import Chore
+from chordal_shared.model.lifecycle import ENDED
+from chordal_shared.model.offers import DeferredTask
 
 MOST_MOVES = 20_000
 
@@ -39,8 +39,10 @@ class Crowd:
         self.now, self.busy, self.playing = 1e9, set(), False
         self.messages, self.bodies, self.calls, self.extras = [], {}, [], []
         self.riders = set()
-        self.hands = [Hand(self._engine(f"slot{i}"), f"w:{i}", AnyStep(), ("default",)) for i in range(slots)]
-        self.reports = {hand.slot: [] for hand in self.hands}
+        self.assignments = [
+            Assignment(self._engine(f"slot{i}"), f"w:{i}", AnyStep(), ("default",)) for i in range(slots)
+        ]
+        self.reports = {assignment.slot: [] for assignment in self.assignments}
         self.sweeper = self._engine("sweeper")
         self.client = Client(settings=settings, by="tester")
         self.client.engine = self._engine("client")
@@ -67,15 +69,21 @@ class Crowd:
             self._move()
 
     def lose_a_slot(self):
-        idle = [hand for hand in self.hands if hand.slot not in self.busy]
+        idle = [assignment for assignment in self.assignments if assignment.slot not in self.busy]
         lost = self.rng.choice(idle) if idle else None
         if lost and not any(claim.call.contract.guarded for claim, _ in self.reports[lost.slot]):
-            self.hands[self.hands.index(lost)] = Hand(self._engine("new"), lost.slot + "+", AnyStep())
+            self.assignments[self.assignments.index(lost)] = Assignment(
+                self._engine("new"), lost.slot + "+", AnyStep()
+            )
             self.reports[lost.slot + "+"] = []
-            recover_hand(self.client.engine, lost.slot, only_if_lapsed=False)
+            recover_assignment(self.client.engine, lost.slot, only_if_lapsed=False)
 
     def _move(self):
-        moves = [(hand.slot, self._work, hand) for hand in self.hands if self._has_work(hand)]
+        moves = [
+            (assignment.slot, self._work, assignment)
+            for assignment in self.assignments
+            if self._has_work(assignment)
+        ]
         if self.rng.random() < 0.15:
             self.now += self.rng.choice([0.1, 1.0, 2.5])
         if due := self.link.call("ZRANGEBYSCORE", self.sweeper.ledger.keys.timers, "-inf", self.now * 1000):
@@ -92,39 +100,39 @@ class Crowd:
             self.busy.remove(actor)
         return bool(moves)
 
-    def _has_work(self, hand):
-        return hand.has_work or self.reports[hand.slot] or self.messages or self.bodies
+    def _has_work(self, assignment):
+        return assignment.has_work or self.reports[assignment.slot] or self.messages or self.bodies
 
-    def _work(self, hand):
+    def _work(self, assignment):
         rng = self.rng
-        reports, self.reports[hand.slot] = self.reports[hand.slot], []
-        if reports or hand.has_work:
+        reports, self.reports[assignment.slot] = self.reports[assignment.slot], []
+        if reports or assignment.has_work:
             turn = Turn(keep=rng.random() < 0.6, give_back=bool(reports) and rng.random() < 0.15)
-            self._perform(hand, hand.turn(reports, turn))
+            self._perform(assignment, assignment.turn(reports, turn))
         elif self.messages and (not self.bodies or rng.random() < 0.9):
             message, line, pooled = self.messages.pop(rng.randrange(len(self.messages)))
-            (hand.take_pooled(line, message) if pooled else hand.take(message, line))
+            (assignment.take_pooled(line, message) if pooled else assignment.take(message, line))
         else:
             chord = self.bodies.pop(rng.choice(list(self.bodies)))
-            hand.take_join(self.run.id, chord.chore, chord.join, chord.line)
+            assignment.take_join(self.run.id, chord.chore, chord.join, chord.line)
 
-    def _perform(self, hand, claims):
+    def _perform(self, assignment, claims):
         for position, claim in enumerate(claims):
             at, call = claim.at, claim.call
             self.calls.append(call)
-            if claim.riding:
+            if claim.batched:
                 self.riders.add(at.id)
             answer = Ok({}) if at.node.type == "human" else self.answer(at.id, call.attempt, call.inputs)
             report = report_of(answer, at, {})
-            self.reports[hand.slot].append((claim, report))
-            hand.engine.paces.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
+            self.reports[assignment.slot].append((claim, report))
+            assignment.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
             if report.ending != "returned":
                 rest = reversed(claims[position + 1 :])
-                hand.tickets.extendleft((claim.at.id, claim.call.fence - 1) for claim in rest)
+                assignment.tickets.extendleft((claim.at.id, claim.call.fence - 1) for claim in rest)
                 return
 
     def _sweep(self, due):
-        chores = [Chore.parse(entry) for entry in self.rng.sample(due, self.rng.randint(1, len(due)))]
+        chores = [DeferredTask.parse(entry) for entry in self.rng.sample(due, self.rng.randint(1, len(due)))]
         try_once = self.rng.random() < 0.5
         # With no time at all, what follows is left in the ledger for a later pass.
         self.sweeper.pursue(self.sweeper._do(chores), seconds=0 if try_once else None)
@@ -152,7 +160,7 @@ class Crowd:
         first = self.link.call("ZRANGE", self.sweeper.ledger.keys.timers, 0, 0, "WITHSCORES")
         if first:
             self.now = max(self.now, float(first[1]) / 1000 + 0.001)
-            chore = Chore.parse(first[0])
+            chore = DeferredTask.parse(first[0])
             stands_in_for_a_chord = chore.name in ("judge", "tend")
             assert stands_in_for_a_chord or chore.is_follow_up or self.run.summary().outcome not in ENDED, (
                 chore

@@ -31,15 +31,17 @@ class OperatedFleet(Fleet):
         (self.folder / f"open-{run.id}").touch()
 
     def load(self, queue="default"):
-        return self.client.engine.ledger.link.call("SCARD", f"chordal:default:load:{queue}")
+        return self.client.engine.ledger.connection.call("SCARD", f"chordal:default:load:{queue}")
 
     def wait_until_no_limit_is_remembered(self):
         ledger = self.client.engine.ledger
 
         def remembered():
-            fields = [field for field in ledger.link.call("HKEYS", ledger.keys.shared) if "!limit" in field]
+            fields = [
+                field for field in ledger.connection.call("HKEYS", ledger.keys.shared) if "!limit" in field
+            ]
             return fields + [
-                t for t in ledger.link.call("ZRANGE", ledger.keys.timers, 0, -1) if "!limit" in t
+                t for t in ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1) if "!limit" in t
             ]
 
         wait_until(lambda: not remembered(), "the limits to leave Redis", timeout=30)

@@ -6,7 +6,7 @@ from unittest import mock
 from msgspec.structs import replace
 
 from chordal_shared import identities
-from chordal_shared.models.plan import Resource
+from chordal_shared.model.plan import Resource
 from chordal_shared.steps import resources
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.targets import target_of
@@ -69,7 +69,7 @@ class Operation:
         bench = Bench(*own)
         bench.about_to_commit = self.about_to_commit
         with mock.patch.dict(os.environ, {"REMOTE_LOGIN": self.credential or ""}):
-            return bench.performer.perform(call)
+            return bench.runner.perform(call)
 
 
 def refusal(report):

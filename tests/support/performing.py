@@ -9,14 +9,14 @@ import pytest
 from msgspec.structs import replace
 
 from chordal_shared.errors import EffectUnknown, StepError
-from chordal_shared.models.attempts import Call, Contract
-from chordal_shared.models.plan import Graph, Node, Port
+from chordal_shared.model.attempt import Call, Contract
+from chordal_shared.model.plan import Graph, Node, Port
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import Registry
 from chordal_shared.values import decode
 from chordal_workers.attempt.interruption import Interrupted
-from chordal_workers.attempt.perform import Performer
 from chordal_workers.attempt.redaction import SECRETS
+from chordal_workers.attempt.runner import AttemptRunner
 
 
 class Bench:
@@ -25,7 +25,7 @@ class Bench:
     lock_fd = None
 
     def __init__(self, *steps, **settings):
-        self.performer = Performer(Registry(steps, allow=["*"]), Settings(**settings), self)
+        self.runner = AttemptRunner(Registry(steps, allow=["*"]), Settings(**settings), self)
         self.subcalls = []
         self.cancelling = False
 
@@ -36,9 +36,9 @@ class Bench:
         pass
 
     def subcall(self, parent, impl, name, inputs, config):
-        self.subcalls.append((impl, name, inputs, config, self.performer.interruptible))
+        self.subcalls.append((impl, name, inputs, config, self.runner.interruptible))
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())
-        report = self.performer.perform(
+        report = self.runner.perform(
             replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
         )
         if report.ending == "declined":
@@ -48,7 +48,7 @@ class Bench:
         return outputs_of(report)
 
     def perform(self, step, inputs=None, **options):
-        return self.performer.perform(call_of(step, inputs, **options))
+        return self.runner.perform(call_of(step, inputs, **options))
 
 
 def call_of(
@@ -81,11 +81,11 @@ def perform(step, inputs=None, *, settings=None, **options):
 
 
 @contextmanager
-def interrupting(performer):
+def interrupting(runner):
     """SIGUSR1 interrupts the step, as a slot's timeout does."""
 
     def handle(*_):
-        if performer.interruptible:
+        if runner.interruptible:
             raise Interrupted
 
     before = signal.signal(signal.SIGUSR1, handle)

@@ -4,7 +4,7 @@ import random
 import zlib
 from dataclasses import dataclass, field
 
-from chordal.simulation import Fail, Ok, Timeout
+from chordal.testing.simulation import Fail, Ok, Timeout
 from support.documents import document, edge, findings, guard, node, tag
 
 STEP_TYPES = ["task"] * 6 + ["transform", "inference", "human"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from chordal import Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 from support.fleet import Fleet
 
 STEPS = Path(__file__).parents[1] / "fleet" / "steps_that_record.py"

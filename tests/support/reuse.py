@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from chordal import Workflow
-from chordal.document.builder import Expr
+from chordal.authoring.builder import Expr
 
 STEPS = Path(__file__).with_name("reused_steps.py")
 

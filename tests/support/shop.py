@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 
 from chordal import Workflow
-from chordal.document.builder import Expr, Port
+from chordal.authoring.builder import Expr, Port
 
 STEPS = Path(__file__).with_name("shop_steps.py")
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from chordal.simulation import Simulation
+from chordal.testing.simulation import Simulation
 from support.documents import document, edge, node, tag
 from support.lifecycle import assert_sound
 

@@ -3,12 +3,12 @@
 from itertools import count
 
 from chordal import Workflow
-from chordal.engine.hand import Hand, Turn
+from chordal.engine.assignment import Assignment, Turn
 from chordal.rules import actions
-from chordal.rules.claims import StepTerms
+from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.errors import Failure
-from chordal_shared.models.attempts import Contract, Report
+from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.settings import Settings
 
 
@@ -32,11 +32,11 @@ class Stage(VirtualFleet):
     def claim(self):
         while self.messages or self.skip_to_next_timer():
             slot = f"host:{next(self._slots)}"
-            hand = Hand(self.engine(slot), slot, self)
-            if self.messages and self.messages.popleft().deliver(hand):
-                hand.running = hand.turn([], Turn())
-                if hand.running:
-                    return hand
+            assignment = Assignment(self.engine(slot), slot, self)
+            if self.messages and self.messages.popleft().deliver(assignment):
+                assignment.running = assignment.turn([], Turn())
+                if assignment.running:
+                    return assignment
         return None
 
     def resolve(self, resolution, operation="pay"):
@@ -55,23 +55,23 @@ class Stage(VirtualFleet):
         return [error["code"] for error in self.run.status().errors]
 
 
-def end(hand, ending):
+def end(assignment, ending):
     failure = Failure("CH-4002", "no answer", "transient") if ending in ("raised", "declined") else None
-    hand.turn([(hand.running.pop(), Report(ending, failure=failure))], Turn())
-    while hand.chores:
-        hand.turn([], Turn())
+    assignment.turn([(assignment.running.pop(), Report(ending, failure=failure))], Turn())
+    while assignment.chores:
+        assignment.turn([], Turn())
 
 
-def call(hand):
-    return hand.running[-1].call
+def call(assignment):
+    return assignment.running[-1].call
 
 
-def open_call(hand):
-    hand.running.append(hand.open_call("payment", "pay", {}, {}))
+def open_call(assignment):
+    assignment.running.append(assignment.open_call("payment", "pay", {}, {}))
 
 
 def given_up(stage):
     """Its first attempt, whose slot has gone silent."""
-    hand = stage.claim()
+    assignment = stage.claim()
     stage.outwait_leases()
-    return hand
+    return assignment

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from chordal import Workflow
-from chordal.document.builder import Expr, Port, Retry
+from chordal.authoring.builder import Expr, Port, Retry
 
 STEPS = Path(__file__).with_name("watched_steps.py")
 MARKUP = """<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;'"""

@@ -4,10 +4,10 @@ import msgspec
 import pytest
 
 from chordal import Workflow
-from chordal.document.builder import Expr
-from chordal.planning.planner import plan_document
-from chordal.web.outline import Outline, Sketch
-from chordal_shared.models.plan import Node
+from chordal.authoring.builder import Expr
+from chordal.language.planning.planner import plan_document
+from chordal.web.outline import DrawnNode, Outline
+from chordal_shared.model.plan import Node
 
 
 def shape_of(flow):
@@ -52,7 +52,7 @@ def test_a_loop_holds_its_body_and_takes_over_its_edges():
 
 
 def test_a_sketch_has_only_fields_that_a_node_has():
-    assert set(Sketch.__struct_fields__) <= set(Node.__struct_fields__)
+    assert set(DrawnNode.__struct_fields__) <= set(Node.__struct_fields__)
 
 
 def test_a_node_that_only_an_expression_reads_is_still_joined_up():

@@ -6,7 +6,7 @@ import sys
 
 from chordal_shared.errors import ChordalError
 from chordal_shared.settings import load_settings
-from chordal_workers.worker.main import serve
+from chordal_workers.runtime.main import serve
 
 
 def main() -> int:

@@ -79,7 +79,6 @@ def shell() -> None:
         readline.parse_and_bind(
             "bind ^I rl_complete" if "libedit" in (readline.__doc__ or "") else "tab: complete"
         )
-    banner = (
-        f"`client` is connected to {client.engine.ledger.link.address}. Try client.runs(), or help(client)."
-    )
+    address = client.engine.ledger.connection.address
+    banner = f"`client` is connected to {address}. Try client.runs(), or help(client)."
     code.interact(banner, local=names, exitmsg="")

@@ -11,15 +11,15 @@ import msgspec
 from chordal.cli.documents import import_steps
 from chordal.cli.options import fleet_options, json_option, open_client, steps_option
 from chordal.cli.output import counted, duration, print_json, say
-from chordal.client.admission import FULL, check_steps
 from chordal.client.client import Client
-from chordal.local.survivors import surviving_workers
-from chordal.runs.listing import list_runs
-from chordal.sweeping.witness import check_witness
+from chordal.engine.admission import FULL, check_steps
+from chordal.history.listing import list_runs
+from chordal.witness.deaths import check_witness
+from chordal.witness.survivors import surviving_workers
 from chordal_shared.errors import ChordalError
+from chordal_shared.ledger.durability import memory_use, read_info
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.server import memory_use, read_info
-from chordal_shared.models.offers import Line, whole_queue
+from chordal_shared.model.offers import Line, whole_queue
 from chordal_shared.store.fleet import try_writing
 
 _RUNS_EXAMINED = 20
@@ -74,7 +74,7 @@ def _attempt(name: str, examine: Callable[[], Iterator[Check]], cure: str) -> li
 
 
 def _redis(client: Client) -> Iterator[Check]:
-    link = client.engine.ledger.link
+    link = client.engine.ledger.connection
     client.engine.ledger.check_access()
     info = read_info(link, "server", "memory", "replication")
     _try_a_write(client.engine.ledger)
@@ -104,11 +104,11 @@ def _redis(client: Client) -> Iterator[Check]:
 
 def _try_a_write(ledger: Ledger) -> None:
     """Redis may answer and yet take no writes: for want of replicas, or as its own disk is full."""
-    patience, ledger.link.patience = ledger.link.patience, 0
+    patience, ledger.connection.patience = ledger.connection.patience, 0
     try:
-        ledger.link.call("DEL", ledger.keys.staged("doctor"))
+        ledger.connection.call("DEL", ledger.keys.staged("doctor"))
     finally:
-        ledger.link.patience = patience
+        ledger.connection.patience = patience
 
 
 def _store(client: Client) -> Iterator[Check]:
@@ -145,17 +145,20 @@ def _workers(client: Client) -> Iterator[Check]:
     else:
         yield Check("workers", "problem", "none is running", "Start one: chordal worker --steps MODULE")
     for queue in sorted(
-        {whole_queue(Line.named(line).queue) for line in ledger.link.call("SMEMBERS", ledger.keys.lines)}
+        {
+            whole_queue(Line.named(line).queue)
+            for line in ledger.connection.call("SMEMBERS", ledger.keys.lines)
+        }
         - served
     ):
-        if ledger.link.call("SCARD", ledger.keys.load(queue)):
+        if ledger.connection.call("SCARD", ledger.keys.load(queue)):
             cure = f"Start one: chordal worker --steps MODULE -Q {queue}"
             yield Check("workers", "problem", f"work waits on queue {queue!r}, which has no worker", cure)
 
 
 def _timers(client: Client) -> Iterator[Check]:
     ledger = client.engine.ledger
-    first = ledger.link.call(
+    first = ledger.connection.call(
         "ZRANGE", ledger.keys.timers, "1", "+inf", "BYSCORE", "LIMIT", 0, 1, "WITHSCORES"
     )
     if first and (late := ledger.now() - float(first[1]) / 1000) > ledger.settings.lease:
@@ -183,7 +186,9 @@ def _stuck_runs(client: Client) -> Iterator[Check]:
 def _effects(client: Client) -> Iterator[Check]:
     keys = client.engine.ledger.keys
     count = sum(
-        client.engine.ledger.link.batch([("ZCARD", keys.index(name)) for name in ("effects", "conflicts")])
+        client.engine.ledger.connection.batch(
+            [("ZCARD", keys.index(name)) for name in ("effects", "conflicts")]
+        )
     )
     if count:
         yield Check(

@@ -9,11 +9,11 @@ import click
 
 from chordal.cli.options import F, current_settings, json_option, steps_option
 from chordal.cli.output import counted, print_json, print_table, say, tell
-from chordal.client.sources import read_document
-from chordal.document.limits import DocumentLimits
+from chordal.engine.sources import read_document
+from chordal.language.document.limits import DocumentLimits
 
 if TYPE_CHECKING:
-    from chordal.planning.outline import Outline
+    from chordal.language.planning.outline import Outline
     from chordal_shared.steps.registry import Registry
 
 
@@ -53,11 +53,11 @@ def validate(files: Sequence[str], form: str | None, as_json: bool, sarif: bool)
 
     Exits 0 if they are valid, 1 if one is not, and 2 if the tool failed.
     """
-    from chordal.validation import formats
-    from chordal.validation.findings import errors_in
-    from chordal.validation.validator import validate_documents
+    from chordal.language.findings import errors_in
+    from chordal.language.validation import output
+    from chordal.language.validation.validator import validate_documents
 
-    write = {"text": formats.as_text, "json": formats.as_json, "sarif": formats.as_sarif}
+    write = {"text": output.as_text, "json": output.as_json, "sarif": output.as_sarif}
     form = _chosen(form, json=as_json, sarif=sarif)
     limits = DocumentLimits.of(current_settings())
     sources = {file: read_document(file, limits.max_document_bytes)[0] for file in files}
@@ -75,9 +75,9 @@ def plan(file: str, steps: Sequence[str], form: str | None, as_json: bool, merma
 
     Give --steps to include what the steps' own code declares, such as probes.
     """
-    from chordal.planning import drawing
-    from chordal.planning.outline import outline
-    from chordal.planning.planner import plan_document
+    from chordal.language.planning import diagrams
+    from chordal.language.planning.outline import outline
+    from chordal.language.planning.planner import plan_document
 
     form = _chosen(form, json=as_json, mermaid=mermaid, dot=dot)
     limits = DocumentLimits.of(current_settings())
@@ -85,7 +85,7 @@ def plan(file: str, steps: Sequence[str], form: str | None, as_json: bool, merma
     for finding in planned.warnings:
         tell(str(finding))
     if form in ("mermaid", "dot"):
-        say((drawing.mermaid if form == "mermaid" else drawing.dot)(planned.plan).rstrip())
+        say((diagrams.mermaid if form == "mermaid" else diagrams.dot)(planned.plan).rstrip())
     elif form == "json":
         print_json(outline(planned.plan, import_steps(steps)))
     else:

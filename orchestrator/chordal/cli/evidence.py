@@ -18,13 +18,13 @@ from chordal.cli.output import (
     print_table,
     say,
 )
-from chordal.evidence import desk
+from chordal.client import evidence
 from chordal_shared.errors import NotFound
 
 if TYPE_CHECKING:
-    from chordal.evidence.explaining import Explanation
-    from chordal.evidence.format import Erasure
-    from chordal.evidence.verifying import Verification
+    from chordal.evidence.explain import Explanation
+    from chordal.evidence.verify import Verification
+    from chordal.history.sealed.format import Erasure
 
 
 @click.command()
@@ -88,13 +88,13 @@ def verify(source: str, keys: Sequence[str], as_json: bool) -> int:
 
 
 def _verify(source: str, keys: Sequence[str]) -> "Verification":
-    if desk.is_folder(source):
-        return desk.verify_folder(source, current_settings(), keys)
+    if evidence.is_folder(source):
+        return evidence.verify_folder(source, current_settings(), keys)
     try:
-        return desk.verify_run(open_client(), source, keys)
+        return evidence.verify_run(open_client(), source, keys)
     except NotFound:
         if os.path.isdir(source):
-            return desk.verify_folder(source, current_settings(), keys)
+            return evidence.verify_folder(source, current_settings(), keys)
         raise
 
 
@@ -162,8 +162,8 @@ def explain(source: str, subject: str | None, output: str | None, as_json: bool)
     name = output if subject is None else subject
     if name is None or (subject is not None and output is not None):
         raise click.UsageError("name one node or one output")
-    if desk.is_folder(source):
-        found = desk.explain_folder(source, name, is_output=output is not None)
+    if evidence.is_folder(source):
+        found = evidence.explain_folder(source, name, is_output=output is not None)
     else:
         found = open_client().run(source).explain(name, is_output=output is not None)
     if as_json:

@@ -18,7 +18,7 @@ def flower(port: int, address: str, hosts: tuple[str, ...]) -> None:
     The login is CHORDAL_FLOWER_AUTH=USER:PASSWORD, several separated by commas. With none, only this
     machine is served, and looking or acting takes the token in the link that is printed.
     """
-    from chordal.observability.logs import set_up_logging
+    from chordal.engine.logs import set_up_logging
     from chordal.web.access import Access
     from chordal.web.server import serve
 

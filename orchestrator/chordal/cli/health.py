@@ -17,7 +17,7 @@ def health(namespace: str | None, as_json: bool) -> int:
     A worker must be asking the broker for messages, or have all its slots busy. A reconciler must be
     completing its passes.
     """
-    from chordal.sweeping.pulse import signs_of_life
+    from chordal.maintenance.heartbeat import signs_of_life
     from chordal_shared.settings import load_settings
 
     settings = load_settings(namespace=namespace)

@@ -13,17 +13,17 @@ import msgspec
 from chordal.cli.output import tell
 from chordal.client.client import Client
 from chordal.client.run import Run
-from chordal.engine import crews
-from chordal.engine.crews import Assignment
-from chordal.local.presence import Presence
-from chordal.runs.commands import command
+from chordal.engine.dispatch import local_queues
+from chordal.engine.dispatch.local_queues import FollowedRun
+from chordal.history.commands import command
+from chordal.witness.presence import Presence
 from chordal_shared import identities
 from chordal_shared.errors import NotFound, Refused
 
 
 class Left(NamedTuple):
     crew: str
-    assignment: Assignment
+    assignment: FollowedRun
     run: Run
 
 
@@ -31,7 +31,7 @@ def digest_of(*parts: object) -> str:
     return identities.digest(msgspec.json.encode(parts))[-32:]
 
 
-def take_over(client: Client, wanted: Assignment, *, afresh: bool) -> Run | None:
+def take_over(client: Client, wanted: FollowedRun, *, afresh: bool) -> Run | None:
     """The interrupted run that `wanted` asks for again, which becomes this crew's.
 
     Raises `Refused` if the same arguments now mean another run, which could repeat that one's effects.
@@ -58,24 +58,24 @@ def take_over(client: Client, wanted: Assignment, *, afresh: bool) -> Run | None
         for each in left:
             if not each.run.summary().result:
                 tell(f"Run {each.run.id!r} is left unfinished. `{command('cancel', each.run.id)}` ends it.")
-        crews.dismiss(ledger, *(each.crew for each in left))
+        local_queues.dismiss(ledger, *(each.crew for each in left))
     return None
 
 
 def forget(client: Client, run_id: str) -> None:
     """The user knows how the run ended, so the command that started it may start another."""
     ledger = client.engine.ledger
-    for crew, assignment in crews.assignments(ledger).items():
+    for crew, assignment in local_queues.assignments(ledger).items():
         if assignment.run == run_id:
-            crews.dismiss(ledger, crew)
+            local_queues.dismiss(ledger, crew)
             if (presence := Presence(ledger.settings.home, crew)).take():
                 presence.release()
 
 
-def _left_by_others(client: Client, wanted: Assignment, locks: ExitStack) -> Iterator[Left]:
+def _left_by_others(client: Client, wanted: FollowedRun, locks: ExitStack) -> Iterator[Left]:
     """Each is locked, so that of two commands at once only one takes it over."""
     ledger = client.engine.ledger
-    for crew, assignment in crews.assignments(ledger).items():
+    for crew, assignment in local_queues.assignments(ledger).items():
         is_related = assignment.request == wanted.request or assignment.words == wanted.words
         presence = Presence(ledger.settings.home, crew)
         if not (is_related or assignment.request is None) or not presence.take():
@@ -83,8 +83,8 @@ def _left_by_others(client: Client, wanted: Assignment, locks: ExitStack) -> Ite
         locks.callback(presence.release)
         run = _unless_cancelled(client, assignment.run) if is_related else None
         if run is None:
-            crews.dismiss(ledger, crew)
-        elif crew in crews.assignments(ledger):
+            local_queues.dismiss(ledger, crew)
+        elif crew in local_queues.assignments(ledger):
             yield Left(crew, assignment, run)
 
 

@@ -9,8 +9,8 @@ from chordal.cli.output import brief, counted, moment, one_line, print_json, pri
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
-    from chordal.runs.cancellation import Cancellation, Cleanup
-    from chordal.runs.status import Status
+    from chordal.history.cancellation import Cancellation, Cleanup
+    from chordal.history.status import Status
 
 _MOST_NODES = 40
 _MOST_ERRORS = 5
@@ -100,10 +100,10 @@ def _print_cancellation(record: "Cancellation") -> None:
 
 
 def _print_how_to_settle(client: "Client", status: "Status") -> None:
-    from chordal.runs import queues
-    from chordal.runs.commands import command
+    from chordal.history import worklists
+    from chordal.history.commands import command
 
-    held = (effect for effect in queues.unsettled_effects(client.engine, status.run) if effect.held)
+    held = (effect for effect in worklists.unsettled_effects(client.engine, status.run) if effect.held)
     say("\nFind out from the remote system whether each held effect happened, then say so:")
     for effect in islice(held, _MOST_ERRORS):
         say(
@@ -118,6 +118,6 @@ def _print_how_to_settle(client: "Client", status: "Status") -> None:
 
 
 def carry_on(run_id: str) -> str:
-    from chordal.runs.commands import command
+    from chordal.history.commands import command
 
     return f"`{command('resume', run_id, options='--steps MODULE')}` carries on"

@@ -9,7 +9,7 @@ from chordal.cli.options import fleet_options, json_option, open_client
 from chordal.cli.output import counted, print_json, print_notes, print_rows, say
 
 if TYPE_CHECKING:
-    from chordal.evidence.collecting import Collected
+    from chordal.evidence.retention import Collected
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 

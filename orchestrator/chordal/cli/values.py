@@ -11,7 +11,7 @@ from chordal.rules.ports import BAD_VALUE as BAD_VALUE
 from chordal.rules.ports import read_texts
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, Refused
-from chordal_shared.models.plan import Port
+from chordal_shared.model.plan import Port
 
 input_option = click.option(
     "--input",

@@ -7,10 +7,10 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from chordal.client.client import Client
-from chordal.client.documents import Document
 from chordal.client.run import LOOK_EVERY, Run
 from chordal.client.selection import Selection
-from chordal.runs.status import Status
+from chordal.engine.documents import Document
+from chordal.history.status import Status
 from chordal_shared.durations import checked_timeout
 from chordal_shared.settings import Settings
 

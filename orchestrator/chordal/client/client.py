@@ -10,35 +10,35 @@ from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
-from chordal.client.admission import Admission, size_of
-from chordal.client.arguments import LONGEST_NAME, checked_text, require_reason
-from chordal.client.attesting import Attested, attest
-from chordal.client.documents import Document, Documents, Prepared
+from chordal.client.attestation import Attested, attest
 from chordal.client.run import Run
 from chordal.client.selection import Acted, Selection, act_on_each
-from chordal.client.submission import already_submitted, checked_inputs, create_run, identity_of
-from chordal.dispatch.messenger import CeleryMessenger
+from chordal.engine.admission import Admission, size_of
+from chordal.engine.arguments import LONGEST_NAME, checked_text, require_reason
+from chordal.engine.dispatch.publisher import CeleryPublisher
+from chordal.engine.documents import Document, Documents, Prepared
 from chordal.engine.engine import Engine, whoami
+from chordal.engine.submission import already_submitted, checked_inputs, create_run, identity_of
+from chordal.history import audit, worklists
+from chordal.history.listing import UNFINISHED, Listed, list_runs
+from chordal.history.worklists import Question, UnsettledEffect
+from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
 from chordal.rules.actions import Resolution
-from chordal.runs import audit, queues
-from chordal.runs.listing import UNFINISHED, Listed, list_runs
-from chordal.runs.queues import Question, UnsettledEffect
-from chordal.schedules.model import Missed, Overlap, Schedule
 from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Refused
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, live_workers
-from chordal_shared.models.records import Head
+from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings, load_settings
 
 if TYPE_CHECKING:
-    from chordal.evidence.collecting import Age, Collected
-    from chordal.evidence.desk import Place
-    from chordal.evidence.diffing import Difference
-    from chordal.evidence.verifying import Verification
+    from chordal.client.evidence import Place
+    from chordal.evidence.diff import Difference
+    from chordal.evidence.retention import Age, Collected
+    from chordal.evidence.verify import Verification
+    from chordal.reuse.comparison import Verdict
     from chordal.reuse.forecast import Forecast
-    from chordal.reuse.verdict import Verdict
 
 
 class Client:
@@ -83,12 +83,12 @@ class Client:
 
             settings = self._resources.enter_context(LocalStack(settings)).settings
             atexit.register(self.close)
-        messenger = CeleryMessenger(settings)
-        engine = Engine(Ledger.open(settings), messenger, self.by)
-        self._resources.callback(engine.ledger.link.close)
-        self._resources.callback(messenger.close)
+        publisher = CeleryPublisher(settings)
+        engine = Engine(Ledger.open(settings), publisher, self.by)
+        self._resources.callback(engine.ledger.connection.close)
+        self._resources.callback(publisher.close)
         if settings.local:
-            from chordal.evidence.sealer import seal_before_leaving
+            from chordal.maintenance.sealer import seal_before_leaving
 
             self._resources.callback(seal_before_leaving, engine)
         return engine
@@ -100,7 +100,7 @@ class Client:
 
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""
-        self.engine.messenger.app.tasks  # type: ignore[attr-defined]  # noqa: B018
+        self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
 
     def submit(
         self,
@@ -139,12 +139,12 @@ class Client:
     ) -> "Forecast":
         """What `submit` would run, and why. The cache's keys cover the code in `steps`, as `--steps`."""
         from chordal.reuse.cache_reader import CacheReader
-        from chordal.reuse.forecast import foresee
+        from chordal.reuse.forecast import make_forecast
 
         prepared = self.documents.prepare(document)
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", "dry-run", no_cache=bool(no_cache))
         texts = checked_inputs(prepared, inputs)
-        return foresee(prepared.plan, texts, head, self.settings, cache=CacheReader(self, steps))
+        return make_forecast(prepared.plan, texts, head, self.settings, cache=CacheReader(self, steps))
 
     def replay(
         self, source: str | os.PathLike[str], *, run_id: str | None = None, timeout: float | None = None
@@ -195,11 +195,11 @@ class Client:
 
     def effects(self, run_id: str | None = None) -> list[UnsettledEffect]:
         """Every effect that is unknown, held or in conflict, in one run or in the fleet."""
-        return list(queues.unsettled_effects(self.engine, run_id))
+        return list(worklists.unsettled_effects(self.engine, run_id))
 
     def inbox(self, run_id: str | None = None) -> list[Question]:
         """The human nodes that wait for a decision."""
-        return list(queues.questions(self.engine, run_id))
+        return list(worklists.questions(self.engine, run_id))
 
     def resolve(
         self,
@@ -249,50 +249,50 @@ class Client:
         Adding the same again changes nothing; other terms under the same name need `replace`.
         Unless given, `missed` is `all` for a new schedule with such an input, and otherwise `latest`.
         """
-        from chordal.schedules import managing
+        from chordal.maintenance.schedules import manager
 
         prepared = self.documents.prepare(document)
-        terms = managing.checked_terms(prepared, cron, zone, inputs or {}, overlap, missed)
+        terms = manager.checked_terms(prepared, cron, zone, inputs or {}, overlap, missed)
         self.admission.check(prepared, 0)
-        return managing.add(
+        return manager.add(
             self.engine, name, prepared, terms, self.by, overwrite=replace, keep_missed=missed is None
         )
 
     def schedules(self) -> list[Schedule]:
-        from chordal.schedules import managing
+        from chordal.maintenance.schedules import manager
 
-        return managing.listed(self.engine.ledger)
+        return manager.listed(self.engine.ledger)
 
     def pause_schedule(self, name: str) -> None:
-        from chordal.schedules import managing
+        from chordal.maintenance.schedules import manager
 
-        managing.pause(self.engine.ledger, name, self.by)
+        manager.pause(self.engine.ledger, name, self.by)
 
     def resume_schedule(self, name: str) -> None:
         """The times that passed meanwhile are not made up."""
-        from chordal.schedules import managing
+        from chordal.maintenance.schedules import manager
 
-        managing.resume(self.engine.ledger, name, self.by)
+        manager.resume(self.engine.ledger, name, self.by)
 
     def remove_schedule(self, name: str) -> None:
         """The runs that it started carry on."""
-        from chordal.schedules import managing
+        from chordal.maintenance.schedules import manager
 
-        managing.remove(self.engine.ledger, name, self.by)
+        manager.remove(self.engine.ledger, name, self.by)
 
     def verify(self, source: "Place", keys: Collection["Place"] = ()) -> "Verification":
         """`source` is a run's id, or a bundle's folder, which needs no Redis. `keys` are files of keys."""
-        from chordal.evidence import desk
+        from chordal.client import evidence
 
-        if desk.is_folder(source):
-            return desk.verify_folder(source, self.settings, keys)
-        return desk.verify_run(self, str(source), keys)
+        if evidence.is_folder(source):
+            return evidence.verify_folder(source, self.settings, keys)
+        return evidence.verify_run(self, str(source), keys)
 
     def diff(self, a: "Place", b: "Place") -> "Difference":
         """Each is a finished run's id, or a bundle's folder."""
-        from chordal.evidence import desk
+        from chordal.client import evidence
 
-        return desk.diff(self, a, b)
+        return evidence.diff(self, a, b)
 
     def gc(
         self,
@@ -303,7 +303,7 @@ class Client:
         dry_run: bool = False,
     ) -> "Collected":
         """Removes the bundles of runs that ended `older_than` ago, by default 30 days, unless in use."""
-        from chordal.evidence.collecting import Collector
+        from chordal.evidence.retention import Collector
 
         return Collector(self.engine, self.by, dry_run=dry_run).collect(
             older_than, keep_last, cache_older_than

@@ -8,24 +8,18 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from msgspec.structs import replace
 
-from chordal.client.arguments import (
+from chordal.engine.arguments import (
     checked_flag,
     checked_outputs,
     checked_text,
     optional_reason,
     require_reason,
 )
-from chordal.client.sources import Document
-from chordal.rules import actions
-from chordal.rules.actions import Resolution
-from chordal.rules.effects import is_unsettled
-from chordal.rules.transaction import Transaction
-from chordal.rules.waits import signal_field
-from chordal.runs import audit, conflicts, history, queues
-from chordal.runs.commands import follow_or_cancel
-from chordal.runs.live import LiveView
-from chordal.runs.queues import Iteration
-from chordal.runs.status import (
+from chordal.engine.sources import Document
+from chordal.history import audit, conflicts, event_log, worklists
+from chordal.history.commands import follow_or_cancel
+from chordal.history.live import LiveView
+from chordal.history.status import (
     MOST_ERRORS,
     SUMMARY_FIELDS,
     Status,
@@ -34,24 +28,30 @@ from chordal.runs.status import (
     read_status,
     summarize,
 )
-from chordal.runs.unreadable import reading_run
-from chordal.runs.view import RunView
-from chordal.runs.waiting import waiting_for
-from chordal.sweeping.witness import Witness
+from chordal.history.unreadable import reading_run
+from chordal.history.view import RunView
+from chordal.history.waiting import waiting_for
+from chordal.history.worklists import Iteration
+from chordal.rules import actions
+from chordal.rules.actions import Resolution
+from chordal.rules.effects.reconciliation import is_unsettled
+from chordal.rules.transaction import Transaction
+from chordal.rules.waits import signal_field
+from chordal.witness.deaths import Witness
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Failure, NotFound, Refused
 from chordal_shared.ledger.write import RunGone, Write
-from chordal_shared.models.records import PAUSE, Conflict, Error, Operation, is_operation
+from chordal_shared.model.records import PAUSE, Conflict, Error, Operation, is_operation
 from chordal_shared.values import describe
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
-    from chordal.client.documents import Prepared
-    from chordal.evidence.collecting import Collected
-    from chordal.evidence.desk import Place
-    from chordal.evidence.explaining import Explanation
-    from chordal.evidence.format import Manifest, Promotion
-    from chordal.evidence.verifying import Verification
+    from chordal.client.evidence import Place
+    from chordal.engine.documents import Prepared
+    from chordal.evidence.explain import Explanation
+    from chordal.evidence.retention import Collected
+    from chordal.evidence.verify import Verification
+    from chordal.history.sealed.format import Manifest, Promotion
     from chordal.reuse.family import Continuation
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Run:
             try:
                 return reader(self._view)
             except RunGone:
-                from chordal.evidence.finding import sealed_view
+                from chordal.history.sealed.lookup import sealed_view
 
             # Found afresh each time, since verifying, erasing and removing all change a sealed run.
             return reader(sealed_view(self._client.engine, self.id))
@@ -84,7 +84,9 @@ class Run:
     def status(self) -> Status:
         status, engine = self.read(read_status), self._client.engine
         if status.progress.held:
-            held = (e for e in queues.unsettled_effects(engine, self.id) if e.held and e.status != "conflict")
+            held = (
+                e for e in worklists.unsettled_effects(engine, self.id) if e.held and e.status != "conflict"
+            )
             status.errors += [describe_error(_as_error(effect)) for effect in islice(held, MOST_ERRORS)]
         if found := conflicts.conflicts_of(engine.ledger, self.id):
             _add_conflicts(status, found)
@@ -119,7 +121,7 @@ class Run:
             if (left := deadline - time.monotonic()) <= 0:
                 raise self.still_going(timeout)
             block = max(int(min(left, LOOK_EVERY) * 1000), 1)
-            if ledger.link.call("XREAD", "BLOCK", block, "STREAMS", ledger.keys.bell(self.id), 0):
+            if ledger.connection.call("XREAD", "BLOCK", block, "STREAMS", ledger.keys.completion(self.id), 0):
                 return self.status()
         return status
 
@@ -131,7 +133,7 @@ class Run:
 
     def trace(self) -> list[dict[str, Any]]:
         """Every event of the run, in order."""
-        return self.read(lambda view: list(history.events(view)))
+        return self.read(lambda view: list(event_log.events(view)))
 
     def follow(self) -> Iterator[dict[str, Any]]:
         """The trace, as it is written, until the run ends or is held."""
@@ -141,16 +143,16 @@ class Run:
             entries = self.read(partial(_entries_from, seen))
             seen += len(entries)
             for entry in entries:
-                yield from history.events_of(entry)
+                yield from event_log.events_of(entry)
             if last:
                 return
             time.sleep(LOOK_EVERY)
 
-    def logs(self, node: str | None = None) -> list[history.Log]:
+    def logs(self, node: str | None = None) -> list[event_log.Log]:
         """What each attempt printed and logged. `node` is a node's id or an operation's."""
         self.require_node(node)
         return self.read(
-            lambda view: [log for log in history.logs(view) if node in (None, log.node, log.operation)]
+            lambda view: [log for log in event_log.logs(view) if node in (None, log.node, log.operation)]
         )
 
     def require_node(self, name: str | None) -> None:
@@ -162,19 +164,19 @@ class Run:
         self, folder: "Place", *, sign: "Place | None" = None, key_id: str | None = None
     ) -> "Manifest":
         """Writes the finished run's bundle to a new or empty folder. `sign` is a private key's file."""
-        from chordal.evidence.desk import export_run
+        from chordal.client.evidence import export_run
 
         return export_run(self._client, self.id, folder, sign, key_id)
 
     def verify(self) -> "Verification":
         """Checks the finished run's bundle in the store, and looks for conflicts reported since."""
-        from chordal.evidence.desk import verify_run
+        from chordal.client.evidence import verify_run
 
         return verify_run(self._client, self.id)
 
     def explain(self, subject: str, *, is_output: bool = False) -> "Explanation":
         """`subject` is a node, a loop's item such as `each[3]/pay`, or one of the run's outputs."""
-        from chordal.evidence.explaining import explain
+        from chordal.evidence.explain import explain
 
         namespace = self._client.settings.namespace
         return self.read(lambda view: explain(view, subject, namespace, is_output=is_output))
@@ -183,13 +185,13 @@ class Run:
         self, output: str, destination: "Place", *, overwrite: bool = False, raw: bool = False
     ) -> "Promotion":
         """Verifies the run, then copies an output or an artifact to a file or URL, atomically."""
-        from chordal.evidence.desk import promote_output
+        from chordal.client.evidence import promote_output
 
         return promote_output(self._client, self.id, output, destination, overwrite=overwrite, raw=raw)
 
     def erase(self, reason: str | None = None, *, dry_run: bool = False) -> "Collected":
         """Replaces the finished run's values with their digests, for good."""
-        from chordal.evidence.collecting import Collector
+        from chordal.evidence.retention import Collector
 
         return Collector(self._client.engine, self._client.by, dry_run=dry_run).erase(self.id, reason)
 
@@ -206,7 +208,7 @@ class Run:
         """False if it was not paused."""
 
         def rule(tx: Transaction) -> bool:
-            was_paused = bool(tx.get(PAUSE, bool))
+            was_paused = bool(tx.read_field(PAUSE, bool))
             actions.resume(tx, self._client.by, optional_reason(reason))
             return was_paused
 
@@ -334,9 +336,9 @@ class Run:
         reason = require_reason(reason)
         ledger = self._client.engine.ledger
         candidates = (
-            found for found in queues.conflicts(ledger, self.id) if attempt in (None, found.attempt)
+            found for found in worklists.conflicts(ledger, self.id) if attempt in (None, found.attempt)
         )
-        found = queues.the_one(candidates, operation, iteration, "open conflict")
+        found = worklists.the_one(candidates, operation, iteration, "open conflict")
         if found is None:
             raise Refused(f"{operation!r} has no open conflict in run {self.id!r}", code="CH-1021")
         conflicts.acknowledge(ledger, self.id, found.operation, found.attempt, self._client.by, reason)
@@ -344,9 +346,9 @@ class Run:
 
     def find_question(self, name: str, iteration: Iteration = None) -> str:
         """The operation that `decide` would take `name` for."""
-        waiting = queues.questions(self._client.engine, self.id, with_inputs=False)
+        waiting = worklists.questions(self._client.engine, self.id, with_inputs=False)
         found = (
-            queues.the_one(waiting, name, iteration, "open question")
+            worklists.the_one(waiting, name, iteration, "open question")
             if self._is_vague(name, iteration)
             else None
         )
@@ -356,9 +358,9 @@ class Run:
         """The operation that `resolve` would take `name` for."""
         if not self._is_vague(name, iteration):
             return name
-        unsettled = queues.unsettled_effects(self._client.engine, self.id)
+        unsettled = worklists.unsettled_effects(self._client.engine, self.id)
         unknown = (effect for effect in unsettled if effect.status != "conflict")
-        found = queues.the_one(unknown, name, iteration, "unsettled effect")
+        found = worklists.the_one(unknown, name, iteration, "unsettled effect")
         return found.operation if found else name
 
     def _is_vague(self, name: str, iteration: Iteration) -> bool:
@@ -389,14 +391,14 @@ def _add_conflicts(status: Status, found: list[Conflict]) -> None:
     operations = {conflict.operation for conflict in found}
     status.errors = [
         *(e for e in status.errors if e["code"] != conflicts.CONFLICT or e["operation"] not in operations),
-        *(describe_error(conflicts.as_error(c, history.node_of(c.operation))) for c in found),
+        *(describe_error(conflicts.as_error(c, event_log.node_of(c.operation))) for c in found),
     ]
     if status.cancellation:
         why = f"a new run could repeat the effect of {min(operations)!r}, which is in conflict"
         status.cancellation = replace(status.cancellation, safe_to_rerun=False, why=why)
 
 
-def _as_error(effect: queues.UnsettledEffect) -> Error:
+def _as_error(effect: worklists.UnsettledEffect) -> Error:
     cause = effect.cause or Failure("CH-4100", "its worker was lost")
     failure = Failure(cause.code, f"{cause.message}. Held: {effect.held}", cause.error_class, cause.traceback)
     return Error(effect.operation, effect.node, effect.attempt, failure)

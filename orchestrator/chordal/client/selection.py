@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from chordal.client.run import Run
-from chordal.runs.unreadable import Unreadable, reading_run
+from chordal.history.unreadable import Unreadable, reading_run
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.store.store import Corrupt, Missing
 

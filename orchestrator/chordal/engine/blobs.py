@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from chordal.engine.committing import STOPPING
+from chordal.engine.commit import STOPPING
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Fault, Unavailable
+from chordal_shared.ledger.connection import Script
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.link import Script
 from chordal_shared.store.fleet import FleetStore
 from chordal_shared.store.store import Corrupt, Missing
 
@@ -51,11 +51,11 @@ class Blobs:
                 if store := self._store.reopen():
                     return store.put_blob(text)
         digest, own = identities.digest(text), (keys.blobs(run_id), keys.run(run_id))
-        self._ledger.link.run(_KEEP, own, digest, text, STOPPING, _KEPT_WITHOUT_A_RUN)
+        self._ledger.connection.run(_KEEP, own, digest, text, STOPPING, _KEPT_WITHOUT_A_RUN)
         return digest
 
     def get(self, run_id: str, digest: str) -> bytes:
-        text: bytes | None = self._ledger.link.call(
+        text: bytes | None = self._ledger.connection.call(
             "HGET", self._ledger.keys.blobs(run_id), digest, binary=True
         )
         if text is None:

@@ -13,20 +13,20 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from chordal.engine.blobs import Blobs, Lost
-from chordal.engine.committing import spell_out
-from chordal.engine.crews import Membership, shared_queue
-from chordal.engine.lowering import MOST_IN_A_SLICE, lower
-from chordal.engine.memory import RunMemory
-from chordal.engine.paces import Paces
+from chordal.engine.commit import add_to_write
+from chordal.engine.dispatch.local_queues import Membership, shared_queue
+from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, lower
+from chordal.engine.durations import StepDurations
+from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
-from chordal.observability.latency import Latencies
-from chordal.rules.agenda import work_through
+from chordal.engine.snapshot import RunSnapshot
 from chordal.rules.containment import failure_of, put_off, stop_run
+from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import ChoreGone, Rejected, Reply, Restored, RunGone, Stale, Write
-from chordal_shared.models.offers import Chore, Line, Offer
+from chordal_shared.ledger.write import DeferredTaskGone, Rejected, Reply, Restored, RunGone, Stale, Write
+from chordal_shared.model.offers import DeferredTask, Line, Offer
 from chordal_shared.settings import BadSetting
 from chordal_shared.store.fleet import FleetStore
 
@@ -39,19 +39,19 @@ _FLEET_CHORES = 16
 _MOST_ARGUMENTS = 4000
 
 
-class Messenger(Protocol):
+class Publisher(Protocol):
     """Sends offers on their way. It never raises: the ledger has them, and a sweeper sends them again."""
 
     def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
         """`about` is a pooled offer that the wakes may be named after."""
 
 
-class Committed(Generic[T]):
+class CommitResult(Generic[T]):
     __slots__ = ("chores", "offers", "reply", "result", "tx")
 
     def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
         self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.chores = [Chore.parse(entry) for entry in reply.chores]
+        self.chores = [DeferredTask.parse(entry) for entry in reply.chores]
 
 
 def whoami() -> str:
@@ -64,25 +64,25 @@ def whoami() -> str:
 class Engine:
     """`actor` is the name under which its writes appear in each run's log."""
 
-    def __init__(self, ledger: Ledger, messenger: Messenger, actor: str) -> None:
-        self.ledger, self.messenger, self.actor = ledger, messenger, actor
+    def __init__(self, ledger: Ledger, publisher: Publisher, actor: str) -> None:
+        self.ledger, self.publisher, self.actor = ledger, publisher, actor
         self.store = FleetStore(ledger)
         self.plans = Plans(ledger)
         self.blobs = Blobs(ledger, self.store)
-        self.paces = Paces(ledger)
+        self.durations = StepDurations(ledger)
         self.latencies = Latencies()
         self.membership = Membership(ledger)
-        self._runs: OrderedDict[str, RunMemory] = OrderedDict()
+        self._runs: OrderedDict[str, RunSnapshot] = OrderedDict()
         self._lock = threading.Lock()
 
-    def blank_memory(self, run_id: str) -> RunMemory:
-        return RunMemory(run_id, self.ledger, self.plans, self.blobs)
+    def new_snapshot(self, run_id: str) -> RunSnapshot:
+        return RunSnapshot(run_id, self.ledger, self.plans, self.blobs)
 
-    def memory(self, run_id: str) -> RunMemory:
+    def memory(self, run_id: str) -> RunSnapshot:
         with self._lock:
             run = self._runs.get(run_id)
             if run is None or run.epoch != self.ledger.epoch:
-                run = self._runs[run_id] = self.blank_memory(run_id)
+                run = self._runs[run_id] = self.new_snapshot(run_id)
                 if len(self._runs) > _REMEMBERED_RUNS:
                     self._runs.popitem(last=False)
             self._runs.move_to_end(run_id)
@@ -90,14 +90,14 @@ class Engine:
 
     def transact(
         self,
-        run: RunMemory,
+        run: RunSnapshot,
         rule: Rule[T],
         *,
-        chores: Sequence[Chore] = (),
+        chores: Sequence[DeferredTask] = (),
         chorded: str | None = None,
         task: str | None = None,
         most_in_a_slice: int = MOST_IN_A_SLICE,
-    ) -> Committed[T]:
+    ) -> CommitResult[T]:
         """Applies `rule`, and does `chores`, in one write. The caller sees to the chores that come of it.
 
         Raises the `Rejected` of a guard that trying again cannot satisfy, and `Unavailable` for what may
@@ -119,8 +119,8 @@ class Engine:
                     result = rule(tx, write)
                     work_through(tx)
                     offers = self._offer(tx, write, most_in_a_slice) if tx.ready else []
-                    texts = spell_out(tx, write, self.actor, task)
-                    self.paces.share(write)
+                    texts = add_to_write(tx, write, self.actor, task)
+                    self.durations.share(write)
                     sharing = self.latencies.share(write)
                     reply = self.ledger.apply(write, epoch=run.epoch)
                     if sharing:
@@ -128,7 +128,7 @@ class Engine:
                     break
                 except Stale:
                     run.has_changed(tx.reads)
-                except ChoreGone as gone:
+                except DeferredTaskGone as gone:
                     chores = [chore for chore in chores if chore.entry != gone.args[0]]
                 except (Rejected, Unavailable):
                     raise
@@ -154,7 +154,7 @@ class Engine:
             for field, count in reply.counts:
                 run.texts[field] = str(count)
         self.send(reply, offers)
-        return Committed(result, tx, reply, offers)
+        return CommitResult(result, tx, reply, offers)
 
     def act(self, run_id: str, rule: Callable[[Transaction], T], *, seconds: float = 0.25) -> T:
         """Applies a rule on fresh state, then works on what follows for a while."""
@@ -163,11 +163,11 @@ class Engine:
     def act_and_write(self, run_id: str, rule: Rule[T], *, seconds: float = 0.25) -> T:
         while True:
             with suppress(Restored):
-                done = self.transact(self.blank_memory(run_id), rule)
+                done = self.transact(self.new_snapshot(run_id), rule)
                 self.pursue(done.chores, seconds=seconds)
                 return done.result
 
-    def pursue(self, chores: Iterable[Chore], *, seconds: float | None = None) -> None:
+    def pursue(self, chores: Iterable[DeferredTask], *, seconds: float | None = None) -> None:
         """Does chores and those that come of them. After `seconds`, the rest are left to the sweepers.
 
         It never raises. A chore that cannot be done now is in the ledger, and falls due again.
@@ -181,16 +181,16 @@ class Engine:
             with suppress(Unavailable):
                 for first in range(0, len(due_now), _MOST_ARGUMENTS):
                     some = due_now[first : first + _MOST_ARGUMENTS]
-                    self.ledger.link.call_even_if_full("ZADD", self.ledger.keys.timers, "XX", *some)
+                    self.ledger.connection.call_even_if_full("ZADD", self.ledger.keys.timers, "XX", *some)
 
     def send(self, reply: Reply, offers: Sequence[Offer] = (), about: Offer | None = None) -> None:
         if offers or reply.wakes:
             wakes = [(Line.named(line), message_id) for line, message_id in reply.wakes]
             about = next((offer for offer in offers if offer.pooled), about)
-            self.messenger.send([offer for offer in offers if not offer.pooled], wakes, about)
+            self.publisher.send([offer for offer in offers if not offer.pooled], wakes, about)
 
     def _offer(self, tx: Transaction, write: Write, most_in_a_slice: int) -> list[Offer]:
-        offers = lower(tx, self.paces, most_in_a_slice)
+        offers = lower(tx, self.durations, most_in_a_slice)
         self.membership.route(tx.run.id, offers)
         for offer in offers:
             write.offer(offer)
@@ -208,18 +208,20 @@ class Engine:
             write.wake(line)
         return offers
 
-    def _still_to_do(self, chores: Sequence[Chore]) -> list[Chore]:
-        timers, link = self.ledger.keys.timers, self.ledger.link
+    def _still_to_do(self, chores: Sequence[DeferredTask]) -> list[DeferredTask]:
+        timers, link = self.ledger.keys.timers, self.ledger.connection
         due = link.call("ZMSCORE", timers, *(chore.entry for chore in chores)) if chores else []
         return [chore for chore, when in zip(chores, due, strict=True) if when is not None]
 
-    def _do(self, chores: list[Chore], rule: Rule[None] | None = None) -> list[Chore]:
+    def _do(self, chores: list[DeferredTask], rule: Rule[None] | None = None) -> list[DeferredTask]:
         run_id = chores[0].run
         try:
             return self.transact(self.memory(run_id), rule or _nothing, chores=chores).chores
         except RunGone:
             with suppress(Unavailable):
-                self.ledger.link.call("ZREM", self.ledger.keys.timers, *(chore.entry for chore in chores))
+                self.ledger.connection.call(
+                    "ZREM", self.ledger.keys.timers, *(chore.entry for chore in chores)
+                )
         except Restored:
             pass  # Those that the ledger still has will fall due.
         except Unavailable as error:
@@ -233,7 +235,7 @@ class Engine:
         return []
 
 
-def _stop_instead(chore: Chore, failure: Failure, tx: Transaction, write: Write) -> None:
+def _stop_instead(chore: DeferredTask, failure: Failure, tx: Transaction, write: Write) -> None:
     tx.agenda.clear()
     if not tx.run.id or stop_run(tx, "", failure):
         put_off(tx, chore.name, tuple(chore.args))
@@ -243,7 +245,7 @@ def _nothing(tx: Transaction, write: Write) -> None:
     return None
 
 
-def _by_run(chores: Iterable[Chore]) -> list[list[Chore]]:
+def _by_run(chores: Iterable[DeferredTask]) -> list[list[DeferredTask]]:
     batches = defaultdict(list)
     for chore in chores:
         batches[chore.run].append(chore)

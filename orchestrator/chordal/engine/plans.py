@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from chordal.rules.places import Program
+from chordal.rules.graph_index import Program
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import PlanGone
-from chordal_shared.models.plan import PLAN_FORMAT, Plan
+from chordal_shared.model.plan import PLAN_FORMAT, Plan
 from chordal_shared.policy import Policy, check_effects, load_policy
 
 _KEPT_PLANS = 64
@@ -82,7 +82,7 @@ class Plans:
 
     def upload(self, packed: PackedPlan) -> None:
         key = self._ledger.keys.plan(packed.key)
-        self._ledger.link.call("HSET", key, "plan", packed.plan, "documents", packed.documents)
+        self._ledger.connection.call("HSET", key, "plan", packed.plan, "documents", packed.documents)
 
     @cached_property
     def _policy(self) -> Policy:
@@ -91,14 +91,14 @@ class Plans:
     def _check(self, key: str) -> None:
         settings = self._ledger.settings
         if settings.require_signatures:
-            from chordal.document.signing import check_signature, read_trusted_keys
+            from chordal.language.document.signing import check_signature, read_trusted_keys
 
             for document in self.documents(key):
                 check_signature(document, read_trusted_keys(settings.trusted_keys), True)
         check_effects(self.program(key).plan, self._policy)
 
     def _read(self, key: str, field: str) -> bytes:
-        packed = self._ledger.link.call("HGET", self._ledger.keys.plan(key), field, binary=True)
+        packed = self._ledger.connection.call("HGET", self._ledger.keys.plan(key), field, binary=True)
         if packed is None:
             raise PlanGone(key)
         return zlib.decompress(packed)

@@ -1,5 +1,5 @@
 """Sealing finished runs into bundles, and all that is done with a bundle."""
 
-from chordal.evidence.view import BundleView
+from chordal.history.sealed.view import BundleView
 
 __all__ = ["BundleView"]

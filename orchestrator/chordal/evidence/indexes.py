@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from chordal.evidence.format import (
+from chordal.evidence.lineage import execution_fingerprint, sources_of
+from chordal.history.sealed.format import (
     ATTEMPTS,
     BUNDLE_FORMAT,
     EFFECTS,
@@ -19,13 +20,12 @@ from chordal.evidence.format import (
     Manifest,
     RecordLine,
 )
-from chordal.evidence.lineage import execution_fingerprint, sources_of
-from chordal.evidence.stored import collect_blobs, digest_of
-from chordal.rules.claims import key_seed_in
-from chordal.rules.places import Place, Program
+from chordal.history.sealed.values import collect_blobs, digest_of
+from chordal.rules.attempts.claims import key_seed_in
+from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
-from chordal_shared.facts import artifact_records
-from chordal_shared.models.records import BLOB_MARK, Head, Operation, Result
+from chordal_shared.model.facts import artifact_records
+from chordal_shared.model.records import BLOB_MARK, Head, Operation, Result
 
 STARTS = ("READY>RUNNING", "call-running")
 _PER_OPERATION = ("execution", "environment", "cache", "artifact")
@@ -82,7 +82,7 @@ class Indexer:
                 self._add_note(event)
         self._emit(ATTEMPTS, encode_lines(ended))
 
-    def add_records(self, records: list[RecordLine]) -> list[tuple[LineageLine, Operation, Place]]:
+    def add_records(self, records: list[RecordLine]) -> list[tuple[LineageLine, Operation, OperationRef]]:
         found, effects = [], []
         for record in records:
             text = bytes(record.value)
@@ -134,7 +134,7 @@ class Indexer:
         elif event.event in ("submitted", "ended"):
             self._times[event.event] = event.time / 1000
 
-    def _lineage(self, at: Place, op: Operation) -> LineageLine:
+    def _lineage(self, at: OperationRef, op: Operation) -> LineageLine:
         line = LineageLine(at.id, op.state, op.attempt, **self._noted.pop(at.id, {}))
         if ports := op.received if at.node.type == "sink" else op.outputs:
             line.outputs = self._digests(ports)

@@ -4,11 +4,11 @@ from hashlib import sha256
 
 import msgspec
 
-from chordal.evidence.stored import ERASED
-from chordal.rules.places import Frame, Place
+from chordal.history.sealed.values import ERASED
+from chordal.rules.graph_index import Frame, OperationRef
 from chordal_shared import identities
-from chordal_shared.models.plan import Expression, Node
-from chordal_shared.models.records import Operation
+from chordal_shared.model.plan import Expression, Node
+from chordal_shared.model.records import Operation
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -67,7 +67,7 @@ def operation_of(frame: Frame, node_id: str) -> str:
     return frame.prefix + node_id
 
 
-def sources_of(at: Place) -> list[str]:
+def sources_of(at: OperationRef) -> list[str]:
     """A loop's item comes from what the loop read, and a subworkflow's inputs from what its caller read."""
     frame, names = at.frame, nodes_read(at.node)
     if frame.owner is None:

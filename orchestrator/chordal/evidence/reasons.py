@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from chordal.rules.halts import halt_over
-from chordal.rules.joins import Edge, Gate, judge_links, resolve_edges
-from chordal.rules.places import Place
+from chordal.history.view import RunView
+from chordal.rules.graph.joins import EdgeState, Gate, judge_links, resolve_edges
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Snapshot, Transaction
-from chordal.runs.view import RunView
-from chordal_shared.models.lifecycle import CANCELLED, FAILED, SKIPPED, UNREACHED
-from chordal_shared.models.plan import Link
-from chordal_shared.models.records import Halt, Operation
+from chordal_shared.model.lifecycle import CANCELLED, FAILED, SKIPPED, UNREACHED
+from chordal_shared.model.plan import Link
+from chordal_shared.model.records import Halt, Operation
 
 T = TypeVar("T")
 _MOST_EDGES = 5
@@ -42,9 +42,9 @@ class Reasons:
     def __init__(self, view: RunView, erased: bool) -> None:
         self._tx, self._erased = Transaction(cast(Snapshot, _Records(view))), erased
 
-    def why(self, at: Place, op: Operation | None) -> list[str]:
+    def why(self, at: OperationRef, op: Operation | None) -> list[str]:
         if op is None:
-            return [f"it has not started: {told}" for told in self._edges(at, Edge.OPEN)] or [
+            return [f"it has not started: {told}" for told in self._edges(at, EdgeState.OPEN)] or [
                 "it has not started"
             ]
         if op.state == UNREACHED:
@@ -65,7 +65,7 @@ class Reasons:
             told.append(f"it chose {op.chosen}: {held} held")
         return told
 
-    def _why_started(self, at: Place) -> str:
+    def _why_started(self, at: OperationRef) -> str:
         frame = at.frame
         if frame.owner and frame.kind != "graph":
             return {
@@ -73,9 +73,9 @@ class Reasons:
                 "undo": f"{frame.owner.id} had to be undone",
                 "call": f"{frame.owner.id} called it",
             }[frame.kind]
-        return ", and ".join(self._edges(at, Edge.SATISFIED)) or "nothing comes before it"
+        return ", and ".join(self._edges(at, EdgeState.SATISFIED)) or "nothing comes before it"
 
-    def _why_unreached(self, at: Place) -> list[str]:
+    def _why_unreached(self, at: OperationRef) -> list[str]:
         """Follows unreached nodes back to the first that has a reason of its own."""
         if not at.node.flows:
             owners = " or ".join(at.node.owners)
@@ -86,10 +86,12 @@ class Reasons:
             ]
         told, subject = list[str](), "it"
         while True:
-            shut = self._links(at, Edge.NEGATIVE, Edge.BLOCKED)
+            shut = self._links(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)
             if (halt := self._halt(at)) and (not shut or judge_links(self._tx, at).gate is not Gate.DEAD):
                 return [*told, f"{subject} was never reached: {halt}"]
-            causes = "; ".join(self._edges(at, Edge.NEGATIVE, Edge.BLOCKED)) or "no path leads to it"
+            causes = (
+                "; ".join(self._edges(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)) or "no path leads to it"
+            )
             last = f"{subject} was never reached: {causes}"
             earlier = (at.frame.place(link.source) for link, _ in shut)
             source = next((one for one in earlier if self._state(one) == UNREACHED and one.node.flows), None)
@@ -98,27 +100,27 @@ class Reasons:
             told += [last] * (len(told) < _MOST_CAUSES)
             at, subject = source, source.id
 
-    def _state(self, at: Place) -> str | None:
+    def _state(self, at: OperationRef) -> str | None:
         op = self._tx.read(at.id)
         return op.state if op else None
 
-    def _links(self, at: Place, *wanted: Edge) -> list[tuple[Link, Edge]]:
+    def _links(self, at: OperationRef, *wanted: EdgeState) -> list[tuple[Link, EdgeState]]:
         return [
             (link, edge)
             for link, edge in resolve_edges(self._tx, at, at.node.links)[0]
             if edge in wanted or (self._erased and link.condition)
         ]
 
-    def _edges(self, at: Place, *wanted: Edge) -> list[str]:
+    def _edges(self, at: OperationRef, *wanted: EdgeState) -> list[str]:
         told = list(dict.fromkeys(self._tell(at, link, edge) for link, edge in self._links(at, *wanted)))
         return (
             told if len(told) <= _MOST_EDGES else [*told[:_MOST_EDGES], f"{len(told) - _MOST_EDGES:,} more"]
         )
 
-    def _tell(self, at: Place, link: Link, edge: Edge) -> str:
+    def _tell(self, at: OperationRef, link: Link, edge: EdgeState) -> str:
         name = at.frame.prefix + link.source
         source = self._tx.read(name)
-        if source is None or edge is Edge.OPEN:
+        if source is None or edge is EdgeState.OPEN:
             return f"it waits for {name}"
         if source.state == UNREACHED:
             return f"{name} was never reached"
@@ -134,12 +136,12 @@ class Reasons:
             "read values that are erased"
             if self._erased
             else "held"
-            if edge is Edge.SATISFIED
+            if edge is EdgeState.SATISFIED
             else "was false"
         )
         return f"{ended} and the condition {link.condition.source} {result}"
 
-    def _halt(self, at: Place) -> str | None:
+    def _halt(self, at: OperationRef) -> str | None:
         self._tx.preload([place.frame.halt_field for place in at.outwards() if place.frame.halt_field])
         halt = halt_over(self._tx, at)
         return _tell_halt(halt) if halt else None

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import msgspec
 
 from chordal.engine.engine import Engine
-from chordal.evidence.bundle import RUNS, Bundle, OtherFormat, archive_path
-from chordal.evidence.format import VALUES, Damaged, Manifest, ValueLine
 from chordal.evidence.sealing import SUPERSEDED, was_at
-from chordal.evidence.summary import difference, summary_of
-from chordal.runs.history import decode_entry
-from chordal.runs.unreadable import Unreadable, passing_over
+from chordal.history.event_log import decode_entry
+from chordal.history.sealed.bundle import RUNS, Bundle, OtherFormat, archive_path
+from chordal.history.sealed.format import VALUES, Damaged, Manifest, ValueLine
+from chordal.history.sealed.summary import difference, summary_of
+from chordal.history.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import ENTRIES, read_entry
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
@@ -129,7 +129,7 @@ def _blobs_in(texts: Iterable[bytes]) -> set[str]:
 
 def _log(ledger: Ledger, run_id: str) -> Iterator[bytes]:
     key, start = ledger.keys.log(run_id), 0
-    while entries := ledger.link.call("LRANGE", key, start, start + _ENTRIES - 1, binary=True):
+    while entries := ledger.connection.call("LRANGE", key, start, start + _ENTRIES - 1, binary=True):
         yield from entries
         start += len(entries)
 
@@ -137,5 +137,5 @@ def _log(ledger: Ledger, run_id: str) -> Iterator[bytes]:
 def _scan(ledger: Ledger, command: tuple[object, ...], *options: str) -> Iterator[bytes]:
     cursor = None
     while cursor != b"0":
-        cursor, found = ledger.link.call(*command, cursor or 0, *options, "COUNT", _PAGE, binary=True)
+        cursor, found = ledger.connection.call(*command, cursor or 0, *options, "COUNT", _PAGE, binary=True)
         yield from found

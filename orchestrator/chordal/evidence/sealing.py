@@ -10,18 +10,18 @@ import msgspec
 from msgspec import Raw
 
 from chordal.engine.engine import Engine
-from chordal.evidence.bundle import CHUNK, Bundle, archive_path
-from chordal.evidence.format import Damaged, Erasure, EventLine, Manifest, RecordLine, ValueLine
-from chordal.evidence.sparse import sparse_program
-from chordal.evidence.summary import summarize_sealed
-from chordal.evidence.writing import archive_writer, write_bundle
-from chordal.rules.places import Program
-from chordal.runs.live import LiveView
-from chordal.runs.unreadable import Unreadable, reading_run
+from chordal.evidence.writer import archive_writer, write_bundle
+from chordal.history.live import LiveView
+from chordal.history.sealed.bundle import CHUNK, Bundle, archive_path
+from chordal.history.sealed.format import Damaged, Erasure, EventLine, Manifest, RecordLine, ValueLine
+from chordal.history.sealed.lazy_plan import sparse_program
+from chordal.history.sealed.summary import summarize_sealed
+from chordal.history.unreadable import Unreadable, reading_run
+from chordal.rules.graph_index import Program
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.link import Script
+from chordal_shared.ledger.connection import Script
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.models.records import HEAD, NO_VALUE, RESULT, Result
+from chordal_shared.model.records import HEAD, NO_VALUE, RESULT, Result
 from chordal_shared.store.store import Store
 
 SUPERSEDED = "superseded"
@@ -52,8 +52,8 @@ def seal(engine: Engine, run_id: str) -> bool:
         with reading_run(run_id):
             head, result = ledger.fields(ledger.keys.run(run_id), (HEAD, RESULT))
         if head is None:
-            ledger.link.call("ZREM", ledger.keys.ended, run_id)
-            return bool(ledger.link.call("HEXISTS", ledger.keys.sealed, run_id))
+            ledger.connection.call("ZREM", ledger.keys.ended, run_id)
+            return bool(ledger.connection.call("HEXISTS", ledger.keys.sealed, run_id))
         if result is None:
             return False
         with _reading_ended(engine, run_id), suppress(_Changed):
@@ -73,7 +73,7 @@ def _reading_ended(engine: Engine, run_id: str) -> Iterator[None]:
         with reading_run(run_id):
             yield
     except (RunGone, PlanGone):
-        if engine.ledger.link.call("HEXISTS", engine.ledger.keys.run(run_id), HEAD):
+        if engine.ledger.connection.call("HEXISTS", engine.ledger.keys.run(run_id), HEAD):
             raise Unreadable(run_id, "its plan is missing from Redis") from None
 
 
@@ -128,16 +128,16 @@ def was_at(superseded: str, path: str) -> bool:
 def _drop(engine: Engine, source: "LiveSource", result: Result, manifest: Manifest) -> bool:
     keys, run_id, head = engine.ledger.keys, source.run_id, source.head
     summary = msgspec.json.encode(summarize_sealed(head, result, manifest))
-    own = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.bell(run_id)
+    own = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.completion(run_id)
     touched = (*own, keys.plan(head.plan), keys.ended, keys.sealed)
-    return bool(engine.ledger.link.run(_DROP, touched, run_id, source.length, summary))
+    return bool(engine.ledger.connection.run(_DROP, touched, run_id, source.length, summary))
 
 
 class LiveSource:
     """An ended run in Redis, as far as its log went when this was made."""
 
     def __init__(self, engine: Engine, run_id: str) -> None:
-        self._engine, self._link, self._keys = engine, engine.ledger.link, engine.ledger.keys
+        self._engine, self._link, self._keys = engine, engine.ledger.connection, engine.ledger.keys
         self.run_id, self.namespace = run_id, engine.ledger.settings.namespace
         self.length: int = self._link.call("LLEN", self._keys.log(run_id))
         self.head = LiveView(engine, run_id).head

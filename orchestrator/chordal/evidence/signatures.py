@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from chordal.evidence.bundle import Bundle
-from chordal.evidence.format import MANIFEST, SIGNATURE, Damaged, Signer
+from chordal.history.sealed.bundle import Bundle
+from chordal.history.sealed.format import MANIFEST, SIGNATURE, Damaged, Signer
 
 ALGORITHM = "ed25519"
 
@@ -13,7 +13,7 @@ ALGORITHM = "ed25519"
 def read_signer(
     key_file: str | os.PathLike[str], key_id: str | None
 ) -> tuple[Signer, Callable[[bytes], bytes]]:
-    from chordal.document.signing import BadKey, load_private_key
+    from chordal.language.document.signing import BadKey, load_private_key
 
     path = Path(key_file).expanduser()
     try:
@@ -37,7 +37,7 @@ def check_signer(bundle: Bundle, manifest: bytes, trusted: Mapping[str, bytes]) 
     from cryptography.exceptions import InvalidSignature
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-    from chordal.document.signing import load_public_key
+    from chordal.language.document.signing import load_public_key
 
     try:
         key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(signer.public_key))

@@ -6,7 +6,7 @@ import os
 import stat
 from pathlib import Path
 
-from chordal.sweeping.locks import prove_locks
+from chordal.witness.locks import prove_locks
 from chordal_shared.store.folder import make_private_folder
 
 

@@ -20,11 +20,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from chordal.local import keeper
+from chordal.local import server_watcher
 from chordal.local.folders import lock_folder, make_own_folder, own_temporary_path
-from chordal.local.keeper import try_lock
 from chordal.local.output import how_it_ended, last_lines
 from chordal.local.program import find_server, refuse_if_old
+from chordal.local.server_watcher import try_lock
 from chordal_shared.errors import Unavailable
 
 SOCKET = "redis.sock"
@@ -106,7 +106,7 @@ class Server:
             locks = (own, users, server)
             self._children.append(
                 subprocess.Popen(
-                    [sys.executable, "-I", "-S", keeper.__file__, *map(str, locks)],
+                    [sys.executable, "-I", "-S", server_watcher.__file__, *map(str, locks)],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
@@ -183,7 +183,7 @@ class Server:
             return try_lock(lock)
 
     def _wait_for_children_and_keeper(self) -> None:
-        deadline = time.monotonic() + 2 * keeper.SHUTDOWN_SECONDS
+        deadline = time.monotonic() + 2 * server_watcher.SHUTDOWN_SECONDS
         while time.monotonic() < deadline:
             if self._keeper_is_gone() and all(child.poll() is not None for child in self._children):
                 return

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Self
 from msgspec.structs import replace
 
 from chordal.local.server import Server
-from chordal.local.survivors import session_of, surviving_workers
 from chordal.local.worker import Worker
+from chordal.witness.survivors import session_of, surviving_workers
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings, mask_url
 from chordal_shared.store.folder import make_private_folder

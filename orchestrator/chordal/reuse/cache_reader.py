@@ -5,7 +5,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from chordal_shared.cache.cache import Cache, Lookup
-from chordal_shared.models.attempts import Call
+from chordal_shared.model.attempt import Call
 from chordal_shared.steps.registry import load_steps
 from chordal_shared.store.store import Store
 

@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from chordal.client.documents import Document, Prepared
-from chordal.client.submission import checked_inputs, identity_of
-from chordal.reuse import bequest, staging
-from chordal.reuse.forecast import Forecast, Foreseen, foresee
-from chordal.reuse.pasts import Member
-from chordal.rules.reading import keep_all
-from chordal.rules.requests import holders_of
+from chordal.engine.documents import Document, Prepared
+from chordal.engine.submission import checked_inputs, identity_of
+from chordal.history.cancellation import Effects
+from chordal.history.conflicts import conflicts_of
+from chordal.history.event_log import node_of
+from chordal.history.view import RunView
+from chordal.reuse import inherited_fields, staging
+from chordal.reuse.forecast import Forecast, ForecastEntry, make_forecast
+from chordal.reuse.prior_results import Member
+from chordal.rules.digests import holders_of
+from chordal.rules.inputs import store_all
 from chordal.rules.transaction import Transaction
 from chordal.rules.waits import Signal, signal_field
-from chordal.runs.cancellation import Effects
-from chordal.runs.conflicts import conflicts_of
-from chordal.runs.history import node_of
-from chordal.runs.view import RunView
 from chordal_shared.errors import Refused
-from chordal_shared.models.heritage import Past
-from chordal_shared.models.records import RESULT, Head, Lineage, Result
+from chordal_shared.model.prior_results import PriorResult
+from chordal_shared.model.records import RESULT, Head, Lineage, Result
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -129,7 +129,7 @@ class Continuation:
     @cached_property
     def forecast(self) -> Forecast:
         def see(view: RunView) -> Forecast:
-            return foresee(
+            return make_forecast(
                 self.prepared.plan,
                 self._inputs,
                 self._head,
@@ -142,8 +142,8 @@ class Continuation:
 
         forecast = staging.read_values(self._latest, see)
         for earlier in {self._named.program, staging.read_values(self._latest, lambda view: view.program)}:
-            refusals = bequest.renamed(self._pasts, earlier, self.prepared.program)
-            forecast.conflict += [Foreseen(name, node_of(name), why) for name, why in refusals.items()]
+            refusals = inherited_fields.renamed(self._pasts, earlier, self.prepared.program)
+            forecast.conflict += [ForecastEntry(name, node_of(name), why) for name, why in refusals.items()]
         forecast.conflict = list({found.operation: found for found in forecast.conflict}.values())
         if not forecast.conflict:
             self._add_effects_not_reached(forecast)
@@ -156,7 +156,7 @@ class Continuation:
             if past.effect and met.isdisjoint(holders := list(holders_of(name))):
                 why = f"run {past.effect.run!r} {'may have made' if past.effect.doubt else 'made'} it"
                 found = forecast.leave if ahead.isdisjoint(holders) else forecast.keep
-                found.append(Foreseen(name, node_of(name), why))
+                found.append(ForecastEntry(name, node_of(name), why))
 
     def check(self) -> None:
         """Raises `Refused` if it is already known to conflict with a committed effect."""
@@ -193,7 +193,7 @@ class Continuation:
 
     def _join(self, tx: Transaction) -> None:
         family = self._lineage.family
-        members = tx.get(family_field(family[0]), tuple[str, ...]) or family[:1]
+        members = tx.read_field(family_field(family[0]), tuple[str, ...]) or family[:1]
         if members != family and tx.run.id not in members:
             raise Refused(f"run {members[-1]!r} has just carried {family[0]!r} on", code="CH-1041")
         tx.set(family_field(family[0]), (*family, tx.run.id))
@@ -201,7 +201,7 @@ class Continuation:
 
     def _hand_on_signals(self, tx: Transaction) -> None:
         for event, outputs in self._named.signals_for(self.prepared.program, self._rerun).items():
-            tx.set(signal_field(event), Signal(keep_all(tx, outputs)))
+            tx.set(signal_field(event), Signal(store_all(tx, outputs)))
 
     @cached_property
     def _latest(self) -> "Run":
@@ -224,11 +224,11 @@ class Continuation:
         return replace(self._partial_head, lineage=replace(self._lineage, forked=forked), epoch=latest.epoch)
 
     @cached_property
-    def _named(self) -> bequest.Source:
-        return staging.read_values(self._source, bequest.Source)
+    def _named(self) -> inherited_fields.Source:
+        return staging.read_values(self._source, inherited_fields.Source)
 
     @cached_property
-    def _pasts(self) -> dict[str, Past]:
+    def _pasts(self) -> dict[str, PriorResult]:
         ledger = self._client.engine.ledger
 
         def read(view: RunView) -> Member:
@@ -240,12 +240,12 @@ class Continuation:
         for run_id in self._lineage.family:
             for conflict in conflicts_of(ledger, run_id):
                 member.doubt(run_id, conflict.operation)
-        bequest.forget_results(member.pasts, self.prepared.program, self._rerun)
+        inherited_fields.forget_results(member.pasts, self.prepared.program, self._rerun)
         return member.pasts
 
     @cached_property
     def _fields(self) -> dict[str, object]:
-        return bequest.fields_for(self._pasts, self._named, self.prepared.program)
+        return inherited_fields.fields_for(self._pasts, self._named, self.prepared.program)
 
 
 def _head_of(view: RunView) -> Head:

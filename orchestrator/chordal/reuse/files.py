@@ -9,15 +9,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.reuse.rehearsal import Rehearsal
-from chordal.rules.places import Place, stable_id
-from chordal.rules.reading import resolve_inputs
+from chordal.reuse.dry_run import DryRun
+from chordal.rules.graph_index import OperationRef, stable_id
+from chordal.rules.inputs import resolve_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import texts_of
 from chordal_shared.errors import Fault
-from chordal_shared.models.heritage import NamedFile, Past
-from chordal_shared.models.records import Operation
+from chordal_shared.model.prior_results import NamedFile, PriorResult
+from chordal_shared.model.records import Operation
 
 _LOG_PRECISION = 0.001
 
@@ -25,7 +25,7 @@ _LOG_PRECISION = 0.001
 class NamedFiles:
     """The files as this process sees them. `now` is the ledger's clock, which all times here are on."""
 
-    def __init__(self, run_id: str, ended: Rehearsal, now: float) -> None:
+    def __init__(self, run_id: str, ended: DryRun, now: float) -> None:
         self._run_id = run_id
         self._tx, self._skew = Transaction(ended), time.time() - now
         self._changed_at = cache(self._read_time)
@@ -33,7 +33,10 @@ class NamedFiles:
         self._in_large_values: dict[int, tuple[Any, list[str]]] = {}
 
     def forget_stale(
-        self, pasts: dict[str, Past], steps: list[tuple[Place, Operation]], ended_at: Mapping[str, float]
+        self,
+        pasts: dict[str, PriorResult],
+        steps: list[tuple[OperationRef, Operation]],
+        ended_at: Mapping[str, float],
     ) -> None:
         """Drops each result with a file that has changed since the last step to name that file ended."""
         named = {at.id: set(self._named_by(at, op)) for at, op in steps}
@@ -54,8 +57,8 @@ class NamedFiles:
             if changed := next((f for f in past.files if (self._changed_at(f.target) or 0.0) > f.used), None):
                 pasts[name] = replace(past, successes=(), files=(), changed=changed)
 
-    def _named_by(self, at: Place, op: Operation) -> Iterator[str]:
-        tx, node, graph = self._tx, at.node, at.frame.shape.graph
+    def _named_by(self, at: OperationRef, op: Operation) -> Iterator[str]:
+        tx, node, graph = self._tx, at.node, at.frame.graph_index.graph
         values = [tx.value(stored) for stored in (op.outputs or {}).values()]
         if id(node) not in self._in_nodes:
             uris = [graph.artifacts[name].uri for name, _ in node.artifacts]

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-from chordal.reuse.rehearsal import Rehearsal
+from chordal.reuse.dry_run import DryRun
 from chordal.rules import actions
-from chordal.rules.claims import StepTerms, make_claim
-from chordal.rules.endings import begin_attempt, fail, succeed
-from chordal.rules.halts import halt_over
-from chordal.rules.inheritance import past_of
-from chordal.rules.places import Place, Program
-from chordal.rules.reading import resolve_inputs
-from chordal.rules.reusing import CONFLICT, mark_reused, passes_cache_by
+from chordal.rules.attempts.claims import StepTerms, make_claim
+from chordal.rules.graph_index import OperationRef, Program
+from chordal.rules.inputs import resolve_inputs
+from chordal.rules.operations.endings import begin_attempt, fail, succeed
+from chordal.rules.operations.halts import halt_over
+from chordal.rules.reuse.inheritance import past_of
+from chordal.rules.reuse.results import CONFLICT, mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.models.attempts import Contract
-from chordal_shared.models.heritage import Past
-from chordal_shared.models.lifecycle import FAILED, READY, RUNNING
-from chordal_shared.models.plan import Node, Plan
-from chordal_shared.models.records import Head, Operation
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.lifecycle import FAILED, READY, RUNNING
+from chordal_shared.model.plan import Node, Plan
+from chordal_shared.model.prior_results import PriorResult
+from chordal_shared.model.records import Head, Operation
 from chordal_shared.settings import Settings
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _WAITS = {
 }
 
 
-class Foreseen(msgspec.Struct, frozen=True):
+class ForecastEntry(msgspec.Struct, frozen=True):
     operation: str
     node: str
     why: str
@@ -51,17 +51,17 @@ class Foreseen(msgspec.Struct, frozen=True):
 class Forecast(msgspec.Struct):
     """Operations, by what would become of them."""
 
-    reuse: list[Foreseen] = []
-    run: list[Foreseen] = []
-    wait: list[Foreseen] = []
-    hold: list[Foreseen] = []
-    fail: list[Foreseen] = []
-    conflict: list[Foreseen] = []
-    follow: list[Foreseen] = []
+    reuse: list[ForecastEntry] = []
+    run: list[ForecastEntry] = []
+    wait: list[ForecastEntry] = []
+    hold: list[ForecastEntry] = []
+    fail: list[ForecastEntry] = []
+    conflict: list[ForecastEntry] = []
+    follow: list[ForecastEntry] = []
     """Nodes that come after something that has to run or wait, so that their fate is not known yet."""
-    keep: list[Foreseen] = []
+    keep: list[ForecastEntry] = []
     """Effects of earlier runs among those. Each is taken over when the run gets there, and not made again."""
-    leave: list[Foreseen] = []
+    leave: list[ForecastEntry] = []
     """Effects that stand, and that the run would neither take over nor undo."""
 
     def to_json(self) -> dict[str, Any]:
@@ -69,7 +69,7 @@ class Forecast(msgspec.Struct):
         return {"counts": {action: len(found) for action, found in lists.items()}, **lists}
 
 
-def foresee(
+def make_forecast(
     plan: Plan,
     inputs: Mapping[str, bytes],
     head: Head,
@@ -81,12 +81,12 @@ def foresee(
     cache: "CacheReader | None" = None,
 ) -> Forecast:
     """`fields` are what the run inherits, and `blob` reads the large values that they refer to."""
-    run = Rehearsal(head, Program(_unhindered(plan)), settings, blob)
+    run = DryRun(head, Program(_unhindered(plan)), settings, blob)
     run.records.update(fields or {})
     run.texts.update({field: msgspec.json.encode(value).decode() for field, value in run.records.items()})
 
     def submit(tx: Transaction) -> None:
-        run.head = replace(head, inputs={name: tx.keep(text) for name, text in inputs.items()})
+        run.head = replace(head, inputs={name: tx.store(text) for name, text in inputs.items()})
         if first is not None:
             first(tx)
         actions.submit(tx, run.head)
@@ -107,11 +107,11 @@ def _unhindered(plan: Plan) -> Plan:
 
 
 class _Seer:
-    def __init__(self, run: Rehearsal, cache: "CacheReader | None") -> None:
+    def __init__(self, run: DryRun, cache: "CacheReader | None") -> None:
         self._run, self._cache = run, cache
         self._whys: dict[str, str] = {}
         self._operations: dict[str, None] = {}
-        self._ready: deque[Place] = deque()
+        self._ready: deque[OperationRef] = deque()
 
     def see(self, submit: Callable[[Transaction], None]) -> Forecast:
         self._apply(submit)
@@ -123,13 +123,13 @@ class _Seer:
             at, op = tx.place(operation), self._run.records[operation]
             if fate := self._fate(at, op):
                 item = tx.value(op.item) if 0 < len(op.item) <= 200 else None
-                getattr(forecast, fate[0]).append(Foreseen(operation, at.node.id, fate[1], item))
+                getattr(forecast, fate[0]).append(ForecastEntry(operation, at.node.id, fate[1], item))
             elif op.waiting == "children" and at.node.subworkflow:
                 open_frames.append(self._run.program.frame(at.stem(op) + "/"))
             elif op.waiting == "children" and op.length is None:
-                forecast.follow.append(Foreseen(operation, at.node.id, "it may go round again"))
+                forecast.follow.append(ForecastEntry(operation, at.node.id, "it may go round again"))
         forecast.follow += [
-            Foreseen(frame.prefix + node.id, node.id, "it comes after work that is still to be done")
+            ForecastEntry(frame.prefix + node.id, node.id, "it comes after work that is still to be done")
             for frame in open_frames
             for node in frame.nodes.values()
             if node.flows
@@ -148,7 +148,7 @@ class _Seer:
                 elif what == "unknown":
                     self._whys[operation] = detail[0]["why"]
 
-    def _try_step(self, at: Place, tx: Transaction) -> None:
+    def _try_step(self, at: OperationRef, tx: Transaction) -> None:
         op = tx.read(at.id)
         if op is None or op.state != READY or halt_over(tx, at):
             return
@@ -167,7 +167,7 @@ class _Seer:
                 begin_attempt(tx, at, op)
                 mark_reused(tx, at, op, "cache", found.entry.run)
                 succeed(
-                    tx, at, op, {name: tx.keep(bytes(text)) for name, text in found.entry.outputs.items()}
+                    tx, at, op, {name: tx.store(bytes(text)) for name, text in found.entry.outputs.items()}
                 )
                 return
             why = f"cache miss: {found.why}"
@@ -175,7 +175,7 @@ class _Seer:
             why += "; the cache may have it"
         self._whys[at.id] = why
 
-    def _fate(self, at: Place, op: Operation) -> tuple[Action, str] | None:
+    def _fate(self, at: OperationRef, op: Operation) -> tuple[Action, str] | None:
         why = self._whys.get(at.id, "")
         if op.state == FAILED and op.failure and op.failure.code == CONFLICT:
             return "conflict", op.failure.message
@@ -195,11 +195,11 @@ class _Seer:
         return ("run", why) if op.state == READY else None
 
 
-def _why_not_inherited(tx: Transaction, at: Place, op: Operation) -> str:
+def _why_not_inherited(tx: Transaction, at: OperationRef, op: Operation) -> str:
     if tx.run.head.lineage is None:
         return "it is not cached"
     past = past_of(tx, at.id)
-    if past == Past():
+    if past == PriorResult():
         return "it has not run yet"
     if past.rerun:
         return "it was asked to run again"

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from chordal.client.submission import identity_of
-from chordal.document.signing import read_trusted_keys
-from chordal.evidence import desk
-from chordal.evidence.bundle import Bundle
-from chordal.evidence.format import Damaged
-from chordal.evidence.verifying import verify_bundle
-from chordal.evidence.view import BundleView
+from chordal.client import evidence
+from chordal.engine.submission import identity_of
+from chordal.evidence.verify import verify_bundle
+from chordal.history.sealed.bundle import Bundle
+from chordal.history.sealed.format import Damaged
+from chordal.history.sealed.view import BundleView
+from chordal.history.view import RunView
+from chordal.language.document.signing import read_trusted_keys
 from chordal.reuse import staging
-from chordal.reuse.past_calls import request_of
-from chordal.reuse.verdict import Findings, Verdict, compare
-from chordal.rules.places import CALL, Place, stable_id
-from chordal.rules.replaying import reaches_outside
-from chordal.rules.requests import is_answered_from_outside
-from chordal.runs.view import RunView
+from chordal.reuse.comparison import Findings, Verdict, compare
+from chordal.reuse.prior_calls import request_of
+from chordal.rules.digests import is_answered_from_outside
+from chordal.rules.graph_index import CALL, OperationRef, stable_id
+from chordal.rules.reuse.replay import reaches_outside
 from chordal_shared.errors import Refused
 from chordal_shared.ledger.workers import live_workers
-from chordal_shared.models.heritage import PAST, RECORDED, SOURCE_HALT, Recorded
-from chordal_shared.models.lifecycle import CANCELLED, COMPENSATED, SUCCEEDED
-from chordal_shared.models.records import RESULT, Halt, Head, Lineage, Operation, Result, halt_field
+from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, SUCCEEDED
+from chordal_shared.model.prior_results import PAST, RECORDED, SOURCE_HALT, Recorded
+from chordal_shared.model.records import RESULT, Halt, Head, Lineage, Operation, Result, halt_field
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -39,7 +39,7 @@ class Replay:
 
     def __init__(self, client: "Client", source: str | os.PathLike[str]) -> None:
         self._client = client
-        is_folder = desk.is_folder(source)
+        is_folder = evidence.is_folder(source)
         self._bundle = _verified(source, client) if is_folder else None
         self._stored = None if is_folder else client.run(str(source))
         self.source = self._read(_ended_id)
@@ -128,5 +128,5 @@ def _records_of(view: RunView) -> dict[str, Recorded]:
     return records
 
 
-def _may_run_again(at: Place, op: Operation) -> bool:
+def _may_run_again(at: OperationRef, op: Operation) -> bool:
     return not (op.effect or is_answered_from_outside(at.node) or reaches_outside(at))

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from msgspec import Raw
 
-from chordal.client.documents import Prepared
-from chordal.client.submission import already_submitted, create_run
+from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
-from chordal.evidence.view import BundleView
+from chordal.engine.submission import already_submitted, create_run
+from chordal.history.sealed.view import BundleView
+from chordal.history.view import RunView
 from chordal.rules.transaction import Transaction
-from chordal.runs.view import RunView
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Fault, Refused, Unavailable
 from chordal_shared.ledger.write import PlanGone, Rejected, RunGone, Write
-from chordal_shared.models.records import HEAD, Head, blob_digest
+from chordal_shared.model.records import HEAD, Head, blob_digest
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
@@ -104,13 +104,15 @@ def start_run(
 ) -> None:
     """The fields are loaded in batches under another key, which one write turns into the run."""
     engine = client.engine
-    link, keys = engine.ledger.link, engine.ledger.keys
+    link, keys = engine.ledger.connection, engine.ledger.keys
     texts = {field: msgspec.json.encode(value) for field, value in fields.items()}
     client.admission.check(prepared, 2 * sum(map(len, chain(texts.values(), inputs.values()))))
     staged, pairs = keys.staged(secrets.token_hex(8)), iter(texts.items())
 
     def rule(tx: Transaction, write: Write) -> None:
-        tx.get(HEAD, Head)  # Read as absent, so that a stale write is not taken for a run that has gone.
+        tx.read_field(
+            HEAD, Head
+        )  # Read as absent, so that a stale write is not taken for a run that has gone.
         write.require_same(staged, {_MARK: "1"}, _Expired)
         write.command("RENAME", staged, keys.run(run_id))
         write.command("PERSIST", keys.run(run_id))

@@ -6,18 +6,20 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from chordal.rules import effects, inheritance, waits
-from chordal.rules.endings import succeed
-from chordal.rules.halts import halt, own_halt
-from chordal.rules.places import Place
+from chordal.rules import waits
+from chordal.rules.effects import reconciliation
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.inputs import store_all
+from chordal.rules.operations.endings import succeed
+from chordal.rules.operations.halts import halt, own_halt
 from chordal.rules.ports import output_ports, values_for_outputs
-from chordal.rules.reading import keep_all
+from chordal.rules.reuse import inheritance
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, NotFound, Refused
-from chordal_shared.models.lifecycle import RUNNING
-from chordal_shared.models.plan import Node, Plan, Port
-from chordal_shared.models.records import HEAD, PAUSE, RESULT, Halt, Head, Operation, Result
+from chordal_shared.model.lifecycle import RUNNING
+from chordal_shared.model.plan import Node, Plan, Port
+from chordal_shared.model.records import HEAD, PAUSE, RESULT, Halt, Head, Operation, Result
 
 Resolution = Literal["committed", "absent", "failed"]
 
@@ -52,7 +54,7 @@ def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) ->
 
 def pause(tx: Transaction, by: str, reason: str | None) -> None:
     _require_live(tx)
-    if not tx.get(PAUSE, bool):
+    if not tx.read_field(PAUSE, bool):
         tx.set(PAUSE, True)
         tx.note("", "pause", by=by, reason=reason)
 
@@ -72,7 +74,7 @@ def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> 
         ports = {port.name: port for port in node.outputs}
         _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, place)
     field = waits.signal_field(event)
-    if tx.get(field, waits.Signal) is not None:
+    if tx.read_field(field, waits.Signal) is not None:
         return False
     _require_live(tx)
     tx.set(field, waits.Signal(kept))
@@ -126,7 +128,7 @@ def resolve(
 ) -> None:
     at, op = find(tx, operation)
     effect = op.effect if op else None
-    if op is None or effect is None or not effects.is_unsettled(op):
+    if op is None or effect is None or not reconciliation.is_unsettled(op):
         settled = (
             f": {effect.settled_by} settled it as {effect.status}" if effect and effect.settled_by else ""
         )
@@ -143,23 +145,23 @@ def resolve(
     tx.note(operation, "resolution", effect.attempt, resolution=resolution, by=by, reason=reason)
     if resolution == "committed":
         kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
-        effects.settle_committed(tx, at, op, kept, by, effect.attempt)
+        reconciliation.settle_committed(tx, at, op, kept, by, effect.attempt)
     elif resolution == "absent":
         inheritance.note_absent(tx, at, op)
-        effects.settle_absent(tx, at, op, by)
+        reconciliation.settle_absent(tx, at, op, by)
     else:
-        effects.settle_failed(tx, at, op, by, reason)
+        reconciliation.settle_failed(tx, at, op, by, reason)
 
 
 def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: str) -> None:
     """Notes an operator's word that these slots are gone, and asks the probe now."""
     op = tx.read(operation)
-    if op is not None and effects.is_unsettled(op):
+    if op is not None and reconciliation.is_unsettled(op):
         tx.note(operation, "attestation", op.attempt, slots=slots, by=by, reason=reason)
-        effects.ask_after_attestation(tx, tx.place(operation), tx.edit(operation))
+        reconciliation.ask_after_attestation(tx, tx.place(operation), tx.edit(operation))
 
 
-def find(tx: Transaction, operation: str) -> tuple[Place, Operation | None]:
+def find(tx: Transaction, operation: str) -> tuple[OperationRef, Operation | None]:
     try:
         at = tx.place(operation)
     except (LookupError, ValueError):
@@ -170,7 +172,7 @@ def find(tx: Transaction, operation: str) -> tuple[Place, Operation | None]:
 def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> None:
     if op.effect and op.effect.status == "committed":
         raise Refused(f"the step of {operation!r} returned, so its effect exists; resolve it as committed")
-    if slot := effects.living_sender(tx, op):
+    if slot := reconciliation.living_sender(tx, op):
         raise Refused(
             f"{operation!r} cannot be called absent while {slot} is alive, as it could still send the "
             "request; wait for it or stop that process",
@@ -179,12 +181,12 @@ def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> 
 
 
 def _require_live(tx: Transaction) -> None:
-    if result := tx.get(RESULT, Result):
+    if result := tx.read_field(RESULT, Result):
         raise Refused(f"run {tx.run.id!r} has ended: {result.outcome}", code="CH-1020")
 
 
 def _unpause(tx: Transaction) -> bool:
-    if paused := bool(tx.get(PAUSE, bool)):
+    if paused := bool(tx.read_field(PAUSE, bool)):
         tx.set(PAUSE, None)
         tx.afterwards("wake", waits.RESUME, 0)
     return paused
@@ -194,6 +196,6 @@ def _checked(
     tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], place: str
 ) -> dict[str, Raw]:
     try:
-        return keep_all(tx, values_for_outputs(ports, given))
+        return store_all(tx, values_for_outputs(ports, given))
     except (ValueError, Fault) as error:
         raise Refused(f"{place}: {error}") from None

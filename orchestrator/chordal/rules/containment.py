@@ -12,17 +12,18 @@ is committed as usual.
 
 from typing import Any
 
-from chordal.rules import claims, effects
-from chordal.rules.claims import Catalog, Claim
-from chordal.rules.endings import fail
-from chordal.rules.graphs import end_run
-from chordal.rules.halts import halt, own_halt
-from chordal.rules.loops import iteration_counter, started_field
+from chordal.rules.attempts import claims
+from chordal.rules.attempts.claims import Catalog, Claim
+from chordal.rules.effects import reconciliation
+from chordal.rules.graph.loops import iteration_counter, started_field
+from chordal.rules.graph.progress import end_run
+from chordal.rules.operations.endings import fail
+from chordal.rules.operations.halts import halt, own_halt
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault
-from chordal_shared.models.lifecycle import READY
-from chordal_shared.models.offers import Ticket
-from chordal_shared.models.records import ERRORS, PAUSE, RESULT, Error, Halt, Result, halt_field, tally_field
+from chordal_shared.model.lifecycle import READY
+from chordal_shared.model.offers import Ticket
+from chordal_shared.model.records import ERRORS, PAUSE, RESULT, Error, Halt, Result, halt_field, tally_field
 
 _ABANDONED = "@abandoned"
 _LOOK_AGAIN = 1.0
@@ -53,11 +54,11 @@ def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim
     return claimed
 
 
-def claim_rider(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim | None:
+def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim | None:
     """One that fails is left for an ordinary claim."""
-    rider = None if tx.enter("claim", *ticket) else claims.claim_rider(tx, ticket, catalog)
+    batched_claim = None if tx.enter("claim", *ticket) else claims.claim_in_batch(tx, ticket, catalog)
     tx.leave()
-    return rider
+    return batched_claim
 
 
 def after_failed_chore(tx: Transaction, name: str, args: tuple[Any, ...], failure: Failure) -> None:
@@ -75,7 +76,7 @@ def put_off(tx: Transaction, name: str, args: tuple[Any, ...]) -> None:
 
 def stop_run(tx: Transaction, subject: str, failure: Failure) -> bool:
     """Reads neither the plan nor an operation, which may be what is damaged. False if it cannot unwind."""
-    if tx.get(RESULT, Result) or tx.get(_ABANDONED, bool):
+    if tx.read_field(RESULT, Result) or tx.read_field(_ABANDONED, bool):
         return False
     is_first = own_halt(tx, "") is None
     if is_first:
@@ -92,11 +93,11 @@ def stop_run(tx: Transaction, subject: str, failure: Failure) -> bool:
 
 def abandon(tx: Transaction) -> None:
     """Ends a run whose graph cannot close. A pause keeps compensators from starting meanwhile."""
-    if tx.get(RESULT, Result):
+    if tx.read_field(RESULT, Result):
         return
-    running, held = (tx.get(tally_field(name), int) for name in ("running", "held"))
+    running, held = (tx.read_field(tally_field(name), int) for name in ("running", "held"))
     # An operation whose record is damaged is counted as running for ever.
-    if not tx.get(PAUSE, bool) or held or (running and tx.run.is_in_a_hand()):
+    if not tx.read_field(PAUSE, bool) or held or (running and tx.run.is_in_a_hand()):
         tx.set(PAUSE, True)
         tx.after(_LOOK_AGAIN, "abandon")
     else:
@@ -111,7 +112,7 @@ def _after_failed_claim(tx: Transaction, ticket: Ticket, failure: Failure) -> No
     if op.state == READY:
         fail(tx, tx.place(operation), tx.edit(operation), failure)
     else:
-        effects.hold_unasked(tx, tx.place(operation), tx.edit(operation), failure)
+        reconciliation.hold_unasked(tx, tx.place(operation), tx.edit(operation), failure)
 
 
 def _stop_loop(tx: Transaction, operation: str, failure: Failure) -> None:
@@ -120,7 +121,7 @@ def _stop_loop(tx: Transaction, operation: str, failure: Failure) -> None:
         return
     at = tx.place(operation)
     stem = at.stem(op)
-    started = tx.get(started_field(stem), int) or 0
+    started = tx.read_field(started_field(stem), int) or 0
     if tx.count(iteration_counter(stem)) < started:
         halt(tx, at, stem, Halt("failed", failure, operation))
     else:

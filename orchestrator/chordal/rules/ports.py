@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from chordal.rules.places import Place
+from chordal.rules.graph_index import OperationRef
 from chordal_shared import values
 from chordal_shared.errors import Refused
-from chordal_shared.models.plan import Graph, Port
+from chordal_shared.model.plan import Graph, Port
 from chordal_shared.suggestions import closest
 
 BAD_VALUE = "CH-1006"
@@ -21,7 +21,7 @@ def input_ports(graph: Graph) -> dict[str, Port]:
     return {name: sources[node][port] for name, (node, port) in graph.inputs.items()}
 
 
-def output_ports(at: Place, given: Iterable[str]) -> dict[str, Port]:
+def output_ports(at: OperationRef, given: Iterable[str]) -> dict[str, Port]:
     """The outputs that a person may give an operation. A call has no ports, so it takes whatever is given."""
     if at.frame.kind == "call":
         return {name: Port(name, "any", required=False) for name in given}

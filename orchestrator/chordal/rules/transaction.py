@@ -8,10 +8,10 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 from msgspec import Raw
 
-from chordal.rules.places import Place, Program
+from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared.errors import Failure, Fault
-from chordal_shared.models.lifecycle import MOVE_NAMES, RUNNING, SETTLED
-from chordal_shared.models.records import BLOB_MARK, Conflict, Event, Head, Operation, blob_digest
+from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
+from chordal_shared.model.records import BLOB_MARK, Conflict, Event, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Arrival(msgspec.Struct, gc=False):
     threshold: int = 0
 
 
-class Sequel(msgspec.Struct):
+class Outbox(msgspec.Struct):
     """The rarer consequences of a transaction."""
 
     timers: dict[tuple[str, str, tuple[Any, ...]], float | None] = {}
@@ -90,14 +90,14 @@ class Transaction:
         self.events: list[Event] = []
         self.agenda: deque[tuple[str, tuple[Any, ...]]] = deque()
         self.arrivals: dict[str, Arrival] = {}
-        self.ready: list[tuple[Place, Operation]] = []
+        self.ready: list[tuple[OperationRef, Operation]] = []
         self.seconds: dict[str, float] = {}
         self.work = 0
         self.added_operations = 0
         self.crowded = False
         """Whether this is one batch of a larger piece of work."""
         self.touches_shared = False
-        self.sequel: Sequel | None = None
+        self.used_outbox: Outbox | None = None
         self.part: tuple[Any, ...] | None = None
         """The chore or the claim that is being worked on, which an error is laid to."""
         self.failed_parts: Sequence[tuple[tuple[Any, ...], Failure]] = ()
@@ -114,15 +114,15 @@ class Transaction:
         self.part = None
 
     @property
-    def later(self) -> Sequel:
-        if self.sequel is None:
-            self.sequel = Sequel()
-        return self.sequel
+    def outbox(self) -> Outbox:
+        if self.used_outbox is None:
+            self.used_outbox = Outbox()
+        return self.used_outbox
 
-    def place(self, operation: str) -> Place:
+    def place(self, operation: str) -> OperationRef:
         return self.run.program.locate(operation)
 
-    def get(self, field: str, kind: type[T]) -> T | None:
+    def read_field(self, field: str, kind: type[T]) -> T | None:
         """The commit fails if this has changed. A run's field that was never seen is taken to be absent."""
         if field in self.writes:
             written: T | None = self.writes[field]
@@ -135,7 +135,7 @@ class Transaction:
         self.reads.setdefault(field, text)
         return self._decoded(field, text, kind) if text else None
 
-    def glance(self, field: str, kind: type[T]) -> T | None:
+    def peek(self, field: str, kind: type[T]) -> T | None:
         """For what never changes once written, or is only a hint. The commit does not check it."""
         if field in self.writes:
             written: T | None = self.writes[field]
@@ -154,7 +154,7 @@ class Transaction:
     def read(self, operation: str) -> Operation | None:
         if operation not in self.run.texts and operation not in self.writes:
             self.run.refresh((operation,))
-        return self.get(operation, Operation)
+        return self.read_field(operation, Operation)
 
     def edit(self, operation: str) -> Operation:
         op: Operation | None = self.writes.get(operation)
@@ -174,7 +174,7 @@ class Transaction:
         self.work += 1
         return op
 
-    def survey(self, operations: Sequence[str]) -> list[Operation | None]:
+    def peek_all_settled(self, operations: Sequence[str]) -> list[Operation | None]:
         """Each operation's record if it is settled by now. That cannot be undone, so it is not checked."""
         found = [self._settled(operation) for operation in operations]
         unseen = [i for i, op in enumerate(found) if op is None and operations[i] not in self.writes]
@@ -188,21 +188,21 @@ class Transaction:
                         run.texts[operations[i]], run.records[operations[i]] = text, op
         return found
 
-    def settled(self, operation: str) -> Operation | None:
-        return self._settled(operation) or self.survey((operation,))[0]
+    def peek_settled(self, operation: str) -> Operation | None:
+        return self._settled(operation) or self.peek_all_settled((operation,))[0]
 
     def preload(self, fields: Sequence[str]) -> None:
         """Fetches in one go what the rule is about to read one by one."""
         self.run.refresh([field for field in fields if field not in self.reads])
 
-    def watch(self, fields: Sequence[str]) -> None:
+    def read_fields(self, fields: Sequence[str]) -> None:
         """Reads several of the fleet's fields in one go, as `get` would one by one."""
         self.preload(fields)
         self.touches_shared = True
         for field in fields:
             self.reads.setdefault(field, self.run.texts[field])
 
-    def move(self, at: Place, op: Operation, state: str, detail: dict[str, Any] | None = None) -> None:
+    def move(self, at: OperationRef, op: Operation, state: str, detail: dict[str, Any] | None = None) -> None:
         # A sub-call is no node: it may be sent again after it has failed.
         what = f"call-{state.lower()}" if op.sub_call else MOVE_NAMES[op.state, state]
         if self.seconds and op.state == RUNNING and (seconds := self.seconds.pop(at.id, None)) is not None:
@@ -213,7 +213,7 @@ class Transaction:
     def note(self, operation: str, what: str, attempt: int = 0, /, **detail: Any) -> None:
         self.events.append((operation, what, attempt, {k: v for k, v in detail.items() if v is not None}))
 
-    def offer(self, at: Place, op: Operation) -> None:
+    def offer(self, at: OperationRef, op: Operation) -> None:
         self.ready.append((at, op))
 
     def then(self, chore: str, *args: Any) -> None:
@@ -222,11 +222,11 @@ class Transaction:
 
     def afterwards(self, chore: str, *args: Any, run: str | None = None) -> None:
         """In a write of its own, which sees this one and all that came before it."""
-        self.later.follow_ups.append((self.run.id if run is None else run, chore, args))
+        self.outbox.follow_ups.append((self.run.id if run is None else run, chore, args))
 
     def after(self, seconds: float | None, chore: str, *args: Any, run: str | None = None) -> None:
         """Sets a timer, or with None withdraws it."""
-        self.later.timers[self.run.id if run is None else run, chore, args] = seconds
+        self.outbox.timers[self.run.id if run is None else run, chore, args] = seconds
 
     def arrive(self, counter: str, threshold: int, total: int, chore: str, subject: str) -> None:
         """Adds one to a count that cannot pass `total`. The chore follows once it is at `threshold`."""
@@ -253,12 +253,12 @@ class Transaction:
 
     def append(self, list_field: str, item: object) -> None:
         """The item can be read from the next write on."""
-        self.later.appends.append((list_field, item))
+        self.outbox.appends.append((list_field, item))
 
     def index(self, name: str, operation: str, *, present: bool) -> None:
-        self.later.indexes[name, operation] = present
+        self.outbox.indexes[name, operation] = present
 
-    def keep(self, text: bytes) -> Raw:
+    def store(self, text: bytes) -> Raw:
         """A value's JSON text as a record holds it. Raises `Fault` if it cannot be stored."""
         if len(text) <= INLINE_BYTES and not text.startswith(BLOB_MARK):
             return Raw(text)

@@ -4,15 +4,15 @@ from typing import Any
 
 from msgspec import Raw
 
-from chordal.expressions.evaluation import holds
-from chordal.rules import limits
-from chordal.rules.endings import fail, release_permits, succeed
-from chordal.rules.places import Place
-from chordal.rules.reading import Reader, loops_round
+from chordal.language.expressions.evaluation import holds
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.inputs import Reader, loops_round
+from chordal.rules.limits import permits
+from chordal.rules.operations.endings import fail, release_permits, succeed
 from chordal.rules.transaction import BATCH, Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.models.plan import Expression
-from chordal_shared.models.records import Operation, Record, Waiting, item_field
+from chordal_shared.model.plan import Expression
+from chordal_shared.model.records import Operation, Record, Waiting, item_field
 
 RESUME = "resume"
 
@@ -25,7 +25,7 @@ def signal_field(event: str) -> str:
     return "@signal:" + event
 
 
-def begin_wait(tx: Transaction, at: Place, op: Operation) -> None:
+def begin_wait(tx: Transaction, at: OperationRef, op: Operation) -> None:
     wait = at.node.wait
     assert wait is not None
     if wait.seconds is not None:
@@ -43,13 +43,13 @@ def begin_wait(tx: Transaction, at: Place, op: Operation) -> None:
         tx.afterwards("rouse", at.id)
 
 
-def ask_person(tx: Transaction, at: Place, op: Operation) -> None:
+def ask_person(tx: Transaction, at: OperationRef, op: Operation) -> None:
     op.holder, op.waiting = None, "person"
     release_permits(tx, at, op)
     tx.index("inbox", at.id, present=True)
 
 
-def park(tx: Transaction, at: Place, until: Waiting) -> Operation:
+def park(tx: Transaction, at: OperationRef, until: Waiting) -> Operation:
     """Takes a ready operation out of circulation, until `rouse` offers it again."""
     op = tx.edit(at.id)
     release_permits(tx, at, op)
@@ -58,7 +58,7 @@ def park(tx: Transaction, at: Place, until: Waiting) -> Operation:
     return op
 
 
-def subscribe(tx: Transaction, topic: str, at: Place) -> None:
+def subscribe(tx: Transaction, topic: str, at: OperationRef) -> None:
     tx.append(_waiters(topic), at.id)
 
 
@@ -68,7 +68,7 @@ def wake(tx: Transaction, topic: str, done: int) -> None:
     end = min(length, done + BATCH // 2)
     fields = [item_field(waiters, position + 1) for position in range(done, end)]
     tx.preload(fields)
-    operations = [tx.glance(field, str) or "" for field in fields]
+    operations = [tx.peek(field, str) or "" for field in fields]
     tx.preload(operations)
     for operation in operations:
         rouse(tx, operation)
@@ -88,7 +88,7 @@ def rouse(tx: Transaction, operation: str) -> None:
     elif waiting in ("resume", "step"):
         op = tx.edit(operation)
         op.waiting = None
-        limits.offer(tx, at, op)
+        permits.offer(tx, at, op)
 
 
 def elapse(tx: Transaction, operation: str, fence: int) -> None:
@@ -102,9 +102,9 @@ def _waiters(topic: str) -> str:
     return f"@waiters[{topic}]"
 
 
-def _take_signal(tx: Transaction, at: Place) -> bool:
+def _take_signal(tx: Transaction, at: OperationRef) -> bool:
     assert at.node.wait is not None and at.node.wait.event is not None
-    signal = tx.get(signal_field(at.node.wait.event), Signal)
+    signal = tx.read_field(signal_field(at.node.wait.event), Signal)
     if signal is not None:
         outputs = {
             port.name: signal.outputs[port.name] for port in at.node.outputs if port.name in signal.outputs
@@ -113,10 +113,10 @@ def _take_signal(tx: Transaction, at: Place) -> bool:
     return signal is not None
 
 
-def _test_condition(tx: Transaction, at: Place) -> None:
+def _test_condition(tx: Transaction, at: OperationRef) -> None:
     wait = at.node.wait
     assert wait is not None and wait.until is not None
-    records = tx.survey([at.frame.home.prefix + watched for watched in wait.watches])
+    records = tx.peek_all_settled([at.frame.home.prefix + watched for watched in wait.watches])
     unsettled = {name for name, record in zip(wait.watches, records, strict=True) if record is None}
     try:
         if (
@@ -138,7 +138,7 @@ class _NotYet(Exception):
 class _SoFar(Reader):
     """Does not take a value that has yet to arrive for null, which could make a condition true."""
 
-    def __init__(self, tx: Transaction, at: Place, unsettled: set[str]) -> None:
+    def __init__(self, tx: Transaction, at: OperationRef, unsettled: set[str]) -> None:
         super().__init__(tx, at.frame)
         self._unsettled = unsettled
 

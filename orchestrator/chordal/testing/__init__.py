@@ -4,21 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chordal.simulation import Fail as Fail
-    from chordal.simulation import Ok as Ok
-    from chordal.simulation import Silence as Silence
-    from chordal.simulation import Simulated as Simulated
-    from chordal.simulation import Simulation as Simulation
-    from chordal.simulation import Timeout as Timeout
-    from chordal.simulation import simulate as simulate
     from chordal.testing.crashes import crash_test as crash_test
     from chordal.testing.findings import CrashReport as CrashReport
     from chordal.testing.findings import Finding as Finding
+    from chordal.testing.simulation import Fail as Fail
+    from chordal.testing.simulation import Ok as Ok
+    from chordal.testing.simulation import Silence as Silence
+    from chordal.testing.simulation import Simulated as Simulated
+    from chordal.testing.simulation import Simulation as Simulation
+    from chordal.testing.simulation import Timeout as Timeout
+    from chordal.testing.simulation import simulate as simulate
 
 # Imported on first use, since pytest loads this package in every project that has Chordal installed.
 _HOME_OF = {
     **dict.fromkeys(
-        ("simulate", "Simulation", "Simulated", "Ok", "Fail", "Timeout", "Silence"), "chordal.simulation"
+        ("simulate", "Simulation", "Simulated", "Ok", "Fail", "Timeout", "Silence"),
+        "chordal.testing.simulation",
     ),
     "crash_test": "chordal.testing.crashes",
     "CrashReport": "chordal.testing.findings",

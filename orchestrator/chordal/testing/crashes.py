@@ -7,15 +7,15 @@ from importlib import import_module
 from itertools import count as count_from
 from typing import Any, Protocol
 
-from chordal.client.documents import Documents, Prepared
+from chordal.authoring.builder import Workflow
 from chordal.client.run import Run
-from chordal.document.builder import Workflow
-from chordal.engine.hand import Hand
+from chordal.engine.assignment import Assignment
+from chordal.engine.documents import Documents, Prepared
 from chordal.testing.findings import CrashReport, Finding, Problem
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.errors import Refused
-from chordal_shared.models.lifecycle import ENDED
-from chordal_shared.models.records import Operation
+from chordal_shared.model.lifecycle import ENDED
+from chordal_shared.model.records import Operation
 from chordal_shared.settings import Settings
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.registry import AnyStep, Registry
@@ -28,9 +28,9 @@ _ROUNDS_BEFORE_WAKING = 12
 
 
 class Slot(Protocol):
-    """See `chordal_workers.slot.stepwise`, which this package may not import."""
+    """See `chordal_workers.executor.stepwise`, which this package may not import."""
 
-    hand: Hand
+    assignment: Assignment
 
     def claim(self) -> bool: ...
     def perform(self, dies_when: Callable[[], bool] | None = None) -> None: ...
@@ -106,21 +106,21 @@ class _Trial:
         self._run: Run = self._fleet.submit(prepared, f"crash-test-{secrets.token_hex(8)}")
 
     def die_before_intent(self) -> None:
-        self._fleet.bury(self._take().hand.slot)
+        self._fleet.bury(self._take().assignment.slot)
 
     def die_before_call(self) -> None:
         (slot := self._take()).claim()
-        self._fleet.bury(slot.hand.slot)
+        self._fleet.bury(slot.assignment.slot)
 
     def die_after_call(self, made: int) -> None:
         if (slot := self._take()).claim():
             slot.perform(dies_when=lambda: self._effects() >= made)
-        self._fleet.bury(slot.hand.slot)
+        self._fleet.bury(slot.assignment.slot)
 
     def die_before_commit(self) -> None:
         if (slot := self._take()).claim():
             slot.perform()
-        self._fleet.bury(slot.hand.slot)
+        self._fleet.bury(slot.assignment.slot)
 
     def freeze_before_call(self) -> None:
         """The slot is given up, the others do what they can, and then it wakes and makes its call."""
@@ -157,8 +157,8 @@ class _Trial:
 
     def _take(self) -> Slot:
         engine = self._fleet.engine(f"test:{next(self._serial)}")
-        slot: Slot = import_module("chordal_workers.slot.stepwise").StepwiseSlot(engine, self._registry)
-        self._fleet.messages.popleft().deliver(slot.hand)
+        slot: Slot = import_module("chordal_workers.executor.stepwise").StepwiseSlot(engine, self._registry)
+        self._fleet.messages.popleft().deliver(slot.assignment)
         return slot
 
 

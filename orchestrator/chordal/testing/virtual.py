@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from chordal.client.client import Client
-from chordal.client.documents import Prepared
 from chordal.client.run import Run
-from chordal.client.submission import checked_inputs, create_run
+from chordal.engine.assignment import Assignment
+from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
-from chordal.engine.hand import Hand
-from chordal.simulation.world import START, link_to_memory
-from chordal.sweeping.sweeper import Sweeper
-from chordal.sweeping.witness import declare_gone
+from chordal.engine.submission import checked_inputs, create_run
+from chordal.maintenance.sweeper import Sweeper
+from chordal.testing.simulation.world import START, link_to_memory
+from chordal.witness.deaths import declare_gone
+from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.link import Link
-from chordal_shared.models.offers import Chore, Line, Offer
-from chordal_shared.models.records import Head
+from chordal_shared.model.offers import DeferredTask, Line, Offer
+from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
 
@@ -25,13 +25,15 @@ class Message(NamedTuple):
     line: Line
     pooled: bool
 
-    def deliver(self, hand: Hand) -> bool:
+    def deliver(self, assignment: Assignment) -> bool:
         """Whether the hand got any work."""
-        return hand.take_pooled(self.line, self.id) if self.pooled else hand.take(self.id, self.line)
+        return (
+            assignment.take_pooled(self.line, self.id) if self.pooled else assignment.take(self.id, self.line)
+        )
 
 
 class _ThoroughEngine(Engine):
-    def pursue(self, chores: Iterable[Chore], *, seconds: float | None = None) -> None:
+    def pursue(self, chores: Iterable[DeferredTask], *, seconds: float | None = None) -> None:
         """To the end, so that a result never depends on the machine's speed."""
         super().pursue(chores)
 
@@ -39,7 +41,7 @@ class _ThoroughEngine(Engine):
 class VirtualFleet:
     """The real rules and the real ledger, in memory unless `link` leads to a server."""
 
-    def __init__(self, settings: Settings, link: Link | None = None) -> None:
+    def __init__(self, settings: Settings, link: Connection | None = None) -> None:
         self.settings = settings
         self.now = float(START)
         self.messages: deque[Message] = deque()

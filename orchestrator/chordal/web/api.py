@@ -10,13 +10,13 @@ from msgspec import Meta
 from chordal.client import typed_outputs
 from chordal.client.client import Client
 from chordal.client.run import Run
+from chordal.history import event_log, worklists
+from chordal.history.listing import list_runs
+from chordal.history.view import RunView
 from chordal.rules.ports import BAD_VALUE, input_ports, read_texts
-from chordal.runs import history, queues
-from chordal.runs.listing import list_runs
-from chordal.runs.view import RunView
-from chordal.web import looking
+from chordal.web import run_page
 from chordal.web.outline import Outline, Outlines
-from chordal.web.submitting import SentDocuments
+from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
 from chordal_shared.errors import Refused
 
@@ -162,7 +162,7 @@ def status(request: Request, given: Arguments) -> Any:
 
 @endpoint("GET", "/runs/ID/overview")
 def overview(request: Request, given: Arguments) -> Any:
-    return Run(request.client, request.run_id).read(looking.overview)
+    return Run(request.client, request.run_id).read(run_page.overview)
 
 
 @endpoint("GET", "/runs/ID/waiting")
@@ -177,18 +177,18 @@ def graph(request: Request, given: Within) -> Any:
 
 @endpoint("GET", "/runs/ID/states")
 def states(request: Request, given: Within) -> Any:
-    return request.read(lambda view, outline: looking.states(view, outline, given.within))
+    return request.read(lambda view, outline: run_page.states(view, outline, given.within))
 
 
 @endpoint("GET", "/runs/ID/members")
 def members(request: Request, given: Members) -> Any:
     wanted = given.of, given.state, given.start, given.limit
-    return request.read(lambda view, outline: looking.members(view, outline, *wanted))
+    return request.read(lambda view, outline: run_page.members(view, outline, *wanted))
 
 
 @endpoint("GET", "/runs/ID/operation")
 def operation(request: Request, given: Named) -> Any:
-    return request.read(lambda view, outline: looking.operation(view, outline, given.operation))
+    return request.read(lambda view, outline: run_page.operation(view, outline, given.operation))
 
 
 @endpoint("GET", "/runs/ID/timeline")
@@ -198,7 +198,7 @@ def by_worker(request: Request, given: Arguments) -> Any:
 
 @endpoint("GET", "/runs/ID/trace")
 def trace(request: Request, given: Page) -> Any:
-    return request.run.read(lambda view: _page("events", history.events(view), given))
+    return request.run.read(lambda view: _page("events", event_log.events(view), given))
 
 
 @endpoint("GET", "/runs/ID/logs")
@@ -254,13 +254,15 @@ def acknowledge(request: Request, given: Acknowledgement) -> Any:
 
 @endpoint("GET", "/effects")
 def effects(request: Request, given: Queue) -> Any:
-    found = queues.unsettled_effects(request.client.engine, _existing(request, given.run))
+    found = worklists.unsettled_effects(request.client.engine, _existing(request, given.run))
     return _page("effects", found, given)
 
 
 @endpoint("GET", "/inbox")
 def inbox(request: Request, given: Queue) -> Any:
-    page = _page("questions", queues.questions(request.client.engine, _existing(request, given.run)), given)
+    page = _page(
+        "questions", worklists.questions(request.client.engine, _existing(request, given.run)), given
+    )
     page["questions"] = [
         {**msgspec.to_builtins(each), "texts": {name: _as_text(value) for name, value in each.inputs.items()}}
         for each in page["questions"]
@@ -271,7 +273,7 @@ def inbox(request: Request, given: Queue) -> Any:
 @endpoint("GET", "/session")
 def session(request: Request, given: Arguments) -> Any:
     ledger = request.client.engine.ledger
-    sizes = ledger.link.batch(
+    sizes = ledger.connection.batch(
         [("ZCARD", ledger.keys.index(name)) for name in ("effects", "conflicts", "inbox")]
     )
     return {

@@ -4,7 +4,7 @@ from typing import Any
 
 from tornado.ioloop import IOLoop
 
-from chordal.observability.backlog import backlogs
+from chordal.history.backlog import backlogs
 from chordal.web.flower_internals import FlowerHandler
 
 
@@ -27,7 +27,7 @@ class _Queues(FlowerHandler):
 
 class BrokerPage(_Queues):
     async def get(self) -> None:
-        address = self.application.client.engine.ledger.link.address
+        address = self.application.client.engine.ledger.connection.address
         self.render("broker.html", broker_url=address, queues=await self.queues())
 
 

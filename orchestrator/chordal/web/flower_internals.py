@@ -15,8 +15,8 @@ from flower.views import BaseHandler
 from tornado.ioloop import IOLoop
 from tornado.template import Loader, Template
 
-from chordal.dispatch.compatibility import Incompatible, require
-from chordal.dispatch.results import TROUBLE_MARKS
+from chordal.engine.dispatch.compatibility import Incompatible, require
+from chordal.engine.dispatch.task_summary import TROUBLE_MARKS
 
 _OUR_TEMPLATES = Path(__file__).with_name("templates")
 _FLOWERS_TEMPLATES = Path(flower.__file__).with_name("templates")

@@ -10,8 +10,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from tornado.ioloop import IOLoop
 from tornado.web import HTTPError, StaticFileHandler
 
-from chordal.observability.metrics import registry_for
-from chordal.validation.findings import InvalidDocument
+from chordal.language.findings import InvalidDocument
+from chordal.maintenance.monitoring.metrics import registry_for
 from chordal.web.access import API
 from chordal.web.api import ENDPOINTS, Request
 from chordal.web.celery_views import BrokerPage, QueueLengths

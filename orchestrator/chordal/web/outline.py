@@ -8,14 +8,14 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from chordal.evidence.format import PLAN
-from chordal.evidence.view import BundleView
-from chordal.runs.live import LiveView
-from chordal.runs.view import RunView
-from chordal.validation.analysis import collector_paused
+from chordal.history.live import LiveView
+from chordal.history.sealed.format import PLAN
+from chordal.history.sealed.view import BundleView
+from chordal.history.view import RunView
+from chordal.language.validation.analysis import collector_paused
 from chordal_shared.errors import NotFound
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.models.plan import Link, Loop, Route, Subworkflow
+from chordal_shared.model.plan import Link, Loop, Route, Subworkflow
 
 MOST_BOXES = 80
 _MOST_BANDS = 16
@@ -24,7 +24,7 @@ _KEPT_OUTLINES = 16
 _KEPT_NODES = 400_000
 
 
-class Sketch(msgspec.Struct, frozen=True, gc=False):
+class DrawnNode(msgspec.Struct, frozen=True, gc=False):
     """What is drawn of a `Node`."""
 
     id: str
@@ -42,11 +42,11 @@ class Sketch(msgspec.Struct, frozen=True, gc=False):
     subworkflow: Subworkflow | None = None
 
 
-class Shape(msgspec.Struct, dict=True):
+class DrawnGraph(msgspec.Struct, dict=True):
     """What is drawn of a `Graph`."""
 
     id: str
-    nodes: dict[str, Sketch]
+    nodes: dict[str, DrawnNode]
 
     @property
     def is_folded(self) -> bool:
@@ -71,7 +71,7 @@ class Shape(msgspec.Struct, dict=True):
             "edges": [{"from": a, "to": b, "kind": kind} for (a, b), kind in edges.items() if a != b],
         }
 
-    def _is_only_a_body(self, node: Sketch) -> bool:
+    def _is_only_a_body(self, node: DrawnNode) -> bool:
         loops = (self.nodes[owner].loop for owner in node.owners)
         return not node.flows and any(loop and loop.body == node.id for loop in loops)
 
@@ -131,9 +131,9 @@ class Shape(msgspec.Struct, dict=True):
 
 
 class Outline(msgspec.Struct):
-    graphs: tuple[Shape, ...]
+    graphs: tuple[DrawnGraph, ...]
 
-    def shape(self, prefix: str) -> Shape:
+    def shape(self, prefix: str) -> DrawnGraph:
         """The graph that the operations with this prefix are in."""
         shape = self.graphs[0]
         for part in prefix.split("/")[:-1]:
@@ -144,10 +144,10 @@ class Outline(msgspec.Struct):
                 shape = self.graphs[node.subworkflow.graph]
         return shape
 
-    def node(self, operation: str) -> Sketch:
+    def node(self, operation: str) -> DrawnNode:
         prefix, slash, name = operation.rpartition("/")
         if prefix.endswith(":call"):
-            return Sketch(name, "call")
+            return DrawnNode(name, "call")
         if (node := self.shape(prefix + slash).nodes.get(name)) is None:
             raise NotFound(f"there is no operation {operation!r} in this run")
         return node
@@ -173,7 +173,7 @@ class Outlines:
             return self._kept[key]
 
 
-def describe(node: Sketch) -> dict[str, Any]:
+def describe(node: DrawnNode) -> dict[str, Any]:
     kind = node.impl or (node.loop.kind if node.loop else node.type)
     return {"id": node.id, "type": node.type, "kind": kind, "idempotent": node.idempotent}
 
@@ -189,7 +189,7 @@ def _plan_text(view: RunView) -> bytes:
         raise RunGone(view.id) from None
 
 
-def _fold(levels: list[list[str]], nodes: dict[str, Sketch]) -> list[list[str]]:
+def _fold(levels: list[list[str]], nodes: dict[str, DrawnNode]) -> list[list[str]]:
     """Nodes of one kind on one level share a box, and so do equal levels in a row of only that kind."""
     bands: list[dict[str, list[str]]] = []
     width = 0

@@ -17,12 +17,12 @@ from tornado.netutil import bind_sockets
 from tornado.web import RequestHandler, stream_request_body
 
 from chordal.client.client import Client
-from chordal.dispatch.app import make_app
+from chordal.engine.dispatch.app import make_app
 from chordal.web.access import Access, Denied
 from chordal.web.flower_internals import FlowerSite
 from chordal.web.handlers import ROUTES
 from chordal.web.outline import Outlines
-from chordal.web.submitting import SentDocuments
+from chordal.web.submissions import SentDocuments
 from chordal_shared.errors import ChordalError
 
 _PATIENCE = 3.0
@@ -55,7 +55,7 @@ class _Refusal(RequestHandler):
 class Site(FlowerSite):
     def __init__(self, client: Client, access: Access) -> None:
         self.client, self.access, self.outlines = client, access, Outlines()
-        client.engine.ledger.link.patience = _PATIENCE
+        client.engine.ledger.connection.patience = _PATIENCE
         client.documents = SentDocuments(client.settings)
         # Flower is given a login of its own, which a request gets only once it has been admitted.
         login = f"chordal:{secrets.token_hex(16)}"

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from chordal.observability.attempts import Attempt, attempts_in
-from chordal.runs.view import RunView
+from chordal.history.attempts import Attempt, attempts_in
+from chordal.history.view import RunView
 from chordal.web.outline import Outline
 
 _MOST_ATTEMPTS = 250_000

@@ -13,8 +13,8 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import CodeKey, Key, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
-from chordal_shared.models.attempts import Call
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Call
+from chordal_shared.model.plan import Node
 from chordal_shared.store.store import Missing, Store
 
 ENTRIES = "cache/entries"

@@ -6,7 +6,7 @@ from functools import cache
 import msgspec
 
 from chordal_shared import identities
-from chordal_shared.models.plan import Environment
+from chordal_shared.model.plan import Environment
 
 
 def environment_fingerprint(declared: Environment) -> str:

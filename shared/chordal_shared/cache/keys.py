@@ -11,8 +11,8 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.code import Code
 from chordal_shared.cache.environment import environment_fingerprint
-from chordal_shared.models.attempts import Call
-from chordal_shared.models.plan import Artifact, Graph, Node
+from chordal_shared.model.attempt import Call
+from chordal_shared.model.plan import Artifact, Graph, Node
 
 LISTING = "listing"
 """The type of a port that names a folder for the sake of its files' names, and not their content."""

@@ -1,6 +1,6 @@
 """Every key of the ledger."""
 
-from chordal_shared.models.offers import LANES, Line, whole_queue
+from chordal_shared.model.offers import LANES, Line, whole_queue
 
 FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
 LANE_SEPARATOR = "|"
@@ -19,7 +19,7 @@ class Keys:
         self.offers = prefix + "offers"  # hash: unclaimed offers by id
         self.lines = prefix + "lines"  # set: names of the lines ever used
         self.passed = prefix + "passed"  # hash: line to the time that its last claimed message was sent
-        self.hands = prefix + "hands"  # hash: slot to the offer that it holds
+        self.assignments = prefix + "hands"  # hash: slot to the offer that it holds
         self.leases = prefix + "leases"  # zset: slots by expiry
         self.suspects = prefix + "suspects"  # set: slots that may still send a request in doubt
         self.workers = prefix + "workers"  # hash: worker name to what it serves
@@ -51,7 +51,7 @@ class Keys:
         """hash, expiring: what a resume, fork or replay will start with, until it becomes the run's hash"""
         return f"{self.prefix}staged:{token}"
 
-    def bell(self, run_id: str) -> str:
+    def completion(self, run_id: str) -> str:
         """stream: gets an entry when the run ends, for clients to block on"""
         return f"{self.prefix}bell:{run_id}"
 
@@ -79,11 +79,11 @@ class Keys:
         """zset: undelivered messages that wake a slot for the pool, by time sent"""
         return f"{self.prefix}wakes:{line.name}"
 
-    def lingerer(self, queue: str) -> str:
+    def idle_waiter(self, queue: str) -> str:
         """string: the line of the one slot that waits a moment for more pooled work"""
         return f"{self.prefix}lingerer:{queue}"
 
-    def nudge(self, queue: str) -> str:
+    def wake_up(self, queue: str) -> str:
         """list: what that slot blocks on"""
         return f"{self.prefix}nudge:{queue}"
 

@@ -11,11 +11,11 @@ from os import getpid
 import msgspec
 
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.access import check_serving, check_writing
 from chordal_shared.ledger.address import Address
+from chordal_shared.ledger.connection import Connection, Script
+from chordal_shared.ledger.durability import check_server
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
-from chordal_shared.ledger.link import Link, Script
-from chordal_shared.ledger.server import check_server
+from chordal_shared.ledger.permissions import check_serving, check_writing
 from chordal_shared.ledger.write import Reply, Restored, Write
 from chordal_shared.settings import Settings
 
@@ -38,8 +38,10 @@ class _Writer(threading.local):
 class Ledger:
     """`clock` replaces Redis's own time, for simulations."""
 
-    def __init__(self, link: Link, settings: Settings, clock: Callable[[], float] | None = None) -> None:
-        self.link = link
+    def __init__(
+        self, link: Connection, settings: Settings, clock: Callable[[], float] | None = None
+    ) -> None:
+        self.connection = link
         self.settings = settings
         self.keys = Keys(settings.namespace)
         self._clock = clock
@@ -60,7 +62,7 @@ class Ledger:
                 "a Sentinel failover can lose an acknowledged write, and so repeat an effect; "
                 "to accept that, set CHORDAL_DURABILITY=relaxed"
             )
-        link = Link(address.pool(timeout), address.shown, patience=0)
+        link = Connection(address.pool(timeout), address.shown, patience=0)
         check_server(link, settings.durability)
         ledger = cls(link, settings)
         link.patience, ledger._checked_at = patience, -math.inf
@@ -68,19 +70,19 @@ class Ledger:
 
     def check_access(self) -> None:
         """Raises `Unavailable` if Redis's user lacks a command, a key or a channel that a worker needs."""
-        check_serving(self.link, self.keys, Address(self.settings.url or "").database)
+        check_serving(self.connection, self.keys, Address(self.settings.url or "").database)
 
     def _check_again(self) -> None:
         """A server can be reconfigured, or come back as another, under a process that goes on."""
         while True:
             started = time.monotonic()
             try:
-                check_server(self.link, self.settings.durability)
-                check_writing(self.link, self.keys)
+                check_server(self.connection, self.settings.durability)
+                check_writing(self.connection, self.keys)
                 self._checked_at = started
                 return
             except Unavailable as error:
-                if self.link.patience < math.inf:
+                if self.connection.patience < math.inf:
                     raise
                 log.warning("nothing is written while %s", error)
                 time.sleep(1.0)
@@ -88,20 +90,21 @@ class Ledger:
     def _join(self) -> tuple[str, int, int]:
         fleet = self.keys.fleet
         read = ("HMGET", fleet, "format", "id", "epoch", "writes")
-        version, fleet_id, epoch, writes = self.link.call(*read)
+        version, fleet_id, epoch, writes = self.connection.call(*read)
         if fleet_id is None:
             create = [
                 ("HSETNX", fleet, "format", LEDGER_FORMAT),
                 ("HSETNX", fleet, "id", secrets.token_hex(8)),
             ]
-            version, fleet_id, epoch, writes = self.link.batch([*create, read])[-1]
+            version, fleet_id, epoch, writes = self.connection.batch([*create, read])[-1]
         self.check_format(version, (FIRST_LEDGER_FORMAT, LEDGER_FORMAT))
         return fleet_id, int(epoch or 0), int(writes or 0)
 
     def check_format(self, version: str | None, accepted: tuple[str, ...]) -> None:
         if version not in accepted:
             raise Unavailable(
-                f"namespace {self.settings.namespace!r} at {self.link.address} has ledger format {version}, "
+                f"namespace {self.settings.namespace!r} at {self.connection.address} "
+                f"has ledger format {version}, "
                 f"and this version of Chordal reads format {LEDGER_FORMAT}",
                 code="CH-1004",
             )
@@ -111,7 +114,7 @@ class Ledger:
 
     def apply(self, write: Write, *, epoch: int | None = None) -> Reply:
         """Raises a `Rejected` if a guard fails. `epoch` is the one under which the writer read."""
-        if self._checked_at < max(self.link.failed_at, time.monotonic() - self.settings.lease):
+        if self._checked_at < max(self.connection.failed_at, time.monotonic() - self.settings.lease):
             self._check_again()
         writer = self._writer
         if writer.pid != (pid := getpid()):
@@ -124,7 +127,7 @@ class Ledger:
             (writer.serial, known_epoch, self.seen, now, write.guards, write.commands, write.exemption)
         )
         keys = (self.keys.fleet, self.keys.writer(writer.id), *write.key_names)
-        reply = _decode_reply(self.link.run(_WRITE, keys, request))
+        reply = _decode_reply(self.connection.run(_WRITE, keys, request))
         if reply.refused == "epoch":
             self.epoch = reply.epoch
             raise Restored
@@ -155,11 +158,11 @@ class Ledger:
     def now(self) -> float:
         if self._clock:
             return self._clock()
-        seconds, microseconds = self.link.call("TIME")
+        seconds, microseconds = self.connection.call("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
     def fields(self, key: str, names: Sequence[str]) -> list[str | None]:
         values: list[str | None] = []
         for start in range(0, len(names), _READ_BATCH):
-            values += self.link.call("HMGET", key, *names[start : start + _READ_BATCH])
+            values += self.connection.call("HMGET", key, *names[start : start + _READ_BATCH])
         return values

@@ -5,9 +5,9 @@ keys and records, and may also have runs and schedules that this version made.
 """
 
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.connection import Script
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.link import Script
 from chordal_shared.ledger.workers import live_workers
 from chordal_shared.ledger.write import Rejected, Write
 
@@ -31,5 +31,5 @@ def upgrade(ledger: Ledger) -> None:
             "this version starts. Stop or upgrade every such worker, and try again",
             code="CH-1067",
         )
-    ledger.link.run(_UPGRADE, (ledger.keys.fleet,))
-    ledger.check_format(ledger.link.call("HGET", ledger.keys.fleet, "format"), (LEDGER_FORMAT,))
+    ledger.connection.run(_UPGRADE, (ledger.keys.fleet,))
+    ledger.check_format(ledger.connection.call("HGET", ledger.keys.fleet, "format"), (LEDGER_FORMAT,))

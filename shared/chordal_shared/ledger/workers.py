@@ -33,16 +33,18 @@ def announce(ledger: Ledger, worker: WorkerInfo) -> None:
         ("HSETNX", keys.workers, worker.name, msgspec.json.encode(worker)),
         ("ZRANGEBYSCORE", keys.workers_seen, "-inf", now - 60, "LIMIT", 0, _FORGOTTEN_AT_ONCE),
     ]
-    withdraw(ledger, *ledger.link.batch(commands)[-1])
+    withdraw(ledger, *ledger.connection.batch(commands)[-1])
 
 
 def withdraw(ledger: Ledger, *names: str) -> None:
     if names:
-        ledger.link.batch([("ZREM", ledger.keys.workers_seen, *names), ("HDEL", ledger.keys.workers, *names)])
+        ledger.connection.batch(
+            [("ZREM", ledger.keys.workers_seen, *names), ("HDEL", ledger.keys.workers, *names)]
+        )
 
 
 def live_workers(ledger: Ledger) -> list[WorkerInfo]:
-    names = ledger.link.call("ZRANGEBYSCORE", ledger.keys.workers_seen, ledger.now(), "+inf")
+    names = ledger.connection.call("ZRANGEBYSCORE", ledger.keys.workers_seen, ledger.now(), "+inf")
     return [
         msgspec.json.decode(text, type=WorkerInfo)
         for text in ledger.fields(ledger.keys.workers, names)

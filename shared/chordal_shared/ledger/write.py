@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from chordal_shared.ledger.keys import Keys
-from chordal_shared.models.offers import Chore, Line, Offer
-from chordal_shared.models.records import HEAD, tally_field
+from chordal_shared.model.offers import DeferredTask, Line, Offer
+from chordal_shared.model.records import HEAD, tally_field
 
 # Lua cannot unpack much more than 8,000 values.
 _MOST_FIELDS = 2000
@@ -48,11 +48,11 @@ class PlanGone(Rejected):
     """The plan is not in Redis."""
 
 
-class HandChanged(Rejected):
+class AssignmentChanged(Rejected):
     """The slot does not hold what the writer believes it holds."""
 
 
-class ChoreGone(Rejected):
+class DeferredTaskGone(Rejected):
     """Somebody else has done the chore."""
 
 
@@ -106,12 +106,12 @@ class Write:
     def require_run(self, run_id: str) -> None:
         self.require_field(self.keys.run(run_id), HEAD, True, RunGone)
 
-    def require_hand(self, slot: str, held: bool) -> None:
-        self.require_field(self.keys.hands, slot, held, HandChanged)
+    def require_assignment(self, slot: str, held: bool) -> None:
+        self.require_field(self.keys.assignments, slot, held, AssignmentChanged)
 
     def require_lapsed(self, slot: str) -> None:
         self.guards.append(("scored", self.key(self.keys.leases), slot, 1))
-        self.rejections.append((HandChanged, slot))
+        self.rejections.append((AssignmentChanged, slot))
 
     def set_fields(self, key: str, values: Mapping[str, str]) -> None:
         """An empty value removes its field."""
@@ -146,9 +146,9 @@ class Write:
         run = self.key(self.keys.run(run_id)) if run_id else 0
         self.commands.append(("follow_up", run, self.key(self.keys.timers), chore, self.lease_ms))
 
-    def do_chore(self, chore: Chore, counted_in: str) -> None:
+    def do_chore(self, chore: DeferredTask, counted_in: str) -> None:
         self.guards.append(("scored", self.key(self.keys.timers), chore.entry, 0))
-        self.rejections.append((ChoreGone, chore.entry))
+        self.rejections.append((DeferredTaskGone, chore.entry))
         self.command("ZREM", self.keys.timers, chore.entry)
         if chore.is_follow_up and counted_in:
             self.command("HINCRBY", self.keys.run(counted_in), tally_field("chores"), -1)
@@ -166,8 +166,8 @@ class Write:
         keys, key = self.keys, self.key
         self.command("SADD", keys.lines, line.name)
         pool, wakes = key(keys.pool(line)), key(keys.wakes(line))
-        lingerer, nudge = key(keys.lingerer(line.queue)), key(keys.nudge(line.queue))
-        self.commands.append(("wake", pool, wakes, lingerer, nudge, line.name, _MOST_WAKES))
+        idle_waiter, wake_up = key(keys.idle_waiter(line.queue)), key(keys.wake_up(line.queue))
+        self.commands.append(("wake", pool, wakes, idle_waiter, wake_up, line.name, _MOST_WAKES))
 
     def received(self, waiting_in: str, message_id: str, line: Line) -> None:
         self.commands.append(
@@ -182,18 +182,23 @@ class Write:
         self.commands.append(("take_pooled", self.key(self.keys.pool(line)), *self._taking(line, slot)))
 
     def linger(self, line: Line, queues: tuple[str, ...]) -> None:
-        lingerer, nudge = self.key(self.keys.lingerer(line.queue)), self.key(self.keys.nudge(line.queue))
+        idle_waiter, wake_up = (
+            self.key(self.keys.idle_waiter(line.queue)),
+            self.key(self.keys.wake_up(line.queue)),
+        )
         messages = [self.key(name) for name in self.keys.all_messages(queues)]
-        self.commands.append(("linger", lingerer, nudge, line.name, int(LINGER_SECONDS * 1000), *messages))
+        self.commands.append(
+            ("linger", idle_waiter, wake_up, line.name, int(LINGER_SECONDS * 1000), *messages)
+        )
 
     def hold(self, slot: str, offer: Offer, *, first: bool) -> None:
-        self.command("HSET", self.keys.hands, slot, _encode(offer).decode())
+        self.command("HSET", self.keys.assignments, slot, _encode(offer).decode())
         if first:
             self.schedule(self.keys.leases, self.lease_ms / 1000, slot)
             self.command("SADD", self.keys.load(offer.line.queue), slot)
 
     def release(self, slot: str, queue: str) -> None:
-        self.command("HDEL", self.keys.hands, slot)
+        self.command("HDEL", self.keys.assignments, slot)
         self.command("ZREM", self.keys.leases, slot)
         self.command("SREM", self.keys.load(queue), slot)
 
@@ -201,7 +206,7 @@ class Write:
         keys, key = self.keys, self.key
         return (
             key(keys.offers),
-            key(keys.hands),
+            key(keys.assignments),
             key(keys.leases),
             key(keys.load(line.queue)),
             slot,

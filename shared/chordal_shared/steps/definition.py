@@ -12,8 +12,8 @@ import msgspec
 
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import ChordalError
-from chordal_shared.models.attempts import Contract
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.plan import Node
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)

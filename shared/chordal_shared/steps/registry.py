@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.errors import Refused, StepError
-from chordal_shared.models.attempts import Contract
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.builtin import BUILTIN_PREFIX as BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.tracebacks import user_traceback

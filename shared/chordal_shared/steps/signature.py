@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from chordal_shared.models.plan import Port
+from chordal_shared.model.plan import Port
 from chordal_shared.steps.annotations import hints_of, resolve, scope_of
 from chordal_shared.steps.context import Context
 from chordal_shared.suggestions import did_you_mean

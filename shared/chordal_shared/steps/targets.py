@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chordal_shared.errors import StepError
-from chordal_shared.models.plan import Graph, Node
+from chordal_shared.model.plan import Graph, Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.registry import BUILTIN_PREFIX, Registry
 from chordal_shared.steps.resources import Resource

@@ -69,7 +69,7 @@ class FleetStore:
 
         It asks the store once, and again after each failure of Redis.
         """
-        if self._checked_at > self._ledger.link.failed_at:
+        if self._checked_at > self._ledger.connection.failed_at:
             return
         try:
             self.intended()
@@ -92,7 +92,7 @@ class FleetStore:
         self._store = store = self._proven(url, self._identity())
         self._claim(store)
         shared_url = url if mask_url(url or "") == url else ""
-        ledger.link.call_even_if_full("HSET", ledger.keys.fleet, "store-url", shared_url)
+        ledger.connection.call_even_if_full("HSET", ledger.keys.fleet, "store-url", shared_url)
         try:
             try_writing(store)
         except Unavailable as error:
@@ -123,7 +123,7 @@ class FleetStore:
         One is due at once after an effect or an operator's action, which a restore must not undo unnoticed,
         and within a minute of any other write.
         """
-        ledger, link, keys = self._ledger, self._ledger.link, self._ledger.keys
+        ledger, link, keys = self._ledger, self._ledger.connection, self._ledger.keys
         (count, effects, marked), action = link.batch(
             [
                 ("HMGET", keys.fleet, "writes", "effect-writes", "marked"),
@@ -189,7 +189,7 @@ class FleetStore:
         if not store.exists(_IDENTITY):
             store.create(_IDENTITY, secrets.token_hex(16).encode())
         self._claim(store)
-        self._ledger.link.call("HSETNX", self._ledger.keys.fleet, "store", store.read(_IDENTITY))
+        self._ledger.connection.call("HSETNX", self._ledger.keys.fleet, "store", store.read(_IDENTITY))
 
     def _claim(self, store: Store) -> None:
         if self._owner(store) is None:

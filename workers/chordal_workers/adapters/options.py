@@ -9,7 +9,7 @@ from urllib.parse import SplitResult, urlsplit
 import msgspec
 
 from chordal_shared.errors import StepError
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import Resource
 from chordal_workers.adapters.outcomes import bad_input

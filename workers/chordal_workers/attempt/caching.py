@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from chordal_shared.cache.cache import Before, Cache, Entry
 from chordal_shared.cache.keys import Key, key_of
-from chordal_shared.models.attempts import Call, Report
+from chordal_shared.model.attempt import Call, Report
 from chordal_shared.steps.registry import Registry
 from chordal_shared.store.store import Store
 from chordal_workers.attempt.context import AttemptContext

@@ -8,8 +8,8 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.errors import Failure, Fault, StepError
-from chordal_shared.models.attempts import Call
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Call
+from chordal_shared.model.plan import Node
 from chordal_shared.policy import downgrades
 from chordal_shared.settings import Settings
 from chordal_shared.steps.context import Context
@@ -26,7 +26,7 @@ from chordal_workers.attempt.results import safe_message
 
 if TYPE_CHECKING:
     from chordal_shared.steps.artifacts import Artifact
-    from chordal_workers.attempt.perform import Performer
+    from chordal_workers.attempt.runner import AttemptRunner
 
 
 class AttemptContext(Context):
@@ -36,8 +36,8 @@ class AttemptContext(Context):
     knows_position = False
     """Whether the step has asked where in the workflow it is, so that its result may depend on that."""
 
-    def __init__(self, performer: "Performer", call: Call) -> None:
-        self._performer = performer
+    def __init__(self, runner: "AttemptRunner", call: Call) -> None:
+        self._runner = runner
         self._call = call
         self._key_seed = call.key_seed
         self.run_id = call.run_id
@@ -84,7 +84,7 @@ class AttemptContext(Context):
 
     def _note_key(self) -> None:
         if not (self._call.node.type == "transform" or self._is_built_in or self._call.contract.guarded):
-            self._performer.key_was_asked = True
+            self._runner.key_was_asked = True
 
     @property
     def outputs(self) -> Mapping[str, str | None]:
@@ -100,16 +100,16 @@ class AttemptContext(Context):
 
     @property
     def settings(self) -> Settings:
-        return self._performer.settings
+        return self._runner.settings
 
     @property
     def cancelled(self) -> bool:
-        with self._performer.shielded():
-            return self.over or self._performer.host.cancelled()
+        with self._runner.shielded():
+            return self.over or self._runner.host.cancelled()
 
     @property
     def lock_fd(self) -> int | None:
-        return self._performer.host.lock_fd
+        return self._runner.host.lock_fd
 
     @property
     def reached_commit(self) -> bool:
@@ -118,8 +118,8 @@ class AttemptContext(Context):
 
     def about_to_commit(self) -> None:
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
-        with self._performer.shielded():
-            self._performer.host.about_to_commit()
+        with self._runner.shielded():
+            self._runner.host.about_to_commit()
 
     def call(
         self,
@@ -128,7 +128,7 @@ class AttemptContext(Context):
         inputs: Mapping[str, Any],
         config: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
-        registry, self.made_calls = self._performer.registry, True
+        registry, self.made_calls = self._runner.registry, True
         if registry.get(step.name) is None:
             raise StepError(registry.why_missing(step.name), code=failures.NO_SUCH_STEP)
         try:
@@ -145,10 +145,10 @@ class AttemptContext(Context):
                 error_class="invalid_input",
                 code=failures.CREDENTIAL_IN_DATA,
             )
-        with self._one_call_at_a_time, self._performer.shielded():
+        with self._one_call_at_a_time, self._runner.shielded():
             if self.over:
                 raise StepError(f"call {name!r} comes after the attempt of node {self.node!r} has ended")
-            return self._performer.host.subcall(self._call, step.name, name, request["inputs"], settings)
+            return self._runner.host.subcall(self._call, step.name, name, request["inputs"], settings)
 
     def resolve_resources(self, cleanup: ExitStack, log: capture.Log) -> None:
         self.resources = {role: self._resolve(name) for role, name in self._call.node.resources}
@@ -159,7 +159,7 @@ class AttemptContext(Context):
         declared = self._call.graph.resources[name]
         credential = None
         if (ref := declared.credential_ref) is not None:
-            credential = resolve_credential(declared, ref, self.settings, self._performer.policy)
+            credential = resolve_credential(declared, ref, self.settings, self._runner.policy)
             self.secrets.append(SECRETS.add(ref, credential))
         return Resource(
             id=declared.id,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from chordal_shared.errors import Failure
-from chordal_shared.models.plan import Resource
+from chordal_shared.model.plan import Resource
 from chordal_shared.policy import Policy
 from chordal_shared.settings import Settings
 from chordal_shared.steps.error_classes import classify

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from chordal_shared.facts import NOTES
+from chordal_shared.model.facts import NOTES
 from chordal_shared.steps.registry import BUILTIN_PREFIX
 from chordal_workers.attempt.redaction import SECRETS
 

@@ -2,7 +2,7 @@
 
 from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import EffectUnknown, Failure, Fault, StepError
-from chordal_shared.models.attempts import Ending
+from chordal_shared.model.attempt import Ending
 from chordal_shared.steps.error_classes import classify
 from chordal_shared.steps.tracebacks import user_traceback
 from chordal_workers.attempt.interruption import Interrupted

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from chordal_shared.errors import EffectUnknown, Failure, StepError
-from chordal_shared.models.plan import Node
+from chordal_shared.model.plan import Node
 from chordal_shared.values import BadValue, decode, encode, parse_text
 from chordal_workers.adapters.options import Options
 from chordal_workers.adapters.outcomes import bad_input

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from chordal_shared.errors import StepError
-from chordal_shared.models.plan import Node
+from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
 from chordal_shared.steps.definition import step
 from chordal_workers.adapters.outcomes import bad_input, nothing_done
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
 from chordal_workers.backends.commands import Command, CommandOptions, check_command
-from chordal_workers.backends.container_engine import Engine, engine_environment, find_engine
+from chordal_workers.backends.container_engine import ContainerEngine, engine_environment, find_engine
 
 _ARTIFACTS = Path("/chordal")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
@@ -137,7 +137,7 @@ def _checked_mount(label: str, text: str, settings: Settings) -> str:
     return _mount(source, match[2], writable=match[3] == "rw")
 
 
-def _own_mount(engine: Engine, folder: Path) -> str:
+def _own_mount(engine: ContainerEngine, folder: Path) -> str:
     if engine.selinux:  # Docker relabels only for --volume.
         return f"--volume={folder}:{_ARTIFACTS}:Z"
     return _mount(folder, str(_ARTIFACTS), writable=True)

@@ -13,7 +13,7 @@ from chordal_workers.backends import processes
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class ContainerEngine:
     program: str
     podman: bool
     rootless: bool
@@ -57,10 +57,10 @@ class _Info(msgspec.Struct, rename="pascal"):
     server_errors: list[str] | None = None
 
 
-_known: dict[str, Engine] = {}
+_known: dict[str, ContainerEngine] = {}
 
 
-def find_engine(ctx: AttemptContext) -> Engine:
+def find_engine(ctx: AttemptContext) -> ContainerEngine:
     """Each process asks the engine about itself once."""
     wanted = [ctx.settings.container_engine] if ctx.settings.container_engine else ["docker", "podman"]
     program = next(filter(None, map(shutil.which, wanted)), None)
@@ -77,7 +77,7 @@ def engine_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.upper().startswith("CHORDAL_")}
 
 
-def _describe(ctx: AttemptContext, program: str) -> Engine:
+def _describe(ctx: AttemptContext, program: str) -> ContainerEngine:
     said = processes.run(ctx, [program, "info", "--format={{json .}}"], engine_environment())
     try:
         info = msgspec.json.decode(said.stdout, type=_Info)
@@ -88,6 +88,8 @@ def _describe(ctx: AttemptContext, program: str) -> Engine:
         why = "; ".join(info.server_errors or [said.complaint])
         raise nothing_done(f"the container engine {program} does not answer: {why}", "unavailable")
     if info.host:
-        return Engine(program, True, info.host.security.rootless, info.host.security.selinux_enabled, False)
+        return ContainerEngine(
+            program, True, info.host.security.rootless, info.host.security.selinux_enabled, False
+        )
     options = {option.partition(",")[0].removeprefix("name=") for option in info.security_options or ()}
-    return Engine(program, False, "rootless" in options, "selinux" in options, "userns" in options)
+    return ContainerEngine(program, False, "rootless" in options, "selinux" in options, "userns" in options)

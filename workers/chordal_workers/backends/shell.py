@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from chordal_shared.models.plan import Node
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.definition import step
 from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.attempt.context import AttemptContext

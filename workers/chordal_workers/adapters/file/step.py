@@ -10,8 +10,8 @@ from urllib.parse import unquote
 
 from chordal_shared import identities
 from chordal_shared.errors import StepError
-from chordal_shared.models.attempts import Contract
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate

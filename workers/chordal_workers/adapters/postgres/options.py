@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_workers.adapters.options import Options
 
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from chordal_shared.models.attempts import Contract
+from chordal_shared.model.attempt import Contract
 from chordal_workers.adapters.options import Options
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from chordal_shared.models.plan import Node
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate

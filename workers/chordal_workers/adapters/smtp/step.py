@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from chordal_shared.models.attempts import Contract
-from chordal_shared.models.plan import Node
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
 from chordal_workers.adapters.options import Options, check_outputs, refuse_unused, split_uri

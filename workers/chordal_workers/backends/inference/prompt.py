@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from chordal_shared.models.plan import Port
+from chordal_shared.model.plan import Port
 from chordal_shared.values import encode
 from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.attempt.context import AttemptContext

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chordal_shared.models.plan import Port
+from chordal_shared.model.plan import Port
 
 Schema = dict[str, Any]
 _FORMATS = {"date": "date", "dateTime": "date-time"}

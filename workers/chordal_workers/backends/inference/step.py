@@ -10,7 +10,7 @@ import msgspec
 
 from chordal_shared import identities
 from chordal_shared.errors import EffectUnknown, Failure, StepError
-from chordal_shared.models.plan import Node
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.error_classes import class_of_status, classify
 from chordal_shared.steps.resources import Resource

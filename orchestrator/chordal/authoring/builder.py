@@ -1,0 +1,468 @@
+"""Builds a workflow in Python and writes it as HarnessXML."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+
+from lxml import etree
+
+from chordal.authoring import writer
+from chordal.authoring.operators import (
+    Condition,
+    Expr,
+    Output,
+    as_condition,
+    as_expression,
+    as_mixed_text,
+    has_marks,
+    plain,
+)
+from chordal.authoring.options import checked, require, several
+from chordal.authoring.parts import (
+    NOTHING,
+    Classification,
+    Defaults,
+    Environment,
+    Limit,
+    LoopOptions,
+    Options,
+    Port,
+    Retry,
+    Security,
+)
+from chordal.authoring.writer import Element, add, condition, duration, element
+from chordal.language.document.model import EdgeType
+from chordal_shared.durations import Duration
+from chordal_shared.errors import Refused
+
+if TYPE_CHECKING:
+    from chordal.authoring.mistakes import Draft
+
+__all__ = ["Environment", "Expr", "Limit", "Node", "Output", "Port", "Retry", "Security", "Workflow"]
+
+Step = str | Callable[..., Any]
+"""A step's name, or a function decorated with `@step`."""
+Following = TypeVar("Following", bound="Node | Sequence[Node]")
+Part = TypeVar("Part", "Node", Output)
+
+
+class Node:
+    """`a >> b` adds a control edge; either side may be a list. `a["port"]` is an output."""
+
+    def __init__(self, workflow: "Workflow", id: str, outputs: Mapping[str, Port]) -> None:
+        self.workflow = workflow
+        self.id = id
+        self._outputs = outputs
+
+    def __repr__(self) -> str:
+        return f"Node({self.id!r})"
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __getitem__(self, port: str) -> Output:
+        if port not in self._outputs:
+            raise Refused(
+                f"node '{self.id}' has no output {port!r}; it has {', '.join(self._outputs) or 'none'}"
+            )
+        return Output(self.id, port, self._outputs[port].type, self.workflow.id)
+
+    def __rshift__(self, following: Following) -> Following:
+        for target in _each(following, "what follows >>"):
+            self.workflow.edge(self, target)
+        return following
+
+    def __rrshift__(self, earlier: "Sequence[Node]") -> "Node":
+        for source in _each(earlier, "what comes before >>"):
+            self.workflow.edge(source, self)
+        return self
+
+    def on_error(self, handler: "Node | str", *, when: Condition | None = None) -> "Node":
+        self.workflow.edge(self, handler, "error", when=when)
+        return self
+
+    def undone_by(self, compensator: "Node | str", *, when: Condition | None = None) -> "Node":
+        self.workflow.edge(self, compensator, "compensation", when=when)
+        return self
+
+
+def _each(nodes: object, place: str) -> list[Node | str]:
+    return several(nodes, Node | str, "a node or its id", place)
+
+
+class Workflow:
+    """Wherever a node is asked for, its id will do, even before it is added.
+
+    The result is validated like any other document, when it is planned or submitted.
+    """
+
+    def __init__(
+        self, id: str, *, name: str | None = None, entry: str | None = None, **defaults: Unpack[Defaults]
+    ) -> None:
+        self.id = id
+        self._attributes = {"id": id, "specVersion": "1.0", "name": name, "entry": entry}
+        self._defaults: Defaults = checked(defaults, Defaults, f"workflow '{id}'")
+        self._sections = {name: element(name) for name in ("resources", "artifacts", "nodes", "edges")}
+        self._ids: set[str] = set()
+        self._led_to: set[str] = set()
+        self._collections: dict[str, Output] = {}
+        self._escaped: list[tuple[str, str, str]] = []
+
+    def to_bytes(self) -> bytes:
+        """Raises `InvalidDocument` for a mistake that validation would only warn of."""
+        draft = self.draft()
+        draft.check()
+        return draft.source
+
+    def draft(self) -> "Draft":
+        """For the planner, which checks the document as it analyses it."""
+        from chordal.authoring.mistakes import Draft
+
+        root = element("harness", self._attributes)
+        writer.add_security(root, self._defaults)
+        sections = {name: copy.deepcopy(section) for name, section in self._sections.items()}
+        for loop, collection in self._collections.items():
+            if loop not in self._led_to:
+                add(sections["edges"], "edge", {"from": collection.node, "to": loop})
+        root.extend([section for name, section in sections.items() if len(section) or name == "nodes"])
+        writer.add_extension(root, self._defaults)
+        document = etree.tostring(root, xml_declaration=True, encoding="UTF-8", pretty_print=True)
+        return Draft(f"Workflow({self.id!r})", document, tuple(self._escaped))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Raises `InvalidDocument`, and writes nothing, unless the document is valid."""
+        from chordal.language.findings import InvalidDocument, errors_in
+        from chordal.language.validation.validator import validate_documents
+
+        draft = self.draft()
+        findings = validate_documents({fspath(path): draft.source}, check=draft.refuse_mistakes)
+        if errors_in(findings):
+            raise InvalidDocument(findings)
+        Path(path).write_bytes(draft.source)
+
+    def task(self, id: str, impl: Step, **options: Unpack[Options]) -> Node:
+        return self._node(id, "task", options, impl)
+
+    def transform(self, id: str, impl: Step, **options: Unpack[Options]) -> Node:
+        return self._node(id, "transform", options, impl)
+
+    def inference(self, id: str, impl: Step | None = None, *, model: str, **options: Unpack[Options]) -> Node:
+        """`model` is the id of a resource of that type."""
+        others = options.get("resources") or {}
+        require(others, Mapping, "a dict", f"node '{id}': resources")
+        if others.get("model", model) != model:
+            raise Refused(f"node '{id}' is given two models, {model!r} and {others['model']!r}")
+        options["resources"] = {"model": model, **others}
+        return self._node(id, "inference", options, impl)
+
+    def source(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
+        """With no `impl`, its outputs are the run's inputs."""
+        return self._node(id, "source", options, impl)
+
+    def sink(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
+        """Its inputs are the run's outputs."""
+        return self._node(id, "sink", options, impl)
+
+    def human(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
+        return self._node(id, "human", options, impl)
+
+    def parallel(self, id: str, **options: Unpack[Options]) -> Node:
+        return self._node(id, "parallel", options)
+
+    def barrier(self, id: str, **options: Unpack[Options]) -> Node:
+        return self._node(id, "barrier", options)
+
+    def decision(
+        self,
+        id: str,
+        cases: Mapping[Condition, Node | str],
+        otherwise: Node | str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        """The first case that holds is chosen."""
+        require(cases, Mapping, "a dict of conditions and nodes", f"decision '{id}': cases")
+        written, tests = element("cases"), set[str]()
+        for when, target in cases.items():
+            test = as_condition(when, f"a case of decision '{id}'").written
+            if test in tests:
+                raise Refused(f"decision '{id}' has the case {test} twice")
+            tests.add(test)
+            add(written, "case", {"when": test, "to": self._lead_to(target)})
+        if otherwise is not None:
+            add(written, "otherwise", {"to": self._lead_to(otherwise)})
+        return self._node(id, "decision", options, own=written)
+
+    def wait(
+        self,
+        id: str,
+        seconds: Duration | None = None,
+        *,
+        until: Condition | None = None,
+        event: str | None = None,
+        **options: Unpack[Options],
+    ) -> Node:
+        ends = {
+            "duration": duration(seconds, f"wait '{id}'"),
+            "until": condition(until, "until"),
+            "event": event,
+        }
+        written = element("wait", ends)
+        return self._node(id, "wait", options, own=written)
+
+    def subworkflow(
+        self, id: str, href: str, *, digest: str | None = None, **options: Unpack[Options]
+    ) -> Node:
+        return self._node(
+            id, "subworkflow", options, own=element("subworkflow", {"href": href, "digest": digest})
+        )
+
+    def for_each(
+        self,
+        id: str,
+        over: Condition | Sequence[Any],
+        body: Node | str,
+        *,
+        max_iterations: int,
+        **options: Unpack[LoopOptions],
+    ) -> Node:
+        """A loop over an output follows that output's node, unless something else leads to the loop."""
+        if isinstance(over, Output):
+            self._collections[id] = self._own(over)
+        require(
+            over,
+            str | Expr | list | tuple | range,
+            "an output, an expression or a list",
+            f"loop '{id}': over",
+        )
+        collection = (Expr(over) if isinstance(over, str) else as_expression(over)).written
+        return self._loop(id, {"kind": "forEach", "over": collection}, body, max_iterations, options)
+
+    def repeat(self, id: str, count: int, body: Node | str, **options: Unpack[LoopOptions]) -> Node:
+        return self._loop(id, {"kind": "times", "count": count}, body, count, options)
+
+    def repeat_while(
+        self,
+        id: str,
+        test: Condition,
+        body: Node | str,
+        *,
+        max_iterations: int,
+        **options: Unpack[LoopOptions],
+    ) -> Node:
+        return self._loop(
+            id, {"kind": "while", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
+        )
+
+    def repeat_until(
+        self,
+        id: str,
+        test: Condition,
+        body: Node | str,
+        *,
+        max_iterations: int,
+        **options: Unpack[LoopOptions],
+    ) -> Node:
+        return self._loop(
+            id, {"kind": "until", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
+        )
+
+    def edge(
+        self,
+        source: Node | str,
+        target: Node | str,
+        type: EdgeType = "control",
+        *,
+        when: Condition | None = None,
+        from_port: str | None = None,
+        to_port: str | None = None,
+    ) -> None:
+        ends = {
+            "from": self._id_of(source),
+            "to": self._lead_to(target),
+            "type": None if type == "control" else type,
+        }
+        ports = {"fromPort": from_port, "toPort": to_port}
+        add(self._sections["edges"], "edge", {**ends, **ports, "condition": condition(when, "when")})
+
+    def resource(
+        self,
+        id: str,
+        type: str,
+        *,
+        provider: str | None = None,
+        uri: str | None = None,
+        properties: Mapping[str, Any] | None = None,
+        credential: str | None = None,
+        store: str | None = None,
+    ) -> str:
+        """`credential` is the name of a secret in `store`, never the secret itself. Returns the id."""
+        written = add(
+            self._sections["resources"],
+            "resource",
+            {"id": id, "type": type, "provider": provider, "uri": uri},
+        )
+        writer.add_properties(written, properties or {})
+        if credential or store:
+            add(written, "credential", {"ref": credential, "store": store})
+        return id
+
+    def artifact(
+        self,
+        id: str,
+        type: str,
+        *,
+        uri: str | PathLike[str] | Expr | None = None,
+        media_type: str | None = None,
+        digest: str | None = None,
+        classification: Classification | None = None,
+        properties: Mapping[str, Any] | None = None,
+    ) -> str:
+        """`uri` may hold `${ }`, to give each item of a loop its own file. Returns the id."""
+        details = {
+            "uri": _address(uri),
+            "mediaType": media_type,
+            "digest": digest,
+            "classification": classification,
+        }
+        written = add(self._sections["artifacts"], "artifact", {"id": id, "type": type, **details})
+        writer.add_properties(written, properties or {})
+        return id
+
+    def _lead_to(self, target: Node | str) -> str:
+        self._led_to.add(id := self._id_of(target))
+        return id
+
+    def _id_of(self, node: Node | str) -> str:
+        require(node, Node | str, "a node or its id", "an edge's end, a case's target or a loop's body")
+        return node if isinstance(node, str) else self._own(node).id
+
+    def _own(self, part: Part) -> Part:
+        """Another workflow's node would be taken for the one here that has the same id."""
+        if (part.workflow.id if isinstance(part, Node) else part.workflow) not in (self.id, None):
+            raise Refused(f"{part!r} belongs to another workflow than '{self.id}'")
+        return part
+
+    def _loop(
+        self, id: str, kind: dict[str, Any], body: Node | str, bound: int, options: LoopOptions
+    ) -> Node:
+        names = {
+            "var": options.pop("var", None),
+            "indexVar": options.pop("index_var", None),
+            "maxIterations": bound,
+            "maxConcurrency": options.pop("max_concurrency", None),
+            "onItemFailure": options.pop("on_item_failure", None),
+        }
+        written = element("loop", kind | names)
+        add(written, "body", {"ref": self._lead_to(body)})
+        return self._node(id, "loop", options, own=written)
+
+    def _node(
+        self, id: str, type: str, options: Options, impl: Step | None = None, own: Element | None = None
+    ) -> Node:
+        options = checked(options, Options, f"node '{id}'")
+        if id in self._ids:
+            raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
+        try:
+            inputs = {name: _input_port(name, given) for name, given in options.get("inputs", {}).items()}
+            outputs = _output_ports(options.get("outputs", ()))
+            if impl is None and type not in ("inference", "task", "transform"):
+                _refuse_unused(type, inputs, options)
+            written = _write_node(
+                {"id": id, "type": type, "impl": _step_name(impl)}, inputs, outputs, options, own
+            )
+            for name, port in inputs.items():
+                self._connect(id, name, port)
+            for earlier in _each(options.get("after", ()), "after"):
+                self.edge(earlier, id)
+        except Refused as problem:
+            raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
+        self._sections["nodes"].append(written)
+        self._ids.add(id)
+        return Node(self, id, outputs)
+
+    def _connect(self, node: str, name: str, port: Port) -> None:
+        if isinstance(port.value, Output):
+            source = self._own(port.value)
+            self.edge(source.node, node, "data", when=port.when, from_port=source.port, to_port=name)
+        elif isinstance(port.value, str | list | tuple | Mapping) and "${" in writer.literal(port.value):
+            self._escaped.append((node, name, writer.literal(port.value)))
+
+
+def _write_node(
+    attributes: dict[str, Any],
+    inputs: Mapping[str, Port],
+    outputs: Mapping[str, Port],
+    options: Options,
+    own: Element | None,
+) -> Element:
+    written = element("node", attributes | _node_attributes(options))
+    if description := options.get("description"):
+        add(written, "description", text=description)
+    writer.add_ports(written, "input", inputs)
+    writer.add_ports(written, "output", outputs)
+    writer.add_policies(written, options)
+    written.extend([] if own is None else [own])
+    writer.add_security(written, options)
+    writer.add_extension(written, options)
+    return written
+
+
+def _input_port(name: str, given: Any) -> Port:
+    port = given if isinstance(given, Port) else Port(given)
+    if port.when is not None and not isinstance(port.value, Output):
+        raise Refused(f"input {name!r}: a port's `when` needs another node's output as its value")
+    if not (isinstance(port.value, str) and has_marks(port.value)):
+        return port
+    if "${" in port.value:
+        raise Refused(f"input {name!r}: {plain(port.value)!r} is a plain string; wrap it in Expr(...)")
+    return replace(port, value=as_mixed_text(port.value))
+
+
+def _refuse_unused(type: str, inputs: Mapping[str, Port], options: Options) -> None:
+    """For a node that calls no step. An input that reads another node at least waits for it."""
+    directions = set(options.get("artifacts", {}).values())
+    # A person can read a file with no step.
+    if options.get("resources") or directions - ({"in"} if type == "human" else set()):
+        raise Refused(f"this {type} calls no step, so it would never use its resources or artifacts")
+    for name, port in inputs.items() if type not in ("sink", "human", "subworkflow") else ():
+        if not isinstance(port.value, Expr) and port.value is not NOTHING:
+            raise Refused(f"a {type} passes no input on, so {name!r} would reach no step")
+
+
+def _output_ports(outputs: Mapping[str, str | Port | None] | Sequence[str]) -> dict[str, Port]:
+    types = (
+        outputs if isinstance(outputs, Mapping) else dict.fromkeys(several(outputs, str, "a name", "outputs"))
+    )
+    ports = {name: port if isinstance(port, Port) else Port(type=port) for name, port in types.items()}
+    for name, port in ports.items():
+        if port.value is not NOTHING or port.when is not None:
+            raise Refused(f"output {name!r} takes no value and no `when`; for its type write Port(type=...)")
+    return ports
+
+
+def _address(uri: str | PathLike[str] | Expr | None) -> str | None:
+    if isinstance(uri, PathLike):
+        uri = fspath(uri)
+    if isinstance(uri, str) and has_marks(uri):
+        uri = as_mixed_text(uri)
+    return uri.written if isinstance(uri, Expr) else uri
+
+
+def _node_attributes(options: Options) -> dict[str, Any]:
+    name, join = options.get("name"), options.get("join")
+    policy = {"joinPolicy": "quorum", "quorum": join} if isinstance(join, int) else {"joinPolicy": join}
+    return {
+        "name": plain(name) if isinstance(name, str) else name,
+        "idempotent": options.get("idempotent"),
+        **policy,
+    }
+
+
+def _step_name(impl: Step | None) -> str | None:
+    name = impl if impl is None or isinstance(impl, str) else getattr(impl, "name", impl)
+    if name is None or isinstance(name, str):
+        return name
+    raise Refused(f"{impl!r} is not a step: decorate it with @step, or give a step's name")

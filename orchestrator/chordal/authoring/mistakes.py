@@ -1,0 +1,41 @@
+"""Refuses a workflow built in Python for what would be a warning in XML, where it is surely a mistake."""
+
+import sys
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from chordal.language.document.limits import DocumentLimits
+from chordal.language.findings import Findings, InvalidDocument, quote
+from chordal.language.validation.analysis import Analysis, analyse, collector_paused
+from chordal.language.validation.pitfalls import Pitfalls
+
+REFUSED_WARNINGS = ("CH-2102", "CH-2103", "CH-2116", "CH-2117", "CH-2118", "CH-2119", "CH-2120", "CH-2121")
+_ANY_SIZE = DocumentLimits(max_document_bytes=sys.maxsize, max_nodes=sys.maxsize)
+
+
+class Draft(NamedTuple):
+    """A built workflow's document, not yet checked, so that whoever has to analyse it does so only once."""
+
+    name: str
+    source: bytes
+    escaped: tuple[tuple[str, str, str], ...]
+    """The node, port and text of each literal that holds `${`."""
+
+    def check(self) -> None:
+        """Raises `InvalidDocument` for a mistake. Errors are left to validation."""
+        with collector_paused():
+            analyse(self.source, None, Findings(self.name, self.source), _ANY_SIZE, self.refuse_mistakes)
+
+    def refuse_mistakes(self, analysis: Analysis, report: Findings) -> None:
+        """As `check`, for a document that has just been analysed."""
+        pitfalls = Pitfalls(analysis.index, analysis.formulas, report)
+        for node, port, text in self.escaped:
+            if found := pitfalls.name_in(text, analysis.formulas.variables.get(node, ())):
+                message = (
+                    f"node '{node}', input '{port}': a plain string is not an expression, so {quote(found)} "
+                    "stays mere text; wrap it in Expr(...), where $${ is a literal ${"
+                )
+                report.warn("CH-2118", analysis.index.inputs[node, port].at, message, found)
+        if mistakes := [finding for finding in report.findings() if finding.code in REFUSED_WARNINGS]:
+            raise InvalidDocument([replace(each, severity="error", file=self.name) for each in mistakes])

@@ -1,0 +1,102 @@
+"""The pieces that a `Workflow` is built from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from chordal.authoring.operators import Condition
+from chordal_shared.durations import Duration
+
+if TYPE_CHECKING:
+    from chordal.authoring.builder import Node
+
+Classification = Literal["public", "internal", "confidential", "restricted"]
+
+NOTHING: Any = object()
+
+
+@dataclass(frozen=True)
+class Port:
+    """`value` is a literal, an `Expr`, or an `Output`: a data edge, taken only `when` that holds."""
+
+    value: Any = NOTHING
+    type: str | None = None
+    default: Any = NOTHING
+    required: bool = True
+    description: str | None = None
+    when: Condition | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    max_attempts: int
+    backoff: Literal["none", "fixed", "linear", "exponential"] | None = None
+    initial_delay: Duration | None = None
+    max_delay: Duration | None = None
+    multiplier: float | None = None
+    jitter: bool | None = None
+    on: Sequence[str] | None = None
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    concurrency: int | None = None
+    rate: int | None = None
+    per: Duration | None = None
+    key: Condition | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: Sequence[str] = ()
+    packages: Sequence[str] = ()
+    image: str | None = None
+
+
+@dataclass(frozen=True)
+class Security:
+    """`permissions` are pairs of action and resource."""
+
+    principal: str | None = None
+    classification: Classification | None = None
+    isolation: str | None = None
+    permissions: Sequence[tuple[str, str]] = ()
+
+
+class Defaults(TypedDict, total=False):
+    """What can be set on a node, or on the workflow for all of its nodes."""
+
+    security: Security
+    queue: str
+    priority: Literal["high", "normal", "low"]
+    limits: Sequence[Limit]
+    cache: bool
+    effects: Sequence[str]
+    environment: Environment
+
+
+class Options(Defaults, total=False):
+    """What any node takes. `outputs` is a list of names, or maps each name to a type or a `Port`."""
+
+    inputs: Mapping[str, Any]
+    outputs: Mapping[str, str | Port | None] | Sequence[str]
+    config: Mapping[str, Any]
+    after: "Node | str | Sequence[Node | str]"
+    when: Condition
+    join: Literal["all", "any"] | int
+    idempotent: bool
+    retry: Retry | int
+    timeout: Duration
+    on_timeout: Literal["fail", "skip", "retry"]
+    resources: Mapping[str, str]
+    artifacts: Mapping[str, Literal["in", "out", "inout"]]
+    name: str
+    description: str
+
+
+class LoopOptions(Options, total=False):
+    var: str
+    index_var: str
+    max_concurrency: int
+    on_item_failure: Literal["fail", "continue", "break"]

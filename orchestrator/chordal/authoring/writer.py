@@ -1,0 +1,230 @@
+"""Writes the builder's pieces as XML elements."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from typing import Any
+
+from lxml import etree
+
+from chordal.authoring.operators import Condition, Expr, Output, as_condition, decimal, has_marks, plain
+from chordal.authoring.options import require, several
+from chordal.authoring.parts import NOTHING, Defaults, Options, Port, Retry
+from chordal.language.document.model import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
+from chordal.language.findings import quote
+from chordal_shared import values
+from chordal_shared.durations import Duration, usable_seconds
+from chordal_shared.errors import Refused
+
+Element = etree._Element
+
+_TYPES = (
+    (bool, "boolean"),
+    (int, "integer"),
+    (float, "number"),
+    (str, "string"),
+    (bytes, "binary"),
+    (datetime, "dateTime"),
+    (date, "date"),
+)
+
+
+def element(tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None) -> Element:
+    """Attributes that are None are left out."""
+    made = etree.Element(f"{{{HARNESS_NAMESPACE}}}{tag}", nsmap={None: HARNESS_NAMESPACE})  # type: ignore[dict-item]
+    return _fill(made, attributes, text)
+
+
+def add(
+    parent: Element, tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None
+) -> Element:
+    namespace, name = (CHORDAL_NAMESPACE, tag[2:]) if tag.startswith("c:") else (HARNESS_NAMESPACE, tag)
+    return _fill(etree.SubElement(parent, f"{{{namespace}}}{name}"), attributes, text)
+
+
+def _fill(made: Element, attributes: Mapping[str, Any] | None, text: str | None) -> Element:
+    name, value = "text", text
+    try:
+        made.text = text and plain(text)
+        for name, value in (attributes or {}).items():
+            if value is not None:
+                made.set(name, literal(value))
+    except ValueError:
+        tag = etree.QName(made).localname
+        raise Refused(f"<{tag}> {name}: {quote(str(value))} has a character that XML cannot hold") from None
+    return made
+
+
+def literal(value: Any) -> str:
+    """The text of a value that is fixed when the workflow is built."""
+    text = _spelt(value)
+    if has_marks(text):
+        raise Refused(
+            f"{quote(plain(text))} reads a value of the run, where only fixed text can stand; "
+            "give that value to the node as an input of its own"
+        )
+    return text
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Expr):
+        return str(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, date):
+        return value.isoformat()
+    try:
+        return values.encode(value).decode()
+    except values.BadValue as error:
+        raise Refused(f"a workflow cannot hold this {error}") from None
+
+
+def condition(value: Condition | None, user: str) -> str | None:
+    return None if value is None else as_condition(value, user).written
+
+
+def duration(value: Duration | None, place: str) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or (seconds := usable_seconds(value)) is None:
+        raise Refused(
+            f"{place} must be seconds or a timedelta, and not negative; got {values.describe(value)}"
+        )
+    return f"PT{decimal(seconds)}S"
+
+
+def add_properties(parent: Element, properties: Mapping[str, Any]) -> None:
+    require(properties, Mapping, "a dict", "properties")
+    for name, value in properties.items():
+        if value is None:
+            raise Refused(
+                f"the property {name!r} is None, which a step would get as the text 'null'; leave it out"
+            )
+        add(parent, "property", {"name": name, "value": literal(value)})
+
+
+def add_ports(node: Element, direction: str, ports: Mapping[str, Port]) -> None:
+    holder = add(node, direction + "s") if ports else node
+    for name, port in ports.items():
+        place = f"{direction} {name!r}"
+        require(port.required, bool, "True or False", f"{place}: required")
+        require(port.type or "", str, "a type's name, such as 'integer', or a Port", f"{place}: the type")
+        port_type = port.type or _type_of(port)
+        attributes = {"name": name, "type": port_type, "required": None if port.required else False}
+        if port.default is not NOTHING:
+            attributes["default"] = _port_literal(port.default, port_type, f"the default of {place}")
+        if not isinstance(port.value, Expr) and port.value is not NOTHING:
+            attributes["value"] = _port_literal(port.value, port_type, place).replace("${", "$${")
+        elif port.value is not NOTHING and not isinstance(port.value, Output):
+            attributes["value"] = port.value.written
+        written = add(holder, direction, attributes)
+        if port.description:
+            add(written, "description", text=port.description)
+
+
+def _port_literal(value: Any, port_type: str | None, place: str) -> str:
+    """A port reads a literal by its type, so only a string may come out as something else."""
+    text = literal(value)
+    if isinstance(value, str | bytes | date) or (port_type == "string" and value is not None):
+        return text
+    with suppress(values.BadValue):  # Validation reports that.
+        if isinstance(values.parse_text(text, port_type), str):
+            advice = "use required=False" if value is None else "give the port a core type"
+            raise Refused(f"{place}: a port of type {port_type!r} would read {value!r} as text; {advice}")
+    return text
+
+
+def _type_of(port: Port) -> str | None:
+    if isinstance(port.value, Output) and port.value.type:
+        return port.value.type
+    value = port.default if port.value is NOTHING or isinstance(port.value, Expr) else port.value
+    if value is NOTHING or (isinstance(value, str) and value is not port.value):
+        return None
+    found = next((name for kind, name in _TYPES if isinstance(value, kind)), "json")
+    # A default says nothing of what else may arrive.
+    return "json" if value is not port.value and found in ("boolean", "integer", "number") else found
+
+
+def add_policies(node: Element, options: Options) -> None:
+    """Everything between a node's ports and the element that belongs to its type."""
+    if config := options.get("config"):
+        add_properties(add(node, "config"), config)
+    for role, resource in options.get("resources", {}).items():
+        add(node, "resourceRef", {"ref": resource, "role": role})
+    for artifact, direction in options.get("artifacts", {}).items():
+        add(node, "artifactRef", {"ref": artifact, "direction": direction})
+    if (when := options.get("when")) is not None:
+        add(node, "guard", {"when": condition(when, "when")})
+    if (retry := options.get("retry")) is not None:
+        _add_retry(node, Retry(retry) if isinstance(retry, int) else retry)
+    if options.get("timeout") is not None or options.get("on_timeout"):
+        add(
+            node,
+            "timeout",
+            {"duration": duration(options.get("timeout"), "timeout"), "onTimeout": options.get("on_timeout")},
+        )
+
+
+def _add_retry(node: Element, retry: Retry) -> None:
+    require(retry.multiplier or 0, int | float, "a number", "multiplier")
+    attributes = {
+        "maxAttempts": retry.max_attempts,
+        "backoff": retry.backoff,
+        "initialDelay": duration(retry.initial_delay, "initial_delay"),
+        "maxDelay": duration(retry.max_delay, "max_delay"),
+        "multiplier": None if retry.multiplier is None else decimal(retry.multiplier),
+        "jitter": retry.jitter,
+        "retryOn": None
+        if retry.on is None
+        else " ".join(several(retry.on, str, "an error class's name", "on")),
+    }
+    add(node, "retry", attributes)
+
+
+def add_security(parent: Element, options: Defaults) -> None:
+    if security := options.get("security"):
+        names = ("principal", "classification", "isolation")
+        written = add(parent, "security", {name: getattr(security, name) for name in names})
+        for pair in security.permissions:
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise Refused(f"a permission is a pair of action and resource, not {values.describe(pair)}")
+            action, resource = pair
+            add(written, "permission", {"action": action, "resource": resource})
+
+
+def add_extension(parent: Element, options: Defaults) -> None:
+    if not options.keys() & Defaults.__annotations__.keys() - {"security"}:
+        return
+    tag = f"{{{HARNESS_NAMESPACE}}}extension"
+    extension = etree.SubElement(parent, tag, namespace=CHORDAL_NAMESPACE, nsmap={"c": CHORDAL_NAMESPACE})
+    for name, attribute in (("queue", "name"), ("priority", "level"), ("cache", "enabled")):
+        if (value := options.get(name)) is not None:
+            add(extension, f"c:{name}", {attribute: value})
+    for limit in options.get("limits", ()):
+        bounds = {"concurrency": limit.concurrency, "rate": limit.rate, "per": duration(limit.per, "per")}
+        add(extension, "c:limit", {"name": limit.name, "key": _key(limit.key), **bounds})
+    if (effects := options.get("effects")) is not None:
+        _add_effects(add(extension, "c:effects"), effects)
+    if environment := options.get("environment"):
+        written = add(extension, "c:environment", {"image": environment.image})
+        for kind, names in (("c:variable", environment.variables), ("c:package", environment.packages)):
+            for name in several(names, str, "a name", "environment"):
+                add(written, kind, {"name": name})
+
+
+def _key(key: Any) -> str | None:
+    is_number = isinstance(key, int | float) and not isinstance(key, bool)
+    return condition(decimal(key) if is_number else key, "a limit's key")
+
+
+def _add_effects(parent: Element, effects: Sequence[str]) -> None:
+    for effect in several(effects, str, "text", "effects"):
+        if effect.startswith("service:"):
+            add(parent, "c:service", {"name": effect.removeprefix("service:")})
+        elif effect in ("network", "files"):
+            add(parent, f"c:{effect}")
+        else:
+            raise Refused(f"the effect {quote(effect)} must be 'network', 'files' or 'service:NAME'")

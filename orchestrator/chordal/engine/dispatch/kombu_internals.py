@@ -1,0 +1,40 @@
+"""Every use of kombu's private parts. `channel` is the Redis channel on which a worker takes messages."""
+
+import time
+from typing import Any
+
+from kombu.messaging import Producer
+from kombu.transport import redis
+
+from chordal.engine.dispatch.compatibility import require
+
+
+def check() -> None:
+    """Raises `Incompatible` if a part that is used here has gone."""
+    require("kombu", redis.Channel, "do_restore", "_in_poll", "_brpop_sent_at", "qos")
+    require("kombu", redis.QoS, "can_consume")
+    require("kombu", Producer, "batch")
+
+
+def never_restore(channel: Any) -> None:
+    """Sweepers send lost offers again. Kombu would too, or pickle them to a file if Redis is away."""
+    channel.do_restore = False
+
+
+def seconds_since_poll(channel: Any) -> float:
+    return time.monotonic() - float(channel._brpop_sent_at or 0.0)
+
+
+def has_room(channel: Any) -> bool:
+    return bool(channel.qos.can_consume())
+
+
+def stop_polling(channel: Any) -> None:
+    """No new BRPOP starts, but the reply to one that is waiting is read, or its message would be lost."""
+    channel.qos.can_consume = lambda: bool(channel._in_poll)
+
+
+def abandon_poll(channel: Any) -> None:
+    """Closes the connection of a waiting BRPOP, so that Redis hands it no message."""
+    if connection := channel._in_poll:
+        connection.disconnect()

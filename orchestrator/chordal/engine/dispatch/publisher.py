@@ -1,0 +1,82 @@
+"""Publishes offers as Celery messages. A message carries ids and nothing else."""
+
+import logging
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from chordal_shared.model.offers import Chord, Line, Offer
+from chordal_shared.settings import Settings
+
+log = logging.getLogger("chordal.dispatch")
+
+_BATCH = 32
+
+
+class CeleryPublisher:
+    """Celery is imported when the first message is sent."""
+
+    def __init__(self, settings: Settings, app: Any = None) -> None:
+        self._settings = settings
+        if app is not None:
+            self.app = app
+
+    @cached_property
+    def app(self) -> Any:
+        from chordal.engine.dispatch.app import make_app
+
+        return make_app(self._settings)
+
+    def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
+        if not offers and not wakes:
+            return
+        try:
+            self._publish(offers, wakes, about)
+        except Exception as error:
+            log.warning("offers may not have been sent, so a sweeper will send them again: %s", error)
+
+    def close(self) -> None:
+        if "app" in vars(self):
+            self.app.close()
+
+    def _publish(
+        self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None
+    ) -> None:
+        from chordal.engine.dispatch.app import RUN_OFFER, RUN_POOL
+        from chordal.engine.dispatch.celery_internals import set_chord_size
+
+        chords = {offer.chord.id: (offer.chord, offer.run) for offer in offers if offer.chord}
+        for chord, _ in chords.values():
+            set_chord_size(self.app, chord.id, chord.size)
+        bodies = {chord.id: self._body(chord, run) for chord, run in chords.values()}
+        with self.app.producer_or_acquire() as producer, producer.batch(_BATCH):
+            for offer in offers:
+                options = _options(offer.id, offer.line, offer.label, offer.run, offer.tickets[0][0])
+                if chord_id := offer.chord and offer.chord.id:
+                    options.update(group_id=chord_id, group_index=offer.index, chord=bodies[chord_id])
+                self.app.send_task(RUN_OFFER, offer.line, producer=producer, add_to_parent=False, **options)
+            for line, message_id in wakes:
+                label, run, first = (
+                    (about.label, about.run, about.tickets[0][0]) if about else (RUN_POOL, "", "")
+                )
+                options = _options(message_id, line, label, run, first)
+                self.app.send_task(RUN_POOL, line, producer=producer, add_to_parent=False, **options)
+
+    def _body(self, chord: Chord, run_id: str) -> Any:
+        from chordal.engine.dispatch.app import RUN_JOIN
+
+        options = _options(chord.id + "-join", chord.line, chord.label, run_id, chord.join)
+        arguments = (run_id, chord.chore, chord.join, *chord.line)
+        return self.app.signature(RUN_JOIN, arguments, immutable=True, options=options)
+
+
+def _options(task_id: str, line: Line, label: str, run_id: str, operation: str) -> dict[str, Any]:
+    return {
+        "task_id": task_id,
+        "queue": line.queue,
+        "priority": line.lane,
+        "shadow": label,
+        "argsrepr": repr((run_id, operation)),
+        "kwargsrepr": "{}",
+        "ignore_result": True,
+    }

@@ -1,0 +1,53 @@
+"""The result of a Celery task: a line that says what it carried, for people to read and search in Flower."""
+
+from collections import Counter
+
+from chordal_shared.model.attempt import Call, Report
+
+TROUBLE_MARKS = ("HELD ", "FAILED ", "UNKNOWN ")
+LONGEST_RESULT = 256 * 1024
+_MOST_TROUBLES_NAMED = 5
+_PROBED = {"committed": "found committed", "absent": "found absent", "indeterminate": "unknown"}
+
+
+class TaskSummary:
+    """Reads `FAILED pay[3]/send CH-4001 in r1 | 9 steps: 8 succeeded, 1 failed | runs: r1 r2`."""
+
+    def __init__(self) -> None:
+        self._returned = 0
+        self._others: Counter[str] = Counter()
+        self._troubles: list[str] = []
+        self._runs: dict[str, None] = {}
+
+    def add(self, call: Call, report: Report) -> None:
+        self._runs[call.run_id] = None
+        if report.ending == "returned":
+            self._returned += 1
+            return
+        word = _word_for(call, report)
+        self._others[word] += 1
+        if (mark := f"{word.upper()} ") in TROUBLE_MARKS:
+            code = f" {report.failure.code}" if report.failure else ""
+            self._troubles.append(f"{mark}{call.operation}{code} in {call.run_id}")
+
+    def __str__(self) -> str:
+        counts = Counter(succeeded=self._returned) + self._others
+        if not (steps := counts.total()):
+            return "0 steps"
+        parts = [
+            ", ".join(self._troubles[:_MOST_TROUBLES_NAMED]),
+            f"{steps} step{'s' * (steps != 1)}: " + ", ".join(f"{n} {word}" for word, n in counts.items()),
+            f"run{'s' * (len(self._runs) != 1)}: {' '.join(self._runs)}",
+        ]
+        return " | ".join(filter(None, parts))
+
+
+def _word_for(call: Call, report: Report) -> str:
+    contract, ending = call.contract, report.ending
+    if call.probing:
+        return _PROBED.get(ending, "held")
+    if ending == "unusable":
+        return "failed" if contract.idempotent else "held"
+    if ending == "declined" or not contract.guarded:
+        return "failed"
+    return "unknown" if contract.probe or contract.dedup_window is not None else "held"

@@ -1,0 +1,81 @@
+"""Turns what a caller submits into a plan, once for each distinct document."""
+
+import logging
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from chordal.engine.plans import PackedPlan
+from chordal.engine.sources import Document as Document
+from chordal.engine.sources import read_document as read_document
+from chordal.rules.graph_index import Program
+from chordal_shared.model.plan import Node, Plan
+from chordal_shared.settings import Settings
+
+if TYPE_CHECKING:
+    from chordal.authoring.mistakes import Draft
+    from chordal.language.validation.analysis import Check
+
+_KEPT_DOCUMENTS = 64
+_LOGGED_WARNINGS = 10
+
+log = logging.getLogger("chordal.documents")
+
+
+class Prepared:
+    def __init__(self, plan: Plan, documents: tuple[bytes, ...], warnings: tuple[str, ...] = ()) -> None:
+        self.plan, self.documents, self.warnings = plan, documents, warnings
+        self.program = Program(plan)
+        self.packed = PackedPlan.of(plan, documents)
+        self.admitted_until = 0.0
+        self.has_warned = False
+
+    @cached_property
+    def working_nodes(self) -> list[Node]:
+        working = ("task", "transform")
+        return [
+            node
+            for graph in self.plan.graphs
+            for node in graph.nodes.values()
+            if node.impl or node.type in working
+        ]
+
+
+class Documents:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._prepared: dict[tuple[bytes, str | None, Draft | None], Prepared] = {}
+
+    def prepare(self, document: Document | Prepared) -> Prepared:
+        """Logs the warnings of a document that it has not seen lately."""
+        if isinstance(document, Prepared):
+            return document
+        if hasattr(document, "draft"):
+            draft = document.draft()
+            prepared = self.prepare_source(draft.source, None, draft)
+        else:
+            prepared = self.prepare_source(*read_document(document, self._settings.max_document_bytes))
+        if not prepared.has_warned:
+            prepared.has_warned = True
+            for warning in prepared.warnings[:_LOGGED_WARNINGS]:
+                log.warning("%s", warning)
+        return prepared
+
+    def prepare_source(self, source: bytes, location: str | None, draft: "Draft | None" = None) -> Prepared:
+        key = source, location, draft
+        prepared = self._prepared.get(key)
+        if prepared is None:
+            prepared = self._plan(source, location, draft.refuse_mistakes if draft else None)
+            # A subworkflow's file may change while its parent's does not.
+            if not any(node.subworkflow for node in prepared.plan.graphs[0].nodes.values()):
+                if len(self._prepared) >= _KEPT_DOCUMENTS:
+                    self._prepared = {}
+                self._prepared[key] = prepared
+        return prepared
+
+    def _plan(self, source: bytes, location: str | None, check: "Check | None") -> Prepared:
+        from chordal.language.document.limits import DocumentLimits
+        from chordal.language.planning.planner import plan_document
+
+        limits = DocumentLimits.of(self._settings)
+        planned = plan_document(source, location=location, limits=limits, check=check)
+        return Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))

@@ -1,0 +1,64 @@
+"""Logging for workers, reconcilers and Flower, as text or as one JSON object a line."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+
+from chordal_shared.model.attempt import Call, Report
+from chordal_shared.settings import Settings
+
+_attempts = logging.getLogger("chordal.attempt")
+_FIELDS = ("run", "node", "operation", "attempt", "step", "probe", "ending", "seconds", "error", "log")
+
+
+class JsonFormatter(logging.Formatter):
+    running: Callable[[], Call | None] = staticmethod(lambda: None)
+    """A slot sets this, so that whatever is logged during a step says which step."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        if call := JsonFormatter.running():
+            line.update(_about(call))
+        line.update((name, value) for name in _FIELDS if (value := vars(record).get(name)) is not None)
+        if record.exc_text or record.exc_info:
+            line["traceback"] = record.exc_text or self.formatException(record.exc_info)  # type: ignore[arg-type]
+        return json.dumps(line, default=str)
+
+
+def set_up_logging(settings: Settings) -> None:
+    as_json = settings.log_format == "json"
+    handler = logging.StreamHandler(sys.stderr)
+    text = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler.setFormatter(JsonFormatter() if as_json else text)
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(as_json)
+    logging.getLogger("chordal").setLevel(logging.WARNING if settings.local and not as_json else logging.INFO)
+
+
+def log_attempt(call: Call, report: Report) -> None:
+    """The report has had its credentials removed."""
+    failure = report.failure
+    fields = {**_about(call), "ending": report.ending, "seconds": round(report.seconds, 6)}
+    fields.update(log=report.log or None)
+    text = f"run {call.run_id!r}: {'probe of ' * call.probing}{call.operation} attempt {call.attempt}"
+    if failure is None:
+        _attempts.info("%s: %s", text, report.ending, extra=fields)
+    else:
+        fields["error"] = {"code": failure.code, "class": failure.error_class, "message": failure.message}
+        _attempts.warning(
+            "%s: %s %s %.300r", text, report.ending, failure.code, failure.message, extra=fields
+        )
+
+
+def _about(call: Call) -> dict[str, Any]:
+    about = {"run": call.run_id, "node": call.node.id, "operation": call.operation, "attempt": call.attempt}
+    return {**about, "step": call.node.impl, **({"probe": True} if call.probing else {})}

@@ -1,0 +1,130 @@
+"""Makes a run durable, or finds that it already is."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from chordal.engine.documents import Prepared
+from chordal.engine.engine import Engine, Rule
+from chordal.rules import actions
+from chordal.rules.effects.reconciliation import restored_slot
+from chordal.rules.ports import values_for_inputs
+from chordal.rules.transaction import Transaction
+from chordal_shared import identities
+from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
+from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
+from chordal_shared.model.records import HEAD, Head, Sealed
+
+
+class _Taken(Rejected):
+    """The run id is in use."""
+
+
+def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict[str, bytes]:
+    """Each input as JSON text."""
+    graph = prepared.plan.graphs[0]
+    if not isinstance(inputs, Mapping | None):
+        raise Refused(f"inputs must map names to values, and are a {type(inputs).__name__}")
+    try:
+        return {
+            name: msgspec.json.encode(value) for name, value in values_for_inputs(graph, inputs or {}).items()
+        }
+    except ValueError as error:
+        raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
+
+
+def identity_of(prepared: Prepared, inputs: dict[str, bytes]) -> str:
+    fingerprint = prepared.plan.fingerprint
+    both = identities.digest(fingerprint.encode() + identities.canonical_inputs(inputs))
+    return f"{fingerprint[-12:]}-{both[-24:]}"
+
+
+def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
+    """Raises `Refused` if the id belongs to a run with another plan or other inputs."""
+    keys = engine.ledger.keys
+    found = engine.ledger.connection.batch([("HGET", keys.run(run_id), HEAD), ("HGET", keys.sealed, run_id)])
+    text = found[0] or found[1]
+    if text is None:
+        return _was_forgotten(engine, run_id) and already_submitted(engine, run_id, identity)
+    earlier = msgspec.json.decode(text, type=Head if found[0] else Sealed).identity
+    if earlier != identity:
+        differs = (
+            "other inputs" if earlier.partition("-")[0] == identity.partition("-")[0] else "another workflow"
+        )
+        raise Refused(f"run {run_id!r} already exists with {differs}; give this one a new id", code="CH-1007")
+    return True
+
+
+def _was_forgotten(engine: Engine, run_id: str) -> bool:
+    """Only a restored ledger asks the store, or local mode's, whose data is easily deleted."""
+    engine.store.check_before_submitting()
+    ledger = engine.ledger
+    if not (ledger.epoch or ledger.settings.local):
+        return False
+    from chordal.evidence.reinstate import reinstate_if_stored
+
+    # Without the store it is still safe: until `attest` has reinstated every run, each effect is probed.
+    with suppress(Unavailable):
+        return reinstate_if_stored(engine, run_id)
+    return False
+
+
+def create_run(
+    engine: Engine,
+    run_id: str,
+    prepared: Prepared,
+    inputs: dict[str, bytes],
+    head: Head,
+    first: Rule[None] | None = None,
+    *,
+    has_fresh_id: bool = False,
+) -> None:
+    """`head` lacks its inputs, and its epoch unless it has a family. `first` is applied in the same write."""
+    keys, packed = engine.ledger.keys, prepared.packed
+    scope = head.key_scope if head.lineage else identities.key_scope(head.workflow, inputs)
+
+    def rule(tx: Transaction, write: Write) -> None:
+        tx.reads[HEAD] = ""  # Or an error here would be taken for a sign that the run has gone.
+        # The largest first, so that nothing has been stored when one is refused.
+        stored = {
+            name: tx.store(inputs[name]) for name in sorted(inputs, key=lambda name: -len(inputs[name]))
+        }
+        kept = {name: stored[name] for name in inputs}
+        epoch = run.epoch
+        if head.lineage and head.lineage.family:
+            epoch = head.epoch
+        elif epoch and not has_fresh_id and run.gone_at(restored_slot(epoch)) is None:
+            epoch -= 1  # The restored ledger may have forgotten a run of this id, so it counts as revived.
+        run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
+        write.require_field(keys.run(run_id), HEAD, False, _Taken)
+        write.require_field(keys.sealed, run_id, False, _Taken)
+        require_upgraded(write)
+        write.require_field(keys.plan(packed.key), "plan", True, PlanGone)
+        write.command("HINCRBY", keys.plan(packed.key), "runs", 1)
+        write.schedule(keys.runs, 0, run_id)
+        engine.membership.assign(write, run_id)
+        if first is not None:
+            first(tx, write)
+        write.command("PERSIST", keys.blobs(run_id))
+        actions.submit(tx, run.head)
+
+    while True:
+        run = engine.new_snapshot(run_id)
+        run.program = engine.plans.remember(packed.key, prepared.program)
+        try:
+            engine.pursue(engine.transact(run, rule).chores, seconds=0.1)
+            return
+        except NotUpgraded:
+            upgrade(engine.ledger)
+        except PlanGone:
+            engine.plans.upload(packed)
+        except (_Taken, Restored):
+            if already_submitted(engine, run_id, head.identity):
+                return
+        except Fault as fault:
+            raise Refused(
+                f"an input is too large: {fault.failure.message}", code=fault.failure.code
+            ) from None

@@ -1,0 +1,165 @@
+"""Compares two runs: first by identity, then operation by operation."""
+
+import heapq
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from chordal.evidence.indexes import written
+from chordal.evidence.lineage import step_of
+from chordal.history.sealed.format import LINEAGE, LineageLine
+from chordal.history.sealed.values import digest_of
+from chordal.history.sealed.view import BundleView
+from chordal_shared.model.facts import artifact_records
+from chordal_shared.model.lifecycle import PENDING, UNREACHED
+from chordal_shared.model.plan import Graph, Node
+from chordal_shared.model.records import Operation, blob_digest
+
+IDENTITIES = ("graph", "plan", "execution", "environment", "cache", "artifact")
+_IDENTITY_OF = {
+    **dict.fromkeys(("presence", "state", "step", "config", "code", "inputs", "artifacts read"), "execution"),
+    "environment": "environment",
+    "cache key": "cache",
+    **dict.fromkeys(("outputs", "artifacts written"), "artifact"),
+}
+_DERIVED = frozenset({"awaits", "owners", "sources", "targets", "watchers", "losers", "flows", "entry"})
+
+
+class Changed(msgspec.Struct, frozen=True, omit_defaults=True):
+    operation: str
+    node: str
+    differs: list[str]
+    states: tuple[str | None, str | None]
+    iteration: tuple[int, ...] = ()
+    item: Any = None
+
+
+class Difference(msgspec.Struct, frozen=True):
+    runs: tuple[str, str]
+    outcomes: tuple[str, str]
+    same: bool
+    first: str | None
+    """The first identity that differs, in the order of `identities`."""
+    identities: dict[str, str]
+    inputs: list[str]
+    outputs: list[str]
+    nodes: dict[str, list[str]]
+    """What differs in each node's definition."""
+    operations: list[Changed]
+
+
+def compare(a: BundleView, b: BundleView) -> Difference:
+    changed = sorted(_changed_operations(a, b), key=lambda one: (one.node, one.iteration, one.operation))
+    found = {_IDENTITY_OF[aspect] for one in changed for aspect in one.differs}
+    found |= {
+        name for name in IDENTITIES[:2] if a.manifest.fingerprints[name] != b.manifest.fingerprints[name]
+    }
+    first = next((name for name in IDENTITIES if name in found), None)
+    outcomes = a.manifest.outcome, b.manifest.outcome
+    return Difference(
+        (a.id, b.id),
+        outcomes,
+        first is None and outcomes[0] == outcomes[1],
+        first,
+        {name: "differs" if name in found else "same" for name in IDENTITIES},
+        _unequal(_inputs(a), _inputs(b)),
+        _unequal(a.manifest.outputs, b.manifest.outputs),
+        _changed_nodes(a, b) if "plan" in found else {},
+        changed,
+    )
+
+
+def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
+    return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))
+
+
+def _inputs(view: BundleView) -> dict[str, str]:
+    return {name: digest_of(value, bool(view.manifest.erased)) for name, value in view.head.inputs.items()}
+
+
+def _changed_nodes(a: BundleView, b: BundleView) -> dict[str, list[str]]:
+    before, after = _definitions(a), _definitions(b)
+    changed = {name: ["removed"] for name in before if name not in after}
+    for name, (node, graph) in after.items():
+        if name not in before:
+            changed[name] = ["added"]
+        elif fields := _unequal(_definition(*before[name]), _definition(node, graph)):
+            changed[name] = ["edges" if field == "links" else field for field in fields]
+    return changed
+
+
+def _definitions(view: BundleView) -> dict[str, tuple[Node, Graph]]:
+    """A subworkflow's nodes are named after its document's id."""
+    return {
+        f"{graph.id}:{name}" if number else name: (node, graph)
+        for number, graph in enumerate(view.sparse_program.plan.graphs)
+        for name, node in graph.nodes.items()
+    }
+
+
+def _definition(node: Node, graph: Graph) -> dict[str, Any]:
+    fields = {name: value for name, value in msgspec.structs.asdict(node).items() if name not in _DERIVED}
+    fields["resources"] = [(role, graph.resources[name]) for role, name in node.resources]
+    fields["artifacts"] = [(graph.artifacts[name], direction) for name, direction in node.artifacts]
+    return fields
+
+
+def _changed_operations(a: BundleView, b: BundleView) -> Iterator[Changed]:
+    merged = heapq.merge(_lineage(a, 0), _lineage(b, 1))
+    for operation, group in groupby(merged, lambda entry: entry[0]):
+        lines = {side: line for _, side, line in group}
+        old, new = lines.get(0), lines.get(1)
+        if differs := _aspects(a, b, old, new) if old and new else ["presence"]:
+            view = b if new else a
+            at = view.sparse_program.locate(operation)
+            item = _record(view, operation).item if at.frame.kind == "iteration" else None
+            shown = view.value(item) if item and not blob_digest(item) else None
+            yield Changed(operation, at.node.id, differs, (_state(old), _state(new)), at.iteration, shown)
+
+
+def _lineage(view: BundleView, side: int) -> Iterator[tuple[str, int, LineageLine]]:
+    """Without the record that only stands for the last iteration of a loop's member."""
+    for line in view.bundle.lines(LINEAGE, LineageLine):
+        if (
+            line.attempt
+            or not view.sparse_program.locate(line.operation).node.owners
+            or "]/" in line.operation
+        ):
+            yield line.operation, side, line
+
+
+def _state(line: LineageLine | None) -> str | None:
+    return None if line is None else PENDING if line.state == UNREACHED else line.state
+
+
+def _aspects(a: BundleView, b: BundleView, old: LineageLine, new: LineageLine) -> list[str]:
+    """A result taken from an earlier run has no code, environment or files of its own to compare."""
+    pairs: dict[str, tuple[Any, Any]] = {"state": (old.state, new.state)}
+    if old.execution != new.execution and old.execution and new.execution:
+        before, after = _executed(a, old.operation), _executed(b, old.operation)
+        pairs |= {name: (before[name], after[name]) for name in before}
+    if old.attempt and new.attempt:
+        pairs |= {"environment": (old.environment, new.environment), "cache key": (old.cache, new.cache)}
+        pairs["artifacts read"] = _read(old) or None, _read(new) or None
+        pairs["artifacts written"] = written(old) or None, written(new) or None
+    reused = old.reused or new.reused
+    differs = [name for name, pair in pairs.items() if pair[0] != pair[1] and not (reused and None in pair)]
+    return differs + ["outputs"] * (old.outputs != new.outputs)
+
+
+def _read(line: LineageLine) -> list[tuple[str, str]]:
+    return sorted(
+        {(one["id"], one["digest"]) for one in artifact_records(line.artifacts) if one["access"] == "read"}
+    )
+
+
+def _executed(view: BundleView, operation: str) -> dict[str, Any]:
+    op = _record(view, operation)
+    impl, config = step_of(view.sparse_program.locate(operation).node, op)
+    return {"step": impl, "config": config, "code": op.code_digest, "inputs": op.inputs_digest}
+
+
+def _record(view: BundleView, operation: str) -> Operation:
+    return view.get(operation, Operation) or Operation()

@@ -1,0 +1,203 @@
+"""Copies a verified output to where others will use it, and keeps a record of the attempt."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from chordal.evidence.verify import Verification
+from chordal.history.sealed.bundle import CHUNK, archive_path, decoded
+from chordal.history.sealed.format import LINEAGE, LineageLine, Promotion
+from chordal.history.sealed.view import BundleView
+from chordal_shared import values
+from chordal_shared.errors import ChordalError, NotFound, Refused
+from chordal_shared.model.facts import artifact_records
+from chordal_shared.model.lifecycle import SUCCEEDED
+from chordal_shared.model.records import RESULT, Result, blob_digest
+from chordal_shared.policy import Policy
+from chordal_shared.settings import mask_url
+from chordal_shared.store.folder import make_folder
+from chordal_shared.store.store import Store
+
+PROMOTIONS = "promotions"
+DENIED = "CH-5007"
+FAILED = "CH-5008"
+
+
+class Request(NamedTuple):
+    output: str
+    destination: str
+    overwrite: bool
+    raw: bool
+    by: str
+    time: float
+
+
+def promotions_of(store: Store, namespace: str, run_id: str) -> list[Promotion]:
+    return [decoded(path, store.read(path), Promotion) for path in store.list(_folder(namespace, run_id))]
+
+
+def promote(view: BundleView, checked: Verification, policy: Policy, request: Request) -> Promotion:
+    """The record is durable before anything is copied, so a crash leaves it `started`."""
+    store = view.bundle.store
+    if store is None:
+        raise Refused("a promotion is recorded in the store, and this fleet has none", code=DENIED)
+    destination = _absolute(request.destination)
+    denial = _denial(view, checked, policy, destination, store)
+    digest, uri = (
+        (view.manifest.outputs.get(request.output, ""), None) if denial else _source(view, request.output)
+    )
+    decision = ("denied", denial, "denied") if denial else ("allowed", _grounds(policy), "started")
+    record = Promotion(
+        view.id, request.output, digest, mask_url(destination), *decision, request.by, request.time
+    )
+    path = f"{_folder(view.manifest.namespace, view.id)}/{request.time:.6f}-{secrets.token_hex(4)}.json"
+    store.write(path, msgspec.json.encode(record))
+    if denial:
+        raise Refused(f"output {request.output!r} of run {view.id!r} was not promoted: {denial}", code=DENIED)
+    try:
+        chunks = _artifact(uri, digest) if uri else iter([_content(view, request)])
+        record = replace(
+            record, status="promoted", destination_digest=_copy(chunks, destination, request.overwrite)
+        )
+    except (ChordalError, OSError) as error:
+        store.write(path, msgspec.json.encode(replace(record, status="failed", problem=str(error))))
+        raise Refused(f"output {request.output!r} was not promoted: {error}", code=FAILED) from None
+    store.write(path, msgspec.json.encode(record))
+    return record
+
+
+def _folder(namespace: str, run_id: str) -> str:
+    return f"{PROMOTIONS}/{Path(archive_path(namespace, run_id)).stem}"
+
+
+def _absolute(place: str) -> str:
+    """A path is resolved, so that neither `..` nor a link leads past the policy."""
+    place = place.removeprefix("file://")
+    return place if "://" in place else os.path.realpath(os.path.expanduser(place))
+
+
+def _denial(
+    view: BundleView, checked: Verification, policy: Policy, destination: str, store: Store
+) -> str | None:
+    if not checked.intact:
+        return f"its evidence does not verify: {checked.problems[0].file} {checked.problems[0].message}"
+    if view.manifest.outcome != "succeeded":
+        return f"the run's outcome is {view.manifest.outcome}"
+    if view.manifest.erased:
+        return "the run's values were erased"
+    if ".." in destination.split("/"):
+        return "the destination has `..` in it"
+    if destination.startswith(_absolute(store.url).rstrip("/") + "/"):
+        return "the destination is inside the store"
+    if policy.promotions is not None and not any(fnmatchcase(destination, one) for one in policy.promotions):
+        return f"the policy does not allow the destination {mask_url(destination)}"
+    return None
+
+
+def _grounds(policy: Policy) -> str:
+    allowed = "lists no destinations" if policy.promotions is None else "allows the destination"
+    return f"the run succeeded, its evidence verifies, and the policy {allowed}"
+
+
+def _source(view: BundleView, output: str) -> tuple[str, str | None]:
+    """Its digest, and for an artifact its URI."""
+    if output in view.manifest.outputs:
+        return view.manifest.outputs[output], None
+    made = {
+        (one["id"], one["digest"], str(one.get("uri")))
+        for line in view.bundle.lines(LINEAGE, LineageLine)
+        if line.state == SUCCEEDED
+        for one in artifact_records(line.artifacts)
+        if one["access"] != "read"
+    }
+    versions = sorted((digest, uri) for name, digest, uri in made if name == output)
+    if not versions:
+        names = ", ".join(sorted({*view.manifest.outputs, *(name for name, _, _ in made)})) or "none"
+        raise NotFound(f"run {view.id!r} has no output or artifact {output!r}; it has: {names}")
+    return versions[0] if len(versions) == 1 else _last_written(view, output)
+
+
+def _last_written(view: BundleView, output: str) -> tuple[str, str]:
+    facts = (event.details for event in view.events() if event.event == "facts")
+    made = [
+        one
+        for each in facts
+        for one in artifact_records(each.get("artifacts"))
+        if one["id"] == output and one["access"] != "read"
+    ]
+    return made[-1]["digest"], made[-1]["uri"]
+
+
+def _content(view: BundleView, request: Request) -> bytes:
+    stored = (view.get(RESULT, Result) or Result("")).outputs[request.output]
+    graph = view.sparse_program.plan.graphs[0]
+    sink, name = graph.outputs[request.output]
+    kind = next(port.type for port in graph.nodes[sink].inputs if port.name == name)
+    if not request.raw:
+        return view.blob(digest) if (digest := blob_digest(stored)) else bytes(stored)
+    value = values.from_json(view.value(stored), kind if kind == "binary" else None)
+    if not isinstance(value, str | bytes):
+        raise Refused(f"only text or binary can be written raw, and it is {values.describe(value)}")
+    return value.encode() if isinstance(value, str) else value
+
+
+def _artifact(uri: str, digest: str) -> Iterator[bytes]:
+    from urllib.parse import unquote, urlsplit
+
+    place, name = _split(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri)
+    hashed = hashlib.new(digest.partition(":")[0])
+    for chunk in _chunks(place, name):
+        hashed.update(chunk)
+        yield chunk
+    if (found := f"{hashed.name}:{hashed.hexdigest()}") != digest:
+        raise Refused(f"{mask_url(uri)} has changed since the run: its digest is {found}, not {digest}")
+
+
+def _chunks(place: Store, name: str) -> Iterator[bytes]:
+    with place.open_read(name) as file:
+        while chunk := file.read(CHUNK):
+            yield chunk
+
+
+def _split(url: str) -> tuple[Store, str]:
+    folder, slash, name = url.rpartition("/")
+    return Store(folder or slash or "."), name
+
+
+def _copy(chunks: Iterator[bytes], destination: str, overwrite: bool) -> str:
+    """Returns the digest of what the destination then holds. Repeating a promotion is harmless."""
+    place, name = _split(destination)
+    is_local, hashed = "://" not in destination, hashlib.sha256()
+    if is_local and os.path.isdir(destination):
+        raise Refused(f"{destination} is a folder; name the file")
+    if not overwrite and place.exists(name):
+        for chunk in chunks:
+            hashed.update(chunk)
+    else:
+        if is_local:
+            make_folder(Path(destination).parent)
+        with place.open_write(name, replace=overwrite) as file:
+            if is_local:
+                _share_as_its_folder_does(file, Path(destination))
+            for chunk in chunks:
+                hashed.update(chunk)
+                file.write(chunk)
+    found = hashlib.sha256()
+    for chunk in _chunks(place, name):
+        found.update(chunk)
+    if found.digest() != hashed.digest():
+        raise Refused(f"{mask_url(destination)} holds something else; to replace it, give --overwrite")
+    return "sha256:" + found.hexdigest()
+
+
+def _share_as_its_folder_does(file: IO[bytes], path: Path) -> None:
+    """A file that is replaced keeps its mode."""
+    mode = path.stat().st_mode & 0o777 if path.exists() else path.parent.stat().st_mode & 0o644
+    os.fchmod(file.fileno(), mode)

@@ -1,0 +1,201 @@
+"""Checks a bundle by itself: its digests, its signature and its story."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import msgspec
+
+from chordal.evidence.consistency import ConsistencyCheck
+from chordal.evidence.indexes import Indexer
+from chordal.evidence.signatures import check_signer
+from chordal.history.sealed import format as files
+from chordal.history.sealed.bundle import Bundle, OtherFormat, Tally, checksum_line
+from chordal.history.sealed.format import (
+    Damaged,
+    Erasure,
+    EventLine,
+    Manifest,
+    RecordLine,
+    SecondReceipt,
+    ValueLine,
+)
+from chordal.history.sealed.view import BundleView, value_text
+from chordal_shared.errors import Refused
+from chordal_shared.model.records import HEAD, RESULT, Head, Result
+from chordal_shared.store.store import Corrupt, Missing
+
+_MOST_PROBLEMS = 100
+
+
+class Problem(msgspec.Struct, frozen=True):
+    file: str
+    message: str
+
+
+class Verification(msgspec.Struct):
+    bundle: str
+    intact: bool = True
+    evidence: str = "verified"
+    run: str | None = None
+    outcome: str | None = None
+    signed_by: str | None = None
+    """The trusted key that signed it."""
+    erased: Erasure | None = None
+    problems: list[Problem] = []
+    more_problems: int = 0
+    notes: list[str] = []
+
+    def complain(self, file: str, message: str) -> None:
+        self.intact, self.evidence = False, "finalized"
+        if len(self.problems) < _MOST_PROBLEMS:
+            self.problems.append(Problem(file, message))
+        else:
+            self.more_problems += 1
+
+    def add_conflict(self, found: SecondReceipt) -> None:
+        told = f"attempt {found.attempt} of {found.operation} was given up, yet took effect (key {found.key})"
+        if found.acknowledged:
+            self.notes.append(f"{told} (acknowledged by {found.acknowledged})")
+        else:
+            self.complain(files.EFFECTS, f"{told}, and nobody has acknowledged the conflict")
+
+
+def verify_bundle(bundle: Bundle, trusted: Mapping[str, bytes]) -> Verification:
+    """With any `trusted` keys, one of them must have signed it."""
+    found = Verification(bundle.where)
+    manifest = _check_manifest(bundle, found, trusted)
+    if manifest is None:
+        return found
+    found.run, found.outcome, found.erased = manifest.run, manifest.outcome, manifest.erased
+    if _check_files(bundle, found):
+        _check_contents(BundleView(bundle), found)
+    for conflict in manifest.conflicts:
+        found.add_conflict(conflict)
+    return found
+
+
+@contextmanager
+def _blaming(found: Verification, file: str) -> Iterator[None]:
+    try:
+        yield
+    except (Damaged, Missing, Corrupt) as error:
+        found.complain(file, error.message.removeprefix(f"{file} "))
+    except (msgspec.DecodeError, LookupError, ValueError, TypeError, AttributeError, Refused) as error:
+        found.complain(file, f"does not fit the rest of the bundle: {error!r:.300}")
+
+
+def _check_manifest(bundle: Bundle, found: Verification, trusted: Mapping[str, bytes]) -> Manifest | None:
+    text = checksum = None
+    with _blaming(found, files.MANIFEST):
+        text = bundle.read(files.MANIFEST)
+    with _blaming(found, files.CHECKSUM):
+        checksum = bundle.read(files.CHECKSUM)
+    if text is None:
+        return None
+    if checksum not in (None, checksum_line(text)):
+        found.complain(files.MANIFEST, f"does not match {files.CHECKSUM}; one of the two has changed")
+    manifest = None
+    try:
+        with _blaming(found, files.MANIFEST):
+            manifest = bundle.manifest
+    except OtherFormat:
+        if found.intact:
+            raise
+    if manifest is not None:
+        with _blaming(found, files.SIGNATURE):
+            found.signed_by = check_signer(bundle, text, trusted)
+        if manifest.signer and not trusted:
+            found.notes.append(
+                f"no trusted key was given, so the signature of {manifest.signer.key_id!r} proves nothing"
+            )
+    return manifest
+
+
+def _check_files(bundle: Bundle, found: Verification) -> bool:
+    before = len(found.problems)
+    for name in files.CONTENTS:
+        with _blaming(found, name):
+            bundle.check(name)
+    known = (*files.CONTENTS, files.MANIFEST, files.CHECKSUM, files.SIGNATURE)
+    found.notes += [
+        f"{name} is no part of the bundle, and was not checked"
+        for name in bundle.names()
+        if name not in known
+    ]
+    return len(found.problems) == before
+
+
+def _check_contents(view: BundleView, found: Verification) -> None:
+    bundle, manifest = view.bundle, view.manifest
+    derived = {name: Tally() for name in files.INDEXES}
+    story = indexer = None
+    with _blaming(found, files.PLAN):
+        head = view.get(HEAD, Head)
+        if head is None:
+            found.complain(files.RECORDS, f"has no {HEAD}")
+            return
+        if head.lineage is None and head.first_run != manifest.run:
+            found.complain(files.MANIFEST, f"names run {manifest.run!r}, and the records {head.first_run!r}")
+        if _plan_key(view) != head.plan:
+            found.complain(files.PLAN, f"and {files.DOCUMENT} are not those that the run was submitted with")
+            return
+        story, erased = ConsistencyCheck(view, found.complain), manifest.erased is not None
+        indexer = Indexer(
+            view.sparse_program, head, manifest.namespace, lambda name, more: derived[name].add(more), erased
+        )
+    if story is None or indexer is None or not _follow_story(view, story, indexer, found):
+        return
+    found.notes += story.notes
+    for name, tally in derived.items():
+        if tally.file != manifest.files.get(name, Tally().file):
+            found.complain(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
+    with _blaming(found, files.MANIFEST):
+        expected = indexer.manifest(manifest.run, view.get(RESULT, Result) or Result(""))
+        for field in ("workflow", "submitted", "ended", "fingerprints", "outputs", "first_run", "refers_to"):
+            if getattr(manifest, field) != getattr(expected, field):
+                found.complain(files.MANIFEST, f"its `{field}` is not what the events and records give")
+    with _blaming(found, files.VALUES):
+        _check_values(bundle, indexer.blobs, found)
+
+
+def _follow_story(view: BundleView, story: ConsistencyCheck, indexer: Indexer, found: Verification) -> bool:
+    """False if it could not be followed to its end."""
+    followed = False
+    with _blaming(found, files.EVENTS):
+        for events in view.bundle.batches(files.EVENTS, EventLine):
+            story.add_events(events)
+            indexer.add_events(events)
+        followed = True
+    if not followed:
+        return False
+    with _blaming(found, files.RECORDS):
+        last = ""
+        for records in view.bundle.batches(files.RECORDS, RecordLine):
+            for record in records:
+                if record.field <= last:
+                    raise Damaged(f"has {record.field} twice, or out of order")
+                last = record.field
+            for operation in indexer.add_records(records):
+                story.add_operation(*operation)
+        story.finish()
+        return True
+    return False
+
+
+def _plan_key(view: BundleView) -> str:
+    hashed = hashlib.sha256()
+    for chunk in view.bundle.chunks(files.PLAN):
+        hashed.update(chunk)
+    hashed.update(msgspec.msgpack.encode(view.documents()))
+    return hashed.hexdigest()[-32:]
+
+
+def _check_values(bundle: Bundle, wanted: set[str], found: Verification) -> None:
+    for line in bundle.lines(files.VALUES, ValueLine):
+        if line.value or line.digest in wanted:
+            with _blaming(found, files.VALUES):
+                value_text(bundle, line)
+        wanted.discard(line.digest)
+    for digest in sorted(wanted):
+        found.complain(files.VALUES, f"lacks the value {digest}")

@@ -1,0 +1,1 @@
+"""Sealed runs: the bundle format, and reading a bundle as a run."""

@@ -1,0 +1,203 @@
+"""Reads a bundle's files, from a folder or from its one archive in the store."""
+
+import hashlib
+import io
+import os
+import re
+import shutil
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TypeVar
+
+import msgspec
+
+from chordal.history.sealed.format import (
+    BUNDLE_FORMAT,
+    CHECKSUM,
+    CONTENTS,
+    MANIFEST,
+    OPTIONAL,
+    RECORDS,
+    Damaged,
+    File,
+    Manifest,
+    RecordLine,
+)
+from chordal_shared import identities
+from chordal_shared.errors import ChordalError, NotFound
+from chordal_shared.model.records import HEAD, Head
+from chordal_shared.store.store import Store
+
+T = TypeVar("T")
+
+RUNS = "runs"
+CHUNK = 256 * 1024
+IN_MEMORY = 1024 * 1024
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError)
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class OtherFormat(ChordalError):
+    """A bundle in a format that this version does not read."""
+
+    code = "CH-5002"
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._hash, self._bytes = hashlib.sha256(), 0
+
+    def add(self, chunk: bytes) -> None:
+        self._hash.update(chunk)
+        self._bytes += len(chunk)
+
+    @property
+    def file(self) -> File:
+        return File("sha256:" + self._hash.hexdigest(), self._bytes)
+
+
+def checksum_line(manifest: bytes) -> bytes:
+    """As `sha256sum` writes it."""
+    return f"{hashlib.sha256(manifest).hexdigest()}  {MANIFEST}\n".encode()
+
+
+def archive_path(namespace: str, run_id: str) -> str:
+    readable = re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:80]
+    return f"{RUNS}/{readable}.{identities.idempotency_key(namespace, run_id)}.zip"
+
+
+class Bundle:
+    """`store` has the large values that the bundle only names."""
+
+    def __init__(self, place: Path | zipfile.ZipFile, where: str, store: Store | None = None) -> None:
+        self._place, self.where, self.store = place, where, store
+
+    @classmethod
+    def in_folder(cls, folder: str | os.PathLike[str]) -> "Bundle":
+        if not Path(folder).is_dir():
+            raise NotFound(f"{os.fspath(folder)} is not a folder")
+        return cls(Path(folder), os.fspath(folder))
+
+    @classmethod
+    def in_store(cls, store: Store, path: str) -> "Bundle":
+        """Raises `Missing`."""
+        return cls.in_archive(store.open_read(path), path, store)
+
+    @classmethod
+    def in_archive(cls, file: IO[bytes], where: str, store: Store | None = None) -> "Bundle":
+        """Takes the file over. A small bundle holds none open, so a client may have thousands."""
+        file.seek(0)
+        if os.fstat(file.fileno()).st_size <= IN_MEMORY:
+            with file as small:
+                file = io.BytesIO(small.read())
+        try:
+            bundle = cls(zipfile.ZipFile(file), where, store)
+        except (*_ARCHIVE_ERRORS, OSError, ValueError) as error:
+            file.close()
+            raise Damaged(f"the bundle {where} is damaged: {error}") from None
+        weakref.finalize(bundle, file.close)
+        return bundle
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        text = self.read(MANIFEST)
+        version = decoded(MANIFEST, text, _Versioned).format
+        if version != BUNDLE_FORMAT:
+            raise OtherFormat(
+                f"{MANIFEST} has bundle format {version}, and this version of Chordal reads {BUNDLE_FORMAT}"
+            )
+        return decoded(MANIFEST, text, Manifest)
+
+    @cached_property
+    def identity(self) -> str | None:
+        """The digest of the plan and inputs that its run was submitted with."""
+        heads = (line.value for line in self.lines(RECORDS, RecordLine) if line.field == HEAD)
+        return next((decoded(RECORDS, bytes(text), Head).identity for text in heads), None)
+
+    def names(self) -> list[str]:
+        place = self._place
+        return sorted(os.listdir(place) if isinstance(place, Path) else place.namelist())
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        place = self._place
+        if name in OPTIONAL and name not in self.manifest.files:
+            yield io.BytesIO()
+            return
+        if not ((place / name).is_file() if isinstance(place, Path) else name in place.namelist()):
+            raise Damaged(f"{name} is missing from the bundle {self.where}")
+        try:
+            with (place / name).open("rb") if isinstance(place, Path) else place.open(name) as file:
+                yield file
+        except _ARCHIVE_ERRORS as error:
+            raise Damaged(f"{name} in the bundle {self.where} is damaged: {error}") from None
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        with self.open(name) as file:
+            while chunk := file.read(CHUNK):
+                yield chunk
+
+    def check(self, name: str) -> None:
+        tally, listed = Tally(), self.manifest.files.get(name)
+        if listed is None and name in OPTIONAL and name not in self.names():
+            return
+        for chunk in self.chunks(name):
+            tally.add(chunk)
+        if listed is None:
+            raise Damaged(f"{name} is not listed in {MANIFEST}")
+        if tally.file != listed:
+            raise Damaged(f"{name} does not match its digest and size in {MANIFEST}")
+
+    def require_intact(self) -> None:
+        """Before it is copied or rewritten, which would give damage a fresh digest."""
+        if checksum_line(self.read(MANIFEST)) != self.read(CHECKSUM):
+            raise Damaged(f"{MANIFEST} does not match {CHECKSUM}")
+        for name in CONTENTS:
+            self.check(name)
+
+    def batches(self, name: str, kind: type[T]) -> Iterator[list[T]]:
+        decoder = msgspec.json.Decoder(kind)
+        with self.open(name) as file:
+            while chunk := file.read(CHUNK):
+                with reading(name):
+                    batch = decoder.decode_lines(chunk + file.readline())
+                yield batch
+
+    def lines(self, name: str, kind: type[T]) -> Iterator[T]:
+        for batch in self.batches(name, kind):
+            yield from batch
+
+    def seekable(self, name: str, owner: object) -> IO[bytes]:
+        """A private copy, which is closed when `owner` is collected."""
+        copy = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(owner, copy.close)
+        with self.open(name) as file:
+            shutil.copyfileobj(file, copy, CHUNK)
+        copy.seek(0)
+        return copy
+
+
+@contextmanager
+def reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Damaged(f"{name} cannot be read: {error}") from None
+
+
+def decoded(name: str, text: bytes, kind: type[T]) -> T:
+    with reading(name):
+        return msgspec.json.decode(text, type=kind)

@@ -1,0 +1,182 @@
+"""Where a run stands."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from chordal.history.cancellation import Cancellation, Cleanup, read_cancellation, read_cleanup
+from chordal.history.view import RunView
+from chordal_shared import values
+from chordal_shared.model.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
+from chordal_shared.model.plan import Graph
+from chordal_shared.model.records import (
+    ERRORS,
+    FAILED_ITEMS,
+    PAUSE,
+    RESULT,
+    TALLIES,
+    Error,
+    Halt,
+    Lineage,
+    Result,
+    halt_field,
+    tally_field,
+)
+
+MOST_ERRORS = 100
+SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """Counts of operations. `total` grows as loops and subworkflows start."""
+
+    total: int
+    done: int
+    failed: int
+    ready: int
+    running: int
+    waiting: int
+    held: int
+
+
+class Summary(msgspec.Struct, frozen=True):
+    """All that one short read tells."""
+
+    outcome: str
+    progress: Progress
+    errors: int
+    result: Result | None
+    failed_items: int
+    """The iterations that failed in loops that `continue` or `break`. A run can succeed with them."""
+
+    @property
+    def is_at_rest(self) -> bool:
+        return self.outcome in ENDED or self.outcome == "held"
+
+
+class Status(msgspec.Struct, omit_defaults=True):
+    run: str
+    outcome: str
+    nodes: dict[str, str]
+    outputs: dict[str, Any]
+    errors: list[dict[str, Any]]
+    """The first hundred failures, handled or not, then the effects that are held, then conflicts."""
+    workflow: str
+    progress: Progress
+    failed_items: int
+    evidence: str = ""
+    more_errors: int = 0
+    waiting_for: list[str] = []
+    cancellation: Cancellation | None = None
+    cleanup: Cleanup | None = None
+    """For a failed run that left in place something that a compensator covers. A cancellation has its own."""
+    lineage: Lineage | None = None
+    reused: dict[str, str] = {}
+    """The top-level nodes whose results were not made in this run, each with the kind of reuse."""
+
+    def to_json(self) -> dict[str, Any]:
+        shown: dict[str, Any] = msgspec.to_builtins(self)
+        return shown
+
+
+class _State(msgspec.Struct, gc=False):
+    state: str = PENDING
+    shown: str | None = None
+    reused: str | None = None
+
+
+_decode_state = msgspec.json.Decoder(_State).decode
+_decode_result = msgspec.json.Decoder(Result).decode
+
+
+def summarize(texts: Sequence[str | None]) -> Summary:
+    """`texts` are those of `SUMMARY_FIELDS`."""
+    result_text, paused, errors, failed_items, *tallies = texts
+    *counts, chores = (int(tally or 0) for tally in tallies)
+    progress = Progress(*counts)
+    result = _decode_result(result_text) if result_text else None
+    moving = progress.ready or progress.running or progress.waiting or chores
+    live = "paused" if paused else "held" if progress.held and not moving else "running"
+    if result is not None:
+        return Summary(result.outcome, progress, int(errors or 0), result, result.failed_items)
+    return Summary(live, progress, int(errors or 0), None, int(failed_items or 0))
+
+
+def read_status(view: RunView) -> Status:
+    graph = view.sparse_program.plan.graphs[0]
+    halt_text, *texts = view.fields([halt_field(""), *SUMMARY_FIELDS, *graph.nodes])
+    halt = msgspec.json.decode(halt_text, type=Halt) if halt_text else None
+    summary = summarize(texts[: len(SUMMARY_FIELDS)])
+    listed = min(summary.errors, MOST_ERRORS)
+    return Status(
+        run=view.id,
+        outcome=summary.outcome,
+        nodes=_node_states(graph, texts[len(SUMMARY_FIELDS) :]),
+        outputs=_typed_outputs(view, graph, summary.result),
+        errors=[describe_error(error) for error in view.items(ERRORS, Error, listed)] if listed else [],
+        workflow=graph.id,
+        progress=summary.progress,
+        failed_items=summary.failed_items,
+        evidence=view.standing or _evidence_of_live(view, summary),
+        more_errors=summary.errors - listed,
+        cancellation=read_cancellation(view, halt) if halt and halt.kind == "cancelled" else None,
+        cleanup=read_cleanup(view)
+        if summary.outcome == "failed" and halt and halt.kind != "cancelled"
+        else None,
+        lineage=view.head.lineage,
+        reused={
+            node: kind
+            for node, text in zip(graph.nodes, texts[len(SUMMARY_FIELDS) :], strict=True)
+            if text and '"reused"' in text and (kind := _decode_state(text).reused)
+        },
+    )
+
+
+def _evidence_of_live(view: RunView, summary: Summary) -> str:
+    if summary.is_at_rest:
+        return "completed" if summary.outcome == "succeeded" else "partial"
+    if (lineage := view.head.lineage) and lineage.kind != "replay":
+        return "resumed"
+    progress = summary.progress
+    return "executing" if progress.done or progress.failed or progress.running else "planned"
+
+
+def describe_error(error: Error) -> dict[str, Any]:
+    failure = error.failure
+    described = {
+        "code": failure.code,
+        "class": failure.error_class,
+        "node": error.node,
+        "attempt": error.attempt,
+        "message": failure.message,
+        "operation": error.operation,
+    }
+    return {**described, "traceback": failure.traceback} if failure.traceback else described
+
+
+def _node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
+    states = dict.fromkeys(graph.nodes, PENDING)
+    unsettled_bodies = []
+    for name, text in zip(graph.nodes, texts, strict=True):
+        if text is not None:
+            record = _decode_state(text)
+            states[name] = record.shown or (PENDING if record.state == UNREACHED else record.state)
+            if record.state == RUNNING and (loop := graph.nodes[name].loop):
+                unsettled_bodies.append(loop.body)
+    for body in unsettled_bodies:
+        states[body] = RUNNING
+    return states
+
+
+def _typed_outputs(view: RunView, graph: Graph, result: Result | None) -> dict[str, Any]:
+    outputs = view.values(result.outputs if result else None)
+    sinks = {graph.outputs[name][0] for name in outputs}
+    types = {(sink, port.name): port.type for sink in sinks for port in graph.nodes[sink].inputs}
+    for name, value in outputs.items():
+        kind = types[graph.outputs[name]]
+        if kind and ("date" in kind or "binary" in kind):
+            with suppress(ValueError):
+                outputs[name] = values.from_json(value, kind)
+    return outputs

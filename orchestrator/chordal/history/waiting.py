@@ -1,0 +1,94 @@
+"""What a live run is waiting for, in words."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+
+from chordal.engine.dispatch.local_queues import serving
+from chordal.engine.engine import Engine
+from chordal.history import worklists
+from chordal.history.commands import command, output_options
+from chordal.history.live import LiveView
+from chordal.history.status import Progress
+from chordal.rules.attempts.claims import node_of
+from chordal.rules.effects.reconciliation import is_unsettled
+from chordal_shared.ledger.workers import live_workers
+from chordal_shared.model.lifecycle import READY, RETRYING
+from chordal_shared.model.offers import DeferredTask
+from chordal_shared.model.plan import Node
+from chordal_shared.model.records import Operation, is_operation
+
+_MOST_SCANNED = 20_000
+_MOST_EXAMINED = 1000
+_MOST_LISTED = 20
+_SIGNS = ('"waiting"', '"READY"', '"RETRYING"', '"since"')
+_decode_operation = msgspec.json.Decoder(Operation).decode
+
+
+def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool) -> list[str]:
+    """Of a large run only a sample is read, so that this takes the same time whatever the size."""
+    causes = _Causes(engine, run_id)
+    reasons = [f"someone to resume it: {command('resume', run_id)}"] if paused else []
+    for question in islice(worklists.questions(engine, run_id, with_inputs=False), _MOST_LISTED):
+        reasons.append(f"a person to decide {question.operation!r}: {question.command}")
+    reasons += causes.of_operations()
+    if progress.waiting and not reasons:
+        reasons.append(f"timers, events or limits, in {progress.waiting:,} operations")
+    return reasons
+
+
+class _Causes:
+    def __init__(self, engine: Engine, run_id: str) -> None:
+        self._ledger, self._view = engine.ledger, LiveView(engine, run_id)
+        self._program = self._view.program
+        self._served: dict[str, set[str]] = defaultdict(set)
+        for worker in serving(engine.ledger, live_workers(engine.ledger), run_id):
+            for queue in worker.queues:
+                self._served[queue].update(worker.steps)
+
+    def of_operations(self) -> list[str]:
+        """One line for each node, however many iterations it has."""
+        by_node: dict[tuple[str, str, str | None], str] = {}
+        for operation, op in islice(self._idle_operations(), _MOST_EXAMINED):
+            node = node_of(self._program.locate(operation), op)
+            kind = node.id, op.state, op.waiting
+            if kind not in by_node and (cause := self._cause(operation, node, op)):
+                by_node[kind] = cause
+        return sorted(set(by_node.values()))[:_MOST_LISTED]
+
+    def _idle_operations(self) -> Iterator[tuple[str, Operation]]:
+        for field, text in islice(self._view.all_fields(), _MOST_SCANNED):
+            if is_operation(field) and any(sign in text for sign in _SIGNS):
+                yield field, _decode_operation(text)
+
+    def _cause(self, operation: str, node: Node, op: Operation) -> str | None:
+        probed = is_unsettled(op) and op.effect is not None and op.effect.next is not None
+        if node.impl and (probed or op.state == READY) and op.waiting in (None, "step"):
+            if node.queue not in self._served:
+                return f"a worker on queue {node.queue!r}, which has none"
+            if node.impl not in self._served[node.queue]:
+                return f"a worker on queue {node.queue!r} that has step {node.impl!r}"
+            if op.waiting == "step":
+                return f"a worker that can import step {node.impl!r}; the workers' logs say why they cannot"
+        if probed:
+            return f"the unknown effect of {operation!r} to be reconciled"
+        if op.state == RETRYING:
+            return f"a timer, to retry {operation!r}{self._due('retry', operation, op)}"
+        if op.waiting == "timer":
+            return f"the timer of {operation!r}{self._due('elapse', operation, op)}"
+        if op.waiting == "event" and node.wait and node.wait.event:
+            signal = command("signal", self._view.id, node.wait.event, options=output_options(node.outputs))
+            return f"event {node.wait.event!r}: {signal}"
+        if op.waiting == "condition" and node.wait and node.wait.until:
+            return f"the condition of {operation!r}: {node.wait.until.source}"
+        if op.waiting == "limit":
+            return f"room for {node.id!r} under limit {', '.join(repr(limit.name) for limit in node.limits)}"
+        return None
+
+    def _due(self, chore: str, operation: str, op: Operation) -> str:
+        entry = DeferredTask.text(self._view.id, chore, (operation, op.fence))
+        due = self._ledger.connection.call("ZSCORE", self._ledger.keys.timers, entry)
+        return time.strftime(", due at %Y-%m-%d %H:%M:%S UTC", time.gmtime(float(due) / 1000)) if due else ""

@@ -1,0 +1,1 @@
+"""From a HarnessXML document to an immutable plan: reading, expressions, validation and planning."""

@@ -1,0 +1,154 @@
+"""What validation has to say, and the report that collects it."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal, NoReturn
+
+import msgspec
+
+from chordal.language.document.positions import locate
+from chordal.language.validation.credentials import mask
+from chordal_shared.errors import Refused
+from chordal_shared.suggestions import closest
+
+Severity = Literal["error", "warning"]
+Where = int | tuple[int, int]
+"""An element's place, or a line and column."""
+
+_LISTED_ERRORS = 20
+_SHOWN_CHARACTERS = 120
+# Names compared for suggestions in one document. Many mistakes among many names would be quadratic.
+_SUGGESTION_BUDGET = 50_000
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """`stopped` marks the finding after which the rest of the document went unchecked."""
+
+    code: str
+    severity: Severity
+    file: str
+    line: int
+    column: int
+    message: str
+    value: str | None = None
+    suggestion: str | None = None
+    stopped: bool = False
+
+    @property
+    def explanation(self) -> str:
+        hint = f" (did you mean '{self.suggestion}'?)" if self.suggestion else ""
+        return self.message + hint + " (analysis stopped here, so there may be more)" * self.stopped
+
+    def __str__(self) -> str:
+        return f"{self.code}  {self.file}:{self.line}:{self.column}  {self.severity}: {self.explanation}"
+
+
+def errors_in(findings: Sequence[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+class InvalidDocument(Refused):
+    """`code` is that of the first error; `findings` has the warnings too."""
+
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        errors = errors_in(findings)
+        lines = [f"{errors[0].file} is not a valid workflow:", *map(str, errors[:_LISTED_ERRORS])]
+        if len(errors) > _LISTED_ERRORS:
+            lines.append(f"and {len(errors) - _LISTED_ERRORS:,} more; `chordal validate` lists them all")
+        super().__init__("\n".join(lines), code=errors[0].code)
+        self.findings = tuple(findings)
+
+
+class Stopped(Exception):
+    """Analysis cannot go on. The report says why."""
+
+
+def _shorten(text: str) -> str:
+    shown = mask(text[: 4 * _SHOWN_CHARACTERS])
+    return shown if len(shown) <= _SHOWN_CHARACTERS else shown[:_SHOWN_CHARACTERS] + "..."
+
+
+def quote(text: str) -> str:
+    """A document's text, made safe and short enough for a message."""
+    return repr(_shorten(text))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+class Findings:
+    """The findings of one document. A finding that is made twice is kept once."""
+
+    def __init__(self, file: str, source: bytes) -> None:
+        self.file = mask(file)
+        self.has_errors = False
+        self._source = source
+        self._found: dict[tuple[Where, str, str], Finding] = {}
+        self._budget = _SUGGESTION_BUDGET
+
+    def error(
+        self, code: str, at: Where, message: str, value: str | None = None, choices: Collection[str] = ()
+    ) -> None:
+        self.has_errors = True
+        self._add(code, "error", at, message, value, choices)
+
+    def warn(
+        self, code: str, at: Where, message: str, value: str | None = None, choices: Collection[str] = ()
+    ) -> None:
+        self._add(code, "warning", at, message, value, choices)
+
+    def stop(self, code: str, at: Where, message: str) -> NoReturn:
+        self.has_errors = True
+        self._add(code, "error", at, message, None, (), stopped=True)
+        raise Stopped
+
+    def stop_too_deep(self, at: Where, subject: str, limit: int) -> NoReturn:
+        self.stop(
+            "CH-2003", at, f"{subject} nested more than {limit} deep; CHORDAL_MAX_DEPTH raises the limit"
+        )
+
+    def findings(self) -> list[Finding]:
+        """In the order of the document."""
+        positions = locate(self._source, {at for at, _, _ in self._found if isinstance(at, int)})
+        placed = []
+        for (at, _, _), finding in self._found.items():
+            line, column = positions.get(at, (1, 1)) if isinstance(at, int) else at
+            placed.append(msgspec.structs.replace(finding, line=line, column=column))
+        return sorted(placed, key=lambda finding: (finding.line, finding.column))
+
+    def _add(
+        self,
+        code: str,
+        severity: Severity,
+        at: Where,
+        message: str,
+        value: str | None,
+        choices: Collection[str],
+        stopped: bool = False,
+    ) -> None:
+        suggestion = self._closest(value, choices) if value and choices else None
+        self._found[at, code, message] = Finding(
+            code,
+            severity,
+            self.file,
+            0,
+            0,
+            _printable(mask(message)),
+            value and _shorten(value),
+            suggestion,
+            stopped,
+        )
+
+    def _closest(self, value: str, choices: Collection[str]) -> str | None:
+        if self._budget <= 0 or len(value) > 255:
+            return None
+        self._budget -= len(choices)
+        wanted = value.lower()
+        spellings = {choice.lower(): choice for choice in choices if choice != value}
+        if len(spellings) > 2_000:
+            # Among this many, only names that keep one half of the value are worth comparing.
+            head, tail = wanted[: len(wanted) // 2], wanted[len(wanted) // 2 :]
+            near = [name for name in spellings if name.startswith(head) or name.endswith(tail)]
+            spellings = {name: spellings[name] for name in near[:2_000]}
+        close = closest(wanted, spellings, cutoff=0.7)
+        return None if close is None else spellings[close]

@@ -1,0 +1,151 @@
+"""Compiles a document, and the subworkflows that it calls, into one immutable plan."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from chordal.language.document import model
+from chordal.language.document.fingerprint import graph_fingerprint
+from chordal.language.document.limits import DEFAULT_LIMITS, DocumentLimits
+from chordal.language.document.locations import canonical, resolve
+from chordal.language.findings import Finding, Findings, InvalidDocument, Stopped, errors_in, quote
+from chordal.language.planning.graph import build_graph
+from chordal.language.planning.security import securities
+from chordal.language.planning.subworkflows import CannotLoad, check_digest, fetch
+from chordal.language.validation.analysis import Check, analyse, check_retries, collector_paused
+from chordal.language.validation.validator import report_recursion
+from chordal_shared.identities import digest
+from chordal_shared.model.plan import PLAN_FORMAT, Graph, Plan, Security, Subworkflow
+
+Fetch = Callable[[str, str | None, int], bytes]
+"""Reads a subworkflow, as `loading.fetch` does."""
+
+
+class Planned(msgspec.Struct, frozen=True):
+    """`documents[i]` is the source of `plan.graphs[i]`."""
+
+    plan: Plan
+    documents: tuple[bytes, ...]
+    warnings: tuple[Finding, ...]
+
+
+def plan_document(
+    source: bytes,
+    *,
+    location: str | None = None,
+    limits: DocumentLimits = DEFAULT_LIMITS,
+    fetch: Fetch = fetch,
+    check: Check | None = None,
+) -> Planned:
+    """`location` is the document's path or URL. Raises `InvalidDocument`. Subworkflows skip `check`."""
+    planner = _Planner(limits, fetch)
+    with collector_paused():
+        root = planner.compile(source, location, None, check)
+        if isinstance(root, list):
+            raise InvalidDocument(root)
+        graphs = tuple(planner.graphs[index] for index in range(len(planner.documents)))
+        fingerprint = digest(msgspec.json.encode((PLAN_FORMAT, root.fingerprint, graphs)))
+    plan = Plan(PLAN_FORMAT, graphs, root.fingerprint, fingerprint)
+    return Planned(
+        plan,
+        tuple(planner.documents),
+        tuple({str(warning): warning for warning in planner.warnings}.values()),
+    )
+
+
+class _Compiled(NamedTuple):
+    graph: int
+    fingerprint: str
+    repeatable: bool
+    height: int
+    """How many levels of subworkflows lie below it."""
+
+
+class _Planner:
+    """Each child is read once, and compiled once for each security that it is called under."""
+
+    def __init__(self, limits: DocumentLimits, fetch: Fetch) -> None:
+        self.limits, self._fetch = limits, fetch
+        self.graphs: dict[int, Graph] = {}
+        self.documents: list[bytes] = []
+        self.warnings: list[Finding] = []
+        self._callers: list[str] = []
+        self._sources: dict[str, bytes] = {}
+        self._children: dict[tuple[str, Security | None], _Compiled | list[Finding]] = {}
+
+    def compile(
+        self, source: bytes, location: str | None, caller: Security | None, check: Check | None = None
+    ) -> _Compiled | list[Finding]:
+        """The findings, if the document is invalid."""
+        report = Findings(location or "<document>", source)
+        analysis = analyse(source, location, report, self.limits, check)
+        if analysis is None or report.has_errors:
+            return report.findings()
+        number = len(self.documents)
+        self.documents.append(source)
+        nodes = analysis.index.nodes
+        security = securities(analysis, caller)
+        calls, children = self._pin_all(nodes, security, location, report)
+        for name, child in children.items():
+            if child.repeatable and not nodes[name].idempotent:
+                message = (
+                    f"node '{name}' is not idempotent, but that does not keep its subworkflow's steps from "
+                    'running twice; put idempotent="false" on those that must not'
+                )
+                report.warn("CH-2102", nodes[name].at, message)
+        unrepeatable = {name for name, node in nodes.items() if not node.idempotent}
+        unrepeatable.update(name for name, child in children.items() if not child.repeatable)
+        unrepeatable = check_retries(analysis.index, analysis.flow, unrepeatable, report)
+        self.graphs[number] = build_graph(analysis, location, calls, unrepeatable, security)
+        self.warnings += report.findings()
+        pins = [f"{name} {child.fingerprint}" for name, child in children.items()]
+        height = max((child.height + 1 for child in children.values()), default=0)
+        return _Compiled(number, graph_fingerprint(analysis.index.document, pins), not unrepeatable, height)
+
+    def _pin_all(
+        self,
+        nodes: dict[str, model.Node],
+        security: dict[str, Security],
+        location: str | None,
+        report: Findings,
+    ) -> tuple[dict[str, Subworkflow], dict[str, _Compiled]]:
+        calls, children = {}, {}
+        self._callers.append(canonical(location) if location else "<document>")
+        for name, node in nodes.items():
+            if not (call := node.subworkflow):
+                continue
+            try:
+                children[name] = self._pin(call, security.get(name), location, report)
+                calls[name] = Subworkflow(call.href, children[name].graph)
+            except CannotLoad as reason:
+                problem = f"the subworkflow {quote(call.href)} cannot be used: {reason}"
+                report.warn("HX-4109", call.at, f"node '{name}' will fail: {problem}", call.href)
+                calls[name] = Subworkflow(call.href, problem=problem)
+            except Stopped:
+                raise InvalidDocument(report.findings()) from None
+        self._callers.pop()
+        return calls, children
+
+    def _pin(
+        self, call: model.Subworkflow, caller: Security | None, parent: str | None, report: Findings
+    ) -> _Compiled:
+        location = resolve(call.href, parent)
+        identity = canonical(location)
+        if identity in self._callers:
+            cycle = [*self._callers[self._callers.index(identity) :], identity]
+            report_recursion(report, call.at, call.href, " -> ".join(cycle))
+            raise Stopped
+        known = self._children.get((location, caller))
+        if len(self._callers) + (known.height if isinstance(known, _Compiled) else 0) > self.limits.max_depth:
+            report.stop_too_deep(call.at, "subworkflows are", self.limits.max_depth)
+        if location not in self._sources:
+            self._sources[location] = self._fetch(location, parent, self.limits.max_document_bytes)
+        if call.digest is not None:
+            check_digest(self._sources[location], call.digest)
+        if known is None:
+            known = self._children[location, caller] = self.compile(self._sources[location], location, caller)
+        if isinstance(known, list):
+            first = errors_in(known)[0]
+            raise CannotLoad(f"it is invalid at line {first.line}: {first.code} {first.explanation}")
+        return known

@@ -1,0 +1,86 @@
+"""Refuses extensions that cannot be honoured, and checks Chordal's own."""
+
+from collections.abc import Sequence
+
+from chordal.language.document.model import CHORDAL_NAMESPACE, Extension, Limit, Node
+from chordal.language.findings import Findings, quote
+from chordal.language.validation.index import Index, our_extension
+
+
+def check_extensions(index: Index, report: Findings) -> None:
+    document = index.document
+    bounds: dict[str, Limit] = {}
+    _check_holder(document.extensions, "the document", bounds, report)
+    for node in document.nodes:
+        if node.extensions:
+            _check_holder(node.extensions, f"node '{node.id}'", bounds, report)
+            if extension := our_extension(node.extensions):
+                _check_node(node, extension, report)
+    for others in (document.resources, document.artifacts, document.edges):
+        for element in others:
+            if element.extensions:
+                _check_required(element.extensions, report)
+                if extension := our_extension(element.extensions):
+                    message = f"the {CHORDAL_NAMESPACE} extension belongs on a node or on the document"
+                    report.error("CH-2010", extension.at, message)
+
+
+def _check_required(extensions: Sequence[Extension], report: Findings) -> None:
+    for extension in extensions:
+        name = extension.namespace
+        if name == CHORDAL_NAMESPACE:
+            continue
+        message = f"Chordal does not understand the extension {quote(name)}"
+        if extension.required:
+            report.error("HX-1004", extension.at, f"{message}, which is required", name, [CHORDAL_NAMESPACE])
+        elif name.lower().startswith("urn:chordal"):
+            report.error("CH-2010", extension.at, message, name, [CHORDAL_NAMESPACE])
+
+
+def _check_holder(
+    extensions: Sequence[Extension], owner: str, bounds: dict[str, Limit], report: Findings
+) -> None:
+    _check_required(extensions, report)
+    ours = [extension for extension in extensions if extension.namespace == CHORDAL_NAMESPACE]
+    for extra in ours[1:]:
+        report.error("CH-2010", extra.at, f"{owner} already has a {CHORDAL_NAMESPACE} extension")
+    names = set()
+    for limit in ours[0].limits if ours else ():
+        if problem := _problem_with(limit, bounds.setdefault(limit.name, limit), limit.name in names):
+            report.error("CH-2010", limit.at, f"{owner}: limit '{limit.name}' {problem}", limit.name)
+        names.add(limit.name)
+
+
+def _problem_with(limit: Limit, first: Limit, repeated: bool) -> str | None:
+    if repeated:
+        return "is given twice"
+    if limit.concurrency is None and limit.rate is None:
+        return "needs a concurrency, a rate or both"
+    if limit.per is not None and (limit.rate is None or limit.per == 0):
+        return "has 'per', which needs a rate and must be longer than zero"
+    if (limit.concurrency, limit.rate, limit.per or 1) != (first.concurrency, first.rate, first.per or 1):
+        return "has other numbers elsewhere in the document"
+    return None
+
+
+def _check_node(node: Node, extension: Extension, report: Findings) -> None:
+    if node.step is None and node.type not in ("task", "transform", ""):
+        message = (
+            f"the {node.type} '{node.id}' calls no step, so it cannot have a {CHORDAL_NAMESPACE} extension"
+        )
+        report.error("CH-2010", extension.at, message)
+    elif extension.cache and extension.cache.enabled and not may_be_cached(node):
+        reason = "asks a person" if node.idempotent else "is not idempotent"
+        report.error("CH-2011", extension.cache.at, f"node '{node.id}' {reason}, so it cannot be cached")
+
+
+def may_be_cached(node: Node) -> bool:
+    return node.idempotent and node.type != "human"
+
+
+def limits_of(node: Node, defaults: Extension | None) -> Sequence[Limit]:
+    """The document's limits, with the node's own added or laid over them by name."""
+    own = our_extension(node.extensions) if node.extensions else None
+    if node.step is None or not (defaults or own):
+        return ()
+    return [*{limit.name: limit for each in (defaults, own) if each for limit in each.limits}.values()]

@@ -1,0 +1,144 @@
+"""The fleet's Prometheus metrics. They are read from the ledger, so every process serves the same ones."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from operator import itemgetter
+
+import msgspec
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
+
+from chordal.engine import latency
+from chordal.history.backlog import backlogs
+from chordal.history.unreadable import Unreadable, read_in_bulk
+from chordal.maintenance import sealer
+from chordal_shared.errors import ChordalError, Unavailable
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.lifecycle import ENDED
+from chordal_shared.model.records import Operation
+
+log = logging.getLogger("chordal.metrics")
+
+_PAGE = 500
+_QUEUE_GAUGES = {
+    "offers": ("backlog", "Offers of work that no slot has claimed. One may carry many quick steps."),
+    "age": ("backlog_age_seconds", "For how long the oldest unclaimed offer has waited."),
+    "busy": ("running", "Slots that are at work."),
+    "slots": ("slots", "Slots of the live workers that serve the queue."),
+    "workers": ("workers", "Live workers that serve the queue."),
+}
+_VERDICTS = ("committed", "absent", "absent_final", "conflicting", "indeterminate")
+_COUNTERS: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
+    # Its help, its label, and the label's values that start at zero so that the first rise can be seen.
+    "runs": ("Runs that have ended.", "outcome", tuple(sorted(ENDED))),
+    "failed_items": ("Failed items of loops that continue or break, in runs that have ended.", None, ("",)),
+    "retries": ("Attempts that ended and were to be made again.", None, ("",)),
+    "losses": ("Attempts whose worker was lost.", None, ("",)),
+    "verdicts": ("Answers that probes gave about unknown effects.", "verdict", _VERDICTS),
+    "dropped": ("Notices and traces that could not be delivered.", "kind", ("webhook", "traces")),
+}
+
+
+class FleetCollector:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def collect(self) -> list[Metric]:
+        try:
+            found = [*self._queues(), *self._waiting(), *self._lags(), *self._counted()]
+        except Unavailable as error:
+            log.warning("%s", error)
+            found = []
+        return [_gauge("ledger_up", "Whether the ledger could be read.", bool(found)), *found]
+
+    def _queues(self) -> Iterator[Metric]:
+        queues = backlogs(self._ledger)
+        for field, (name, text) in _QUEUE_GAUGES.items():
+            gauge = GaugeMetricFamily(f"chordal_queue_{name}", text, labels=["queue"])
+            for queue, backlog in queues.items():
+                gauge.add_metric([queue], getattr(backlog, field))
+            yield gauge
+
+    def _waiting(self) -> Iterator[Metric]:
+        keys = self._ledger.keys
+        indexes = [("ZCARD", keys.index(name)) for name in ("effects", "conflicts", "inbox")]
+        effects, conflicts, inbox = self._ledger.connection.batch(indexes)
+        yield _gauge("effects_unsettled", "Effects that are not settled, held or not.", effects)
+        yield _gauge("effects_held", "Effects that wait for a person to resolve them.", self._held(effects))
+        yield _gauge("effects_conflicting", "Effects that may have happened twice.", conflicts)
+        yield _gauge("decisions_waiting", "Human nodes that wait for a decision.", inbox)
+
+    def _held(self, unsettled: int) -> int:
+        keys, link, held = self._ledger.keys, self._ledger.connection, 0
+
+        def tallies(places: Sequence[list[str]]) -> list[str | None]:
+            texts = link.batch([("HGET", keys.run(run), op) for run, op in places]) if places else ()
+            return [msgspec.json.decode(text, type=Operation).tally for text in texts if text]
+
+        for start in range(0, unsettled, _PAGE):
+            entries = link.call("ZRANGE", keys.index("effects"), start, start + _PAGE - 1)
+            for found in read_in_bulk([entry.split("\n", 1) for entry in entries], tallies, itemgetter(0)):
+                if isinstance(found, Unreadable):
+                    log.warning("%s", found)
+                # Nothing but a person can settle an effect that cannot be read.
+                held += found == "held" or isinstance(found, Unreadable)
+        return held
+
+    def _lags(self) -> Iterator[Metric]:
+        ledger = self._ledger
+        # A score of zero means "at once", and says nothing of how long ago that was.
+        first = ledger.connection.call(
+            "ZRANGEBYSCORE", ledger.keys.timers, 1, "+inf", "WITHSCORES", "LIMIT", 0, 1
+        )
+        overdue = max(ledger.now() - float(first[1]) / 1000, 0) if first else 0
+        yield _gauge("timer_lag_seconds", "How overdue the earliest timer is.", overdue)
+        unsealed = sealer.backlog(ledger)
+        yield _gauge("sealing_backlog", "Ended runs that are not sealed yet.", unsealed.runs)
+        yield _gauge("sealing_lag_seconds", "How long ago the next run to be sealed ended.", unsealed.seconds)
+
+    def _counted(self) -> Iterator[Metric]:
+        flat = self._ledger.connection.call("HGETALL", self._ledger.keys.metrics)
+        counts = defaultdict(dict, {name: dict.fromkeys(known[2], 0) for name, known in _COUNTERS.items()})
+        for field, count in zip(flat[::2], flat[1::2], strict=True):
+            name, _, value = field.partition(":")
+            counts[name][value] = int(count)
+        yield _latencies(counts.pop(latency.COUNTER, {}))
+        for name, by_value in counts.items():
+            text, label, _ = _COUNTERS.get(name, (f"Count of {name}.", any(by_value) and "kind", ()))
+            metric = "chordal_" + re.sub(r"\W", "_", name)
+            counter = CounterMetricFamily(metric, text, labels=[label] if label else [])
+            for value, count in by_value.items():
+                counter.add_metric([value] if label else [], count)
+            yield counter
+
+
+def registry_for(ledger: Ledger) -> CollectorRegistry:
+    registry = CollectorRegistry()
+    registry.register(FleetCollector(ledger))
+    return registry
+
+
+def serve_metrics(ledger: Ledger, address: str, port: int) -> None:
+    """Serves them from a thread."""
+    try:
+        start_http_server(port, address, registry_for(ledger))
+    except OSError as error:
+        message = f"cannot serve metrics on {address} port {port}: {error.strerror}"
+        raise ChordalError(message, code="CH-1606") from None
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"chordal_{name}", text, value)
+
+
+def _latencies(counts: dict[str, int]) -> Metric:
+    histogram = HistogramMetricFamily("chordal_step_seconds", "How long attempts took.", labels=["step"])
+    for step in sorted({field.partition(":")[2] for field in counts}):
+        totals = accumulate(counts.get(f"{bound}:{step}", 0) for bound in latency.BUCKETS)
+        buckets = list(zip(map(floatToGoString, latency.BUCKETS), totals, strict=True))
+        histogram.add_metric([step], buckets, counts.get(f"sum:{step}", 0) / 1e6)
+    return histogram

@@ -1,0 +1,227 @@
+"""Adds, lists, pauses and removes schedules."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from chordal.engine.commit import post_notice
+from chordal.engine.documents import Prepared
+from chordal.engine.engine import Engine
+from chordal.history import audit
+from chordal.history.unreadable import warn
+from chordal.maintenance.schedules.firing import WAS_PAUSED, inputs_at, time_inputs_at
+from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime, Terms
+from chordal.maintenance.schedules.records import Changed, Stored
+from chordal.maintenance.schedules.timetable import BAD_SCHEDULE, Timetable
+from chordal_shared.errors import NotFound, Refused
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
+from chordal_shared.ledger.write import PlanGone, Write
+
+MOST_INPUT_BYTES = 256 * 1024
+_NAME = re.compile(r"\w[\w.-]{0,99}")
+_CODE = "%[-_0^#:]?[EO]?[aAbBcCdDeFfgGhHIjklmMpPrRsSTuUVwWxXyYzZ]"
+_TIME_FORMAT = re.compile(f"(?:[^%]|%[%nt])*{_CODE}(?:[^%]|%[%nt]|{_CODE})*")
+
+
+def checked_terms(
+    prepared: Prepared,
+    cron: str,
+    zone: str,
+    inputs: Mapping[str, Any],
+    overlap: Overlap,
+    missed: Missed | None,
+) -> Terms:
+    times = {name: value for name, value in inputs.items() if isinstance(value, ScheduledTime)}
+    if missed is None:
+        # A run that is told its time handles its own period, so none may be left out.
+        missed = "all" if times and overlap != "skip" else "latest"
+    for name, value, kind in (("overlap", overlap, Overlap), ("missed", missed, Missed)):
+        if value not in get_args(kind):
+            raise Refused(f"{name} is {value!r}; give one of {', '.join(get_args(kind))}", code=BAD_SCHEDULE)
+    if (overlap, missed) == ("skip", "all"):
+        raise Refused("overlap 'skip' would drop the runs that missed 'all' makes up", code=BAD_SCHEDULE)
+    for name, time in times.items():
+        if time.format is not None and not (
+            time.format.isprintable() and _TIME_FORMAT.fullmatch(time.format)
+        ):
+            message = (
+                f"input {name!r}: the format {time.format!r:.100} must be printable text "
+                "with one or more of strftime's codes, such as %Y-%m-%d"
+            )
+            raise Refused(message, code=BAD_SCHEDULE)
+    terms = Terms(
+        cron, zone, prepared.plan.graphs[0].id, prepared.packed.key, dict(inputs), times, overlap, missed
+    )
+    texts = {name: text for name, text in inputs_at(terms, prepared, 10**9).items() if name not in times}
+    if (size := sum(map(len, texts.values()))) > MOST_INPUT_BYTES:
+        message = f"the inputs take {size:,} bytes, and a schedule keeps at most {MOST_INPUT_BYTES:,}"
+        raise Refused(message, code=BAD_SCHEDULE)
+    return replace(terms, inputs={name: msgspec.json.decode(text) for name, text in texts.items()})
+
+
+def add(
+    engine: Engine,
+    name: str,
+    prepared: Prepared,
+    terms: Terms,
+    by: str,
+    *,
+    overwrite: bool,
+    keep_missed: bool = False,
+) -> Schedule:
+    """With `keep_missed`, a schedule that has time inputs already keeps its rule for missed times."""
+    ledger = engine.ledger
+    _check_name(name)
+    fresh = Schedule(name, terms, by, _first_time(ledger, terms))
+    while True:
+        stored, write = Stored.read(ledger, name), ledger.write()
+        old = stored.schedule
+        if old and keep_missed and old.terms.time_inputs and terms.time_inputs and terms.overlap != "skip":
+            terms = replace(terms, missed=old.terms.missed)
+        if old is not None and old.terms == terms:
+            return old
+        if old is not None and not overwrite:
+            raise Refused(
+                f"schedule {name!r} exists with other terms; use replace to change it", code="CH-1061"
+            )
+        new = fresh if old is None else _succeeding(old, replace(fresh, terms=terms), prepared, ledger.now())
+        require_upgraded(write)
+        stored.replace(write, new)
+        if old is None or old.terms.plan != terms.plan:
+            _pin(write, terms.plan)
+            if old is not None:
+                _unpin(ledger, write, old.terms.plan)
+        audit.record(write, "schedule add", by, name=name)
+        try:
+            with suppress(Changed):
+                ledger.apply_anyway(write)
+                return new
+        except NotUpgraded:
+            upgrade(ledger)
+        except PlanGone:
+            engine.plans.upload(prepared.packed)
+
+
+def listed(ledger: Ledger) -> list[Schedule]:
+    found: dict[str, str] = {}
+    cursor = None
+    while cursor != "0":
+        cursor, flat = ledger.connection.call("HSCAN", ledger.keys.schedules, cursor or 0, "COUNT", 200)
+        found.update(zip(flat[::2], flat[1::2], strict=True))
+    schedules = []
+    for name in sorted(found):
+        try:
+            schedules.append(msgspec.json.decode(found[name], type=Schedule))
+        except msgspec.DecodeError as error:
+            warn(f"schedule {name!r} cannot be read: {error}")
+    return schedules
+
+
+def remove(ledger: Ledger, name: str, by: str) -> None:
+    _change(ledger, name, "remove", by, lambda old, write: _unpin(ledger, write, old.terms.plan))
+
+
+def pause(ledger: Ledger, name: str, by: str) -> None:
+    def paused(old: Schedule, _: Write) -> Schedule:
+        if old.paused:
+            return old
+        return replace(old, paused=True, next=None, problem=None, owed=old.next, paused_at=int(ledger.now()))
+
+    _change(ledger, name, "pause", by, paused)
+
+
+def resume(ledger: Ledger, name: str, by: str) -> None:
+    """The times that passed meanwhile are not made up. With `all`, those that were due before are."""
+
+    def resumed(old: Schedule, write: Write) -> Schedule:
+        if not old.paused:
+            return old
+        first = _first_time(ledger, old.terms)
+        new = replace(old, paused=False, next=first, owed=None, paused_at=None)
+        if old.owed is None or old.paused_at is None or old.owed > old.paused_at:
+            return replace(new, next=max(old.owed or first, first))
+        if old.terms.missed == "all":
+            return replace(new, next=old.owed, gaps=(*old.gaps, (old.paused_at, int(ledger.now()))))
+        post_notice(write, "schedule-missed", old.run_id(old.owed), "")
+        return new.after(Firing(old.owed, "missed", why=WAS_PAUSED, before=first), first)
+
+    _change(ledger, name, "resume", by, resumed)
+
+
+def _change(
+    ledger: Ledger, name: str, action: str, by: str, change: Callable[[Schedule, Write], Schedule | None]
+) -> None:
+    _check_name(name)
+    while True:
+        stored, write = Stored.read(ledger, name), ledger.write()
+        if (old := stored.schedule) is None:
+            raise NotFound(f"there is no schedule {name!r:.120}")
+        if (new := change(old, write)) == old:
+            return
+        stored.replace(write, new)
+        audit.record(write, f"schedule {action}", by, name=name)
+        with suppress(Changed):
+            ledger.apply_anyway(write)
+            return
+
+
+def _check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        message = f"schedule name {name!r:.120} must be 1 to 100 letters, digits, '_', '.' or '-'"
+        raise Refused(message, code=BAD_SCHEDULE)
+
+
+def _succeeding(old: Schedule, new: Schedule, prepared: Prepared, now: float) -> Schedule:
+    """A time that is due stays due. New times take up where the old ones left off."""
+    following = old.owed if old.paused else old.next
+    if (old.terms.cron, old.terms.zone) != (new.terms.cron, new.terms.zone):
+        following = _taking_up(old, following, new.terms, prepared, now) if following else new.next
+    return replace(old, terms=new.terms, by=new.by, **{"owed" if old.paused else "next": following})
+
+
+def _taking_up(old: Schedule, due: int, new: Terms, prepared: Prepared, now: float) -> int | None:
+    """The first new time. Moving a daily run to another hour neither repeats a day nor leaves one out."""
+    before, after = Timetable(old.terms.cron, old.terms.zone), Timetable(new.cron, new.zone)
+    first = after.after(min(now, due - 1) if new.missed == "all" else now)
+    if first is None or not new.time_inputs:
+        return first
+
+    def period(timetable: Timetable, instant: int | None) -> object:
+        return instant and time_inputs_at(new, prepared, timetable.moment(instant))
+
+    second, wanted = after.after(first), period(before, due)
+    done = period(before, next((each.time for each in reversed(old.firings) if each.run), None))
+    if period(after, first) == period(after, second):
+        return first
+    if done == period(after, first):
+        return second
+    earlier = after.before(first)
+    return earlier if period(after, earlier) == wanted != done else first
+
+
+def _first_time(ledger: Ledger, terms: Terms) -> int:
+    first = Timetable(terms.cron, terms.zone).after(ledger.now())
+    if first is None:
+        raise Refused(f"cron expression {terms.cron!r} names no time that will come", code=BAD_SCHEDULE)
+    return first
+
+
+def _pin(write: Write, plan: str) -> None:
+    """A schedule counts as one of its plan's runs, so that sealing the last real one leaves the plan."""
+    write.require_field(write.keys.plan(plan), "plan", True, PlanGone)
+    write.command("HINCRBY", write.keys.plan(plan), "runs", 1)
+
+
+def _unpin(ledger: Ledger, write: Write, plan: str) -> None:
+    key = write.keys.plan(plan)
+    users = ledger.connection.call("HGET", key, "runs") or ""
+    write.require_same(key, {"runs": users}, Changed)
+    if int(users or 0) > 1:
+        write.command("HINCRBY", key, "runs", -1)
+    else:
+        write.command("UNLINK", key)

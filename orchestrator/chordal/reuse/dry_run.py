@@ -1,0 +1,103 @@
+"""Applies the rules to a run that exists only in this process's memory."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from chordal.rules.graph_index import Program
+from chordal.rules.runner import work_through
+from chordal.rules.transaction import Transaction
+from chordal_shared import identities
+from chordal_shared.model.records import Head, item_field, tally_field
+from chordal_shared.settings import Settings
+
+T = TypeVar("T")
+_encode = msgspec.json.Encoder().encode
+
+
+class DryRun:
+    """A `Snapshot` that is never out of date. Its clock stands still, so no timer fires."""
+
+    refusal = None
+
+    def __init__(
+        self, head: Head, program: Program, settings: Settings, earlier_blob: Callable[[str], bytes] | None
+    ) -> None:
+        self.id, self.epoch = "dry-run", 0
+        self.head, self.program, self.settings = head, program, settings
+        self.texts: dict[str, str] = {}
+        self.records: dict[str, Any] = {}
+        self._earlier_blob = earlier_blob
+        self._blobs: dict[str, bytes] = {}
+        self._remembered: dict[str, Any] = {}
+
+    def apply(self, rule: Callable[[Transaction], object]) -> list[Transaction]:
+        """The rule's transaction, and those of all the chores that come of it."""
+        tx = Transaction(self)
+        rule(tx)
+        done: list[Transaction] = []
+        chores: deque[tuple[str, tuple[Any, ...]]] = deque()
+        while True:
+            work_through(tx)
+            chores += self._commit(tx)
+            done.append(tx)
+            if not chores:
+                return done
+            tx = Transaction(self)
+            name, args = chores.popleft()
+            tx.then(name, *args)
+
+    def _commit(self, tx: Transaction) -> list[tuple[str, tuple[Any, ...]]]:
+        for field, value in tx.writes.items():
+            self.texts[field] = "" if value is None else _encode(value).decode()
+        self.records.update(tx.writes)
+        self._add(tally_field("total"), tx.added_operations)
+        for field, item in tx.outbox.appends:
+            self.texts[item_field(field, self._add(field, 1))] = _encode(item).decode()
+        chores = [(name, args) for run, name, args in tx.outbox.follow_ups if run]
+        for counter, arrival in tx.arrivals.items():
+            if self._add(counter, arrival.amount) >= arrival.threshold > 0:
+                chores.append((arrival.chore[0], arrival.chore[1:]))
+        return chores
+
+    def _add(self, counter: str, amount: int) -> int:
+        count = int(self.texts.get(counter) or 0) + amount
+        self.texts[counter] = str(count)
+        return count
+
+    def fetch(self, fields: Sequence[str]) -> list[str]:
+        return [self.texts.get(field, "") for field in fields]
+
+    def refresh(self, fields: Sequence[str]) -> None:
+        for field in fields:
+            self.texts.setdefault(field, "")
+
+    def blob(self, digest: str) -> bytes:
+        if digest not in self._blobs and self._earlier_blob:
+            return self._earlier_blob(digest)
+        return self._blobs[digest]
+
+    def put_blob(self, text: bytes) -> str:
+        digest = identities.digest(text)
+        self._blobs[digest] = text
+        return digest
+
+    def remember(self, key: str, compute: Callable[[], T]) -> T:
+        if key not in self._remembered:
+            self._remembered[key] = compute()
+        value: T = self._remembered[key]
+        return value
+
+    def now(self) -> float:
+        return 0.0
+
+    def gone_at(self, slot: str) -> float | None:
+        return None
+
+    def is_in_a_hand(self) -> bool:
+        return False
+
+    def seen_alive(self, slot: str) -> bool:
+        return False

@@ -1,0 +1,1 @@
+"""Claiming an attempt, the calls that it makes, and its report."""

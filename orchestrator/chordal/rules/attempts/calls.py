@@ -1,0 +1,202 @@
+"""Calls that a step makes with `ctx.call`. Each is an operation, with a record and a key of its own.
+
+A later attempt of the step is given each finished call's recorded result, so it takes the same path and
+asks for the same effects. Only a probe's calls leave no record.
+"""
+
+from itertools import chain, count
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from chordal.rules.attempts import claims, inherited_calls
+from chordal.rules.attempts.claims import Asked, Catalog, Claim
+from chordal.rules.attempts.reports import end_attempt
+from chordal.rules.digests import digest_of
+from chordal.rules.effects import reconciliation
+from chordal.rules.graph_index import CALL, key_id, stable_id
+from chordal.rules.inputs import store_all
+from chordal.rules.operations.halts import halt_stopping
+from chordal.rules.transaction import Transaction
+from chordal_shared.errors import EffectUnknown, Fault, StepError
+from chordal_shared.model.lifecycle import RUNNING, SUCCEEDED
+from chordal_shared.model.records import Operation, SubCall
+
+Answer = Claim | dict[str, Any] | Exception
+"""The call to make, or its recorded outputs, or what to raise in the step."""
+
+
+class Request(NamedTuple):
+    name: str
+    impl: str
+    config: dict[str, str]
+    inputs: dict[str, Any]
+
+
+def open_call(
+    tx: Transaction, running: list[Claim], request: Request, slot: str, catalog: Catalog
+) -> tuple[Answer, Asked | None]:
+    """Answers a `ctx.call` by the last of `running`, and says how far its name has now got."""
+    name, is_probing = request.name, running[0].call.probing
+    caller = running[0 if is_probing else -1]
+    parent = tx.read(caller.at.id)
+    if parent is None or parent.holder != slot or parent.fence != caller.call.fence:
+        return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), None
+    operation = stable_id(running[-1].at.id) + CALL + quote(name, safe="")
+    try:
+        inputs = store_all(tx, request.inputs)
+        frozen = SubCall(caller.at.id, request.impl, request.config, inputs, _occasion(tx, running[0]))
+        node = claims.node_of(tx.place(operation), Operation(sub_call=frozen))
+        terms = catalog.terms(node)
+    except Fault as fault:
+        return StepError(fault.failure.message, code=fault.failure.code), None
+    if terms is None:
+        return StepError(f"this worker does not serve the step {request.impl!r}", code="CH-4101"), None
+    before, asked = (caller.asked or {}).get(name, Asked()), Asked(last=1, highest=1)
+    shares_key = False
+    if terms.contract.guarded:
+        operation = key_id(operation)
+    elif not is_probing:
+        digest = digest_of(request.inputs)
+        if (found := _find_position(tx, operation, frozen, digest, before, running[0])) is None:
+            return _another_request(name), None
+        asked = found
+        first = tx.read(_numbered(operation, asked.first_to_act)) if asked.first_to_act else None
+        shares_key = caller.call.shares_key or bool(first and not _is_same_request(first, frozen, digest))
+        operation = _numbered(operation, asked.last)
+    at, lineage = tx.place(operation), tx.run.head.lineage
+    earlier = tx.read(operation)
+    record = earlier or (inherited_calls.first_record(tx, caller.at, at) if lineage else Operation())
+    claimed = claims.make_claim(tx, at, record, node, request.inputs, terms)
+    claimed.call.shares_key = shares_key
+    if is_probing and not terms.contract.guarded:
+        return claimed, None
+    answer: Answer | None = None
+    if lineage and (earlier is None or lineage.kind == "replay"):
+        answer = inherited_calls.answer(tx, running, claimed, frozen)
+    elif earlier is not None:
+        answer = _from_the_record(tx, name, earlier, frozen, claimed, is_repeat=asked.last == before.last)
+    if answer is None and is_probing:
+        answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
+    if answer is None and terms.contract.guarded and _is_stopping(tx, running):
+        answer = StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
+    if answer is None:
+        op = tx.create(operation) if earlier is None else tx.edit(operation)
+        op.sub_call, op.fence, op.generation = frozen, record.fence, record.generation
+        answer = claimed if _begin(tx, op, claimed, slot, catalog) else _unknown(name)
+    return answer, asked
+
+
+def called(tx: Transaction, operation: str) -> None:
+    """A call has settled. If its caller's attempt is over, that can now be weighed."""
+    op = tx.read(operation)
+    assert op is not None and op.sub_call is not None
+    if op.effect is not None and (op.maybe_applied or op.state == SUCCEEDED):
+        for above in map(tx.edit, reconciliation.callers_of(tx, op)):
+            above.maybe_applied = True
+            above.committed_call = above.committed_call or op.state == SUCCEEDED
+    caller = tx.edit(op.sub_call.caller)
+    caller.open_calls = tuple(call for call in caller.open_calls if call != operation)
+    if caller.ending is not None and not caller.open_calls:
+        ending, caller.ending, caller.waiting = caller.ending, None, None
+        end_attempt(tx, tx.place(op.sub_call.caller), caller, ending)
+
+
+def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog) -> bool:
+    """False if the ledger cannot vouch that making the call is safe."""
+    assert op.sub_call is not None
+    earlier, op.failure, op.answered = op.effect, None, None
+    claims.record_claim(tx, op, claimed, slot)
+    caller = tx.edit(op.sub_call.caller)
+    caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.at.id), True
+    return not claimed.call.contract.guarded or claims.record_intent(tx, op, claimed, slot, catalog, earlier)
+
+
+def _occasion(tx: Transaction, step: Claim) -> str:
+    op = tx.read(step.at.id)
+    return digest_of((step.at.id, op.attempt - op.excused if op else 0))[:8]
+
+
+def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
+    """A step that has an intent of its own is never cut short."""
+    step = tx.read(running[0].at.id)
+    has_intent = any(claim.call.contract.guarded for claim in running)
+    return not has_intent and step is not None and halt_stopping(tx, running[0].at, step) is not None
+
+
+def _numbered(operation: str, position: int) -> str:
+    return operation if position == 1 else f"{operation}+{position}"
+
+
+def _find_position(
+    tx: Transaction, operation: str, frozen: SubCall, inputs: str, asked: Asked, step: Claim
+) -> Asked | None:
+    """Which call of its name an idempotent call is. A step may use one name again and again, as to poll.
+
+    An earlier attempt's calls are matched by request, since threads may ask in any order. None if that
+    attempt made other requests only and the step has had an effect, which a new answer could lead it to
+    repeat under another name.
+    """
+    if last := tx.read(_numbered(operation, asked.last)) if asked.last else None:
+        if last.state == SUCCEEDED or last.answered == "raised":
+            asked = asked._replace(first_to_act=asked.first_to_act or asked.last)
+        if last.state != SUCCEEDED and _is_same_request(last, frozen, inputs):
+            return asked
+    tx.preload([_numbered(operation, position) for position in asked.passed])
+    may_repeat_an_effect = False
+    for position in chain(asked.passed, count(asked.highest + 1)):
+        if (op := tx.read(_numbered(operation, position))) is None:
+            if may_repeat_an_effect:
+                return None
+            break
+        asker = reconciliation.callers_of(tx, op)[-1]
+        record = tx.read(asker) or Operation()
+        # A retried loop or subworkflow starts afresh, but for the answers that may have led to an effect.
+        stands = asker == step.at.id or op.reused or record.committed_call or record.maybe_applied
+        if stands and _is_same_request(op, frozen, inputs):
+            break
+        may_repeat_an_effect = may_repeat_an_effect or (op.state == SUCCEEDED and record.committed_call)
+    passed = (*(each for each in asked.passed if each != position), *range(asked.highest + 1, position))
+    return Asked(position, max(asked.highest, position), passed, asked.first_to_act)
+
+
+def _is_same_request(earlier: Operation, frozen: SubCall, inputs: str) -> bool:
+    before = earlier.sub_call
+    assert before is not None
+    return (before.impl, before.config, earlier.inputs_digest) == (frozen.impl, frozen.config, inputs)
+
+
+def _from_the_record(
+    tx: Transaction, name: str, earlier: Operation, frozen: SubCall, claimed: Claim, *, is_repeat: bool
+) -> dict[str, Any] | Exception | None:
+    """None if the call is to be made again. `is_repeat` says that this attempt has asked before."""
+    if earlier.state == RUNNING:
+        return _unknown(name)
+    is_same = _is_same_request(earlier, frozen, claimed.inputs_digest)
+    if earlier.state != SUCCEEDED and (earlier.effect is None or earlier.effect.status == "absent"):
+        return None if is_repeat or not is_same else _failure_seen_before_a_crash(earlier, frozen)
+    if not is_same:
+        return _another_request(name)
+    if earlier.state == SUCCEEDED:
+        return {port: tx.value(stored) for port, stored in (earlier.outputs or {}).items()}
+    return StepError(earlier.failure.message if earlier.failure else f"call {name!r} failed", code="CH-4103")
+
+
+def _failure_seen_before_a_crash(earlier: Operation, frozen: SubCall) -> Exception | None:
+    """The lost attempt may have gone on to do the same thing another way. A retry makes the call again."""
+    failure, before = earlier.failure, earlier.sub_call
+    if not (earlier.answered and failure and before and before.occasion == frozen.occasion):
+        return None
+    if earlier.answered == "raised":
+        return EffectUnknown(failure.message, failure.error_class, failure.retry_after)
+    return StepError(
+        failure.message, error_class=failure.error_class, code=failure.code, retry_after=failure.retry_after
+    )
+
+
+def _another_request(name: str) -> Exception:
+    message = f"call {name!r} was already made with another request; give each call its own name"
+    return StepError(message, error_class="invalid_input", code="CH-4113")
+
+
+def _unknown(name: str) -> Exception:
+    return EffectUnknown(f"the effect of call {name!r} is unknown, and is being reconciled")

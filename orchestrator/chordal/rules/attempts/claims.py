@@ -1,0 +1,316 @@
+"""A slot claims an operation: the last checks before a step or a probe is called."""
+
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+
+from chordal.rules import waits
+from chordal.rules.digests import digest_of
+from chordal.rules.effects import reconciliation
+from chordal.rules.graph_index import UNDO, OperationRef, key_id, stable_id
+from chordal.rules.inputs import resolve_inputs, store_all
+from chordal.rules.limits import permits as limits
+from chordal.rules.operations.artifacts import apply_addresses
+from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
+from chordal.rules.operations.halts import halt_over, halt_stopping
+from chordal.rules.reuse import replay
+from chordal.rules.reuse.results import passes_cache_by
+from chordal.rules.transaction import Transaction
+from chordal_shared import identities
+from chordal_shared.errors import Failure, Fault
+from chordal_shared.model.attempt import Call, Contract
+from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, READY, RETRYING
+from chordal_shared.model.offers import Ticket
+from chordal_shared.model.plan import Node
+from chordal_shared.model.records import PAUSE, Effect, Head, Operation
+from chordal_shared.policy import EFFECT_DENIED
+
+TIMEOUT_GRACE = 1.0
+"""A slot stops an idempotent step by itself. The ledger's timer is for when it cannot."""
+_LOOK_FOR_STEP_AGAIN = 1.0
+_PLAIN = Contract()
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+
+
+class StepTerms(NamedTuple):
+    contract: Contract
+    code_digest: str | None
+
+
+class Catalog(Protocol):
+    """The steps that a slot can run."""
+
+    def terms(self, node: Node) -> StepTerms | None:
+        """None if it lacks the step. Raises `Fault` if the node's config does not suit it."""
+
+    def target(self, call: Call) -> str | None:
+        """What the call acts on, for a person who has to settle it."""
+
+
+class Asked(NamedTuple):
+    """How far an attempt has got with the calls of one name, which are numbered from 1."""
+
+    last: int = 0
+    highest: int = 0
+    passed: tuple[int, ...] = ()
+    """The lower ones that an earlier attempt made, and this one has not asked for."""
+    first_to_act: int = 0
+    """The first that may have used the key that they share."""
+
+
+class Claim(msgspec.Struct, gc=False):
+    """A `riding` claim is not written: it is committed whole, with the attempt before it."""
+
+    call: Call
+    at: OperationRef
+    inputs_digest: str
+    code_digest: str | None
+    batched: bool = False
+    permits: tuple[str, ...] = ()
+    window_end: float = 0.0
+    asked: dict[str, Asked] | None = None
+    """For each name that this attempt has given to `ctx.call`."""
+
+
+def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:
+    operation, fence = ticket
+    op = tx.read(operation)
+    if op is None or op.fence != fence or op.waiting:
+        return None
+    at = tx.place(operation)
+    if op.state != READY:
+        return _claim_unknown(tx, at, slot, catalog) if reconciliation.awaits_slot(op) else None
+    if halt_stopping(tx, at, op):
+        finish(tx, at, tx.edit(operation), CANCELLED)
+    elif not _parked_for_pause(tx, at):
+        try:
+            return _claim_ready(tx, at, op, slot, catalog)
+        except Fault as fault:
+            fail(tx, at, tx.edit(operation), fault.failure)
+    return None
+
+
+def is_claimable(op: Operation, fence: int) -> bool:
+    """Whether a ticket with this fence still stands."""
+    return op.fence == fence and not op.waiting and (op.state == READY or reconciliation.awaits_slot(op))
+
+
+def may_share_commit(at: OperationRef, op: Operation, contract: Contract) -> bool:
+    """Only a step that can simply be run again, and whose every attempt need not be accounted for."""
+    node = at.node
+    special = node.timeout or node.limits or node.compensators or node.type in ("human", "sink")
+    return not (special or contract.guarded or op.alone or op.losses or op.made_calls)
+
+
+def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim | None:
+    """Changes nothing. None leaves the operation for an ordinary claim."""
+    operation, fence = ticket
+    op = tx.read(operation)
+    if op is None or op.fence != fence or op.state != READY or op.waiting:
+        return None
+    at = tx.place(operation)
+    try:
+        terms = _terms(at, at.node, catalog)
+        if terms is None or not may_share_commit(at, op, terms.contract) or halt_over(tx, at):
+            return None
+        batched_claim = make_claim(tx, at, op, at.node, resolve_inputs(tx, at, op), terms)
+    except Fault:
+        return None
+    batched_claim.call.attempt += 1
+    batched_claim.call.fence += 1
+    batched_claim.batched = True
+    return batched_claim
+
+
+def record_claim(tx: Transaction, op: Operation, claimed: Claim, slot: str) -> None:
+    begin_attempt(tx, claimed.at, op)
+    op.holder, op.effect, op.doubted_call = slot, None, None
+    op.inputs_digest, op.code_digest = claimed.inputs_digest, claimed.code_digest
+    claimed.call.attempt, claimed.call.fence = op.attempt, op.fence
+
+
+def record_intent(
+    tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog, earlier: Effect | None
+) -> bool:
+    """False if the ledger cannot vouch that sending the request is safe. `earlier` has the same key."""
+    reconciliation.intend(tx, op, claimed.call.contract, slot, catalog.target(claimed.call), earlier)
+    if reconciliation.is_revived(tx, op):
+        reconciliation.revive(tx, claimed.at, op, unsent=True)
+        return False
+    if (
+        earlier
+        and earlier.first_sent is not None
+        and not reconciliation.continue_window(tx, claimed.at, op, earlier)
+    ):
+        return False
+    claimed.window_end = reconciliation.window_end(op)
+    return True
+
+
+def key_seed(tx: Transaction, operation: str, generation: int = 0) -> str:
+    return key_seed_in(tx.run.settings.namespace, tx.run.head, operation, generation)
+
+
+def key_seed_in(namespace: str, head: Head, operation: str, generation: int) -> str:
+    return identities.key_seed(namespace, head.first_run, key_id(operation), generation, head.key_scope)
+
+
+def make_claim(
+    tx: Transaction, at: OperationRef, op: Operation, node: Node, inputs: dict[str, Any], terms: StepTerms
+) -> Claim:
+    digest = digest_of(inputs)
+    # The step may change what it is given, and plans and large values are shared.
+    own = {k: _decode(_encode(v)) if isinstance(v, list | dict | tuple) else v for k, v in inputs.items()}
+    graph = apply_addresses(node, at.frame.graph_index.graph, own)
+    seed = key_seed(tx, at.id, op.generation)
+    if node.cache and replay.is_replay(tx):
+        node = msgspec.structs.replace(node, cache=False)
+    call = Call(tx.run.id, at.id, node, graph, at.iteration, op.attempt, op.fence, seed, own, terms.contract)
+    call.no_cache = node.cache and passes_cache_by(tx.run.head, at.id)
+    return Claim(call, at, digest, terms.code_digest, False, op.permits)
+
+
+def node_of(at: OperationRef, op: Operation) -> Node:
+    call = op.sub_call
+    return at.node if call is None else msgspec.structs.replace(at.node, impl=call.impl, config=call.config)
+
+
+def _terms(at: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
+    terms = catalog.terms(node)
+    if terms is not None and node.type == "human":
+        # Its step only sends the notification; the decision is the effect.
+        return StepTerms(_PLAIN, terms.code_digest)
+    if terms is not None and not terms.contract.idempotent:
+        retried = next((place for place in at.outwards() if place.node.retry), None)
+        if retried and at.frame.kind != "call" and (retried.id == at.id or at.frame.kind != "undo"):
+            raise Fault(
+                "HX-3301", f"step {node.impl!r} is not idempotent, and {retried.node.id!r} has <retry>"
+            )
+    return terms
+
+
+def _claim_ready(
+    tx: Transaction, at: OperationRef, op: Operation, slot: str, catalog: Catalog
+) -> Claim | None:
+    node = at.node
+    if (refusal := tx.run.refusal) and not _may_still_undo(at, refusal):
+        raise refusal.with_traceback(None)
+    terms = _terms(at, node, catalog)
+    if terms is None:
+        _leave_for_another_worker(tx, at, node)
+        return None
+    if terms.contract.guarded and replay.is_replay(tx):
+        raise replay.diverged(tx, at)
+    inputs = resolve_inputs(tx, at, op)
+    received = store_all(tx, inputs) if node.type in ("sink", "human") else None
+    if node.limits and not limits.may_start(tx, at):
+        return None
+    op = tx.edit(at.id)
+    op.received, earlier = received, op.effect
+    if terms.contract.guarded and at.frame.owner and not op.attempt and (before := _earlier_round(tx, at)):
+        op.fence, earlier = (
+            max(op.fence, before.fence),
+            None if before.state == COMPENSATED else before.effect,
+        )
+        if earlier and earlier.status != "absent" and not terms.contract.repeatable:
+            _end_as_earlier_round(tx, at, op, before, digest_of(inputs))
+            return None
+    claimed = make_claim(tx, at, op, node, inputs, terms)
+    record_claim(tx, op, claimed, slot)
+    if terms.contract.guarded and not record_intent(tx, op, claimed, slot, catalog, earlier):
+        return None
+    _start_timeout(tx, at, op, terms.contract)
+    return claimed
+
+
+def _may_still_undo(at: OperationRef, refusal: Fault) -> bool:
+    """A policy tightened in mid-run judges a compensator by its own effects, not by the whole plan's."""
+    return refusal.failure.code == EFFECT_DENIED and UNDO in at.id
+
+
+def _earlier_round(tx: Transaction, at: OperationRef) -> Operation | None:
+    """The operation that had the same key in an earlier attempt of a retried loop or subworkflow."""
+    if not any(place.node.retry for place in at.outwards()[1:]):
+        return None
+    field = "@round:" + stable_id(at.id)
+    before = tx.read(latest) if (latest := tx.read_field(field, str)) else None
+    tx.set(field, at.id)
+    return before
+
+
+def _end_as_earlier_round(
+    tx: Transaction, at: OperationRef, op: Operation, before: Operation, inputs: str
+) -> None:
+    """Its effect exists or may exist, so the request is not sent again."""
+    begin_attempt(tx, at, op)
+    op.effect, op.inputs_digest, op.code_digest = before.effect, before.inputs_digest, before.code_digest
+    if before.failure is not None:
+        op.maybe_applied = True
+        fail(tx, at, op, before.failure)
+    elif inputs != before.inputs_digest:
+        message = "it had its effect in an earlier attempt of its loop or subworkflow, with other inputs"
+        fail(tx, at, op, Failure("CH-4115", message, structural=True))
+    else:
+        succeed(tx, at, op, before.outputs)
+
+
+def _claim_unknown(tx: Transaction, at: OperationRef, slot: str, catalog: Catalog) -> Claim | None:
+    op = tx.edit(at.id)
+    assert op.effect is not None
+    if reconciliation.is_revived(tx, op):
+        reconciliation.revive(tx, at, op, unsent=False)
+        return None
+    node, probing = node_of(at, op), op.effect.next == "ask"
+    try:
+        terms = catalog.terms(node)
+    except Fault:
+        terms = None
+    if terms is None:
+        _leave_for_another_worker(tx, at, node)
+        return None
+    if probing:
+        reconciliation.prepare_probe(tx, op)
+        op.fence += 1
+    elif not _may_resend_now(tx, at) or not reconciliation.prepare_resend(tx, at, op, slot):
+        return None
+    else:
+        op.excused += 1
+        tx.move(at, op, RETRYING, {"excused": "sent again within the dedup window"})
+        tx.move(at, op, READY)
+        begin_attempt(tx, at, op)
+        _start_timeout(tx, at, op, op.effect.contract)
+    op.holder = slot
+    frozen = op.sub_call
+    inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, at, op)
+    claimed = make_claim(tx, at, op, node, inputs, StepTerms(op.effect.contract, terms.code_digest))
+    claimed.call.probing, claimed.window_end = probing, reconciliation.window_end(op)
+    claimed.call.reached_commit = not op.effect.preparing
+    return claimed
+
+
+def _may_resend_now(tx: Transaction, at: OperationRef) -> bool:
+    return not _parked_for_pause(tx, at) and (not at.node.limits or limits.may_start(tx, at))
+
+
+def _start_timeout(tx: Transaction, at: OperationRef, op: Operation, contract: Contract) -> None:
+    if timeout := at.node.timeout:
+        grace = TIMEOUT_GRACE if contract.idempotent and at.node.type != "human" else 0.0
+        tx.after(timeout.seconds + grace, "timeout", at.id, op.attempt)
+
+
+def _parked_for_pause(tx: Transaction, at: OperationRef) -> bool:
+    if paused := tx.read_field(PAUSE, bool):
+        waits.park(tx, at, "resume")
+        waits.subscribe(tx, waits.RESUME, at)
+    return bool(paused)
+
+
+def _leave_for_another_worker(tx: Transaction, at: OperationRef, node: Node) -> None:
+    op = tx.edit(at.id)
+    if op.needs == node.impl:
+        # This worker lists the step, but cannot load it.
+        waits.park(tx, at, "step")
+        tx.after(_LOOK_FOR_STEP_AGAIN, "rouse", at.id)
+    else:
+        op.needs = node.impl
+        tx.offer(at, op)

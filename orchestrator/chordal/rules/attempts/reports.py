@@ -1,0 +1,180 @@
+"""How an attempt comes to an end: by its own report, by its timeout, or with its worker."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from chordal.rules import waits
+from chordal.rules.attempts.claims import Claim, is_claimable, record_claim
+from chordal.rules.attempts.late_reports import weigh_late_report
+from chordal.rules.effects import reconciliation
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.limits import permits
+from chordal.rules.operations.endings import (
+    after_loss,
+    fail,
+    fail_attempt,
+    run_again,
+    succeed,
+    timeout_failure,
+)
+from chordal.rules.operations.halts import halt
+from chordal.rules.reuse.results import mark_reused
+from chordal.rules.transaction import Transaction
+from chordal_shared.errors import Failure, Fault
+from chordal_shared.model.attempt import Report
+from chordal_shared.model.lifecycle import CANCELLED, READY, RUNNING, SUCCEEDED
+from chordal_shared.model.offers import Ticket
+from chordal_shared.model.records import Ending, Halt, Operation
+
+MOST_IN_A_COMMIT = 64
+
+
+def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_lease: bool) -> None:
+    at, call = claimed.at, claimed.call
+    op = tx.read(at.id)
+    if claimed.batched and has_lease and op and op.state == READY and op.fence + 1 == call.fence:
+        op = tx.edit(at.id)
+        record_claim(tx, op, claimed, slot)
+    if report.log:
+        tx.note(at.id, "log", call.attempt, text=report.log)
+    if report.facts and not call.probing:
+        tx.note(at.id, "facts", call.attempt, **report.facts)
+    ending = _ending(tx, claimed, report)
+    if op is None or op.holder != slot or op.fence != call.fence:
+        if claimed.permits and op and op.state == CANCELLED:
+            tx.after(0.0, "release", claimed.permits, True, run="")
+        weigh_late_report(tx, claimed, ending, slot)
+        return
+    op = tx.edit(at.id)
+    op.holder = None
+    if call.probing:
+        detail = ending.failure.message if ending.failure else (report.facts or {}).get("detail")
+        reconciliation.weigh(tx, at, op, ending.kind, ending.outputs, detail)
+    else:
+        op.keyed = op.keyed or (report.keyed and op.sub_call is None)
+        if report.cached_by:
+            mark_reused(tx, at, op, "cache", report.cached_by)
+        op.accompanied, tx.seconds[at.id] = False, round(report.seconds, 6)
+        end_attempt(tx, at, op, ending)
+
+
+def end_attempt(tx: Transaction, at: OperationRef, op: Operation, ending: Ending) -> None:
+    op.holder, kind = None, ending.kind
+    if (
+        op.sub_call is not None
+        and kind in ("declined", "raised")
+        and (op.effect is None or kind == "declined")
+    ):
+        op.answered = "declined" if kind == "declined" else "raised"
+    if op.permits and ending.failure and ending.failure.retry_after:
+        permits.hold_back(tx, at, op, ending.failure.retry_after)
+    if op.open_calls:
+        op.ending, op.waiting = ending, "calls"
+    elif op.effect is not None:
+        reconciliation.after_attempt(tx, at, op, op.attempt, ending)
+    elif op.sub_call is not None and kind != "returned":
+        fail(
+            tx,
+            at,
+            op,
+            ending.failure or Failure(reconciliation.NEVER_ARRIVED, "the call was lost with its worker"),
+        )
+    elif at.node.type == "human" and (kind == "returned" or (kind == "lost" and not at.node.idempotent)):
+        waits.ask_person(tx, at, op)
+    elif kind == "returned":
+        succeed(tx, at, op, ending.outputs)
+    elif kind == "raised" and op.doubted_call and _is_blameless(tx.read(op.doubted_call)):
+        run_again(tx, at, op, "the call that it could not account for has been settled")
+    else:
+        op.maybe_applied = op.maybe_applied or kind != "declined"
+        if ending.failure is None:
+            after_loss(tx, at, op)
+        elif kind == "unusable":
+            fail(tx, at, op, ending.failure)
+        else:
+            fail_attempt(tx, at, op, ending.failure)
+
+
+def time_out(tx: Transaction, operation: str, attempt: int) -> None:
+    op = tx.read(operation)
+    if op is None or op.state != RUNNING or op.attempt != attempt:
+        return
+    at = tx.place(operation)
+    if op.waiting == "children":
+        halt(tx, at, at.stem(op), Halt("timeout"))
+    elif op.waiting in ("timer", "event", "condition", "person"):
+        fail_attempt(tx, at, tx.edit(operation), timeout_failure(at))
+    elif op.holder and not _is_probing(op):
+        end_attempt(tx, at, tx.edit(operation), Ending("overdue", failure=timeout_failure(at)))
+
+
+def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
+    """A slot's lease has lapsed. Its hand may list operations that it had long finished with."""
+    tx.preload([operation for operation, _ in tickets])
+    unrecorded = 0
+    for operation, fence in dict(tickets).items():
+        op, at = tx.read(operation), tx.place(operation)
+        if op is None:
+            continue
+        if op.holder == slot:
+            unrecorded = MOST_IN_A_COMMIT if op.accompanied else unrecorded
+            _lose(tx, at, tx.edit(operation), slot)
+        elif is_claimable(op, fence):
+            if unrecorded and op.state == READY:
+                unrecorded -= 1
+                op = tx.edit(operation)
+                op.alone = True
+                tx.note(operation, "lost", op.attempt, slot=slot, started="perhaps")
+            tx.offer(at, op)
+
+
+def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], started: int) -> None:
+    """Takes from a living slot what waits behind its step. It has begun `started` of its commit's steps."""
+    tx.preload([operation for operation, _ in tickets])
+    records = [(operation, fence, tx.read(operation)) for operation, fence in dict(tickets).items()]
+    first = next((i for i, (_, _, op) in enumerate(records) if op and op.holder == slot), len(records))
+    for operation, fence, op in records[first + started :]:
+        if op and op.fence == fence and op.state == READY and not op.waiting:
+            op = tx.edit(operation)
+            op.fence += 1  # The slot's own ticket is void, or it would offer the step a second time.
+            tx.offer(tx.place(operation), op)
+
+
+def _is_blameless(call: Operation | None) -> bool:
+    """Whether a sub-call took effect after all, or was in doubt through no failure of its own."""
+    if call is None or call.failure is None:
+        return call is not None and call.state == SUCCEEDED
+    return call.failure.code == reconciliation.NEVER_ARRIVED
+
+
+def _lose(tx: Transaction, at: OperationRef, op: Operation, slot: str) -> None:
+    tx.note(at.id, "lost", op.attempt, slot=slot)
+    tx.outbox.metrics["losses"] += 1
+    if _is_probing(op):
+        op.holder = None
+        reconciliation.pursue_again(tx, at, op)
+    else:
+        end_attempt(tx, at, op, Ending("lost"))
+
+
+def _is_probing(op: Operation) -> bool:
+    return op.effect is not None and op.effect.next == "ask"
+
+
+def _ending(tx: Transaction, claimed: Claim, report: Report) -> Ending:
+    at, call, kind = claimed.at, claimed.call, report.ending
+    if call.probing:
+        kind = "unusable" if kind == "committed" and report.failure else kind
+    elif kind == "interrupted" or (
+        at.node.timeout and report.seconds > at.node.timeout.seconds and not call.contract.guarded
+    ):
+        return Ending("interrupted", failure=timeout_failure(at))
+    try:
+        outputs = {name: tx.store(text) for name, text in report.outputs.items()} if report.outputs else None
+    except Fault as fault:
+        return Ending("unusable", failure=fault.failure)
+    failure = report.failure
+    if failure is not None and kind == "unusable":
+        failure = replace(failure, structural=True)
+    return Ending(kind, outputs, failure)

@@ -1,0 +1,1 @@
+"""What follows when nobody knows whether an attempt took effect."""

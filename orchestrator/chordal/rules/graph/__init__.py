@@ -1,0 +1,1 @@
+"""Carrying a graph forward, stopping it and undoing it."""

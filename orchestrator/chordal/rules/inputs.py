@@ -1,0 +1,172 @@
+"""What an operation can see: other nodes' outputs, loop variables, and its own inputs."""
+
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from chordal.language.expressions.evaluation import evaluate, holds
+from chordal.rules.graph_index import Frame, OperationRef
+from chordal.rules.operations.artifacts import resolve_addresses
+from chordal.rules.transaction import Transaction
+from chordal_shared import values
+from chordal_shared.errors import Fault
+from chordal_shared.model.plan import Link, Loop, Node, Port, Route
+from chordal_shared.model.records import Operation
+
+_NOTHING: Any = object()
+
+
+def loop_of(frame: Frame) -> tuple[OperationRef, Loop]:
+    owner = frame.owner
+    assert owner is not None and owner.node.loop is not None
+    return owner, owner.node.loop
+
+
+class Reader:
+    """The scope of an expression. `loop` is given for a loop's own condition, which sees its iterations."""
+
+    __slots__ = ("_frame", "_loop", "_tx")
+
+    def __init__(self, tx: Transaction, frame: Frame, loop: OperationRef | None = None) -> None:
+        self._tx, self._frame, self._loop = tx, frame, loop
+
+    def output(self, node: str, port: str) -> Any:
+        stored = output_of(self.record(node), port)
+        return None if stored is None else self._tx.value(stored)
+
+    def variable(self, name: str) -> Any:
+        frame = self._frame
+        while frame.kind != "graph" and frame.owner:
+            if frame.kind == "iteration":
+                loop = loop_of(frame)[1]
+                if name == loop.var and loop.kind == "forEach":
+                    body = self._tx.peek(frame.prefix + loop.body, Operation)
+                    return self._tx.value(body.item) if body else None
+                if name in (loop.var, loop.index_var):
+                    return frame.index
+            frame = frame.owner.frame
+        return None
+
+    def record(self, node_id: str) -> Operation | None:
+        """The settled operation that stands for a node here."""
+        frame = self._frame
+        node = frame.nodes[node_id]
+        if self._loop and self._loop.node.id in loops_round(frame, node):
+            return self._last(self._tx.read(self._loop.id), node_id)
+        while frame.kind != "graph" and frame.owner:
+            owner = frame.owner
+            if frame.kind == "undo" and owner.node.id == node_id:
+                action = self._tx.peek_settled(owner.id)
+                # What a race withheld from its join is still needed to undo it.
+                return replace(action, withheld=False) if action and action.withheld else action
+            if frame.kind == "iteration" and owner.node.id in node.owners:
+                return self._tx.peek_settled(frame.prefix + node_id)
+            if node.owners and owner.node.id in loops_round(frame, node):
+                inner = owner.id if frame.kind == "undo" else frame.prefix + loop_of(frame)[1].body
+                return self._last(self._tx.peek_settled(inner), node_id)
+            frame = owner.frame
+        own = self._tx.peek_settled(frame.prefix + node_id) if node.flows or not node.owners else None
+        return own or last_success(self._tx, frame, node)
+
+    def _last(self, loop: Operation | None, node_id: str) -> Operation | None:
+        return (
+            self._tx.peek_settled(loop.last[node_id]) if loop and loop.last and node_id in loop.last else None
+        )
+
+
+def loops_round(frame: Frame, node: Node) -> list[str]:
+    """The loops that run a node, directly or through other loops, latest first."""
+    loops = list(reversed(node.owners))
+    for loop in loops:
+        loops.extend(owner for owner in reversed(frame.nodes[loop].owners) if owner not in loops)
+    return loops
+
+
+def last_success(tx: Transaction, home: Frame, member: Node) -> Operation | None:
+    for loop in tx.peek_all_settled([home.prefix + loop for loop in loops_round(home, member)]):
+        if loop and loop.last and member.id in loop.last:
+            return tx.peek_settled(loop.last[member.id])
+    return None
+
+
+def output_of(op: Operation | None, port: str | None) -> Raw | None:
+    return op.outputs.get(port or "") if op and op.outputs and not op.withheld else None
+
+
+def is_taken(tx: Transaction, source: OperationRef, route: Route) -> bool:
+    """Raises `Fault` if the condition cannot be evaluated."""
+    return route.condition is None or holds(route.condition, Reader(tx, source.frame))
+
+
+def sources_of(tx: Transaction, frame: Frame, links: list[Link] | tuple[Link, ...]) -> list[Operation | None]:
+    if frame.kind == "graph":
+        return tx.peek_all_settled([frame.prefix + link.source for link in links])
+    reader = Reader(tx, frame)
+    return [reader.record(link.source) for link in links]
+
+
+def resolve_inputs(tx: Transaction, at: OperationRef, op: Operation) -> dict[str, Any]:
+    node = at.node
+    if not node.inputs and not node.addresses:
+        return {}
+    links = [link for link in node.links if link.kind == "data" and link.to_port not in op.undelivered]
+    delivered = {
+        link.to_port: output_of(source, link.from_port)
+        for link, source in zip(links, sources_of(tx, at.frame, links), strict=True)
+    }
+    reader = Reader(tx, at.frame)
+    inputs = {}
+    for port in node.inputs:
+        stored = delivered.get(port.name)
+        value = _bound_value(tx, at, port, reader) if stored is None else tx.value(stored)
+        if value is not _NOTHING:
+            inputs[port.name] = value
+    return inputs | resolve_addresses(node, reader) if node.addresses else inputs
+
+
+def store_all(tx: Transaction, ports: dict[str, Any]) -> dict[str, Raw]:
+    try:
+        texts = {name: values.encode_as(value, None, place=repr(name)) for name, value in ports.items()}
+    except values.BadValue as error:
+        # Each loop wraps its items' outputs in an array, so values that were allowed can grow too deep.
+        raise Fault("CH-4167", str(error)) from None
+    return {name: tx.store(text) for name, text in texts.items()}
+
+
+def _bound_value(tx: Transaction, at: OperationRef, port: Port, reader: Reader) -> Any:
+    if port.value is not None and (value := evaluate(port.value, reader)) is not None:
+        return value
+    if port.default is not None:
+        return evaluate(port.default, reader)
+    if not port.required:
+        return _NOTHING
+    if port.value is not None:
+        cause = f"{port.value.source} is null"
+        if tx.run.head.simulated:
+            tx.note(at.id, "warning", message=f"input {port.name!r}: {cause}; a real run fails with HX-4101")
+            return None
+    else:
+        link = next(
+            (link for link in at.node.links if link.kind == "data" and link.to_port == port.name), None
+        )
+        cause = f"{link.source!r} gave no output {link.from_port!r}" if link else "nothing feeds it"
+    raise Fault("HX-4101", f"required input {port.name!r} has no value and no default: {cause}")
+
+
+def items_of(tx: Transaction, at: OperationRef, op: Operation) -> list[Any]:
+    """Remembered by digest, since a write that worked them out may have been rejected."""
+    if op.items_digest is None:
+        return _evaluate_items(tx, at)
+    return tx.run.remember("items " + op.items_digest, lambda: _evaluate_items(tx, at))
+
+
+def _evaluate_items(tx: Transaction, at: OperationRef) -> list[Any]:
+    over = at.node.loop.over if at.node.loop else None
+    assert over is not None
+    items = evaluate(over, Reader(tx, at.frame))
+    if not isinstance(items, list | tuple):
+        raise Fault(
+            "HX-4106", f"over={over.source} must be an array, and is {values.encode(items).decode():.80}"
+        )
+    return list(items) if isinstance(items, tuple) else items

@@ -1,0 +1,1 @@
+"""Fleet-wide limits on concurrency and rate."""

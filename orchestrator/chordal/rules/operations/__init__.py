@@ -1,0 +1,1 @@
+"""How an operation ends, and what its end changes round it."""

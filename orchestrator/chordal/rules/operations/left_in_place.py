@@ -1,0 +1,93 @@
+"""Finds what a compensator was meant to undo and did not, so that the outcome never says `compensated`.
+
+A compensator covers its node, and all that is inside it if that is a loop or a subworkflow. It runs only if
+the node succeeded. Whatever took effect under a node that did not succeed is therefore still in place.
+"""
+
+from collections.abc import Mapping
+
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.transaction import BATCH, Transaction
+from chordal_shared.errors import Failure
+from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
+from chordal_shared.model.records import ERRORS, Error, Operation, item_field
+
+NOT_UNDONE = "@not-undone"
+"""Present once something that a compensator covers has been found still in place."""
+INHERITED = "@covered-earlier"
+"""Lists the covered effects that earlier members of the run's family have left in place."""
+_COVERED = "@covered"
+
+
+def note_ending(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Lists a step that has ended, if it may turn out to be covered and not undone."""
+    # A success that only its own compensator covers is accounted for when that runs.
+    if not (at.frame.is_covered if op.state == SUCCEEDED else op.maybe_applied):
+        return
+    if may_have_effect(at, op) and (covers := covers_of(at)):
+        tx.append(_COVERED, at.id)
+        if covers[0].id == at.id and op.state != SUCCEEDED:
+            fate = (
+                "after a call of its own had its effect" if op.committed_call else "with its effect unknown"
+            )
+            _report(tx, at, op, f"{at.id} ended {fate}, so it was possibly applied, and it was not undone")
+
+
+def check(tx: Transaction, done: int) -> int | None:
+    """Looks at the next batch, once all compensators have run. Returns how far it got, or None at the end."""
+    length = tx.count(_COVERED)
+    fields = [item_field(_COVERED, position + 1) for position in range(done, min(length, done + BATCH))]
+    tx.preload(fields)
+    operations = [tx.peek(field, str) or "" for field in fields]
+    for operation, op in zip(operations, tx.peek_all_settled(operations), strict=True):
+        at = tx.place(operation)
+        if op is not None and (why := _why_left(tx, at, op)):
+            tx.set(NOT_UNDONE, True)
+            if not at.node.compensators or op.state == SUCCEEDED:
+                _report(tx, at, op, f"{operation} was not undone: {why}")
+    return done + BATCH if done + BATCH < length else None
+
+
+def _why_left(tx: Transaction, at: OperationRef, op: Operation) -> str | None:
+    records = {place.id: tx.peek_settled(place.id) or Operation() for place in at.outwards()}
+    covers = [place.id for place in covers_of(at)]
+    if any(records[cover].state == COMPENSATED for cover in covers):
+        hidden = hidden_by(at, records) if op.effect or op.committed_call else None
+        return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
+    unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
+    return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
+
+
+def hidden_by(at: OperationRef, records: Mapping[str, Operation]) -> str | None:
+    """For an operation in something that was compensated: what between the two failed or lost a race."""
+    failed = None
+    for place in at.outwards():
+        record, owner = records[place.id], place.frame.owner
+        if record.state == COMPENSATED:
+            break
+        if owner and place.frame.stem != owner.stem(records[owner.id]):
+            failed = None  # A later attempt of its loop or subworkflow has taken it up.
+        elif record.state != SUCCEEDED or record.withheld:
+            failed = failed or place.id
+    return failed
+
+
+def covers_of(at: OperationRef) -> list[OperationRef]:
+    """The places at or round it that have a compensator. Nothing covers a compensator's own work."""
+    places = at.outwards()
+    if any(place.frame.kind == "undo" for place in places):
+        return []
+    return [place for place in places if place.node.compensators]
+
+
+def may_have_effect(at: OperationRef, op: Operation) -> bool:
+    node = at.node
+    if node.impl is None:
+        return False
+    return bool(
+        node.compensators or op.effect or op.committed_call or (node.type == "task" and node.effects != ())
+    )
+
+
+def _report(tx: Transaction, at: OperationRef, op: Operation, message: str) -> None:
+    tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, Failure("CH-4104", message)))

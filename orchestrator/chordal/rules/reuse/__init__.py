@@ -1,0 +1,1 @@
+"""What a resume, a fork or a replay takes from earlier runs."""

@@ -1,7 +1,0 @@
-"""Runs a workflow by the real rules, with scripted steps and a virtual clock, and no server."""
-
-from chordal.simulation.answers import Fail, Ok, Silence, Timeout
-from chordal.simulation.results import Simulated
-from chordal.simulation.simulation import Simulation, simulate
-
-__all__ = ["Fail", "Ok", "Silence", "Simulated", "Simulation", "Timeout", "simulate"]

@@ -1,0 +1,53 @@
+"""What a simulation came to."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from chordal.history.status import Status
+from chordal_shared.model.lifecycle import COMPENSATED, FAILED, PENDING, READY, RETRYING, SETTLED
+
+SKIPPED_CHECKS = (
+    "A simulation runs no steps. It does not check principals, permissions, isolation or signatures, "
+    "and opens no resource, credential or artifact."
+)
+
+
+class Attempt(NamedTuple):
+    """One call of a scripted step, or one question put to a person. `at` is in seconds from the start."""
+
+    operation: str
+    attempt: int
+    at: float
+    inputs: dict[str, Any]
+
+
+class Simulated(Status, kw_only=True):
+    """A run's status, with its conformance trace and how many virtual seconds have passed."""
+
+    trace: list[dict[str, Any]]
+    seconds: float
+    notes: list[str]
+
+
+def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The moves in the form of the specification's traces, where a compensator makes only one."""
+    trace = []
+    for event in events:
+        old, new = event.get("from"), event.get("to")
+        if new is None:
+            continue
+        if event["operation"].rpartition("/")[0].endswith(":undo"):
+            if new not in SETTLED:
+                continue
+            old = PENDING
+        attempt = 0 if new == COMPENSATED else event["attempt"] + ((old, new) == (RETRYING, READY))
+        move = {"node": event["node"], "from": old, "to": new, "attempt": attempt}
+        if new in (FAILED, RETRYING) and "errorClass" in event:
+            move["errorClass"] = event["errorClass"]
+        trace.append(move)
+    return trace
+
+
+def warnings_in(events: Iterable[dict[str, Any]]) -> list[str]:
+    found = (f"{event['node']}: {event['message']}" for event in events if event.get("event") == "warning")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,270 @@
+"""Gives each step, person and event its scripted turn, and moves the clock on when none is left."""
+
+import heapq
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import count
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from chordal.client.client import Client
+from chordal.client.run import Run
+from chordal.engine.documents import Document, Prepared
+from chordal.engine.submission import create_run
+from chordal.rules import actions
+from chordal.rules.attempts import claims, reports
+from chordal.rules.attempts.claims import Claim
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.operations.endings import fail_attempt, succeed, timeout_failure
+from chordal.rules.ports import input_ports, values_for
+from chordal.rules.transaction import Transaction
+from chordal.testing.simulation.answers import (
+    Answer,
+    BadScenario,
+    Fail,
+    Ok,
+    Script,
+    Silence,
+    as_answer,
+    default_outputs,
+    milliseconds,
+)
+from chordal.testing.simulation.results import (
+    SKIPPED_CHECKS,
+    Attempt,
+    Simulated,
+    conformance_trace,
+    warnings_in,
+)
+from chordal.testing.simulation.scenario import Scenario, ScenarioSource
+from chordal.testing.simulation.stubs import AnyStep, ask, report_of, with_stand_ins
+from chordal.testing.simulation.world import ACTOR, World
+from chordal_shared.durations import Duration
+from chordal_shared.errors import Refused
+from chordal_shared.model.attempt import Call, Contract, Report
+from chordal_shared.model.lifecycle import ENDED
+from chordal_shared.model.plan import Graph
+from chordal_shared.model.records import RESULT, Head, Operation, Result
+from chordal_shared.settings import Settings
+
+Events = Mapping[str, Ok | Silence | Mapping[str, Any]]
+Rule = Callable[[Transaction], object]
+_RUN_ID = "simulation"
+
+
+def simulate(
+    document: Document,
+    scenario: ScenarioSource = None,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    events: Events | None = None,
+) -> Simulated:
+    """Runs a workflow to its end. `scenario` is its text, a `Path`, or a mapping of targets to scripts."""
+    return Simulation(document, scenario, inputs, events=events).finish()
+
+
+class Simulation:
+    """A simulated run that a test moves on by hand. `run` is its `Run`, to decide, signal or cancel.
+
+    With `defaults=False`, people and events that have no script stay silent.
+    """
+
+    def __init__(
+        self,
+        document: Document | Prepared,
+        scenario: ScenarioSource = None,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        events: Events | None = None,
+        defaults: bool = True,
+        settings: Settings | None = None,
+    ) -> None:
+        settings = replace(settings or Settings(), require_signatures=False)
+        client = Client(settings=settings, by=ACTOR)
+        real = document if isinstance(document, Prepared) else client.documents.prepare(document)
+        self.attempts: list[Attempt] = []
+        self._scenario = Scenario(scenario, real.program)
+        self._inputs = _checked_inputs(real.plan.graphs[0], inputs or {})
+        self._unscripted: Answer = Ok() if defaults else Silence()
+        self._turns: list[tuple[list[tuple[int, int]], int, OperationRef, Operation]] = []
+        self._asked: set[tuple[str, int]] = set()
+        self._agenda: list[tuple[int, int, Rule]] = []
+        self._serial = count()
+        self._events = events or {}
+        plan, self._notes = with_stand_ins(real.plan, self._scenario.scripted)
+        self._order = {id(g): {name: at for at, name in enumerate(g.nodes)} for g in plan.graphs}
+        client.engine = self._world = World(settings, self._on_turn)
+        head = Head(plan.graphs[0].id, "", "", _RUN_ID, by=ACTOR, simulated=True)
+        prepared = Prepared(plan, real.documents)
+        for event, given in self._events.items():
+            self._plan_signal(prepared, event, as_answer(given, f"event {event!r}"))
+        create_run(self._world, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key))
+        self.run = Run(client, _RUN_ID)
+
+    def advance(self, duration: Duration = 0.0) -> Simulated:
+        """Lets that much time pass, and does all that falls due in it."""
+        until = self._world.elapsed + milliseconds(duration)
+        self._play(until)
+        self._world.elapsed = until
+        return self.result()
+
+    def finish(self) -> Simulated:
+        """Goes on until the run ends, or nothing that is scripted can move it."""
+        self._play(None)
+        return self.result()
+
+    def result(self) -> Simulated:
+        events = self.run.trace()
+        return Simulated(
+            # What a live run waits for is worded as commands for a fleet.
+            **asdict(replace(self.run.status(), waiting_for=[])),
+            trace=conformance_trace(events),
+            seconds=self._world.elapsed / 1000,
+            notes=[*self._notes, *warnings_in(events), SKIPPED_CHECKS],
+        )
+
+    def _play(self, until: int | None) -> None:
+        world, agenda = self._world, self._agenda
+        while True:
+            while self._turns or (agenda and agenda[0][0] <= world.elapsed):
+                if agenda and agenda[0][0] <= world.elapsed:
+                    world.apply(_RUN_ID, heapq.heappop(agenda)[2])
+                else:
+                    self._take_turn(*heapq.heappop(self._turns)[2:])
+            timer = world.next_timer()
+            due = min(
+                [time for time in (timer, agenda[0][0] if agenda else None) if time is not None] or [-1]
+            )
+            if due < 0 or (until is not None and due > until) or self.run.summary().outcome in ENDED:
+                return
+            world.elapsed = max(due, world.elapsed)
+            # An answer that comes at the very moment of a timeout is in time.
+            if not agenda or agenda[0][0] > world.elapsed:
+                world.fire_timers()
+
+    def _on_turn(self, at: OperationRef, op: Operation) -> None:
+        if op.waiting:
+            if (at.id, op.fence) in self._asked:
+                return
+            self._asked.add((at.id, op.fence))
+        position = [
+            (place.frame.index, self._order[id(place.frame.graph_index.graph)][place.node.id])
+            for place in reversed(at.outwards())
+        ]
+        heapq.heappush(self._turns, (position, next(self._serial), at, op))
+
+    def _take_turn(self, at: OperationRef, op: Operation) -> None:
+        if op.waiting == "person":
+            self._ask_person(at, op)
+        elif op.waiting != "event":
+            self._run_step(at, op)
+        elif at.node.wait and at.node.wait.event not in self._events:
+            self._answer_wait(at, op, self._unscripted)
+
+    def _run_step(self, at: OperationRef, op: Operation) -> None:
+        is_notice = at.node.type == "human"
+        script = Ok({}) if is_notice else self._scenario.script_for(at, op.attempt + 1) or Ok()
+        at_once = isinstance(script, Ok | Fail) and not script.after
+
+        def begin(tx: Transaction) -> Claim | None:
+            claim = claims.claim(tx, (at.id, op.fence), ACTOR, AnyStep())
+            if claim and at_once:
+                _conclude(claim, self._report(as_answer(script, at.id), at), tx)
+            return claim
+
+        claim = self._world.apply(_RUN_ID, begin)
+        if claim is None or is_notice:
+            return
+        answer = self._called(script, at, claim.call)
+        if not at_once:
+            self._plan_report(claim, answer)
+
+    def _plan_report(self, claim: Claim, answer: Answer) -> None:
+        at, delay = claim.at, _delay(answer, claim.at)
+        report, timeout = self._report(answer, at), at.node.timeout
+        if timeout and at.node.idempotent and (delay is None or delay > milliseconds(timeout.seconds)):
+            delay, report = milliseconds(timeout.seconds), Report("interrupted", failure=timeout_failure(at))
+        self._plan(delay, partial(_conclude, claim, report))
+
+    def _ask_person(self, at: OperationRef, op: Operation) -> None:
+        def question(tx: Transaction) -> Call | None:
+            if not _still_waits(tx, at, op):
+                return None
+            inputs = {name: tx.value(value) for name, value in (op.received or {}).items()}
+            terms = claims.StepTerms(Contract(), None)
+            return claims.make_claim(tx, at, op, at.node, inputs, terms).call
+
+        if call := question(Transaction(self._world.new_snapshot(_RUN_ID))):
+            script = self._scenario.script_for(at, op.attempt) or self._unscripted
+            self._answer_wait(at, op, self._called(script, at, call))
+
+    def _answer_wait(self, at: OperationRef, op: Operation, answer: Answer) -> None:
+        report = self._report(answer, at)
+
+        def rule(tx: Transaction) -> None:
+            if not _still_waits(tx, at, op):
+                return
+            if report.failure:
+                fail_attempt(tx, at, tx.edit(at.id), report.failure)
+            else:
+                outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
+                succeed(tx, at, tx.edit(at.id), outputs)
+
+        self._plan(_delay(answer, at), rule)
+
+    def _plan_signal(self, prepared: Prepared, event: str, answer: Answer) -> None:
+        actions.event_ports(prepared.plan, event)
+        if not isinstance(answer, Ok | Silence):
+            raise BadScenario(f"event {event!r} either comes (Ok) or does not (Silence)")
+
+        def rule(tx: Transaction) -> None:
+            if isinstance(answer, Ok) and not tx.read_field(RESULT, Result):
+                actions.signal(tx, event, answer.outputs or {}, ACTOR)
+
+        self._plan(milliseconds(answer.after) if isinstance(answer, Ok) else None, rule)
+
+    def _plan(self, delay: int | None, rule: Rule) -> None:
+        if delay is not None:
+            heapq.heappush(self._agenda, (self._world.elapsed + delay, next(self._serial), rule))
+
+    def _called(self, script: Script, at: OperationRef, call: Call) -> Answer:
+        self.attempts.append(Attempt(at.id, call.attempt, self._world.elapsed / 1000, call.inputs))
+        return ask(script, at, call) if callable(script) else as_answer(script, at.id)
+
+    def _report(self, answer: Answer, at: OperationRef) -> Report:
+        defaults = default_outputs(at.node)
+        if at.node.type == "source" and at.frame.home.owner is None:
+            defaults.update(self._inputs.get(at.node.id, {}))
+        return report_of(answer, at, defaults)
+
+
+def _conclude(claim: Claim, report: Report, tx: Transaction) -> None:
+    reports.conclude(tx, claim, report, ACTOR, has_lease=True)
+
+
+def _still_waits(tx: Transaction, at: OperationRef, asked: Operation) -> bool:
+    op = tx.read(at.id)
+    return op is not None and (op.waiting, op.fence) == (asked.waiting, asked.fence)
+
+
+def _delay(answer: Answer, at: OperationRef) -> int | None:
+    if isinstance(answer, Ok | Fail):
+        return milliseconds(answer.after)
+    if isinstance(answer, Silence):
+        return None
+    return milliseconds(at.node.timeout.seconds) if at.node.timeout else 0
+
+
+def _checked_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """By source and port. None is required, since a simulation has defaults."""
+    ports = {name: replace(port, required=False) for name, port in input_ports(graph).items()}
+    try:
+        checked = values_for(ports, given, "input")
+    except ValueError as error:
+        raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
+    by_source: dict[str, dict[str, Any]] = {}
+    for name, value in checked.items():
+        source, port = graph.inputs[name]
+        by_source.setdefault(source, {})[port] = value
+    return by_source

@@ -1,0 +1,116 @@
+"""Puts scripts where a real run has steps."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from chordal.rules.attempts.claims import StepTerms
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.operations.endings import timeout_failure
+from chordal.rules.ports import unknown_port
+from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, as_answer
+from chordal_shared import identities, values
+from chordal_shared.errors import Failure, StepError
+from chordal_shared.model.attempt import Call, Contract, Report
+from chordal_shared.model.plan import Node, Plan
+from chordal_shared.steps.context import Context
+from chordal_shared.steps.signature import Mismatch, Signature
+
+_STAND_IN = "simulated"
+_CONTROL = ("decision", "loop", "parallel", "barrier", "wait")
+
+
+class AnyStep:
+    """A catalog that has every step, and takes the document's word for its idempotence."""
+
+    def terms(self, node: Node) -> StepTerms:
+        return StepTerms(Contract().under(node), None)
+
+    def target(self, call: Call) -> None:
+        return None
+
+
+def with_stand_ins(plan: Plan, scripted: set[tuple[int, str]]) -> tuple[Plan, list[str]]:
+    """The plan with a step wherever a script may answer, and a note for each script that has no effect."""
+    graphs, notes = [], []
+    for number, graph in enumerate(plan.graphs):
+        undoers = {route.target for node in graph.nodes.values() for route in node.compensators}
+        repeated = undoers | {node.loop.body for node in graph.nodes.values() if node.loop}
+        nodes = {}
+        for name, node in graph.nodes.items():
+            has_script = (number, name) in scripted
+            if has_script and node.type in _CONTROL and name not in repeated:
+                notes.append(f"The script for {name!r} has no effect, as it is a {node.type} node.")
+                has_script = False
+            nodes[name] = _stand_in(node, has_script=has_script, at_top=not number)
+        graphs.append(replace(graph, nodes=nodes))
+    return replace(plan, graphs=tuple(graphs)), notes
+
+
+def _stand_in(node: Node, *, has_script: bool, at_top: bool) -> Node:
+    if node.impl or node.type == "human":
+        return node
+    if has_script or node.type in ("task", "transform") or (node.type == "source" and at_top):
+        return replace(node, impl=_STAND_IN, loop=None, wait=None, subworkflow=None)
+    if node.type == "source":
+        # A default answer, such as [1, 2] for any array, need not be of the type that a child asks for.
+        return replace(node, outputs=tuple(replace(port, type=None) for port in node.outputs))
+    return node
+
+
+def ask(function: Callable[..., Any], at: OperationRef, call: Call) -> Answer:
+    """Calls it as a worker would. Any exception but `StepError` is the test's own, and is let through."""
+    context = Context(
+        run_id=call.run_id,
+        node=at.node.id,
+        operation=at.id,
+        iteration_path=at.iteration,
+        attempt=call.attempt,
+        fence=call.fence,
+        config=at.node.config,
+        idempotency_key=identities.idempotency_key(call.key_seed),
+        outputs={port.name: port.type for port in at.node.outputs},
+    )
+    function = getattr(function, "function", function)
+    try:
+        arguments = Signature(function, partial=True).bind(context, call.inputs, at.node.inputs)
+    except (Mismatch, values.BadValue) as error:
+        raise BadScenario(f"the function for {at.id!r} cannot be called: {error}") from None
+    try:
+        result = function(**arguments)
+        if inspect.iscoroutine(result):
+            import asyncio
+
+            result = asyncio.run(result)
+    except StepError as error:
+        return Fail(error.error_class, error.message)
+    if hasattr(type(result), "model_dump"):
+        result = values.dump_model(result)
+    return as_answer({} if result is None else result, f"the function for {at.id!r}")
+
+
+def report_of(answer: Answer, at: OperationRef, defaults: Mapping[str, Any]) -> Report:
+    if isinstance(answer, Fail):
+        return Report("declined", failure=Failure(StepError("").code, answer.message, answer.error_class))
+    if not isinstance(answer, Ok):
+        return Report("declined", failure=timeout_failure(at))
+    try:
+        return Report("returned", _encoded(answer, at.node, defaults))
+    except ValueError as error:
+        raise BadScenario(f"the scenario for {at.id!r}: {error}") from None
+
+
+def _encoded(answer: Ok, node: Node, defaults: Mapping[str, Any]) -> dict[str, bytes]:
+    if answer.outputs is None or answer.any_port:
+        given = defaults if answer.outputs is None else answer.outputs
+        return {name: values.encode(value) for name, value in given.items()}
+    ports = {port.name: port for port in node.outputs}
+    for name in answer.outputs:
+        if ports and name not in ports:
+            raise ValueError(unknown_port(ports, name, "output"))
+    return {
+        name: values.encode_as(value, ports[name].type if ports else None, place=f"output {name!r}")
+        for name, value in answer.outputs.items()
+    }

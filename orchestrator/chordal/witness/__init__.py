@@ -1,0 +1,1 @@
+"""Proof, from lock files and the host's processes, that a process is alive or gone."""

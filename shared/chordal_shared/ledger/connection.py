@@ -1,0 +1,145 @@
+"""The connection to Redis: one for each thread, and repeated calls when it fails."""
+
+import hashlib
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+import hiredis
+import redis
+
+from chordal_shared.errors import Unavailable
+
+log = logging.getLogger("chordal.ledger")
+
+Command = Sequence[Any]
+_PASSING_ERRORS = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.OutOfMemoryError,
+    redis.ReadOnlyError,
+    redis.exceptions.ClusterDownError,
+    redis.exceptions.TryAgainError,
+)
+_PASSING_REPLIES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+_DENIALS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
+
+
+class Script:
+    def __init__(self, name: str) -> None:
+        self.source = resources.files(__package__).joinpath(f"{name}.lua").read_text()
+        self.sha = hashlib.sha1(self.source.encode()).hexdigest()
+
+
+_EVEN_IF_FULL = Script("even_if_full")
+
+
+class Connection:
+    """Every call must be safe to repeat, since a reply can be lost after the command took effect.
+
+    `patience` is for how many seconds a failing call is repeated. A refused login or command takes an
+    operator to put right, so only endless patience waits for that.
+    """
+
+    def __init__(self, pool: redis.ConnectionPool, address: str, patience: float) -> None:
+        self.address = address
+        self.patience = patience
+        self.failed_at = self._recovered_from = 0.0
+        self.after_failure: Callable[[], None] | None = None
+        """Called before the next command, as the server may have come back with other data."""
+        self._pool = pool
+        self._local = threading.local()
+
+    def call(self, *command: Any, binary: bool = False) -> Any:
+        return self.batch((command,), binary=binary)[0]
+
+    def call_if_allowed(self, *command: Any) -> Any:
+        """None if the server lacks the command, or keeps it from this user."""
+        with suppress(redis.ResponseError):
+            return self.batch((command,), optional=True)[0]
+        return None
+
+    def call_even_if_full(self, name: str, key: str, *args: Any) -> Any:
+        """For a command that adds nothing, but that Redis would refuse at `maxmemory` as one that might."""
+        return self.run(_EVEN_IF_FULL, (key,), name, *args)
+
+    def batch(
+        self, commands: Sequence[Command], *, binary: bool = False, optional: bool = False
+    ) -> list[Any]:
+        first_failure = None
+        while True:
+            try:
+                if self.failed_at > self._recovered_from:
+                    self._recover()
+                return self._exchange(commands, binary)
+            except redis.RedisError as error:
+                if not _may_pass(error) or (
+                    optional and isinstance(error, redis.exceptions.NoPermissionError)
+                ):
+                    raise
+                if isinstance(error, _DENIALS) and self.patience < math.inf:
+                    raise self._denial(error) from None
+                self.failed_at = now = time.monotonic()
+                if first_failure is None:
+                    first_failure = now
+                    log.info("Redis at %s failed: %s", self.address, error)
+                if now - first_failure >= self.patience:
+                    raise Unavailable(f"cannot use Redis at {self.address}: {error}") from None
+                time.sleep(min(0.02 + (now - first_failure) / 4, 0.5))
+
+    def run(self, script: Script, keys: Sequence[str], *args: Any) -> Any:
+        try:
+            return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
+        except redis.exceptions.NoScriptError:
+            return self.call("EVAL", script.source, len(keys), *keys, *args)
+
+    def close(self) -> None:
+        """Closes this thread's connection. Those of other threads close as they are collected."""
+        self._connection().disconnect()
+
+    def _denial(self, error: Exception) -> Unavailable:
+        if isinstance(error, redis.AuthenticationError):
+            return Unavailable(f"Redis at {self.address} refused the password: {error}")
+        return Unavailable(f"Redis at {self.address} must grant its user more: {error}", code="CH-1065")
+
+    def _recover(self) -> None:
+        if self.after_failure is None or getattr(self._local, "recovering", False):
+            return
+        failed_at, self._local.recovering = self.failed_at, True
+        try:
+            with suppress(Unavailable):
+                self.after_failure()
+        finally:
+            self._recovered_from, self._local.recovering = failed_at, False
+
+    def _exchange(self, commands: Sequence[Command], binary: bool) -> list[Any]:
+        connection = self._connection()
+        try:
+            if not connection.is_connected:
+                connection.connect()  # Left to itself, sending would not ask a Sentinel where to.
+            # The client's own packing costs more than a step's rules.
+            packed = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
+            connection.send_packed_command((packed,), check_health=False)
+            return [connection.read_response(disable_decoding=binary) for _ in commands]
+        except BaseException:
+            # An unread reply would be taken for the next command's.
+            connection.disconnect()
+            raise
+
+    def _connection(self) -> Any:
+        connection = getattr(self._local, "connection", None)
+        if connection is None or connection.pid != os.getpid():
+            connection = self._pool.connection_class(**self._pool.connection_kwargs)
+            self._local.connection = connection
+        return connection
+
+
+def _may_pass(error: redis.RedisError) -> bool:
+    """Whether it is about the state of the server, and not about the command or the data."""
+    return isinstance(error, (*_PASSING_ERRORS, *_DENIALS)) or str(error).startswith(_PASSING_REPLIES)

@@ -1,0 +1,65 @@
+"""Refuses a Redis that could lose what it has acknowledged."""
+
+from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.connection import Connection
+
+_SAFE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_OR_RELAX = "to accept that writes may be lost and effects repeated, set CHORDAL_DURABILITY=relaxed"
+
+
+def read_info(link: Connection, *sections: str) -> dict[str, str]:
+    lines = "\n".join(link.batch([("INFO", section) for section in sections])).splitlines()
+    return dict(line.split(":", 1) for line in lines if ":" in line)
+
+
+def memory_use(info: dict[str, str]) -> tuple[int, int]:
+    """Bytes used, and the most there can be: `maxmemory`, or else the host's memory. 0 if unknown."""
+    most = int(info.get("maxmemory", 0)) or int(info.get("total_system_memory", 0))
+    return int(info.get("used_memory", 0)), most
+
+
+def check_server(link: Connection, durability: str) -> None:
+    info = read_info(link, "server", "memory", "cluster", "persistence", "replication")
+    where = f"Redis at {link.address}"
+    version = info.get("redis_version", "7")
+    if int(version.split(".")[0]) < 7:
+        raise Unavailable(f"{where} is version {version}; Chordal needs 7.0 or later, or Valkey")
+    if info.get("cluster_enabled") == "1":
+        raise Unavailable(f"{where} is in cluster mode, which Celery does not support")
+    policy = info.get("maxmemory_policy")
+    if policy not in (None, "noeviction"):
+        raise Unavailable(
+            f"{where} may evict runs (maxmemory-policy {policy}); set maxmemory-policy noeviction"
+        )
+    if durability != "relaxed":
+        _check_role(link, info, where)
+        _check_syncing(link, info, where, is_stated=durability == "stated")
+
+
+def _check_role(link: Connection, info: dict[str, str], where: str) -> None:
+    if info.get("role", "master") != "master":
+        raise Unavailable(
+            f"{where} is a replica, so it loses what is written to it when it next copies its primary. "
+            f"Use the primary; {_OR_RELAX}"
+        )
+    # Each Sentinel listens on this channel of the servers that it watches.
+    if (link.call_if_allowed("PUBSUB", "NUMSUB", "__sentinel__:hello") or [0])[-1]:
+        raise Unavailable(
+            f"{where} is watched by Sentinel, and a failover can lose an acknowledged write; {_OR_RELAX}"
+        )
+
+
+def _check_syncing(link: Connection, info: dict[str, str], where: str, *, is_stated: bool) -> None:
+    reply = link.call_if_allowed("CONFIG", "GET", "*append*") or []
+    config = dict(zip(reply[::2], reply[1::2], strict=True))
+    if info.get("aof_enabled") == "0":
+        config["appendonly"] = "no"
+    if unsafe := [name for name, safe in _SAFE.items() if config.get(name, safe) != safe]:
+        found, wanted = (", ".join(f"{name} {values[name]}" for name in unsafe) for values in (config, _SAFE))
+        raise Unavailable(f"{where} is not durable ({found}). Set {wanted}; {_OR_RELAX}")
+    if not is_stated and ("maxmemory_policy" not in info or "appendfsync" not in config):
+        wanted = ", ".join(f"{name} {value}" for name, value in _SAFE.items())
+        raise Unavailable(
+            f"{where} will not say whether it is durable. If it has {wanted} and maxmemory-policy "
+            f"noeviction, set CHORDAL_DURABILITY=stated; {_OR_RELAX}"
+        )

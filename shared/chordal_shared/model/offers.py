@@ -1,0 +1,98 @@
+"""Offers of work, and the chores that rules leave for later."""
+
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+Ticket = tuple[str, int]
+"""An operation and the fence that it had when it was offered."""
+
+LANES = ("high", "normal", "bulk", "huge", "low")
+
+
+def queue_for_step(queue: str, step: str) -> str:
+    """The part of a queue that only workers with the step serve."""
+    return f"{queue}~{quote(step, safe='')}"
+
+
+def whole_queue(queue: str) -> str:
+    return queue.partition("~")[0]
+
+
+class Line(NamedTuple):
+    """A first-come line of work. Workers serve a queue's lanes in the order of `LANES`."""
+
+    queue: str
+    lane: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.queue}|{self.lane}"
+
+    @classmethod
+    def named(cls, name: str) -> "Line":
+        queue, _, lane = name.partition("|")
+        return cls(queue, int(lane))
+
+
+class Chord(msgspec.Struct, frozen=True, gc=False):
+    """The chord that an offer is a member of. Its body does `chore` for the operation `join`."""
+
+    id: str
+    size: int
+    join: str
+    chore: str
+    counter: str
+    line: Line
+    label: str
+
+
+class Offer(msgspec.Struct, omit_defaults=True, gc=False):
+    """Operations that wait for a slot; once claimed, what that slot has in hand.
+
+    An offer has a Celery message of its own, whose task id is `id`, unless it is `pooled`. Then it
+    waits in the ledger, and one message wakes a slot for as many as it can take.
+    """
+
+    id: str
+    run: str
+    line: Line
+    tickets: list[Ticket]
+    label: str = ""
+    pooled: bool = False
+    chord: Chord | None = None
+    index: int = 0
+
+    def weigh(self, more: int) -> None:
+        """Makes it count as `more` further members of its queue's load. The ledger reads that from the id."""
+        if more > 0:
+            self.id += f"+{more}"
+
+    @property
+    def load_members(self) -> list[str]:
+        more = int(self.id.partition("+")[2] or 0)
+        return [self.id, *(f"{self.id[:12]}{number}" for number in range(1, more + 1))]
+
+
+class DeferredTask(NamedTuple):
+    """A rule to apply later. `entry` is its text in the ledger's timers; `run` is empty for the fleet's."""
+
+    run: str
+    name: str
+    args: list[Any]
+    entry: str
+
+    @staticmethod
+    def text(run: str, name: str, args: tuple[Any, ...]) -> str:
+        return msgspec.json.encode((run, name, args)).decode()
+
+    @classmethod
+    def parse(cls, entry: str) -> "DeferredTask":
+        run, name, args = msgspec.json.decode(entry[: entry.rindex("]") + 1])
+        return cls(run, name, args, entry)
+
+    @property
+    def is_follow_up(self) -> bool:
+        """A follow-up is due at once and carries a serial number; a timer does not."""
+        return not self.entry.endswith("]")

@@ -1,0 +1,284 @@
+"""The records of a run, as the ledger and a bundle keep them.
+
+A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large to keep in place.
+"""
+
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Raw
+
+from chordal_shared.errors import Failure
+from chordal_shared.model.attempt import Contract
+from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
+
+BLOB_MARK = b'{"$blob"'
+NO_VALUE = Raw()
+Given: TypeAlias = Any
+"""What a client gave for the record. It is checked before it is written, but ledger 1 may hold any JSON."""
+
+HEAD = "@head"
+RESULT = "@result"
+PAUSE = "@pause"
+ERRORS = "@errors"
+FAILED_ITEMS = "=failed_items"
+"""How many iterations have failed without failing their loop."""
+TALLIES = ("total", "done", "failed", "ready", "running", "waiting", "held", "chores")
+
+
+def is_operation(field: str) -> bool:
+    return field[0] not in "@=!"
+
+
+def halt_field(stem: str) -> str:
+    return "@halt:" + stem
+
+
+def tally_field(name: str) -> str:
+    return "=" + name
+
+
+def item_field(list_field: str, position: int) -> str:
+    """A list keeps its length under its own name, and its items from 1."""
+    return f"{list_field}:{position}"
+
+
+def blob_digest(stored: Raw) -> str | None:
+    text = bytes(stored)
+    return msgspec.json.decode(text)["$blob"] if text.startswith(BLOB_MARK) else None
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Records hold no reference cycles, so the collector need not walk them."""
+
+
+class Effect(Record, frozen=True):
+    """The intent of a guarded attempt, and what has been learnt about it since."""
+
+    contract: Contract
+    status: Literal["intended", "unknown", "committed", "absent", "failed"] = "intended"
+    attempt: int = 0
+    """The latest attempt in doubt, or the one that a settlement names."""
+    target: str | None = None
+    first_sent: float | None = None
+    """When the dedup window began. It is kept for as long as the remote may know the key."""
+    in_doubt: int = 0
+    """How many attempts may have sent the request. Only resends make it more than one."""
+    senders: tuple[tuple[int, str], ...] = ()
+    """The attempts not known to be over, each with its slot."""
+    over_at: float = 0.0
+    since: float | None = None
+    cause: Failure | None = None
+    """Why the effect is unknown. None if the worker was lost."""
+    next: Literal["ask", "resend"] | None = None
+    asks: int = 0
+    resends: int = 0
+    not_before: float = 0.0
+    """Until when the remote has asked not to be sent the request again."""
+    grounded: bool = False
+    """Whether the grounds for a final Absent held when the current probe started."""
+    unproven: bool = False
+    """An attempt was taken for absent only because a repeat would do no harm. Its request may yet land."""
+    preparing: bool = False
+    """No attempt in doubt has said that it is about to commit."""
+    attested_at: float = 0.0
+    verdicts: tuple[str, ...] = ()
+    held: str | None = None
+    settled_by: Given = None
+
+    @property
+    def is_proven_absent(self) -> bool:
+        """Whether no attempt took effect or still can, so that the operation may have a new key."""
+        on_trust = self.settled_by == "probe" and self.contract.idempotent and not self.grounded
+        return self.status == "absent" and not (self.unproven or on_trust)
+
+
+class SubCall(Record, frozen=True):
+    """A call that a step made through an adapter, frozen so that a probe can ask about it."""
+
+    caller: str
+    impl: str
+    config: dict[str, str]
+    inputs: dict[str, Raw]
+    occasion: str = ""
+    """Names the try of the step that made it. An attempt that replaces a lost one is the same try."""
+
+
+class Ending(Record, frozen=True):
+    """How an attempt ended, kept while the effects of its sub-calls are unknown."""
+
+    kind: str
+    outputs: dict[str, Raw] | None = None
+    failure: Failure | None = None
+
+
+Waiting = Literal["timer", "event", "condition", "person", "children", "calls", "limit", "step", "resume"]
+
+
+class Operation(msgspec.Struct, omit_defaults=True, gc=False):
+    """A node at an iteration path. Rules replace its containers and never change them in place."""
+
+    state: str = PENDING
+    attempt: int = 0
+    fence: int = 0
+    """Rises with every claim. Offers and timers name it, so stale ones do nothing."""
+    holder: str | None = None
+    waiting: Waiting | None = None
+    item: Raw = NO_VALUE
+    undelivered: tuple[str, ...] = ()
+    """Inputs whose data edge had brought nothing when the node started."""
+    received: dict[str, Raw] | None = None
+    """The inputs of a sink, a human node or a subworkflow."""
+    outputs: dict[str, Raw] | None = None
+    failure: Failure | None = None
+    inputs_digest: str | None = None
+    code_digest: str | None = None
+    effect: Effect | None = None
+    epoch: int = 0
+    generation: int = 0
+    """Of its idempotency key."""
+    keyed: bool = False
+    """Its step has no guarded effect but asked for its key, which a remote system may now remember."""
+    reused: str | None = None
+    """`resume`, `fork`, `cache` or `replay`, if its result was taken from an earlier run."""
+    cached_by: str | None = None
+    """The run that put its result in the cache."""
+
+    excused: int = 0
+    """Attempts that do not count against `maxAttempts`."""
+    losses: int = 0
+    accompanied: bool = False
+    """Other steps ran in the same commit, so a crash cannot be blamed on this one."""
+    alone: bool = False
+    maybe_applied: bool = False
+    withheld: bool = False
+    """It lost the race to an `any` join."""
+    permits: tuple[str, ...] = ()
+    needs: str | None = None
+    """A step that some worker lacked. From then on it is offered only to workers that have it."""
+
+    chosen: str | None = None
+    length: int | None = None
+    items_digest: str | None = None
+    last: dict[str, str] | None = None
+    """For a loop: each member's last successful operation."""
+    tried: dict[str, str] | None = None
+    """For a loop: FAILED or CANCELLED, for each member that has had such an operation."""
+    shown: str | None = None
+    """For a body or compensator: the state that stands for the operations it had elsewhere."""
+    unwinder: str | None = None
+    sub_call: SubCall | None = None
+    answered: Literal["declined", "raised"] | None = None
+    """For a call that failed while its step was there to see it: how."""
+    made_calls: bool = False
+    committed_call: bool = False
+    """A call that it made, directly or through another, has had its effect."""
+    open_calls: tuple[str, ...] = ()
+    doubted_call: str | None = None
+    ending: Ending | None = None
+
+    @property
+    def visible_state(self) -> str:
+        return self.shown or (PENDING if self.state == UNREACHED else self.state)
+
+    @property
+    def tally(self) -> str | None:
+        state = self.state
+        if state in SETTLED:
+            return None if self.sub_call else "failed" if state == "FAILED" else "done"
+        if self.effect and self.effect.held:
+            return "held"
+        if self.waiting:
+            return None if self.waiting in ("children", "calls", "condition") else "waiting"
+        return "ready" if state == "READY" else "running" if state == "RUNNING" else "waiting"
+
+
+class Halt(Record, frozen=True):
+    """Why a graph or loop starts nothing more. `item` is an iteration's failure."""
+
+    kind: Literal["failed", "item", "timeout", "cancelled", "outrun", "conflict"]
+    failure: Failure | None = None
+    operation: str | None = None
+    by: Given = None
+    reason: Given = None
+    compensate: Given = False
+
+
+class Lineage(Record, frozen=True):
+    """Where a run comes from."""
+
+    kind: Literal["resume", "fork", "replay"]
+    source: str
+    family: tuple[str, ...] = ()
+    """The earlier runs that share its keys, from the first. Empty for a replay."""
+    forked: bool = False
+    """Whether it or any of those is a fork."""
+    reason: Given = None
+
+
+class Head(Record, frozen=True):
+    """What a run was submitted with. It never changes."""
+
+    workflow: str
+    plan: str
+    """The key of the stored plan and its documents."""
+    identity: str
+    """Digest of the plan's fingerprint and the inputs; a repeated submission must match it."""
+    first_run: str
+    """The run id that idempotency keys are derived from."""
+    inputs: dict[str, Raw] = {}
+    epoch: int = 0
+    by: Given = None
+    simulated: bool = False
+    lineage: Lineage | None = None
+    key_scope: str = ""
+    """Digest of the first run's workflow id and inputs. Empty in a family whose keys have none."""
+    no_cache: bool | tuple[str, ...] = False
+    """The nodes and operations that run whatever the cache holds, or True for all."""
+
+
+class Result(Record, frozen=True):
+    outcome: str
+    outputs: dict[str, Raw] = {}
+    failed_items: int = 0
+
+
+EvidenceState = Literal["finalized", "verified", "removed"]
+
+
+class Sealed(Record, frozen=True, array_like=True):
+    """All that Redis keeps of a sealed run. It is kept for ever, and names would double its size."""
+
+    identity: str
+    workflow: str
+    outcome: str
+    evidence: EvidenceState = "finalized"
+    failed_items: int = 0
+    by: Given = None
+    ended: float | None = None
+    refers: bool = False
+    """Whether it took anything from another run. Unknown if there is no `ended`."""
+
+
+class Error(Record, frozen=True):
+    operation: str
+    node: str
+    attempt: int
+    failure: Failure
+
+
+class Conflict(Record, frozen=True):
+    """A receipt that arrived after its effect had been settled another way."""
+
+    run: str
+    operation: str
+    attempt: int
+    key: str
+    holder: str
+    outputs: dict[str, Raw] | None = None
+    acknowledged: str | None = None
+    """Who took it off the operators' queue, and why."""
+
+
+Event = tuple[str, str, int] | tuple[str, str, int, dict[str, Any]]
+"""Operation (empty for the run), a move such as `READY>RUNNING` or a lower-case note, attempt, detail."""

@@ -1,0 +1,131 @@
+"""Limits on a virtual clock, where every start and end has an exact time."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from chordal import Workflow
+from chordal.authoring.builder import Limit, Retry
+from chordal.rules.attempts import claims, reports
+from chordal.testing.simulation import Fail, Ok, Simulation
+from chordal.testing.simulation.stubs import AnyStep
+from chordal_shared.model.attempt import Report
+from support.operating import most_at_once, most_within
+
+
+def loops(**bodies):
+    """Each keyword names a body, and gives its count and options."""
+    flow = Workflow("limited")
+    start = flow.parallel("start")
+    for name, (count, options) in bodies.items():
+        body = flow.task(name, "any.step", **options)
+        flow.repeat(f"each-{name}", count, body, max_concurrency=count, after=start)
+    return flow
+
+
+def order(simulation):
+    return [attempt.operation.rpartition("/")[2] for attempt in simulation.attempts]
+
+
+def remembered(simulation):
+    world = simulation._world
+    for _ in range(100):
+        if (due := world.next_timer()) is not None:
+            world.elapsed = max(due, world.elapsed)
+            world.fire_timers()
+    return world.ledger.connection.call("HKEYS", world.ledger.keys.shared), world.next_timer()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_mix_of_limits_is_kept_and_leaves_nothing_behind(seed):
+    chance = random.Random(seed)
+    limits = [
+        Limit("narrow", concurrency=chance.randint(1, 3)),
+        Limit("paced", rate=chance.randint(1, 4), per=chance.choice([0.1, 1, 60])),
+        Limit("both", concurrency=2, rate=3, per=2, key="index > 3"),
+    ]
+    seconds = {name: chance.choice([0.01, 0.3, 5]) for name in "abc"}
+    used = {name: chance.sample(limits, chance.randint(1, 3)) for name in seconds}
+    levels = ["high", "normal", "low"]
+    options = {n: {"limits": used[n], "priority": chance.choice(levels), "retry": Retry(2)} for n in seconds}
+    script = {name: Ok(after=length) for name, length in seconds.items()}
+    script["a"] = [Fail("transient", after=seconds["a"]), script["a"]]
+    simulation = Simulation(loops(**{name: (7, options[name]) for name in seconds}), script)
+    if cancelled := seed % 3 == 0:
+        simulation.advance(0.05)
+        simulation.run.cancel()
+    assert simulation.finish().outcome == ("cancelled" if cancelled else "succeeded")
+    assert cancelled or len(simulation.attempts) == 28
+
+    sharing = defaultdict(list)
+    for attempt, name in zip(simulation.attempts, order(simulation), strict=True):
+        index = int(attempt.operation.partition("[")[2][0])
+        for limit in used[name]:
+            sharing[limit, limit.key and index > 3].append((attempt.at, attempt.at + seconds[name] - 1e-6))
+    for (limit, _), spans in sharing.items():
+        starts, ends = ([{"at": span[side]} for span in spans] for side in (0, 1))
+        assert limit.concurrency is None or most_at_once(starts, ends) <= limit.concurrency
+        assert limit.rate is None or most_within(starts, limit.per) <= limit.rate
+    assert remembered(simulation) == ([], None)
+
+
+def test_a_limited_loop_gets_close_to_its_limit():
+    for limit, least in ((Limit("five", concurrency=5), 2.0), (Limit("twenty", rate=20), 4.0)):
+        result = Simulation(loops(a=(100, {"limits": [limit]})), {"a": Ok(after=0.1)}).finish()
+        assert least <= result.seconds <= least * 1.15
+
+
+def test_high_priority_gets_most_turns_and_low_priority_still_gets_some():
+    one = [Limit("one", concurrency=1)]
+    flow = loops(low=(10, {"limits": one, "priority": "low"}), high=(40, {"limits": one, "priority": "high"}))
+    simulation = Simulation(flow, {"low": Ok(after=1), "high": Ok(after=1)})
+    simulation.finish()
+    assert 3 <= order(simulation)[:32].count("low") <= 5
+
+
+def test_a_small_piece_of_work_does_not_wait_for_all_of_a_large_loop():
+    one = [Limit("one", concurrency=1)]
+    flow = loops(bulk=(150, {"limits": one}))
+    flow.task("small", "any.step", limits=one, after=flow.wait("later", 100.5, after="start"))
+    simulation = Simulation(flow, {"bulk": Ok(after=1)})
+    simulation.finish()
+    assert order(simulation).index("small") <= 102
+
+
+def test_a_step_with_two_busy_limits_is_not_passed_over():
+    left, right = Limit("left", concurrency=1), Limit("right", concurrency=1)
+    flow = loops(both=(1, {"limits": [right, left]}), a=(30, {"limits": [left]}), b=(1, {"limits": [right]}))
+    flow.repeat("again", 30, flow.task("c", "any.step", limits=[right]), max_concurrency=2, after="start")
+    simulation = Simulation(flow, {"a": Ok(after=1), "b": Ok(after=1), "c": Ok(after=1.3)})
+    simulation.finish()
+    assert next(attempt.at for attempt in simulation.attempts if attempt.operation.endswith("both")) < 5
+
+
+def test_a_start_that_was_held_up_counts_from_when_it_really_was():
+    simulation = Simulation(loops(a=(2, {"limits": [Limit("slow", rate=1)]})))
+    world, run_id = simulation._world, simulation.run.id
+    _, _, at, op = simulation._turns.pop()
+    claim = world.apply(run_id, lambda tx: claims.claim(tx, (at.id, op.fence), "slot", AnyStep()))
+    simulation.advance(0.9)
+    report = Report("returned", seconds=0.1)
+    world.apply(run_id, lambda tx: reports.conclude(tx, claim, report, "slot", has_lease=True))
+    simulation.finish()
+    assert simulation.attempts[0].at == pytest.approx(1.8, abs=0.01)
+
+
+@pytest.mark.parametrize("key", [None, "index"], ids=["waiters", "keys"])
+def test_a_step_s_cost_does_not_grow_with_the_number_of_waiters_or_keys(key):
+    def bytes_for_each_step(count):
+        limits = [Limit("wide", concurrency=count // 10, rate=count, per=0.5, key=key)]
+        simulation = Simulation(loops(a=(count, {"limits": limits})), {"a": Ok(after=0.01)})
+        link, sizes = simulation._world.ledger.connection, []
+        exchange = link._exchange
+        link._exchange = lambda commands, binary: (
+            sizes.append(len(str(commands))) or exchange(commands, binary)
+        )
+        simulation.advance(60)
+        assert len(simulation.attempts) == count
+        return sum(sizes) / count
+
+    assert bytes_for_each_step(120) < 1.2 * bytes_for_each_step(20)

@@ -1,0 +1,253 @@
+"""Making one attempt, or asking its probe, and reporting how that ended."""
+
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from threading import get_ident
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, Protocol
+
+from chordal_shared.cache.environment import environment_fingerprint
+from chordal_shared.errors import Failure
+from chordal_shared.model.attempt import Call, Report, Verdict
+from chordal_shared.policy import check_node, load_policy
+from chordal_shared.settings import Settings
+from chordal_shared.steps.definition import BadStep
+from chordal_shared.steps.registry import BUILTIN_PREFIX, Registry
+from chordal_shared.steps.signature import Mismatch, Signature
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
+from chordal_shared.values import BadValue
+from chordal_workers.attempt import capture, failures
+from chordal_workers.attempt.child_locks import children_inherit
+from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.attempt.facts import facts_of
+from chordal_workers.attempt.failures import Declined
+from chordal_workers.attempt.redaction import SECRETS
+from chordal_workers.attempt.results import encode_outputs, safe_message
+
+if TYPE_CHECKING:
+    from chordal_workers.attempt.coroutines import EventLoop
+
+_VERDICTS: dict[type, Verdict] = {
+    Absent: "absent",
+    Conflicting: "conflicting",
+    Indeterminate: "indeterminate",
+}
+_DETAIL_LIMIT = 4_000
+
+
+class Host(Protocol):
+    """What an attempt needs from the slot that runs it."""
+
+    @property
+    def lock_fd(self) -> int | None:
+        """The lock that shows the attempt to be alive. Child processes inherit it."""
+
+    def cancelled(self) -> bool: ...
+
+    def subcall(
+        self, parent: Call, impl: str, name: str, inputs: dict[str, Any], config: dict[str, str]
+    ) -> dict[str, Any]:
+        """Raises `StepError` if the call did nothing, and `EffectUnknown` if nobody knows."""
+
+    def about_to_commit(self) -> None:
+        """Raises `StepError` if the attempt has been given up."""
+
+
+class _Prepared:
+    """A step, with all that can be worked out before its first attempt."""
+
+    def __init__(self, registry: Registry, name: str) -> None:
+        try:
+            step = registry.get(name)
+            if step is None:
+                raise BadStep(registry.why_missing(name))
+        except BadStep as error:
+            raise Declined(Failure(failures.NO_SUCH_STEP, error.message, structural=True)) from None
+        self.name = name
+        self.built_in = name.startswith(BUILTIN_PREFIX)
+        self.function = step.function
+        self.signature = Signature(step.function)
+        self.probe = step.probe_function
+        self.probe_signature = self.probe and Signature(self.probe, partial=True)
+
+    def bind(self, call: Call, context: AttemptContext) -> dict[str, Any]:
+        who = "the probe of step"
+        try:
+            if self.probe_signature is not None:
+                if call.probing:
+                    return self.probe_signature.bind(context, call.inputs, call.node.inputs)
+                # A probe that does not fit must not come to light only when an effect is in doubt.
+                self.probe_signature.bind(context, call.inputs, call.node.inputs)
+            elif call.probing:
+                raise Mismatch("this worker's code has none")
+            who = "step"
+            return self.signature.bind(context, call.inputs, call.node.inputs)
+        except Mismatch as error:
+            message = f"{who} {self.name!r} does not fit node {call.node.id!r}: {error}"
+            raise Declined(Failure(failures.BAD_SIGNATURE, message, structural=True)) from None
+        except BadValue as error:
+            failure = Failure(failures.BAD_INPUT, safe_message(error), "invalid_input", structural=True)
+            raise Declined(failure) from None
+
+
+class AttemptRunner:
+    """Performs calls one at a time, and their sub-calls within them.
+
+    The slot's signal handler may raise `Interrupted` only while `interruptible` is true. `current` is then
+    the call, or sub-call, whose code it would stop.
+    """
+
+    def __init__(self, registry: Registry, settings: Settings, host: Host) -> None:
+        self.registry = registry
+        self.settings = settings
+        self.host = host
+        self.policy = load_policy(settings)
+        self.interruptible = False
+        self.current: Call | None = None
+        self.key_was_asked = False
+        self._thread = get_ident()
+        self._prepared: dict[str, _Prepared] = {}
+
+    def perform(self, call: Call) -> Report:
+        """Never raises for anything that a step does. A probe always gives a verdict.
+
+        A `committed` verdict whose outputs cannot be used has no `outputs`, and a `failure` that says why.
+        """
+        started = perf_counter()
+        context, log = AttemptContext(self, call), capture.Log()
+        outer = self.current
+        if outer is None:
+            self._thread, self.key_was_asked = get_ident(), False
+        if in_charge := self._thread == get_ident():
+            self.current = call
+        capture.begin(log)
+        try:
+            report = self._attempt(call, context, log)
+        except BaseException as error:
+            report = _failed(call, context, error)
+        finally:
+            context.over = True
+            if in_charge:
+                self.current = outer
+            capture.end(log)
+        report.log, report.keyed = log.text(), self.key_was_asked
+        if context.facts or context.own_facts:
+            report.facts = facts_of(context)
+        report.seconds = perf_counter() - started
+        return report
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Keep interruptions out of the slot's own code when a step calls back into it."""
+        before = self.interruptible
+        self._allow_interruption(False)
+        try:
+            yield
+        finally:
+            self._allow_interruption(before)
+
+    def _allow_interruption(self, allowed: bool) -> None:
+        # Signals land in one thread, so a step's other threads have no say.
+        if self._thread == get_ident():
+            self.interruptible = allowed
+
+    def _attempt(self, call: Call, context: AttemptContext, log: capture.Log) -> Report:
+        node = call.node
+        name = node.impl or ""
+        try:
+            step = self._prepared.get(name) or self._prepared.setdefault(name, _Prepared(self.registry, name))
+            if denial := check_node(node, call.graph, self.policy):
+                raise Declined(denial)
+            arguments = step.bind(call, context)
+        except Declined:
+            raise
+        except Exception as error:
+            # A model's validator, say. The step itself has not started.
+            raise Declined(failures.explain(error)[1]) from None
+        if node.environment and not call.probing:
+            context.own_facts["environment"] = environment_fingerprint(node.environment)
+        if node.cache and not call.probing:
+            from chordal_workers.attempt.caching import through_cache
+
+            start = partial(self._start, step, call, context, arguments, log)
+            return through_cache(call, context, self.registry, start)
+        return self._start(step, call, context, arguments, log)
+
+    def _start(
+        self,
+        step: _Prepared,
+        call: Call,
+        context: AttemptContext,
+        arguments: dict[str, Any],
+        log: capture.Log,
+    ) -> Report:
+        node = call.node
+        lock_fd = self.host.lock_fd if call.contract.guarded else None
+        if lock_fd is None and not node.resources and not node.artifacts:
+            return self._run(step, call, context, arguments)
+        with ExitStack() as cleanup:
+            if lock_fd is not None:
+                cleanup.enter_context(children_inherit(lock_fd))
+            context.resolve_resources(cleanup, log)
+            if node.artifacts:
+                context.open_artifacts(cleanup)
+            report = self._run(step, call, context, arguments)
+            if not call.probing:
+                context.record_artifacts()
+            return report
+
+    def _run(self, step: _Prepared, call: Call, context: AttemptContext, arguments: dict[str, Any]) -> Report:
+        if not call.probing:
+            return Report("returned", _outputs(self._invoke(step.function, arguments), step, context))
+        assert step.probe is not None
+        verdict = self._invoke(step.probe, arguments)
+        if isinstance(verdict, Committed):
+            return Report("committed", _outputs(verdict.outputs, step, context))
+        if type(verdict) not in _VERDICTS:
+            kind = type(verdict).__name__
+            raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
+        if verdict.detail:
+            context.own_facts["detail"] = SECRETS.clean(str(verdict.detail), _DETAIL_LIMIT)
+        return Report(_VERDICTS[type(verdict)])
+
+    def _invoke(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        process = os.getpid()
+        try:
+            try:
+                self._allow_interruption(True)
+                result = function(**arguments)
+                if result is not None and type(result) is not dict and isinstance(result, Awaitable):
+                    result = self._loop.run(result)
+            finally:
+                self._allow_interruption(False)
+        except BaseException as error:
+            self._allow_interruption(False)  # The signal may have landed on the line above.
+            if os.getpid() != process:
+                os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
+            raise
+        if os.getpid() != process:
+            os._exit(0)  # The step forked. Its child must not go on to report, or to take other work.
+        return result
+
+    @cached_property
+    def _loop(self) -> "EventLoop":
+        with self.shielded():
+            from chordal_workers.attempt.coroutines import EventLoop
+
+            return EventLoop()
+
+
+def _outputs(result: Any, step: _Prepared, context: AttemptContext) -> dict[str, bytes]:
+    if result is None:
+        return {}
+    return encode_outputs(result, context.outputs, context.secrets, only_declared=step.built_in)
+
+
+def _failed(call: Call, context: AttemptContext, error: BaseException) -> Report:
+    ending, failure = failures.explain(error)
+    if not call.probing:
+        return Report(ending, failure=failure)
+    context.own_facts["detail"] = failure.message
+    return Report("committed" if ending == "unusable" else "indeterminate", failure=failure)

@@ -1,0 +1,146 @@
+"""The process beside a worker that renews its slots' leases, stops overdue steps, and sweeps.
+
+It is a process of its own so that no step can hold it up, not even one that keeps the GIL. It reads
+the worker's description from standard input, and ends when that closes. Its argument is the descriptor
+of the worker's `SlotTable`.
+"""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+import psutil
+
+from chordal.engine.dispatch.publisher import CeleryPublisher
+from chordal.engine.engine import Engine
+from chordal.engine.logs import set_up_logging
+from chordal.engine.recovery import is_assignment_wanted, offer_unstarted_steps
+from chordal.maintenance.service import Service
+from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
+from chordal_shared.settings import load_settings
+from chordal_workers.runtime.slot_table import SlotTable
+
+_ENFORCE_EVERY = 0.1
+_RENEWALS_IN_A_LEASE = 6
+_RELIEVE_AFTER = 0.3
+_GRACE_WHEN_GIVEN_UP = 5.0
+_LAST_LOOKS = 3
+
+
+class Keeper:
+    def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
+        self._ledger, self._worker, self._table = ledger, worker, table
+        self._service = Service(Engine(ledger, CeleryPublisher(ledger.settings), worker.name))
+        self._relieved: dict[str, float] = {}
+        self._given_up: dict[tuple[str, float], float] = {}
+
+    def start(self) -> None:
+        own = (
+            self._renew,
+            self._note_deaths,
+            self._enforce_deadlines,
+            self._relieve_blocked,
+            self._find_given_up,
+        )
+        self._service.start(*own)
+
+    def stop(self) -> None:
+        self._service.stopping.set()
+        self._ledger.connection.patience = 0
+        with suppress(Unavailable):
+            withdraw(self._ledger, self._worker.name)
+            for _ in range(_LAST_LOOKS):  # A killed slot closes its files a moment before it has ended.
+                self._service.witness.testify()
+                time.sleep(0.02)
+
+    def _renew(self) -> float:
+        ledger, lease = self._ledger, self._ledger.settings.lease
+        slots = self._table.living()
+        working = [slot for slot, state in slots.items() if state.busy and not _is_stopped(state.pid)]
+        if working:
+            until = int((ledger.now() + lease) * 1000)
+            ledger.connection.call(
+                "ZADD", ledger.keys.leases, "XX", "GT", *(part for slot in working for part in (until, slot))
+            )
+        announce(ledger, self._worker)
+        return lease / _RENEWALS_IN_A_LEASE
+
+    def _note_deaths(self) -> float:
+        self._service.witness.note_ended(self._table.remove_dead())
+        return _ENFORCE_EVERY
+
+    def _enforce_deadlines(self) -> float:
+        for name, state in self._table.living().items():
+            kill_times = state.kill_at, self._given_up.get((name, state.stoppable_since), 0.0)
+            if any(0 < kill_at < time.monotonic() for kill_at in kill_times):
+                with suppress(psutil.Error):
+                    slot = psutil.Process(state.pid)
+                    if slot.ppid() == os.getppid():
+                        for process in [*slot.children(recursive=True), slot]:
+                            process.kill()
+        return _ENFORCE_EVERY
+
+    def _find_given_up(self) -> float:
+        """A step that holds the GIL keeps its slot from noticing that it has been cancelled."""
+        now, engine = time.monotonic(), self._service.engine
+        self._given_up = {
+            (step := (slot, state.stoppable_since)): self._given_up.get(step, now + _GRACE_WHEN_GIVEN_UP)
+            for slot, state in self._table.living().items()
+            if 0 < state.stoppable_since < now - 1.0 and not is_assignment_wanted(engine, slot)
+        }
+        return 1.0
+
+    def _relieve_blocked(self) -> float:
+        """A step that holds the GIL keeps its slot's own watcher from giving the rest of the slice back."""
+        blocked = self._blocked()
+        for slot, (since, started) in blocked.items():
+            if self._relieved.get(slot) != since:
+                offer_unstarted_steps(
+                    self._service.engine, slot, started, partial(self._is_blocked, slot, since)
+                )
+        self._relieved = {slot: since for slot, (since, _) in blocked.items()}
+        return _RELIEVE_AFTER / 2
+
+    def _blocked(self) -> dict[str, tuple[float, int]]:
+        return {
+            slot: (state.blocking_since, state.started)
+            for slot, state in self._table.living().items()
+            if 0 < state.blocking_since < time.monotonic() - _RELIEVE_AFTER
+        }
+
+    def _is_blocked(self, slot: str, since: float) -> bool:
+        return self._blocked().get(slot, (0.0,))[0] == since
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
+def main() -> None:
+    # It must outlast the steps that a worker is draining.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    settings = load_settings()
+    set_up_logging(settings)
+    worker = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerInfo)
+    try:
+        keeper = Keeper(Ledger.open(settings, patience=1.0), worker, SlotTable(int(sys.argv[1])))
+    except Unavailable:
+        sys.exit(1)
+    keeper.start()
+    sys.stdin.buffer.read()
+    keeper.stop()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

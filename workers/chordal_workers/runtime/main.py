@@ -1,0 +1,159 @@
+"""Starts a worker: checks the fleet, says what it serves, and hands over to Celery."""
+
+import gc
+import logging
+import os
+import re
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+import msgspec
+from celery.signals import worker_ready
+
+from chordal.engine.dispatch import celery_internals, kombu_internals
+from chordal.engine.dispatch.local_queues import crew_queue
+from chordal.engine.logs import set_up_logging
+from chordal.language.document.datatypes import BadValue, queue_name
+from chordal.language.document.signing import read_trusted_keys
+from chordal.maintenance.monitoring.duties import require_extras
+from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
+from chordal.witness.processes import Location, container_ends_with_this_process
+from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.keys import LEDGER_FORMAT
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
+from chordal_shared.policy import load_policy
+from chordal_shared.settings import BadSetting, Settings
+from chordal_shared.steps.registry import Registry, load_steps
+from chordal_shared.store.fleet import FleetStore
+from chordal_workers.runtime.consumer import Consuming
+from chordal_workers.runtime.shutdown import Drain
+from chordal_workers.runtime.slot_table import SlotTable
+from chordal_workers.runtime.spawn import Beginning, prepare_to_spawn
+from chordal_workers.runtime.tasks import Parent, make_worker_app
+
+log = logging.getLogger("chordal.worker")
+
+
+def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tuple[str, ...]) -> int:
+    set_up_logging(settings)
+    require_extras(settings)
+    _check_queues(queues)
+    queues = tuple(crew_queue(queue, settings.crew) for queue in queues)
+    _check_host(settings)
+    ledger = Ledger.open(settings)
+    beginning = Beginning.now()
+    registry = load_steps(steps, settings)
+    worker = _describe(settings, registry, concurrency, queues)
+    _join_fleet(ledger, worker)
+    parent = _become_parent(ledger, worker)
+    app = make_worker_app(ledger, registry, parent)
+    # The keeper gets whatever the steps' modules have added, such as the store's credentials.
+    environment = os.environ | settings.to_environment()
+    start_method = settings.start_method or celery_internals.default_start_method()
+    forks = start_method == "fork"
+    load_app = (lambda: app) if forks else prepare_to_spawn(beginning, settings, steps, parent)
+    Consuming(ledger, worker, parent.table).attach(app)
+    threading.Thread(target=_keep_a_keeper, args=(environment, parent), name="keeper", daemon=True).start()
+    ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
+    worker_ready.connect(lambda **_: log.info(ready), weak=False)
+    warnings.filterwarnings("ignore", "You're running the worker with superuser")
+    host, _, process = worker.name.partition(":")
+    celery = app.Worker(
+        hostname=f"chordal-{process}@{host}",
+        concurrency=concurrency,
+        queues=queues,
+        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: drain.give_up()),
+        without_gossip=True,
+        without_mingle=True,
+        quiet=True,
+    )
+    drain: Drain = Drain(celery, ledger, worker.name, parent.table)
+    drain.take_over_signals()
+    gc.freeze()  # The slots share these objects, and need never look through them for garbage.
+    celery.start()
+    return int(celery.exitcode or 0)
+
+
+def _check_queues(queues: tuple[str, ...]) -> None:
+    for queue in queues:
+        try:
+            queue_name(queue)
+        except BadValue as problem:
+            raise BadSetting(f"-Q {queue!r}: a queue's name {problem}") from None
+
+
+def _check_host(settings: Settings) -> None:
+    celery_internals.load_worker_modules()
+    kombu_internals.check()
+    for note in check_witness(settings):
+        log.warning("%s", note)
+
+
+def _describe(
+    settings: Settings, registry: Registry, concurrency: int, queues: tuple[str, ...]
+) -> WorkerInfo:
+    host = re.sub(r"[^\w.-]", "-", socket.gethostname())[:100]
+    return WorkerInfo(
+        name=f"{host}:{os.getpid()}-{secrets.token_hex(2)}",
+        queues=queues,
+        slots=concurrency,
+        steps=tuple(registry.names()),
+        non_idempotent=tuple(registry.non_idempotent()),
+        policy=load_policy(settings),
+        has_store=settings.store is not None,
+        requires_signatures=settings.require_signatures,
+        trusted_keys=read_trusted_keys(settings.trusted_keys),
+        ledger_format=LEDGER_FORMAT,
+    )
+
+
+def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
+    ledger.check_access()
+    without = next((other for other in live_workers(ledger) if not other.has_store), None)
+    if worker.has_store and without is not None:
+        raise Unavailable(
+            f"worker {without.name} has no CHORDAL_STORE, so it could not read what this one stores; "
+            "stop the workers that have none first",
+            code="CH-1013",
+        )
+    store = FleetStore(ledger)
+    store.join()
+    # Before any message is taken, so that a restore is noticed before anything is sent.
+    store.check_mark()
+    Witness(ledger).testify()
+    announce(ledger, worker)
+
+
+def _become_parent(ledger: Ledger, worker: WorkerInfo) -> Parent:
+    """Takes the worker's own lock file, and makes what it shares with its slots."""
+    folder = folder_of(ledger)
+    place, ends_container = Location.here(folder), container_ends_with_this_process(ledger.settings.local)
+    LockFile(folder / worker.name, place, ends_container=ends_container)
+    return Parent(os.getpid(), worker, SlotTable.create(worker.slots), folder, place)
+
+
+def _keep_a_keeper(environment: dict[str, str], parent: Parent) -> None:
+    worker, table = parent.info, parent.table
+    command = [sys.executable, "-P", "-m", "chordal_workers.runtime.keeper", str(table.fd)]
+    # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.
+    starting = threading.Lock()
+    os.register_at_fork(
+        before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release
+    )
+    while True:
+        with starting:
+            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[table.fd])
+        assert keeper.stdin is not None
+        with suppress(BrokenPipeError):
+            os.write(keeper.stdin.fileno(), msgspec.json.encode(worker) + b"\n")
+        keeper.wait()
+        keeper.stdin.close()
+        time.sleep(0.2)
