@@ -3,13 +3,16 @@
 RUN = PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo test lint bench chaos families interleavings redis
+.PHONY: help demo check test lint bench chaos families interleavings redis
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
 
 demo: .venv/.has-chordal redis ## Pay 200 sellers while a worker is killed
 	$(RUN) examples/payouts/demo.py $(ARGS)
+
+check: .venv/.has-test ## Run the tests that need no server, in under a minute
+	$(RUN) -m pytest -n auto --maxprocesses 8 -q --no-servers $(ARGS)
 
 test: .venv/.has-test redis ## Run the tests
 	$(RUN) -m pytest -n auto --maxprocesses 8 $(ARGS)

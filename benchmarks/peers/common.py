@@ -41,7 +41,7 @@ def parser(doc):
 
 
 def binary(name):
-    return shutil.which(name) or sys.exit(f"{name} is not on PATH; see docs/performance.md")
+    return shutil.which(name) or sys.exit(f"{name} is not on PATH; see docs/reference/performance.md")
 
 
 def wait_until(ready, what, timeout=90):
