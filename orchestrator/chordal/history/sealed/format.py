@@ -1,4 +1,4 @@
-"""A bundle's files and the shape of their lines. `docs/bundle-format.md` describes them."""
+"""A bundle's files and the shape of their lines. `docs/reference/bundle-format.md` describes them."""
 
 from typing import Any
 
