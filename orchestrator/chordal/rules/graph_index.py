@@ -1,32 +1,26 @@
-"""Operation ids, and where in a plan they point.
+"""Finds the node that an operation id stands for, and what the rules need to know of its graph.
 
-pay                  a top-level node
-each[3]/pay          in the fourth iteration of the loop `each`
-child/pay            in the subworkflow that `child` runs
-each#2[3]/pay        as above, in the loop's second attempt
-pay:undo/refund      the compensator that undoes `pay`
-pay:call/charge      a call that `pay` made with `ctx.call`
-pay:call/poll+2      its second idempotent call of that name
+A `Program` is a plan with a `GraphIndex` for each graph. `Program.locate` turns an id into an `OperationRef`,
+which holds the node and the scope that it runs in. `chordal_shared.model.operation_id` describes the ids.
 """
 
-import re
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, lru_cache
 
 import msgspec
 
+from chordal_shared.model.operation_id import ScopeKind, attempt_id, parse_prefix, split_id
+from chordal_shared.model.operation_id import key_id as key_id
+from chordal_shared.model.operation_id import stable_id as stable_id
 from chordal_shared.model.plan import FORWARD, Graph, Link, Node, Plan
 from chordal_shared.model.records import Operation, halt_field
 
 UNDO = ":undo/"
 CALL = ":call/"
-_ROUND = re.compile(r"#\d+")
-_REPEAT = re.compile(r"\+\d+")
-_MOST_FRAMES = 4096
+_CACHED_SCOPES = 4096
 
 
 class InboundEdges:
-    """The links into a node, sorted so that one source's arrival can be weighed without the rest."""
+    """The links into a node, grouped so that one source's ending can be evaluated without the rest."""
 
     def __init__(self, node: Node) -> None:
         self.by_source: dict[str, list[Link]] = {}
@@ -44,7 +38,7 @@ class GraphIndex:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._ways: dict[str, InboundEdges] = {}
+        self._inbound: dict[str, InboundEdges] = {}
 
     @cached_property
     def order(self) -> list[str]:
@@ -52,7 +46,7 @@ class GraphIndex:
 
     @cached_property
     def terminal_nodes(self) -> frozenset[str]:
-        """Once these are settled all are: each of the others is the only source of some node."""
+        """The nodes that the graph's end waits for. Each of the others is the only source of some node."""
         nodes = self.graph.nodes
         return frozenset(
             node.id for node in nodes.values() if all(nodes[target].sources > 1 for target in node.targets)
@@ -72,14 +66,15 @@ class GraphIndex:
     def handlers(self) -> frozenset[str]:
         return frozenset(route.target for node in self.graph.nodes.values() for route in node.handlers)
 
-    def inbound_edges(self, node: Node) -> "InboundEdges":
-        ways = self._ways.get(node.id)
-        if ways is None:
-            ways = self._ways[node.id] = InboundEdges(node)
-        return ways
+    def inbound_edges(self, node: Node) -> InboundEdges:
+        edges = self._inbound.get(node.id)
+        if edges is None:
+            edges = self._inbound[node.id] = InboundEdges(node)
+        return edges
 
     @cached_property
     def undoable(self) -> bool:
+        """Whether a compensator may run in it, at any depth."""
         return any(node.compensators or node.subworkflow for node in self.graph.nodes.values())
 
     @cached_property
@@ -89,6 +84,7 @@ class GraphIndex:
 
     @cached_property
     def sequential(self) -> bool:
+        """Whether it is one chain, with no branches."""
         graph = self.graph
         return len(graph.roots) == 1 and all(len(node.targets) <= 1 for node in graph.nodes.values())
 
@@ -98,9 +94,14 @@ class GraphIndex:
 
 
 class Frame:
-    """What the operations with one prefix share. `stem` names the attempt of the operation that owns it."""
+    """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
+
+    Its operations share `prefix`. `owner` opened it, in the attempt that `attempt_id` names. `home` is the
+    nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator.
+    """
 
     __slots__ = (
+        "attempt_id",
         "graph_index",
         "halt_field",
         "home",
@@ -115,17 +116,18 @@ class Frame:
 
     def __init__(
         self,
-        kind: Literal["graph", "iteration", "undo", "call"],
+        kind: ScopeKind,
         prefix: str,
-        stem: str,
-        shape: GraphIndex,
+        attempt_id: str,
+        graph_index: GraphIndex,
         owner: "OperationRef | None",
         index: int = 0,
     ) -> None:
-        self.kind, self.prefix, self.stem, self.owner, self.index = kind, prefix, stem, owner, index
-        self.graph_index = shape
-        self.nodes = shape.graph.nodes
-        self.halt_field = halt_field(stem) if kind in ("graph", "iteration") else None
+        self.kind, self.prefix, self.owner, self.index = kind, prefix, owner, index
+        self.attempt_id = self.stem = attempt_id
+        self.graph_index = graph_index
+        self.nodes = graph_index.graph.nodes
+        self.halt_field = halt_field(attempt_id) if kind in ("graph", "iteration") else None
         self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.frame.is_covered)
         self.home: Frame = owner.frame.home if owner and kind != "graph" else self
 
@@ -134,16 +136,18 @@ class Frame:
 
 
 class OperationRef(msgspec.Struct, frozen=True):
+    """An operation's id, with its node and its scope."""
+
     id: str
     node: Node
     frame: Frame
 
     def outwards(self) -> list["OperationRef"]:
-        """This place, then each that holds it."""
-        places = [self]
-        while owner := places[-1].frame.owner:
-            places.append(owner)
-        return places
+        """This operation, then each that it lies in."""
+        refs = [self]
+        while owner := refs[-1].frame.owner:
+            refs.append(owner)
+        return refs
 
     @property
     def iteration(self) -> tuple[int, ...]:
@@ -151,18 +155,11 @@ class OperationRef(msgspec.Struct, frozen=True):
             return ()
         return tuple(at.frame.index for at in reversed(self.outwards()) if at.frame.kind == "iteration")
 
-    def stem(self, op: Operation) -> str:
-        return self.id if op.attempt <= 1 else f"{self.id}#{op.attempt}"
+    def attempt_id(self, op: Operation) -> str:
+        """Names the current attempt of a loop or a subworkflow."""
+        return attempt_id(self.id, op.attempt)
 
-
-def stable_id(operation: str) -> str:
-    """The id without the attempts of the loops and subworkflows round it."""
-    return _ROUND.sub("", operation) if "#" in operation else operation
-
-
-def key_id(operation: str) -> str:
-    """The id that its idempotency key is derived from. Calls of one name share it."""
-    return stable_id(_REPEAT.sub("", operation) if "+" in operation else operation)
+    stem = attempt_id
 
 
 class Program:
@@ -170,19 +167,20 @@ class Program:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.shapes = [GraphIndex(graph) for graph in plan.graphs]
-        self.root = Frame("graph", "", "", self.shapes[0], None)
-        self._frames: dict[str, Frame] = {}
+        self.graph_indexes = self.shapes = [GraphIndex(graph) for graph in plan.graphs]
+        self.root = Frame("graph", "", "", self.graph_indexes[0], None)
+        self.frame = lru_cache(_CACHED_SCOPES)(self._scope_of)
+        """The scope that a prefix names."""
 
     def locate(self, operation: str) -> OperationRef:
         """Raises `LookupError` or `ValueError` if the id fits no node."""
-        cut = operation.rfind("/") + 1
-        if not cut:
-            return OperationRef(operation, self.root.nodes[operation], self.root)
-        frame = self.frame(operation[:cut])
+        if node := self.root.nodes.get(operation):
+            return OperationRef(operation, node, self.root)
+        prefix, name = split_id(operation)
+        frame = self.frame(prefix)
         if frame.kind == "call" and frame.owner:
             return OperationRef(operation, _as_sub_call(frame.owner.node), frame)
-        return frame.place(operation[cut:])
+        return OperationRef(operation, frame.nodes[name], frame)
 
     def knows(self, name: str) -> bool:
         """Whether it is the id of a node in any of the graphs, or could be an operation's."""
@@ -191,34 +189,22 @@ class Program:
         except (LookupError, ValueError):
             return False
 
-    def frame(self, prefix: str) -> Frame:
+    def _scope_of(self, prefix: str) -> Frame:
         if not prefix:
             return self.root
-        frame = self._frames.get(prefix)
-        if frame is None:
-            if len(self._frames) > _MOST_FRAMES:
-                self._frames = {}
-            frame = self._frames[prefix] = self._build(prefix)
-        return frame
-
-    def _build(self, prefix: str) -> Frame:
-        if prefix.endswith((UNDO, CALL)):
-            owner = self.locate(prefix[: -len(UNDO)])
-            kind: Literal["undo", "call"] = "undo" if prefix.endswith(UNDO) else "call"
-            return Frame(kind, prefix, owner.id, owner.frame.graph_index, owner)
-        stem, index = prefix[:-1], ""
-        if stem.endswith("]"):
-            stem, _, index = stem[:-1].rpartition("[")
-        owner = self.locate(stem[: stem.rfind("#")] if stem.rfind("#") > stem.rfind("/") else stem)
-        if index:
-            return Frame("iteration", prefix, stem, owner.frame.graph_index, owner, int(index))
-        child = owner.node.subworkflow
-        if child is None or child.graph is None:
-            raise LookupError(owner.id)
-        return Frame("graph", prefix, stem, self.shapes[child.graph], owner)
+        parsed = parse_prefix(prefix)
+        owner = self.locate(parsed.owner)
+        graph_index = owner.frame.graph_index
+        if parsed.kind == "graph":
+            child = owner.node.subworkflow
+            if child is None or child.graph is None:
+                raise LookupError(owner.id)
+            graph_index = self.graph_indexes[child.graph]
+        return Frame(parsed.kind, prefix, parsed.attempt_id, graph_index, owner, parsed.iteration)
 
 
 def _as_sub_call(caller: Node) -> Node:
+    """The node of a call, which has its caller's resources, permissions and queue."""
     return Node(
         caller.id,
         "task",

@@ -16,8 +16,10 @@ percent-encoded, so an id has one reading. Ids are plain strings, since each ste
 
 import re
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 from urllib.parse import quote
+
+import msgspec
 
 ScopeKind = Literal["graph", "iteration", "undo", "call"]
 
@@ -28,7 +30,7 @@ _INDEX = re.compile(r"\[(\d+)\]/")
 _OPENS_SCOPE = re.compile(r"\[\d+\]/|:\w+/|/")
 
 
-class Prefix(NamedTuple):
+class Prefix(msgspec.Struct, frozen=True, gc=False):
     """What a prefix says of its innermost scope."""
 
     kind: ScopeKind
