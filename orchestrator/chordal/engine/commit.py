@@ -4,7 +4,6 @@ import msgspec
 
 from chordal.rules.transaction import Outbox, Transaction
 from chordal_shared.ledger.write import Write
-from chordal_shared.model.offers import DeferredTask
 from chordal_shared.model.records import HEAD, PAUSE, halt_field, tally_field
 
 _CHORD_GRACE = 0.5
@@ -38,7 +37,7 @@ def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) ->
     if tx.events:
         write.log(run_id, actor, task, tx.events)
     for counter, arrival in tx.arrivals.items():
-        chore = DeferredTask.text(run_id, arrival.chore[0], arrival.chore[1:]) if arrival.threshold else ""
+        chore = arrival.task.text(run_id) if arrival.task and arrival.threshold else ""
         delay = _CHORD_GRACE if counter == tx.chorded else None
         write.count(run_id, counter, arrival.amount, arrival.threshold, chore, delay)
     if tx.used_outbox is not None:
@@ -80,13 +79,13 @@ def _tallies(tx: Transaction, write: Write, key: str) -> None:
 
 def _sequel(sequel: Outbox, write: Write, run_id: str) -> None:
     keys = write.keys
-    for (run, name, args), delay in sequel.timers.items():
+    for text, delay in sequel.timers.items():
         if delay is None:
-            write.command("ZREM", keys.timers, DeferredTask.text(run, name, args))
+            write.command("ZREM", keys.timers, text)
         else:
-            write.schedule(keys.timers, delay, DeferredTask.text(run, name, args))
-    for run, name, args in sequel.follow_ups:
-        write.follow_up(run, DeferredTask.text(run, name, args))
+            write.schedule(keys.timers, delay, text)
+    for run, task in sequel.later_tasks:
+        write.follow_up(run, task.text(run))
     for list_field, item in sequel.appends:
         write.append(run_id, list_field, _encode(item).decode())
     for (name, operation), present in sequel.indexes.items():

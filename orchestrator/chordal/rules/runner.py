@@ -41,9 +41,9 @@ CHORES: dict[str, Callable[..., None]] = {
 
 def work_through(tx: Transaction) -> None:
     """Does chores until there are none or the write is full. The rest become follow-ups."""
-    agenda = tx.agenda
+    agenda = tx.pending
     while agenda:
-        name, args = agenda.popleft()
+        name, args = agenda.popleft().stored()
         if failure := tx.enter(name, *args):
             containment.after_failed_chore(tx, name, args, failure)
         elif name not in CHORES:

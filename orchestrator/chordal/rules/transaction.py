@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model.deferred import DeferredTask, task_from
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
 from chordal_shared.model.records import BLOB_MARK, Conflict, Event, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
@@ -59,17 +60,36 @@ class Snapshot(Protocol):
 class Arrival(msgspec.Struct, gc=False):
     """An addition to a shared count, and the chore that follows once the count reaches `threshold`."""
 
-    chore: tuple[str, str]
+    task: DeferredTask | None = None
     amount: int = 0
     threshold: int = 0
+
+    @property
+    def chore(self) -> tuple[Any, ...]:
+        assert self.task
+        return self.task.name, *self.task.stored()[1]
+
+
+class _OldAgenda:
+    def __init__(self, pending: deque[DeferredTask]) -> None:
+        self._pending, self.clear = pending, pending.clear
+
+    def __bool__(self) -> bool:
+        return bool(self._pending)
+
+    def __contains__(self, item: tuple[str, tuple[Any, ...]]) -> bool:
+        return task_from(*item) in self._pending
+
+    def popleft(self) -> tuple[str, tuple[Any, ...]]:
+        return self._pending.popleft().stored()
 
 
 class Outbox(msgspec.Struct):
     """The rarer consequences of a transaction."""
 
-    timers: dict[tuple[str, str, tuple[Any, ...]], float | None] = {}
-    """Run, chore and arguments to a delay, or to None to withdraw the timer."""
-    follow_ups: list[tuple[str, str, tuple[Any, ...]]] = []
+    timers: dict[str, float | None] = {}
+    """A task's text to its delay, or to None to cancel the timer."""
+    later_tasks: list[tuple[str, DeferredTask]] = []
     appends: list[tuple[str, object]] = []
     indexes: dict[tuple[str, str], bool] = {}
     suspects: list[str] = []
@@ -77,6 +97,10 @@ class Outbox(msgspec.Struct):
     metrics: Counter[str] = msgspec.field(default_factory=Counter)
     notices: list[tuple[str, str]] = []
     ended: bool = False
+
+    @property
+    def follow_ups(self) -> list[tuple[str, str, tuple[Any, ...]]]:
+        return [(run, *task.stored()) for run, task in self.later_tasks]
 
 
 class Transaction:
@@ -88,7 +112,7 @@ class Transaction:
         self.writes: dict[str, Any] = {}
         self.tallies_before: dict[str, str | None] = {}
         self.events: list[Event] = []
-        self.agenda: deque[tuple[str, tuple[Any, ...]]] = deque()
+        self.pending: deque[DeferredTask] = deque()
         self.arrivals: dict[str, Arrival] = {}
         self.ready: list[tuple[OperationRef, Operation]] = []
         self.seconds: dict[str, float] = {}
@@ -216,23 +240,39 @@ class Transaction:
     def offer(self, at: OperationRef, op: Operation) -> None:
         self.ready.append((at, op))
 
+    def do_in_this_write(self, task: DeferredTask) -> None:
+        """Does the task before this write commits. If the write is full by then, it goes to a later one."""
+        self.pending.append(task)
+
+    def do_in_later_write(self, task: DeferredTask, run: str | None = None) -> None:
+        """Does the task in a write of its own, which sees this one and all that came before it."""
+        self.outbox.later_tasks.append((self.run.id if run is None else run, task))
+
+    def set_timer(self, seconds: float, task: DeferredTask, run: str | None = None) -> None:
+        """Does the task after a delay. A timer that is already set for an equal task is moved."""
+        self.outbox.timers[task.text(self.run.id if run is None else run)] = seconds
+
+    def cancel_timer(self, task: DeferredTask, run: str | None = None) -> None:
+        self.outbox.timers[task.text(self.run.id if run is None else run)] = None
+
+    @property
+    def agenda(self) -> _OldAgenda:
+        return _OldAgenda(self.pending)
+
     def then(self, chore: str, *args: Any) -> None:
-        """In this write if there is room, else in the next."""
-        self.agenda.append((chore, args))
+        self.do_in_this_write(task_from(chore, args))
 
     def afterwards(self, chore: str, *args: Any, run: str | None = None) -> None:
-        """In a write of its own, which sees this one and all that came before it."""
-        self.outbox.follow_ups.append((self.run.id if run is None else run, chore, args))
+        self.do_in_later_write(task_from(chore, args), run)
 
     def after(self, seconds: float | None, chore: str, *args: Any, run: str | None = None) -> None:
-        """Sets a timer, or with None withdraws it."""
-        self.outbox.timers[self.run.id if run is None else run, chore, args] = seconds
+        self.outbox.timers[task_from(chore, args).text(self.run.id if run is None else run)] = seconds
 
     def arrive(self, counter: str, threshold: int, total: int, chore: str, subject: str) -> None:
         """Adds one to a count that cannot pass `total`. The chore follows once it is at `threshold`."""
         arrival = self.arrivals.get(counter)
         if arrival is None:
-            arrival = self.arrivals[counter] = Arrival((chore, subject))
+            arrival = self.arrivals[counter] = Arrival(task_from(chore, (subject,)))
         arrival.amount += 1
         if self._known_count(counter) == total and counter != self.chorded:
             # Counts only rise, so this is the last arrival, whatever has happened since they were seen.
@@ -243,13 +283,15 @@ class Transaction:
 
     def add(self, counter: str, amount: int) -> None:
         """Changes a shared count that nothing waits for."""
-        self.arrivals.setdefault(counter, Arrival(("", ""))).amount += amount
+        self.arrivals.setdefault(counter, Arrival()).amount += amount
 
-    def count(self, counter: str, at_most: int | None = None) -> int:
+    def peek_count(self, counter: str, at_most: int | None = None) -> int:
         """A shared count, or a list's length, as it is now."""
         if at_most is None or self._known_count(counter) < at_most:
             self.run.refresh((counter,))
         return self._known_count(counter)
+
+    count = peek_count
 
     def append(self, list_field: str, item: object) -> None:
         """The item can be read from the next write on."""

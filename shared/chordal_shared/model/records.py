@@ -9,7 +9,17 @@ import msgspec
 from msgspec import Raw
 
 from chordal_shared.errors import Failure
-from chordal_shared.model.attempt import Contract
+from chordal_shared.model.effect import Effect as Effect
+from chordal_shared.model.fields import ERRORS as ERRORS
+from chordal_shared.model.fields import FAILED_ITEMS as FAILED_ITEMS
+from chordal_shared.model.fields import HALT
+from chordal_shared.model.fields import HEAD as HEAD
+from chordal_shared.model.fields import PAUSE as PAUSE
+from chordal_shared.model.fields import RESULT as RESULT
+from chordal_shared.model.fields import TALLIES as TALLIES
+from chordal_shared.model.fields import is_operation as is_operation
+from chordal_shared.model.fields import item_field as item_field
+from chordal_shared.model.fields import tally_field as tally_field
 from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
 
 BLOB_MARK = b'{"$blob"'
@@ -17,30 +27,9 @@ NO_VALUE = Raw()
 Given: TypeAlias = Any
 """What a client gave for the record. It is checked before it is written, but ledger 1 may hold any JSON."""
 
-HEAD = "@head"
-RESULT = "@result"
-PAUSE = "@pause"
-ERRORS = "@errors"
-FAILED_ITEMS = "=failed_items"
-"""How many iterations have failed without failing their loop."""
-TALLIES = ("total", "done", "failed", "ready", "running", "waiting", "held", "chores")
-
-
-def is_operation(field: str) -> bool:
-    return field[0] not in "@=!"
-
 
 def halt_field(stem: str) -> str:
-    return "@halt:" + stem
-
-
-def tally_field(name: str) -> str:
-    return "=" + name
-
-
-def item_field(list_field: str, position: int) -> str:
-    """A list keeps its length under its own name, and its items from 1."""
-    return f"{list_field}:{position}"
+    return HALT + stem
 
 
 def blob_digest(stored: Raw) -> str | None:
@@ -50,47 +39,6 @@ def blob_digest(stored: Raw) -> str | None:
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """Records hold no reference cycles, so the collector need not walk them."""
-
-
-class Effect(Record, frozen=True):
-    """The intent of a guarded attempt, and what has been learnt about it since."""
-
-    contract: Contract
-    status: Literal["intended", "unknown", "committed", "absent", "failed"] = "intended"
-    attempt: int = 0
-    """The latest attempt in doubt, or the one that a settlement names."""
-    target: str | None = None
-    first_sent: float | None = None
-    """When the dedup window began. It is kept for as long as the remote may know the key."""
-    in_doubt: int = 0
-    """How many attempts may have sent the request. Only resends make it more than one."""
-    senders: tuple[tuple[int, str], ...] = ()
-    """The attempts not known to be over, each with its slot."""
-    over_at: float = 0.0
-    since: float | None = None
-    cause: Failure | None = None
-    """Why the effect is unknown. None if the worker was lost."""
-    next: Literal["ask", "resend"] | None = None
-    asks: int = 0
-    resends: int = 0
-    not_before: float = 0.0
-    """Until when the remote has asked not to be sent the request again."""
-    grounded: bool = False
-    """Whether the grounds for a final Absent held when the current probe started."""
-    unproven: bool = False
-    """An attempt was taken for absent only because a repeat would do no harm. Its request may yet land."""
-    preparing: bool = False
-    """No attempt in doubt has said that it is about to commit."""
-    attested_at: float = 0.0
-    verdicts: tuple[str, ...] = ()
-    held: str | None = None
-    settled_by: Given = None
-
-    @property
-    def is_proven_absent(self) -> bool:
-        """Whether no attempt took effect or still can, so that the operation may have a new key."""
-        on_trust = self.settled_by == "probe" and self.contract.idempotent and not self.grounded
-        return self.status == "absent" and not (self.unproven or on_trust)
 
 
 class SubCall(Record, frozen=True):
