@@ -1,8 +1,11 @@
 """Spells a transaction out as a ledger write."""
 
+from collections.abc import Callable
+
 import msgspec
 
 from chordal.rules.transaction import Outbox, Transaction
+from chordal_shared.errors import Fault
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.records import HEAD, PAUSE, halt_field, tally_field
 
@@ -45,6 +48,26 @@ def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) ->
         if tx.used_outbox.ended and tx.run.settings.otlp_endpoint:
             write.command("XADD", write.keys.untraced, "MAXLEN", "~", _KEPT_NOTICES, "*", "run", run_id)
     return texts
+
+
+def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dict[str, Fault | None]) -> bool:
+    """Makes the transaction's large values durable, each once however often its rule is applied.
+
+    Returns False if one was refused. The rule must then be applied again with `tried` as its
+    `blobs_tried`, so that it meets the fault at the place where it stores that value.
+    """
+    is_refused = False
+    # The largest come first, so that none that fits in Redis is left there by a rule that fails.
+    for digest, text in sorted(tx.blobs.items(), key=lambda blob: -len(blob[1])):
+        if is_refused and len(text) <= tx.run.settings.max_value_bytes:
+            break
+        if digest not in tried:
+            try:
+                put(tx.run.id, text)
+                tried[digest] = None
+            except Fault as fault:
+                tried[digest], is_refused = fault, True
+    return not is_refused
 
 
 def post_notice(write: Write, kind: str, run_id: str, operation: str) -> None:

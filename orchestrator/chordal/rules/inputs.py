@@ -59,7 +59,7 @@ class Reader:
             if frame.kind == "undo" and owner.node.id == node_id:
                 action = self._tx.peek_settled(owner.id)
                 # What a race withheld from its join is still needed to undo it.
-                return replace(action, withheld=False) if action and action.withheld else action
+                return replace(action, lost_race=False) if action and action.withheld else action
             if frame.kind == "iteration" and owner.node.id in node.owners:
                 return self._tx.peek_settled(frame.prefix + node_id)
             if node.owners and owner.node.id in loops_round(frame, node):

@@ -1,7 +1,7 @@
 """What one application of the rules read, and all that it wants written."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal.rules.graph_index import OperationRef, Program
+from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model.deferred import DeferredTask, task_from
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
@@ -21,6 +22,7 @@ BATCH = 500
 """How many operations one write may touch. The rest of the work is left as chores."""
 INLINE_BYTES = 8 * 1024
 _CACHED_SURVEY = 64
+_NONE_TRIED: Mapping[str, Fault | None] = {}
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
 _decode_value = msgspec.json.Decoder().decode
@@ -49,7 +51,6 @@ class Snapshot(Protocol):
     def fetch(self, fields: Sequence[str]) -> list[str]: ...
     def refresh(self, fields: Sequence[str]) -> None: ...
     def blob(self, digest: str) -> bytes: ...
-    def put_blob(self, text: bytes) -> str: ...
     def remember(self, key: str, compute: Callable[[], T]) -> T: ...
     def now(self) -> float: ...
     def gone_at(self, slot: str) -> float | None: ...
@@ -116,6 +117,10 @@ class Transaction:
         self.arrivals: dict[str, Arrival] = {}
         self.ready: list[tuple[OperationRef, Operation]] = []
         self.seconds: dict[str, float] = {}
+        self.blobs: dict[str, bytes] = {}
+        """The large values that its records refer to, by digest. The engine stores them before it commits."""
+        self.blobs_tried: Mapping[str, Fault | None] = _NONE_TRIED
+        """Those that the engine met when it last tried this transaction, with the fault of any it refused."""
         self.work = 0
         self.added_operations = 0
         self.crowded = False
@@ -293,6 +298,14 @@ class Transaction:
 
     count = peek_count
 
+    @property
+    def is_partial(self) -> bool:
+        return self.crowded
+
+    @is_partial.setter
+    def is_partial(self, value: bool) -> None:
+        self.crowded = value
+
     def append(self, list_field: str, item: object) -> None:
         """The item can be read from the next write on."""
         self.outbox.appends.append((list_field, item))
@@ -304,18 +317,24 @@ class Transaction:
         """A value's JSON text as a record holds it. Raises `Fault` if it cannot be stored."""
         if len(text) <= INLINE_BYTES and not text.startswith(BLOB_MARK):
             return Raw(text)
-        return Raw(msgspec.json.encode({"$blob": self.run.put_blob(text)}))
+        digest = identities.digest(text)
+        if fault := self.blobs_tried.get(digest):
+            raise fault
+        if self.blobs_tried is _NONE_TRIED and hasattr(self.run, "put_blob"):  # OLD
+            self.run.put_blob(text)
+        self.blobs[digest] = text
+        return Raw(msgspec.json.encode({"$blob": digest}))
 
     def text(self, stored: Raw) -> bytes:
         digest = blob_digest(stored)
-        return bytes(stored) if digest is None else self.run.blob(digest)
+        return bytes(stored) if digest is None else self.blobs.get(digest) or self.run.blob(digest)
 
     def value(self, stored: Raw) -> Any:
         """Large values are shared between callers, who must not change them."""
         digest = blob_digest(stored)
         if digest is None:
             return _decode_value(stored)
-        return self.run.remember(digest, lambda: _decode_value(self.run.blob(digest)))
+        return self.run.remember(digest, lambda: _decode_value(self.text(stored)))
 
     def _known_count(self, counter: str) -> int:
         arrival = self.arrivals.get(counter)

@@ -32,9 +32,7 @@ ITERATIONS_ENDED = "@iterated:"  # attempt id: how many of them are over
 FAILED_ITEMS_WITHIN = "@failed-items:"  # operation: its share of FAILED_ITEMS, which a retry takes back
 SIGNAL = "@signal:"  # event name: its first `Signal`
 ARTIFACT_WRITER = "@writer:"  # digest of an address: the last operation that was to write there
-LATEST_WITH_KEY = (
-    "@round:"  # stable id: its last claimed operation, in a loop or subworkflow with retries
-)
+LATEST_WITH_KEY = "@round:"  # stable id: its last claimed operation, in a loop or subworkflow with retries
 
 # Counts that show when a wide join is worth evaluating. Each is followed by the join's operation id.
 ERROR_EDGES_TAKEN = "@fired:"  # sources whose error edge may lead to it

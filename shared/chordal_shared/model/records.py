@@ -6,7 +6,7 @@ A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large 
 from typing import Any, Literal, TypeAlias
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, field
 
 from chordal_shared.errors import Failure
 from chordal_shared.model.effect import Effect as Effect
@@ -64,15 +64,24 @@ Waiting = Literal["timer", "event", "condition", "person", "children", "calls", 
 
 
 class Operation(msgspec.Struct, omit_defaults=True, gc=False):
-    """A node at an iteration path. Rules replace its containers and never change them in place."""
+    """The state of one node at one iteration path.
 
+    Every step copies and encodes this record, so it is flat, and a field is stored only if it is set. The
+    copy is shallow: a rule replaces a dict or a tuple, and never changes one in place.
+    """
+
+    # Progress.
     state: str = PENDING
     attempt: int = 0
     fence: int = 0
     """Rises with every claim. Offers and timers name it, so stale ones do nothing."""
     holder: str | None = None
+    """The slot that has claimed it."""
     waiting: Waiting | None = None
+
+    # Values.
     item: Raw = NO_VALUE
+    """For the body of a `forEach`: its item."""
     undelivered: tuple[str, ...] = ()
     """Inputs whose data edge had brought nothing when the node started."""
     received: dict[str, Raw] | None = None
@@ -81,56 +90,172 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     failure: Failure | None = None
     inputs_digest: str | None = None
     code_digest: str | None = None
+
+    # Its effect, and its idempotency key.
     effect: Effect | None = None
     epoch: int = 0
+    """Compared with the ledger's, which rises at a restore, to tell whether an attempt may be forgotten."""
     generation: int = 0
-    """Of its idempotency key."""
-    keyed: bool = False
+    """Rises when a resume or a fork gives it a new idempotency key."""
+    used_key: bool = field(default=False, name="keyed")
     """Its step has no guarded effect but asked for its key, which a remote system may now remember."""
+
+    # Reuse.
     reused: str | None = None
     """`resume`, `fork`, `cache` or `replay`, if its result was taken from an earlier run."""
     cached_by: str | None = None
     """The run that put its result in the cache."""
 
-    excused: int = 0
-    """Attempts that do not count against `maxAttempts`."""
+    # Attempts.
+    excused_attempts: int = field(default=0, name="excused")
+    """How many do not count against `maxAttempts`."""
     losses: int = 0
-    accompanied: bool = False
-    """Other steps ran in the same commit, so a crash cannot be blamed on this one."""
-    alone: bool = False
+    """How many lost their worker and may have been the cause."""
+    loss_excused: bool = field(default=False, name="accompanied")
+    """Losing this attempt does not add to `losses`: other steps shared its claim, or no worker ran it."""
+    runs_alone: bool = field(default=False, name="alone")
+    """It is kept out of batched claims, so that another crash can be traced to it."""
     maybe_applied: bool = False
-    withheld: bool = False
-    """It lost the race to an `any` join."""
+    """An attempt that did not succeed may have had an effect."""
+    lost_race: bool = field(default=False, name="withheld")
+    """An `any` join started without it, so no other node sees its result."""
     permits: tuple[str, ...] = ()
-    needs: str | None = None
+    """The fields of the permits that it holds or waits for."""
+    missing_step: str | None = field(default=None, name="needs")
     """A step that some worker lacked. From then on it is offered only to workers that have it."""
 
+    # Decisions, loops and compensators.
     chosen: str | None = None
-    length: int | None = None
+    """For a decision: the target that it chose."""
+    item_count: int | None = field(default=None, name="length")
+    """For a loop: how many iterations it has, if that is known from the start."""
     items_digest: str | None = None
-    last: dict[str, str] | None = None
+    last_successes: dict[str, str] | None = field(default=None, name="last")
     """For a loop: each member's last successful operation."""
-    tried: dict[str, str] | None = None
+    unsuccessful: dict[str, str] | None = field(default=None, name="tried")
     """For a loop: FAILED or CANCELLED, for each member that has had such an operation."""
-    shown: str | None = None
+    shown_state: str | None = field(default=None, name="shown")
     """For a body or compensator: the state that stands for the operations it had elsewhere."""
-    unwinder: str | None = None
+    compensated_graph: str | None = field(default=None, name="unwinder")
+    """For a compensator: the prefix of the graph whose compensation started it."""
+
+    # Calls.
     sub_call: SubCall | None = None
-    answered: Literal["declined", "raised"] | None = None
+    """For a call: its request."""
+    failed_as: Literal["declined", "raised"] | None = field(default=None, name="answered")
     """For a call that failed while its step was there to see it: how."""
     made_calls: bool = False
     committed_call: bool = False
     """A call that it made, directly or through another, has had its effect."""
     open_calls: tuple[str, ...] = ()
+    """Its calls that have not settled."""
     doubted_call: str | None = None
+    """The latest call of this attempt whose effect became unknown."""
     ending: Ending | None = None
+
+    @property  # OLD
+    def accompanied(self) -> Any:
+        return self.loss_excused
+
+    @accompanied.setter
+    def accompanied(self, value: Any) -> None:
+        self.loss_excused = value
+
+    @property  # OLD
+    def alone(self) -> Any:
+        return self.runs_alone
+
+    @alone.setter
+    def alone(self, value: Any) -> None:
+        self.runs_alone = value
+
+    @property  # OLD
+    def excused(self) -> Any:
+        return self.excused_attempts
+
+    @excused.setter
+    def excused(self, value: Any) -> None:
+        self.excused_attempts = value
+
+    @property  # OLD
+    def withheld(self) -> Any:
+        return self.lost_race
+
+    @withheld.setter
+    def withheld(self, value: Any) -> None:
+        self.lost_race = value
+
+    @property  # OLD
+    def needs(self) -> Any:
+        return self.missing_step
+
+    @needs.setter
+    def needs(self, value: Any) -> None:
+        self.missing_step = value
+
+    @property  # OLD
+    def keyed(self) -> Any:
+        return self.used_key
+
+    @keyed.setter
+    def keyed(self, value: Any) -> None:
+        self.used_key = value
+
+    @property  # OLD
+    def length(self) -> Any:
+        return self.item_count
+
+    @length.setter
+    def length(self, value: Any) -> None:
+        self.item_count = value
+
+    @property  # OLD
+    def last(self) -> Any:
+        return self.last_successes
+
+    @last.setter
+    def last(self, value: Any) -> None:
+        self.last_successes = value
+
+    @property  # OLD
+    def tried(self) -> Any:
+        return self.unsuccessful
+
+    @tried.setter
+    def tried(self, value: Any) -> None:
+        self.unsuccessful = value
+
+    @property  # OLD
+    def shown(self) -> Any:
+        return self.shown_state
+
+    @shown.setter
+    def shown(self, value: Any) -> None:
+        self.shown_state = value
+
+    @property  # OLD
+    def unwinder(self) -> Any:
+        return self.compensated_graph
+
+    @unwinder.setter
+    def unwinder(self, value: Any) -> None:
+        self.compensated_graph = value
+
+    @property  # OLD
+    def answered(self) -> Any:
+        return self.failed_as
+
+    @answered.setter
+    def answered(self, value: Any) -> None:
+        self.failed_as = value
 
     @property
     def visible_state(self) -> str:
-        return self.shown or (PENDING if self.state == UNREACHED else self.state)
+        return self.shown_state or (PENDING if self.state == UNREACHED else self.state)
 
     @property
     def tally(self) -> str | None:
+        """Which of the run's tallies counts it."""
         state = self.state
         if state in SETTLED:
             return None if self.sub_call else "failed" if state == "FAILED" else "done"
