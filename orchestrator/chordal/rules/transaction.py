@@ -12,8 +12,9 @@ from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model.deferred import DeferredTask, task_from
+from chordal_shared.model.events import EVENT_TYPES, Event, FactsEvent, MoveEvent, RecordedEvent
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
-from chordal_shared.model.records import BLOB_MARK, Conflict, Event, Head, Operation, blob_digest
+from chordal_shared.model.records import BLOB_MARK, Conflict, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
 T = TypeVar("T")
@@ -112,8 +113,8 @@ class Transaction:
         self.reads: dict[str, str] = {}
         self.writes: dict[str, Any] = {}
         self.tallies_before: dict[str, str | None] = {}
-        self.events: list[Event] = []
         self.pending: deque[DeferredTask] = deque()
+        self.events: list[RecordedEvent] = []
         self.arrivals: dict[str, Arrival] = {}
         self.ready: list[tuple[OperationRef, Operation]] = []
         self.seconds: dict[str, float] = {}
@@ -231,16 +232,28 @@ class Transaction:
         for field in fields:
             self.reads.setdefault(field, self.run.texts[field])
 
-    def move(self, at: OperationRef, op: Operation, state: str, detail: dict[str, Any] | None = None) -> None:
+    def move(self, at: OperationRef, op: Operation, state: str, detail: MoveEvent | Any = None) -> None:
+        """Changes the operation's state, and records that in the run's log."""
+        if isinstance(detail, dict):
+            detail = MoveEvent(**detail)
         # A sub-call is no node: it may be sent again after it has failed.
-        what = f"call-{state.lower()}" if op.sub_call else MOVE_NAMES[op.state, state]
+        name = f"call-{state.lower()}" if op.sub_call else MOVE_NAMES[op.state, state]
         if self.seconds and op.state == RUNNING and (seconds := self.seconds.pop(at.id, None)) is not None:
-            detail = {"seconds": seconds, **detail} if detail else {"seconds": seconds}
+            detail = detail or MoveEvent()
+            detail.seconds = seconds
         op.state = state
-        self.events.append((at.id, what, op.attempt, detail) if detail else (at.id, what, op.attempt))
+        self.events.append((at.id, name, op.attempt, detail) if detail else (at.id, name, op.attempt))
+
+    def record(self, operation: str, event: Event | FactsEvent, attempt: int = 0) -> None:
+        """Adds an event to the run's log. `operation` is empty for the run itself."""
+        self.events.append((operation, event.NAME, attempt, event))
 
     def note(self, operation: str, what: str, attempt: int = 0, /, **detail: Any) -> None:
-        self.events.append((operation, what, attempt, {k: v for k, v in detail.items() if v is not None}))
+        if what == "offered":
+            detail["batch"] = detail.pop("slice")
+        self.record(
+            operation, FactsEvent.of(detail) if what == "facts" else EVENT_TYPES[what](**detail), attempt
+        )
 
     def offer(self, at: OperationRef, op: Operation) -> None:
         self.ready.append((at, op))
