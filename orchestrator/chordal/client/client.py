@@ -1,23 +1,19 @@
 """The way in from Python."""
 
-import atexit
 import os
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
-from functools import cached_property
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from chordal.client.attestation import Attested, attest
 from chordal.client.run import Run
 from chordal.client.selection import Acted, Selection, act_on_each
-from chordal.engine.admission import Admission, size_of
-from chordal.engine.arguments import LONGEST_NAME, checked_text, require_reason
-from chordal.engine.dispatch.publisher import CeleryPublisher
-from chordal.engine.documents import Document, Documents, Prepared
-from chordal.engine.engine import Engine, whoami
+from chordal.client.session import Session
+from chordal.engine.admission import size_of
+from chordal.engine.arguments import checked_text, require_reason
+from chordal.engine.documents import Document, Prepared
 from chordal.engine.submission import already_submitted, checked_inputs, create_run, identity_of
 from chordal.history import audit, worklists
 from chordal.history.listing import UNFINISHED, Listed, list_runs
@@ -27,10 +23,8 @@ from chordal.rules.actions import Resolution
 from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Refused
-from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, live_workers
 from chordal_shared.model.records import Head
-from chordal_shared.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from chordal.client.evidence import Place
@@ -41,66 +35,12 @@ if TYPE_CHECKING:
     from chordal.reuse.forecast import Forecast
 
 
-class Client:
+class Client(Session):
     """Talks to a fleet's Redis. It connects on first use, and may be shared between threads.
 
     With no URL here or in the settings it uses local mode's server, starting it if need be; `chordal up`
     supplies the workers. `by` is the name that its actions are recorded under.
     """
-
-    def __init__(
-        self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
-    ) -> None:
-        self.settings = settings or load_settings(url=url)
-        self.by = whoami() if by in (None, "") else by
-        self.documents = Documents(self.settings)
-        self._resources = ExitStack()
-
-    @property
-    def by(self) -> str:
-        return self._by
-
-    @by.setter
-    def by(self, name: object) -> None:
-        self._by = checked_text(name, "`by`", LONGEST_NAME)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._resources.close()
-        for name in ("engine", "admission"):
-            vars(self).pop(name, None)
-
-    @cached_property
-    def engine(self) -> Engine:
-        settings = self.settings
-        if settings.url is None:
-            from chordal.local.stack import LocalStack
-
-            settings = self._resources.enter_context(LocalStack(settings)).settings
-            atexit.register(self.close)
-        publisher = CeleryPublisher(settings)
-        engine = Engine(Ledger.open(settings), publisher, self.by)
-        self._resources.callback(engine.ledger.connection.close)
-        self._resources.callback(publisher.close)
-        if settings.local:
-            from chordal.maintenance.sealer import seal_before_leaving
-
-            self._resources.callback(seal_before_leaving, engine)
-        return engine
-
-    @cached_property
-    def admission(self) -> Admission:
-        self.engine.store.check_before_submitting()
-        return Admission(self.engine.ledger)
-
-    def warm_up(self) -> None:
-        """Connects, and loads what sending needs, so that the first `submit` does not have to."""
-        self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
 
     def submit(
         self,

@@ -1,0 +1,78 @@
+"""A client's connection: what `Client`, `Run` and `Selection` all act through."""
+
+import atexit
+from contextlib import ExitStack
+from functools import cached_property
+from typing import Self
+
+from chordal.engine.admission import Admission
+from chordal.engine.arguments import LONGEST_NAME, checked_text
+from chordal.engine.dispatch.publisher import CeleryPublisher
+from chordal.engine.documents import Documents
+from chordal.engine.engine import Engine, whoami
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.settings import Settings, load_settings
+
+
+class Session:
+    """One user's settings, name and planned documents, with an engine that connects on first use."""
+
+    def __init__(
+        self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
+    ) -> None:
+        self.settings = settings or load_settings(url=url)
+        self.by = whoami() if by in (None, "") else by
+        self.documents = Documents(self.settings)
+        self._resources = ExitStack()
+
+    @property
+    def by(self) -> str:
+        """The name that actions are recorded under."""
+        return self._by
+
+    @by.setter
+    def by(self, name: object) -> None:
+        self._by = checked_text(name, "`by`", LONGEST_NAME)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Disconnects. The next call connects again."""
+        self._resources.close()
+        for name in ("engine", "admission"):
+            vars(self).pop(name, None)
+
+    @property
+    def is_connected(self) -> bool:
+        return "engine" in vars(self)
+
+    @cached_property
+    def engine(self) -> Engine:
+        settings = self.settings
+        if settings.url is None:
+            from chordal.local.stack import LocalStack
+
+            settings = self._resources.enter_context(LocalStack(settings)).settings
+            atexit.register(self.close)
+        publisher = CeleryPublisher(settings)
+        engine = Engine(Ledger.open(settings), publisher, self.by)
+        self._resources.callback(engine.ledger.connection.close)
+        self._resources.callback(publisher.close)
+        if settings.local:
+            from chordal.maintenance.sealer import seal_before_leaving
+
+            self._resources.callback(seal_before_leaving, engine)
+        return engine
+
+    @cached_property
+    def admission(self) -> Admission:
+        self.engine.store.check_before_submitting()
+        return Admission(self.engine.ledger)
+
+    def warm_up(self) -> None:
+        """Connects, and loads what sending needs, so that the first `submit` does not have to."""
+        self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
