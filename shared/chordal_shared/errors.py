@@ -1,9 +1,14 @@
 """Exceptions that users see, and the record of a runtime failure."""
 
+from typing import Annotated, TypeAlias
+
 import msgspec
 
 KEY_REUSED = "CH-4252"
 """The code of an `EffectUnknown` whose remote system knows the key for another request."""
+QUOTES_VALUES = msgspec.Meta(extra={"quotes_values": True})
+FreeText: TypeAlias = Annotated[str, QUOTES_VALUES]
+"""Text that may quote the values of a run, such as a message or a log. Erasing the run removes it."""
 
 
 class ChordalError(Exception):
@@ -77,9 +82,9 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     """Why an attempt failed. A structural failure is the workflow's fault and is never retried."""
 
     code: str
-    message: str
+    message: FreeText
     error_class: str = msgspec.field(default="internal", name="class")
-    traceback: str | None = None
+    traceback: FreeText | None = None
     retry_after: float | None = None
     structural: bool = False
 

@@ -52,7 +52,7 @@ class BadSetting(ChordalError):
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """Everything that an operator can set. `docs/settings.md` describes each field.
+    """Everything that an operator can set. `docs/reference/settings.md` describes each field.
 
     `home`, `witness` and a `store` that is a path are made absolute, so they survive a change of directory.
     """

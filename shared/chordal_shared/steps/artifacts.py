@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 
 
 @dataclass(kw_only=True)
-class Artifact:
+class ArtifactHandle:
     """An `<artifact>` at any fsspec URL. `records` lists the digests read and written."""
 
     id: str = "artifact"
@@ -183,3 +183,6 @@ def _replace_durably(draft: Path, target: Path) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(target.parent)
+
+
+Artifact = ArtifactHandle

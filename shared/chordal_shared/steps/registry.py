@@ -18,6 +18,7 @@ from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.builtin import BUILTIN_PREFIX as BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep, Step
+from chordal_shared.steps.retries import check_retry
 from chordal_shared.steps.tracebacks import user_traceback
 from chordal_shared.suggestions import did_you_mean
 
@@ -44,7 +45,7 @@ class Registry:
     def __init__(self, steps: Iterable[AnyStep] = (), *, allow: Iterable[str] = ()) -> None:
         self._steps: dict[str, AnyStep] = {}
         self._allow = tuple(allow)
-        self._loaded_at = time.time()
+        self.loaded_at = time.time()
         self._code: dict[str, tuple[Code, CodeKey]] = {}
         for step in steps:
             self.add(step)
@@ -74,9 +75,13 @@ class Registry:
                 CodeKey(digest_of((step.code_digest, code.modules)), digest_of(code.versions)),
             )
         code, key = self._code[name]
-        if path := code.changed_since(self._loaded_at):
+        if path := code.changed_since(self.loaded_at):
             raise CodeChanged(f"{path.name} has changed since this worker loaded its steps; restart it")
         return key
+
+    def source_files(self, name: str) -> list[Path]:
+        """The file of a loaded step's function, and of any other module that made a step of it."""
+        return _files_that_make(self._steps[name])
 
     def names(self) -> list[str]:
         return sorted({*self._steps, *filter(self._allows, _installed())})
@@ -128,12 +133,9 @@ def check_builtin(node: Node) -> None:
     try:
         if step.check_function:
             step.check_function(node)
-        repeatable = node.type == "human" or step.contract_for(node.config).idempotent
     except StepError as error:
         raise Refused(f"node {node.id!r} ({node.impl}): {error.message}", code=error.code) from None
-    if node.retry and not repeatable:
-        message = f"node {node.id!r} has <retry>, but step {node.impl!r} is not idempotent with this config"
-        raise Refused(message, code="HX-3301")
+    check_retry(node, step_is_idempotent=step.contract_for(node.config).idempotent)
 
 
 def _steps_in(module: ModuleType) -> list[AnyStep]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Resource:
+class ResolvedResource:
     """A `<resource>` with its credential resolved. The credential stays out of its `repr`."""
 
     id: str = "resource"
@@ -15,3 +15,6 @@ class Resource:
     uri: str | None = None
     properties: Mapping[str, str] = field(default_factory=dict)
     credential: str | None = field(default=None, repr=False)
+
+
+Resource = ResolvedResource

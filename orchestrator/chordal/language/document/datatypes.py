@@ -22,7 +22,7 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _LONGEST_DURATION = 365_000 * 86_400
 
 
-class BadValue(Exception):
+class BadAttribute(Exception):
     """`stand_in`, if any, takes the value's place, so that one mistake gives one finding."""
 
     def __init__(
@@ -34,11 +34,14 @@ class BadValue(Exception):
         self.stand_in = stand_in
 
 
+BadValue = BadAttribute
+
+
 def matching(pattern: re.Pattern[str], wanted: str, code: str = "HX-1001") -> Reader:
     def read(text: str) -> str:
         if pattern.fullmatch(text):
             return text
-        raise BadValue(f"must be {wanted}", code=code, stand_in=text)
+        raise BadAttribute(f"must be {wanted}", code=code, stand_in=text)
 
     return read
 
@@ -69,7 +72,7 @@ def one_of(*choices: str) -> Reader:
     def read(text: str) -> str:
         if text in known:
             return known[text]
-        raise BadValue(f"must be one of {', '.join(choices)}", code="HX-1003", choices=choices)
+        raise BadAttribute(f"must be one of {', '.join(choices)}", code="HX-1003", choices=choices)
 
     return read
 
@@ -80,7 +83,7 @@ def trimmed(text: str) -> str:
 
 def not_empty(text: str) -> str:
     if not text:
-        raise BadValue("must not be empty")
+        raise BadAttribute("must not be empty")
     return text
 
 
@@ -95,40 +98,42 @@ def words(text: str) -> tuple[str, ...]:
 
 def boolean(text: str) -> bool:
     if (value := _BOOLEANS.get(trimmed(text))) is None:
-        raise BadValue("must be true or false", choices=("true", "false"))
+        raise BadAttribute("must be true or false", choices=("true", "false"))
     return value
 
 
 def positive(text: str) -> int:
     if match := _INTEGER.fullmatch(trimmed(text)):
         return int(match[1])
-    raise BadValue("must be a whole number from 1 up, of at most 18 digits", stand_in=0)
+    raise BadAttribute("must be a whole number from 1 up, of at most 18 digits", stand_in=0)
 
 
 def attempts(text: str) -> int:
     if not (match := _INTEGER.fullmatch(trimmed(text))) or int(match[1]) > 1000:
-        raise BadValue("must be a whole number from 1 to 1000")
+        raise BadAttribute("must be a whole number from 1 to 1000")
     return int(match[1])
 
 
 def decimal(text: str) -> float:
     if not _DECIMAL.fullmatch(trimmed(text)):
-        raise BadValue("must be a decimal number such as 1.5")
+        raise BadAttribute("must be a decimal number such as 1.5")
     return float(text)
 
 
 def duration(text: str) -> float:
     if _CALENDAR_DURATION.match(trimmed(text)):
-        raise BadValue(
+        raise BadAttribute(
             "uses months or years, whose length varies; write days (P30D), or minutes after a T (PT5M)",
             code="HX-3401",
             stand_in=1.0,
         )
     if not (match := _DURATION.fullmatch(trimmed(text))):
-        raise BadValue("must be a duration in days, hours, minutes and seconds, like P1DT2H30S", stand_in=1.0)
+        raise BadAttribute(
+            "must be a duration in days, hours, minutes and seconds, like P1DT2H30S", stand_in=1.0
+        )
     days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
     if (total := ((days * 24 + hours) * 60 + minutes) * 60 + seconds) > _LONGEST_DURATION:
-        raise BadValue("must be at most 365,000 days", stand_in=1.0)
+        raise BadAttribute("must be at most 365,000 days", stand_in=1.0)
     return total
 
 
@@ -138,5 +143,5 @@ def date_time(text: str) -> str:
             raise ValueError
         datetime.fromisoformat(match[1] + match[2].replace("24:00:00", "00:00:00") + (match[3] or ""))
     except ValueError:
-        raise BadValue("must be a date and time such as 2027-01-02T09:00:00Z") from None
+        raise BadAttribute("must be a date and time such as 2027-01-02T09:00:00Z") from None
     return text

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import msgspec
 from lxml import etree
 
-from chordal.language.document.datatypes import WHITESPACE, BadValue
+from chordal.language.document.datatypes import WHITESPACE, BadAttribute
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.model import CHORDAL_NAMESPACE, HARNESS_NAMESPACE, Document, TagIndex
 from chordal.language.document.positions import locate_byte
@@ -206,7 +206,7 @@ class _Reader:
                     fields[field] = text if read is str else read(text)
             except KeyError:
                 self._refuse_attribute(element, name, attributes)
-            except BadValue as bad:
+            except BadAttribute as bad:
                 message = f"{name}={quote(text)} on {self._name()} {bad}"
                 self._fault(bad.code, element.at, message, text, bad.choices, attributes)
                 if field is not None and bad.stand_in is not None:
@@ -221,7 +221,7 @@ class _Reader:
         text = "".join(element.text or ())
         try:
             return element.shape.text(text)
-        except BadValue as bad:
+        except BadAttribute as bad:
             self._fault(bad.code, element.at, f"{quote(text)} in {self._name()} {bad}", text)
 
     def _missing(self, element: _Open, name: str, form: str) -> None:

@@ -68,6 +68,13 @@ def subtrees(tree: Tree) -> list[Tree]:
     return [part for part in tree[1:] if isinstance(part, list)]
 
 
+def outputs_read(tree: Tree) -> list[tuple[str, str]]:
+    """The node and port of each output that an expression reads, from left to right."""
+    if tree[0] == "out":
+        return [(tree[1], tree[2])]
+    return [output for part in subtrees(tree) for output in outputs_read(part)]
+
+
 def _value(tree: Tree, scope: Scope) -> Any:
     return _KINDS[tree[0]](tree, scope)
 

@@ -7,6 +7,7 @@ from chordal_shared.errors import ChordalError, Refused, StepError
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Graph, Node, Plan
 from chordal_shared.steps.registry import Registry, check_builtin
+from chordal_shared.steps.retries import check_retry
 
 
 class PlannedOperation(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -69,10 +70,7 @@ def _operation(graph: Graph, node: Node, registry: Registry) -> PlannedOperation
         raise Refused(f"node {node.id!r}: {error.message}", code=error.code) from None
     if node.type == "human":
         contract = Contract().under(node)
-    elif node.retry and not contract.idempotent:
-        raise Refused(
-            f"node {node.id!r} has <retry>, but step {node.impl!r} is not idempotent", code="HX-3301"
-        )
+    check_retry(node, step_is_idempotent=contract.idempotent)
     return msgspec.structs.replace(
         planned,
         impl=node.impl,

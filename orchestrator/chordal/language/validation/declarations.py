@@ -8,6 +8,7 @@ from chordal.language.findings import Findings, quote
 from chordal.language.validation.credentials import SHORTEST, is_credential, may_be_credential
 from chordal.language.validation.index import Index
 from chordal_shared.model.plan import FAILED_INDEXES, RESULTS
+from chordal_shared.steps.retries import forbidden_retry
 
 _OWN_ELEMENTS = (
     ("decision", "cases", "HX-2201"),
@@ -128,9 +129,8 @@ def _check_loop(node: Node, loop: Loop, index: Index, report: Findings) -> None:
 
 
 def _check_policies(node: Node, report: Findings) -> None:
-    if node.retry and not node.idempotent:
-        message = f"node '{node.id}' has idempotent=\"false\", so it cannot have <retry>"
-        report.error("HX-3301", node.retry.at, message)
+    if node.retry and (failure := forbidden_retry(node)):
+        report.error(failure.code, node.retry.at, failure.message)
     if node.timeout and node.timeout.on_timeout == "retry" and not (node.retry and node.idempotent):
         reason = "has no <retry>" if node.idempotent else "is not idempotent"
         message = f"node '{node.id}' {reason}, so onTimeout=\"retry\" makes no second attempt"
