@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from importlib import resources
 from typing import Any
@@ -19,6 +19,7 @@ from chordal_shared.errors import Unavailable
 log = logging.getLogger("chordal.ledger")
 
 Command = Sequence[Any]
+_FIELDS_AT_ONCE, _SCANNED_AT_ONCE = 2000, 1000
 _PASSING_ERRORS = (
     redis.ConnectionError,
     redis.TimeoutError,
@@ -99,9 +100,33 @@ class Connection:
         except redis.exceptions.NoScriptError:
             return self.call("EVAL", script.source, len(keys), *keys, *args)
 
+    def fields(self, key: str, names: Sequence[str], *, binary: bool = False) -> list[Any]:
+        """Those fields of a hash, with None for each that is absent."""
+        values = []
+        for start in range(0, len(names), _FIELDS_AT_ONCE):
+            values += self.call("HMGET", key, *names[start : start + _FIELDS_AT_ONCE], binary=binary)
+        return values
+
+    def first_time(self, key: str, lowest: int | str = "-inf") -> float | None:
+        """The earliest time, in seconds, of a sorted set whose scores are milliseconds."""
+        first = self.call("ZRANGEBYSCORE", key, lowest, "+inf", "WITHSCORES", "LIMIT", 0, 1)
+        return float(first[1]) / 1000 if first else None
+
+    def scan_hash(self, key: str | bytes) -> Iterator[tuple[bytes, bytes]]:
+        return (pair for page in self._scan(("HSCAN", key)) for pair in pairs(page))
+
+    def scan_keys(self, pattern: str) -> Iterator[bytes]:
+        return (key for page in self._scan(("SCAN",), "MATCH", pattern) for key in page)
+
     def close(self) -> None:
         """Closes this thread's connection. Those of other threads close as they are collected."""
         self._connection().disconnect()
+
+    def _scan(self, command: Command, *options: str) -> Iterator[list[bytes]]:
+        cursor = None
+        while cursor != b"0":
+            cursor, page = self.call(*command, cursor or 0, *options, "COUNT", _SCANNED_AT_ONCE, binary=True)
+            yield page
 
     def _denial(self, error: Exception) -> Unavailable:
         if isinstance(error, redis.AuthenticationError):
@@ -138,6 +163,16 @@ class Connection:
             connection = self._pool.connection_class(**self._pool.connection_kwargs)
             self._local.connection = connection
         return connection
+
+
+def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Pairs up a reply in which names and values alternate."""
+    return zip(flat[::2], flat[1::2], strict=True)
+
+
+def stream_time(entry_id: str) -> float:
+    """When a stream's entry was added, in seconds."""
+    return int(entry_id.partition("-")[0]) / 1000
 
 
 def _may_pass(error: redis.RedisError) -> bool:

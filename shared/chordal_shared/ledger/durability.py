@@ -1,9 +1,14 @@
 """Refuses a Redis that could lose what it has acknowledged."""
 
+import time
+
+import redis
+
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.connection import Connection
 
 _SAFE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_REWRITE_PATIENCE = 60.0
 _OR_RELAX = "to accept that writes may be lost and effects repeated, set CHORDAL_DURABILITY=relaxed"
 
 
@@ -16,6 +21,30 @@ def memory_use(info: dict[str, str]) -> tuple[int, int]:
     """Bytes used, and the most there can be: `maxmemory`, or else the host's memory. 0 if unknown."""
     most = int(info.get("maxmemory", 0)) or int(info.get("total_system_memory", 0))
     return int(info.get("used_memory", 0)), most
+
+
+def rewrite_append_only_file(link: Connection) -> str | None:
+    """Has Redis drop the commands that it has logged, values and all. Returns why that was not done."""
+    deadline = time.monotonic() + _REWRITE_PATIENCE
+
+    def is_idle() -> bool:
+        while time.monotonic() < deadline:
+            info = read_info(link, "persistence")
+            if not any(int(info.get(f"aof_rewrite_{state}", 0)) for state in ("in_progress", "scheduled")):
+                return True
+            time.sleep(0.02)
+        return False
+
+    if read_info(link, "persistence").get("aof_enabled") == "0":
+        return None
+    try:
+        # A rewrite that is under way may have begun while Redis still had the run.
+        if not (is_idle() and link.call("BGREWRITEAOF") and is_idle()):
+            return "a rewrite is still under way"
+    except (redis.ResponseError, Unavailable) as error:
+        return f"BGREWRITEAOF failed: {error}"
+    failed = read_info(link, "persistence").get("aof_last_bgrewrite_status") == "err"
+    return "the rewrite failed; Redis's log says why" if failed else None
 
 
 def check_server(link: Connection, durability: str) -> None:

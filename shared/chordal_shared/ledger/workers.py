@@ -43,6 +43,11 @@ def withdraw(ledger: Ledger, *names: str) -> None:
         )
 
 
+def has_heartbeat(ledger: Ledger, name: str) -> bool:
+    until = ledger.connection.call("ZSCORE", ledger.keys.workers_seen, name)
+    return until is not None and float(until) > ledger.now()
+
+
 def live_workers(ledger: Ledger) -> list[WorkerInfo]:
     names = ledger.connection.call("ZRANGEBYSCORE", ledger.keys.workers_seen, ledger.now(), "+inf")
     return [

@@ -103,6 +103,11 @@ class Write:
         self.guards.append(("has", self.key(key), field, int(present)))
         self.rejections.append((otherwise, field))
 
+    def require_member(self, key: str, member: str, otherwise: type[Rejected], overdue: bool = False) -> None:
+        """Requires that a sorted set has the member and, with `overdue`, that its time has come."""
+        self.guards.append(("scored", self.key(key), member, int(overdue)))
+        self.rejections.append((otherwise, member))
+
     def require_run(self, run_id: str) -> None:
         self.require_field(self.keys.run(run_id), HEAD, True, RunGone)
 

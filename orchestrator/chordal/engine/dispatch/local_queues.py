@@ -10,24 +10,13 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from chordal_shared.ledger.followed_runs import FollowedRun as FollowedRun
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.offers import Offer
 
 _MARK = "~@"
-
-
-class FollowedRun(msgspec.Struct, frozen=True, kw_only=True):
-    """The run that a command follows. It is kept until the run's end has been reported."""
-
-    run: str = ""
-    has_workers: bool = True
-    """False if the command leaves the run to `chordal up`."""
-    request: str | None = None
-    """Digest of what was asked for. None if the user named the run, and so can name it again."""
-    words: str | None = None
-    """Digest of the arguments, which stay the same when a file that they name is edited."""
 
 
 def crew_queue(queue: str, crew: str | None) -> str:

@@ -1,0 +1,52 @@
+"""The runs that have ended and wait to be sealed."""
+
+from typing import NamedTuple
+
+from chordal_shared.ledger import runs
+from chordal_shared.ledger.connection import Script
+from chordal_shared.ledger.ledger import Ledger
+
+_TAKE = Script("take_ended")
+
+
+class SealingBacklog(NamedTuple):
+    runs: int
+    seconds: float
+    """How long ago the run that is next in turn ended."""
+
+
+def backlog(ledger: Ledger) -> SealingBacklog:
+    size, first = ledger.connection.batch([("ZCARD", ledger.keys.ended), ("ZRANGE", ledger.keys.ended, 0, 0)])
+    ended_at = runs.times(ledger, first[0])[1] if first else None  # Not its score, which `take` moves.
+    return SealingBacklog(size, max(ledger.now() - ended_at, 0.0) if ended_at else 0.0)
+
+
+def count(ledger: Ledger) -> int:
+    return int(ledger.connection.call("ZCARD", ledger.keys.ended))
+
+
+def latest(ledger: Ledger, most: int) -> list[str]:
+    return list(ledger.connection.call("ZREVRANGE", ledger.keys.ended, 0, most - 1))
+
+
+def take(ledger: Ledger, age: float, most: int) -> list[str]:
+    """Runs that ended at least `age` seconds ago. Other sealers pass them by for a lease."""
+    now = ledger.now()
+    until, again = int((now - age) * 1000), int((now + ledger.settings.lease) * 1000)
+    return list(ledger.connection.run(_TAKE, (ledger.keys.ended,), until, most, again))
+
+
+def renew(ledger: Ledger, run_id: str) -> None:
+    """Keeps other sealers off the run for another lease."""
+    again = int((ledger.now() + ledger.settings.lease) * 1000)
+    ledger.connection.call_even_if_full("ZADD", ledger.keys.ended, "XX", again, run_id)
+
+
+def remove(ledger: Ledger, run_id: str) -> None:
+    ledger.connection.call("ZREM", ledger.keys.ended, run_id)
+
+
+def sizes(ledger: Ledger, run_id: str, plan: str) -> list[int]:
+    """How many fields the run has, and how many bytes its compressed plan takes."""
+    keys = ledger.keys
+    return ledger.connection.batch([("HLEN", keys.run(run_id)), ("HSTRLEN", keys.plan(plan), "plan")])

@@ -1,0 +1,59 @@
+"""The queue lanes that have had work, and how much waits in them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.offers import Line
+
+
+class QueueUsage(NamedTuple):
+    offers: int
+    age: float
+    """For how many seconds the oldest unclaimed offer has waited."""
+    messages: int
+    busy: int
+
+
+def lanes(ledger: Ledger) -> list[Line]:
+    return [Line.named(name) for name in ledger.connection.call("SMEMBERS", ledger.keys.lines)]
+
+
+def has_offers(ledger: Ledger, line: Line) -> bool:
+    return bool(ledger.connection.call("EXISTS", ledger.keys.sent(line), ledger.keys.pool(line)))
+
+
+def has_messages(ledger: Ledger, queues: tuple[str, ...]) -> bool:
+    return bool(ledger.connection.call("EXISTS", *ledger.keys.all_messages(queues)))
+
+
+def load(ledger: Ledger, queue: str) -> int:
+    """The queue's unclaimed offers and busy slots, as an autoscaler counts them."""
+    return int(ledger.connection.call("SCARD", ledger.keys.load(queue)))
+
+
+def measure(ledger: Ledger, lines: Sequence[Line], now: float) -> QueueUsage:
+    """Reads the lanes of one queue at one instant."""
+    keys = ledger.keys
+    waiting = [key for line in lines for key in (keys.sent(line), keys.pool(line))]
+    commands = [
+        ("ZINTER", 2, keys.leases, keys.load(lines[0].queue)),
+        *(("ZCARD", key) for key in waiting),
+        *(("ZRANGE", key, 0, 0, "WITHSCORES") for key in waiting),
+        *(("LLEN", keys.messages(line)) for line in lines),
+    ]
+    busy, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
+    sizes, firsts = replies[: len(waiting)], replies[len(waiting) : -len(lines)]
+    oldest = min((float(first[1]) / 1000 for first in firsts if first), default=now)
+    return QueueUsage(sum(sizes), max(now - oldest, 0.0), sum(replies[-len(lines) :]), len(busy))
+
+
+def forget_if_empty(ledger: Ledger, line: Line) -> None:
+    """Removes every key of a queue lane that no worker will serve again, unless an offer waits in it."""
+    if has_offers(ledger, line):
+        return
+    keys = ledger.keys
+    leftovers = keys.messages(line), keys.wakes(line), keys.wake_up(line.queue), *keys.bindings(line.queue)
+    tidy = [("UNLINK", *leftovers), ("HDEL", keys.passed, line.name), ("SREM", keys.lines, line.name)]
+    if ledger.connection.batch([*tidy, ("EXISTS", keys.sent(line), keys.pool(line))])[-1]:
+        ledger.connection.call("SADD", keys.lines, line.name)  # An offer came before its worker was up.

@@ -1,0 +1,167 @@
+"""A live run: its hash of fields, its log and its end. Also the fields that runs share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+
+from chordal_shared.errors import NotFound
+from chordal_shared.ledger.connection import pairs, stream_time
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.write import Rejected, RunGone, Write
+from chordal_shared.model.records import HEAD, PAUSE, halt_field
+
+STOPPING = halt_field("")
+_ENTRIES_AT_ONCE = 200
+_FIRST_PAGE, _LARGEST_PAGE = 64, 2048
+_encode = msgspec.json.Encoder().encode
+
+
+def exists(ledger: Ledger, run_id: str) -> bool:
+    return bool(ledger.connection.call("HEXISTS", ledger.keys.run(run_id), HEAD))
+
+
+def head_and_summary(ledger: Ledger, run_id: str) -> list[str | None]:
+    """The text of each. A live run has a head, a sealed one a summary, and an unknown one neither."""
+    keys = ledger.keys
+    return ledger.connection.batch([("HGET", keys.run(run_id), HEAD), ("HGET", keys.sealed, run_id)])
+
+
+def fields(ledger: Ledger, run_id: str, names: Sequence[str]) -> list[str | None]:
+    return ledger.connection.fields(ledger.keys.run(run_id), names)
+
+
+def raw_fields(ledger: Ledger, run_id: str, names: Sequence[str]) -> list[bytes | None]:
+    return ledger.connection.fields(ledger.keys.run(run_id), names, binary=True)
+
+
+def shared_fields(ledger: Ledger, names: Sequence[str]) -> list[str | None]:
+    return ledger.connection.fields(ledger.keys.shared, names)
+
+
+def fields_of_many(ledger: Ledger, wanted: Sequence[tuple[str, Sequence[str]]]) -> list[list[str | None]]:
+    """For each pair of a run and names, those fields, all in one round trip."""
+    reads = [("HMGET", ledger.keys.run(run_id), *names) for run_id, names in wanted]
+    return ledger.connection.batch(reads) if reads else []
+
+
+def some_fields(ledger: Ledger, run_id: str, count: int) -> tuple[dict[str, str], bool]:
+    """About `count` fields, and whether the run has no others."""
+    cursor, flat = ledger.connection.call("HSCAN", ledger.keys.run(run_id), 0, "COUNT", count)
+    return dict(pairs(flat)), cursor == "0"
+
+
+def all_fields(ledger: Ledger, run_id: str) -> Iterator[tuple[bytes, bytes]]:
+    """Each field's name and text, in no order. One may come twice."""
+    return ledger.connection.scan_hash(ledger.keys.run(run_id))
+
+
+def log_length(ledger: Ledger, run_id: str) -> int:
+    return int(ledger.connection.call("LLEN", ledger.keys.log(run_id)))
+
+
+def log_entries(ledger: Ledger, run_id: str, start: int, count: int) -> list[bytes]:
+    key = ledger.keys.log(run_id)
+    return list(ledger.connection.call("LRANGE", key, start, start + count - 1, binary=True))
+
+
+def log(ledger: Ledger, run_id: str, start: int = 0) -> Iterator[bytes]:
+    """The log's entries from `start` to its end."""
+    while entries := log_entries(ledger, run_id, start, _ENTRIES_AT_ONCE):
+        yield from entries
+        start += len(entries)
+
+
+def live_ids(ledger: Ledger) -> Iterator[str]:
+    prefix = ledger.keys.run("")
+    return (key.decode().removeprefix(prefix) for key in ledger.connection.scan_keys(prefix + "*"))
+
+
+def newest_first(ledger: Ledger, before: str | None) -> Iterator[dict[str, float]]:
+    """Pages of the live and sealed runs that are older than the run `before`, with when each was submitted.
+
+    It goes by rank from the oldest, which new runs do not shift. Removals do, so each page is found afresh.
+    """
+    call, key = ledger.connection.call, ledger.keys.runs
+    end = call("ZCARD", key) if before is None else call("ZRANK", key, before)
+    if end is None:
+        raise NotFound(f"there is no run {before!r} to list from")
+    size = _FIRST_PAGE
+    while end and (flat := call("ZRANGE", key, start := max(end - size, 0), end - 1, "WITHSCORES")):
+        yield {run: float(score) / 1000 for run, score in zip(flat[-2::-2], flat[::-2], strict=True)}
+        rank = call("ZRANK", key, flat[0])
+        end, size = start if rank is None else rank, min(size * 4, _LARGEST_PAGE)
+
+
+def times(ledger: Ledger, run_id: str) -> tuple[float | None, float | None]:
+    """When the run was submitted, and when it ended. The second is not kept once the run is sealed."""
+    keys = ledger.keys
+    reads = [("ZSCORE", keys.runs, run_id), ("XRANGE", keys.completion(run_id), "-", "+", "COUNT", 1)]
+    submitted, ends = ledger.connection.batch(reads)
+    return submitted and int(float(submitted)) / 1000, stream_time(ends[0][0]) if ends else None
+
+
+def wait_for_end(ledger: Ledger, run_id: str, seconds: float) -> bool:
+    """Blocks until the run has ended. False if it has not after `seconds`, or if it is sealed already."""
+    block = max(int(seconds * 1000), 1)
+    return bool(ledger.connection.call("XREAD", "BLOCK", block, "STREAMS", ledger.keys.completion(run_id), 0))
+
+
+def require_unknown(write: Write, run_id: str, otherwise: type[Rejected]) -> None:
+    """Requires that no run, live or sealed, has the id."""
+    write.require_field(write.keys.run(run_id), HEAD, False, otherwise)
+    write.require_field(write.keys.sealed, run_id, False, otherwise)
+
+
+def mark_submitted(write: Write, run_id: str) -> None:
+    """Lists the run, and keeps the blobs that were stored for it from expiring."""
+    write.schedule(write.keys.runs, 0, run_id)
+    write.command("PERSIST", write.keys.blobs(run_id))
+
+
+def mark_ended(write: Write, run_id: str) -> None:
+    """Queues the run for sealing, and wakes those who wait for its end."""
+    write.schedule(write.keys.ended, 0, run_id)
+    write.command("XADD", write.keys.completion(run_id), "*", "ended", 1)
+
+
+def update(write: Write, run_id: str, reads: Mapping[str, str], writes: Mapping[str, str]) -> None:
+    """Sets `writes` if the run is there and `reads` still hold. An empty text stands for an absent field."""
+    key = write.keys.run(run_id)
+    if run_id and HEAD not in writes:
+        write.require_field(key, HEAD, True, RunGone)
+    write.require_same(key, reads)
+    write.set_fields(key, writes)
+    # Stopping a run is how an operator makes room in a full Redis.
+    if not run_id or STOPPING in writes or writes.get(PAUSE):
+        write.allow_when_full()
+    else:
+        write.allow_when_full_if(key, STOPPING)
+
+
+def update_shared(write: Write, reads: Mapping[str, str], writes: Mapping[str, str]) -> None:
+    write.require_same(write.keys.shared, reads)
+    write.set_fields(write.keys.shared, writes)
+
+
+def increment(write: Write, run_id: str, field: str, amount: int) -> None:
+    write.commands.append(("HINCRBY", write.key(write.keys.run(run_id)), field, amount))
+
+
+def append_item(write: Write, run_id: str, list_field: str, text: str) -> None:
+    key = write.keys.shared if list_field[0] == "!" else write.keys.run(run_id)
+    write.commands.append(("append", write.key(key), list_field, text))
+
+
+def append_log(write: Write, run_id: str, actor: str, task: str | None, events: Sequence[object]) -> None:
+    """Adds the entry `[time, actor, task, events]`. The script supplies the time."""
+    rest = _encode((actor, task, events))[1:].decode()
+    write.commands.append(("log", write.key(write.keys.log(run_id)), rest))
+
+
+def count_arrivals(
+    write: Write, run_id: str, field: str, amount: int, threshold: int, task: str, delay: float | None
+) -> None:
+    """Adds to a counter. At `threshold` it defers `task`: as a follow-up, or as a timer after `delay`."""
+    run, timers = write.key(write.keys.run(run_id)), write.key(write.keys.timers)
+    wait = write.lease_ms if delay is None else int(delay * 1000)
+    write.commands.append(("count", run, field, amount, threshold, timers, task, wait, delay is not None))

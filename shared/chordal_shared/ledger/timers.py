@@ -1,0 +1,75 @@
+"""Deferred tasks, by the time at which each falls due. An `entry` is a task's stored text."""
+
+from collections.abc import Sequence
+
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.write import DeferredTaskGone, Write
+from chordal_shared.model.offers import DeferredTask
+from chordal_shared.model.records import tally_field
+
+_ENTRIES_AT_ONCE = 2000
+
+
+def due_at(ledger: Ledger, entries: Sequence[str]) -> list[float | None]:
+    """When each falls due, or None if it is not there."""
+    scores = ledger.connection.call("ZMSCORE", ledger.keys.timers, *entries) if entries else []
+    return [score and float(score) / 1000 for score in scores]
+
+
+def next_due(ledger: Ledger) -> float | None:
+    """When the earliest falls due, if there is any."""
+    return ledger.connection.first_time(ledger.keys.timers)
+
+
+def lag(ledger: Ledger) -> float:
+    """By how many seconds the earliest is overdue."""
+    # A score of zero means "at once", and says nothing of how long ago that was.
+    first = ledger.connection.first_time(ledger.keys.timers, lowest=1)
+    return max(ledger.now() - first, 0.0) if first else 0.0
+
+
+def due(ledger: Ledger, most: int) -> list[str]:
+    """Those that are due, left in place. Where there may be other sweepers, use `take_due`."""
+    now = int(ledger.now() * 1000)
+    return list(ledger.connection.call("ZRANGEBYSCORE", ledger.keys.timers, "-inf", now, "LIMIT", 0, most))
+
+
+def take_due(ledger: Ledger, most: int) -> list[str]:
+    """Those that are due. Other sweepers pass them by for half a lease."""
+    write = ledger.write()
+    write.take_due(ledger.keys.timers, most, ledger.settings.lease / 2)
+    write.allow_when_full()
+    return ledger.apply_anyway(write).due
+
+
+def make_due(ledger: Ledger, entries: Sequence[str]) -> None:
+    """Leaves them to the sweepers at once."""
+    for start in range(0, len(entries), _ENTRIES_AT_ONCE):
+        scored = (part for entry in entries[start : start + _ENTRIES_AT_ONCE] for part in (0, entry))
+        ledger.connection.call_even_if_full("ZADD", ledger.keys.timers, "XX", *scored)
+
+
+def discard(ledger: Ledger, entries: Sequence[str]) -> None:
+    ledger.connection.call("ZREM", ledger.keys.timers, *entries)
+
+
+def start(write: Write, entry: str, seconds: float) -> None:
+    write.schedule(write.keys.timers, seconds, entry)
+
+
+def cancel(write: Write, entry: str) -> None:
+    write.command("ZREM", write.keys.timers, entry)
+
+
+def add_follow_up(write: Write, run_id: str, entry: str) -> None:
+    """Defers a task that the writer does next. A sweeper does it if a lease passes first."""
+    run = write.key(write.keys.run(run_id)) if run_id else 0
+    write.commands.append(("follow_up", run, write.key(write.keys.timers), entry, write.lease_ms))
+
+
+def finish(write: Write, task: DeferredTask, run_id: str) -> None:
+    """Removes a task that this write carries out. It raises `DeferredTaskGone` if somebody else has."""
+    write.require_member(write.keys.timers, task.entry, DeferredTaskGone)
+    write.command("ZREM", write.keys.timers, task.entry)
+    if task.is_follow_up and run_id:
+        write.command("HINCRBY", write.keys.run(run_id), tally_field("chores"), -1)
