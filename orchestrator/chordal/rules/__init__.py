@@ -1,5 +1,15 @@
-"""What happens next in a run. Rules read a snapshot and fill a `Transaction`; the engine commits it.
+"""What happens next in a run. A rule reads a snapshot and fills a `Transaction`, which the engine commits.
 
-A rule may be applied again at any moment, on fresher state, so it changes nothing but its transaction.
-Rules never call one another along the graph: they leave chores, which `agenda.py` works through.
+Start with `transaction`, which explains the design, and then `runner`, which lists the deferred tasks.
+
+    actions       what people and programs do to a run: submit, cancel, signal, decide, resolve
+    containment   what follows when a rule raises
+    graph/        joins, loops, stopping and compensation
+    attempts/     claiming a step, and applying its report
+    reuse/        prior results, in a resume, a fork or a replay
+    effects/      reconciling an effect that is unknown
+    waits         timers, events, conditions and people
+    limits/       fleet-wide limits on concurrency and rate
+    operations/   how an operation ends, or is retried
+    inputs, ports, artifacts, digests, graph_index    what an operation reads, and where it is in the plan
 """

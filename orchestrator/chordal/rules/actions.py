@@ -17,23 +17,25 @@ from chordal.rules.reuse import inheritance
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, NotFound, Refused
+from chordal_shared.model import deferred, events
+from chordal_shared.model.fields import HEAD, PAUSE, RESULT, SIGNAL
 from chordal_shared.model.lifecycle import RUNNING
 from chordal_shared.model.plan import Node, Plan, Port
-from chordal_shared.model.records import HEAD, PAUSE, RESULT, Halt, Head, Operation, Result
+from chordal_shared.model.records import Halt, Head, Operation, RunResult, Signal
 
 Resolution = Literal["committed", "absent", "failed"]
 
 
 def submit(tx: Transaction, head: Head) -> None:
     tx.set(HEAD, head)
-    tx.note("", "submitted", by=head.by)
+    tx.record("", events.SubmittedEvent(head.by))
     tx.added_operations += len(tx.run.program.root.nodes)
     if head.lineage is None:
-        tx.then("open", "", 0)
+        tx.do_in_this_write(deferred.OpenGraph("", 0))
     else:
-        tx.note("", "lineage", kind=head.lineage.kind, source=head.lineage.source, reason=head.lineage.reason)
+        tx.record("", events.LineageEvent(head.lineage.kind, head.lineage.source, head.lineage.reason))
         # What it inherits can be read only once this write has put it in place.
-        tx.afterwards("open", "", 0)
+        tx.do_in_later_write(deferred.OpenGraph("", 0))
 
 
 def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) -> None:
@@ -47,7 +49,7 @@ def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) ->
             "once it has ended, resume it and cancel that with --compensate"
         )
     if current is None:
-        tx.note("", "cancel", by=by, reason=reason, compensate=compensate or None)
+        tx.record("", events.CancelEvent(by, reason, compensate or None))
         halt(tx, None, "", Halt("cancelled", by=by, reason=reason, compensate=compensate))
         _unpause(tx)
 
@@ -56,30 +58,30 @@ def pause(tx: Transaction, by: str, reason: str | None) -> None:
     _require_live(tx)
     if not tx.read_field(PAUSE, bool):
         tx.set(PAUSE, True)
-        tx.note("", "pause", by=by, reason=reason)
+        tx.record("", events.PauseEvent(by, reason))
 
 
 def resume(tx: Transaction, by: str, reason: str | None) -> None:
     _require_live(tx)
     if _unpause(tx):
-        tx.note("", "resume", by=by, reason=reason)
+        tx.record("", events.ResumeEvent(by, reason))
 
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:
-    """The first signal of an event stands, for waits that have begun and for those still to come."""
+    """Sends an event, and returns whether this was its first signal. That one stands, for later waits too."""
     plan, place = tx.run.program.plan, f"event {event!r}"
     kept = _checked(tx, event_ports(plan, event), outputs, place)
     for node in _waiting_for(plan, event):
         # Two waits for one event may ask different things of the same output.
         ports = {port.name: port for port in node.outputs}
         _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, place)
-    field = waits.signal_field(event)
-    if tx.read_field(field, waits.Signal) is not None:
+    field = SIGNAL + event
+    if tx.read_field(field, Signal) is not None:
         return False
     _require_live(tx)
-    tx.set(field, waits.Signal(kept))
-    tx.note("", "signal", name=event, by=by, outputs=kept)
-    tx.afterwards("wake", field, 0)
+    tx.set(field, Signal(kept))
+    tx.record("", events.SignalEvent(event, by, kept))
+    tx.do_in_later_write(deferred.WakeWaiters(field, 0))
     return True
 
 
@@ -88,15 +90,15 @@ def event_ports(plan: Plan, event: str) -> dict[str, Port]:
 
 
 def _waiting_for(plan: Plan, event: str) -> list[Node]:
-    nodes = [node for graph in plan.graphs for node in graph.nodes.values() if node.wait and node.wait.event]
-    events = {node.wait.event or "" for node in nodes if node.wait}
-    if event not in events:
-        raise Refused(f"no node waits for event {event!r}; there are: {', '.join(sorted(events)) or 'none'}")
-    return [node for node in nodes if node.wait and node.wait.event == event]
+    nodes = [node for graph in plan.graphs for node in graph.nodes.values()]
+    if waiting := [node for node in nodes if node.wait and event and node.wait.event == event]:
+        return waiting
+    known = sorted({node.wait.event for node in nodes if node.wait and node.wait.event})
+    raise Refused(f"no node waits for event {event!r}; there are: {', '.join(known) or 'none'}")
 
 
 def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str, shown: str | None) -> None:
-    """`shown` is the digest of what the person saw, if the caller knows it."""
+    """Answers a `human` node. `shown` is the digest of what the person saw, if the caller knows it."""
     at, op = find(tx, operation)
     if at.node.type != "human":
         raise Refused(f"{operation!r} is a {at.node.type} node, and only a human node takes a decision")
@@ -108,7 +110,7 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
     kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
-    tx.note(operation, "decision", op.attempt, by=by, shown=digest, outputs=kept)
+    tx.record(operation, events.DecisionEvent(by, digest, kept), op.attempt)
     succeed(tx, at, tx.edit(operation), kept)
 
 
@@ -126,6 +128,7 @@ def resolve(
     by: str,
     reason: str,
 ) -> None:
+    """Settles an unknown effect on a person's word."""
     at, op = find(tx, operation)
     effect = op.effect if op else None
     if op is None or effect is None or not reconciliation.is_unsettled(op):
@@ -142,7 +145,7 @@ def resolve(
     if resolution == "absent":
         _require_possibly_absent(tx, op, operation)
     op = tx.edit(operation)
-    tx.note(operation, "resolution", effect.attempt, resolution=resolution, by=by, reason=reason)
+    tx.record(operation, events.ResolutionEvent(resolution, by, reason), effect.attempt)
     if resolution == "committed":
         kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
         reconciliation.settle_committed(tx, at, op, kept, by, effect.attempt)
@@ -157,11 +160,12 @@ def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: s
     """Notes an operator's word that these slots are gone, and asks the probe now."""
     op = tx.read(operation)
     if op is not None and reconciliation.is_unsettled(op):
-        tx.note(operation, "attestation", op.attempt, slots=slots, by=by, reason=reason)
+        tx.record(operation, events.AttestationEvent(slots, by, reason), op.attempt)
         reconciliation.ask_after_attestation(tx, tx.place(operation), tx.edit(operation))
 
 
 def find(tx: Transaction, operation: str) -> tuple[OperationRef, Operation | None]:
+    """The operation's reference, and its record if it has one. Raises `NotFound` if the id fits no node."""
     try:
         at = tx.place(operation)
     except (LookupError, ValueError):
@@ -181,14 +185,14 @@ def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> 
 
 
 def _require_live(tx: Transaction) -> None:
-    if result := tx.read_field(RESULT, Result):
+    if result := tx.read_field(RESULT, RunResult):
         raise Refused(f"run {tx.run.id!r} has ended: {result.outcome}", code="CH-1020")
 
 
 def _unpause(tx: Transaction) -> bool:
     if paused := bool(tx.read_field(PAUSE, bool)):
         tx.set(PAUSE, None)
-        tx.afterwards("wake", waits.RESUME, 0)
+        tx.do_in_later_write(deferred.WakeWaiters(waits.RESUME, 0))
     return paused
 
 

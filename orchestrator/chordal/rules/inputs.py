@@ -1,16 +1,18 @@
 """What an operation can see: other nodes' outputs, loop variables, and its own inputs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from chordal.language.expressions.evaluation import evaluate, holds
+from chordal.rules.artifacts import resolve_addresses
 from chordal.rules.graph_index import Frame, OperationRef
-from chordal.rules.operations.artifacts import resolve_addresses
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Fault
+from chordal_shared.model import events
 from chordal_shared.model.plan import Link, Loop, Node, Port, Route
 from chordal_shared.model.records import Operation
 
@@ -18,13 +20,20 @@ _NOTHING: Any = object()
 
 
 def loop_of(frame: Frame) -> tuple[OperationRef, Loop]:
+    """The operation and the settings of the loop that an iteration belongs to."""
     owner = frame.owner
     assert owner is not None and owner.node.loop is not None
     return owner, owner.node.loop
 
 
+def loop_with_body(at: OperationRef) -> Loop | None:
+    """The loop whose iteration this operation is the body of, if it is one."""
+    loop = loop_of(at.frame)[1] if at.frame.kind == "iteration" else None
+    return loop if loop and loop.body == at.node.id else None
+
+
 class Reader:
-    """The scope of an expression. `loop` is given for a loop's own condition, which sees its iterations."""
+    """Gives an expression its values. `loop` is for a loop's own condition, which sees its iterations."""
 
     __slots__ = ("_frame", "_loop", "_tx")
 
@@ -53,26 +62,21 @@ class Reader:
         frame = self._frame
         node = frame.nodes[node_id]
         if self._loop and self._loop.node.id in loops_round(frame, node):
-            return self._last(self._tx.read(self._loop.id), node_id)
+            return _last_success_in(self._tx, self._tx.read(self._loop.id), node_id)
         while frame.kind != "graph" and frame.owner:
             owner = frame.owner
             if frame.kind == "undo" and owner.node.id == node_id:
                 action = self._tx.peek_settled(owner.id)
-                # What a race withheld from its join is still needed to undo it.
-                return replace(action, lost_race=False) if action and action.withheld else action
+                # The result of one that lost a race is still needed to undo it.
+                return replace(action, lost_race=False) if action and action.lost_race else action
             if frame.kind == "iteration" and owner.node.id in node.owners:
                 return self._tx.peek_settled(frame.prefix + node_id)
             if node.owners and owner.node.id in loops_round(frame, node):
                 inner = owner.id if frame.kind == "undo" else frame.prefix + loop_of(frame)[1].body
-                return self._last(self._tx.peek_settled(inner), node_id)
+                return _last_success_in(self._tx, self._tx.peek_settled(inner), node_id)
             frame = owner.frame
         own = self._tx.peek_settled(frame.prefix + node_id) if node.flows or not node.owners else None
         return own or last_success(self._tx, frame, node)
-
-    def _last(self, loop: Operation | None, node_id: str) -> Operation | None:
-        return (
-            self._tx.peek_settled(loop.last[node_id]) if loop and loop.last and node_id in loop.last else None
-        )
 
 
 def loops_round(frame: Frame, node: Node) -> list[str]:
@@ -84,22 +88,29 @@ def loops_round(frame: Frame, node: Node) -> list[str]:
 
 
 def last_success(tx: Transaction, home: Frame, member: Node) -> Operation | None:
+    """The last successful operation of a loop's member, seen from outside its loops."""
     for loop in tx.peek_all_settled([home.prefix + loop for loop in loops_round(home, member)]):
-        if loop and loop.last and member.id in loop.last:
-            return tx.peek_settled(loop.last[member.id])
+        if last := _last_success_in(tx, loop, member.id):
+            return last
     return None
 
 
+def _last_success_in(tx: Transaction, loop: Operation | None, member: str) -> Operation | None:
+    last = (loop.last_successes or {}).get(member) if loop else None
+    return tx.peek_settled(last) if last else None
+
+
 def output_of(op: Operation | None, port: str | None) -> Raw | None:
-    return op.outputs.get(port or "") if op and op.outputs and not op.withheld else None
+    return op.outputs.get(port or "") if op and op.outputs and not op.lost_race else None
 
 
 def is_taken(tx: Transaction, source: OperationRef, route: Route) -> bool:
-    """Raises `Fault` if the condition cannot be evaluated."""
+    """Whether a route's condition holds. Raises `Fault` if it cannot be evaluated."""
     return route.condition is None or holds(route.condition, Reader(tx, source.frame))
 
 
-def sources_of(tx: Transaction, frame: Frame, links: list[Link] | tuple[Link, ...]) -> list[Operation | None]:
+def sources_of(tx: Transaction, frame: Frame, links: Sequence[Link]) -> list[Operation | None]:
+    """Each link's source, if it has settled."""
     if frame.kind == "graph":
         return tx.peek_all_settled([frame.prefix + link.source for link in links])
     reader = Reader(tx, frame)
@@ -107,6 +118,7 @@ def sources_of(tx: Transaction, frame: Frame, links: list[Link] | tuple[Link, ..
 
 
 def resolve_inputs(tx: Transaction, at: OperationRef, op: Operation) -> dict[str, Any]:
+    """The values of an operation's inputs. Raises `Fault` if a required one has none."""
     node = at.node
     if not node.inputs and not node.addresses:
         return {}
@@ -126,6 +138,7 @@ def resolve_inputs(tx: Transaction, at: OperationRef, op: Operation) -> dict[str
 
 
 def store_all(tx: Transaction, ports: dict[str, Any]) -> dict[str, Raw]:
+    """The values as a record holds them."""
     try:
         texts = {name: values.encode_as(value, None, place=repr(name)) for name, value in ports.items()}
     except values.BadValue as error:
@@ -144,7 +157,8 @@ def _bound_value(tx: Transaction, at: OperationRef, port: Port, reader: Reader) 
     if port.value is not None:
         cause = f"{port.value.source} is null"
         if tx.run.head.simulated:
-            tx.note(at.id, "warning", message=f"input {port.name!r}: {cause}; a real run fails with HX-4101")
+            message = f"input {port.name!r}: {cause}; a real run fails with HX-4101"
+            tx.record(at.id, events.WarningEvent(message))
             return None
     else:
         link = next(
@@ -155,7 +169,7 @@ def _bound_value(tx: Transaction, at: OperationRef, port: Port, reader: Reader) 
 
 
 def items_of(tx: Transaction, at: OperationRef, op: Operation) -> list[Any]:
-    """Remembered by digest, since a write that worked them out may have been rejected."""
+    """The items of a `forEach`. They are cached by digest, since the write that read them may be rejected."""
     if op.items_digest is None:
         return _evaluate_items(tx, at)
     return tx.run.remember("items " + op.items_digest, lambda: _evaluate_items(tx, at))

@@ -81,7 +81,7 @@ def unknown_port(ports: Mapping[str, Port], name: str, noun: str) -> str:
 
 
 def _as_json(value: Any, port: Port) -> Any:
-    """Takes a date or bytes either as such or as the text that JSON carries them in."""
+    """The value as JSON. A date or bytes may be given as such, or as the text that JSON carries them in."""
     try:
         return values.to_json(value, port.type)
     except ValueError:

@@ -1,4 +1,32 @@
-"""What one application of the rules read, and all that it wants written."""
+"""The transaction: what one application of the rules has read, and all that it wants written.
+
+A rule is a function that takes a `Transaction`. It changes nothing else, and learns of the world only
+through the transaction's snapshot. So the same rules serve a fleet, a simulation and a dry run.
+
+No lock is taken. The snapshot is what this process last saw of the run, and may be out of date. The engine
+sends the fields that a rule read together with its writes, and Redis applies all of the writes, or none if
+one of those fields has changed. The engine then refreshes the snapshot and applies the rule again, to a new
+transaction. A rule may therefore run many times for one commit, and may see a state that no longer holds.
+
+A read's name says whether the commit checks it:
+
+    read, read_field, read_fields, edit, create      checked: the write fails if the field has changed
+    peek, peek_settled, peek_count, peek_items...    not checked: for what cannot change, or is only a hint
+
+Every checked read is a chance of conflict, and branches that end together would all conflict over their
+join. So a rule never reads and rewrites a count that branches share. `arrive` has Redis add to the count, and
+Redis records the task that follows once the count is high enough. `append` adds to a list in the same way.
+
+A rule never calls the next along the graph, so nothing recurses and no write grows with the run. It leaves
+a deferred task, which `runner` does:
+
+    do_in_this_write     atomic with this rule if there is room, and otherwise in a later write
+    do_in_later_write    in a write of its own, which sees all that was committed up to this one
+    set_timer            in a write of its own, after a delay, unless `cancel_timer` comes first
+
+A task that is put off is recorded in the same write as its cause, so a crash cannot lose it. The run may
+have moved on by the time that it is done, so its rule first checks that it still applies.
+"""
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -13,16 +41,16 @@ from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model.deferred import DeferredTask, task_from
 from chordal_shared.model.events import EVENT_TYPES, Event, FactsEvent, MoveEvent, RecordedEvent
+from chordal_shared.model.fields import SHARED_MARK, item_field
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
+from chordal_shared.model.plan import BATCH as BATCH  # OLD
 from chordal_shared.model.records import BLOB_MARK, Conflict, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
 T = TypeVar("T")
 
-BATCH = 500
-"""How many operations one write may touch. The rest of the work is left as chores."""
 INLINE_BYTES = 8 * 1024
-_CACHED_SURVEY = 64
+_MOST_KEPT_FROM_A_PEEK = 64
 _NONE_TRIED: Mapping[str, Fault | None] = {}
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
@@ -34,7 +62,7 @@ class Snapshot(Protocol):
     """A run as last seen. It may be out of date, which the commit finds out.
 
     `texts` has each known field's text, empty if it is absent; `records` has those already decoded.
-    A field whose name begins with `!` belongs to the fleet.
+    `chordal_shared.model.fields` lists the fields, some of which belong to the fleet.
     """
 
     id: str
@@ -56,11 +84,10 @@ class Snapshot(Protocol):
     def now(self) -> float: ...
     def gone_at(self, slot: str) -> float | None: ...
     def seen_alive(self, slot: str) -> bool: ...
-    def is_in_a_hand(self) -> bool: ...
 
 
 class Arrival(msgspec.Struct, gc=False):
-    """An addition to a shared count, and the chore that follows once the count reaches `threshold`."""
+    """An addition to a shared count, and the task that follows once the count reaches `threshold`."""
 
     task: DeferredTask | None = None
     amount: int = 0
@@ -87,7 +114,7 @@ class _OldAgenda:
 
 
 class Outbox(msgspec.Struct):
-    """The rarer consequences of a transaction."""
+    """What a transaction wants beside its records. Most want none of it, so it is made on demand."""
 
     timers: dict[str, float | None] = {}
     """A task's text to its delay, or to None to cancel the timer."""
@@ -106,11 +133,14 @@ class Outbox(msgspec.Struct):
 
 
 class Transaction:
+    """Collects the reads and writes of the rules for one commit."""
+
     def __init__(self, run: Snapshot, chorded: str | None = None) -> None:
         self.run = run
         self.chorded = chorded
-        """The count whose chore is left to the body of a chord."""
+        """The count whose task is left to the body of a chord."""
         self.reads: dict[str, str] = {}
+        """The text that each checked field must still have at the commit."""
         self.writes: dict[str, Any] = {}
         self.tallies_before: dict[str, str | None] = {}
         self.pending: deque[DeferredTask] = deque()
@@ -118,18 +148,20 @@ class Transaction:
         self.arrivals: dict[str, Arrival] = {}
         self.ready: list[tuple[OperationRef, Operation]] = []
         self.seconds: dict[str, float] = {}
+        """How long each reported step ran, until `move` logs it."""
         self.blobs: dict[str, bytes] = {}
         """The large values that its records refer to, by digest. The engine stores them before it commits."""
         self.blobs_tried: Mapping[str, Fault | None] = _NONE_TRIED
         """Those that the engine met when it last tried this transaction, with the fault of any it refused."""
         self.work = 0
+        """Roughly how many operations it has touched."""
         self.added_operations = 0
-        self.crowded = False
+        self.is_partial = False
         """Whether this is one batch of a larger piece of work."""
         self.touches_shared = False
         self.used_outbox: Outbox | None = None
         self.part: tuple[Any, ...] | None = None
-        """The chore or the claim that is being worked on, which an error is laid to."""
+        """The deferred task or the claim that is being worked on, which is blamed if an error is raised."""
         self.failed_parts: Sequence[tuple[tuple[Any, ...], Failure]] = ()
         """Those that raised when this transaction was last tried."""
 
@@ -153,12 +185,12 @@ class Transaction:
         return self.run.program.locate(operation)
 
     def read_field(self, field: str, kind: type[T]) -> T | None:
-        """The commit fails if this has changed. A run's field that was never seen is taken to be absent."""
+        """A checked read. A field of the run that the snapshot lacks is taken to be absent, with no fetch."""
         if field in self.writes:
             written: T | None = self.writes[field]
             return written
         run = self.run
-        if field[0] == "!" and field not in self.reads:
+        if field[0] == SHARED_MARK and field not in self.reads:
             run.refresh((field,))
             self.touches_shared = True
         text = run.texts.get(field, "")
@@ -166,7 +198,7 @@ class Transaction:
         return self._decoded(field, text, kind) if text else None
 
     def peek(self, field: str, kind: type[T]) -> T | None:
-        """For what never changes once written, or is only a hint. The commit does not check it."""
+        """An unchecked read, for what never changes once written or is only a hint."""
         if field in self.writes:
             written: T | None = self.writes[field]
             return written
@@ -177,16 +209,18 @@ class Transaction:
         return self._decoded(field, text, kind) if text else None
 
     def set(self, field: str, value: object) -> None:
-        """None removes the field."""
+        """Writes a field. None removes it."""
         self.writes[field] = value
-        self.touches_shared = self.touches_shared or field[0] == "!"
+        self.touches_shared = self.touches_shared or field[0] == SHARED_MARK
 
     def read(self, operation: str) -> Operation | None:
+        """A checked read of an operation's record, which the caller must not change."""
         if operation not in self.run.texts and operation not in self.writes:
             self.run.refresh((operation,))
         return self.read_field(operation, Operation)
 
     def edit(self, operation: str) -> Operation:
+        """A checked read of an operation's record, as a copy that is written at the commit."""
         op: Operation | None = self.writes.get(operation)
         if op is None:
             current = self.read(operation)
@@ -198,6 +232,7 @@ class Transaction:
         return op
 
     def create(self, operation: str) -> Operation:
+        """A new record for an operation. The commit checks that it has none yet."""
         op = self.writes[operation] = Operation()
         self.reads[operation] = ""
         self.tallies_before[operation] = None
@@ -214,19 +249,25 @@ class Transaction:
                 op = _decode_operation(text) if text else None
                 if op is not None and op.state in SETTLED:
                     found[i] = op
-                    if len(unseen) <= _CACHED_SURVEY and operations[i] not in self.reads:
+                    if len(unseen) <= _MOST_KEPT_FROM_A_PEEK and operations[i] not in self.reads:
                         run.texts[operations[i]], run.records[operations[i]] = text, op
         return found
 
     def peek_settled(self, operation: str) -> Operation | None:
         return self._settled(operation) or self.peek_all_settled((operation,))[0]
 
+    def peek_items(self, list_field: str, start: int, stop: int) -> list[str]:
+        """The items of a list of strings, from `start` up to but not including `stop`, counted from 0."""
+        fields = [item_field(list_field, position + 1) for position in range(start, stop)]
+        self.preload(fields)
+        return [self.peek(field, str) or "" for field in fields]
+
     def preload(self, fields: Sequence[str]) -> None:
         """Fetches in one go what the rule is about to read one by one."""
         self.run.refresh([field for field in fields if field not in self.reads])
 
     def read_fields(self, fields: Sequence[str]) -> None:
-        """Reads several of the fleet's fields in one go, as `get` would one by one."""
+        """Reads several of the fleet's fields in one go, as `read_field` would one by one."""
         self.preload(fields)
         self.touches_shared = True
         for field in fields:
@@ -256,6 +297,7 @@ class Transaction:
         )
 
     def offer(self, at: OperationRef, op: Operation) -> None:
+        """Offers the operation to the workers, once the write has committed."""
         self.ready.append((at, op))
 
     def do_in_this_write(self, task: DeferredTask) -> None:
@@ -286,16 +328,16 @@ class Transaction:
     def after(self, seconds: float | None, chore: str, *args: Any, run: str | None = None) -> None:
         self.outbox.timers[task_from(chore, args).text(self.run.id if run is None else run)] = seconds
 
-    def arrive(self, counter: str, threshold: int, total: int, chore: str, subject: str) -> None:
-        """Adds one to a count that cannot pass `total`. The chore follows once it is at `threshold`."""
+    def arrive(self, counter: str, threshold: int, total: int, task: DeferredTask) -> None:
+        """Adds one to a shared count that cannot pass `total`. The task follows once it is at `threshold`."""
         arrival = self.arrivals.get(counter)
         if arrival is None:
-            arrival = self.arrivals[counter] = Arrival(task_from(chore, (subject,)))
+            arrival = self.arrivals[counter] = Arrival(task)
         arrival.amount += 1
         if self._known_count(counter) == total and counter != self.chorded:
             # Counts only rise, so this is the last arrival, whatever has happened since they were seen.
             arrival.threshold = 0
-            self.then(chore, subject)
+            self.pending.append(task)
         else:
             arrival.threshold = min(arrival.threshold or threshold, threshold)
 
@@ -312,22 +354,23 @@ class Transaction:
     count = peek_count
 
     @property
-    def is_partial(self) -> bool:
-        return self.crowded
+    def crowded(self) -> bool:
+        return self.is_partial
 
-    @is_partial.setter
-    def is_partial(self, value: bool) -> None:
-        self.crowded = value
+    @crowded.setter
+    def crowded(self, value: bool) -> None:
+        self.is_partial = value
 
     def append(self, list_field: str, item: object) -> None:
-        """The item can be read from the next write on."""
+        """Adds an item to a list, without conflict. It can be read from the next write on."""
         self.outbox.appends.append((list_field, item))
 
     def index(self, name: str, operation: str, *, present: bool) -> None:
+        """Lists the operation in one of the fleet's indexes, such as the inbox, or takes it out."""
         self.outbox.indexes[name, operation] = present
 
     def store(self, text: bytes) -> Raw:
-        """A value's JSON text as a record holds it. Raises `Fault` if it cannot be stored."""
+        """A value as a record holds it: in place, or by digest. Raises `Fault` if it cannot be stored."""
         if len(text) <= INLINE_BYTES and not text.startswith(BLOB_MARK):
             return Raw(text)
         digest = identities.digest(text)
@@ -339,11 +382,12 @@ class Transaction:
         return Raw(msgspec.json.encode({"$blob": digest}))
 
     def text(self, stored: Raw) -> bytes:
+        """The JSON text of a stored value."""
         digest = blob_digest(stored)
         return bytes(stored) if digest is None else self.blobs.get(digest) or self.run.blob(digest)
 
     def value(self, stored: Raw) -> Any:
-        """Large values are shared between callers, who must not change them."""
+        """A stored value, decoded. Large ones are shared between callers, who must not change them."""
         digest = blob_digest(stored)
         if digest is None:
             return _decode_value(stored)

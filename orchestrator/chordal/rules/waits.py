@@ -2,55 +2,49 @@
 
 from typing import Any
 
-from msgspec import Raw
-
 from chordal.language.expressions.evaluation import holds
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, loops_round
 from chordal.rules.limits import permits
 from chordal.rules.operations.endings import fail, release_permits, succeed
-from chordal.rules.transaction import BATCH, Transaction
+from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.model.plan import Expression
-from chordal_shared.model.records import Operation, Record, Waiting, item_field
+from chordal_shared.model import deferred
+from chordal_shared.model.fields import SIGNAL, waiters_field
+from chordal_shared.model.plan import BATCH, Expression
+from chordal_shared.model.records import Operation, Signal, Waiting
 
 RESUME = "resume"
 
 
-class Signal(Record, frozen=True):
-    outputs: dict[str, Raw]
-
-
-def signal_field(event: str) -> str:
-    return "@signal:" + event
-
-
 def begin_wait(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Has a `wait` node wait for its time, its event or its condition."""
     wait = at.node.wait
     assert wait is not None
     if wait.seconds is not None:
         op.waiting = "timer"
-        tx.after(wait.seconds, "elapse", at.id, op.fence)
+        tx.set_timer(wait.seconds, deferred.EndTimedWait(at.id, op.fence))
     elif wait.event is not None:
         op.waiting = "event"
         if not _take_signal(tx, at):
-            subscribe(tx, signal_field(wait.event), at)
+            subscribe(tx, SIGNAL + wait.event, at)
     else:
         op.waiting = "condition"
         for watched in wait.watches:
             subscribe(tx, at.frame.home.prefix + watched, at)
-        # Afterwards, so that a node that settles meanwhile is either seen or finds the subscription.
-        tx.afterwards("rouse", at.id)
+        # In a later write, so that a node that settles meanwhile is either seen or finds the subscription.
+        tx.do_in_later_write(deferred.RecheckWait(at.id))
 
 
 def ask_person(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Puts a `human` node in the inbox."""
     op.holder, op.waiting = None, "person"
     release_permits(tx, at, op)
     tx.index("inbox", at.id, present=True)
 
 
 def park(tx: Transaction, at: OperationRef, until: Waiting) -> Operation:
-    """Takes a ready operation out of circulation, until `rouse` offers it again."""
+    """Takes a ready operation out of circulation, until `recheck_wait` offers it again."""
     op = tx.edit(at.id)
     release_permits(tx, at, op)
     op.waiting = until
@@ -59,25 +53,26 @@ def park(tx: Transaction, at: OperationRef, until: Waiting) -> Operation:
 
 
 def subscribe(tx: Transaction, topic: str, at: OperationRef) -> None:
-    tx.append(_waiters(topic), at.id)
+    """Has the operation rechecked whenever `WakeWaiters` is done for the topic."""
+    tx.append(waiters_field(topic), at.id)
 
 
-def wake(tx: Transaction, topic: str, done: int) -> None:
-    waiters = _waiters(topic)
-    length = tx.count(waiters)
+def wake_waiters(tx: Transaction, topic: str, done: int) -> None:
+    """Rechecks the next batch of a topic's subscribers."""
+    waiters = waiters_field(topic)
+    length = tx.peek_count(waiters)
     end = min(length, done + BATCH // 2)
-    fields = [item_field(waiters, position + 1) for position in range(done, end)]
-    tx.preload(fields)
-    operations = [tx.peek(field, str) or "" for field in fields]
+    operations = tx.peek_items(waiters, done, end)
     tx.preload(operations)
     for operation in operations:
-        rouse(tx, operation)
+        recheck_wait(tx, operation)
     if end < length:
-        tx.crowded = True
-        tx.afterwards("wake", topic, end)
+        tx.is_partial = True
+        tx.do_in_later_write(deferred.WakeWaiters(topic, end))
 
 
-def rouse(tx: Transaction, operation: str) -> None:
+def recheck_wait(tx: Transaction, operation: str) -> None:
+    """Lets a waiting operation go on, if what it waits for has come."""
     op = tx.read(operation)
     waiting = op.waiting if op else None
     at = tx.place(operation)
@@ -91,20 +86,15 @@ def rouse(tx: Transaction, operation: str) -> None:
         permits.offer(tx, at, op)
 
 
-def elapse(tx: Transaction, operation: str, fence: int) -> None:
+def end_timed_wait(tx: Transaction, operation: str, fence: int) -> None:
     op = tx.read(operation)
     if op and op.waiting == "timer" and op.fence == fence:
         succeed(tx, tx.place(operation), tx.edit(operation))
 
 
-def _waiters(topic: str) -> str:
-    # The bracket keeps a topic that ends in ":1" apart from an item of another topic's list.
-    return f"@waiters[{topic}]"
-
-
 def _take_signal(tx: Transaction, at: OperationRef) -> bool:
     assert at.node.wait is not None and at.node.wait.event is not None
-    signal = tx.read_field(signal_field(at.node.wait.event), Signal)
+    signal = tx.read_field(SIGNAL + at.node.wait.event, Signal)
     if signal is not None:
         outputs = {
             port.name: signal.outputs[port.name] for port in at.node.outputs if port.name in signal.outputs
@@ -120,7 +110,7 @@ def _test_condition(tx: Transaction, at: OperationRef) -> None:
     unsettled = {name for name, record in zip(wait.watches, records, strict=True) if record is None}
     try:
         if (
-            _foregone(wait.until, _SoFar(tx, at, unsettled))
+            _decided_value(wait.until, _SettledReader(tx, at, unsettled))
             if unsettled
             else holds(wait.until, Reader(tx, at.frame))
         ):
@@ -131,12 +121,12 @@ def _test_condition(tx: Transaction, at: OperationRef) -> None:
         fail(tx, at, tx.edit(at.id), fault.failure)
 
 
-class _NotYet(Exception):
+class _Unsettled(Exception):
     """The expression reads a node that has still to end."""
 
 
-class _SoFar(Reader):
-    """Does not take a value that has yet to arrive for null, which could make a condition true."""
+class _SettledReader(Reader):
+    """Reads only settled nodes. To take a value still to come for null could make a condition true."""
 
     def __init__(self, tx: Transaction, at: OperationRef, unsettled: set[str]) -> None:
         super().__init__(tx, at.frame)
@@ -144,20 +134,28 @@ class _SoFar(Reader):
 
     def output(self, node: str, port: str) -> Any:
         if not self._unsettled.isdisjoint((node, *loops_round(self._frame, self._frame.nodes[node]))):
-            raise _NotYet
+            raise _Unsettled
         return super().output(node, port)
 
 
-def _foregone(condition: Expression, scope: _SoFar) -> bool | None:
+def _decided_value(condition: Expression, scope: _SettledReader) -> bool | None:
     """The condition's value if what is still to come cannot change it, as when one side of `or` is true."""
     kind, *operands = condition.tree
     if kind in ("and", "or", "not"):
-        known = {_foregone(Expression(condition.source, operand), scope) for operand in operands}
+        known = {_decided_value(Expression(condition.source, operand), scope) for operand in operands}
         deciding = kind == "or"
         if kind == "not":
             return None if None in known else False in known
         return deciding if deciding in known else None if None in known else not deciding
     try:
         return holds(condition, scope)
-    except (_NotYet, Fault):
+    except (_Unsettled, Fault):
         return None
+
+
+# OLD
+def signal_field(event: str) -> str:
+    return SIGNAL + event
+
+
+__all__ = ["Signal"]

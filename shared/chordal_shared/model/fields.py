@@ -14,7 +14,7 @@ the id of a loop or subworkflow together with its attempt. Sealed bundles hold t
 
 # The run as a whole.
 HEAD = "@head"  # `Head`: what it was submitted with
-RESULT = "@result"  # `Result`, once it has ended
+RESULT = "@result"  # `RunResult`, once it has ended
 PAUSE = "@pause"  # true while it is paused
 ERRORS = "@errors"  # list of `Error`
 ABANDONED = "@abandoned"  # true if a rule raised while it was stopping, so that its graph cannot close

@@ -1,4 +1,4 @@
-"""Offers of work, and the chores that rules leave for later."""
+"""Offers of work, and the queue lanes that they wait in."""
 
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -21,7 +21,7 @@ def whole_queue(queue: str) -> str:
 
 
 class Line(NamedTuple):
-    """A first-come line of work. Workers serve a queue's lanes in the order of `LANES`."""
+    """One priority lane of a queue, in order of arrival. Workers take lanes as `LANES` lists them."""
 
     queue: str
     lane: int
@@ -37,7 +37,7 @@ class Line(NamedTuple):
 
 
 class Chord(msgspec.Struct, frozen=True, gc=False):
-    """The chord that an offer is a member of. Its body does `chore` for the operation `join`."""
+    """The chord that an offer is a member of. Its body does a deferred task for the operation `join`."""
 
     id: str
     size: int
@@ -49,7 +49,7 @@ class Chord(msgspec.Struct, frozen=True, gc=False):
 
 
 class Offer(msgspec.Struct, omit_defaults=True, gc=False):
-    """Operations that wait for a slot; once claimed, what that slot has in hand.
+    """Operations that wait for a slot; once claimed, that slot's assignment.
 
     An offer has a Celery message of its own, whose task id is `id`, unless it is `pooled`. Then it
     waits in the ledger, and one message wakes a slot for as many as it can take.

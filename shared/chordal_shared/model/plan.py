@@ -9,6 +9,8 @@ from typing import Any, Literal
 import msgspec
 
 PLAN_FORMAT = 1
+BATCH = 500
+"""How many operations one write may start or stop. The rest are left to deferred tasks."""
 
 NodeType = Literal[
     "task",
@@ -32,11 +34,11 @@ FAILED_INDEXES, RESULTS = "failed", "results"
 
 
 class Model(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """Plans hold no reference cycles, so the collector need not walk them."""
+    """The base of a plan's parts. They hold no reference cycles, so the collector need not walk them."""
 
 
 class Expression(Model, frozen=True):
-    """`tree` is plain JSON, with names resolved and config, artifacts and resources folded in."""
+    """A parsed expression. `tree` is plain JSON, with names resolved and constants folded in."""
 
     source: str
     tree: Any
@@ -63,7 +65,10 @@ class Link(Model, frozen=True):
 
 
 class Port(Model, frozen=True):
-    """An input takes its data link, else `value`, else `default`. Literals are constant expressions."""
+    """An input or an output of a node.
+
+    An input takes its data link, else `value`, else `default`. Literals are constant expressions.
+    """
 
     name: str
     type: str | None = None
@@ -117,7 +122,7 @@ class Wait(Model, frozen=True):
 
 
 class Subworkflow(Model, frozen=True):
-    """`graph` indexes `Plan.graphs`. If the child could not be pinned, `problem` is the HX-4109 message."""
+    """A child document, at `Plan.graphs[graph]`. If it could not be pinned, `problem` says why (HX-4109)."""
 
     href: str
     graph: int | None = None
@@ -144,7 +149,7 @@ class Resource(Model, frozen=True):
 
 
 class Artifact(Model, frozen=True):
-    """A relative `uri` has been resolved against the document."""
+    """A declared file or object. A relative `uri` has been resolved against the document."""
 
     id: str
     type: str
@@ -173,6 +178,8 @@ class Environment(Model, frozen=True):
 
 
 class Node(Model, frozen=True):
+    """A node of a graph, with its edges as the rules need them."""
+
     id: str
     type: NodeType
     impl: str | None = None
@@ -250,7 +257,7 @@ class Graph(Model, frozen=True):
 
 
 class Plan(Model, frozen=True):
-    """`graphs[0]` is the submitted document; the rest are its pinned subworkflows."""
+    """All that a run follows. `graphs[0]` is the submitted document; the rest are its subworkflows."""
 
     format: int
     graphs: tuple[Graph, ...]

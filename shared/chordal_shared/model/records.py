@@ -3,13 +3,14 @@
 A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large to keep in place.
 """
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, field
 
 from chordal_shared.errors import Failure
 from chordal_shared.model.effect import Effect as Effect
+from chordal_shared.model.events import Given as Given
 from chordal_shared.model.fields import ERRORS as ERRORS
 from chordal_shared.model.fields import FAILED_ITEMS as FAILED_ITEMS
 from chordal_shared.model.fields import HALT
@@ -24,8 +25,6 @@ from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
 
 BLOB_MARK = b'{"$blob"'
 NO_VALUE = Raw()
-Given: TypeAlias = Any
-"""What a client gave for the record. It is checked before it is written, but ledger 1 may hold any JSON."""
 
 
 def halt_field(stem: str) -> str:
@@ -33,12 +32,13 @@ def halt_field(stem: str) -> str:
 
 
 def blob_digest(stored: Raw) -> str | None:
+    """The digest that a stored value refers to, or None if the value is in place."""
     text = bytes(stored)
     return msgspec.json.decode(text)["$blob"] if text.startswith(BLOB_MARK) else None
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """Records hold no reference cycles, so the collector need not walk them."""
+    """The base of stored records. They hold no reference cycles, so the collector need not walk them."""
 
 
 class SubCall(Record, frozen=True):
@@ -267,7 +267,7 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class Halt(Record, frozen=True):
-    """Why a graph or loop starts nothing more. `item` is an iteration's failure."""
+    """Why a graph or loop starts nothing more. `item` is an iteration's failure; `outrun`, a lost race."""
 
     kind: Literal["failed", "item", "timeout", "cancelled", "outrun", "conflict"]
     failure: Failure | None = None
@@ -310,12 +310,21 @@ class Head(Record, frozen=True):
     """The nodes and operations that run whatever the cache holds, or True for all."""
 
 
-class Result(Record, frozen=True):
+class Signal(Record, frozen=True):
+    """What was sent with an event that `wait` nodes listen for."""
+
+    outputs: dict[str, Raw]
+
+
+class RunResult(Record, frozen=True):
+    """How a run ended."""
+
     outcome: str
     outputs: dict[str, Raw] = {}
     failed_items: int = 0
 
 
+Result = RunResult  # OLD
 EvidenceState = Literal["finalized", "verified", "removed"]
 
 
@@ -334,6 +343,8 @@ class Sealed(Record, frozen=True, array_like=True):
 
 
 class Error(Record, frozen=True):
+    """One entry in a run's list of errors."""
+
     operation: str
     node: str
     attempt: int
@@ -351,7 +362,3 @@ class Conflict(Record, frozen=True):
     outputs: dict[str, Raw] | None = None
     acknowledged: str | None = None
     """Who took it off the operators' queue, and why."""
-
-
-Event = tuple[str, str, int] | tuple[str, str, int, dict[str, Any]]
-"""Operation (empty for the run), a move such as `READY>RUNNING` or a lower-case note, attempt, detail."""

@@ -1,156 +1,181 @@
-"""Compensation: undoes a graph's successes one at a time, the latest first."""
+"""Compensation: undoes a halted graph's successes one at a time, the latest first.
 
-import msgspec
+As each operation that may need undoing ends, it joins its graph's undo list. Once a halted graph has settled,
+a `Cursor` walks that list backwards. At each success it runs the compensators in order, waiting for each to
+settle, and marks the operation COMPENSATED if one ran and all that ran succeeded. A compensator that fails
+is reported, and the walk goes on.
 
-from chordal.rules.graph.progress import UNDONE, conclude_graph
+A subworkflow with no compensator of its own is undone from the inside: a cursor for its undo list goes on
+top of the stack, and hands its outcome down when it is through. The stack is stored after every step, so any
+worker can take the next.
+
+At the end of the run's own list, `left_in_place` and `inherited_effects` look for what a compensator should
+have undone and did not. Only then does the run get its outcome.
+"""
+
+from msgspec import field
+from msgspec.structs import replace
+
+from chordal.rules.graph.progress import conclude_graph
 from chordal.rules.graph.starting import start
-from chordal.rules.graph_index import UNDO, OperationRef
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import is_taken
 from chordal.rules.operations import left_in_place
-from chordal.rules.operations.endings import report_error, spent_keys_field, undo_list
+from chordal.rules.operations.endings import report_error
 from chordal.rules.reuse import inherited_effects
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model import deferred
+from chordal_shared.model.fields import COMPENSATION, NOT_UNDONE, SPENT_KEYS, UNDO_LIST, UNDONE, item_field
 from chordal_shared.model.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
-from chordal_shared.model.records import Operation, Record, item_field
+from chordal_shared.model.operation_id import subworkflow_prefix, undo_prefix
+from chordal_shared.model.records import Operation, Record
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
 
 
-class Level(Record, frozen=True):
-    """Progress through one graph's list of successes. A subworkflow that is unwound adds a level."""
+class Cursor(Record, frozen=True):
+    """A position in one graph's undo list, and how the walk has gone so far."""
 
     prefix: str
-    left: int
-    route: int = 0
-    """The next compensation edge of the success in hand."""
+    remaining: int = field(name="left")
+    """How many entries are left, counting the current one."""
+    next_route: int = field(default=0, name="route")
+    """Which of the current entry's compensators comes next."""
     undone: bool = False
-    spoilt: bool = False
-    """Whether something of the success in hand has been undone, and whether something has not."""
+    """Whether something of the current entry has been undone."""
+    not_undone: bool = field(default=False, name="spoilt")
+    """Whether something of it could not be."""
     any_undone: bool = False
-    any_spoilt: bool = False
+    any_not_undone: bool = field(default=False, name="any_spoilt")
+    """The same two, for the entries that have been passed."""
 
 
-class Unwinding(Record, frozen=True):
-    levels: tuple[Level, ...]
+class CompensationState(Record, frozen=True):
+    """How far a graph's compensation has come."""
+
+    cursors: tuple[Cursor, ...] = field(name="levels")
+    """The graph's own, and then one for each subworkflow that the walk is inside."""
     checked: int = 0
     """How much of what compensators cover has been looked at since the last one ran."""
     inherited: int = 0
     """The same for what the run has inherited, which is looked at first."""
 
 
-def _field(prefix: str) -> str:
-    return "@unwinding:" + prefix
-
-
-def unwind(tx: Transaction, prefix: str) -> None:
-    """Takes one step. It leaves a chore for the next, unless it has started a compensator."""
-    state = tx.read_field(_field(prefix), Unwinding)
-    *outer, level = state.levels if state else (_first_level(tx, prefix),)
+def advance_compensation(tx: Transaction, prefix: str) -> None:
+    """Takes one step of the walk. It queues the next, unless it has started a compensator."""
+    state = tx.read_field(COMPENSATION + prefix, CompensationState)
+    *outer, cursor = state.cursors if state else (_new_cursor(tx, prefix),)
     tx.work += 1
-    if level.left:
-        entry = item_field(undo_list(tx.run.program.frame(level.prefix)), level.left)
-        levels = _advance(tx, prefix, level, tx.place(tx.peek(entry, str) or ""))
+    if cursor.remaining:
+        entry = item_field(UNDO_LIST + cursor.prefix, cursor.remaining)
+        cursors = _advance_cursor(tx, prefix, cursor, tx.place(tx.peek(entry, str) or ""))
     elif outer:
-        levels = [msgspec.structs.replace(outer.pop(), undone=level.any_undone, spoilt=level.any_spoilt)]
-        tx.then("unwind", prefix)
-    elif not prefix and (onward := _check_what_is_left(tx, state or Unwinding(()))):
-        tx.set(_field(prefix), msgspec.structs.replace(onward, levels=(level,)))
-        tx.afterwards("unwind", prefix)
+        cursors = [replace(outer.pop(), undone=cursor.any_undone, not_undone=cursor.any_not_undone)]
+        tx.do_in_this_write(deferred.AdvanceCompensation(prefix))
+    elif not prefix and (onward := _check_what_is_left(tx, state or CompensationState(()))):
+        tx.set(COMPENSATION + prefix, replace(onward, cursors=(cursor,)))
+        tx.do_in_later_write(deferred.AdvanceCompensation(prefix))
         return
     else:
-        conclude_graph(tx, prefix, half_undone=level.any_spoilt and tx.read_field(UNDONE, bool) is False)
+        conclude_graph(tx, prefix, half_undone=cursor.any_not_undone and tx.read_field(UNDONE, bool) is False)
         return
-    tx.set(_field(prefix), Unwinding((*outer, *levels)))
+    tx.set(COMPENSATION + prefix, CompensationState((*outer, *cursors)))
 
 
-def _check_what_is_left(tx: Transaction, state: Unwinding) -> Unwinding | None:
-    """Looks at one batch. None once all have been seen."""
+def _check_what_is_left(tx: Transaction, state: CompensationState) -> CompensationState | None:
+    """Looks for effects still in place, in one batch. Returns the new state, or None once all are seen."""
     if inherited := inherited_effects.check(tx, state.inherited):
-        return msgspec.structs.replace(state, inherited=inherited)
+        return replace(state, inherited=inherited)
     checked = left_in_place.check(tx, state.checked)
-    return msgspec.structs.replace(state, checked=checked) if checked else None
+    return replace(state, checked=checked) if checked else None
 
 
-def undone(tx: Transaction, operation: str) -> None:
-    """A compensator has settled."""
+def record_compensator(tx: Transaction, operation: str) -> None:
+    """Notes how a compensator ended, and lets the walk go on."""
     at, op = tx.place(operation), tx.peek_settled(operation)
     action = at.frame.owner
-    assert op is not None and op.unwinder is not None and action is not None
+    assert op is not None and op.compensated_graph is not None and action is not None
     _show(tx, at, op.state, unless=FAILED)
-    state = tx.read_field(_field(op.unwinder), Unwinding)
+    state = tx.read_field(COMPENSATION + op.compensated_graph, CompensationState)
     assert state is not None
-    *outer, level = state.levels
+    *outer, cursor = state.cursors
     if op.state == SUCCEEDED:
-        level = msgspec.structs.replace(level, undone=True)
+        cursor = replace(cursor, undone=True)
         tx.set(UNDONE, tx.read_field(UNDONE, bool) is not False)
         if _rests_on_its_key(at, op) or _rests_on_its_key(action, tx.peek_settled(action.id)):
             for container in action.outwards()[1:]:
                 if container.node.retry:
-                    tx.set(spent_keys_field(container), action.id)
+                    tx.set(SPENT_KEYS + container.id, action.id)
     else:
-        level = msgspec.structs.replace(level, spoilt=True)
+        cursor = replace(cursor, not_undone=True)
         if op.state == SKIPPED and not op.attempt:
             failure = Failure("CH-4108", f"{action.id} was not undone: the guard of its compensator is false")
-            tx.set(left_in_place.NOT_UNDONE, True)
+            tx.set(NOT_UNDONE, True)
         else:
             cause = op.failure.message if op.failure else "it timed out"
             error_class = op.failure.error_class if op.failure else "timeout"
             failure = Failure("HX-4110", f"{action.id} could not be undone: {cause}", error_class)
             tx.set(UNDONE, False)
         report_error(tx, at, op, failure)
-    tx.set(_field(op.unwinder), Unwinding((*outer, level)))
-    tx.then("unwind", op.unwinder)
+    tx.set(COMPENSATION + op.compensated_graph, CompensationState((*outer, cursor)))
+    tx.do_in_this_write(deferred.AdvanceCompensation(op.compensated_graph))
 
 
 def _rests_on_its_key(at: OperationRef, op: Operation | None) -> bool:
+    """Whether a remote system may have seen an idempotency key of this operation, or of one inside it."""
     node = at.node
     may_hide_one = node.loop or node.subworkflow or (node.impl or "").startswith(BUILTIN_PREFIX)
-    return bool(may_hide_one or (op and (op.keyed or op.effect or op.made_calls)))
+    return bool(may_hide_one or (op and (op.used_key or op.effect or op.made_calls)))
 
 
-def _first_level(tx: Transaction, prefix: str) -> Level:
-    return Level(prefix, tx.count(undo_list(tx.run.program.frame(prefix))))
+def _new_cursor(tx: Transaction, prefix: str) -> Cursor:
+    return Cursor(prefix, tx.peek_count(UNDO_LIST + prefix))
 
 
-def _advance(tx: Transaction, prefix: str, level: Level, action: OperationRef) -> list[Level]:
+def _advance_cursor(tx: Transaction, prefix: str, cursor: Cursor, action: OperationRef) -> list[Cursor]:
+    """Starts the entry's next compensator, enters its subworkflow, or moves on. Returns the new cursors."""
     op = tx.peek_settled(action.id)
     assert op is not None
     routes = action.node.compensators if op.state == SUCCEEDED else ()
-    onward = msgspec.structs.replace(level, route=level.route + 1)
-    if level.route < len(routes):
-        if not _start_compensator(tx, prefix, action, level.route):
-            tx.then("unwind", prefix)
+    onward = replace(cursor, next_route=cursor.next_route + 1)
+    if cursor.next_route < len(routes):
+        if not _start_compensator(tx, prefix, action, cursor.next_route):
+            tx.do_in_this_write(deferred.AdvanceCompensation(prefix))
         return [onward]
-    tx.then("unwind", prefix)
-    if action.node.subworkflow and not routes and not level.route:
-        return [onward, _first_level(tx, action.stem(op) + "/")]
-    if level.undone and not level.spoilt and op.state == SUCCEEDED:
+    tx.do_in_this_write(deferred.AdvanceCompensation(prefix))
+    if action.node.subworkflow and not routes and not cursor.next_route:
+        return [onward, _new_cursor(tx, subworkflow_prefix(action.attempt_id(op)))]
+    if cursor.undone and not cursor.not_undone and op.state == SUCCEEDED:
         tx.move(action, tx.edit(action.id), COMPENSATED)
         _show(tx, action, COMPENSATED, unless=SUCCEEDED)
-    elif level.spoilt:
+    elif cursor.not_undone:
         _show(tx, action, SUCCEEDED, unless=SUCCEEDED)
-    any_undone, any_spoilt = level.any_undone or level.undone, level.any_spoilt or level.spoilt
-    return [Level(level.prefix, level.left - 1, any_undone=any_undone, any_spoilt=any_spoilt)]
+    any_undone, any_not_undone = (
+        cursor.any_undone or cursor.undone,
+        cursor.any_not_undone or cursor.not_undone,
+    )
+    return [Cursor(cursor.prefix, cursor.remaining - 1, any_undone=any_undone, any_not_undone=any_not_undone)]
 
 
 def _start_compensator(tx: Transaction, prefix: str, action: OperationRef, position: int) -> bool:
+    """Returns whether it started. One that has run already, or whose edge's condition is false, does not."""
     route, failure = action.node.compensators[position], None
-    at = tx.place(action.id + UNDO + route.target)
+    at = tx.place(undo_prefix(action.id) + route.target)
     try:
         if tx.read_field(at.id, Operation) is not None or not is_taken(tx, at, route):
             return False
     except Fault as fault:
         failure = fault.failure
     op = tx.create(at.id)
-    op.unwinder = prefix
+    op.compensated_graph = prefix
     tx.added_operations += 1
     start(tx, at, op, failure)
     return True
 
 
 def _show(tx: Transaction, at: OperationRef, state: str, *, unless: str) -> None:
-    """Lets the node's top-level record show how it went. `unless` is bad news, and is not painted over."""
+    """Has the node's top-level record show this state, unless it shows the bad news `unless` already."""
     if at.frame.kind != "graph":
         summary = tx.edit(at.frame.home.prefix + at.node.id)
-        if summary.shown != unless:
-            summary.shown = state
+        if summary.shown_state != unless:
+            summary.shown_state = state

@@ -1,5 +1,19 @@
-"""Whether a node starts, waits, or can no longer be reached."""
+"""Decides whether a node starts, waits, or can no longer be reached.
 
+A node has no record until that is decided. Each link into it has an `EdgeState`, worked out from its
+source's record, and `evaluate` combines those states. A settled source never changes, so none of this is a
+checked read, and evaluating a join too early or twice does no harm.
+
+What costs is evaluating it at every arrival, since each evaluation reads all its sources. So a source that
+settles only adds one to the join's count, with a `threshold` at which Redis queues an evaluation:
+
+- A source that succeeded, at a join that waits for all of them, asks for none until the last has arrived.
+- Any other ending may decide the join early, and asks for one at once.
+- A join with more than `_FEW_SOURCES` keeps further counts, such as edges for and against its quorum. It is
+  evaluated only when one of them shows that it may be decided, or when the last source has arrived.
+"""
+
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -8,6 +22,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, sources_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model import deferred, fields
 from chordal_shared.model.lifecycle import FAILED, SUCCESSFUL, UNREACHED
 from chordal_shared.model.plan import FORWARD, Link, Node
 from chordal_shared.model.records import Operation
@@ -17,49 +32,64 @@ _FEW_SOURCES = 32
 
 class EdgeState(Enum):
     OPEN = "open"
+    """Its source, or a node that its condition reads, has not settled."""
     SATISFIED = "satisfied"
     NEGATIVE = "negative"
+    """It will never be taken."""
     BLOCKED = "blocked"
     """Its source failed, which keeps an `all` join shut."""
 
 
-class Gate(Enum):
+class Readiness(Enum):
     WAIT = "wait"
     START = "start"
-    DEAD = "dead"
+    UNREACHABLE = "unreachable"
+    DEAD = UNREACHABLE  # OLD
 
 
-class Judgement(NamedTuple):
-    gate: Gate
+class Evaluation(NamedTuple):
+    readiness: Readiness
     undelivered: tuple[str, ...] = ()
     failure: Failure | None = None
-    fired: tuple[str, ...] = ()
+    """That of an edge's condition, with which the node fails as it starts."""
+    failed_sources: tuple[str, ...] = ()
     """The failed nodes whose error edges lead here."""
 
+    @property  # OLD
+    def gate(self) -> Readiness:
+        return self.readiness
 
-_START = Judgement(Gate.START)
+
+_START = Evaluation(Readiness.START)
 Edges = list[tuple[Link, EdgeState]]
 
 
-def judge_links(tx: Transaction, at: OperationRef) -> Judgement:
+def evaluate(tx: Transaction, at: OperationRef) -> Evaluation:
+    """Whether a node may start, going by those of its sources that have settled."""
     node = at.node
     if node.sources == 1 == len(node.links) and _follows_plainly(tx, at, node.links[0]):
         return _START
     if node.sources > _FEW_SOURCES and _lacks_a_needed_source(tx, at):
-        return Judgement(Gate.WAIT)
+        return Evaluation(Readiness.WAIT)
     edges, failure = resolve_edges(tx, at, node.links)
     if not node.awaits and edges and all(edge is EdgeState.SATISFIED for _, edge in edges) and node.flows:
-        gate = Gate.START if node.entry or any(link.kind != "invariant" for link in node.links) else Gate.DEAD
-        return Judgement(gate, failure=failure)
-    gate = _gate(node, edges)
-    if gate is Gate.START and not all(tx.peek_all_settled([at.frame.prefix + read for read in node.awaits])):
-        gate = Gate.WAIT
-    fired = tuple(link.source for link, edge in edges if link.kind == "error" and edge is EdgeState.SATISFIED)
-    return Judgement(gate, undelivered(edges), failure, fired)
+        readiness = (
+            Readiness.START
+            if node.entry or any(link.kind != "invariant" for link in node.links)
+            else Readiness.UNREACHABLE
+        )
+        return Evaluation(readiness, failure=failure)
+    readiness = _readiness(node, edges)
+    if readiness is Readiness.START and not _all_settled(tx, at.frame.prefix, node.awaits):
+        readiness = Readiness.WAIT
+    failed_sources = tuple(
+        link.source for link, edge in edges if link.kind == "error" and edge is EdgeState.SATISFIED
+    )
+    return Evaluation(readiness, undelivered(edges), failure, failed_sources)
 
 
 def _follows_plainly(tx: Transaction, at: OperationRef, link: Link) -> bool:
-    """The commonest case by far, told without the general machinery."""
+    """Whether its one link is plain and satisfied. This is by far the commonest case."""
     if link.condition is not None or link.kind == "invariant" or at.frame.kind != "graph":
         return False
     return (
@@ -72,29 +102,31 @@ def _lacks_a_needed_source(tx: Transaction, at: OperationRef) -> bool:
     """A quick look that spares a wide join from being read in full at every further arrival."""
     if at.node.quorum is None and at.node.id not in at.frame.graph_index.handlers:
         return False
-    return not all(
-        tx.peek_all_settled(
-            [at.frame.prefix + name for name in at.frame.graph_index.inbound_edges(at.node).needed]
-        )
-    )
+    return not _all_settled(tx, at.frame.prefix, at.frame.graph_index.inbound_edges(at.node).needed)
+
+
+def _all_settled(tx: Transaction, prefix: str, nodes: Iterable[str]) -> bool:
+    return all(tx.peek_all_settled([prefix + node for node in nodes]))
 
 
 def undelivered(edges: Edges) -> tuple[str, ...]:
+    """The inputs whose data edges have brought nothing."""
     return tuple(
         link.to_port or "" for link, edge in edges if link.kind == "data" and edge is not EdgeState.SATISFIED
     )
 
 
-def resolve_edges(
-    tx: Transaction, at: OperationRef, links: list[Link] | tuple[Link, ...]
-) -> tuple[Edges, Failure | None]:
-    """An edge whose condition raises counts as satisfied: it leads to a node that fails with that error."""
+def resolve_edges(tx: Transaction, at: OperationRef, links: Sequence[Link]) -> tuple[Edges, Failure | None]:
+    """Each link's state, and the failure of the first condition that raised.
+
+    Such a link counts as satisfied: it leads to a node that fails with that error.
+    """
     edges, failure = [], None
     for link, source in zip(links, sources_of(tx, at.frame, links), strict=True):
         edge = _edge(at, link, source)
         if edge is EdgeState.SATISFIED and link.condition is not None:
             try:
-                if not all(tx.peek_all_settled([at.frame.home.prefix + read for read in link.awaits])):
+                if not _all_settled(tx, at.frame.home.prefix, link.awaits):
                     edge = EdgeState.OPEN
                 elif not holds(link.condition, Reader(tx, at.frame)):
                     edge = EdgeState.NEGATIVE
@@ -105,40 +137,40 @@ def resolve_edges(
 
 
 def threshold(tx: Transaction, source: OperationRef, op: Operation, target: OperationRef) -> int:
-    """From how many arrivals on this one could decide `target`."""
+    """The count of arrivals at which `target` is to be evaluated, given how `source` has ended."""
     node = target.node
     if node.sources > _FEW_SOURCES:
         if node.quorum is not None or node.id in target.frame.graph_index.handlers:
-            _count_towards_opening(tx, source, target)
+            _count_at_wide_join(tx, source, target)
         return node.sources
-    smooth = op.state in SUCCESSFUL and not op.withheld and op.chosen in (None, node.id)
-    return node.sources if smooth and node.quorum is None and all(map(_is_plain, node.links)) else 1
+    succeeded = op.state in SUCCESSFUL and not op.lost_race and op.chosen in (None, node.id)
+    return node.sources if succeeded and node.quorum is None and all(map(_is_plain, node.links)) else 1
 
 
-def _count_towards_opening(tx: Transaction, source: OperationRef, target: OperationRef) -> None:
-    """Judging a wide join reads all its sources, so it is put off until counts show that it may decide."""
-    node, ways = target.node, target.frame.graph_index.inbound_edges(target.node)
+def _count_at_wide_join(tx: Transaction, source: OperationRef, target: OperationRef) -> None:
+    """Adds a source's edges to the counts that show when a wide join may be decided."""
+    node, inbound = target.node, target.frame.graph_index.inbound_edges(target.node)
 
-    def count(name: str, enough: int) -> None:
-        tx.arrive(f"@{name}:{target.id}", max(enough, 1), 0, "judge", target.id)
+    def count(prefix: str, enough: int) -> None:
+        tx.arrive(prefix + target.id, max(enough, 1), 0, deferred.EvaluateJoin(target.id))
 
-    edges = resolve_edges(tx, target, ways.by_source.get(source.node.id, []))[0]
+    edges = resolve_edges(tx, target, inbound.by_source.get(source.node.id, []))[0]
     others = [(link, edge) for link, edge in edges if link.kind != "error"]
     if any(link.kind == "error" and edge is not EdgeState.NEGATIVE for link, edge in edges):
-        count("fired", 1)
+        count(fields.ERROR_EDGES_TAKEN, 1)
     if node.id in target.frame.graph_index.handlers and (others or not edges):
-        count("informed", node.sources - ways.failing)
+        count(fields.HANDLER_SOURCES_SETTLED, node.sources - inbound.failing)
     if node.quorum is None:
         return
-    if source.node.id in ways.needed:
-        count("needed", len(ways.needed))
+    if source.node.id in inbound.needed:
+        count(fields.NEEDED_SOURCES_SETTLED, len(inbound.needed))
     elif not edges or any(link.kind not in FORWARD for link, _ in others):
-        count("consulted", 1)
+        count(fields.OTHER_SOURCES_SETTLED, 1)
     for link, edge in others:
         if link.kind in FORWARD and edge in (EdgeState.SATISFIED, EdgeState.OPEN):
-            count("for", node.quorum)
+            count(fields.EDGES_FOR, node.quorum)
         elif link.kind in FORWARD:
-            count("against", ways.forward - node.quorum + 1)
+            count(fields.EDGES_AGAINST, inbound.forward - node.quorum + 1)
 
 
 def _is_plain(link: Link) -> bool:
@@ -149,7 +181,7 @@ def _edge(at: OperationRef, link: Link, source: Operation | None) -> EdgeState:
     if source is None:
         return EdgeState.OPEN
     state, kind = source.state, link.kind
-    if state == UNREACHED or source.withheld:
+    if state == UNREACHED or source.lost_race:
         return EdgeState.NEGATIVE
     if kind != "case" and source.chosen not in (None, at.node.id):
         rejected = any(case.target == at.node.id for case in at.frame.nodes[link.source].cases)
@@ -166,48 +198,62 @@ def _edge(at: OperationRef, link: Link, source: Operation | None) -> EdgeState:
     return EdgeState.BLOCKED if state == FAILED and not link.bypassed else EdgeState.NEGATIVE
 
 
-def _gate(node: Node, edges: Edges) -> Gate:
+def _readiness(node: Node, edges: Edges) -> Readiness:
     if not node.flows:
-        return Gate.DEAD
+        return Readiness.UNREACHABLE
     errors = {edge for link, edge in edges if link.kind == "error"}
     needed = {edge for link, edge in edges if link.required}
     inputs = {edge for link, edge in edges if link.kind in ("data", "dependency", "invariant")}
     if needed & {EdgeState.NEGATIVE, EdgeState.BLOCKED}:
-        gate = Gate.DEAD
+        readiness = Readiness.UNREACHABLE
     elif EdgeState.SATISFIED in errors:
-        gate = Gate.WAIT if EdgeState.OPEN in inputs else Gate.START
+        readiness = Readiness.WAIT if EdgeState.OPEN in inputs else Readiness.START
     else:
-        gate = _forward_gate(node, edges, is_handler=bool(errors))
-    if gate is Gate.DEAD:
+        readiness = _forward_readiness(node, edges, is_handler=bool(errors))
+    if readiness is Readiness.UNREACHABLE:
         # Even a handler that cannot run waits for its sources, so that it can say that it did not.
-        return Gate.WAIT if EdgeState.OPEN in errors else Gate.DEAD
+        return Readiness.WAIT if EdgeState.OPEN in errors else Readiness.UNREACHABLE
     invariants = {edge for link, edge in edges if link.kind == "invariant"}
-    return Gate.WAIT if EdgeState.OPEN in needed | invariants else gate
+    return Readiness.WAIT if EdgeState.OPEN in needed | invariants else readiness
 
 
-def _forward_gate(node: Node, edges: Edges, *, is_handler: bool) -> Gate:
+def _forward_readiness(node: Node, edges: Edges, *, is_handler: bool) -> Readiness:
     cases = {edge for link, edge in edges if link.kind == "case"}
     control = {edge for link, edge in edges if link.kind == "control"}
     forward = [edge for link, edge in edges if link.kind in FORWARD]
     if (cases and not cases & {EdgeState.SATISFIED, EdgeState.OPEN}) or (
         is_handler and not control and not cases
     ):
-        return Gate.DEAD
+        return Readiness.UNREACHABLE
     if not forward:
-        gate = Gate.START if cases or node.entry else Gate.DEAD
+        readiness = Readiness.START if cases or node.entry else Readiness.UNREACHABLE
     elif node.quorum is None:
-        gate = _all_gate(set(forward), control)
+        readiness = _all_readiness(set(forward), control)
     else:
         satisfied = forward.count(EdgeState.SATISFIED)
         possible = satisfied + forward.count(EdgeState.OPEN)
-        gate = Gate.START if satisfied >= node.quorum else Gate.WAIT if possible >= node.quorum else Gate.DEAD
-    return Gate.WAIT if gate is Gate.START and cases and EdgeState.SATISFIED not in cases else gate
+        readiness = (
+            Readiness.START
+            if satisfied >= node.quorum
+            else Readiness.WAIT
+            if possible >= node.quorum
+            else Readiness.UNREACHABLE
+        )
+    return (
+        Readiness.WAIT
+        if readiness is Readiness.START and cases and EdgeState.SATISFIED not in cases
+        else readiness
+    )
 
 
-def _all_gate(forward: set[EdgeState], control: set[EdgeState]) -> Gate:
+def _all_readiness(forward: set[EdgeState], control: set[EdgeState]) -> Readiness:
     # Data alone must not start a node whose control path was refused: it would pay a declined invoice.
     if EdgeState.BLOCKED in forward or (control and not control & {EdgeState.SATISFIED, EdgeState.OPEN}):
-        return Gate.DEAD
+        return Readiness.UNREACHABLE
     if EdgeState.OPEN in forward:
-        return Gate.WAIT
-    return Gate.START if EdgeState.SATISFIED in forward else Gate.DEAD
+        return Readiness.WAIT
+    return Readiness.START if EdgeState.SATISFIED in forward else Readiness.UNREACHABLE
+
+
+# OLD
+Gate, judge_links = Readiness, evaluate

@@ -1,78 +1,91 @@
-"""Starts a loop's iterations as earlier ones end, and gathers their results."""
+"""Starts a loop's iterations as earlier ones end, and gathers their results.
+
+An iteration is the loop's body and, if that fails, its handlers, one at a time. While a loop runs, its
+progress is two counts in the run's hash: the iterations started, and the iterations ended.
+
+`advance_iteration` runs whenever a member of an iteration settles. When the iteration is over it adds one to
+the second count, which conflicts with no other iteration. That queues `advance_loop`: at once if more may
+have to be started, and otherwise only when the last has ended.
+
+`advance_loop` alone writes the first count. It starts as many iterations as `maxConcurrency` allows, a batch
+in each write, and none under a halt. When the counts are equal and no more may start, it ends the loop. Only
+then are all the iterations' records read, so the cost of an iteration does not grow with the loop.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from msgspec import Raw, json
 
 from chordal.language.expressions.evaluation import holds
 from chordal.rules.graph.joins import resolve_edges, undelivered
-from chordal.rules.graph.progress import failure_within
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import Frame, OperationRef
 from chordal.rules.inputs import Reader, is_taken, items_of, loop_of
 from chordal.rules.operations.endings import (
+    end_halted,
     fail,
-    fail_attempt,
-    finish,
     succeed,
     taken_handlers,
-    timeout_failure,
 )
 from chordal.rules.operations.halts import halt, halt_over, own_halt
-from chordal.rules.transaction import BATCH, Transaction
+from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Failure, Fault
-from chordal_shared.model.lifecycle import CANCELLED, FAILED, SUCCEEDED, SUCCESSFUL
-from chordal_shared.model.plan import FAILED_INDEXES, RESULTS, Loop, Node
+from chordal_shared.model import deferred
+from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
+from chordal_shared.model.lifecycle import FAILED, SUCCEEDED, SUCCESSFUL
+from chordal_shared.model.operation_id import iteration_prefix
+from chordal_shared.model.plan import BATCH, FAILED_INDEXES, RESULTS, Loop, Node
 from chordal_shared.model.records import Halt, Operation
 
-_SURVEY = 2000
+_READ_AT_ONCE = 2000
 _NOT_FINISHED = Failure("CH-4130", "the loop broke off before this item was done")
 
 
-def started_field(stem: str) -> str:
-    return "@started:" + stem
-
-
-def iteration_counter(stem: str) -> str:
-    return "@iterated:" + stem
+def iterations_started(tx: Transaction, attempt_id: str) -> int:
+    return tx.read_field(ITERATIONS_STARTED + attempt_id, int) or 0
 
 
 def members_of(nodes: dict[str, Node], loop: Loop) -> list[str]:
-    """The body, then its handlers and theirs."""
+    """The nodes of an iteration: the body, then its handlers and theirs."""
     members = [loop.body]
     for member in members:
         members.extend(route.target for route in nodes[member].handlers if route.target not in members)
     return members
 
 
-def tend(tx: Transaction, operation: str) -> None:
+def advance_loop(tx: Transaction, operation: str) -> None:
+    """Starts the iterations that may start now, or ends the loop."""
     op = tx.read(operation)
     if op is None or op.waiting != "children":
         return
     at = tx.place(operation)
-    loop, stem = at.node.loop, at.stem(op)
+    loop, attempt_id = at.node.loop, at.attempt_id(op)
     assert loop is not None
     if loop.max_concurrency > 1:
-        tx.preload([started_field(stem)])  # Other slots move it too.
-    started = tx.read_field(started_field(stem), int) or 0
-    ended = tx.count(iteration_counter(stem), at_most=started)
+        tx.preload([ITERATIONS_STARTED + attempt_id])  # Other slots move it too.
+    started = iterations_started(tx, attempt_id)
+    ended = tx.peek_count(ITERATIONS_ENDED + attempt_id, at_most=started)
     try:
-        stopped = own_halt(tx, stem) or halt_over(tx, at)
+        stopped = own_halt(tx, attempt_id) or halt_over(tx, at)
         allowed = started if stopped else _allowed(tx, at, op, loop, started, ended)
         if allowed > started:
             _start_iterations(tx, at, op, loop, range(started, min(allowed, started + BATCH)))
             if allowed > started + BATCH:
-                tx.afterwards("tend", operation)
+                tx.do_in_later_write(deferred.AdvanceLoop(operation))
             # The first window of a wide loop comes in batches. Topping it up later is ordinary work.
-            tx.crowded = tx.crowded or allowed > started + BATCH or BATCH <= started < loop.max_concurrency
+            tx.is_partial = (
+                tx.is_partial or allowed > started + BATCH or BATCH <= started < loop.max_concurrency
+            )
         elif ended == started:
-            _close(tx, at, tx.edit(operation), loop, started)
+            _end_loop(tx, at, tx.edit(operation), loop, started)
     except Fault as fault:
         # Only a sequential loop's condition or a result too large raises, so no iteration is in flight.
         fail(tx, at, tx.edit(operation), fault.failure)
 
 
-def iterated(tx: Transaction, operation: str) -> None:
-    """A member of an iteration has settled: its handlers run, one by one, and then the iteration is over."""
+def advance_iteration(tx: Transaction, operation: str) -> None:
+    """Follows up a member that has settled: starts the next handler, or counts the iteration as ended."""
     at = tx.place(operation)
     frame = at.frame
     owner, loop = loop_of(frame)
@@ -83,17 +96,33 @@ def iterated(tx: Transaction, operation: str) -> None:
     if (op.state == FAILED or at.node.id != loop.body) and _start_next_handler(tx, frame, loop):
         return
     record = tx.peek(owner.id, Operation)
-    length = (record.length if record else None) or 0
-    all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, frame.stem)
+    length = (record.item_count if record else None) or 0
+    all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, frame.attempt_id)
     threshold = length if all_at_once and not halt_over(tx, owner) else 1
-    started = tx.peek(started_field(frame.stem), int) or 0
-    tx.arrive(iteration_counter(frame.stem), threshold, started, "tend", owner.id)
+    started = tx.peek(ITERATIONS_STARTED + frame.attempt_id, int) or 0
+    tx.arrive(ITERATIONS_ENDED + frame.attempt_id, threshold, started, deferred.AdvanceLoop(owner.id))
+
+
+def fail_loop(tx: Transaction, operation: str, failure: Failure) -> None:
+    """Fails a loop that cannot be advanced, or halts it while some of its iterations are under way."""
+    op = tx.read(operation)
+    if op is None or op.waiting != "children":
+        return
+    at = tx.place(operation)
+    attempt_id = at.attempt_id(op)
+    started = iterations_started(tx, attempt_id)
+    if tx.peek_count(ITERATIONS_ENDED + attempt_id) < started:
+        halt(tx, at, attempt_id, Halt("failed", failure, operation))
+    else:
+        op = tx.edit(operation)
+        op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)
+        fail(tx, at, op, failure)
 
 
 def _allowed(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int, ended: int) -> int:
     """How many iterations may have been started by now."""
-    if op.length is not None:
-        return min(op.length, ended + loop.max_concurrency)
+    if op.item_count is not None:
+        return min(op.item_count, ended + loop.max_concurrency)
     if ended < started:
         return started
     if started:
@@ -112,11 +141,12 @@ def _allowed(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, start
 
 
 def _start_iterations(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
-    stem = at.stem(op)
+    attempt_id = at.attempt_id(op)
     items = items_of(tx, at, op) if loop.kind == "forEach" else None
-    tx.set(started_field(stem), indexes.stop)
+    tx.set(ITERATIONS_STARTED + attempt_id, indexes.stop)
     for index in indexes:
-        body = Frame("iteration", f"{stem}[{index}]/", stem, at.frame.graph_index, at, index).place(loop.body)
+        prefix = iteration_prefix(attempt_id, index)
+        body = Frame("iteration", prefix, attempt_id, at.frame.graph_index, at, index).place(loop.body)
         iteration, failure = tx.create(body.id), None
         if items is not None:
             try:
@@ -137,9 +167,9 @@ def _halt_for_failure(tx: Transaction, at: OperationRef, op: Operation, loop: Lo
     frame = at.frame
     if at.node.id == loop.body:
         if loop.on_item_failure != "continue":
-            halt(tx, frame.owner, frame.stem, Halt("item", op.failure, at.id))
+            halt(tx, frame.owner, frame.attempt_id, Halt("item", op.failure, at.id))
     elif not taken_handlers(tx, at):
-        halt(tx, frame.owner, frame.stem, Halt("failed", op.failure, at.id))
+        halt(tx, frame.owner, frame.attempt_id, Halt("failed", op.failure, at.id))
 
 
 def _start_next_handler(tx: Transaction, frame: Frame, loop: Loop) -> bool:
@@ -159,41 +189,47 @@ def _start_next_handler(tx: Transaction, frame: Frame, loop: Loop) -> bool:
     return False
 
 
+def _settled_members(
+    tx: Transaction, attempt_id: str, member: str, indexes: Sequence[int]
+) -> Iterator[tuple[int, str, Operation | None]]:
+    """The index, the id and the settled record of one member in each of these iterations."""
+    for first in range(0, len(indexes), _READ_AT_ONCE):
+        batch = indexes[first : first + _READ_AT_ONCE]
+        ids = [iteration_prefix(attempt_id, index) + member for index in batch]
+        yield from zip(batch, ids, tx.peek_all_settled(ids), strict=True)
+
+
 class _Results:
     """What the iterations in a range came to."""
 
     def __init__(self, tx: Transaction, at: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
-        self._tx, self._stem = tx, at.stem(op)
-        self.last = dict(op.last or {})
-        self.tried = dict(op.tried or {})
+        self._tx = tx
+        self.last_successes = dict(op.last_successes or {})
+        self.unsuccessful = dict(op.unsuccessful or {})
         self.failed: list[int] = []
         self.successes = 0
         self.first_failure: Halt | None = None
         self.handler_failure: Halt | None = None
         produced = {port.name for port in at.frame.nodes[loop.body].outputs}
         self.columns: dict[str, list[bytes]] = {p.name: [] for p in at.node.outputs if p.name in produced}
-        handlers = members_of(at.frame.nodes, loop)[1:]
-        for first in range(0, len(indexes), _SURVEY):
-            self._gather(loop.body, indexes[first : first + _SURVEY])
-        for handler in handlers:
-            ids = [f"{self._stem}[{index}]/{handler}" for index in self.failed]
-            for operation, record in zip(ids, tx.peek_all_settled(ids), strict=True):
+        self._gather(at.attempt_id(op), loop.body, indexes)
+        for handler in members_of(at.frame.nodes, loop)[1:]:
+            for _, operation, record in _settled_members(tx, at.attempt_id(op), handler, self.failed):
                 if record:
-                    self._note_mishaps(handler, record)
+                    self._note_unsuccessful(handler, record)
                 if record and record.state in SUCCESSFUL:
                     self._note_success(handler, operation, record)
                 elif record and record.failure and not taken_handlers(tx, tx.place(operation)):
                     self.handler_failure = Halt("failed", record.failure, operation)
 
     def record_on(self, loop: Operation) -> None:
-        loop.last, loop.tried = self.last or None, self.tried or None
+        loop.last_successes, loop.unsuccessful = self.last_successes or None, self.unsuccessful or None
 
-    def _gather(self, body: str, indexes: range) -> None:
-        ids = [f"{self._stem}[{index}]/{body}" for index in indexes]
-        for index, operation, record in zip(indexes, ids, self._tx.peek_all_settled(ids), strict=True):
+    def _gather(self, attempt_id: str, body: str, indexes: range) -> None:
+        for index, operation, record in _settled_members(self._tx, attempt_id, body, indexes):
             assert record is not None
-            if record.tried or record.state not in SUCCESSFUL:
-                self._note_mishaps(body, record)
+            if record.unsuccessful or record.state not in SUCCESSFUL:
+                self._note_unsuccessful(body, record)
             if record.state == FAILED:
                 self.failed.append(index)
                 self.first_failure = self.first_failure or Halt("item", record.failure, operation)
@@ -204,27 +240,22 @@ class _Results:
                     if record.outputs and name in record.outputs:
                         column.append(self._tx.text(record.outputs[name]))
 
-    def _note_mishaps(self, member: str, record: Operation) -> None:
-        for name, state in (*(record.tried or {}).items(), (member, record.state)):
-            if state not in SUCCESSFUL and self.tried.get(name) != FAILED:
-                self.tried[name] = state
+    def _note_unsuccessful(self, member: str, record: Operation) -> None:
+        for name, state in (*(record.unsuccessful or {}).items(), (member, record.state)):
+            if state not in SUCCESSFUL and self.unsuccessful.get(name) != FAILED:
+                self.unsuccessful[name] = state
 
     def _note_success(self, member: str, operation: str, record: Operation) -> None:
-        if record.state == SUCCEEDED or member not in self.last:
-            self.last[member] = operation
-        if record.last:
-            self.last.update(record.last)
+        if record.state == SUCCEEDED or member not in self.last_successes:
+            self.last_successes[member] = operation
+        if record.last_successes:
+            self.last_successes.update(record.last_successes)
 
 
 def _item_records(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int) -> bytes:
     """The loop's `results`, as JSON: a record for every item, in order, whatever became of it."""
-    items = items_of(tx, at, op) if loop.kind == "forEach" else range(op.length or started)
-    ids = [f"{at.stem(op)}[{index}]/{loop.body}" for index in range(started)]
-    bodies = [
-        body
-        for first in range(0, started, _SURVEY)
-        for body in tx.peek_all_settled(ids[first : first + _SURVEY])
-    ]
+    items = items_of(tx, at, op) if loop.kind == "forEach" else range(op.item_count or started)
+    bodies = [body for _, _, body in _settled_members(tx, at.attempt_id(op), loop.body, range(started))]
     records = []
     for index, item in enumerate(items):
         body = bodies[index] if index < started else None
@@ -238,11 +269,11 @@ def _item_records(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, 
     return json.encode(records)
 
 
-def _close(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int) -> None:
+def _end_loop(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int) -> None:
     results = _Results(tx, at, op, loop, range(started))
     results.record_on(op)
-    tx.added_operations -= (op.length or started) - started
-    reason = results.handler_failure or own_halt(tx, at.stem(op))
+    tx.added_operations -= (op.item_count or started) - started
+    reason = results.handler_failure or own_halt(tx, at.attempt_id(op))
     if reason is None and results.failed and not results.successes and not halt_over(tx, at):
         reason = results.first_failure
     elif reason and reason.kind == "item" and loop.on_item_failure == "break":
@@ -257,9 +288,13 @@ def _close(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started
         succeed(tx, at, op, outputs)
         return
     op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)
-    if reason and reason.kind == "timeout":
-        fail_attempt(tx, at, op, timeout_failure(at))
-    elif reason and reason.failure:
-        fail_attempt(tx, at, op, failure_within(reason))
-    else:
-        finish(tx, at, op, CANCELLED)
+    end_halted(tx, at, op, reason)
+
+
+# OLD
+def started_field(a: str) -> str:
+    return ITERATIONS_STARTED + a
+
+
+def iteration_counter(a: str) -> str:
+    return ITERATIONS_ENDED + a

@@ -3,46 +3,48 @@
 from msgspec import Raw
 
 from chordal.rules.graph import joins
-from chordal.rules.graph.joins import Gate, Judgement
+from chordal.rules.graph.joins import Evaluation, Readiness
 from chordal.rules.graph.starting import start
 from chordal.rules.graph_index import Frame, OperationRef
 from chordal.rules.inputs import last_success
 from chordal.rules.operations import invalidation
 from chordal.rules.operations.endings import (
+    end_halted,
     fail,
-    fail_attempt,
-    finish,
     halt_unless_handled,
     succeed,
-    timeout_failure,
 )
 from chordal.rules.operations.halts import halt_over, own_halt
-from chordal.rules.operations.left_in_place import NOT_UNDONE
-from chordal.rules.transaction import BATCH, Transaction
+from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
+from chordal_shared.model import deferred, events
+from chordal_shared.model.fields import (
+    ERRORS,
+    FAILED_ITEMS,
+    JOIN_ARRIVALS,
+    NOT_UNDONE,
+    RESTORED,
+    RESULT,
+    TERMINALS_SETTLED,
+    UNDONE,
+)
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, UNREACHED
-from chordal_shared.model.records import ERRORS, FAILED_ITEMS, RESULT, Error, Halt, Operation, Result
-
-UNDONE = "@undone"
-"""Absent until a compensation has run; then whether all of them have succeeded."""
-RESTORED = "@restored"
-"""Present if the run stopped early after a restore, and so may have effects that it knows nothing of."""
-
-
-def join_counter(operation: str) -> str:
-    return "@join:" + operation
+from chordal_shared.model.plan import BATCH
+from chordal_shared.model.records import Error, Halt, Operation, RunResult
 
 
 def open_graph(tx: Transaction, prefix: str, done: int) -> None:
+    """Starts the next batch of a graph's roots."""
     frame = tx.run.program.frame(prefix)
     roots = frame.graph_index.graph.roots
     for root in roots[done : done + BATCH]:
-        _judge(tx, frame.place(root))
-    _carry_on(tx, len(roots), done, "open", prefix)
+        _start_if_ready(tx, frame.place(root))
+    if _has_more(tx, len(roots), done):
+        tx.do_in_later_write(deferred.OpenGraph(prefix, done + BATCH))
 
 
-def notify(tx: Transaction, operation: str, done: int = 0) -> None:
-    """Tells the targets of a node that has settled."""
+def notify_targets(tx: Transaction, operation: str, done: int = 0) -> None:
+    """Tells the next batch of a settled node's targets. After the last, counts towards the graph's end."""
     at = tx.place(operation)
     node, frame = at.node, at.frame
     op = tx.peek_settled(operation)
@@ -52,40 +54,44 @@ def notify(tx: Transaction, operation: str, done: int = 0) -> None:
         sources = target.node.sources
         tx.work += 1
         if sources == 1:
-            _judge(tx, target)
+            _start_if_ready(tx, target)
         elif not (tx.run.texts.get(target.id) or target.id in tx.writes):
             threshold = joins.threshold(tx, at, op, target)
-            tx.arrive(join_counter(target.id), threshold, sources, "judge", target.id)
-    if _carry_on(tx, len(node.targets), done, "notify", operation):
+            tx.arrive(JOIN_ARRIVALS + target.id, threshold, sources, deferred.EvaluateJoin(target.id))
+    if _has_more(tx, len(node.targets), done):
+        tx.do_in_later_write(deferred.NotifyMoreTargets(operation, done + BATCH))
         return
     if node.watchers:
-        tx.afterwards("wake", operation, 0)
+        tx.do_in_later_write(deferred.WakeWaiters(operation, 0))
     terminal_nodes = frame.graph_index.terminal_nodes
     if node.id in terminal_nodes:
-        tx.arrive("@settled:" + frame.prefix, len(terminal_nodes), len(terminal_nodes), "close", frame.prefix)
+        total = len(terminal_nodes)
+        tx.arrive(TERMINALS_SETTLED + frame.prefix, total, total, deferred.CloseGraph(frame.prefix))
 
 
-def judge(tx: Transaction, operation: str) -> None:
-    _judge(tx, tx.place(operation))
+def evaluate_join(tx: Transaction, operation: str) -> None:
+    _start_if_ready(tx, tx.place(operation))
 
 
 def close_graph(tx: Transaction, prefix: str) -> None:
+    """Ends a graph whose nodes have all settled, after compensating it if its halt calls for that."""
     frame = tx.run.program.frame(prefix)
-    halt = own_halt(tx, frame.stem)
+    halt = own_halt(tx, frame.attempt_id)
     # A resume or a fork answers for what it has inherited too.
     undoable = frame.graph_index.undoable or (tx.run.head.lineage and not prefix)
     if halt and (halt.kind in ("failed", "timeout") or halt.compensate) and undoable:
-        tx.afterwards("unwind", prefix)
+        tx.do_in_later_write(deferred.AdvanceCompensation(prefix))
     else:
         conclude_graph(tx, prefix)
 
 
 def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -> None:
+    """Gives the run its result, or ends the subworkflow node that ran this graph."""
     frame = tx.run.program.frame(prefix)
-    halt = own_halt(tx, frame.stem)
+    halt = own_halt(tx, frame.attempt_id)
     at = frame.owner
     if at is None:
-        if not (halt and tx.read_field(RESULT, Result)):  # One that could not unwind has been ended already.
+        if not (halt and tx.read_field(RESULT, RunResult)):  # An abandoned run has been ended already.
             end_run(tx, _result(tx, frame, halt), halt)
         return
     op = tx.edit(at.id)
@@ -94,12 +100,8 @@ def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -
         fail(
             tx, at, op, Failure("HX-4110", "the subworkflow stopped, and could not undo all that it had done")
         )
-    elif halt and halt.kind == "timeout":
-        fail_attempt(tx, at, op, timeout_failure(at))
-    elif halt and halt.failure:
-        fail_attempt(tx, at, op, failure_within(halt))
     elif halt or halt_over(tx, at):
-        finish(tx, at, op, CANCELLED)
+        end_halted(tx, at, op, halt)
     else:
         outputs = _outputs(tx, frame)
         succeed(
@@ -107,47 +109,41 @@ def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -
         )
 
 
-def failure_within(halt: Halt) -> Failure:
-    """A loop's or subworkflow's failure, which takes its class from the operation that caused it."""
-    cause = halt.failure
-    assert cause is not None
-    message = f"{halt.operation} failed: {cause.code} {cause.message}"
-    return Failure("CH-4110", message, cause.error_class, structural=cause.structural)
-
-
-def _carry_on(tx: Transaction, length: int, done: int, chore: str, subject: str) -> bool:
-    tx.crowded = tx.crowded or length > BATCH
-    if done + BATCH < length:
-        tx.afterwards(chore, subject, done + BATCH)
+def _has_more(tx: Transaction, length: int, done: int) -> bool:
+    """Whether another batch follows this one. Marks the write as partial if the list needs several."""
+    tx.is_partial = tx.is_partial or length > BATCH
     return done + BATCH < length
 
 
-def _judge(tx: Transaction, at: OperationRef) -> None:
+def _start_if_ready(tx: Transaction, at: OperationRef) -> None:
+    """Starts a node, or settles it if it can no longer be reached, or leaves it to wait."""
     if tx.read_field(at.id, Operation) is not None:
         return
     node = at.node
     halt = halt_over(tx, at)
     races = at.frame.graph_index.races
-    pointless = halt or (node.id in races and _is_outrun(tx, at, races[node.id]))
-    judgement = Judgement(Gate.DEAD) if pointless else joins.judge_links(tx, at)
-    if judgement.gate is not Gate.WAIT and tx.run.head.lineage:
-        invalidation.note_turn(tx, at, is_passed_over=judgement.gate is Gate.DEAD and not halt)
-    if judgement.gate is Gate.START:
+    pointless = halt or (node.id in races and _has_lost_race(tx, at, races[node.id]))
+    evaluation = Evaluation(Readiness.UNREACHABLE) if pointless else joins.evaluate(tx, at)
+    if evaluation.readiness is not Readiness.WAIT and tx.run.head.lineage:
+        invalidation.note_turn(
+            tx, at, is_passed_over=evaluation.readiness is Readiness.UNREACHABLE and not halt
+        )
+    if evaluation.readiness is Readiness.START:
         op = tx.create(at.id)
-        op.undelivered = judgement.undelivered
+        op.undelivered = evaluation.undelivered
         if node.losers:
-            tx.then("outrun", at.id, 0)
-        start(tx, at, op, judgement.failure)
-    elif judgement.gate is Gate.DEAD:
+            tx.do_in_this_write(deferred.CancelLosers(at.id, 0))
+        start(tx, at, op, evaluation.failure)
+    elif evaluation.readiness is Readiness.UNREACHABLE:
         owners = tx.peek_all_settled([at.frame.prefix + owner for owner in node.owners])
         if all(owners):
             _settle_without_running(tx, at, halt, [owner for owner in owners if owner])
-            for source in judgement.fired:
+            for source in evaluation.failed_sources:
                 failed = at.frame.place(source)
                 halt_unless_handled(tx, failed, tx.peek_settled(failed.id) or Operation())
 
 
-def _is_outrun(tx: Transaction, at: OperationRef, races: list[str]) -> bool:
+def _has_lost_race(tx: Transaction, at: OperationRef, races: list[str]) -> bool:
     records = (tx.read_field(at.frame.prefix + join, Operation) for join in races)
     return any(join is not None and join.state != UNREACHED for join in records)
 
@@ -159,16 +155,23 @@ def _settle_without_running(
     last = last_success(tx, at.frame, at.node) if owners else None
     if last is not None:
         # A loop's member stands for its last successful iteration.
-        op.state, op.outputs, op.received, op.last = last.state, last.outputs, last.received, last.last
+        op.state, op.outputs, op.received, op.last_successes = (
+            last.state,
+            last.outputs,
+            last.received,
+            last.last_successes,
+        )
     elif halt and halt.kind == "cancelled" and at.node.flows:
         tx.move(at, op, CANCELLED)
     else:
         op.state = UNREACHED
     if owners:
-        tried = {member: state for loop in owners for member, state in (loop.tried or {}).items()}
-        op.shown = tried.get(at.node.id) if last is None else None
-        op.tried = tried if at.node.loop and tried else None
-    tx.then("notify", at.id)
+        unsuccessful = {
+            member: state for loop in owners for member, state in (loop.unsuccessful or {}).items()
+        }
+        op.shown_state = unsuccessful.get(at.node.id) if last is None else None
+        op.unsuccessful = unsuccessful if at.node.loop and unsuccessful else None
+    tx.do_in_this_write(deferred.NotifyTargets(at.id))
 
 
 def _outputs(tx: Transaction, frame: Frame) -> dict[str, Raw]:
@@ -181,16 +184,16 @@ def _outputs(tx: Transaction, frame: Frame) -> dict[str, Raw]:
     }
 
 
-def _result(tx: Transaction, root: Frame, halt: Halt | None) -> Result:
+def _result(tx: Transaction, root: Frame, halt: Halt | None) -> RunResult:
     if halt and tx.run.epoch > tx.run.head.epoch:
         _report_restore(tx)
-    failed_items = tx.count(FAILED_ITEMS) if root.graph_index.has_items else 0
-    return Result(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
+    failed_items = tx.peek_count(FAILED_ITEMS) if root.graph_index.has_items else 0
+    return RunResult(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
 
 
-def end_run(tx: Transaction, result: Result, halt: Halt | None) -> None:
+def end_run(tx: Transaction, result: RunResult, halt: Halt | None) -> None:
     tx.set(RESULT, result)
-    tx.note("", "ended", outcome=result.outcome)
+    tx.record("", events.EndedEvent(result.outcome))
     tx.outbox.ended = True
     tx.outbox.metrics["runs:" + result.outcome] += 1
     if result.outcome in ("failed", "compensated"):
@@ -201,7 +204,7 @@ def end_run(tx: Transaction, result: Result, halt: Halt | None) -> None:
 
 
 def _report_restore(tx: Transaction) -> None:
-    """A run that stops early never gets to ask about the effects that a restored ledger has forgotten."""
+    """Warns that a run that stopped early never asked about the effects that a restore may have hidden."""
     message = (
         "the ledger was restored from a backup, so steps that this run did not reach may have had effects"
     )
@@ -221,3 +224,11 @@ def _outcome(tx: Transaction, halt: Halt | None) -> str:
     ):
         return "failed"
     return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"
+
+
+# OLD
+def join_counter(operation: str) -> str:
+    return JOIN_ARRIVALS + operation
+
+
+__all__ = ["RESTORED", "UNDONE"]

@@ -7,10 +7,10 @@ import msgspec
 
 from chordal.language.expressions.evaluation import holds
 from chordal.rules import waits
+from chordal.rules.artifacts import reserve_addresses
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, items_of, resolve_inputs, store_all
 from chordal.rules.limits import permits
-from chordal.rules.operations.artifacts import reserve_addresses
 from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.operations.halts import halt_stopping
 from chordal.rules.ports import values_for_inputs
@@ -18,14 +18,20 @@ from chordal.rules.reuse import inheritance, replay
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model import deferred
+from chordal_shared.model.fields import tally_field
 from chordal_shared.model.lifecycle import CANCELLED, READY, RETRYING, SKIPPED
-from chordal_shared.model.records import Operation, tally_field
+from chordal_shared.model.operation_id import subworkflow_prefix
+from chordal_shared.model.records import Operation
 
 Inputs = dict[str, Any]
 
 
 def start(tx: Transaction, at: OperationRef, op: Operation, failure: Failure | None = None) -> None:
-    """`failure` is that of a condition on the way here, which fails the node without running it."""
+    """Makes an operation ready, and skips, fails, offers or runs it.
+
+    `failure` is that of a condition on the way here, which fails the node without running it.
+    """
     tx.move(at, op, READY)
     guard = at.node.guard
     try:
@@ -43,6 +49,7 @@ def start(tx: Transaction, at: OperationRef, op: Operation, failure: Failure | N
 
 
 def retry(tx: Transaction, operation: str, fence: int) -> None:
+    """Begins the next attempt, once its backoff is over."""
     op = tx.read(operation)
     if op is None or op.state != RETRYING or op.fence != fence:
         return
@@ -55,6 +62,7 @@ def retry(tx: Transaction, operation: str, fence: int) -> None:
 
 
 def _launch(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Takes over a prior result, or offers the step to the workers, or runs a node that has no step."""
     node = at.node
     if (lineage := tx.run.head.lineage) and not op.attempt:
         take_over = replay.take_over if lineage.kind == "replay" else inheritance.take_over
@@ -69,7 +77,7 @@ def _launch(tx: Transaction, at: OperationRef, op: Operation) -> None:
     except Fault as fault:
         fail(tx, at, op, fault.failure)
     if op.waiting and node.timeout:
-        tx.after(node.timeout.seconds, "timeout", at.id, op.attempt)
+        tx.set_timer(node.timeout.seconds, deferred.TimeOutAttempt(at.id, op.attempt))
 
 
 def _lack_step(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
@@ -117,15 +125,17 @@ def _wait(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> N
 def _loop(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
     loop = at.node.loop
     assert loop is not None
-    op.length = loop.count
+    op.item_count = loop.count
     if loop.kind == "forEach":
         items = items_of(tx, at, op)
-        op.length, op.items_digest = len(items), identities.digest(msgspec.json.encode(items))[-24:]
-    if op.length is not None and op.length > loop.max_iterations:
-        raise Fault("HX-4104", f"the loop has {op.length} items, and maxIterations is {loop.max_iterations}")
-    add_operations(tx, op.length or 0)
-    op.last, op.tried, op.waiting = None, None, "children"
-    tx.then("tend", at.id)
+        op.item_count, op.items_digest = len(items), identities.digest(msgspec.json.encode(items))[-24:]
+    if op.item_count is not None and op.item_count > loop.max_iterations:
+        raise Fault(
+            "HX-4104", f"the loop has {op.item_count} items, and maxIterations is {loop.max_iterations}"
+        )
+    add_operations(tx, op.item_count or 0)
+    op.last_successes, op.unsuccessful, op.waiting = None, None, "children"
+    tx.do_in_this_write(deferred.AdvanceLoop(at.id))
 
 
 def _subworkflow(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
@@ -143,12 +153,13 @@ def _subworkflow(tx: Transaction, at: OperationRef, op: Operation, inputs: Input
         raise Fault("HX-4101", f"subworkflow {child.href!r} has no output {missing[0]!r}; it has: {offered}")
     add_operations(tx, len(graph.nodes))
     op.waiting = "children"
-    tx.then("open", at.stem(op) + "/", 0)
+    tx.do_in_this_write(deferred.OpenGraph(subworkflow_prefix(at.attempt_id(op)), 0))
 
 
 def add_operations(tx: Transaction, more: int) -> None:
+    """Counts operations that are about to be made. Raises `Fault` past the limit."""
     limit = tx.run.settings.max_operations
-    total = tx.count(tally_field("total")) + tx.added_operations + more
+    total = tx.peek_count(tally_field("total")) + tx.added_operations + more
     if total > limit:
         raise Fault(
             "CH-4106", f"the run would have {total:,} operations; CHORDAL_MAX_OPERATIONS allows {limit:,}"

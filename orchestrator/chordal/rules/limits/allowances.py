@@ -1,28 +1,36 @@
 """The fleet's side of a limit: how much of it is in use, and who is next.
 
-Every run competes for an allowance's record, so only short writes of the fleet's own read it. A run joins
-a line by appending to it, which conflicts with nobody, and is told by a chore when its permit is granted.
+Every run competes for an allowance's record, so it is changed mostly in short writes of the fleet's own. It
+has a waiting list for each priority lane. A run appends to one, which conflicts with nobody, and is told by
+a deferred task when its permit is granted. The lanes take turns, the higher ones more often, so none starves.
+
+A permit counts against concurrency from its grant until it is returned. Against a rate it counts from its
+grant until one period after its step has started, since the step may start at any moment in between.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
 from chordal.rules.operations.routing import BULK, HIGH, HUGE, LOW, NORMAL
 from chordal.rules.transaction import Transaction
+from chordal_shared.model import deferred
+from chordal_shared.model.deferred import FLEET, GrantPermits
+from chordal_shared.model.fields import allowance_of, item_field, permit_list_field
 from chordal_shared.model.offers import LANES
 from chordal_shared.model.plan import Limit
-from chordal_shared.model.records import Record, item_field
+from chordal_shared.model.records import Record
 
 _TURNS = (HIGH, NORMAL, HIGH, BULK, HIGH, NORMAL, HIGH, LOW, HIGH, NORMAL, HIGH, BULK, HIGH, NORMAL, HUGE)
 _MOST_AT_ONCE = 32
-_GRAINS_IN_A_PERIOD = 100
+_BUCKETS_IN_A_PERIOD = 100
 _TIMER_ROUNDING = 0.002
 
 
 class Permit(Record, frozen=True):
-    """Its field is its allowance's, a newline, and text of its own. `counted` means against the rate."""
+    """An operation's share of an allowance. It is `counted` once its start counts against the rate."""
 
     run: str
     operation: str
@@ -42,14 +50,16 @@ class Allowance(Record, frozen=True):
     """How many starts cease to count at each time, soonest first."""
     paused_until: float = 0.0
     served: tuple[int, ...] = (0,) * len(LANES)
+    """How many items of each lane's waiting list have been dealt with."""
     turn: int = 0
+    """The position in `_TURNS` of the lane that is served next."""
 
     def as_of(self, now: float) -> "Allowance":
-        spent = tuple(grain for grain in self.spent if grain[0] > now)
+        spent = tuple(bucket for bucket in self.spent if bucket[0] > now)
         return replace(self, spent=spent, paused_until=self.paused_until if self.paused_until > now else 0.0)
 
     def opens_at(self, terms: Limit) -> float:
-        """Zero if there is room. Infinity if time alone will not make any."""
+        """When there is next room: zero if there is now, and infinity if time alone will not make any."""
         if terms.concurrency is not None and self.held >= terms.concurrency:
             return math.inf
         if terms.rate is not None and self.uncounted + sum(count for _, count in self.spent) >= terms.rate:
@@ -61,44 +71,45 @@ class Allowance(Record, frozen=True):
 
     def counting(self, terms: Limit, now: float) -> "Allowance":
         # Starts close together share the latest one's time, so that the record does not grow with the rate.
-        until, grain, spent = now + terms.per, terms.per / _GRAINS_IN_A_PERIOD, self.spent
-        if spent and (until < spent[-1][0] or until // grain == spent[-1][0] // grain):
+        until, bucket, spent = now + terms.per, terms.per / _BUCKETS_IN_A_PERIOD, self.spent
+        if spent and (until < spent[-1][0] or until // bucket == spent[-1][0] // bucket):
             spent = (*spent[:-1], (max(until, spent[-1][0]), spent[-1][1] + 1))
         else:
             spent = (*spent, (until, 1))
         return replace(self, uncounted=self.uncounted - 1, spent=spent)
 
 
-def join(tx: Transaction, field: str, permit: Permit, lane: int) -> None:
-    allowance = _allowance_of(field)
+def enqueue(tx: Transaction, field: str, permit: Permit, lane: int) -> None:
+    """Puts a permit on its allowance's waiting list."""
+    allowance = allowance_of(field)
     tx.set(field, permit)
-    tx.append(_line(allowance, lane), field)
-    _admit_afterwards(tx, allowance)
+    tx.append(permit_list_field(allowance, lane), field)
+    _grant_in_later_write(tx, allowance)
 
 
 def take_at_once(tx: Transaction, permits: dict[str, Permit]) -> bool:
-    """All of them, if each has room and nobody waits for it; otherwise none."""
+    """Grants all the permits, if each has room and nobody waits for it. Otherwise grants none."""
     now = tx.run.now()
-    allowances = {field: _read(tx, _allowance_of(field), now) for field in permits}
+    allowances = {field: _read(tx, allowance_of(field), now) for field in permits}
     for field, allowance in allowances.items():
-        lines = [_line(_allowance_of(field), lane) for lane in range(len(LANES))]
-        tx.read_fields(lines)
-        if allowance.opens_at(permits[field].terms) or any(tx.read_field(line, int) for line in lines):
+        lists = [permit_list_field(allowance_of(field), lane) for lane in range(len(LANES))]
+        tx.read_fields(lists)
+        if allowance.opens_at(permits[field].terms) or any(tx.read_field(waiting, int) for waiting in lists):
             return False
     for field, permit in permits.items():
         tx.set(field, replace(permit, stage="granted"))
-        tx.set(_allowance_of(field), allowances[field].granting(permit.terms))
+        tx.set(allowance_of(field), allowances[field].granting(permit.terms))
     return True
 
 
-def admit(tx: Transaction, field: str) -> None:
+def grant_permits(tx: Transaction, field: str) -> None:
     """Grants permits while there is room, to the lanes by turns and within a lane in order of arrival."""
     now = tx.run.now()
     allowance = _read(tx, field, now)
     for _ in range(_MOST_AT_ONCE):
-        waiter = _next_in_line(tx, field, allowance)
+        waiter = _next_waiter(tx, field, allowance)
         if waiter is None:
-            _rest(tx, field, allowance, now)
+            _tidy_up(tx, field, allowance, now)
             return
         turn, item, permit_field = waiter
         if permit := tx.read_field(permit_field, Permit):
@@ -108,28 +119,32 @@ def admit(tx: Transaction, field: str) -> None:
                 return
             allowance = allowance.granting(permit.terms)
             tx.set(permit_field, replace(permit, stage="granted"))
-            tx.afterwards("permitted", permit.operation, permit_field, permit.urgent, run=permit.run)
+            tx.do_in_later_write(
+                deferred.AcceptPermit(permit.operation, permit_field, permit.urgent), run=permit.run
+            )
         tx.set(item, None)
         served = tuple(count + (lane == _TURNS[turn]) for lane, count in enumerate(allowance.served))
         allowance = replace(allowance, served=served, turn=(turn + 1) % len(_TURNS))
     tx.set(field, allowance)
-    tx.afterwards("admit", field, run="")
+    tx.do_in_later_write(GrantPermits(field), run=FLEET)
 
 
 def count_start(tx: Transaction, field: str) -> None:
-    """The permit's step has started by now."""
+    """Counts a permit's step against the rate, as having started now."""
     permit = tx.read_field(field, Permit)
     if permit and permit.stage == "granted" and permit.terms.rate is not None:
-        now, allowance = tx.run.now(), _allowance_of(field)
+        now, allowance = tx.run.now(), allowance_of(field)
         tx.set(field, replace(permit, stage="counted", counted_at=now))
         tx.set(allowance, _read(tx, allowance, now).counting(permit.terms, now))
-        _admit_next(tx, allowance)
+        _grant_in_this_write(tx, allowance)
 
 
-def release(tx: Transaction, fields: list[str], started: bool, seconds: float | None = None) -> None:
-    """Gives permits back, or withdraws them from their lines. `seconds` is for how long the step ran."""
-    tx.read_fields(fields)
-    for field in fields:
+def return_permits(
+    tx: Transaction, permits: Sequence[str], started: bool, seconds: float | None = None
+) -> None:
+    """Takes permits back, or off their waiting lists. `seconds` is for how long the step ran."""
+    tx.read_fields(permits)
+    for field in permits:
         if seconds is not None:
             _recount_if_late(tx, field, seconds)
         if started:
@@ -140,26 +155,27 @@ def release(tx: Transaction, fields: list[str], started: bool, seconds: float | 
         tx.set(field, None)
         if permit.stage == "waiting":
             # This leaves the contended record unread, since a cancellation may withdraw thousands.
-            _admit_afterwards(tx, _allowance_of(field))
+            _grant_in_later_write(tx, allowance_of(field))
             continue
-        tx.after(None, "count-start", field, run="")
-        allowance = tx.read_field(_allowance_of(field), Allowance) or Allowance()
+        tx.cancel_timer(deferred.CountStart(field), run=FLEET)
+        allowance = tx.read_field(allowance_of(field), Allowance) or Allowance()
         unused = permit.stage == "granted" and permit.terms.rate is not None
         allowance = replace(allowance, held=allowance.held - 1, uncounted=allowance.uncounted - unused)
-        tx.set(_allowance_of(field), allowance)
-        _admit_next(tx, _allowance_of(field))
+        tx.set(allowance_of(field), allowance)
+        _grant_in_this_write(tx, allowance_of(field))
 
 
 def pause(tx: Transaction, permit_field: str, seconds: float) -> None:
-    now, field = tx.run.now(), _allowance_of(permit_field)
+    """Grants no more of a permit's allowance for a while."""
+    now, field = tx.run.now(), allowance_of(permit_field)
     allowance = _read(tx, field, now)
     tx.set(field, replace(allowance, paused_until=max(allowance.paused_until, now + seconds)))
-    tx.afterwards("admit", field, run="")
+    tx.do_in_later_write(GrantPermits(field), run=FLEET)
 
 
 def paused_for(tx: Transaction, permit_field: str) -> float:
-    """Not checked at commit: a pause that begins meanwhile is one that came just after the claim."""
-    field = _allowance_of(permit_field)
+    """The seconds left of a pause. Unchecked: one that begins meanwhile came just after the claim."""
+    field = allowance_of(permit_field)
     tx.preload((field,))
     allowance = tx.peek(field, Allowance)
     if allowance is None or not allowance.paused_until:
@@ -169,16 +185,19 @@ def paused_for(tx: Transaction, permit_field: str) -> float:
 
 
 def _recount_if_late(tx: Transaction, field: str, seconds: float) -> None:
-    """A slot that was held up may have started the step after its start was counted."""
+    """Counts a start again if its slot was held up, and so began the step after it was counted."""
     permit = tx.read_field(field, Permit)
     if permit and permit.stage == "counted" and (began := tx.run.now() - seconds) > permit.counted_at:
-        allowance = _read(tx, _allowance_of(field), began)
+        allowance = _read(tx, allowance_of(field), began)
         again = replace(allowance, uncounted=allowance.uncounted + 1)
-        tx.set(_allowance_of(field), again.counting(permit.terms, began))
+        tx.set(allowance_of(field), again.counting(permit.terms, began))
 
 
-def _next_in_line(tx: Transaction, field: str, allowance: Allowance) -> tuple[int, str, str] | None:
-    heads = [item_field(_line(field, lane), served + 1) for lane, served in enumerate(allowance.served)]
+def _next_waiter(tx: Transaction, field: str, allowance: Allowance) -> tuple[int, str, str] | None:
+    """The turn, the list item and the permit's field of whoever is served next."""
+    heads = [
+        item_field(permit_list_field(field, lane), served + 1) for lane, served in enumerate(allowance.served)
+    ]
     tx.read_fields(heads)
     for turn in (*range(allowance.turn, len(_TURNS)), *range(allowance.turn)):
         head = heads[_TURNS[turn]]
@@ -187,11 +206,11 @@ def _next_in_line(tx: Transaction, field: str, allowance: Allowance) -> tuple[in
     return None
 
 
-def _rest(tx: Transaction, field: str, allowance: Allowance, now: float) -> None:
-    """Nobody waits. The commit checks that, so the lines can be removed."""
+def _tidy_up(tx: Transaction, field: str, allowance: Allowance, now: float) -> None:
+    """Removes the waiting lists, which the commit checks are empty, and the allowance if it is unused."""
     for lane, served in enumerate(allowance.served):
         if served:
-            tx.set(_line(field, lane), None)
+            tx.set(permit_list_field(field, lane), None)
     allowance = replace(allowance, served=Allowance().served, turn=0)
     forgotten_at = max([allowance.paused_until, *(until for until, _ in allowance.spent[-1:])])
     tx.set(field, allowance if allowance.held or forgotten_at else None)
@@ -199,27 +218,22 @@ def _rest(tx: Transaction, field: str, allowance: Allowance, now: float) -> None
 
 
 def _look_again(tx: Transaction, field: str, seconds: float) -> None:
-    tx.after(seconds + _TIMER_ROUNDING if seconds < math.inf else None, "admit", field, run="")
+    if seconds < math.inf:
+        tx.set_timer(seconds + _TIMER_ROUNDING, GrantPermits(field), run=FLEET)
+    else:
+        tx.cancel_timer(GrantPermits(field), run=FLEET)
 
 
-def _admit_next(tx: Transaction, field: str) -> None:
-    if ("admit", (field,)) not in tx.agenda:
-        tx.then("admit", field)
+def _grant_in_this_write(tx: Transaction, field: str) -> None:
+    if GrantPermits(field) not in tx.pending:
+        tx.do_in_this_write(GrantPermits(field))
 
 
-def _admit_afterwards(tx: Transaction, field: str) -> None:
+def _grant_in_later_write(tx: Transaction, field: str) -> None:
     # The same follow-up twice in one write is recorded once, so this only saves sending it twice.
-    if ("", "admit", (field,)) not in tx.outbox.follow_ups[-_MOST_AT_ONCE:]:
-        tx.afterwards("admit", field, run="")
+    if (FLEET, GrantPermits(field)) not in tx.outbox.later_tasks[-_MOST_AT_ONCE:]:
+        tx.do_in_later_write(GrantPermits(field), run=FLEET)
 
 
 def _read(tx: Transaction, field: str, now: float) -> Allowance:
     return (tx.read_field(field, Allowance) or Allowance()).as_of(now)
-
-
-def _allowance_of(permit_field: str) -> str:
-    return permit_field.partition("\n")[0]
-
-
-def _line(allowance_field: str, lane: int) -> str:
-    return f"{allowance_field}|{lane}"

@@ -16,6 +16,9 @@ from chordal.rules.operations.routing import HIGH, lane_of
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities, values
 from chordal_shared.errors import Fault
+from chordal_shared.model import deferred
+from chordal_shared.model.deferred import FLEET
+from chordal_shared.model.fields import ALLOWANCE, is_permit_for, permit_field
 from chordal_shared.model.lifecycle import READY
 from chordal_shared.model.plan import Limit
 from chordal_shared.model.records import Operation
@@ -26,7 +29,7 @@ _LONGEST_START = 0.25
 
 
 def offer(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """Now, or when its limits allow."""
+    """Offers an operation now, or when its limits allow."""
     if not at.node.limits or op.state != READY:
         tx.offer(at, op)
         return
@@ -38,7 +41,8 @@ def offer(tx: Transaction, at: OperationRef, op: Operation) -> None:
     _wait_for(tx, at, op, 0, urgent=False)
 
 
-def permitted(tx: Transaction, operation: str, field: str, urgent: bool) -> None:
+def accept(tx: Transaction, operation: str, field: str, urgent: bool) -> None:
+    """Takes a granted permit, and asks for the next. With the last, offers the operation."""
     op = tx.read(operation)
     if op is None or op.waiting != "limit" or field not in op.permits:
         return
@@ -50,20 +54,20 @@ def permitted(tx: Transaction, operation: str, field: str, urgent: bool) -> None
     op.waiting = None
     tx.offer(at, op)
     if not urgent:
-        tx.after(tx.run.settings.lease, "forfeit", operation, op.permits[0])
+        tx.set_timer(tx.run.settings.lease, deferred.ForfeitPermits(operation, op.permits[0]))
 
 
 def forfeit(tx: Transaction, operation: str, field: str) -> None:
-    """No slot has come for it, so others may have its permits. Its turn comes first when a slot does."""
+    """Gives up the permits of an operation that no slot has claimed. It comes first when a slot does."""
     op = tx.read(operation)
     if op and op.state == READY and not op.waiting and field in op.permits:
         release_permits(tx, tx.place(operation), tx.edit(operation))
 
 
 def may_start(tx: Transaction, at: OperationRef) -> bool:
-    """For the claim of an attempt or a resend. If not, the operation is offered again when it may."""
+    """Whether an attempt or a resend may be claimed. If not, the operation is offered again when it may."""
     op = tx.edit(at.id)
-    if op.permits and not op.permits[0].endswith(f"\n{op.attempt}"):
+    if op.permits and not is_permit_for(op.permits[0], op.attempt):
         release_permits(tx, at, op)  # They were for the attempt before.
     if not op.permits:
         op.permits = _permit_fields(tx, at, op)
@@ -71,19 +75,19 @@ def may_start(tx: Transaction, at: OperationRef) -> bool:
         if not allowances.take_at_once(tx, wanted):
             _wait_for(tx, at, op, 0, urgent=True)
             return False
-    tx.after(None, "forfeit", at.id, op.permits[0])
+    tx.cancel_timer(deferred.ForfeitPermits(at.id, op.permits[0]))
     rates = _rates(at, op)
     if pause := max((allowances.paused_for(tx, field) for field in rates), default=0.0):
         op.waiting, op.fence = "limit", op.fence + 1
-        tx.after(pause, "permitted", at.id, op.permits[-1], False)
+        tx.set_timer(pause, deferred.AcceptPermit(at.id, op.permits[-1], False))
         return False
     for field, limit in rates.items():
-        tx.after(min(_LONGEST_START, limit.per), "count-start", field, run="")
+        tx.set_timer(min(_LONGEST_START, limit.per), deferred.CountStart(field), run=FLEET)
     return True
 
 
 def hold_back(tx: Transaction, at: OperationRef, op: Operation, seconds: float) -> None:
-    """A remote system's Retry-After applies to all who share the operation's rate limits."""
+    """Applies a remote system's Retry-After to all who share the operation's rate limits."""
     for field in _rates(at, op):
         allowances.pause(tx, field, min(seconds, LONGEST_PAUSE))
 
@@ -91,7 +95,7 @@ def hold_back(tx: Transaction, at: OperationRef, op: Operation, seconds: float) 
 def _wait_for(tx: Transaction, at: OperationRef, op: Operation, position: int, *, urgent: bool) -> None:
     op.waiting, op.fence = "limit", op.fence + 1
     permit = _permit(tx, at, position, urgent=urgent)
-    allowances.join(tx, op.permits[position], permit, HIGH if urgent else lane_of(at))
+    allowances.enqueue(tx, op.permits[position], permit, HIGH if urgent else lane_of(at))
 
 
 def _permit(tx: Transaction, at: OperationRef, position: int, *, urgent: bool) -> Permit:
@@ -103,7 +107,7 @@ def _permit_fields(tx: Transaction, at: OperationRef, op: Operation) -> tuple[st
     for limit in _in_order(at):
         key = values.encode(evaluate(limit.key, Reader(tx, at.frame))) if limit.key else b""
         allowance = identities.digest(limit.name.encode() + b"\0" + key)[-32:]
-        fields.append(f"!limit:{allowance}\n{tx.run.id}\n{at.id}\n{op.fence}\n{op.attempt}")
+        fields.append(permit_field(ALLOWANCE + allowance, tx.run.id, at.id, op.fence, op.attempt))
     return tuple(fields)
 
 
@@ -113,5 +117,5 @@ def _rates(at: OperationRef, op: Operation) -> dict[str, Limit]:
 
 
 def _in_order(at: OperationRef) -> list[Limit]:
-    """Those with keys come first, since fewer others are kept waiting while one of them is held."""
+    """The node's limits. Those with keys come first, since holding one of them keeps fewer others waiting."""
     return sorted(at.node.limits, key=lambda limit: (limit.key is None, limit.name))

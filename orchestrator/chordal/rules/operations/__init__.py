@@ -1,1 +1,1 @@
-"""How an operation ends, and what its end changes round it."""
+"""How one operation ends, and what its end changes round it. Start with `endings`."""

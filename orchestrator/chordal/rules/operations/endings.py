@@ -1,4 +1,4 @@
-"""How an operation ends, or goes round again."""
+"""How an operation ends, or is retried. Every ending goes through `finish`."""
 
 import random
 from typing import Any
@@ -7,12 +7,16 @@ import msgspec
 from msgspec import Raw
 
 from chordal.language.expressions.evaluation import evaluate
-from chordal.rules.graph_index import Frame, OperationRef
-from chordal.rules.inputs import Reader, is_taken
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.inputs import Reader, is_taken, loop_with_body
 from chordal.rules.operations import failed_items, invalidation, left_in_place
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model import deferred
+from chordal_shared.model.deferred import FLEET
+from chordal_shared.model.events import MoveEvent
+from chordal_shared.model.fields import ERRORS, SPENT_KEYS, UNDO_LIST
 from chordal_shared.model.lifecycle import (
     CANCELLED,
     FAILED,
@@ -24,21 +28,18 @@ from chordal_shared.model.lifecycle import (
     UNREACHED,
 )
 from chordal_shared.model.plan import Node, Retry, Route
-from chordal_shared.model.records import ERRORS, Error, Halt, Operation
+from chordal_shared.model.records import Error, Halt, Operation
 
 TIMED_OUT = "HX-4108"
 _LONGEST_DELAY = 100 * 365 * 86400.0
 _LONGEST_STOP = 8.0
 """By when a cancelled step has stopped, or been killed."""
-_SEQUELS = {"graph": "notify", "iteration": "iterated", "undo": "undone", "call": "called"}
-
-
-def undo_list(home: Frame) -> str:
-    return "@undo:" + home.prefix
-
-
-def spent_keys_field(container: OperationRef) -> str:
-    return "@spent-keys:" + container.id
+_AFTER_ENDING = {
+    "graph": deferred.NotifyTargets,
+    "iteration": deferred.AdvanceIteration,
+    "undo": deferred.RecordCompensator,
+    "call": deferred.NotifyCaller,
+}
 
 
 def begin_attempt(tx: Transaction, at: OperationRef, op: Operation) -> None:
@@ -48,46 +49,59 @@ def begin_attempt(tx: Transaction, at: OperationRef, op: Operation) -> None:
 
 
 def succeed(tx: Transaction, at: OperationRef, op: Operation, outputs: dict[str, Raw] | None = None) -> None:
+    """Ends an operation as SUCCEEDED, with defaults for the outputs that it lacks."""
     for port in at.node.outputs:
         if port.default is not None and port.name not in (outputs or ()):
             default = evaluate(port.default, Reader(tx, at.frame))
             outputs = {**(outputs or {}), port.name: tx.store(msgspec.json.encode(default))}
     op.outputs = outputs or None
-    finish(tx, at, op, SUCCEEDED, {"routed": op.chosen} if op.chosen else None)
+    finish(tx, at, op, SUCCEEDED, MoveEvent(routed=op.chosen) if op.chosen else None)
 
 
 def fail(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
-    """For good, whatever the retry policy says."""
+    """Fails an operation for good, whatever its retry policy says."""
     if op.state == READY:
         begin_attempt(tx, at, op)
     op.failure = msgspec.structs.replace(failure, traceback=None)
     if op.sub_call is None:
         report_error(tx, at, op, failure)
         failed_items.count_if_item(tx, at)
-    finish(tx, at, op, FAILED, {"error": failure})
+    finish(tx, at, op, FAILED, MoveEvent(error=failure))
     if at.frame.kind == "graph":
         halt_unless_handled(tx, at, op)
 
 
 def fail_attempt(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
-    charged, retry = op.attempt - op.excused, at.node.retry
+    """Retries, skips or fails an operation whose attempt has failed, as its policy says."""
+    charged, retry = op.attempt - op.excused_attempts, at.node.retry
     if _on_timeout(at.node, failure) == "skip":
-        finish(tx, at, op, SKIPPED, {"error": failure})
-    elif retry is None or op.withheld or not _allows_retry(at.node, charged, failure):
+        finish(tx, at, op, SKIPPED, MoveEvent(error=failure))
+    elif retry is None or op.lost_race or not _allows_retry(at.node, charged, failure):
         fail(tx, at, op, failure)
-    elif at.node.impl is None and (undone := tx.read_field(spent_keys_field(at), str)):
+    elif at.node.impl is None and (undone := tx.read_field(SPENT_KEYS + at.id, str)):
         # A remote that ignores a repeated key would say that it had done what has since been undone.
         why = f"It is not retried, as {undone} was undone and would be sent under its old key; resume the run"
         fail(tx, at, op, msgspec.structs.replace(failure, message=f"{failure.message}. {why}"))
     else:
         delay = backoff(retry, charged + 1, f"{tx.run.id}\0{at.id}")
-        _go_round(tx, at, op, max(delay, failure.retry_after or 0.0), {"error": failure})
+        _schedule_retry(tx, at, op, max(delay, failure.retry_after or 0.0), MoveEvent(error=failure))
+
+
+def end_halted(tx: Transaction, at: OperationRef, op: Operation, reason: Halt | None) -> None:
+    """Ends the attempt of a loop or subworkflow that stopped early. `reason` is its own halt, if any."""
+    if reason and reason.kind == "timeout":
+        fail_attempt(tx, at, op, timeout_failure(at))
+    elif reason and (cause := reason.failure):
+        message = f"{reason.operation} failed: {cause.code} {cause.message}"
+        fail_attempt(tx, at, op, Failure("CH-4110", message, cause.error_class, structural=cause.structural))
+    else:
+        finish(tx, at, op, CANCELLED)
 
 
 def may_halt(at: OperationRef, attempt: int, failure: Failure) -> bool:
     """False if this failure is sure to leave the operation's siblings free to start."""
-    loop = at.frame.owner.node.loop if at.frame.kind == "iteration" and at.frame.owner else None
-    tolerated = loop is not None and loop.on_item_failure == "continue" and loop.body == at.node.id
+    loop = loop_with_body(at)
+    tolerated = loop is not None and loop.on_item_failure == "continue"
     return not (_allows_retry(at.node, attempt, failure) or (tolerated and not at.node.handlers))
 
 
@@ -107,14 +121,15 @@ def _on_timeout(node: Node, failure: Failure) -> str | None:
 
 
 def run_again(tx: Transaction, at: OperationRef, op: Operation, why: str) -> None:
-    """For an attempt that was not the step's failure, and so is not charged to it."""
-    op.excused += 1
-    _go_round(tx, at, op, 0.0, {"excused": why})
+    """Retries at once after an attempt that was not the step's failure, and so is not charged to it."""
+    op.excused_attempts += 1
+    _schedule_retry(tx, at, op, 0.0, MoveEvent(excused=why))
 
 
 def after_loss(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    if op.accompanied:
-        op.accompanied, op.alone = False, True
+    """Runs a step again after its worker was lost, unless that has happened too often."""
+    if op.loss_excused:
+        op.loss_excused, op.runs_alone = False, True
     else:
         op.losses += 1
     if op.losses < tx.run.settings.max_losses:
@@ -144,10 +159,11 @@ def backoff(retry: Retry, attempt: int, seed: str) -> float:
 
 
 def finish(
-    tx: Transaction, at: OperationRef, op: Operation, state: str, detail: dict[str, Any] | None = None
+    tx: Transaction, at: OperationRef, op: Operation, state: str, detail: MoveEvent | Any = None
 ) -> None:
+    """Settles an operation, and queues the task that tells its scope."""
     node, was_running = at.node, op.state == RUNNING
-    _leave(tx, at, op)
+    _clear_attempt(tx, at, op)
     tx.move(at, op, state, detail)
     if node.compensators or node.subworkflow:
         _record_for_undo(tx, at, op, was_running=was_running)
@@ -155,7 +171,7 @@ def finish(
         left_in_place.note_ending(tx, at, op)
     if node.cache:
         invalidation.note_cached(tx, at, op)
-    tx.then(_SEQUELS[at.frame.kind], at.id)
+    tx.do_in_this_write(_AFTER_ENDING[at.frame.kind](at.id))
 
 
 def report_error(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
@@ -163,27 +179,32 @@ def report_error(tx: Transaction, at: OperationRef, op: Operation, failure: Fail
 
 
 def release_permits(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Gives the operation's permits back to the fleet."""
     if not op.permits:
         return
-    tx.after(None, "forfeit", at.id, op.permits[0])
+    tx.cancel_timer(deferred.ForfeitPermits(at.id, op.permits[0]))
     started = op.state == RUNNING and op.waiting != "limit"
     if op.holder is None:
-        tx.afterwards("release", op.permits, started, tx.seconds.get(at.id), run="")
+        tx.do_in_later_write(
+            deferred.ReturnTimedPermits(op.permits, started, tx.seconds.get(at.id)), run=FLEET
+        )
     else:
         # The step is still running. Its slot gives them back sooner if it reports.
-        tx.after(_LONGEST_STOP, "release", op.permits, started, run="")
+        tx.set_timer(_LONGEST_STOP, deferred.ReturnPermits(op.permits, started), run=FLEET)
     op.permits = ()
 
 
 def taken_handlers(tx: Transaction, at: OperationRef) -> list[Route]:
+    """The error edges that a failed operation takes."""
     return [route for route in at.node.handlers if _leads_on(tx, at, route)]
 
 
 def halt_unless_handled(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Halts a failed operation's graph, unless a handler has run or still may."""
     frame = at.frame
     handlers = [tx.read_field(frame.prefix + route.target, Operation) for route in taken_handlers(tx, at)]
-    if not op.withheld and all(handler and handler.state == UNREACHED for handler in handlers):
-        halt(tx, frame.owner, frame.stem, Halt("failed", op.failure, at.id))
+    if not op.lost_race and all(handler and handler.state == UNREACHED for handler in handlers):
+        halt(tx, frame.owner, frame.attempt_id, Halt("failed", op.failure, at.id))
 
 
 def _leads_on(tx: Transaction, at: OperationRef, route: Route) -> bool:
@@ -193,25 +214,31 @@ def _leads_on(tx: Transaction, at: OperationRef, route: Route) -> bool:
         return True  # The handler fails with the condition's error.
 
 
-def _go_round(tx: Transaction, at: OperationRef, op: Operation, delay: float, detail: dict[str, Any]) -> None:
-    _leave(tx, at, op)
-    tx.move(at, op, RETRYING, {**detail, "delay": round(delay, 3)})
+def _schedule_retry(
+    tx: Transaction, at: OperationRef, op: Operation, delay: float, detail: MoveEvent
+) -> None:
+    _clear_attempt(tx, at, op)
+    detail.delay = round(delay, 3)
+    tx.move(at, op, RETRYING, detail)
     tx.outbox.metrics["retries"] += 1
     if at.node.impl is None:
         failed_items.forget_within(tx, at)
-    if op.withheld or halt_stopping(tx, at, op):
+    if op.lost_race or halt_stopping(tx, at, op):
         finish(tx, at, op, CANCELLED)
     elif delay:
-        tx.after(delay, "retry", at.id, op.fence)
+        tx.set_timer(delay, deferred.RetryOperation(at.id, op.fence))
     else:
-        tx.then("retry", at.id, op.fence)
+        tx.do_in_this_write(deferred.RetryOperation(at.id, op.fence))
 
 
-def _leave(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def _clear_attempt(tx: Transaction, at: OperationRef, op: Operation) -> None:
+    """Cancels the timers of the current attempt, and gives up what it holds."""
     if at.node.timeout:
-        tx.after(None, "timeout", at.id, op.attempt)
-    if op.state == RETRYING or op.waiting == "timer":
-        tx.after(None, "retry" if op.state == RETRYING else "elapse", at.id, op.fence)
+        tx.cancel_timer(deferred.TimeOutAttempt(at.id, op.attempt))
+    if op.state == RETRYING:
+        tx.cancel_timer(deferred.RetryOperation(at.id, op.fence))
+    elif op.waiting == "timer":
+        tx.cancel_timer(deferred.EndTimedWait(at.id, op.fence))
     elif op.waiting == "person":
         tx.index("inbox", at.id, present=False)
     if op.permits:
@@ -223,6 +250,6 @@ def _record_for_undo(tx: Transaction, at: OperationRef, op: Operation, *, was_ru
     home = at.frame.home
     if any(place.frame.kind == "undo" and place.frame.home.prefix == home.prefix for place in at.outwards()):
         return
-    # A subworkflow that was cut short has not unwound itself, as one that failed has.
+    # A subworkflow that was cut short has not compensated itself, as one that failed has.
     if op.state == SUCCEEDED or (at.node.subworkflow and op.state == CANCELLED and was_running):
-        tx.append(undo_list(home), at.id)
+        tx.append(UNDO_LIST + home.prefix, at.id)

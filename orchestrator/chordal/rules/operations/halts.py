@@ -1,8 +1,11 @@
 """Whether a graph or a loop may still start things."""
 
-from chordal.rules.graph_index import Frame, OperationRef
+from chordal.rules.graph_index import OperationRef
+from chordal.rules.inputs import loop_with_body
 from chordal.rules.transaction import Transaction
-from chordal_shared.model.records import Halt, Operation, halt_field
+from chordal_shared.model import deferred, events
+from chordal_shared.model.fields import HALT
+from chordal_shared.model.records import Halt, Operation
 
 
 def halt_over(tx: Transaction, at: OperationRef | None) -> Halt | None:
@@ -10,7 +13,7 @@ def halt_over(tx: Transaction, at: OperationRef | None) -> Halt | None:
     while at is not None and at.frame.kind != "undo":
         frame = at.frame
         halt = tx.read_field(frame.halt_field, Halt) if frame.halt_field else None
-        if halt is not None and not (halt.kind == "item" and _is_handler(frame, at)):
+        if halt is not None and (halt.kind != "item" or loop_with_body(at)):
             return halt
         at = frame.owner
     return None
@@ -29,23 +32,19 @@ def halt_stopping(tx: Transaction, at: OperationRef, op: Operation) -> Halt | No
     return None if is_wanted else reason
 
 
-def own_halt(tx: Transaction, stem: str) -> Halt | None:
-    return tx.read_field(halt_field(stem), Halt)
+def own_halt(tx: Transaction, attempt_id: str) -> Halt | None:
+    """The halt of this very loop or graph. The empty id stands for the run."""
+    return tx.read_field(HALT + attempt_id, Halt)
 
 
-def halt(tx: Transaction, owner: OperationRef | None, stem: str, reason: Halt) -> None:
-    """Nothing new starts in the loop or graph from this write on.
+def halt(tx: Transaction, owner: OperationRef | None, attempt_id: str, reason: Halt) -> None:
+    """Halts a loop or a graph: nothing new starts there, and what is under way is cancelled.
 
     The first reason stands, unless it is an iteration's failure, which lets handlers go on.
     """
-    current = own_halt(tx, stem)
+    current = own_halt(tx, attempt_id)
     if current is None or (current.kind == "item" and reason.kind != "item"):
-        tx.set(halt_field(stem), reason)
-        tx.note(owner.id if owner else "", "halted", kind=reason.kind, by=reason.operation)
-        # Afterwards, so that it meets every operation that was started before the halt was written.
-        tx.afterwards("stop", owner.id if owner else "", 0)
-
-
-def _is_handler(frame: Frame, at: OperationRef) -> bool:
-    loop = frame.owner.node.loop if frame.owner else None
-    return loop is not None and at.node.id != loop.body
+        tx.set(HALT + attempt_id, reason)
+        tx.record(owner.id if owner else "", events.HaltedEvent(reason.kind, reason.operation))
+        # In a later write, so that it meets every operation that was started before the halt was written.
+        tx.do_in_later_write(deferred.StopChildren(owner.id if owner else "", 0))

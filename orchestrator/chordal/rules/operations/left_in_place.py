@@ -7,16 +7,12 @@ the node succeeded. Whatever took effect under a node that did not succeed is th
 from collections.abc import Mapping
 
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.transaction import BATCH, Transaction
+from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
+from chordal_shared.model.fields import COVERED, COVERED_EARLIER, ERRORS, NOT_UNDONE
 from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
-from chordal_shared.model.records import ERRORS, Error, Operation, item_field
-
-NOT_UNDONE = "@not-undone"
-"""Present once something that a compensator covers has been found still in place."""
-INHERITED = "@covered-earlier"
-"""Lists the covered effects that earlier members of the run's family have left in place."""
-_COVERED = "@covered"
+from chordal_shared.model.plan import BATCH
+from chordal_shared.model.records import Error, Operation
 
 
 def note_ending(tx: Transaction, at: OperationRef, op: Operation) -> None:
@@ -25,7 +21,7 @@ def note_ending(tx: Transaction, at: OperationRef, op: Operation) -> None:
     if not (at.frame.is_covered if op.state == SUCCEEDED else op.maybe_applied):
         return
     if may_have_effect(at, op) and (covers := covers_of(at)):
-        tx.append(_COVERED, at.id)
+        tx.append(COVERED, at.id)
         if covers[0].id == at.id and op.state != SUCCEEDED:
             fate = (
                 "after a call of its own had its effect" if op.committed_call else "with its effect unknown"
@@ -35,10 +31,8 @@ def note_ending(tx: Transaction, at: OperationRef, op: Operation) -> None:
 
 def check(tx: Transaction, done: int) -> int | None:
     """Looks at the next batch, once all compensators have run. Returns how far it got, or None at the end."""
-    length = tx.count(_COVERED)
-    fields = [item_field(_COVERED, position + 1) for position in range(done, min(length, done + BATCH))]
-    tx.preload(fields)
-    operations = [tx.peek(field, str) or "" for field in fields]
+    length = tx.peek_count(COVERED)
+    operations = tx.peek_items(COVERED, done, min(length, done + BATCH))
     for operation, op in zip(operations, tx.peek_all_settled(operations), strict=True):
         at = tx.place(operation)
         if op is not None and (why := _why_left(tx, at, op)):
@@ -59,25 +53,25 @@ def _why_left(tx: Transaction, at: OperationRef, op: Operation) -> str | None:
 
 
 def hidden_by(at: OperationRef, records: Mapping[str, Operation]) -> str | None:
-    """For an operation in something that was compensated: what between the two failed or lost a race."""
+    """What failed or lost a race between an operation and the compensated one round it, if anything."""
     failed = None
     for place in at.outwards():
         record, owner = records[place.id], place.frame.owner
         if record.state == COMPENSATED:
             break
-        if owner and place.frame.stem != owner.stem(records[owner.id]):
+        if owner and place.frame.attempt_id != owner.attempt_id(records[owner.id]):
             failed = None  # A later attempt of its loop or subworkflow has taken it up.
-        elif record.state != SUCCEEDED or record.withheld:
+        elif record.state != SUCCEEDED or record.lost_race:
             failed = failed or place.id
     return failed
 
 
 def covers_of(at: OperationRef) -> list[OperationRef]:
-    """The places at or round it that have a compensator. Nothing covers a compensator's own work."""
-    places = at.outwards()
-    if any(place.frame.kind == "undo" for place in places):
+    """The operation and those round it, where they have a compensator. Nothing covers a compensator."""
+    refs = at.outwards()
+    if any(place.frame.kind == "undo" for place in refs):
         return []
-    return [place for place in places if place.node.compensators]
+    return [place for place in refs if place.node.compensators]
 
 
 def may_have_effect(at: OperationRef, op: Operation) -> bool:
@@ -91,3 +85,8 @@ def may_have_effect(at: OperationRef, op: Operation) -> bool:
 
 def _report(tx: Transaction, at: OperationRef, op: Operation, message: str) -> None:
     tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, Failure("CH-4104", message)))
+
+
+# OLD
+INHERITED = COVERED_EARLIER
+__all__ = ["NOT_UNDONE"]

@@ -1,4 +1,4 @@
-"""Which line a ready operation waits in."""
+"""Which queue lane a ready operation waits in."""
 
 from chordal.rules.graph_index import OperationRef
 from chordal_shared.model.offers import LANES, Line, queue_for_step
@@ -13,13 +13,14 @@ def line_of(at: OperationRef, op: Operation | None = None) -> Line:
 
 
 def queue_of(at: OperationRef, op: Operation | None) -> str:
-    return queue_for_step(at.node.queue, op.needs) if op and op.needs else at.node.queue
+    return queue_for_step(at.node.queue, op.missing_step) if op and op.missing_step else at.node.queue
 
 
 def lane_of(at: OperationRef) -> int:
-    """Large runs and loops take lanes behind the rest, so that they cannot starve a smaller run.
+    """The operation's priority lane.
 
-    One that goes a step at a time cannot, and would itself wait for a whole backlog at every step.
+    Large runs and loops take lanes behind the rest, so that they cannot starve a smaller run. One that
+    goes a step at a time cannot, and would itself wait for a whole backlog at every step.
     """
     priority = at.node.priority
     if priority != "normal":
