@@ -24,7 +24,7 @@ from support.simulated import chain, reads, repeat, subworkflow, tasks
 def crowd():
     with RedisServer(appendonly="no") as server:
         settings = Settings(url=server.url, durability="relaxed")
-        yield Crowd(0, Ledger.open(settings).link, settings, lambda *_: Ok({}))
+        yield Crowd(0, Ledger.open(settings).connection, settings, lambda *_: Ok({}))
 
 
 def claimed_by(crowd, assignment):
