@@ -1,4 +1,4 @@
-"""Random workflows in which one chore or claim raises, under slots whose reads and writes interleave."""
+"""Random workflows in which one deferred task or claim raises, while slots interleave their writes."""
 
 import os
 from collections import Counter
@@ -38,8 +38,8 @@ def test_the_run_ends_once_and_no_effect_is_repeated_or_left_open(seed, tmp_path
             raise RuntimeError("broken")
         return rule(tx, *args)
 
-    for name in runner.CHORES.keys() - {"abandon"}:
-        monkeypatch.setitem(runner.CHORES, name, partial(breakable, name, runner.CHORES[name]))
+    for name in runner.RULES.keys() - {"abandon"}:
+        monkeypatch.setitem(runner.RULES, name, partial(breakable, name, runner.RULES[name]))
     monkeypatch.setattr(claims, "claim", partial(breakable, "claim", claims.claim))
     crowd = PatientCrowd(
         seed, link_to_memory(), Settings(url="redis://unused", lease=2.0), partial(answer, seed, 0.1)

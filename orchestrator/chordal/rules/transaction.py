@@ -25,7 +25,7 @@ a deferred task, which `runner` does:
     set_timer            in a write of its own, after a delay, unless `cancel_timer` comes first
 
 A task that is put off is recorded in the same write as its cause, so a crash cannot lose it. The run may
-have moved on by the time that it is done, so its rule first checks that it still applies.
+have moved on by the time that it is done, so a timer names the fence or attempt that it was set for.
 """
 
 from collections import Counter, deque

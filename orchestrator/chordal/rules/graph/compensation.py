@@ -150,10 +150,8 @@ def _advance_cursor(tx: Transaction, prefix: str, cursor: Cursor, action: Operat
         _show(tx, action, COMPENSATED, unless=SUCCEEDED)
     elif cursor.not_undone:
         _show(tx, action, SUCCEEDED, unless=SUCCEEDED)
-    any_undone, any_not_undone = (
-        cursor.any_undone or cursor.undone,
-        cursor.any_not_undone or cursor.not_undone,
-    )
+    any_undone = cursor.any_undone or cursor.undone
+    any_not_undone = cursor.any_not_undone or cursor.not_undone
     return [Cursor(cursor.prefix, cursor.remaining - 1, any_undone=any_undone, any_not_undone=any_not_undone)]
 
 

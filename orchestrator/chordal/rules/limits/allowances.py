@@ -16,8 +16,7 @@ from msgspec.structs import replace
 
 from chordal.rules.operations.routing import BULK, HIGH, HUGE, LOW, NORMAL
 from chordal.rules.transaction import Transaction
-from chordal_shared.model import deferred
-from chordal_shared.model.deferred import FLEET, GrantPermits
+from chordal_shared.model.deferred import FLEET, AcceptPermit, CountStart, GrantPermits
 from chordal_shared.model.fields import allowance_of, item_field, permit_list_field
 from chordal_shared.model.offers import LANES
 from chordal_shared.model.plan import Limit
@@ -119,9 +118,7 @@ def grant_permits(tx: Transaction, field: str) -> None:
                 return
             allowance = allowance.granting(permit.terms)
             tx.set(permit_field, replace(permit, stage="granted"))
-            tx.do_in_later_write(
-                deferred.AcceptPermit(permit.operation, permit_field, permit.urgent), run=permit.run
-            )
+            tx.do_in_later_write(AcceptPermit(permit.operation, permit_field, permit.urgent), run=permit.run)
         tx.set(item, None)
         served = tuple(count + (lane == _TURNS[turn]) for lane, count in enumerate(allowance.served))
         allowance = replace(allowance, served=served, turn=(turn + 1) % len(_TURNS))
@@ -157,7 +154,7 @@ def return_permits(
             # This leaves the contended record unread, since a cancellation may withdraw thousands.
             _grant_in_later_write(tx, allowance_of(field))
             continue
-        tx.cancel_timer(deferred.CountStart(field), run=FLEET)
+        tx.cancel_timer(CountStart(field), run=FLEET)
         allowance = tx.read_field(allowance_of(field), Allowance) or Allowance()
         unused = permit.stage == "granted" and permit.terms.rate is not None
         allowance = replace(allowance, held=allowance.held - 1, uncounted=allowance.uncounted - unused)

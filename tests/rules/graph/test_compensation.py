@@ -92,7 +92,7 @@ def test_a_forward_edge_from_a_compensator_is_never_followed():
     assert saga(tasks("undo next"), undoes("undo"), chain("undo next"))["undo next"] == "SUCCEEDED PENDING"
 
 
-def test_unwinding_waits_for_an_attempt_that_may_not_be_interrupted_and_undoes_it():
+def test_compensation_waits_for_an_attempt_that_may_not_be_interrupted_and_undoes_it():
     run = saga(undoable("wire", idempotent="false"), bad=Fail(after=1), wire=Ok(after=HOUR))
     assert (run["wire"], run.times("undo_wire")) == ("COMPENSATED", [HOUR])
 

@@ -51,7 +51,7 @@ def test_a_join_opens_though_its_last_member_commits_while_an_early_chord_body_i
     assert_sound(run)
 
 
-def test_a_chore_that_somebody_else_has_done_is_dropped(crowd, tmp_path):
+def test_a_deferred_task_that_somebody_else_has_done_is_dropped(crowd, tmp_path):
     (tmp_path / "w.hxml").write_bytes(document(subworkflow(tmp_path, "child", node("a", impl="x"))))
     run = crowd.client.submit(tmp_path / "w.hxml")
     crowd.play(run)

@@ -125,7 +125,7 @@ class History:
             state = record.state if record.state in SUCCESSES and self.ended.get(source.rstrip("b")) else None
         wanted = {"error": ["FAILED"], "dependency": ENDS}.get(edge.kind, SUCCESSES)
         value = int(bytes(record.outputs["v"])) if record.outputs and "v" in record.outputs else None
-        return state in wanted and (edge.equals is None or value != edge.equals or record.withheld)
+        return state in wanted and (edge.equals is None or value != edge.equals or record.lost_race)
 
     def _may_start(self, graph, prefix, name):
         edges = [edge for edge in graph.edges if edge.target == name]
@@ -158,7 +158,7 @@ class History:
 def results_of(run):
     def read(view):
         return {
-            operation: (op.visible_state, op.attempt - op.excused, view.values(op.outputs))
+            operation: (op.visible_state, op.attempt - op.excused_attempts, view.values(op.outputs))
             for operation, op in view.operations()
         }
 

@@ -3,9 +3,9 @@
 import pytest
 
 from chordal.rules.graph import joins
-from chordal.rules.transaction import BATCH
 from chordal.testing import Fail, Ok
 from chordal.testing.simulation.world import World
+from chordal_shared.model.plan import BATCH
 from support.documents import data, edge, gives, node, takes
 from support.simulated import (
     Ran,
@@ -83,7 +83,7 @@ def test_thousands_of_losers_are_cancelled_and_the_join_does_not_wait_for_them()
     assert (run[f"n0 n{MANY - 1} join"], run.seconds) == ("CANCELLED CANCELLED SUCCEEDED", 0)
 
 
-def test_a_wide_any_join_is_not_judged_again_for_each_edge_that_is_refused():
+def test_a_wide_any_join_is_not_evaluated_again_for_each_edge_that_is_refused():
     waits = [wait(name, duration=f"PT{i % 300 + 1}S") for i, name in enumerate(NAMES.split())]
     run = ran(waits, node("join", joinPolicy="any"), fan(target="join", condition="${false}"))
     assert run["join"] == "PENDING"
