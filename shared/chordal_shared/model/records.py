@@ -3,12 +3,12 @@
 A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large to keep in place.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Raw, field
 
-from chordal_shared.errors import Failure
+from chordal_shared.errors import QUOTES_VALUES, Failure
 from chordal_shared.model.effect import Effect as Effect
 from chordal_shared.model.events import Given as Given
 from chordal_shared.model.fields import ERRORS as ERRORS
@@ -46,7 +46,7 @@ class SubCall(Record, frozen=True):
 
     caller: str
     impl: str
-    config: dict[str, str]
+    config: Annotated[dict[str, str], QUOTES_VALUES]
     inputs: dict[str, Raw]
     occasion: str = ""
     """Names the try of the step that made it. An attempt that replaces a lost one is the same try."""
