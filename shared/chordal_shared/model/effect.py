@@ -26,6 +26,8 @@ from chordal_shared.model.attempt import Contract
 
 
 class EffectState(Enum):
+    """Where an effect stands. Each value says what is known."""
+
     INTENDED = "the request may be on its way"
     UNKNOWN = "nobody knows, and the reconciler is finding out"
     HELD = "nobody knows, and a person has been asked"
@@ -36,6 +38,8 @@ class EffectState(Enum):
 
 
 class EffectEvent(Enum):
+    """What can be learnt of an effect, or done about it."""
+
     RETURNED = "the step returns"
     DECLINED = "the only request is declined with StepError"
     BAD_RESULT = "the result cannot be used"

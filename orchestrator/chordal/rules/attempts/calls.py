@@ -6,19 +6,18 @@ asks for the same effects. Only a probe's calls leave no record.
 
 from itertools import chain, count
 from typing import Any, NamedTuple
-from urllib.parse import quote
 
 from chordal.rules.attempts import claims, inherited_calls
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
 from chordal.rules.attempts.reports import end_attempt
 from chordal.rules.digests import digest_of
 from chordal.rules.effects import reconciliation
-from chordal.rules.graph_index import CALL, key_id, stable_id
 from chordal.rules.inputs import store_all
 from chordal.rules.operations.halts import halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import EffectUnknown, Fault, StepError
 from chordal_shared.model.lifecycle import RUNNING, SUCCEEDED
+from chordal_shared.model.operation_id import call_id, key_id, repeated_call_id, stable_id
 from chordal_shared.model.records import Operation, SubCall
 
 Answer = Claim | dict[str, Any] | Exception
@@ -41,11 +40,11 @@ def open_call(
     parent = tx.read(caller.at.id)
     if parent is None or parent.holder != slot or parent.fence != caller.call.fence:
         return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), None
-    operation = stable_id(running[-1].at.id) + CALL + quote(name, safe="")
+    operation = call_id(stable_id(running[-1].at.id), name)
     try:
         inputs = store_all(tx, request.inputs)
         frozen = SubCall(caller.at.id, request.impl, request.config, inputs, _occasion(tx, running[0]))
-        node = claims.node_of(tx.place(operation), Operation(sub_call=frozen))
+        node = claims.node_to_run(tx.place(operation), Operation(sub_call=frozen))
         terms = catalog.terms(node)
     except Fault as fault:
         return StepError(fault.failure.message, code=fault.failure.code), None
@@ -60,9 +59,9 @@ def open_call(
         if (found := _find_position(tx, operation, frozen, digest, before, running[0])) is None:
             return _another_request(name), None
         asked = found
-        first = tx.read(_numbered(operation, asked.first_to_act)) if asked.first_to_act else None
+        first = tx.read(repeated_call_id(operation, asked.first_to_act)) if asked.first_to_act else None
         shares_key = caller.call.shares_key or bool(first and not _is_same_request(first, frozen, digest))
-        operation = _numbered(operation, asked.last)
+        operation = repeated_call_id(operation, asked.last)
     at, lineage = tx.place(operation), tx.run.head.lineage
     earlier = tx.read(operation)
     record = earlier or (inherited_calls.first_record(tx, caller.at, at) if lineage else Operation())
@@ -87,7 +86,7 @@ def open_call(
 
 
 def called(tx: Transaction, operation: str) -> None:
-    """A call has settled. If its caller's attempt is over, that can now be weighed."""
+    """Tells a caller that its call has settled, and ends the caller's attempt if that was waiting for it."""
     op = tx.read(operation)
     assert op is not None and op.sub_call is not None
     if op.effect is not None and (op.maybe_applied or op.state == SUCCEEDED):
@@ -102,29 +101,25 @@ def called(tx: Transaction, operation: str) -> None:
 
 
 def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog) -> bool:
-    """False if the ledger cannot vouch that making the call is safe."""
+    """Records the call. Returns False if its effect must be reconciled before anything is sent."""
     assert op.sub_call is not None
-    earlier, op.failure, op.answered = op.effect, None, None
+    earlier, op.failure, op.failed_as = op.effect, None, None
     claims.record_claim(tx, op, claimed, slot)
     caller = tx.edit(op.sub_call.caller)
     caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.at.id), True
-    return not claimed.call.contract.guarded or claims.record_intent(tx, op, claimed, slot, catalog, earlier)
+    return not claimed.call.contract.guarded or claims.record_intent(tx, op, claimed, catalog, earlier)
 
 
 def _occasion(tx: Transaction, step: Claim) -> str:
     op = tx.read(step.at.id)
-    return digest_of((step.at.id, op.attempt - op.excused if op else 0))[:8]
+    return digest_of((step.at.id, op.attempt - op.excused_attempts if op else 0))[:8]
 
 
 def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
-    """A step that has an intent of its own is never cut short."""
+    """Whether a halt forbids new effects. A step that has an intent of its own is never cut short."""
     step = tx.read(running[0].at.id)
     has_intent = any(claim.call.contract.guarded for claim in running)
     return not has_intent and step is not None and halt_stopping(tx, running[0].at, step) is not None
-
-
-def _numbered(operation: str, position: int) -> str:
-    return operation if position == 1 else f"{operation}+{position}"
 
 
 def _find_position(
@@ -136,15 +131,15 @@ def _find_position(
     attempt made other requests only and the step has had an effect, which a new answer could lead it to
     repeat under another name.
     """
-    if last := tx.read(_numbered(operation, asked.last)) if asked.last else None:
-        if last.state == SUCCEEDED or last.answered == "raised":
+    if last := tx.read(repeated_call_id(operation, asked.last)) if asked.last else None:
+        if last.state == SUCCEEDED or last.failed_as == "raised":
             asked = asked._replace(first_to_act=asked.first_to_act or asked.last)
         if last.state != SUCCEEDED and _is_same_request(last, frozen, inputs):
             return asked
-    tx.preload([_numbered(operation, position) for position in asked.passed])
+    tx.preload([repeated_call_id(operation, position) for position in asked.passed])
     may_repeat_an_effect = False
     for position in chain(asked.passed, count(asked.highest + 1)):
-        if (op := tx.read(_numbered(operation, position))) is None:
+        if (op := tx.read(repeated_call_id(operation, position))) is None:
             if may_repeat_an_effect:
                 return None
             break
@@ -168,7 +163,7 @@ def _is_same_request(earlier: Operation, frozen: SubCall, inputs: str) -> bool:
 def _from_the_record(
     tx: Transaction, name: str, earlier: Operation, frozen: SubCall, claimed: Claim, *, is_repeat: bool
 ) -> dict[str, Any] | Exception | None:
-    """None if the call is to be made again. `is_repeat` says that this attempt has asked before."""
+    """What the record answers, or None to make the call again. `is_repeat`: this attempt has asked before."""
     if earlier.state == RUNNING:
         return _unknown(name)
     is_same = _is_same_request(earlier, frozen, claimed.inputs_digest)
@@ -182,11 +177,11 @@ def _from_the_record(
 
 
 def _failure_seen_before_a_crash(earlier: Operation, frozen: SubCall) -> Exception | None:
-    """The lost attempt may have gone on to do the same thing another way. A retry makes the call again."""
+    """The failure that a lost attempt saw, and may have gone on from. A retry makes the call again."""
     failure, before = earlier.failure, earlier.sub_call
-    if not (earlier.answered and failure and before and before.occasion == frozen.occasion):
+    if not (earlier.failed_as and failure and before and before.occasion == frozen.occasion):
         return None
-    if earlier.answered == "raised":
+    if earlier.failed_as == "raised":
         return EffectUnknown(failure.message, failure.error_class, failure.retry_after)
     return StepError(
         failure.message, error_class=failure.error_class, code=failure.code, retry_after=failure.retry_after

@@ -1,4 +1,9 @@
-"""A slot claims an operation: the last checks before a step or a probe is called."""
+"""Claims an operation for a slot: the last checks before its step or its probe is called.
+
+A claim raises the operation's fence and names the slot as its holder. For a guarded step the same write
+records the intent. Quick idempotent steps that follow it in a batch get a *batched claim*, which writes
+nothing until the step reports, since such a step can simply be run again.
+"""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -6,10 +11,10 @@ import msgspec
 
 from chordal.rules import waits
 from chordal.rules.digests import digest_of
-from chordal.rules.effects import reconciliation
-from chordal.rules.graph_index import UNDO, OperationRef, key_id, stable_id
+from chordal.rules.effects import intents, reconciliation, senders
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
-from chordal.rules.limits import permits as limits
+from chordal.rules.limits import permits
 from chordal.rules.operations.artifacts import apply_addresses
 from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.operations.halts import halt_over, halt_stopping
@@ -19,11 +24,17 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model.attempt import Call, Contract
+from chordal_shared.model.deferred import RecheckWait, TimeOutAttempt
+from chordal_shared.model.effect import Effect
+from chordal_shared.model.events import MoveEvent
+from chordal_shared.model.fields import LATEST_WITH_KEY, PAUSE
 from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, READY, RETRYING
 from chordal_shared.model.offers import Ticket
+from chordal_shared.model.operation_id import is_in_compensator, key_id, stable_id
 from chordal_shared.model.plan import Node
-from chordal_shared.model.records import PAUSE, Effect, Head, Operation
+from chordal_shared.model.records import Head, Operation
 from chordal_shared.policy import EFFECT_DENIED
+from chordal_shared.steps.retries import forbidden_retry
 
 TIMEOUT_GRACE = 1.0
 """A slot stops an idempotent step by itself. The ledger's timer is for when it cannot."""
@@ -33,6 +44,8 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
 class StepTerms(NamedTuple):
+    """What a slot's copy of a step promises, and which code it is."""
+
     contract: Contract
     code_digest: str | None
 
@@ -59,7 +72,7 @@ class Asked(NamedTuple):
 
 
 class Claim(msgspec.Struct, gc=False):
-    """A `riding` claim is not written: it is committed whole, with the attempt before it."""
+    """A slot's right to make one attempt. If it is `batched`, the ledger has no record of it yet."""
 
     call: Call
     at: OperationRef
@@ -73,6 +86,7 @@ class Claim(msgspec.Struct, gc=False):
 
 
 def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:
+    """Returns the attempt, probe or resend to make. None if the ticket is stale or it cannot start now."""
     operation, fence = ticket
     op = tx.read(operation)
     if op is None or op.fence != fence or op.waiting:
@@ -96,14 +110,14 @@ def is_claimable(op: Operation, fence: int) -> bool:
 
 
 def may_share_commit(at: OperationRef, op: Operation, contract: Contract) -> bool:
-    """Only a step that can simply be run again, and whose every attempt need not be accounted for."""
+    """Whether the step can simply be run again, with no need to account for each attempt."""
     node = at.node
     special = node.timeout or node.limits or node.compensators or node.type in ("human", "sink")
-    return not (special or contract.guarded or op.alone or op.losses or op.made_calls)
+    return not (special or contract.guarded or op.runs_alone or op.losses or op.made_calls)
 
 
 def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim | None:
-    """Changes nothing. None leaves the operation for an ordinary claim."""
+    """Returns a batched claim, and writes nothing. None leaves the operation for an ordinary claim."""
     operation, fence = ticket
     op = tx.read(operation)
     if op is None or op.fence != fence or op.state != READY or op.waiting:
@@ -130,21 +144,13 @@ def record_claim(tx: Transaction, op: Operation, claimed: Claim, slot: str) -> N
 
 
 def record_intent(
-    tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog, earlier: Effect | None
+    tx: Transaction, op: Operation, claimed: Claim, catalog: Catalog, earlier: Effect | None
 ) -> bool:
-    """False if the ledger cannot vouch that sending the request is safe. `earlier` has the same key."""
-    reconciliation.intend(tx, op, claimed.call.contract, slot, catalog.target(claimed.call), earlier)
-    if reconciliation.is_revived(tx, op):
-        reconciliation.revive(tx, claimed.at, op, unsent=True)
-        return False
-    if (
-        earlier
-        and earlier.first_sent is not None
-        and not reconciliation.continue_window(tx, claimed.at, op, earlier)
-    ):
-        return False
-    claimed.window_end = reconciliation.window_end(op)
-    return True
+    """Returns False if the request must not be sent yet. `earlier` is the last effect under the same key."""
+    call = claimed.call
+    may_send = intents.record_intent(tx, claimed.at, op, call.contract, catalog.target(call), earlier)
+    claimed.window_end = senders.window_end(senders.effect_of(op))
+    return may_send
 
 
 def key_seed(tx: Transaction, operation: str, generation: int = 0) -> str:
@@ -170,7 +176,8 @@ def make_claim(
     return Claim(call, at, digest, terms.code_digest, False, op.permits)
 
 
-def node_of(at: OperationRef, op: Operation) -> Node:
+def node_to_run(at: OperationRef, op: Operation) -> Node:
+    """The operation's node, with the step and config of its call if it is one."""
     call = op.sub_call
     return at.node if call is None else msgspec.structs.replace(at.node, impl=call.impl, config=call.config)
 
@@ -182,10 +189,9 @@ def _terms(at: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
         return StepTerms(_PLAIN, terms.code_digest)
     if terms is not None and not terms.contract.idempotent:
         retried = next((place for place in at.outwards() if place.node.retry), None)
-        if retried and at.frame.kind != "call" and (retried.id == at.id or at.frame.kind != "undo"):
-            raise Fault(
-                "HX-3301", f"step {node.impl!r} is not idempotent, and {retried.node.id!r} has <retry>"
-            )
+        applies = retried and at.frame.kind != "call" and (retried.id == at.id or at.frame.kind != "undo")
+        if retried and applies and (failure := forbidden_retry(retried.node, node.impl)):
+            raise Fault(failure.code, failure.message)
     return terms
 
 
@@ -203,36 +209,34 @@ def _claim_ready(
         raise replay.diverged(tx, at)
     inputs = resolve_inputs(tx, at, op)
     received = store_all(tx, inputs) if node.type in ("sink", "human") else None
-    if node.limits and not limits.may_start(tx, at):
+    if node.limits and not permits.may_start(tx, at):
         return None
     op = tx.edit(at.id)
     op.received, earlier = received, op.effect
     if terms.contract.guarded and at.frame.owner and not op.attempt and (before := _earlier_round(tx, at)):
-        op.fence, earlier = (
-            max(op.fence, before.fence),
-            None if before.state == COMPENSATED else before.effect,
-        )
+        op.fence = max(op.fence, before.fence)
+        earlier = None if before.state == COMPENSATED else before.effect
         if earlier and earlier.status != "absent" and not terms.contract.repeatable:
             _end_as_earlier_round(tx, at, op, before, digest_of(inputs))
             return None
     claimed = make_claim(tx, at, op, node, inputs, terms)
     record_claim(tx, op, claimed, slot)
-    if terms.contract.guarded and not record_intent(tx, op, claimed, slot, catalog, earlier):
+    if terms.contract.guarded and not record_intent(tx, op, claimed, catalog, earlier):
         return None
     _start_timeout(tx, at, op, terms.contract)
     return claimed
 
 
 def _may_still_undo(at: OperationRef, refusal: Fault) -> bool:
-    """A policy tightened in mid-run judges a compensator by its own effects, not by the whole plan's."""
-    return refusal.failure.code == EFFECT_DENIED and UNDO in at.id
+    """Whether it is a compensator, which a tightened policy judges by its own effects and not the plan's."""
+    return refusal.failure.code == EFFECT_DENIED and is_in_compensator(at.id)
 
 
 def _earlier_round(tx: Transaction, at: OperationRef) -> Operation | None:
     """The operation that had the same key in an earlier attempt of a retried loop or subworkflow."""
     if not any(place.node.retry for place in at.outwards()[1:]):
         return None
-    field = "@round:" + stable_id(at.id)
+    field = LATEST_WITH_KEY + stable_id(at.id)
     before = tx.read(latest) if (latest := tx.read_field(field, str)) else None
     tx.set(field, at.id)
     return before
@@ -241,7 +245,7 @@ def _earlier_round(tx: Transaction, at: OperationRef) -> Operation | None:
 def _end_as_earlier_round(
     tx: Transaction, at: OperationRef, op: Operation, before: Operation, inputs: str
 ) -> None:
-    """Its effect exists or may exist, so the request is not sent again."""
+    """Ends it as its earlier round did. The effect exists or may exist, so nothing is sent again."""
     begin_attempt(tx, at, op)
     op.effect, op.inputs_digest, op.code_digest = before.effect, before.inputs_digest, before.code_digest
     if before.failure is not None:
@@ -257,10 +261,10 @@ def _end_as_earlier_round(
 def _claim_unknown(tx: Transaction, at: OperationRef, slot: str, catalog: Catalog) -> Claim | None:
     op = tx.edit(at.id)
     assert op.effect is not None
-    if reconciliation.is_revived(tx, op):
-        reconciliation.revive(tx, at, op, unsent=False)
+    if senders.may_have_forgotten(tx, op):
+        intents.doubt_after_restore(tx, at, op, unsent=False)
         return None
-    node, probing = node_of(at, op), op.effect.next == "ask"
+    node, probing = node_to_run(at, op), op.effect.next == "ask"
     try:
         terms = catalog.terms(node)
     except Fault:
@@ -274,8 +278,8 @@ def _claim_unknown(tx: Transaction, at: OperationRef, slot: str, catalog: Catalo
     elif not _may_resend_now(tx, at) or not reconciliation.prepare_resend(tx, at, op, slot):
         return None
     else:
-        op.excused += 1
-        tx.move(at, op, RETRYING, {"excused": "sent again within the dedup window"})
+        op.excused_attempts += 1
+        tx.move(at, op, RETRYING, MoveEvent(excused="sent again within the dedup window"))
         tx.move(at, op, READY)
         begin_attempt(tx, at, op)
         _start_timeout(tx, at, op, op.effect.contract)
@@ -283,19 +287,19 @@ def _claim_unknown(tx: Transaction, at: OperationRef, slot: str, catalog: Catalo
     frozen = op.sub_call
     inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, at, op)
     claimed = make_claim(tx, at, op, node, inputs, StepTerms(op.effect.contract, terms.code_digest))
-    claimed.call.probing, claimed.window_end = probing, reconciliation.window_end(op)
+    claimed.call.probing, claimed.window_end = probing, senders.window_end(op.effect)
     claimed.call.reached_commit = not op.effect.preparing
     return claimed
 
 
 def _may_resend_now(tx: Transaction, at: OperationRef) -> bool:
-    return not _parked_for_pause(tx, at) and (not at.node.limits or limits.may_start(tx, at))
+    return not _parked_for_pause(tx, at) and (not at.node.limits or permits.may_start(tx, at))
 
 
 def _start_timeout(tx: Transaction, at: OperationRef, op: Operation, contract: Contract) -> None:
     if timeout := at.node.timeout:
         grace = TIMEOUT_GRACE if contract.idempotent and at.node.type != "human" else 0.0
-        tx.after(timeout.seconds + grace, "timeout", at.id, op.attempt)
+        tx.set_timer(timeout.seconds + grace, TimeOutAttempt(at.id, op.attempt))
 
 
 def _parked_for_pause(tx: Transaction, at: OperationRef) -> bool:
@@ -307,10 +311,13 @@ def _parked_for_pause(tx: Transaction, at: OperationRef) -> bool:
 
 def _leave_for_another_worker(tx: Transaction, at: OperationRef, node: Node) -> None:
     op = tx.edit(at.id)
-    if op.needs == node.impl:
+    if op.missing_step == node.impl:
         # This worker lists the step, but cannot load it.
         waits.park(tx, at, "step")
-        tx.after(_LOOK_FOR_STEP_AGAIN, "rouse", at.id)
+        tx.set_timer(_LOOK_FOR_STEP_AGAIN, RecheckWait(at.id))
     else:
-        op.needs = node.impl
+        op.missing_step = node.impl
         tx.offer(at, op)
+
+
+node_of = node_to_run  # ALIAS

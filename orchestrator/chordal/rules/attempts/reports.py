@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from chordal.rules import waits
 from chordal.rules.attempts.claims import Claim, is_claimable, record_claim
-from chordal.rules.attempts.late_reports import weigh_late_report
+from chordal.rules.attempts.late_reports import apply_late_report
 from chordal.rules.effects import reconciliation
+from chordal.rules.effects.settlement import NEVER_ARRIVED
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.limits import permits
 from chordal.rules.operations.endings import (
@@ -23,6 +24,8 @@ from chordal.rules.reuse.results import mark_reused
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model.attempt import Report
+from chordal_shared.model.deferred import FLEET, ReturnPermits
+from chordal_shared.model.events import FactsEvent, LogEvent, LostEvent
 from chordal_shared.model.lifecycle import CANCELLED, READY, RUNNING, SUCCEEDED
 from chordal_shared.model.offers import Ticket
 from chordal_shared.model.records import Ending, Halt, Operation
@@ -31,42 +34,40 @@ MOST_IN_A_COMMIT = 64
 
 
 def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_lease: bool) -> None:
+    """Applies what a slot reports of an attempt or a probe. A batched claim is recorded only now."""
     at, call = claimed.at, claimed.call
     op = tx.read(at.id)
     if claimed.batched and has_lease and op and op.state == READY and op.fence + 1 == call.fence:
         op = tx.edit(at.id)
         record_claim(tx, op, claimed, slot)
     if report.log:
-        tx.note(at.id, "log", call.attempt, text=report.log)
+        tx.record(at.id, LogEvent(report.log), call.attempt)
     if report.facts and not call.probing:
-        tx.note(at.id, "facts", call.attempt, **report.facts)
+        tx.record(at.id, FactsEvent.of(report.facts), call.attempt)
     ending = _ending(tx, claimed, report)
     if op is None or op.holder != slot or op.fence != call.fence:
         if claimed.permits and op and op.state == CANCELLED:
-            tx.after(0.0, "release", claimed.permits, True, run="")
-        weigh_late_report(tx, claimed, ending, slot)
+            tx.set_timer(0.0, ReturnPermits(claimed.permits, True), run=FLEET)
+        apply_late_report(tx, claimed, ending, slot)
         return
     op = tx.edit(at.id)
     op.holder = None
     if call.probing:
         detail = ending.failure.message if ending.failure else (report.facts or {}).get("detail")
-        reconciliation.weigh(tx, at, op, ending.kind, ending.outputs, detail)
+        reconciliation.apply_verdict(tx, at, op, ending.kind, ending.outputs, detail)
     else:
-        op.keyed = op.keyed or (report.keyed and op.sub_call is None)
+        op.used_key = op.used_key or (report.keyed and op.sub_call is None)
         if report.cached_by:
             mark_reused(tx, at, op, "cache", report.cached_by)
-        op.accompanied, tx.seconds[at.id] = False, round(report.seconds, 6)
+        op.loss_excused, tx.seconds[at.id] = False, round(report.seconds, 6)
         end_attempt(tx, at, op, ending)
 
 
 def end_attempt(tx: Transaction, at: OperationRef, op: Operation, ending: Ending) -> None:
+    """Succeeds, fails, retries or reconciles the operation, once none of its calls is open."""
     op.holder, kind = None, ending.kind
-    if (
-        op.sub_call is not None
-        and kind in ("declined", "raised")
-        and (op.effect is None or kind == "declined")
-    ):
-        op.answered = "declined" if kind == "declined" else "raised"
+    if op.sub_call is not None and (kind == "declined" or (kind == "raised" and op.effect is None)):
+        op.failed_as = "declined" if kind == "declined" else "raised"
     if op.permits and ending.failure and ending.failure.retry_after:
         permits.hold_back(tx, at, op, ending.failure.retry_after)
     if op.open_calls:
@@ -74,12 +75,7 @@ def end_attempt(tx: Transaction, at: OperationRef, op: Operation, ending: Ending
     elif op.effect is not None:
         reconciliation.after_attempt(tx, at, op, op.attempt, ending)
     elif op.sub_call is not None and kind != "returned":
-        fail(
-            tx,
-            at,
-            op,
-            ending.failure or Failure(reconciliation.NEVER_ARRIVED, "the call was lost with its worker"),
-        )
+        fail(tx, at, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
     elif at.node.type == "human" and (kind == "returned" or (kind == "lost" and not at.node.idempotent)):
         waits.ask_person(tx, at, op)
     elif kind == "returned":
@@ -97,12 +93,13 @@ def end_attempt(tx: Transaction, at: OperationRef, op: Operation, ending: Ending
 
 
 def time_out(tx: Transaction, operation: str, attempt: int) -> None:
+    """Gives up an attempt that has run past its timeout. A slot may still be running it."""
     op = tx.read(operation)
     if op is None or op.state != RUNNING or op.attempt != attempt:
         return
     at = tx.place(operation)
     if op.waiting == "children":
-        halt(tx, at, at.stem(op), Halt("timeout"))
+        halt(tx, at, at.attempt_id(op), Halt("timeout"))
     elif op.waiting in ("timer", "event", "condition", "person"):
         fail_attempt(tx, at, tx.edit(operation), timeout_failure(at))
     elif op.holder and not _is_probing(op):
@@ -110,7 +107,11 @@ def time_out(tx: Transaction, operation: str, attempt: int) -> None:
 
 
 def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
-    """A slot's lease has lapsed. Its hand may list operations that it had long finished with."""
+    """Ends a lost slot's attempts, and offers again what it had not started.
+
+    Its tickets may name operations that it had long finished with. Batched claims leave no record, so each
+    step that may have been one runs alone from now on, and a step that kills its process is found.
+    """
     tx.preload([operation for operation, _ in tickets])
     unrecorded = 0
     for operation, fence in dict(tickets).items():
@@ -118,19 +119,19 @@ def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
         if op is None:
             continue
         if op.holder == slot:
-            unrecorded = MOST_IN_A_COMMIT if op.accompanied else unrecorded
+            unrecorded = MOST_IN_A_COMMIT if op.loss_excused else unrecorded
             _lose(tx, at, tx.edit(operation), slot)
         elif is_claimable(op, fence):
             if unrecorded and op.state == READY:
                 unrecorded -= 1
                 op = tx.edit(operation)
-                op.alone = True
-                tx.note(operation, "lost", op.attempt, slot=slot, started="perhaps")
+                op.runs_alone = True
+                tx.record(operation, LostEvent(slot, started="perhaps"), op.attempt)
             tx.offer(at, op)
 
 
 def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], started: int) -> None:
-    """Takes from a living slot what waits behind its step. It has begun `started` of its commit's steps."""
+    """Takes from a living slot what waits behind its step. It has begun `started` of its batch."""
     tx.preload([operation for operation, _ in tickets])
     records = [(operation, fence, tx.read(operation)) for operation, fence in dict(tickets).items()]
     first = next((i for i, (_, _, op) in enumerate(records) if op and op.holder == slot), len(records))
@@ -142,18 +143,18 @@ def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], start
 
 
 def _is_blameless(call: Operation | None) -> bool:
-    """Whether a sub-call took effect after all, or was in doubt through no failure of its own."""
+    """Whether a call took effect after all, or was in doubt through no failure of its own."""
     if call is None or call.failure is None:
         return call is not None and call.state == SUCCEEDED
-    return call.failure.code == reconciliation.NEVER_ARRIVED
+    return call.failure.code == NEVER_ARRIVED
 
 
 def _lose(tx: Transaction, at: OperationRef, op: Operation, slot: str) -> None:
-    tx.note(at.id, "lost", op.attempt, slot=slot)
+    tx.record(at.id, LostEvent(slot), op.attempt)
     tx.outbox.metrics["losses"] += 1
     if _is_probing(op):
         op.holder = None
-        reconciliation.pursue_again(tx, at, op)
+        reconciliation.after_lost_probe(tx, at, op)
     else:
         end_attempt(tx, at, op, Ending("lost"))
 

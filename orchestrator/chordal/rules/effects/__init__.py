@@ -1,1 +1,16 @@
-"""What follows when nobody knows whether an attempt took effect."""
+"""The reconciler: what follows when nobody knows whether an attempt had its effect.
+
+`chordal_shared.model.effect` has the states of an effect and the table of their transitions. These rules
+decide which event has happened and what to do next. This is how a payment is recovered after a kill:
+
+1. The write that claimed the step also recorded its intent (`intents`). The slot is listed as a *sender*.
+2. The worker dies. A witness sees that, or the lease lapses, and `attempts.reports.recover` ends the attempt
+   as lost. The effect becomes UNKNOWN, and the operation is offered again, to be probed (`reconciliation`).
+3. A slot claims it. `prepare_probe` notes whether an Absent would be final: the probe fences, or every
+   sender is over and `settle` has passed since (`senders`). That must hold before the probe starts.
+4. `apply_verdict` takes the probe's answer. Committed succeeds the step with the probe's outputs. A final
+   Absent lets it run again under the same key (`settlement`). Anything else is asked again later, and
+   is held for a person once the probe's patience is over. A step with no probe is held at once.
+
+A worker that was only frozen may wake and report at any point. `attempts.late_reports` deals with that.
+"""

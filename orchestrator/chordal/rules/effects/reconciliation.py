@@ -1,21 +1,22 @@
-"""The reconciler's rules: what follows when an attempt's effect is unknown.
+"""Finds out what became of an effect: by a resend within its window, by its probe, or from a person."""
 
-Nothing is sent again until the effect is finally absent, except within a declared dedup window.
-"""
-
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Raw
 from msgspec.structs import replace
 
+from chordal.rules.effects import senders, settlement
+from chordal.rules.effects.senders import effect_of
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.operations.endings import after_loss, fail, fail_attempt, release_permits, succeed
+from chordal.rules.operations.endings import release_permits
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import KEY_REUSED, Failure
-from chordal_shared.model.attempt import Contract
+from chordal_shared.model.deferred import FreeHeldPermits, RecheckEffect
+from chordal_shared.model.effect import EffectEvent
+from chordal_shared.model.events import HeldEvent, UnknownEvent, VerdictEvent
 from chordal_shared.model.lifecycle import RUNNING
-from chordal_shared.model.records import Effect, Ending, Operation
+from chordal_shared.model.records import Ending, Operation
 
 MOST_RESENDS = 3
 _FIRST_DELAY = 0.2
@@ -24,19 +25,16 @@ _LOOK_AT_SENDER = 0.5
 _KEPT_VERDICTS = 10
 _TIME_TO_ASK = 5.0
 _TIME_TO_RETURN = 10.0
-NEVER_ARRIVED = "CH-4109"
-REPEAT_IS_HARMLESS = "the step's idempotence"
-_FENCES_LOST_IN_A_RESTORE = 1_000_000
 
 
-def restored_slot(epoch: int) -> str:
-    """Stands for whoever sent requests that a restored ledger has forgotten."""
-    return f"restore-{epoch}"
+def is_unsettled(op: Operation | None) -> bool:
+    """Whether its effect is unknown, held, or committed with no usable result."""
+    return bool(op and op.state == RUNNING and op.effect and op.effect.since is not None)
 
 
-def owed_field(run_id: str, operation: str, attempt: int) -> str:
-    """Present while an attempt that is known to have committed may still report so itself."""
-    return f"!owed:{run_id}\n{operation}\n{attempt}"
+def awaits_slot(op: Operation) -> bool:
+    """Whether a probe or a resend is due to be claimed."""
+    return is_unsettled(op) and op.holder is None and op.waiting is None and effect_of(op).next is not None
 
 
 def callers_of(tx: Transaction, op: Operation) -> list[str]:
@@ -49,165 +47,137 @@ def callers_of(tx: Transaction, op: Operation) -> list[str]:
     return callers
 
 
-def is_unsettled(op: Operation | None) -> bool:
-    return bool(op and op.state == RUNNING and op.effect and op.effect.since is not None)
+def is_key_reused(ending: Ending) -> bool:
+    """Whether the remote system said that it knows the key for another request."""
+    return ending.kind == "raised" and ending.failure is not None and ending.failure.code == KEY_REUSED
 
 
-def intend(
-    tx: Transaction, op: Operation, contract: Contract, slot: str, target: str | None, earlier: Effect | None
-) -> None:
-    """Records that an attempt is about to be made. `earlier` is the last effect under the same key."""
-    may_exist = earlier is not None and not earlier.is_proven_absent
-    op.effect = Effect(
-        contract,
-        attempt=op.attempt,
-        target=target,
-        first_sent=tx.run.now() if contract.dedup_window else None,
-        in_doubt=1,
-        senders=((op.attempt, slot),),
-        unproven=may_exist,
-        preparing=contract.probe and not may_exist,
-    )
+# What has been learnt.
 
 
-def about_to_commit(tx: Transaction, operation: str, fence: int, slot: str) -> bool:
-    """Records that the attempt is passing its last safe point. False if it has been given up."""
-    op = tx.read(operation)
-    if op is None or op.holder != slot or op.fence != fence:
-        return False
-    if op.effect and op.effect.preparing:
-        tx.edit(operation).effect = replace(op.effect, preparing=False)
-    return True
-
-
-def continue_window(tx: Transaction, at: OperationRef, op: Operation, earlier: Effect) -> bool:
-    """The dedup window runs from the first request that may have landed. False if too little is left."""
-    own = _effect(op)
-    op.effect = effect = replace(
-        own, first_sent=earlier.first_sent, senders=earlier.senders, over_at=earlier.over_at
-    )
-    if _within_window(effect, tx.run.now()):
-        op.effect = replace(effect, in_doubt=2, senders=(*earlier.senders, *own.senders))
-        return True
-    op.accompanied = True
-    _doubt(tx, at, op, None, "an earlier request may have landed, and its dedup window has run out")
-    return False
-
-
-def window_end(op: Operation) -> float:
-    """Until when the remote ignores a repeat."""
-    effect = _effect(op)
-    return (effect.first_sent or 0.0) + (effect.contract.dedup_window or 0.0)
-
-
-def is_revived(tx: Transaction, op: Operation) -> bool:
-    """Whether the ledger was restored since the run began, and so may have forgotten a request."""
-    return tx.run.epoch > max(op.epoch, tx.run.head.epoch)
-
-
-def revive(tx: Transaction, at: OperationRef, op: Operation, *, unsent: bool) -> None:
-    """`unsent` says that the attempt on record is only a stand-in for the forgotten ones."""
-    effect = _effect(op)
-    # The ledger may also have forgotten that a sender died, so the restore stands for those not seen alive.
-    senders = () if unsent else tuple(sender for sender in effect.senders if tx.run.seen_alive(sender[1]))
-    op.effect = replace(
-        effect,
-        senders=(*senders, (op.attempt, restored_slot(tx.run.epoch))),
-        in_doubt=effect.in_doubt + (not unsent),
-        first_sent=0.0 if effect.contract.dedup_window else None,
-        preparing=False,
-    )
-    op.epoch, op.accompanied = tx.run.epoch, True
-    op.fence += _FENCES_LOST_IN_A_RESTORE
-    _doubt(tx, at, op, None, "the ledger was restored from a backup")
-
-
-def inherit_doubt(tx: Transaction, at: OperationRef, op: Operation, why: str, *, committed: bool) -> None:
-    """For an effect that an earlier run of the family left in doubt."""
-    cause = Failure("CH-4122", why)
-    tx.note(at.id, "unknown", op.attempt, why=why)
-    _open(tx, at, op, "committed" if committed else "unknown", cause if committed else None)
-    if _effect(op).contract.probe:
-        _pursue(tx, at, op, ask_first=True)
-    else:
-        _hold(tx, at, op, why, then=None)
-
-
-def after_attempt(tx: Transaction, at: OperationRef, op: Operation, attempt: int, ending: Ending) -> None:
-    """`lost` and `overdue` are the endings after which the attempt may still be running."""
-    kind = ending.kind
+def after_attempt(tx: Transaction, ref: OperationRef, op: Operation, attempt: int, ending: Ending) -> None:
+    """Applies the end of a guarded attempt. After `lost` and `overdue` it may still be running."""
+    kind, failure = ending.kind, ending.failure
     if kind not in ("lost", "overdue"):
-        end_sender(tx, op, attempt, may_land=kind not in ("returned", "declined"))
-    effect = _effect(op)
-    if ending.failure and ending.failure.retry_after:
-        op.effect = effect = replace(effect, not_before=tx.run.now() + ending.failure.retry_after)
+        senders.end_sender(tx, op, attempt, may_land=kind not in ("returned", "declined"))
+    effect = effect_of(op)
+    if failure and failure.retry_after:
+        op.effect = effect = replace(effect, not_before=tx.run.now() + failure.retry_after)
     if kind == "returned":
-        settle_committed(tx, at, op, ending.outputs, "receipt", attempt)
-    elif is_key_reused(ending):
+        settlement.settle_committed(tx, ref, op, ending.outputs, "receipt", attempt, EffectEvent.RETURNED)
+    elif failure and is_key_reused(ending):
         # A look-up would find the other request, and take it for this one.
-        tx.note(at.id, "unknown", attempt, error=ending.failure)
-        _open(tx, at, op, "unknown", ending.failure)
-        weigh(tx, at, op, "conflicting", None, _failure(ending).message)
-    elif kind == "unusable":
-        _commit_without_result(tx, at, op, _failure(ending))
-    elif kind == "declined" and is_only_request(tx, op):
-        _close(tx, at, op, "absent", "step")
-        _after_absence(tx, at, op, effect.cause or ending.failure)
+        tx.record(ref.id, UnknownEvent(error=failure), attempt)
+        _leave_unsettled(tx, ref, op, EffectEvent.NO_ANSWER, failure)
+        apply_verdict(tx, ref, op, "conflicting", None, failure.message)
+    elif failure and kind == "unusable":
+        _commit_without_result(tx, ref, op, failure)
+    elif kind == "declined" and senders.is_only_request(tx, op):
+        settlement.settle_absent(tx, ref, op, "step", EffectEvent.DECLINED, failure)
     elif kind == "declined":
         op.effect = replace(effect, in_doubt=effect.in_doubt - 1)
-        _doubt(
-            tx, at, op, ending.failure if effect.since is None else None, "an earlier request may have landed"
-        )
+        doubt(tx, ref, op, failure if effect.since is None else None, "an earlier request may have landed")
     else:
-        _doubt(tx, at, op, ending.failure, "its worker was lost")
+        doubt(tx, ref, op, failure, "its worker was lost")
 
 
-def is_key_reused(ending: Ending) -> bool:
-    return ending.kind == "raised" and _failure(ending).code == KEY_REUSED
+def doubt(tx: Transaction, ref: OperationRef, op: Operation, cause: Failure | None, otherwise: str) -> None:
+    """Makes the effect unknown and starts to find out. `otherwise` says why, if there is no `cause`."""
+    effect = effect_of(op)
+    tx.record(ref.id, UnknownEvent(cause, None if cause else otherwise), op.attempt)
+    tx.outbox.suspects.extend(slot for _, slot in effect.senders if not senders.is_restored_slot(slot))
+    _leave_unsettled(tx, ref, op, EffectEvent.NO_ANSWER, effect.cause or cause)
+    _choose_next(tx, ref, op, ask_first=True)
 
 
-def end_sender(tx: Transaction, op: Operation, attempt: int, *, may_land: bool) -> None:
-    """The attempt is over. If it may have sent its request, that starts the time to settle."""
-    effect = _effect(op)
-    senders = tuple(sender for sender in effect.senders if sender[0] != attempt or _is_restore(sender[1]))
-    op.effect = replace(effect, senders=senders, over_at=tx.run.now() if may_land else effect.over_at)
+def inherit_doubt(tx: Transaction, ref: OperationRef, op: Operation, why: str, *, committed: bool) -> None:
+    """Takes over an effect that an earlier run of the family left in doubt, or with no usable result."""
+    tx.record(ref.id, UnknownEvent(why=why), op.attempt)
+    if committed:
+        _leave_unsettled(tx, ref, op, EffectEvent.BAD_RESULT, Failure("CH-4122", why))
+    else:
+        _leave_unsettled(tx, ref, op, EffectEvent.NO_ANSWER, None)
+    if effect_of(op).contract.probe:
+        _choose_next(tx, ref, op, ask_first=True)
+    else:
+        _hold(tx, ref, op, why)
 
 
-def is_only_request(tx: Transaction, op: Operation) -> bool:
-    """Whether one attempt's word that it did nothing settles the effect."""
-    effect = _effect(op)
-    return effect.in_doubt == 1 and effect.status != "committed" and not is_revived(tx, op)
+def apply_verdict(
+    tx: Transaction,
+    ref: OperationRef,
+    op: Operation,
+    verdict: str,
+    outputs: dict[str, Raw] | None,
+    detail: Any,
+) -> None:
+    """Applies a probe's answer. `unusable` is Committed with outputs that do not fit the node."""
+    effect = effect_of(op)
+    final = verdict == "absent" and effect.grounded
+    given = "committed" if verdict == "unusable" else verdict
+    shown = "absent, not final" if verdict == "absent" and not final else given
+    op.effect = replace(effect, asks=effect.asks + 1, verdicts=(*effect.verdicts, shown)[-_KEPT_VERDICTS:])
+    tx.record(ref.id, VerdictEvent(given, final or None, detail), effect.attempt)
+    tx.outbox.metrics["verdicts:" + ("absent_final" if final else given)] += 1
+    if verdict == "unusable":
+        failure = Failure("CH-4003", f"the probe's outputs cannot be used: {detail}")
+        _commit_without_result(tx, ref, op, failure)
+    elif verdict == "committed":
+        settlement.settle_committed(tx, ref, op, outputs, "probe", effect.attempt, EffectEvent.FOUND)
+    elif final:
+        settlement.settle_absent(tx, ref, op, "probe", EffectEvent.PROVEN_ABSENT)
+    elif verdict == "absent" and effect.contract.repeatable:
+        op.maybe_applied, op.effect = True, replace(op.effect, unproven=True)
+        settlement.settle_absent(tx, ref, op, "the step's idempotence", EffectEvent.HARMLESS)
+    elif verdict == "conflicting":
+        _hold(tx, ref, op, f"the remote system has something else under its key: {detail}")
+    else:
+        _choose_next(tx, ref, op, ask_first=False)
 
 
-def reconsider(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """A sender has ended, so a resend that it stood in the way of may now go ahead."""
-    effect = _effect(op)
-    waits_for_a_person = effect.status == "unknown" and effect.next is None and op.holder is None
-    if waits_for_a_person and not (effect.contract.probe or op.waiting or "conflicting" in effect.verdicts):
-        _pursue(tx, at, op, ask_first=False)
+def after_lost_probe(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+    op.effect = replace(effect_of(op), asks=effect_of(op).asks + 1)
+    _choose_next(tx, ref, op, ask_first=True)
 
 
-def ask_after_attestation(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """The probe gets the time that it needs to make use of an operator's word."""
-    effect = _effect(op)
+def after_sender_ended(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+    """Lets a resend go ahead that a running attempt stood in the way of."""
+    effect = effect_of(op)
+    is_idle = effect.status == "unknown" and effect.next is None and op.holder is None
+    if is_idle and not (effect.contract.probe or op.waiting or "conflicting" in effect.verdicts):
+        _choose_next(tx, ref, op, ask_first=False)
+
+
+def ask_after_attestation(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+    """Asks the probe now, and gives it the time that it needs to make use of an operator's word."""
+    effect = effect_of(op)
     if effect.next == "ask":
-        op.effect = replace(effect, held=None, attested_at=tx.run.now())
-        follow_up(tx, at.id, op.fence)
+        op.effect = effect.after(EffectEvent.ATTESTED, attested_at=tx.run.now())
+        recheck(tx, ref.id, op.fence)
+
+
+def hold_unasked(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
+    """Holds an effect whose probe or resend cannot be made. A probe is tried again later."""
+    why = f"its effect is unknown, and cannot be looked into: {failure.code} {failure.message}"
+    _hold(tx, ref, op, why, ask_after=_LONGEST_DELAY if effect_of(op).contract.probe else None)
+
+
+# When a slot claims the operation.
 
 
 def prepare_probe(tx: Transaction, op: Operation) -> None:
-    """The grounds for a final Absent must hold before the probe starts."""
-    effect = _without_gone_senders(tx, _effect(op))
+    """Notes whether an Absent would be final. The grounds must hold before the probe starts."""
+    effect = senders.without_gone_senders(tx, effect_of(op))
     contract, now = effect.contract, tx.run.now()
     settled = contract.settle is not None and not effect.senders and now >= effect.over_at + contract.settle
     op.effect = replace(effect, grounded=contract.fences or settled)
 
 
-def prepare_resend(tx: Transaction, at: OperationRef, op: Operation, slot: str) -> bool:
-    """Time has passed since the resend was planned, so its grounds are checked again."""
-    effect = _effect(op)
-    if not _may_resend(tx, at, op):
-        _pursue(tx, at, op, ask_first=True)
+def prepare_resend(tx: Transaction, ref: OperationRef, op: Operation, slot: str) -> bool:
+    """Adds the slot as a sender. False if, in the time since it was planned, a resend has become unsafe."""
+    effect = effect_of(op)
+    if not _may_resend(tx, ref, op):
+        _choose_next(tx, ref, op, ask_first=True)
         return False
     op.effect = replace(
         effect,
@@ -221,189 +191,88 @@ def prepare_resend(tx: Transaction, at: OperationRef, op: Operation, slot: str) 
     return True
 
 
-def weigh(
-    tx: Transaction,
-    at: OperationRef,
-    op: Operation,
-    verdict: str,
-    outputs: dict[str, Raw] | None,
-    detail: Any,
-) -> None:
-    effect = _effect(op)
-    final = verdict == "absent" and effect.grounded
-    given = "committed" if verdict == "unusable" else verdict
-    shown = "absent, not final" if verdict == "absent" and not final else given
-    op.effect = replace(effect, asks=effect.asks + 1, verdicts=(*effect.verdicts, shown)[-_KEPT_VERDICTS:])
-    tx.note(at.id, "verdict", effect.attempt, verdict=given, final=final or None, detail=detail)
-    tx.outbox.metrics["verdicts:" + ("absent_final" if final else given)] += 1
-    if verdict == "unusable":
-        _commit_without_result(
-            tx, at, op, Failure("CH-4003", f"the probe's outputs cannot be used: {detail}")
-        )
-    elif verdict == "committed":
-        settle_committed(tx, at, op, outputs, "probe", effect.attempt)
-    elif final:
-        settle_absent(tx, at, op, "probe")
-    elif verdict == "absent" and effect.contract.repeatable:
-        op.maybe_applied, op.effect = True, replace(_effect(op), unproven=True)
-        settle_absent(tx, at, op, REPEAT_IS_HARMLESS)
-    elif verdict == "conflicting":
-        _hold(tx, at, op, f"the remote system has something else under its key: {detail}", then=None)
-    else:
-        _pursue(tx, at, op, ask_first=False)
+# Deferred tasks.
 
 
-def pursue_again(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """For a probe that was lost with its worker."""
-    op.effect = replace(_effect(op), asks=_effect(op).asks + 1)
-    _pursue(tx, at, op, ask_first=True)
-
-
-def hold_unasked(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
-    """For a probe or a resend that cannot be made. A probe is tried again, in case the cause is mended."""
-    why = f"its effect is unknown, and cannot be looked into: {failure.code} {failure.message}"
-    _hold(tx, at, op, why, then=_LONGEST_DELAY if _effect(op).contract.probe else None)
-
-
-def follow_up(tx: Transaction, operation: str, fence: int) -> None:
+def recheck(tx: Transaction, operation: str, fence: int) -> None:
+    """Offers the probe or the resend that is due, or stops waiting for an overdue attempt to return."""
     op = tx.read(operation)
     if op and op.fence == fence and awaits_slot(op):
         tx.offer(tx.place(operation), op)
-    elif op and op.fence == fence and is_unsettled(op) and _effect(op).held is None:
-        reconsider(tx, tx.place(operation), tx.edit(operation))
+    elif op and op.fence == fence and is_unsettled(op) and effect_of(op).held is None:
+        after_sender_ended(tx, tx.place(operation), tx.edit(operation))
 
 
-def awaits_slot(op: Operation) -> bool:
-    """Whether a probe or a resend is due to be claimed."""
-    return is_unsettled(op) and op.holder is None and op.waiting is None and _effect(op).next is not None
-
-
-def settle_committed(
-    tx: Transaction, at: OperationRef, op: Operation, outputs: dict[str, Raw] | None, by: str, attempt: int
-) -> None:
-    effect = _effect(op)
-    if effect.senders:
-        effect = _without_gone_senders(tx, effect)
-        for sender, _ in effect.senders:
-            tx.set(owed_field(tx.run.id, at.id, sender), True)
-    op.effect = replace(effect, attempt=attempt)
-    if effect.cause and effect.cause.error_class == "timeout" and at.node.timeout:
-        tx.note(at.id, "late", attempt, ending="committed after its timeout")
-    _close(tx, at, op, "committed", by)
-    succeed(tx, at, op, outputs)
-
-
-def settle_absent(tx: Transaction, at: OperationRef, op: Operation, by: str) -> None:
-    cause = _effect(op).cause
-    _close(tx, at, op, "absent", by)
-    _after_absence(tx, at, op, cause)
-
-
-def settle_failed(tx: Transaction, at: OperationRef, op: Operation, by: str, reason: str) -> None:
-    """Gives up on the operation without saying whether its effect exists."""
-    op.maybe_applied = True
-    _close(tx, at, op, "committed" if _effect(op).status == "committed" else "failed", by)
-    fail(tx, at, op, Failure("CH-4103", f"{by} resolved its effect as failed: {reason}"))
-
-
-def free_permits(tx: Transaction, operation: str, field: str) -> None:
-    """A held operation gives its permits back, but not while an attempt that is overdue still runs."""
+def free_permits(tx: Transaction, operation: str, permit: str) -> None:
+    """Gives back a held operation's permits, but not while an attempt that is overdue still runs."""
     op = tx.read(operation)
-    if op is None or field not in op.permits:
+    if op is None or permit not in op.permits:
         return
-    if op.holder or (op.effect and living_sender(tx, op)):
-        tx.after(_LOOK_AT_SENDER, "free-permits", operation, field)
+    if op.holder or (op.effect and senders.living_sender(tx, op)):
+        tx.set_timer(_LOOK_AT_SENDER, FreeHeldPermits(operation, permit))
     else:
         release_permits(tx, tx.place(operation), tx.edit(operation))
 
 
-def living_sender(tx: Transaction, op: Operation) -> str | None:
-    senders = _without_gone_senders(tx, _effect(op)).senders
-    return next((slot for _, slot in senders if tx.run.seen_alive(slot)), None)
-
-
-def _after_absence(tx: Transaction, at: OperationRef, op: Operation, cause: Failure | None) -> None:
-    if op.sub_call is not None:
-        fail(tx, at, op, cause or Failure(NEVER_ARRIVED, "the call never reached the remote system"))
-    elif cause is None:
-        after_loss(tx, at, op)
+def _commit_without_result(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
+    if effect_of(op).contract.repeatable:
+        settlement.settle_failed(tx, ref, op, "receipt", EffectEvent.RETURNED, failure)
     else:
-        fail_attempt(tx, at, op, cause)
+        _leave_unsettled(tx, ref, op, EffectEvent.BAD_RESULT, failure)
+        _hold(tx, ref, op, "the effect is committed, but the step's result cannot be used")
 
 
-def _commit_without_result(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
-    effect = _effect(op)
-    if effect.contract.repeatable:
-        op.maybe_applied = True
-        _close(tx, at, op, "committed", "receipt")
-        fail(tx, at, op, failure)
-    else:
-        _open(tx, at, op, "committed", failure)
-        _hold(tx, at, op, "the effect is committed, but the step's result cannot be used", then=None)
-
-
-def _doubt(tx: Transaction, at: OperationRef, op: Operation, cause: Failure | None, otherwise: str) -> None:
-    effect = _effect(op)
-    tx.note(at.id, "unknown", op.attempt, error=cause, why=None if cause else otherwise)
-    tx.outbox.suspects.extend(slot for _, slot in effect.senders if not _is_restore(slot))
-    _open(tx, at, op, "unknown", effect.cause or cause)
-    _pursue(tx, at, op, ask_first=True)
-
-
-def _open(tx: Transaction, at: OperationRef, op: Operation, status: Any, cause: Failure | None) -> None:
-    effect = _effect(op)
-    op.holder = None
-    op.effect = replace(effect, status=status, cause=cause, since=effect.since or tx.run.now())
-    tx.index("effects", at.id, present=True)
+def _leave_unsettled(
+    tx: Transaction, ref: OperationRef, op: Operation, event: EffectEvent, cause: Failure | None
+) -> None:
+    """Takes the operation from its slot, and lists it among the effects that operators see."""
+    effect = effect_of(op)
+    op.holder, op.effect = None, effect.after(event, cause=cause, since=effect.since or tx.run.now())
+    tx.index("effects", ref.id, present=True)
     for caller in callers_of(tx, op):
-        tx.edit(caller).doubted_call = at.id
+        tx.edit(caller).doubted_call = ref.id
 
 
-def _close(tx: Transaction, at: OperationRef, op: Operation, status: Any, by: str) -> None:
-    effect = _effect(op)
-    if effect.since is not None:
-        tx.index("effects", at.id, present=False)
-        tx.after(None, "follow-up", at.id, op.fence)
-        tx.note(at.id, "settled", effect.attempt, status=status, by=by)
-        op.fence += 1  # A probe or a resend that is under way has nothing more to say.
-    op.effect = Effect(
-        effect.contract, status, effect.attempt, effect.target, verdicts=effect.verdicts, settled_by=by
-    )
-    if status == "absent":
-        op.effect = replace(op.effect, grounded=effect.grounded, unproven=effect.unproven)
-    elif effect.first_sent is not None:
-        op.effect = replace(op.effect, first_sent=effect.first_sent, over_at=effect.over_at)
-
-
-def _pursue(tx: Transaction, at: OperationRef, op: Operation, *, ask_first: bool) -> None:
-    effect = _effect(op)
+def _choose_next(tx: Transaction, ref: OperationRef, op: Operation, *, ask_first: bool) -> None:
+    """Plans a resend, a probe, a short wait or a hold. With `ask_first`, a probe goes before a resend."""
+    effect = effect_of(op)
     contract, now = effect.contract, tx.run.now()
     tries = effect.asks + effect.resends
     delay = min(_FIRST_DELAY * 2 ** min(tries, 10), _LONGEST_DELAY)
-    if not (contract.probe and ask_first) and _may_resend(tx, at, op):
-        op.effect = replace(effect, held=None)
+    if not (contract.probe and ask_first) and _may_resend(tx, ref, op):
+        op.effect = effect.after(EffectEvent.RESEND)
         backoff = min(delay * 2, (contract.dedup_window or 0) / 10)
-        _plan(tx, at, op, "resend", max(backoff, effect.not_before - now))
-    elif not contract.probe and (left := _time_to_return(tx, op, now)):
+        _plan(tx, ref, op, "resend", max(backoff, effect.not_before - now))
+    elif contract.probe:
+        _plan_to_ask(tx, ref, op, delay if tries else 0.0, now)
+    elif left := _time_to_return(tx, op, now):
         op.effect = replace(effect, next=None)
-        tx.after(left, "follow-up", at.id, op.fence)
-    elif not contract.probe:
-        _hold(tx, at, op, "its effect is unknown, and the step has no probe to ask", then=None)
+        tx.set_timer(left, RecheckEffect(ref.id, op.fence))
     else:
-        _plan_to_ask(tx, at, op, delay if tries else 0.0, now)
+        _hold(tx, ref, op, "its effect is unknown, and the step has no probe to ask")
+
+
+def _may_resend(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
+    effect = effect_of(op)
+    overdue = effect.cause is not None and any(tx.run.seen_alive(slot) for _, slot in effect.senders)
+    return (
+        effect.resends < MOST_RESENDS
+        and senders.is_within_window(effect, max(tx.run.now(), effect.not_before))
+        and not (overdue or op.lost_race or halt_over(tx, ref))
+    )
 
 
 def _time_to_return(tx: Transaction, op: Operation, now: float) -> float:
-    """An attempt that is only a little overdue settles its own effect, so nobody is called yet."""
-    effect = _effect(op)
-    overdue = effect.cause and effect.cause.code == "HX-4108" and _without_gone_senders(tx, effect).senders
-    if effect.held or not overdue:
+    """For how long an overdue attempt may still settle its own effect, before a person is called."""
+    effect = effect_of(op)
+    timed_out = effect.cause is not None and effect.cause.code == "HX-4108"
+    if effect.held or not (timed_out and senders.without_gone_senders(tx, effect).senders):
         return 0.0
     return max(round((effect.since or now) + _TIME_TO_RETURN - now, 1), 0.0)
 
 
-def _plan_to_ask(tx: Transaction, at: OperationRef, op: Operation, delay: float, now: float) -> None:
-    effect = _effect(op)
+def _plan_to_ask(tx: Transaction, ref: OperationRef, op: Operation, delay: float, now: float) -> None:
+    effect = effect_of(op)
     contract, settle = effect.contract, effect.contract.settle
     if settle is not None and not effect.senders and not effect.grounded:
         delay = min(delay, max(effect.over_at + settle - now, 0.0) + _FIRST_DELAY / 10)
@@ -411,66 +280,41 @@ def _plan_to_ask(tx: Transaction, at: OperationRef, op: Operation, delay: float,
     if effect.attested_at:
         patient_until = max(patient_until, effect.attested_at + (settle or 0.0) + _TIME_TO_ASK)
     if patient_until <= now and effect.asks:
-        _hold(tx, at, op, f"the probe could not settle its effect in {contract.patience:g} s", then=delay)
+        _hold(tx, ref, op, f"the probe could not settle its effect in {contract.patience:g} s", delay)
     else:
-        _plan(tx, at, op, "ask", min(delay, max(patient_until - now, 0.0)))
+        _plan(tx, ref, op, "ask", min(delay, max(patient_until - now, 0.0)))
 
 
-def _plan(tx: Transaction, at: OperationRef, op: Operation, what: Any, delay: float) -> None:
-    op.effect = replace(_effect(op), next=what)
+def _plan(
+    tx: Transaction, ref: OperationRef, op: Operation, what: Literal["ask", "resend"], delay: float
+) -> None:
+    op.effect = replace(effect_of(op), next=what)
     if delay:
-        tx.after(delay, "follow-up", at.id, op.fence)
+        tx.set_timer(delay, RecheckEffect(ref.id, op.fence))
     else:
-        tx.offer(at, op)
+        tx.offer(ref, op)
 
 
-def _hold(tx: Transaction, at: OperationRef, op: Operation, why: str, then: float | None) -> None:
-    """`then` is the delay before the probe is asked again."""
-    effect = _effect(op)
+def _hold(
+    tx: Transaction, ref: OperationRef, op: Operation, why: str, ask_after: float | None = None
+) -> None:
+    """Asks for a person. With `ask_after`, the probe is asked again after that delay all the same."""
+    effect = effect_of(op)
     if effect.held is None:
-        tx.note(at.id, "held", effect.attempt, why=why)
-        tx.outbox.notices.append(("held", at.id))
-        permitted = [at.id, *callers_of(tx, op)][-1]
-        if (record := tx.read(permitted)) and record.permits:
-            tx.then("free-permits", permitted, record.permits[0])
-    op.effect = replace(effect, held=why, next=None)
-    if then is not None:
-        _plan(tx, at, op, "ask", then)
+        tx.record(ref.id, HeldEvent(why), effect.attempt)
+        tx.outbox.notices.append(("held", ref.id))
+        step = [ref.id, *callers_of(tx, op)][-1]
+        if (record := tx.read(step)) and record.permits:
+            tx.do_in_this_write(FreeHeldPermits(step, record.permits[0]))
+    op.effect = effect.after(EffectEvent.CANNOT_TELL, held=why, next=None)
+    if ask_after is not None:
+        _plan(tx, ref, op, "ask", ask_after)
 
 
-def _may_resend(tx: Transaction, at: OperationRef, op: Operation) -> bool:
-    effect = _effect(op)
-    overdue = effect.cause is not None and any(tx.run.seen_alive(slot) for _, slot in effect.senders)
-    return (
-        effect.resends < MOST_RESENDS
-        and _within_window(effect, max(tx.run.now(), effect.not_before))
-        and not (overdue or op.withheld or halt_over(tx, at))
-    )
+follow_up, living_sender, restored_slot = recheck, senders.living_sender, senders.restored_slot  # ALIAS
+settle_committed, settle_absent = settlement.settle_committed, settlement.settle_absent  # ALIAS
+about_to_commit = senders.about_to_commit  # ALIAS
 
 
-def _within_window(effect: Effect, now: float) -> bool:
-    window = effect.contract.dedup_window
-    return window is not None and effect.first_sent is not None and now < effect.first_sent + window / 2
-
-
-def _without_gone_senders(tx: Transaction, effect: Effect) -> Effect:
-    gone = {sender: tx.run.gone_at(sender[1]) for sender in effect.senders}
-    return replace(
-        effect,
-        senders=tuple(sender for sender, when in gone.items() if when is None),
-        over_at=max([effect.over_at, *filter(None, gone.values())]),
-    )
-
-
-def _is_restore(slot: str) -> bool:
-    return ":" not in slot and slot.startswith("restore-")
-
-
-def _effect(op: Operation) -> Effect:
-    assert op.effect is not None
-    return op.effect
-
-
-def _failure(ending: Ending) -> Failure:
-    assert ending.failure is not None
-    return ending.failure
+def settle_failed(tx: Transaction, ref: OperationRef, op: Operation, by: str, reason: str) -> None:  # ALIAS
+    settlement.resolve(tx, ref, op, "failed", None, by, reason)
