@@ -21,7 +21,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from chordal_shared.errors import Failure
+from chordal_shared.errors import Failure, FreeText
 from chordal_shared.model.attempt import Contract
 
 
@@ -117,7 +117,7 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """How `state` is stored, together with `held` and `since`."""
     attempt: int = 0
     """The latest attempt in doubt, or the one that a settlement names."""
-    target: str | None = None
+    target: FreeText | None = None
     """What the step acts on, for the person who may have to look it up."""
     first_sent: float | None = None
     """When the dedup window began. It is kept for as long as the remote may know the key."""
@@ -145,7 +145,7 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """No attempt in doubt has said that it is about to commit."""
     attested_at: float = 0.0
     verdicts: tuple[str, ...] = ()
-    held: str | None = None
+    held: FreeText | None = None
     """Why a person has been asked."""
     settled_by: Any = None
     """Text, except where ledger 1 took another value as a person's name."""
