@@ -254,7 +254,7 @@ def test_an_interrupted_step_is_reported_so_and_the_next_one_runs(function):
     bench = Bench(work, after)
     with interrupting(bench.runner):
         assert bench.perform(work).ending == "interrupted"
-    assert not bench.runner.interruptible
+    assert not bench.runner.interruption.is_open
     assert outputs_of(bench.perform(after)) == {"fine": True}
 
 
@@ -301,7 +301,7 @@ def test_a_sub_call_has_its_own_key_and_log_and_is_shielded_in_the_host():
     async def outer(ctx):
         result = ctx.call(inner, "first", {"n": 1}, {"unit": "kg"})
         print("outer")
-        return {"own": result["key"] != ctx.idempotency_key, "open": bench.runner.interruptible}
+        return {"own": result["key"] != ctx.idempotency_key, "open": bench.runner.interruption.is_open}
 
     bench = Bench(inner, outer)
     report = bench.perform(outer)
@@ -318,7 +318,7 @@ def test_a_sub_call_from_a_thread_leaves_the_step_interruptible_and_a_late_one_i
         thread = threading.Thread(target=ctx.call, args=(inner, "aside", {}))
         thread.start()
         thread.join()
-        return {"open": bench.runner.interruptible}
+        return {"open": bench.runner.interruption.is_open}
 
     bench = Bench(inner, outer)
     assert outputs_of(bench.perform(outer)) == {"open": True}
@@ -349,7 +349,7 @@ def test_a_child_of_a_non_idempotent_step_keeps_the_lock(tmp_path, idempotent, o
     with open(tmp_path / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         bench.lock_fd = lock.fileno()
-        assert bench.runner.perform(call).ending == "returned"
+        assert bench.runner.perform(call, bench).ending == "returned"
     outcome = contextlib.nullcontext() if idempotent else pytest.raises(BlockingIOError)
     with children[0], open(tmp_path / "lock") as lock, outcome:
         fcntl.flock(lock, fcntl.LOCK_EX | (0 if idempotent else fcntl.LOCK_NB))

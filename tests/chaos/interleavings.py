@@ -15,6 +15,8 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
+from uuid import UUID
 
 import redis
 
@@ -22,18 +24,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chaos.remote import SETTLE, WINDOW, Remote
 from chordal import Refused, StepError, Workflow
-from chordal.engine.assignment import Assignment, Turn
 from chordal.engine.documents import Documents
 from chordal.engine.durations import StepDurations
-from chordal.engine.recovery import decode_offer
+from chordal.engine.executor import Executor, RunningAttempt, State, WaitForOffer
+from chordal.engine.watchdog import Watchdog
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
-from chordal.rules.attempts.claims import Claim, StepTerms
+from chordal.rules.attempts.calls import Request
+from chordal.rules.attempts.claims import StepTerms
 from chordal.rules.effects import reconciliation
 from chordal.testing.virtual import VirtualFleet
 from chordal.witness.deaths import declare_gone
 from chordal_shared.errors import EffectUnknown, Failure
 from chordal_shared.ledger.connection import Connection
+from chordal_shared.ledger.offers import decode_offer
 from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.model.lifecycle import ENDED, SUCCEEDED
 from chordal_shared.settings import Settings
@@ -51,7 +55,7 @@ CONTRACTS = {
     "idempotent with settle": Contract(True, settle=SETTLE, **PROBED),
     "idempotent in a window": Contract(True, WINDOW, settle=SETTLE, **PROBED),
 }
-SHAPES = ("one", "one", "timeout", "two", "sub-call")
+SHAPES = ("one", "one", "timeout", "two", "sub-call", "batch")
 BOOM = Failure("CH-4002", "no answer", "transient")
 
 
@@ -65,6 +69,9 @@ def prepared(shape, idempotent):
     payments = [flow.task(name, impl, **options) for name in "ab"[: 1 + (shape == "two")]]
     if shape == "two":
         flow.task("join", "plain", after=payments)
+    if shape == "batch":
+        for name in "xyz":
+            flow.task(name, "plain")
     return Documents(SETTINGS).prepare(flow)
 
 
@@ -83,7 +90,7 @@ class RacingLink(Connection):
         return super().run(script, keys, *args)
 
 
-class FixedPaces(StepDurations):
+class FixedDurations(StepDurations):
     def __init__(self, seconds):
         self._seconds = seconds
 
@@ -95,64 +102,78 @@ class FixedPaces(StepDurations):
 
 
 class Slot:
-    """`life` yields wherever a real slot could be frozen or killed."""
+    """Drives the real executor and watchdog. `life` yields wherever a real slot could be frozen or killed."""
 
     def __init__(self, story):
         self.story, self.name = story, f"host:{next(story.serial)}"
-        self.assignment = Assignment(story.engine(self.name), self.name, story)
-        self.life, self.idle = self._live(), True
+        self.executor = Executor(story.engine(self.name), story, lambda: story.fleet.now, ("default",))
+        self.watchdog = Watchdog(self.executor, self._send)
+        self.life = self._live()
         # A witness sees every living slot.
         story.link.call("SET", story.keys.alive(self.name), 1)
 
+    @property
+    def idle(self):
+        return self.executor.state is State.IDLE
+
+    def _send(self, event, *args, **options):
+        before = self.executor.state
+        result = event(*args, **options)
+        self.story.transitions[f"{before.name} {event.__name__} -> {self.executor.state.name}"] += 1
+        return result
+
     def _live(self):
-        story, assignment = self.story, self.assignment
+        story, executor = self.story, self.executor
         while True:
-            self.idle = True
             while not (message := story.next_message()):
                 yield
-            self.idle, reports = False, []
-            message.deliver(assignment)
-            while reports or assignment.has_work:
+            self._send(executor.message_received, message)
+            while not self.idle:
                 yield
-                claims, reports = assignment.turn(reports, Turn(keep=True)), []
-                for claim in claims:
-                    reports.append((claim, (yield from self._perform(claim))))
+                match self._send(executor.advance):
+                    case RunningAttempt() as step:
+                        yield from self._perform(step)
+                    case WaitForOffer(queue):
+                        yield
+                        woken = story.link.call("LPOP", story.keys.wake_up(queue))
+                        story.link.call("DEL", story.keys.idle_waiter(queue))  # It would have expired.
+                        self._send(executor.wait_ended, woken=bool(woken))
 
-    def _perform(self, claim):
-        call, claimed_at = claim.call, self.story.fleet.now
-        self.assignment.running.append(claim)
+    def _perform(self, attempt):
+        call = attempt.claim.call
         yield
         if call.probing:
             report = self._probe(call)
         elif call.node.impl == "caller":
-            report = yield from self._call_through()
+            report = yield from self._call_through(attempt)
         else:
-            report = self._pay(call, claimed_at) if call.node.impl == "pay" else Report("returned")
-        self.assignment.running.pop()
+            report = self._pay(attempt) if call.node.impl == "pay" else Report("returned")
+        if attempt.caller:
+            yield
+        self._send(self.executor.attempt_ended, attempt, report)
         return report
 
-    def _call_through(self):
+    def _call_through(self, caller):
         try:
-            answer = self.assignment.open_call("pay", "pay", {}, {})
+            answer = self._send(self.executor.call_requested, caller, Request("pay", "pay", {}, {}))
         except (StepError, EffectUnknown) as error:
             return Report("declined" if isinstance(error, StepError) else "raised", failure=BOOM)
-        if not isinstance(answer, Claim):
+        if not isinstance(answer, RunningAttempt):
             return Report("returned")
         report = yield from self._perform(answer)
-        yield
-        self.assignment.turn([(answer, report)], Turn())
         return Report("returned") if report.ending == "unusable" else report
 
-    def _pay(self, call, claimed_at):
-        story = self.story
+    def _pay(self, attempt):
+        story, call = self.story, attempt.claim.call
         fate = story.fate(returned=4, late=3, dropped=2, declined=1, unusable=1)
         # A window promises nothing to a request that is held up for most of it.
-        if fate == "declined" or (call.contract.dedup_window and story.fleet.now > claimed_at + WINDOW / 4):
+        is_held_up = call.contract.dedup_window and story.fleet.now > attempt.started + WINDOW / 4
+        if fate == "declined" or is_held_up:
             return Report("declined", failure=BOOM)
         if fate == "late":
             story.remote.send_late(call.operation, call.fence, story.dice.uniform(0, SETTLE))
         if fate in ("late", "dropped"):
-            return Report("raised", failure=BOOM)
+            return Report("interrupted" if self.watchdog.overdue() else "raised", failure=BOOM)
         if not story.remote.land(call.operation, call.fence):
             return Report("declined", failure=BOOM)
         return Report(fate, failure=BOOM if fate == "unusable" else None)
@@ -170,10 +191,10 @@ class Story:
 
     def __init__(self, link, seed):
         self.link, self.dice, self.serial, self.faulty = link, random.Random(seed), count(), False
-        link.story = self
+        link.story, self.transitions = self, Counter()
         link.call("FLUSHDB")
         self.kind, self.shape = self.dice.choice(list(CONTRACTS)), self.dice.choice(SHAPES)
-        self.contract, self._durations = CONTRACTS[self.kind], FixedPaces(self.dice.choice([1e-4, None]))
+        self.contract, self._durations = CONTRACTS[self.kind], FixedDurations(self.dice.choice([1e-4, None]))
         self.fleet = VirtualFleet(SETTINGS, link)
         self.keys = self.fleet.ledger.keys
         self.remote = Remote(lambda: self.fleet.now, self.contract.dedup_window)
@@ -214,7 +235,7 @@ class Story:
 
     def play(self):
         self.faulty = True
-        for _ in range(self.dice.randrange(10, 50)):
+        for _ in range(self.dice.randrange(10, 60)):
             self.move()
         self.faulty = False
         self._calm_down()
@@ -222,7 +243,9 @@ class Story:
 
     def move(self):
         self.fleet.now += 0.002
-        move = self.fate(step=24, wait=4, sweep=4, expire=2, kill=1.5, witness=2, resolve=2, cancel=0.15)
+        move = self.fate(
+            step=30, watch=4, wait=4, sweep=4, expire=2, kill=1.5, witness=2, resolve=2, cancel=0.15
+        )
         cast = {
             "sweep": self.sweepers,
             "expire": self.sweepers,
@@ -230,7 +253,7 @@ class Story:
             "cancel": self.people,
         }
         free = [actor for actor in cast.get(move, self.slots) if actor not in self.acting]
-        busy = [slot for slot in free if move in ("step", "kill") and not slot.idle]
+        busy = [slot for slot in free if move in ("step", "watch", "kill") and not slot.idle]
         if free:
             self.acting.append(self.dice.choice(free + busy))
             getattr(self, "_" + move)(self.acting[-1])
@@ -238,6 +261,10 @@ class Story:
 
     def _step(self, slot):
         next(slot.life)
+
+    def _watch(self, slot):
+        self.fleet.now += self.dice.choice([0.03, 0.15])
+        slot.watchdog.time_passed()
 
     def _wait(self, _):
         self.fleet.now += self.dice.choice([0.1, 0.3, SETTLE, SETTLE * 3, WINDOW / 3])
@@ -322,7 +349,7 @@ class Story:
         events = self.run.trace()
         assert "CH-4166" not in str(events), "a rule raised an error"
         assert not unsettled and (self.given_up or not conflicts), (unsettled, conflicts)
-        assert not self.link.call("HLEN", self.keys.assignments), "a slot still has something in hand"
+        assert not self.link.call("HLEN", self.keys.assignments), "a slot still has an assignment"
         ends = Counter(event["operation"] for event in events if event.get("to") in (SUCCEEDED, "FAILED"))
         assert max(ends.values(), default=0) <= 1, f"an operation ended twice: {ends}"
         return events
@@ -334,19 +361,27 @@ def what_happened(event):
     return " ".join(filter(None, (name, detail, event.get("final") and "final")))
 
 
-def explore(url, seeds):
-    """Returns how often each thing happened, and a digest of each seed's history."""
-    link = RacingLink(redis.ConnectionPool.from_url(url, protocol=2, decode_responses=True), url, patience=5)
-    seen, histories = Counter(), []
-    for seed in seeds:
+def play(link, seed):
+    ids = count()  # A pool gives out the offers of one write in the order of their ids.
+    with patch("uuid.uuid4", lambda: UUID(int=next(ids) << 96)):
         story = Story(link, seed)
         try:
-            events = story.play()
+            return story.play(), story
         except Exception as error:
             story.faulty = False
             error.add_note(f"seed {seed}: {story.kind}, {story.shape}")
             error.add_note("\n".join(map(str, story.run.trace())))
             raise
+
+
+@patch("chordal_shared.ledger.offers.IDLE_WAIT_SECONDS", 3600)  # Redis would count them on its own clock.
+def explore(url, seeds):
+    """Returns how often each thing happened, and a digest of each seed's history."""
+    link = RacingLink(redis.ConnectionPool.from_url(url, protocol=2, decode_responses=True), url, patience=5)
+    seen, histories = Counter(), []
+    for seed in seeds:
+        events, story = play(link, seed)
+        seen += story.transitions
         seen.update(map(what_happened, events))
         history = [(what_happened(event), event.get("operation"), event["worker"]) for event in events]
         histories.append(hashlib.sha256(repr((story.kind, history)).encode()).digest()[:8])

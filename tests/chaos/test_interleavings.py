@@ -1,5 +1,15 @@
 from chaos.interleavings import explore, explore_on_own_server
+from chordal.engine import executor
 from support.servers import RedisServer
+
+
+def documented_transitions():
+    rows = [line.split("|")[1:4] for line in executor.__doc__.splitlines() if line.startswith("| ")][1:]
+    return {
+        f"{state.strip()} {event.strip()} -> {following.strip()}"
+        for state, event, leads_to in rows
+        for following in leads_to.split(",")
+    }
 
 
 def test_no_interleaving_repeats_or_forgets_an_effect():
@@ -8,6 +18,8 @@ def test_no_interleaving_repeats_or_forgets_an_effect():
     reached += ["verdict absent final", "resolution committed", "resolution absent", "resolution failed"]
     assert [what for what in reached if not seen[what]] == []
     assert len(set(histories)) > 300
+    made = {what for what in seen if " -> " in what}
+    assert made == documented_transitions() - {"RUNNING about_to_commit -> RUNNING"}
 
 
 def test_a_seed_always_gives_the_same_history():

@@ -22,11 +22,11 @@ from chaos import rich_steps
 from chaos.families import Family
 from chaos.report import conclude, print_figures
 from chordal.testing.virtual import VirtualFleet
+from chordal.testing.virtual_slot import VirtualSlot
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.settings import Settings
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.registry import Registry
-from chordal_workers.executor.stepwise import StepwiseSlot
 from support.bank import Bank
 from support.servers import RedisServer
 
@@ -80,9 +80,9 @@ class Story:
 
     def _work(self):
         fleet, dice = self.fleet, self._dice
-        slot = StepwiseSlot(fleet.engine(f"virtual:{next(self._serial)}"), REGISTRY)
+        slot = VirtualSlot(fleet.engine(f"virtual:{next(self._serial)}"), REGISTRY)
         fleet.messages.rotate(-dice.randrange(len(fleet.messages)))
-        fleet.messages.popleft().deliver(slot.assignment)
+        slot.executor.message_received(fleet.messages.popleft())
         self._at_work += 1
         if self._befalls("kills", 0.06):
             self._kill(slot)
@@ -97,7 +97,7 @@ class Story:
         if slot.claim():
             slot.perform(dies_when=lambda: next(lines) >= last)
         self._is_doomed = False
-        self.fleet.bury(slot.assignment.slot)
+        self.fleet.bury(slot.name)
 
     def _befalls(self, fault, chance):
         befalls = self._dice.random() < chance * (0.3 if self.family.is_calm else self._storminess)

@@ -1,20 +1,28 @@
-"""Several slots on one ledger, taking turns at random, also between one another's reads and writes."""
+"""Several executors on one ledger, taking turns at random, also between one another's reads and writes."""
 
+import operator
 import random
 
 from chordal import Client, Refused
-from chordal.engine.assignment import Assignment, Turn
+from chordal.engine.assignment import TaskMessage
 from chordal.engine.engine import Engine
+from chordal.engine.executor import Executor, State
 from chordal.engine.recovery import recover_assignment
+from chordal.engine.watchdog import Watchdog
 from chordal.rules import actions
 from chordal.rules.operations.endings import fail_attempt
 from chordal.testing.simulation import Ok
-from chordal.testing.simulation.stubs import AnyStep, report_of
+from chordal.testing.simulation.stubs import OpenCatalog, report_of
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.deferred import task_from
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.offers import DeferredTask
 
 MOST_MOVES = 20_000
+
+
+def body_of(run, chord):
+    return TaskMessage(chord.id, chord.line, run=run.id, join=task_from(chord.chore, [chord.join]))
 
 
 class MeddledLedger(Ledger):
@@ -39,10 +47,7 @@ class Crowd:
         self.now, self.busy, self.playing = 1e9, set(), False
         self.messages, self.bodies, self.calls, self.extras = [], {}, [], []
         self.riders = set()
-        self.assignments = [
-            Assignment(self._engine(f"slot{i}"), f"w:{i}", AnyStep(), ("default",)) for i in range(slots)
-        ]
-        self.reports = {assignment.slot: [] for assignment in self.assignments}
+        self.executors = [self._executor(f"w:{number}") for number in range(slots)]
         self.sweeper = self._engine("sweeper")
         self.client = Client(settings=settings, by="tester")
         self.client.engine = self._engine("client")
@@ -50,9 +55,12 @@ class Crowd:
     def _engine(self, name):
         return Engine(MeddledLedger(self, self.link), self, name)
 
+    def _executor(self, slot):
+        return Executor(self._engine(slot), OpenCatalog(), lambda: self.now)
+
     def send(self, offers, wakes, about):
-        self.messages += [(offer.id, offer.line, False) for offer in offers]
-        self.messages += [(wake, line, True) for line, wake in wakes]
+        self.messages += [TaskMessage(offer.id, offer.line) for offer in offers]
+        self.messages += [TaskMessage(wake, line, pooled=True) for line, wake in wakes]
         self.bodies.update({offer.chord.id: offer.chord for offer in offers if offer.chord})
 
     def play(self, run):
@@ -69,20 +77,17 @@ class Crowd:
             self._move()
 
     def lose_a_slot(self):
-        idle = [assignment for assignment in self.assignments if assignment.slot not in self.busy]
+        idle = [executor for executor in self.executors if executor.assignment.slot not in self.busy]
         lost = self.rng.choice(idle) if idle else None
-        if lost and not any(claim.call.contract.guarded for claim, _ in self.reports[lost.slot]):
-            self.assignments[self.assignments.index(lost)] = Assignment(
-                self._engine("new"), lost.slot + "+", AnyStep()
-            )
-            self.reports[lost.slot + "+"] = []
-            recover_assignment(self.client.engine, lost.slot, only_if_lapsed=False)
+        if lost and not any(claim.call.contract.guarded for claim, _ in lost.reports):
+            self.executors[self.executors.index(lost)] = self._executor(lost.assignment.slot + "+")
+            recover_assignment(self.client.engine, lost.assignment.slot, only_if_lapsed=False)
 
     def _move(self):
         moves = [
-            (assignment.slot, self._work, assignment)
-            for assignment in self.assignments
-            if self._has_work(assignment)
+            (executor.assignment.slot, self._work, executor)
+            for executor in self.executors
+            if executor.state is not State.IDLE or self.messages or self.bodies
         ]
         if self.rng.random() < 0.15:
             self.now += self.rng.choice([0.1, 1.0, 2.5])
@@ -100,36 +105,30 @@ class Crowd:
             self.busy.remove(actor)
         return bool(moves)
 
-    def _has_work(self, assignment):
-        return assignment.has_work or self.reports[assignment.slot] or self.messages or self.bodies
-
-    def _work(self, assignment):
+    def _work(self, executor):
         rng = self.rng
-        reports, self.reports[assignment.slot] = self.reports[assignment.slot], []
-        if reports or assignment.has_work:
-            turn = Turn(keep=rng.random() < 0.6, give_back=bool(reports) and rng.random() < 0.15)
-            self._perform(assignment, assignment.turn(reports, turn))
+        if executor.state is not State.IDLE:
+            self._advance(executor)
+            while executor.state is State.STARTING:
+                self._advance(executor)
         elif self.messages and (not self.bodies or rng.random() < 0.9):
-            message, line, pooled = self.messages.pop(rng.randrange(len(self.messages)))
-            (assignment.take_pooled(line, message) if pooled else assignment.take(message, line))
+            executor.message_received(self.messages.pop(rng.randrange(len(self.messages))))
         else:
-            chord = self.bodies.pop(rng.choice(list(self.bodies)))
-            assignment.take_join(self.run.id, chord.chore, chord.join, chord.line)
+            executor.message_received(body_of(self.run, self.bodies.pop(rng.choice(list(self.bodies)))))
 
-    def _perform(self, assignment, claims):
-        for position, claim in enumerate(claims):
-            at, call = claim.at, claim.call
-            self.calls.append(call)
-            if claim.batched:
-                self.riders.add(at.id)
-            answer = Ok({}) if at.node.type == "human" else self.answer(at.id, call.attempt, call.inputs)
-            report = report_of(answer, at, {})
-            self.reports[assignment.slot].append((claim, report))
-            assignment.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
-            if report.ending != "returned":
-                rest = reversed(claims[position + 1 :])
-                assignment.tickets.extendleft((claim.at.id, claim.call.fence - 1) for claim in rest)
-                return
+    def _advance(self, executor):
+        if (step := executor.advance()) is None:
+            return
+        at, call = step.claim.at, step.claim.call
+        self.calls.append(call)
+        if step.claim.batched:
+            self.riders.add(at.id)
+        if self.rng.random() < 0.1:
+            self.now += 0.06
+            Watchdog(executor, operator.call).time_passed()
+        answer = Ok({}) if at.node.type == "human" else self.answer(at.id, call.attempt, call.inputs)
+        executor.attempt_ended(step, report_of(answer, at, {}))
+        executor.assignment.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
 
     def _sweep(self, due):
         chores = [DeferredTask.parse(entry) for entry in self.rng.sample(due, self.rng.randint(1, len(due)))]

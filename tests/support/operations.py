@@ -52,7 +52,7 @@ class Operation:
         self.reached_commit = True
 
     def run_bare(self, fence=1):
-        """Without a performer, which owns its process's output, so that threads can race."""
+        """Without an attempt runner, which owns its process's output, so that threads can race."""
         resource = resources.Resource(
             uri=self.resource.uri, properties=self.resource.properties, credential=self.credential
         )
@@ -69,7 +69,7 @@ class Operation:
         bench = Bench(*own)
         bench.about_to_commit = self.about_to_commit
         with mock.patch.dict(os.environ, {"REMOTE_LOGIN": self.credential or ""}):
-            return bench.runner.perform(call)
+            return bench.runner.perform(call, bench)
 
 
 def refusal(report):

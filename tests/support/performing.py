@@ -20,12 +20,12 @@ from chordal_workers.attempt.runner import AttemptRunner
 
 
 class Bench:
-    """A performer and the host that it needs."""
+    """An attempt runner, and what its attempts would ask of a slot."""
 
     lock_fd = None
 
     def __init__(self, *steps, **settings):
-        self.runner = AttemptRunner(Registry(steps, allow=["*"]), Settings(**settings), self)
+        self.runner = AttemptRunner(Registry(steps, allow=["*"]), Settings(**settings))
         self.subcalls = []
         self.cancelling = False
 
@@ -35,12 +35,13 @@ class Bench:
     def about_to_commit(self):
         pass
 
-    def subcall(self, parent, impl, name, inputs, config):
-        self.subcalls.append((impl, name, inputs, config, self.runner.interruptible))
+    def call(self, caller, request):
+        name, impl, config, inputs = request
+        self.subcalls.append((impl, name, inputs, config, self.runner.interruption.is_open))
+        parent = caller._call
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())
-        report = self.runner.perform(
-            replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
-        )
+        call = replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
+        report = self.runner.perform(call, self, caller)
         if report.ending == "declined":
             raise StepError(report.failure.message)
         if report.ending != "returned":
@@ -48,7 +49,7 @@ class Bench:
         return outputs_of(report)
 
     def perform(self, step, inputs=None, **options):
-        return self.runner.perform(call_of(step, inputs, **options))
+        return self.runner.perform(call_of(step, inputs, **options), self)
 
 
 def call_of(
@@ -85,7 +86,7 @@ def interrupting(runner):
     """SIGUSR1 interrupts the step, as a slot's timeout does."""
 
     def handle(*_):
-        if runner.interruptible:
+        if runner.interruption.is_open:
             raise Interrupted
 
     before = signal.signal(signal.SIGUSR1, handle)

@@ -3,8 +3,9 @@
 from itertools import count
 
 from chordal import Workflow
-from chordal.engine.assignment import Assignment, Turn
+from chordal.engine.assignment import Assignment
 from chordal.rules import actions
+from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.errors import Failure
@@ -33,8 +34,8 @@ class Stage(VirtualFleet):
         while self.messages or self.skip_to_next_timer():
             slot = f"host:{next(self._slots)}"
             assignment = Assignment(self.engine(slot), slot, self)
-            if self.messages and self.messages.popleft().deliver(assignment):
-                assignment.running = assignment.turn([], Turn())
+            if self.messages and assignment.take(self.messages.popleft()):
+                assignment.running = assignment.commit_and_claim()
                 if assignment.running:
                     return assignment
         return None
@@ -57,9 +58,9 @@ class Stage(VirtualFleet):
 
 def end(assignment, ending):
     failure = Failure("CH-4002", "no answer", "transient") if ending in ("raised", "declined") else None
-    assignment.turn([(assignment.running.pop(), Report(ending, failure=failure))], Turn())
-    while assignment.chores:
-        assignment.turn([], Turn())
+    assignment.commit_and_claim([(assignment.running.pop(), Report(ending, failure=failure))])
+    while assignment.follow_ups:
+        assignment.commit_and_claim()
 
 
 def call(assignment):
@@ -67,7 +68,7 @@ def call(assignment):
 
 
 def open_call(assignment):
-    assignment.running.append(assignment.open_call("payment", "pay", {}, {}))
+    assignment.running.append(assignment.open_call(assignment.running, Request("payment", "pay", {}, {})))
 
 
 def given_up(stage):

@@ -1,150 +1,194 @@
-"""What one slot has in hand, and the writes that it makes. It runs no steps and knows nothing of Celery."""
+"""The offer that a slot has claimed, and the writes that the slot makes for it.
+
+`chordal.engine.executor` decides when each write is made. This module decides what goes into it.
+"""
 
 from collections import deque
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from chordal.engine.dispatch.local_queues import shared_queue
 from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, SLICE_SECONDS, quick_seconds
 from chordal.engine.engine import CommitResult, Engine, Rule, T
 from chordal.engine.plans import OtherPlanFormat
-from chordal.engine.recovery import decode_offer, recover_assignment, return_hand, salvage_hand
+from chordal.engine.recovery import (
+    Reports,
+    recover_assignment,
+    return_assignment,
+    salvage_assignment,
+    smaller_batch,
+)
 from chordal.rules import containment
 from chordal.rules.attempts import calls, claims, late_reports
 from chordal.rules.attempts import reports as attempts
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
 from chordal.rules.effects import reconciliation
-from chordal.rules.operations.halts import halt_over
 from chordal.rules.operations.routing import queue_of
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import StepError, Unavailable
+from chordal_shared.ledger import assignments, blobs, offers
 from chordal_shared.ledger.write import AssignmentChanged, Reply, Restored, RunGone, Write
-from chordal_shared.model.attempt import Report
+from chordal_shared.model.deferred import AdvanceLoop, EvaluateJoin
+from chordal_shared.model.fields import PAUSE
 from chordal_shared.model.lifecycle import READY
 from chordal_shared.model.offers import DeferredTask, Line, Offer, Ticket
-from chordal_shared.model.records import PAUSE
 
-Reports = Sequence[tuple[Claim, Report]]
-_SHARES_GIVEN_BACK = 4
+Join = EvaluateJoin | AdvanceLoop
+"""What the body of a chord does."""
 
 
-class Turn(NamedTuple):
-    """What a write does besides committing reports."""
+class TaskMessage(NamedTuple):
+    """A Celery message. It points at the offer `id`, at a queue lane's pool, or at a run's `join`."""
 
+    id: str
+    line: Line
+    pooled: bool = False
+    run: str = ""
+    join: Join | None = None
+
+    def deliver(self, assignment: "Assignment") -> bool:  # OLD
+        return assignment.take(self)
+
+
+class Turn(NamedTuple):  # OLD
     keep: bool = False
-    """Take on quick steps that become ready."""
     give_back: bool = False
-    """Offer all that has not been started, and claim nothing."""
-    then_pool: Line | None = None
-    """If the hand empties, take the next offer from this pool, or linger for one."""
+
+
+class _Held(Enum):
+    NOTHING = auto()
+    JOIN = auto()
+    """The body of a chord. It is recorded and leased only if the join has a step to run."""
+    POOLED = auto()
+    """A leased offer, fresh from the pool. The next write sorts its steps again into quick and slow."""
+    LEASED = auto()
 
 
 class Assignment:
-    """Not safe for threads. `running` holds the claims whose steps have been called and have not returned."""
+    """What a slot holds of one run: an offer, the tickets left in it, and the follow-ups of its last write.
+
+    `queues` are those whose messages come before waiting for the pool. A slot with none never waits.
+    """
 
     def __init__(self, engine: Engine, slot: str, catalog: Catalog, queues: tuple[str, ...] = ()) -> None:
         self.engine, self.slot, self.catalog, self.queues = engine, slot, catalog, queues
-        self.task: str | None = None
+        self.task_id: str | None = None
+        """The Celery task that the run's log names for these writes."""
         self.offer: Offer | None = None
         self.tickets: deque[Ticket] = deque()
-        self.chores: list[DeferredTask] = []
+        self.follow_ups: list[DeferredTask] = []
         self.running: list[Claim] = []
-        self.lingering = False
-        self.asked_pool = False
-        """Whether the last write looked for more in the pool."""
-        self.sent_singles = False
+        """The claims whose steps or calls have begun and have not ended."""
+        self.last_reply = Reply()
+        self.sent_own_tasks = False
+        """Whether a write has offered steps in Celery tasks of their own, which need a free slot."""
+        self._held = _Held.NOTHING
+        self._join: Join | None = None
         self._run = engine.new_snapshot("")
-        self._leased = False
-        self._unsorted = False
-        self._body: tuple[str, str] | None = None
 
     @property
     def has_work(self) -> bool:
-        return bool(self.offer or self.chores)
+        return bool(self.offer or self.follow_ups)
 
     @property
     def epoch(self) -> int:
         """The ledger's epoch when the last claim was made."""
         return self._run.epoch
 
-    def take(self, offer_id: str, line: Line) -> bool:
+    def turn(self, reports: Reports, turn: Turn) -> list[Claim]:  # OLD
+        return self.commit_and_claim(reports, keep=turn.keep, give_back=turn.give_back)
+
+    def take(self, message: TaskMessage) -> bool:
+        """Takes what the message points at. False if that is gone."""
+        if message.join:
+            self.offer = Offer(message.id, message.run, message.line, [])
+            self._held, self._join, self._run = _Held.JOIN, message.join, self.engine.memory(message.run)
+            return True
         write = self.engine.ledger.write()
-        write.take(offer_id, line, self.slot)
+        if message.pooled:
+            self._ask_pool(write, message.line, may_wait=True, wake_id=message.id)
+        else:
+            offers.take(write, message.id, message.line, self.slot)
         return self._take(write)
 
-    def take_pooled(self, line: Line, wake_id: str | None = None, *, linger: bool = False) -> bool:
-        write = self.engine.ledger.write()
-        if wake_id:
-            write.received(write.keys.wakes(line), wake_id, line)
-        self._ask_pool(write, line, linger=linger)
+    def take_pooled(self, line: Line, *, may_wait: bool) -> bool:
+        """Takes the pool's first offer. If there is none, `may_wait` asks to be the queue's idle waiter."""
+        self._ask_pool(write := self.engine.ledger.write(), line, may_wait=may_wait)
         return self._take(write)
 
-    def take_join(self, run_id: str, chore: str, join: str, line: Line) -> None:
-        """As the body of a chord. The hand is written only if the join has a step to run."""
-        self.offer, self._leased, self._body = Offer(self.task or "", run_id, line, []), False, (chore, join)
-        self._run = self.engine.memory(run_id)
+    def commit_and_claim(
+        self, reports: Reports = (), *, keep: bool = False, give_back: bool = False, pool: Line | None = None
+    ) -> list[Claim]:
+        """Commits the reports, does the follow-ups and claims the next steps, all in one write.
 
-    def turn(self, reports: Reports, turn: Turn) -> list[Claim]:
-        """One write: commits the reports, does the chores, and claims the next steps to run."""
+        `keep` takes on the quick steps that become ready. `give_back` offers all that has not started, and
+        claims nothing. If nothing is left, the write takes the next offer from `pool`.
+        Raises only `Unavailable`: after any other error, what the slot held is left to others.
+        """
         while True:
             try:
-                return self._turn(reports, turn)
+                return self._commit_and_claim(reports, keep, give_back, pool)
             except (AssignmentChanged, Restored):
-                if self._body and not self._leased:
+                if self._held is _Held.JOIN:
                     recover_assignment(self.engine, self.slot, only_if_lapsed=False)
                 else:
                     self._drop()
                 self._run = self.engine.memory(self._run.id)
             except RunGone:
-                self._after_sealing(reports)
-                return []
+                self._report_after_sealing(reports)
+                break
             except OtherPlanFormat:
-                return_hand(self.engine, self.slot)
+                return_assignment(self.engine, self.slot)
                 break
             except Unavailable:
                 raise
             except Exception as error:
-                salvage_hand(self.engine, self.slot, self._run.id, reports, error)
+                salvage_assignment(self.engine, self.slot, self._run.id, reports, error)
                 break
-        self.chores = []  # The ledger has them.
+        self.follow_ups = []  # The ledger has them.
         self._drop()
         return []
 
-    def open_call(
-        self, name: str, impl: str, config: dict[str, str], inputs: dict[str, Any]
-    ) -> Claim | dict[str, Any]:
-        """For the innermost running step. Raises what the step is to see if the call must not be made."""
-        request = calls.Request(name, impl, config, inputs)
+    def unclaim(self, batched: Sequence[Claim]) -> None:
+        """Turns batched claims that have not started, and so were never written, back into tickets."""
+        self.tickets.extendleft(map(_ticket_of, reversed(batched)))
+
+    def open_call(self, chain: list[Claim], request: calls.Request) -> Claim | dict[str, Any]:
+        """Claims a `ctx.call`, or returns its recorded outputs. `chain` leads from the step to the caller.
+
+        Raises what the caller is to see if the call must not be made.
+        """
 
         def rule(tx: Transaction, write: Write) -> tuple[calls.Answer, Asked | None]:
-            answer, asked = calls.open_call(tx, self.running, request, self.slot, self.catalog)
+            answer, asked = calls.open_call(tx, chain, request, self.slot, self.catalog)
             if isinstance(answer, Claim):
-                self._hold(write, [*self.running, answer], self.tickets)
+                self._record(write, [*self.running, answer], self.tickets)
             return answer, asked
 
-        answer, asked = self._for_running_step(rule, f"call {name!r} was not made")
+        answer, asked = self._under_lease(rule, f"call {request.name!r} was not made")
         if asked is not None:
-            caller = self.running[-1]
+            caller = chain[-1]
             caller.asked = caller.asked or {}
-            caller.asked[name] = asked
+            caller.asked[request.name] = asked
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def about_to_commit(self) -> None:
-        """For the innermost running step. Raises `StepError` if it must not go on."""
-        call, refusal = self.running[-1].call, "it stopped short of its effect"
-        if not self._for_running_step(
+    def about_to_commit(self, claim: Claim) -> None:
+        """Records that the attempt's effect may come next. Raises `StepError` if it must not."""
+        call, refusal = claim.call, "it stopped short of its effect"
+        if not self._under_lease(
             lambda tx, _: reconciliation.about_to_commit(tx, call.operation, call.fence, self.slot), refusal
         ):
             raise StepError(f"{refusal}: this attempt has been given up", code="CH-4112")
 
-    def _for_running_step(self, rule: Rule[T], refusal: str) -> T:
+    def _under_lease(self, rule: Rule[T], refusal: str) -> T:
         def leased(tx: Transaction, write: Write) -> T:
-            write.require_assignment(self.slot, True)
+            assignments.require(write, self.slot, True)
             return rule(tx, write)
 
         try:
@@ -154,21 +198,8 @@ class Assignment:
         except (AssignmentChanged, Restored, RunGone):
             raise StepError(f"{refusal}: the worker lost its lease", code="CH-4112") from None
 
-    def has_messages_waiting(self) -> bool:
-        ledger = self.engine.ledger
-        return bool(ledger.connection.call("EXISTS", *ledger.keys.all_messages(self.queues)))
-
-    def is_wanted(self, claim: Claim) -> tuple[bool, bool]:
-        """Whether this slot still holds the operation, and whether its run wants it. Safe for threads."""
-        run = self.engine.new_snapshot(claim.call.run_id)
-        run.refresh([claim.at.id, *filter(None, (at.frame.halt_field for at in claim.at.outwards()))])
-        tx = Transaction(run)
-        op = tx.read(claim.at.id)
-        held = op is not None and op.holder == self.slot and op.fence == claim.call.fence
-        return held, held and op is not None and not op.withheld and not halt_over(tx, claim.at)
-
     def _take(self, write: Write) -> bool:
-        write.require_assignment(self.slot, False)
+        assignments.require(write, self.slot, False)
         while True:
             try:
                 reply = self.engine.ledger.apply_anyway(write)
@@ -179,125 +210,120 @@ class Assignment:
         self.engine.send(reply, about=self.offer)
         return self.offer is not None
 
-    def _ask_pool(self, write: Write, line: Line, *, linger: bool) -> None:
-        write.take_pooled(line, self.slot)
-        if linger:
-            write.linger(line, self.queues)
-        write.wake(line)
+    def _ask_pool(self, write: Write, line: Line, *, may_wait: bool, wake_id: str | None = None) -> None:
+        offers.take_pooled(write, line, self.slot, wake_id)
+        if may_wait and self.queues:
+            offers.become_idle_waiter(write, line, self.queues)
+        offers.wake(write, line)
 
     def _receive(self, reply: Reply) -> None:
-        self.lingering, self.asked_pool = reply.linger, reply.asked_pool
+        self.last_reply = reply
         if reply.taken is not None:
-            self.offer = offer = decode_offer(reply.taken)
-            self.tickets, self._leased, self._unsorted = deque(offer.tickets), True, offer.pooled
-            if self.chores:
-                self.engine.pursue(self.chores)
-                self.chores = []
+            self.offer = offer = offers.decode_offer(reply.taken)
+            self.tickets, self._held = deque(offer.tickets), _Held.POOLED if offer.pooled else _Held.LEASED
+            if self.follow_ups:
+                self.engine.pursue(self.follow_ups)
+                self.follow_ups = []
             self._run = self.engine.memory(offer.run)
             self._run.look_ahead([operation for operation, _ in offer.tickets])
 
     def _drop(self) -> None:
-        self.offer, self._leased, self._body = None, False, None
-        self.tickets = deque()
+        self.offer, self.tickets, self._held, self._join = None, deque(), _Held.NOTHING, None
 
     def _transact(self, rule: Rule[T], most_in_a_slice: int = MOST_IN_A_SLICE) -> CommitResult[T]:
         chord = self.offer.chord if self.offer else None
         done = self.engine.transact(
             self._run,
             rule,
-            chores=self.chores,
+            chores=self.follow_ups,
             chorded=chord.counter if chord else None,
-            task=self.task,
+            task=self.task_id,
             most_in_a_slice=most_in_a_slice,
         )
-        self.chores = done.chores
+        self.follow_ups = done.chores
         if done.chores:
-            self.chores = [chore for chore in done.chores if chore.run == self._run.id]
-            self.engine.pursue(chore for chore in done.chores if chore.run != self._run.id)
+            self.follow_ups = [entry for entry in done.chores if entry.run == self._run.id]
+            self.engine.pursue(entry for entry in done.chores if entry.run != self._run.id)
         return done
 
-    def _turn(self, reports: Reports, turn: Turn) -> list[Claim]:
-        def rule(tx: Transaction, write: Write) -> tuple[list[Claim], deque[Ticket], bool]:
-            for claim, report in reports:
-                attempts.conclude(tx, claim, report, self.slot, has_lease=self._leased)
-            if self.offer is None:
-                return [], deque(), False
-            if self._body:
-                tx.then(*self._body)
-                work_through(tx)
-                # A body that came early must leave the timer, which the last member may be setting now.
-                if self._body[1] in tx.writes:
-                    tx.after(None, *self._body)
-            self._record_running_rider(tx)
-            claimed, tickets, rearranged = self._arrange(tx, turn)
-            holds = bool(claimed or tickets or self.running)
-            if self._leased or holds:
-                write.require_assignment(self.slot, self._leased)
-            if holds and rearranged:
-                self._hold(write, [*self.running, *claimed], tickets)
-            elif self._leased and not holds:
-                write.release(self.slot, self.offer.line.queue)
-                # Chores and messages of its own come first, so that other slots are not kept waiting.
-                if turn.then_pool and not (tx.ready or tx.crowded):
-                    self._ask_pool(write, turn.then_pool, linger=True)
-            return claimed, tickets, holds
+    def _commit_and_claim(
+        self, reports: Reports, keep: bool, give_back: bool, pool: Line | None
+    ) -> list[Claim]:
+        leased = self.offer is not None and self._join is None
 
-        share = max(len(self.tickets) // _SHARES_GIVEN_BACK, 1) if turn.give_back and self.running else None
-        # Slots contend for a loop's cursor, so its window is topped up once a slice, not once a step.
-        put_off = self.chores if self.tickets and not turn.give_back and _only_top_ups(self.chores) else []
-        self.chores = [] if put_off else self.chores
+        def rule(tx: Transaction, write: Write) -> tuple[list[Claim], deque[Ticket]]:
+            for claim, report in reports:
+                attempts.conclude(tx, claim, report, self.slot, has_lease=leased)
+            if self.offer is None:
+                return [], deque()
+            if self._join:
+                _do_join(tx, self._join)
+            for claim in self.running:
+                self._record_as_only_one_running(tx, claim)
+            claimed, tickets, changed = self._select_next(tx, keep, give_back)
+            holds = bool(claimed or tickets or self.running)
+            if leased or holds:
+                assignments.require(write, self.slot, leased)
+            if holds and changed:
+                self._record(write, [*self.running, *claimed], tickets)
+            elif leased and not holds:
+                assignments.release(write, self.slot, self.offer.line.queue)
+                # Its own follow-ups and messages come first, so that other slots are not kept waiting.
+                if pool and not (tx.ready or tx.is_partial):
+                    self._ask_pool(write, pool, may_wait=True)
+            return claimed, tickets
+
+        most = smaller_batch(self.tickets) if give_back and self.running else MOST_IN_A_SLICE
+        # Slots contend for a loop's cursor, so its window is topped up once a batch, not once a step.
+        put_off = self.follow_ups if self.tickets and not give_back and _only_loops(self.follow_ups) else []
+        self.follow_ups = [] if put_off else self.follow_ups
         try:
-            done = self._transact(rule, share or MOST_IN_A_SLICE)
+            done = self._transact(rule, most)
         finally:
-            self.chores = put_off + self.chores
-        claimed, self.tickets, self._leased = done.result
-        self._unsorted, self._body = False, None
-        self.sent_singles = self.sent_singles or any(not offer.pooled for offer in done.offers)
-        if self.running:
-            self.running[0].batched = False
-        if not self._leased:
-            self.offer = None
+            self.follow_ups = put_off + self.follow_ups
+        claimed, self.tickets = done.result
+        if self.offer and (claimed or self.tickets or self.running):
+            self._held, self._join = _Held.LEASED, None
+        else:
+            self._drop()
+        if done.offers and not all(offer.pooled for offer in done.offers):
+            self.sent_own_tasks = True
+        for claim in self.running:
+            claim.batched = False
         self._receive(done.reply)
         return claimed
 
-    def _arrange(self, tx: Transaction, turn: Turn) -> tuple[list[Claim], deque[Ticket], bool]:
-        tickets, rearranged = self.tickets.copy(), False
-        if turn.give_back or self._unsorted:
-            rearranged = turn.give_back
-            self._put_back(tx, tickets)
+    def _select_next(
+        self, tx: Transaction, keep: bool, give_back: bool
+    ) -> tuple[list[Claim], deque[Ticket], bool]:
+        """Returns the new claims, the tickets left, and whether the ledger's record of them must change."""
+        tickets, changed, fresh = self.tickets.copy(), give_back, self._held is _Held.POOLED
+        if give_back or fresh:
+            _offer_again(tx, tickets)
         work_through(tx)
-        while not self.running and not turn.give_back:
-            if tx.ready and (turn.keep or self._unsorted or self._body):
+        while not self.running and not give_back:
+            if tx.ready and (keep or fresh or self._join):
                 before = len(tickets)
-                self._keep(tx, tickets)
-                whole = (
-                    self._unsorted and not tx.ready and len(tickets) == len(self.tickets) and not tx.writes
-                )
-                rearranged = rearranged or (not whole and (self._unsorted or len(tickets) > before))
+                self._keep_quick_steps(tx, tickets)
+                kept_whole = fresh and not tx.ready and len(tickets) == len(self.tickets) and not tx.writes
+                changed = changed or (not kept_whole and (fresh or len(tickets) > before))
             if not tickets:
                 break
             claimed = self._claim(tx, tickets)
             work_through(tx)
             if claimed:
-                return claimed, tickets, rearranged
-        return [], tickets, rearranged
+                return claimed, tickets, changed
+        return [], tickets, changed
 
-    def _put_back(self, tx: Transaction, tickets: deque[Ticket]) -> None:
-        while tickets:
-            operation, fence = tickets.popleft()
-            op = tx.read(operation)
-            if op and claims.is_claimable(op, fence):
-                tx.offer(tx.place(operation), op)
-
-    def _keep(self, tx: Transaction, tickets: deque[Ticket]) -> None:
+    def _keep_quick_steps(self, tx: Transaction, tickets: deque[Ticket]) -> None:
+        """Moves a batch's worth of this queue's quick steps from `tx.ready` to `tickets`."""
         assert self.offer is not None
-        if tx.crowded:
+        if tx.is_partial:
             return
         left, spent, queue = [], 0.0, shared_queue(self.offer.line.queue)
         for at, op in tx.ready:
-            seconds = (
-                0.0 if self._body and at.id == self._body[1] else quick_seconds(self.engine.durations, at, op)
-            )
+            is_the_join = self._join and at.id == self._join.operation
+            seconds = 0.0 if is_the_join else quick_seconds(self.engine.durations, at, op)
             fits = len(tickets) < MOST_IN_A_SLICE and spent < SLICE_SECONDS
             if seconds is not None and fits and queue_of(at, op) == queue:
                 tickets.append((at.id, op.fence))
@@ -307,6 +333,7 @@ class Assignment:
         tx.ready = left
 
     def _claim(self, tx: Transaction, tickets: deque[Ticket]) -> list[Claim]:
+        """Claims the first ticket, and after it those that may be committed in the same write."""
         first = containment.claim(tx, tickets.popleft(), self.slot, self.catalog)
         if first is None:
             return []
@@ -317,41 +344,56 @@ class Assignment:
             and not tx.read_field(PAUSE, bool)
         ):
             while tickets and len(claimed) < attempts.MOST_IN_A_COMMIT:
-                if (batched_claim := containment.claim_in_batch(tx, tickets[0], self.catalog)) is None:
+                if (batched := containment.claim_in_batch(tx, tickets[0], self.catalog)) is None:
                     break
-                claimed.append(batched_claim)
+                claimed.append(batched)
                 tickets.popleft()
-            op.accompanied = len(claimed) > 1
+            op.loss_excused = len(claimed) > 1
         return claimed
 
-    def _record_running_rider(self, tx: Transaction) -> None:
-        """A step that turned out slow gets a record of its own, as the only one running."""
-        if not self.running:
-            return
-        claim = self.running[0]
+    def _record_as_only_one_running(self, tx: Transaction, claim: Claim) -> None:
+        """Gives a step of a batch that has turned out slow a claim of its own, so that its loss counts."""
         op = tx.read(claim.at.id)
         if op and claim.batched and op.state == READY and op.fence + 1 == claim.call.fence:
             claims.record_claim(tx, tx.edit(claim.at.id), claim, self.slot)
-        elif op and op.accompanied and op.holder == self.slot:
-            tx.edit(claim.at.id).accompanied = False
+        elif op and op.loss_excused and op.holder == self.slot:
+            tx.edit(claim.at.id).loss_excused = False
 
-    def _hold(self, write: Write, claimed: list[Claim], tickets: deque[Ticket]) -> None:
+    def _record(self, write: Write, claimed: list[Claim], tickets: deque[Ticket]) -> None:
         assert self.offer is not None
-        held = [(claim.at.id, claim.call.fence - 1) for claim in claimed]
-        offer = msgspec.structs.replace(self.offer, tickets=[*held, *tickets], chord=None)
-        write.hold(self.slot, offer, first=not self._leased)
+        offer = replace(self.offer, tickets=[*map(_ticket_of, claimed), *tickets], chord=None)
+        assignments.hold(write, self.slot, offer, first=self._join is not None)
 
-    def _after_sealing(self, reports: Reports) -> None:
-        self.engine.ledger.connection.call("UNLINK", self.engine.ledger.keys.blobs(self._run.id))
+    def _report_after_sealing(self, reports: Reports) -> None:
+        blobs.discard(self.engine.ledger, self._run.id)
         for claim, report in reports:
             if claim.call.contract.guarded:
-                weigh = late_reports.weigh_report_after_sealing
-                self.engine.act("", lambda tx: weigh(tx, claim, report.ending, self.slot))  # noqa: B023
-        self.engine.pursue(self.chores)
-        self.chores = []
+                record = late_reports.weigh_report_after_sealing
+                self.engine.act("", lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
+        self.engine.pursue(self.follow_ups)
+        self.follow_ups = []
         recover_assignment(self.engine, self.slot, only_if_lapsed=False)
-        self._drop()
 
 
-def _only_top_ups(chores: list[DeferredTask]) -> bool:
-    return bool(chores) and all(chore.name == "tend" for chore in chores)
+def _ticket_of(claim: Claim) -> Ticket:
+    return claim.at.id, claim.call.fence - 1
+
+
+def _do_join(tx: Transaction, join: Join) -> None:
+    tx.do_in_this_write(join)
+    work_through(tx)
+    # A body that came early must leave the timer, which the last member may be setting now.
+    if join.operation in tx.writes:
+        tx.cancel_timer(join)
+
+
+def _offer_again(tx: Transaction, tickets: deque[Ticket]) -> None:
+    while tickets:
+        operation, fence = tickets.popleft()
+        op = tx.read(operation)
+        if op and claims.is_claimable(op, fence):
+            tx.offer(tx.place(operation), op)
+
+
+def _only_loops(follow_ups: list[DeferredTask]) -> bool:
+    return bool(follow_ups) and all(entry.name == AdvanceLoop.name for entry in follow_ups)

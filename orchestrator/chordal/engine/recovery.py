@@ -1,11 +1,10 @@
-"""Takes back what a slot had in hand."""
+"""Takes back the assignment of a slot that is gone, is blocked, or cannot make its write."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from chordal.engine.engine import Engine, Rule
@@ -14,99 +13,100 @@ from chordal.rules.attempts.claims import Claim
 from chordal.rules.containment import as_text, failure_of, stop_run
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import assignments, offers
 from chordal_shared.ledger.write import AssignmentChanged, Rejected, Restored, RunGone, Write
 from chordal_shared.model.attempt import Report
+from chordal_shared.model.events import LateEvent
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import Offer, Ticket
+from chordal_shared.model.offers import Ticket
 
 log = logging.getLogger("chordal.engine")
 
-decode_offer = msgspec.json.Decoder(Offer).decode
+Reports = Sequence[tuple[Claim, Report]]
+decode_offer = offers.decode_offer  # OLD
+_BATCHES_GIVEN_BACK = 4
+
+
+def smaller_batch(tickets: Sized) -> int:
+    """The size of batch in which tickets that were stuck behind a slow step are offered again."""
+    return max(len(tickets) // _BATCHES_GIVEN_BACK, 1)
 
 
 def offer_unstarted_steps(
     engine: Engine, slot: str, started: int, is_still_blocked: Callable[[], bool]
 ) -> None:
     """Offers what a slot has not started, when its step keeps it from doing so itself."""
-    ledger = engine.ledger
-    text = ledger.connection.call("HGET", ledger.keys.assignments, slot)
-    if text is None:
+    if (held := assignments.read(engine.ledger, slot)) is None:
         return
-    assignment = decode_offer(text)
+    offer = held.offer
 
-    def relieve(tx: Transaction, write: Write) -> None:
-        write.require_same(ledger.keys.assignments, {slot: text}, AssignmentChanged)
-        attempts.offer_unstarted(tx, slot, assignment.tickets, started)
+    def rule(tx: Transaction, write: Write) -> None:
+        assignments.require_unchanged(write, held)
+        attempts.offer_unstarted(tx, slot, offer.tickets, started)
         if not is_still_blocked():
             raise AssignmentChanged
 
     with suppress(AssignmentChanged, Restored, RunGone):
-        engine.transact(
-            engine.new_snapshot(assignment.run), relieve, most_in_a_slice=max(len(assignment.tickets) // 4, 1)
-        )
+        engine.transact(engine.new_snapshot(offer.run), rule, most_in_a_slice=smaller_batch(offer.tickets))
 
 
 def is_assignment_wanted(engine: Engine, slot: str) -> bool:
-    """False once nothing that the slot took is still its own, or still to be started."""
-    text = engine.ledger.connection.call("HGET", engine.ledger.keys.assignments, slot)
-    if text is None:
+    """Whether anything that the slot took is still its own, or still to be started."""
+    if (held := assignments.read(engine.ledger, slot)) is None:
         return False
-    assignment = decode_offer(text)
-    operations = [operation for operation, _ in assignment.tickets]
-    tx = Transaction(engine.new_snapshot(assignment.run))
+    operations = [operation for operation, _ in held.offer.tickets]
+    tx = Transaction(engine.new_snapshot(held.offer.run))
     tx.preload(operations)
     return any(op and (op.holder == slot or op.state == READY) for op in map(tx.read, operations))
 
 
 def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True) -> None:
-    """Of several who try this at once, one succeeds. A renewal or a commit by the slot stops them all."""
-    ledger = engine.ledger
-    text = ledger.connection.call("HGET", ledger.keys.assignments, slot)
-    if text is None:
+    """Counts the slot's running attempts as lost, offers the rest again, and ends its lease.
+
+    Of several who try this at once, one succeeds. A renewal or a commit by the slot stops them all.
+    """
+    if (held := assignments.read(engine.ledger, slot)) is None:
         return
-    assignment = decode_offer(text)
+    offer = held.offer
 
-    def require_assignment(write: Write) -> None:
-        write.require_same(ledger.keys.assignments, {slot: text}, AssignmentChanged)
+    def require_unchanged(write: Write) -> None:
+        assignments.require_unchanged(write, held)
         if only_if_lapsed:
-            write.require_lapsed(slot)
-
-    def recover(tickets: Sequence[Ticket], tx: Transaction, write: Write) -> None:
-        require_assignment(write)
-        attempts.recover(tx, slot, tickets)
+            assignments.require_lapsed(write, slot)
 
     def recover_all(tx: Transaction, write: Write) -> None:
-        recover(assignment.tickets, tx, write)
-        write.release(slot, assignment.line.queue)
+        require_unchanged(write)
+        assignments.release(write, slot, offer.line.queue)
+        attempts.recover(tx, slot, offer.tickets)
+
+    def recover_one(ticket: Ticket, tx: Transaction, write: Write) -> None:
+        require_unchanged(write)
+        attempts.recover(tx, slot, [ticket])
 
     with suppress(AssignmentChanged, Restored):
         with suppress(RunGone):
-            if _try(engine, assignment.run, recover_all) is None:
+            if _try(engine, offer.run, recover_all) is None:
                 return
-            for ticket in assignment.tickets:
-                if error := _try(engine, assignment.run, partial(recover, [ticket])):
-                    _stop_run(engine, assignment.run, ticket[0], error)
-        require_assignment(write := ledger.write())
-        write.release(slot, assignment.line.queue)
-        ledger.apply(write)
+            for ticket in offer.tickets:
+                if error := _try(engine, offer.run, partial(recover_one, ticket)):
+                    _stop_run(engine, offer.run, ticket[0], error)
+        require_unchanged(write := engine.ledger.write())
+        assignments.release(write, slot, offer.line.queue)
+        engine.ledger.apply(write)
 
 
-def return_hand(engine: Engine, slot: str) -> None:
+def return_assignment(engine: Engine, slot: str) -> None:
     """Offers it again as it is, for a slot that cannot read the run. A sweeper sends the message."""
-    ledger = engine.ledger
-    if text := ledger.connection.call("HGET", ledger.keys.assignments, slot):
-        assignment, write = replace(decode_offer(text), pooled=False, chord=None), ledger.write()
-        write.require_same(ledger.keys.assignments, {slot: text}, AssignmentChanged)
-        write.release(slot, assignment.line.queue)
-        write.offer(assignment)
+    if held := assignments.read(engine.ledger, slot):
+        assignments.require_unchanged(write := engine.ledger.write(), held)
+        assignments.release(write, slot, held.offer.line.queue)
+        offers.add(write, replace(held.offer, pooled=False, chord=None))
         with suppress(AssignmentChanged, Restored):
-            ledger.apply(write)
+            engine.ledger.apply(write)
 
 
-def salvage_hand(
-    engine: Engine, slot: str, run_id: str, reports: Sequence[tuple[Claim, Report]], error: Exception
-) -> None:
-    """For a slot whose write raises an error that no chore or claim accounts for.
+def salvage_assignment(engine: Engine, slot: str, run_id: str, reports: Reports, error: Exception) -> None:
+    """Saves what it can after a slot's write raised an error that no deferred task or claim accounts for.
 
     Each report is committed by itself. If there is none to blame, the error is the run's.
     """
@@ -120,15 +120,18 @@ def salvage_hand(
 
 
 def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> None:
+    """Commits the report, or else a bare copy of it. If both fail, logs its outputs and stops the run."""
+
     def conclude(given: Report, tx: Transaction, write: Write) -> None:
         attempts.conclude(tx, claim, given, slot, has_lease=False)
-        while tx.agenda:
-            name, args = tx.agenda.popleft()
-            tx.afterwards(name, *args)
+        while tx.pending:
+            tx.do_in_later_write(tx.pending.popleft())
 
     def note(tx: Transaction, write: Write) -> None:
         outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
-        tx.note(claim.at.id, "late", claim.call.attempt, ending=report.ending, slot=slot, outputs=outputs)
+        tx.record(
+            claim.at.id, LateEvent(ending=report.ending, slot=slot, outputs=outputs), claim.call.attempt
+        )
 
     run_id, failure = claim.call.run_id, report.failure
     if failure is not None:
@@ -148,11 +151,11 @@ def _stop_run(engine: Engine, run_id: str, subject: str, error: Exception) -> No
 def _try(engine: Engine, run_id: str, rule: Rule[object]) -> Exception | None:
     """Applies the rule, or returns its error if that will not pass."""
     try:
-        chores = engine.transact(engine.new_snapshot(run_id), rule).chores
+        follow_ups = engine.transact(engine.new_snapshot(run_id), rule).chores
     except (Rejected, Unavailable):
         raise
     except Exception as error:
         log.warning("run %r: a write failed: %r", run_id, error)
         return error
-    engine.pursue(chores, seconds=0.25)
+    engine.pursue(follow_ups, seconds=0.25)
     return None

@@ -1,4 +1,8 @@
-"""Tools for testing steps and workflows with no server."""
+"""Tools for testing steps and workflows with no server.
+
+`simulation` runs a workflow with scripted steps, and `crashes` runs a real step with a crash at each point.
+Both stand on the fleet in `virtual`.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

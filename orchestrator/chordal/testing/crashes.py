@@ -3,16 +3,15 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib import import_module
 from itertools import count as count_from
-from typing import Any, Protocol
+from typing import Any
 
 from chordal.authoring.builder import Workflow
 from chordal.client.run import Run
-from chordal.engine.assignment import Assignment
 from chordal.engine.documents import Documents, Prepared
 from chordal.testing.findings import CrashReport, Finding, Problem
 from chordal.testing.virtual import VirtualFleet
+from chordal.testing.virtual_slot import VirtualSlot
 from chordal_shared.errors import Refused
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.records import Operation
@@ -25,16 +24,6 @@ _NO_CRASH = "no crash"
 _MOST_ROUNDS = 300
 _ROUNDS_BEFORE_HURRYING = 150
 _ROUNDS_BEFORE_WAKING = 12
-
-
-class Slot(Protocol):
-    """See `chordal_workers.executor.stepwise`, which this package may not import."""
-
-    assignment: Assignment
-
-    def claim(self) -> bool: ...
-    def perform(self, dies_when: Callable[[], bool] | None = None) -> None: ...
-    def work(self) -> None: ...
 
 
 def crash_test(
@@ -97,6 +86,8 @@ def _points(effects: int) -> dict[str, Callable[["_Trial"], None]]:
 
 
 class _Trial:
+    """One run of the step, on a fleet of its own."""
+
     def __init__(
         self, settings: Settings, prepared: Prepared, registry: Registry, count: Callable[[], int]
     ) -> None:
@@ -106,21 +97,21 @@ class _Trial:
         self._run: Run = self._fleet.submit(prepared, f"crash-test-{secrets.token_hex(8)}")
 
     def die_before_intent(self) -> None:
-        self._fleet.bury(self._take().assignment.slot)
+        self._fleet.bury(self._take().name)
 
     def die_before_call(self) -> None:
         (slot := self._take()).claim()
-        self._fleet.bury(slot.assignment.slot)
+        self._fleet.bury(slot.name)
 
     def die_after_call(self, made: int) -> None:
         if (slot := self._take()).claim():
             slot.perform(dies_when=lambda: self._effects() >= made)
-        self._fleet.bury(slot.assignment.slot)
+        self._fleet.bury(slot.name)
 
     def die_before_commit(self) -> None:
         if (slot := self._take()).claim():
             slot.perform()
-        self._fleet.bury(slot.assignment.slot)
+        self._fleet.bury(slot.name)
 
     def freeze_before_call(self) -> None:
         """The slot is given up, the others do what they can, and then it wakes and makes its call."""
@@ -155,10 +146,9 @@ class _Trial:
     def _effects(self) -> int:
         return self._count() - self._before
 
-    def _take(self) -> Slot:
-        engine = self._fleet.engine(f"test:{next(self._serial)}")
-        slot: Slot = import_module("chordal_workers.executor.stepwise").StepwiseSlot(engine, self._registry)
-        self._fleet.messages.popleft().deliver(slot.assignment)
+    def _take(self) -> VirtualSlot:
+        slot = VirtualSlot(self._fleet.engine(f"test:{next(self._serial)}"), self._registry)
+        slot.executor.message_received(self._fleet.messages.popleft())
         return slot
 
 

@@ -2,16 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import fakeredis
 
 from chordal.client.client import Client
 from chordal.client.run import Run
-from chordal.engine.assignment import Assignment
+from chordal.engine.assignment import TaskMessage
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.submission import checked_inputs, create_run
 from chordal.maintenance.sweeper import Sweeper
-from chordal.testing.simulation.world import START, link_to_memory
 from chordal.witness.deaths import declare_gone
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
@@ -19,45 +20,45 @@ from chordal_shared.model.offers import DeferredTask, Line, Offer
 from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
-
-class Message(NamedTuple):
-    id: str
-    line: Line
-    pooled: bool
-
-    def deliver(self, assignment: Assignment) -> bool:
-        """Whether the hand got any work."""
-        return (
-            assignment.take_pooled(self.line, self.id) if self.pooled else assignment.take(self.id, self.line)
-        )
+START = 1_000_000_000
+"""Where the clock stands at first, in seconds since 1970."""
 
 
-class _ThoroughEngine(Engine):
+def connect_to_memory() -> Connection:
+    server = fakeredis.FakeRedis(server=fakeredis.FakeServer(), protocol=2, decode_responses=True)
+    return Connection(server.connection_pool, "memory", patience=0)
+
+
+class VirtualEngine(Engine):
+    """Does deferred tasks to the end, so that a result never depends on the machine's speed."""
+
     def pursue(self, chores: Iterable[DeferredTask], *, seconds: float | None = None) -> None:
-        """To the end, so that a result never depends on the machine's speed."""
         super().pursue(chores)
 
 
 class VirtualFleet:
-    """The real rules and the real ledger, in memory unless `link` leads to a server."""
+    """The real rules and the real ledger, in memory unless `connection` leads to a server.
 
-    def __init__(self, settings: Settings, link: Connection | None = None) -> None:
+    The simulation, the crash kit and the seeded interleavings all run on it. `now` is its clock.
+    """
+
+    def __init__(self, settings: Settings, connection: Connection | None = None, by: str = "tester") -> None:
         self.settings = settings
         self.now = float(START)
-        self.messages: deque[Message] = deque()
-        self._link = link or link_to_memory()
-        self.client = Client(settings=settings, by="tester")
-        self.client.engine = self.engine("tester")
+        self.messages: deque[TaskMessage] = deque()
+        self._connection = connection or connect_to_memory()
+        self.client = Client(settings=settings, by=by)
+        self.client.engine = self.engine(by)
         self.ledger = self.client.engine.ledger
         self.sweeper = Sweeper(self.engine("sweeper"))
 
     def engine(self, actor: str) -> Engine:
-        """One for each process that a real fleet would have."""
-        return _ThoroughEngine(Ledger(self._link, self.settings, lambda: self.now), self, actor)
+        """Makes an engine for one of the processes that a real fleet would have."""
+        return VirtualEngine(Ledger(self._connection, self.settings, lambda: self.now), self, actor)
 
     def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
-        self.messages.extend(Message(offer.id, offer.line, False) for offer in offers)
-        self.messages.extend(Message(message_id, line, True) for line, message_id in wakes)
+        self.messages.extend(TaskMessage(offer.id, offer.line) for offer in offers)
+        self.messages.extend(TaskMessage(message_id, line, pooled=True) for line, message_id in wakes)
 
     def submit(self, prepared: Prepared, run_id: str, inputs: Mapping[str, Any] | None = None) -> Run:
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", run_id)
@@ -65,7 +66,7 @@ class VirtualFleet:
         return Run(self.client, run_id)
 
     def bury(self, slot: str) -> None:
-        """As when a slot's death is witnessed."""
+        """Recovers what the slot held, as when its death is witnessed."""
         declare_gone(self.ledger, [slot])
         self.sweeper.recover_leases(trust_silence=False)
 
@@ -74,7 +75,7 @@ class VirtualFleet:
         self.sweeper.recover_leases(trust_silence=True)
 
     def skip_to_next_timer(self) -> bool:
-        """False if there is none."""
+        """Moves the clock on to the next timer and fires it. False if there is none."""
         wait = self.sweeper.fire_timers()
         if wait:
             self.now += wait + 0.001

@@ -1,4 +1,4 @@
-"""Collecting what a step prints and logs, and keeping credentials out of the worker's own output."""
+"""Collects what a step prints and logs, and keeps credentials out of the worker's own output."""
 
 import codecs
 import functools
@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar, Token
 from typing import Any
 
 from chordal_shared.steps.context import STEP_LOGGER
@@ -24,6 +25,7 @@ _WORKER_LOGGERS = {"celery", "kombu", "billiard", "chordal", "chordal_shared", "
 class Log:
     """The first and last of what an attempt wrote."""
 
+    is_open = False
     _head = ""
     _tail: deque[str] | None = None
     _tail_size = 0
@@ -62,7 +64,14 @@ class Log:
 
 
 _logs: list[Log] = []
-"""The attempt that is running, then its sub-calls."""
+"""Those of the running attempts, oldest first."""
+_own_log: ContextVar[Log | None] = ContextVar("log", default=None)
+
+
+def _current_log() -> Log | None:
+    """The log of the attempt that is writing. A thread that a step has started gets the newest."""
+    log = _own_log.get()
+    return log if log is not None and log.is_open else next(iter(_logs[-1:]), None)
 
 
 class _Stream(io.TextIOBase):
@@ -79,8 +88,8 @@ class _Stream(io.TextIOBase):
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if running := _logs[-1:]:
-            running[0].write(text)
+        if log := _current_log():
+            log.write(text)
         elif self.real is not None:
             self.real.write(SECRETS.mask(text))
         return len(text)
@@ -97,10 +106,10 @@ class _Stream(io.TextIOBase):
         return True
 
     def close(self) -> None:
-        """The next attempt needs it."""
+        """Does nothing, as the next attempt needs the stream."""
 
     def reconfigure(self, **options: Any) -> None:
-        """It is always unbuffered UTF-8."""
+        """Does nothing: the stream is always unbuffered UTF-8."""
 
 
 class _Bytes(io.RawIOBase):
@@ -116,7 +125,7 @@ class _Bytes(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """The next attempt needs it."""
+        """Does nothing, as the next attempt needs the stream."""
 
 
 class _Handler(logging.Handler):
@@ -134,7 +143,8 @@ _step_logger.propagate = False
 _step_logger.addHandler(_handler)
 
 
-def begin(log: Log) -> None:
+def begin(log: Log) -> Token[Log | None]:
+    """Sends what this thread prints and logs to `log`, until `end` is called with the token."""
     if not _logs:
         if sys.stdout is not _stdout:
             _stdout.real, sys.stdout = sys.stdout, _stdout
@@ -142,9 +152,13 @@ def begin(log: Log) -> None:
             _stderr.real, sys.stderr = sys.stderr, _stderr
         logging.root.addHandler(_handler)
     _logs.append(log)
+    log.is_open = True
+    return _own_log.set(log)
 
 
-def end(log: Log) -> None:
+def end(log: Log, token: Token[Log | None]) -> None:
+    _own_log.reset(token)
+    log.is_open = False
     _logs.remove(log)
     if not _logs:
         logging.root.removeHandler(_handler)
@@ -154,7 +168,7 @@ def end(log: Log) -> None:
 
 @contextmanager
 def descriptors(log: Log) -> Iterator[None]:
-    """Also take what child processes and C libraries write to descriptors 1 and 2."""
+    """Also captures what child processes and C libraries write to descriptors 1 and 2."""
     _mask_log_records()
     _flush_real_streams()
     with tempfile.TemporaryFile() as spool:
@@ -189,7 +203,7 @@ def _c_library() -> Any:
 
 
 def _mask_log_records() -> None:
-    """Mask each record as it is made, since a handler may send it anywhere."""
+    """Masks each record as it is made, since a handler may send it anywhere."""
     make = logging.getLogRecordFactory()
     if getattr(make, "masks_credentials", False):
         return

@@ -1,4 +1,4 @@
-"""Handing the attempt's lock to the processes that a step starts."""
+"""Passes the attempt's lock to the processes that a step starts."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ _locks: list[int] = []
 
 @contextmanager
 def children_inherit(lock_fd: int) -> Iterator[None]:
-    """Otherwise a killed worker's attempt would count as over while its child could still act."""
+    """Has children inherit the lock, so that a killed attempt is not over while its child can still act."""
     _extend_popen()
     before = os.get_inheritable(lock_fd)
     os.set_inheritable(lock_fd, True)
@@ -26,7 +26,7 @@ def children_inherit(lock_fd: int) -> Iterator[None]:
 
 @functools.cache
 def _extend_popen() -> None:
-    """`subprocess` closes even inheritable descriptors unless they are in `pass_fds`, and has no hook."""
+    """Adds the locks to every `pass_fds`. `subprocess` closes all other descriptors, and has no hook."""
     start = subprocess.Popen.__init__
 
     @functools.wraps(start)

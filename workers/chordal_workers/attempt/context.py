@@ -5,40 +5,65 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Lock
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
 from chordal_shared.model.attempt import Call
 from chordal_shared.model.plan import Node
-from chordal_shared.policy import downgrades
+from chordal_shared.policy import Policy, downgrades
 from chordal_shared.settings import Settings
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.error_classes import classify
-from chordal_shared.steps.registry import BUILTIN_PREFIX
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.registry import Registry
+from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.values import BadValue, encode, to_json
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.credentials import resolve_credential
 from chordal_workers.attempt.failures import Declined, Ended, Unusable
+from chordal_workers.attempt.interruption import InterruptionGate
 from chordal_workers.attempt.redaction import SECRETS, Secret
 from chordal_workers.attempt.results import safe_message
 
 if TYPE_CHECKING:
-    from chordal_shared.steps.artifacts import Artifact
-    from chordal_workers.attempt.runner import AttemptRunner
+    from chordal_shared.steps.artifacts import ArtifactHandle
+
+
+class Host(Protocol):
+    """What one attempt needs from the slot that runs it."""
+
+    lock_fd: int | None
+    """The lock that shows the attempt to be alive. Child processes inherit it."""
+
+    def cancelled(self) -> bool: ...
+
+    def call(self, caller: "AttemptContext", request: Request) -> dict[str, Any]:
+        """Makes a `ctx.call`. Raises `StepError` if it did nothing, and `EffectUnknown` if nobody knows."""
+
+    def about_to_commit(self) -> None:
+        """Raises `StepError` if the attempt has been given up."""
+
+
+class _Runner(Protocol):
+    registry: Registry
+    settings: Settings
+    policy: Policy
+    interruption: InterruptionGate
 
 
 class AttemptContext(Context):
-    """What it adds to `Context` is for the worker and its built-in steps."""
+    """All that the worker keeps for one attempt. Beyond `Context`, it is for the built-in steps."""
 
     made_calls = False
+    used_key = False
+    """Whether it, or a call under it, asked for the idempotency key of a step with no guarded effect."""
     knows_position = False
     """Whether the step has asked where in the workflow it is, so that its result may depend on that."""
 
-    def __init__(self, runner: "AttemptRunner", call: Call) -> None:
-        self._runner = runner
-        self._call = call
+    def __init__(self, runner: _Runner, call: Call, host: Host, caller: "AttemptContext | None") -> None:
+        self._runner, self._call, self._host, self._caller = runner, call, host, caller
         self._key_seed = call.key_seed
         self.run_id = call.run_id
         self.node = call.node.id
@@ -48,6 +73,7 @@ class AttemptContext(Context):
         self.secrets: list[Secret] = []
         self.own_facts: dict[str, Any] = {}
         """What the worker found out. `note` is the step's, and cannot reach these."""
+        self.output = capture.Log()
         self.over = False
         self._one_call_at_a_time = Lock()
 
@@ -84,7 +110,9 @@ class AttemptContext(Context):
 
     def _note_key(self) -> None:
         if not (self._call.node.type == "transform" or self._is_built_in or self._call.contract.guarded):
-            self._runner.key_was_asked = True
+            context: AttemptContext | None = self
+            while context is not None:
+                context.used_key, context = True, context._caller
 
     @property
     def outputs(self) -> Mapping[str, str | None]:
@@ -104,12 +132,12 @@ class AttemptContext(Context):
 
     @property
     def cancelled(self) -> bool:
-        with self._runner.shielded():
-            return self.over or self._runner.host.cancelled()
+        with self._runner.interruption.shielded():
+            return self.over or self._host.cancelled()
 
     @property
     def lock_fd(self) -> int | None:
-        return self._runner.host.lock_fd
+        return self._host.lock_fd
 
     @property
     def reached_commit(self) -> bool:
@@ -118,8 +146,8 @@ class AttemptContext(Context):
 
     def about_to_commit(self) -> None:
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
-        with self._runner.shielded():
-            self._runner.host.about_to_commit()
+        with self._runner.interruption.shielded():
+            self._host.about_to_commit()
 
     def call(
         self,
@@ -145,23 +173,29 @@ class AttemptContext(Context):
                 error_class="invalid_input",
                 code=failures.CREDENTIAL_IN_DATA,
             )
-        with self._one_call_at_a_time, self._runner.shielded():
+        # One at a time, also from a step's threads, so that a crash leaves one call in doubt.
+        with self._one_call_at_a_time, self._runner.interruption.shielded():
             if self.over:
                 raise StepError(f"call {name!r} comes after the attempt of node {self.node!r} has ended")
-            return self._runner.host.subcall(self._call, step.name, name, request["inputs"], settings)
+            return self._host.call(self, Request(name, step.name, settings, request["inputs"]))
 
-    def resolve_resources(self, cleanup: ExitStack, log: capture.Log) -> None:
+    def wait_for_open_call(self) -> None:
+        """Waits until a thread that the step left behind is not in the middle of a call."""
+        with self._one_call_at_a_time:
+            pass
+
+    def resolve_resources(self, cleanup: ExitStack) -> None:
         self.resources = {role: self._resolve(name) for role, name in self._call.node.resources}
         if self.secrets:
-            cleanup.enter_context(capture.descriptors(log))
+            cleanup.enter_context(capture.descriptors(self.output))
 
-    def _resolve(self, name: str) -> Resource:
+    def _resolve(self, name: str) -> ResolvedResource:
         declared = self._call.graph.resources[name]
         credential = None
         if (ref := declared.credential_ref) is not None:
             credential = resolve_credential(declared, ref, self.settings, self._runner.policy)
             self.secrets.append(SECRETS.add(ref, credential))
-        return Resource(
+        return ResolvedResource(
             id=declared.id,
             type=declared.type,
             name=declared.name,
@@ -172,19 +206,19 @@ class AttemptContext(Context):
         )
 
     def open_artifacts(self, cleanup: ExitStack) -> None:
-        """An input with a digest is fetched and checked now. A probe may find it changed by the step."""
+        """Sets `artifacts`, and checks each input that has a digest. A probe may find one changed."""
         from msgspec.structs import asdict
 
-        from chordal_shared.steps.artifacts import Artifact
+        from chordal_shared.steps.artifacts import ArtifactHandle
 
         node, graph = self._call.node, self._call.graph
-        self.artifacts = artifacts = dict[str, Artifact]()
+        self.artifacts = artifacts = dict[str, ArtifactHandle]()
         for name, direction in node.artifacts:
             both = name in artifacts and artifacts[name].direction != direction
             declared: dict[str, Any] = asdict(graph.artifacts[name]) | {
                 "properties": dict(graph.artifacts[name].properties)
             }
-            artifacts[name] = Artifact(**declared, direction="inout" if both else direction)
+            artifacts[name] = ArtifactHandle(**declared, direction="inout" if both else direction)
         for warning in downgrades(node, graph):
             self.log.warning(warning)
         for artifact in artifacts.values():
@@ -194,8 +228,8 @@ class AttemptContext(Context):
             elif artifact.digest and artifact.uri and artifact.direction != "out":
                 self.fetch(artifact)
 
-    def fetch(self, artifact: "Artifact") -> Path:
-        """Its checked copy. For use before anything is done, since a failure declines the attempt."""
+    def fetch(self, artifact: "ArtifactHandle") -> Path:
+        """Returns its checked copy. Use it before anything is done: a failure declines the attempt."""
         with _reading(artifact, Declined):
             return artifact.path
 
@@ -204,14 +238,14 @@ class AttemptContext(Context):
             with _reading(artifact, Unusable):
                 artifact.record_result()
 
-    def _close(self, artifact: "Artifact") -> None:
+    def _close(self, artifact: "ArtifactHandle") -> None:
         artifact.close()
         if artifact.records:
             self.own_facts.setdefault("artifacts", []).extend(artifact.records)
 
 
 @contextmanager
-def _reading(artifact: "Artifact", ended: type[Ended]) -> Iterator[None]:
+def _reading(artifact: "ArtifactHandle", ended: type[Ended]) -> Iterator[None]:
     try:
         yield
     except Fault as fault:

@@ -1,4 +1,4 @@
-"""Running async steps."""
+"""Runs async steps."""
 
 import asyncio
 import contextvars
@@ -19,7 +19,7 @@ class EventLoop:
         except RuntimeError:
             pass
         else:
-            # An async step is making a sub-call, and its loop is blocked until that ends.
+            # An async step is making a call, and its loop is blocked until that ends.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, _alone(awaitable)).result()
         try:
@@ -32,7 +32,7 @@ class EventLoop:
 
 
 async def _alone(awaitable: Awaitable[Any]) -> Any:
-    """No task that the step started runs on into another attempt."""
+    """Awaits the step, then cancels the tasks that it started, so that none runs on into another attempt."""
     try:
         return await awaitable
     finally:

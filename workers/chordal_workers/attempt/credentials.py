@@ -1,4 +1,4 @@
-"""Resolving a resource's credential on the worker, just before the step."""
+"""Resolves a resource's credential on the worker, just before the step."""
 
 import functools
 import os
@@ -17,28 +17,27 @@ _FILE_STORES = ("file", "docker", "kubernetes")
 _LARGEST_FILE = 1 << 20
 
 
-class _Unusable(Exception):
+class _BadCredential(Exception):
     pass
 
 
 def resolve_credential(resource: Resource, ref: str, settings: Settings, policy: Policy) -> str:
-    """Raises `Declined` with HX-4102, naming the reference and the store but never a value."""
+    """Returns its value, or raises `Declined`, naming the reference and the store but never a value."""
     named = resource.credential_store or "env"
     place = f"resource {resource.id!r}: credential {ref!r} in store {named!r}"
     try:
-        value = _read(policy.secret_stores.get(named, named), ref, settings)
-    except _Unusable as error:
+        return _read(policy.secret_stores.get(named, named), ref, settings)
+    except _BadCredential as error:
         raise Declined(Failure("HX-4102", f"{place} {error}", "not_found", structural=True)) from None
     except Exception as error:
         # The store's own words are left out: they could quote a value that we never got to see.
         message = f"{place} could not be read ({type(error).__name__})"
         raise Declined(Failure("HX-4102", message, classify(error))) from None
-    return value
 
 
 def _read(store: str, ref: str, settings: Settings) -> str:
     if any(part.upper().startswith("CHORDAL_") for part in ref.split("/")):
-        raise _Unusable("is one of Chordal's own settings, which are never credentials")
+        raise _BadCredential("is one of Chordal's own settings, which are never credentials")
     if store == "env":
         value = os.environ.get(ref)
     elif store in _FILE_STORES:
@@ -46,11 +45,11 @@ def _read(store: str, ref: str, settings: Settings) -> str:
     else:
         value = _plug_in(store)(ref)
     if value is None:
-        raise _Unusable("was not found")
+        raise _BadCredential("was not found")
     if not isinstance(value, str) or not value.strip():
-        raise _Unusable("is empty, or is not text")
+        raise _BadCredential("is empty, or is not text")
     if value.strip() in (settings.url, settings.webhook, settings.flower_auth):
-        raise _Unusable("holds one of Chordal's own settings, which are never credentials")
+        raise _BadCredential("holds one of Chordal's own settings, which are never credentials")
     return value
 
 
@@ -58,11 +57,11 @@ def _read_file(folder: Path, ref: str) -> str | None:
     # Links are followed first: Kubernetes mounts each secret as a link within the folder.
     path = (folder / ref).resolve()
     if not path.is_relative_to(folder.resolve()):
-        raise _Unusable(f"is outside the secrets folder {folder}")
+        raise _BadCredential(f"is outside the secrets folder {folder}")
     if not path.is_file():
-        raise _Unusable(f"was not found in {folder}")
+        raise _BadCredential(f"was not found in {folder}")
     if path.stat().st_size > _LARGEST_FILE:
-        raise _Unusable("is larger than 1 MB")
+        raise _BadCredential("is larger than 1 MB")
     return path.read_text("utf-8-sig").rstrip("\n")
 
 
@@ -73,7 +72,7 @@ def _plug_in(store: str) -> SecretStore:
     installed = entry_points(group="chordal.secret_stores")
     if store not in installed.names:
         known = ", ".join(["env", *_FILE_STORES, *sorted(installed.names)])
-        raise _Unusable(
+        raise _BadCredential(
             f"cannot be read: this worker has the stores {known}. Install a plug-in for {store!r}, "
             "or map it to one of those under [policy.secret_stores]"
         )

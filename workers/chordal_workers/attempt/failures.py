@@ -1,4 +1,4 @@
-"""Turning whatever ended an attempt into a failure that is safe to store."""
+"""Turns whatever ended an attempt into a failure that is safe to store."""
 
 from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import EffectUnknown, Failure, Fault, StepError
@@ -32,10 +32,14 @@ class Ended(Exception):
 
 
 class Declined(Ended):
+    """The step did nothing."""
+
     ending = "declined"
 
 
 class Unusable(Ended):
+    """The step returned, but its result cannot be used."""
+
     ending = "unusable"
 
 

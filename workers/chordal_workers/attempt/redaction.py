@@ -1,4 +1,4 @@
-"""Recognising resolved credentials, as they are and in the encodings that programs put them in."""
+"""Recognises resolved credentials, as they are and in the encodings that programs put them in."""
 
 import base64
 import json
@@ -20,6 +20,8 @@ _PRIVATE_FIELD = re.compile(r"""(?i)(?:password|secret|token|key)["']?\s*[=:]\s*
 
 
 class Secret:
+    """One credential, with every form in which it or a piece of it may be written."""
+
     def __init__(self, ref: str, value: str) -> None:
         self.ref = ref
         self.distinctive = len(value) >= _DISTINCTIVE

@@ -1,4 +1,4 @@
-"""Checking what a step returned against its node's output ports."""
+"""Checks what a step returned against its node's output ports."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,7 +29,7 @@ def encode_outputs(
 
 
 def safe_message(error: BadValue) -> str:
-    """The message shortens the value, and a shortened credential would no longer be recognised."""
+    """The error's message, less its value if that holds a credential, which shortening would disguise."""
     if SECRETS.known:
         try:
             whole = repr(error.value)

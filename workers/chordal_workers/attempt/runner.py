@@ -1,28 +1,30 @@
-"""Making one attempt, or asking its probe, and reporting how that ended."""
+"""Calls a step or its probe, and reports how that ended."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import cache, cached_property, partial
 from threading import get_ident
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.errors import Failure
 from chordal_shared.model.attempt import Call, Report, Verdict
 from chordal_shared.policy import check_node, load_policy
 from chordal_shared.settings import Settings
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep
-from chordal_shared.steps.registry import BUILTIN_PREFIX, Registry
+from chordal_shared.steps.registry import Registry
 from chordal_shared.steps.signature import Mismatch, Signature
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
 from chordal_shared.values import BadValue
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.child_locks import children_inherit
-from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.attempt.context import AttemptContext, Host
 from chordal_workers.attempt.facts import facts_of
 from chordal_workers.attempt.failures import Declined
+from chordal_workers.attempt.interruption import InterruptionGate
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import encode_outputs, safe_message
 
@@ -37,25 +39,7 @@ _VERDICTS: dict[type, Verdict] = {
 _DETAIL_LIMIT = 4_000
 
 
-class Host(Protocol):
-    """What an attempt needs from the slot that runs it."""
-
-    @property
-    def lock_fd(self) -> int | None:
-        """The lock that shows the attempt to be alive. Child processes inherit it."""
-
-    def cancelled(self) -> bool: ...
-
-    def subcall(
-        self, parent: Call, impl: str, name: str, inputs: dict[str, Any], config: dict[str, str]
-    ) -> dict[str, Any]:
-        """Raises `StepError` if the call did nothing, and `EffectUnknown` if nobody knows."""
-
-    def about_to_commit(self) -> None:
-        """Raises `StepError` if the attempt has been given up."""
-
-
-class _Prepared:
+class _PreparedStep:
     """A step, with all that can be worked out before its first attempt."""
 
     def __init__(self, registry: Registry, name: str) -> None:
@@ -93,71 +77,46 @@ class _Prepared:
 
 
 class AttemptRunner:
-    """Performs calls one at a time, and their sub-calls within them.
+    """Performs attempts. It keeps what they share; what belongs to one is in its `AttemptContext`."""
 
-    The slot's signal handler may raise `Interrupted` only while `interruptible` is true. `current` is then
-    the call, or sub-call, whose code it would stop.
-    """
-
-    def __init__(self, registry: Registry, settings: Settings, host: Host) -> None:
+    def __init__(self, registry: Registry, settings: Settings) -> None:
         self.registry = registry
         self.settings = settings
-        self.host = host
         self.policy = load_policy(settings)
-        self.interruptible = False
-        self.current: Call | None = None
-        self.key_was_asked = False
-        self._thread = get_ident()
-        self._prepared: dict[str, _Prepared] = {}
+        self.interruption = InterruptionGate()
+        self._prepare = cache(partial(_PreparedStep, registry))
 
-    def perform(self, call: Call) -> Report:
-        """Never raises for anything that a step does. A probe always gives a verdict.
+    def perform(self, call: Call, host: Host, caller: AttemptContext | None = None) -> Report:
+        """Calls the step or its probe, and reports how that ended. `caller` is the maker of a `ctx.call`.
 
-        A `committed` verdict whose outputs cannot be used has no `outputs`, and a `failure` that says why.
+        It never raises for anything that a step does, and a probe always gives a verdict. A `committed`
+        verdict whose outputs cannot be used has no `outputs`, and a `failure` that says why.
         """
         started = perf_counter()
-        context, log = AttemptContext(self, call), capture.Log()
-        outer = self.current
-        if outer is None:
-            self._thread, self.key_was_asked = get_ident(), False
-        if in_charge := self._thread == get_ident():
-            self.current = call
-        capture.begin(log)
+        context = AttemptContext(self, call, host, caller)
+        if caller is None:
+            self.interruption.thread = get_ident()
+        token = capture.begin(context.output)
         try:
-            report = self._attempt(call, context, log)
+            report = self._attempt(call, context)
         except BaseException as error:
             report = _failed(call, context, error)
         finally:
             context.over = True
-            if in_charge:
-                self.current = outer
-            capture.end(log)
-        report.log, report.keyed = log.text(), self.key_was_asked
+            capture.end(context.output, token)
+        report.seconds = perf_counter() - started
+        if context.made_calls:
+            context.wait_for_open_call()
+        report.log, report.keyed = context.output.text(), context.used_key
         if context.facts or context.own_facts:
             report.facts = facts_of(context)
-        report.seconds = perf_counter() - started
         return report
 
-    @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """Keep interruptions out of the slot's own code when a step calls back into it."""
-        before = self.interruptible
-        self._allow_interruption(False)
-        try:
-            yield
-        finally:
-            self._allow_interruption(before)
-
-    def _allow_interruption(self, allowed: bool) -> None:
-        # Signals land in one thread, so a step's other threads have no say.
-        if self._thread == get_ident():
-            self.interruptible = allowed
-
-    def _attempt(self, call: Call, context: AttemptContext, log: capture.Log) -> Report:
+    def _attempt(self, call: Call, context: AttemptContext) -> Report:
         node = call.node
         name = node.impl or ""
         try:
-            step = self._prepared.get(name) or self._prepared.setdefault(name, _Prepared(self.registry, name))
+            step = self._prepare(name)
             if denial := check_node(node, call.graph, self.policy):
                 raise Declined(denial)
             arguments = step.bind(call, context)
@@ -171,26 +130,21 @@ class AttemptRunner:
         if node.cache and not call.probing:
             from chordal_workers.attempt.caching import through_cache
 
-            start = partial(self._start, step, call, context, arguments, log)
+            start = partial(self._start, step, call, context, arguments)
             return through_cache(call, context, self.registry, start)
-        return self._start(step, call, context, arguments, log)
+        return self._start(step, call, context, arguments)
 
     def _start(
-        self,
-        step: _Prepared,
-        call: Call,
-        context: AttemptContext,
-        arguments: dict[str, Any],
-        log: capture.Log,
+        self, step: _PreparedStep, call: Call, context: AttemptContext, arguments: dict[str, Any]
     ) -> Report:
         node = call.node
-        lock_fd = self.host.lock_fd if call.contract.guarded else None
+        lock_fd = context.lock_fd if call.contract.guarded else None
         if lock_fd is None and not node.resources and not node.artifacts:
             return self._run(step, call, context, arguments)
         with ExitStack() as cleanup:
             if lock_fd is not None:
                 cleanup.enter_context(children_inherit(lock_fd))
-            context.resolve_resources(cleanup, log)
+            context.resolve_resources(cleanup)
             if node.artifacts:
                 context.open_artifacts(cleanup)
             report = self._run(step, call, context, arguments)
@@ -198,7 +152,9 @@ class AttemptRunner:
                 context.record_artifacts()
             return report
 
-    def _run(self, step: _Prepared, call: Call, context: AttemptContext, arguments: dict[str, Any]) -> Report:
+    def _run(
+        self, step: _PreparedStep, call: Call, context: AttemptContext, arguments: dict[str, Any]
+    ) -> Report:
         if not call.probing:
             return Report("returned", _outputs(self._invoke(step.function, arguments), step, context))
         assert step.probe is not None
@@ -216,14 +172,14 @@ class AttemptRunner:
         process = os.getpid()
         try:
             try:
-                self._allow_interruption(True)
+                self.interruption.allow(True)
                 result = function(**arguments)
                 if result is not None and type(result) is not dict and isinstance(result, Awaitable):
                     result = self._loop.run(result)
             finally:
-                self._allow_interruption(False)
+                self.interruption.allow(False)
         except BaseException as error:
-            self._allow_interruption(False)  # The signal may have landed on the line above.
+            self.interruption.allow(False)  # The signal may have landed on the line above.
             if os.getpid() != process:
                 os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
             raise
@@ -233,13 +189,13 @@ class AttemptRunner:
 
     @cached_property
     def _loop(self) -> "EventLoop":
-        with self.shielded():
+        with self.interruption.shielded():
             from chordal_workers.attempt.coroutines import EventLoop
 
             return EventLoop()
 
 
-def _outputs(result: Any, step: _Prepared, context: AttemptContext) -> dict[str, bytes]:
+def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:
     if result is None:
         return {}
     return encode_outputs(result, context.outputs, context.secrets, only_declared=step.built_in)

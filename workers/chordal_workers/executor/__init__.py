@@ -1,1 +1,5 @@
-"""A slot is one of a worker's pool processes. It runs one Celery task, and one step, at a time."""
+"""A slot: one process of a worker's pool, which drives a `chordal.engine.executor.Executor`.
+
+Start at `slot`, which has the threads and the signals. `driver` performs the attempts that the executor
+starts, `catalog` tells the rules what the steps promise, and `slot_table` shows the slot to its keeper.
+"""

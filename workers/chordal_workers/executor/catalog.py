@@ -7,14 +7,17 @@ from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Fault, StepError
 from chordal_shared.model.attempt import Call
 from chordal_shared.model.plan import Node
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep
-from chordal_shared.steps.registry import BUILTIN_PREFIX, Registry
+from chordal_shared.steps.registry import Registry
 from chordal_shared.steps.targets import target_of
 
 log = logging.getLogger("chordal.worker")
 
 
 class StepCatalog:
+    """The `Catalog` of a registry's steps."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._reported: set[str | None] = set()

@@ -1,1 +1,4 @@
-"""A worker: Celery's main process, its slots, and the keeper that runs beside them."""
+"""A worker's processes: Celery's main process, its pool of slots, and the keeper that runs beside them.
+
+Start at `main`. `tasks` is where a Celery message reaches a slot.
+"""

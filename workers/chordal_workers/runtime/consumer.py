@@ -11,10 +11,11 @@ from celery import Celery, bootsteps
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal.maintenance.heartbeat import Heartbeat
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import queues
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
-from chordal_shared.model.offers import Line, queue_for_step
-from chordal_workers.runtime.slot_table import SlotTable
+from chordal_shared.model.offers import queue_for_step
+from chordal_workers.executor.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
 
@@ -24,10 +25,12 @@ _LONGEST_POLL = 3.0
 """The broker answers each poll within a second, with a message or without."""
 
 
-class Consuming:
+class ConsumerMonitor:
+    """Beats the worker's heartbeat while Celery's consumer works, and has it join step queues."""
+
     def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
         self._ledger, self._table = ledger, table
-        self._pulse = Heartbeat(ledger.settings, "worker")
+        self._heartbeat = Heartbeat(ledger.settings, "worker")
         self._could_serve = {queue_for_step(queue, step) for queue in worker.queues for step in worker.steps}
         self._wanted: frozenset[str] = frozenset()
         self._strays: dict[Any, int] = {}
@@ -35,8 +38,8 @@ class Consuming:
     def attach(self, app: Celery) -> None:
         look = self._look
 
-        class Step(bootsteps.StartStopStep):  # type: ignore[misc]
-            """Celery stops it when the connection is lost, and starts it again with the next."""
+        class Bootstep(bootsteps.StartStopStep):  # type: ignore[misc]
+            """Runs the check. Celery stops it when the connection is lost, and starts it with the next."""
 
             requires = (celery_internals.TASK_CONSUMER,)
             timer: Any = None
@@ -49,7 +52,7 @@ class Consuming:
                 if self.timer:
                     self.timer.cancel()
 
-        app.steps["consumer"].add(Step)
+        app.steps["consumer"].add(Bootstep)
         threading.Thread(target=self._watch_step_queues, name="step-queues", daemon=True).start()
 
     def _look(self, consumer: Any) -> None:
@@ -61,10 +64,10 @@ class Consuming:
         working = self._table.busy_pids()
         self._forget_tasks_of_no_slot(working)
         if self._is_consuming(channel, working):
-            self._pulse.beat()
+            self._heartbeat.beat()
 
     def _forget_tasks_of_no_slot(self, working: set[int]) -> None:
-        """Celery fetches only while it counts fewer tasks than slots, and may go on counting a dead one."""
+        """Stops Celery counting the tasks of dead slots, as it fetches only while it counts too few."""
         strays = [task for task, pid in celery_internals.counted_tasks().items() if pid not in working]
         self._strays = {task: self._strays.get(task, 0) + 1 for task in strays}
         for task, looks in self._strays.items():
@@ -77,16 +80,13 @@ class Consuming:
         return not kombu_internals.has_room(channel) and bool(working)
 
     def _watch_step_queues(self) -> None:
-        """Only those with work in them are joined, since each queue makes every poll longer."""
-        keys, link = self._ledger.keys, self._ledger.connection
+        """Finds the step queues to join: only those with work, since each queue makes every poll longer."""
         while True:
             with suppress(Unavailable):
-                lines = map(Line.named, link.call("SMEMBERS", keys.lines))
+                others = self._could_serve - self._wanted
                 self._wanted |= {
                     line.queue
-                    for line in lines
-                    if line.queue in self._could_serve
-                    and line.queue not in self._wanted
-                    and link.call("EXISTS", keys.sent(line), keys.pool(line))
+                    for line in queues.lanes(self._ledger)
+                    if line.queue in others and queues.has_offers(self._ledger, line)
                 }
             time.sleep(_LOOK_EVERY)

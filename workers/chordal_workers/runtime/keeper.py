@@ -21,10 +21,11 @@ from chordal.engine.logs import set_up_logging
 from chordal.engine.recovery import is_assignment_wanted, offer_unstarted_steps
 from chordal.maintenance.service import Service
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import assignments
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
 from chordal_shared.settings import load_settings
-from chordal_workers.runtime.slot_table import SlotTable
+from chordal_workers.executor.slot_table import SlotTable
 
 _ENFORCE_EVERY = 0.1
 _RENEWALS_IN_A_LEASE = 6
@@ -34,6 +35,8 @@ _LAST_LOOKS = 3
 
 
 class Keeper:
+    """Each of its periodic tasks returns the seconds until it is next due."""
+
     def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
         self._ledger, self._worker, self._table = ledger, worker, table
         self._service = Service(Engine(ledger, CeleryPublisher(ledger.settings), worker.name))
@@ -41,14 +44,13 @@ class Keeper:
         self._given_up: dict[tuple[str, float], float] = {}
 
     def start(self) -> None:
-        own = (
+        self._service.start(
             self._renew,
             self._note_deaths,
             self._enforce_deadlines,
             self._relieve_blocked,
             self._find_given_up,
         )
-        self._service.start(*own)
 
     def stop(self) -> None:
         self._service.stopping.set()
@@ -60,16 +62,11 @@ class Keeper:
                 time.sleep(0.02)
 
     def _renew(self) -> float:
-        ledger, lease = self._ledger, self._ledger.settings.lease
-        slots = self._table.living()
+        ledger, slots = self._ledger, self._table.living()
         working = [slot for slot, state in slots.items() if state.busy and not _is_stopped(state.pid)]
-        if working:
-            until = int((ledger.now() + lease) * 1000)
-            ledger.connection.call(
-                "ZADD", ledger.keys.leases, "XX", "GT", *(part for slot in working for part in (until, slot))
-            )
+        assignments.renew(ledger, working)
         announce(ledger, self._worker)
-        return lease / _RENEWALS_IN_A_LEASE
+        return ledger.settings.lease / _RENEWALS_IN_A_LEASE
 
     def _note_deaths(self) -> float:
         self._service.witness.note_ended(self._table.remove_dead())
@@ -87,7 +84,7 @@ class Keeper:
         return _ENFORCE_EVERY
 
     def _find_given_up(self) -> float:
-        """A step that holds the GIL keeps its slot from noticing that it has been cancelled."""
+        """Finds cancelled steps to kill. One that holds the GIL keeps its slot's watchdog from noticing."""
         now, engine = time.monotonic(), self._service.engine
         self._given_up = {
             (step := (slot, state.stoppable_since)): self._given_up.get(step, now + _GRACE_WHEN_GIVEN_UP)
@@ -97,7 +94,7 @@ class Keeper:
         return 1.0
 
     def _relieve_blocked(self) -> float:
-        """A step that holds the GIL keeps its slot's own watcher from giving the rest of the slice back."""
+        """Gives back the rest of a batch whose step holds the GIL, and so stops its slot's watchdog."""
         blocked = self._blocked()
         for slot, (since, started) in blocked.items():
             if self._relieved.get(slot) != since:

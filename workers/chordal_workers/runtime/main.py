@@ -20,7 +20,7 @@ from celery.signals import worker_ready
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal.engine.dispatch.local_queues import crew_queue
 from chordal.engine.logs import set_up_logging
-from chordal.language.document.datatypes import BadValue, queue_name
+from chordal.language.document.datatypes import BadAttribute, queue_name
 from chordal.language.document.signing import read_trusted_keys
 from chordal.maintenance.monitoring.duties import require_extras
 from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
@@ -33,23 +33,24 @@ from chordal_shared.policy import load_policy
 from chordal_shared.settings import BadSetting, Settings
 from chordal_shared.steps.registry import Registry, load_steps
 from chordal_shared.store.fleet import FleetStore
-from chordal_workers.runtime.consumer import Consuming
+from chordal_workers.executor.slot_table import SlotTable
+from chordal_workers.runtime.consumer import ConsumerMonitor
 from chordal_workers.runtime.shutdown import Drain
-from chordal_workers.runtime.slot_table import SlotTable
-from chordal_workers.runtime.spawn import Beginning, prepare_to_spawn
-from chordal_workers.runtime.tasks import Parent, make_worker_app
+from chordal_workers.runtime.spawn import ProcessState, prepare_to_spawn
+from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
 
 log = logging.getLogger("chordal.worker")
 
 
 def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tuple[str, ...]) -> int:
+    """Runs a worker until it is told to stop, and returns its exit status."""
     set_up_logging(settings)
     require_extras(settings)
     _check_queues(queues)
     queues = tuple(crew_queue(queue, settings.crew) for queue in queues)
     _check_host(settings)
     ledger = Ledger.open(settings)
-    beginning = Beginning.now()
+    initial = ProcessState.capture()
     registry = load_steps(steps, settings)
     worker = _describe(settings, registry, concurrency, queues)
     _join_fleet(ledger, worker)
@@ -59,9 +60,9 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     environment = os.environ | settings.to_environment()
     start_method = settings.start_method or celery_internals.default_start_method()
     forks = start_method == "fork"
-    load_app = (lambda: app) if forks else prepare_to_spawn(beginning, settings, steps, parent)
-    Consuming(ledger, worker, parent.table).attach(app)
-    threading.Thread(target=_keep_a_keeper, args=(environment, parent), name="keeper", daemon=True).start()
+    load_app = (lambda: app) if forks else prepare_to_spawn(initial, settings, steps, parent)
+    ConsumerMonitor(ledger, worker, parent.table).attach(app)
+    threading.Thread(target=_supervise_keeper, args=(environment, parent), name="keeper", daemon=True).start()
     ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
     worker_ready.connect(lambda **_: log.info(ready), weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
@@ -86,7 +87,7 @@ def _check_queues(queues: tuple[str, ...]) -> None:
     for queue in queues:
         try:
             queue_name(queue)
-        except BadValue as problem:
+        except BadAttribute as problem:
             raise BadSetting(f"-Q {queue!r}: a queue's name {problem}") from None
 
 
@@ -132,15 +133,16 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
     announce(ledger, worker)
 
 
-def _become_parent(ledger: Ledger, worker: WorkerInfo) -> Parent:
+def _become_parent(ledger: Ledger, worker: WorkerInfo) -> ParentWorker:
     """Takes the worker's own lock file, and makes what it shares with its slots."""
     folder = folder_of(ledger)
-    place, ends_container = Location.here(folder), container_ends_with_this_process(ledger.settings.local)
-    LockFile(folder / worker.name, place, ends_container=ends_container)
-    return Parent(os.getpid(), worker, SlotTable.create(worker.slots), folder, place)
+    location, ends_container = Location.here(folder), container_ends_with_this_process(ledger.settings.local)
+    LockFile(folder / worker.name, location, ends_container=ends_container)
+    return ParentWorker(os.getpid(), worker, SlotTable.create(worker.slots), folder, location)
 
 
-def _keep_a_keeper(environment: dict[str, str], parent: Parent) -> None:
+def _supervise_keeper(environment: dict[str, str], parent: ParentWorker) -> None:
+    """Starts the keeper, and another whenever it dies."""
     worker, table = parent.info, parent.table
     command = [sys.executable, "-P", "-m", "chordal_workers.runtime.keeper", str(table.fd)]
     # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.

@@ -15,16 +15,18 @@ from typing import Any
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import withdraw
-from chordal_workers.runtime.slot_table import SlotTable
+from chordal_workers.executor.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
 
 _LOOK_EVERY = 0.015
 _QUIET_SECONDS = 2.0
-_FAREWELL_SECONDS = 1.0
+_SIGN_OFF_SECONDS = 1.0
 
 
 class Drain:
+    """Once a signal has come, checks on an alarm whether the slots are idle, and then exits."""
+
     def __init__(self, celery: Any, ledger: Ledger, name: str, table: SlotTable) -> None:
         self._celery, self._ledger, self._name, self._table = celery, ledger, name, table
         self._pid = os.getpid()
@@ -54,7 +56,7 @@ class Drain:
         self._look(number, frame)
 
     def _look(self, number: int, frame: FrameType | None) -> None:
-        """Runs in the main thread, so no message can be handed to a slot between the look and the exit."""
+        """Exits if all is done. It runs in the main thread, so no message can reach a slot meanwhile."""
         try:
             self._leave_if_done()
         finally:
@@ -91,11 +93,11 @@ class Drain:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         # In a thread, as the signal may have landed while this one held a connection.
-        farewell = threading.Thread(target=self._say_farewell, daemon=True)
-        farewell.start()
-        farewell.join(_FAREWELL_SECONDS)
+        signing_off = threading.Thread(target=self._sign_off, daemon=True)
+        signing_off.start()
+        signing_off.join(_SIGN_OFF_SECONDS)
 
-    def _say_farewell(self) -> None:
+    def _sign_off(self) -> None:
         with suppress(Exception):
             withdraw(self._ledger, self._name)
             with self._celery.app.events.default_dispatcher(self._celery.hostname) as events:

@@ -16,12 +16,12 @@ from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import load_steps
-from chordal_workers.runtime.tasks import Parent, make_worker_app
+from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
 
 log = logging.getLogger("chordal.worker")
 
 
-class Beginning(NamedTuple):
+class ProcessState(NamedTuple):
     """What the worker's process had before it imported the steps, which may have changed any of it."""
 
     directory: str
@@ -29,7 +29,7 @@ class Beginning(NamedTuple):
     path: list[str]
 
     @classmethod
-    def now(cls) -> "Beginning":
+    def capture(cls) -> "ProcessState":
         return cls(os.getcwd(), dict(os.environ), list(sys.path))
 
     def restore(self) -> None:
@@ -41,18 +41,20 @@ class Beginning(NamedTuple):
 
 
 def prepare_to_spawn(
-    beginning: Beginning, settings: Settings, steps: Sequence[str], parent: Parent
+    initial: ProcessState, settings: Settings, steps: Sequence[str], parent: ParentWorker
 ) -> Callable[[], Celery]:
     """Returns what a spawned slot calls to get its app."""
     # Otherwise a file of the project's, such as `celery.py`, could be imported in place of a library.
-    beginning.restore()
+    initial.restore()
     os.environ["PYTHONSAFEPATH"] = "1"
     hide_variables()  # A slot imports Celery before it restores the environment.
-    return partial(_load_app, beginning, settings, steps, parent)
+    return partial(_load_app, initial, settings, steps, parent)
 
 
-def _load_app(beginning: Beginning, settings: Settings, steps: Sequence[str], parent: Parent) -> Celery:
-    beginning.restore()
+def _load_app(
+    initial: ProcessState, settings: Settings, steps: Sequence[str], parent: ParentWorker
+) -> Celery:
+    initial.restore()
     set_up_logging(settings)
     ledger = _open_ledger(settings)
     try:

@@ -1,6 +1,8 @@
 """The three Celery tasks. Steps are looked up inside them, so old and new workers can share a queue."""
 
 import math
+import os
+import secrets
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -9,33 +11,33 @@ from typing import Any, NamedTuple
 from celery import Celery
 from celery.exceptions import Ignore
 
+from chordal.engine.assignment import Join, TaskMessage
 from chordal.engine.dispatch.app import RUN_JOIN, RUN_OFFER, RUN_POOL, make_app
 from chordal.engine.dispatch.celery_internals import default_to_users_app, no_current_task
 from chordal.engine.dispatch.publisher import CeleryPublisher
-from chordal.engine.dispatch.task_summary import LONGEST_RESULT
+from chordal.engine.dispatch.task_summary import LONGEST_RESULT, TaskSummary
 from chordal.engine.engine import Engine
 from chordal.witness.processes import Location
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
+from chordal_shared.model.deferred import task_from
 from chordal_shared.model.offers import Line
 from chordal_shared.steps.registry import Registry
 from chordal_workers.executor.slot import Slot
-from chordal_workers.runtime.slot_table import Presence, SlotTable
-
-_NOTHING_TO_DO = "0 steps"
+from chordal_workers.executor.slot_table import SlotEntry, SlotTable
 
 
-class Parent(NamedTuple):
+class ParentWorker(NamedTuple):
     """What a slot knows of its worker."""
 
     pid: int
     info: WorkerInfo
     table: SlotTable
     witness_folder: Path
-    place: Location
+    location: Location
 
 
-def make_worker_app(ledger: Ledger, registry: Registry, parent: Parent) -> Celery:
+def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) -> Celery:
     """Chordal's app with its tasks. Call it once the steps have been imported."""
     default_to_users_app()
     app = make_app(ledger.settings)
@@ -43,24 +45,24 @@ def make_worker_app(ledger: Ledger, registry: Registry, parent: Parent) -> Celer
     @cache
     def slot() -> Slot:
         ledger.connection.patience = math.inf
-        name = Slot.name_for(parent.info.name)
-        presence = Presence(name, parent.table, parent.witness_folder, parent.place)
+        name = f"{parent.info.name}:{os.getpid()}-{secrets.token_hex(2)}"
+        entry = SlotEntry(name, parent.table, parent.witness_folder, parent.location)
         engine = Engine(ledger, CeleryPublisher(ledger.settings, app), name)
-        return Slot(engine, registry, parent.info.queues, presence)
+        return Slot(engine, registry, parent.info.queues, entry)
 
     def run_offer(task: Any, queue: str, lane: int) -> str:
-        carried = slot().run_offer(task.request.id, Line(queue, lane))
-        if carried is None and task.request.chord:
+        summary = slot().serve(TaskMessage(task.request.id, Line(queue, lane)))
+        if summary is None and task.request.chord:
             raise Ignore  # Returning would count this copy as the member's part in the chord.
-        return carried or _NOTHING_TO_DO
+        return str(summary or TaskSummary())
 
     def run_pool(task: Any, queue: str, lane: int) -> str:
-        return slot().run_pool(task.request.id, Line(queue, lane)) or _NOTHING_TO_DO
+        return str(slot().serve(TaskMessage(task.request.id, Line(queue, lane), pooled=True)))
 
     def run_join(task: Any, run_id: str, chore: str, join: str, queue: str, lane: int) -> str:
-        if chore not in ("judge", "tend"):
+        if not isinstance(body := task_from(chore, (join,)), Join):
             raise ValueError(f"a chord's body cannot do {chore!r}")
-        return slot().run_join(task.request.id, run_id, chore, join, Line(queue, lane)) or _NOTHING_TO_DO
+        return str(slot().serve(TaskMessage(task.request.id, Line(queue, lane), run=run_id, join=body)))
 
     tasks: dict[str, Callable[..., str]] = {RUN_OFFER: run_offer, RUN_POOL: run_pool, RUN_JOIN: run_join}
     for name, function in tasks.items():

@@ -28,14 +28,14 @@ _TRIES_TO_START = 4
 
 
 class _OwnSettings(Settings):  # type: ignore[misc]
-    """Celery's own class prefers a variable to each of these settings."""
+    """Reads the URLs from the settings alone. Celery's own class prefers a variable to each."""
 
     broker_url = broker_read_url = broker_write_url = property(lambda self: self["broker_url"])
     result_backend = property(lambda self: self["result_backend"])
 
 
 class _OwnLogging(Logging):  # type: ignore[misc]
-    """Chordal sets up logging itself. Celery's set-up reads and overwrites the `CELERY_LOG_*` variables."""
+    """Leaves logging to Chordal. Celery's set-up reads and overwrites the `CELERY_LOG_*` variables."""
 
     def setup(self, *arguments: Any, **options: Any) -> bool:
         logging.captureWarnings(True)
@@ -156,7 +156,7 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Cal
     _leave_start_method_alone()
     unready = billiard.RawValue("i")  # How many have been started since one was last ready.
 
-    class Context(type(billiard.get_context(start_method))):  # type: ignore[misc]
+    class PoolContext(type(billiard.get_context(start_method))):  # type: ignore[misc]
         Value = _ResultCounter
 
     class Pool(TaskPool):  # type: ignore[misc]
@@ -170,13 +170,13 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Cal
 
             signals.worker_before_create_process.connect(count, weak=False)
             own = {"initializer": _start_pool_process, "initargs": (load_app, initargs[1], unready)}
-            return TaskPool.Pool(context=Context(), **own, **options)
+            return TaskPool.Pool(context=PoolContext(), **own, **options)
 
     return Pool
 
 
 def _leave_start_method_alone() -> None:
-    """billiard sets it in each spawned process, and crashes there if a `sitecustomize` has done so first."""
+    """Stops billiard setting it in a spawned process, which crashes if a `sitecustomize` did so first."""
     from billiard import spawn
 
     describe = spawn.get_preparation_data

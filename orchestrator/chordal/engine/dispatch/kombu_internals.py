@@ -17,7 +17,7 @@ def check() -> None:
 
 
 def never_restore(channel: Any) -> None:
-    """Sweepers send lost offers again. Kombu would too, or pickle them to a file if Redis is away."""
+    """Leaves lost offers to the sweepers. Kombu would resend them, or pickle them if Redis is away."""
     channel.do_restore = False
 
 
@@ -30,7 +30,7 @@ def has_room(channel: Any) -> bool:
 
 
 def stop_polling(channel: Any) -> None:
-    """No new BRPOP starts, but the reply to one that is waiting is read, or its message would be lost."""
+    """Starts no new BRPOP. The reply to one that is waiting is still read, or its message would be lost."""
     channel.qos.can_consume = lambda: bool(channel._in_poll)
 
 

@@ -12,7 +12,7 @@ SKIPPED_CHECKS = (
 )
 
 
-class Attempt(NamedTuple):
+class ScriptedAttempt(NamedTuple):
     """One call of a scripted step, or one question put to a person. `at` is in seconds from the start."""
 
     operation: str

@@ -1,4 +1,8 @@
-"""Gives each step, person and event its scripted turn, and moves the clock on when none is left."""
+"""Answers for each step, person and event as scripted, and moves the clock on when none is left.
+
+It runs on the virtual fleet, but with no slots: it claims operations itself, in the document's order, and
+any number of them may be running at once.
+"""
 
 import heapq
 from collections.abc import Callable, Mapping
@@ -8,10 +12,10 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.engine.documents import Document, Prepared
 from chordal.engine.submission import create_run
+from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
 from chordal.rules.attempts import claims, reports
 from chordal.rules.attempts.claims import Claim
@@ -30,18 +34,20 @@ from chordal.testing.simulation.answers import (
     default_outputs,
     milliseconds,
 )
+from chordal.testing.simulation.engine import ACTOR, ScriptedEngine
 from chordal.testing.simulation.results import (
     SKIPPED_CHECKS,
-    Attempt,
+    ScriptedAttempt,
     Simulated,
     conformance_trace,
     warnings_in,
 )
 from chordal.testing.simulation.scenario import Scenario, ScenarioSource
-from chordal.testing.simulation.stubs import AnyStep, ask, report_of, with_stand_ins
-from chordal.testing.simulation.world import ACTOR, World
+from chordal.testing.simulation.stubs import OpenCatalog, ask, report_of, with_stand_ins
+from chordal.testing.virtual import START, VirtualFleet
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
+from chordal_shared.ledger import timers
 from chordal_shared.model.attempt import Call, Contract, Report
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.plan import Graph
@@ -81,32 +87,35 @@ class Simulation:
         settings: Settings | None = None,
     ) -> None:
         settings = replace(settings or Settings(), require_signatures=False)
-        client = Client(settings=settings, by=ACTOR)
+        self._fleet = fleet = VirtualFleet(settings, by=ACTOR)
+        self._set_clock(0)
+        client = fleet.client
+        client.engine = self._engine = ScriptedEngine(fleet, self._on_ready)
+        fleet.sweeper = Sweeper(self._engine)
         real = document if isinstance(document, Prepared) else client.documents.prepare(document)
-        self.attempts: list[Attempt] = []
+        self.attempts: list[ScriptedAttempt] = []
         self._scenario = Scenario(scenario, real.program)
         self._inputs = _checked_inputs(real.plan.graphs[0], inputs or {})
         self._unscripted: Answer = Ok() if defaults else Silence()
-        self._turns: list[tuple[list[tuple[int, int]], int, OperationRef, Operation]] = []
+        self._ready: list[tuple[list[tuple[int, int]], int, OperationRef, Operation]] = []
         self._asked: set[tuple[str, int]] = set()
-        self._agenda: list[tuple[int, int, Rule]] = []
+        self._planned: list[tuple[int, int, Rule]] = []
         self._serial = count()
         self._events = events or {}
         plan, self._notes = with_stand_ins(real.plan, self._scenario.scripted)
         self._order = {id(g): {name: at for at, name in enumerate(g.nodes)} for g in plan.graphs}
-        client.engine = self._world = World(settings, self._on_turn)
         head = Head(plan.graphs[0].id, "", "", _RUN_ID, by=ACTOR, simulated=True)
         prepared = Prepared(plan, real.documents)
         for event, given in self._events.items():
             self._plan_signal(prepared, event, as_answer(given, f"event {event!r}"))
-        create_run(self._world, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key))
+        create_run(self._engine, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key))
         self.run = Run(client, _RUN_ID)
 
     def advance(self, duration: Duration = 0.0) -> Simulated:
         """Lets that much time pass, and does all that falls due in it."""
-        until = self._world.elapsed + milliseconds(duration)
+        until = self._elapsed + milliseconds(duration)
         self._play(until)
-        self._world.elapsed = until
+        self._set_clock(until)
         return self.result()
 
     def finish(self) -> Simulated:
@@ -120,30 +129,33 @@ class Simulation:
             # What a live run waits for is worded as commands for a fleet.
             **asdict(replace(self.run.status(), waiting_for=[])),
             trace=conformance_trace(events),
-            seconds=self._world.elapsed / 1000,
+            seconds=self._elapsed / 1000,
             notes=[*self._notes, *warnings_in(events), SKIPPED_CHECKS],
         )
 
     def _play(self, until: int | None) -> None:
-        world, agenda = self._world, self._agenda
+        planned = self._planned
         while True:
-            while self._turns or (agenda and agenda[0][0] <= world.elapsed):
-                if agenda and agenda[0][0] <= world.elapsed:
-                    world.apply(_RUN_ID, heapq.heappop(agenda)[2])
+            while self._ready or (planned and planned[0][0] <= self._elapsed):
+                if planned and planned[0][0] <= self._elapsed:
+                    self._engine.apply(_RUN_ID, heapq.heappop(planned)[2])
                 else:
-                    self._take_turn(*heapq.heappop(self._turns)[2:])
-            timer = world.next_timer()
-            due = min(
-                [time for time in (timer, agenda[0][0] if agenda else None) if time is not None] or [-1]
-            )
-            if due < 0 or (until is not None and due > until) or self.run.summary().outcome in ENDED:
+                    self._answer(*heapq.heappop(self._ready)[2:])
+            times = [planned[0][0]] if planned else []
+            if (timer := timers.next_due(self._fleet.ledger)) is not None:
+                times.append(round((timer - START) * 1000))
+            if not times or (until is not None and min(times) > until) or self.run.summary().outcome in ENDED:
                 return
-            world.elapsed = max(due, world.elapsed)
+            self._set_clock(max(min(times), self._elapsed))
             # An answer that comes at the very moment of a timeout is in time.
-            if not agenda or agenda[0][0] > world.elapsed:
-                world.fire_timers()
+            if not planned or planned[0][0] > self._elapsed:
+                self._fleet.sweeper.fire_timers()
 
-    def _on_turn(self, at: OperationRef, op: Operation) -> None:
+    def _set_clock(self, elapsed: int) -> None:
+        """`elapsed` is in milliseconds. The half keeps rounding from losing one."""
+        self._elapsed, self._fleet.now = elapsed, START + (elapsed + 0.5) / 1000
+
+    def _on_ready(self, at: OperationRef, op: Operation) -> None:
         if op.waiting:
             if (at.id, op.fence) in self._asked:
                 return
@@ -152,9 +164,9 @@ class Simulation:
             (place.frame.index, self._order[id(place.frame.graph_index.graph)][place.node.id])
             for place in reversed(at.outwards())
         ]
-        heapq.heappush(self._turns, (position, next(self._serial), at, op))
+        heapq.heappush(self._ready, (position, next(self._serial), at, op))
 
-    def _take_turn(self, at: OperationRef, op: Operation) -> None:
+    def _answer(self, at: OperationRef, op: Operation) -> None:
         if op.waiting == "person":
             self._ask_person(at, op)
         elif op.waiting != "event":
@@ -168,12 +180,12 @@ class Simulation:
         at_once = isinstance(script, Ok | Fail) and not script.after
 
         def begin(tx: Transaction) -> Claim | None:
-            claim = claims.claim(tx, (at.id, op.fence), ACTOR, AnyStep())
+            claim = claims.claim(tx, (at.id, op.fence), ACTOR, OpenCatalog())
             if claim and at_once:
                 _conclude(claim, self._report(as_answer(script, at.id), at), tx)
             return claim
 
-        claim = self._world.apply(_RUN_ID, begin)
+        claim = self._engine.apply(_RUN_ID, begin)
         if claim is None or is_notice:
             return
         answer = self._called(script, at, claim.call)
@@ -195,7 +207,7 @@ class Simulation:
             terms = claims.StepTerms(Contract(), None)
             return claims.make_claim(tx, at, op, at.node, inputs, terms).call
 
-        if call := question(Transaction(self._world.new_snapshot(_RUN_ID))):
+        if call := question(Transaction(self._engine.new_snapshot(_RUN_ID))):
             script = self._scenario.script_for(at, op.attempt) or self._unscripted
             self._answer_wait(at, op, self._called(script, at, call))
 
@@ -226,10 +238,10 @@ class Simulation:
 
     def _plan(self, delay: int | None, rule: Rule) -> None:
         if delay is not None:
-            heapq.heappush(self._agenda, (self._world.elapsed + delay, next(self._serial), rule))
+            heapq.heappush(self._planned, (self._elapsed + delay, next(self._serial), rule))
 
     def _called(self, script: Script, at: OperationRef, call: Call) -> Answer:
-        self.attempts.append(Attempt(at.id, call.attempt, self._world.elapsed / 1000, call.inputs))
+        self.attempts.append(ScriptedAttempt(at.id, call.attempt, self._elapsed / 1000, call.inputs))
         return ask(script, at, call) if callable(script) else as_answer(script, at.id)
 
     def _report(self, answer: Answer, at: OperationRef) -> Report:

@@ -22,7 +22,7 @@ _STAND_IN = "simulated"
 _CONTROL = ("decision", "loop", "parallel", "barrier", "wait")
 
 
-class AnyStep:
+class OpenCatalog:
     """A catalog that has every step, and takes the document's word for its idempotence."""
 
     def terms(self, node: Node) -> StepTerms:
@@ -30,6 +30,9 @@ class AnyStep:
 
     def target(self, call: Call) -> None:
         return None
+
+
+AnyStep = OpenCatalog  # OLD
 
 
 def with_stand_ins(plan: Plan, scripted: set[tuple[int, str]]) -> tuple[Plan, list[str]]:

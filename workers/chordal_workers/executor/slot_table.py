@@ -30,7 +30,7 @@ class SlotState(NamedTuple):
     kill_at: float = 0.0
     """On the monotonic clock: when the step is to be killed if it has not stopped. Zero for never."""
     blocking_since: float = 0.0
-    """On the monotonic clock: when a step began that others in the slot's hand wait behind. Zero for none."""
+    """On the monotonic clock: when a step began that others in its batch wait behind. Zero for none."""
     started: int = 0
     """How many steps of the coming commit the slot has begun."""
     busy: bool = False
@@ -39,6 +39,8 @@ class SlotState(NamedTuple):
 
 
 class SlotTable:
+    """One row for each slot of a worker."""
+
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self.fd = fd
@@ -111,25 +113,18 @@ def _receive(handed: Any) -> SlotTable:
     return SlotTable(handed.detach())
 
 
-class Presence:
-    """How a slot shows itself: its row for its worker, and its marks and lock file for any witness."""
+class SlotEntry:
+    """Shows that a slot lives: its row to its worker, and its marks and its lock file to any witness."""
 
-    def __init__(self, slot: str, table: SlotTable, folder: Path, place: Location) -> None:
+    def __init__(self, slot: str, table: SlotTable, folder: Path, location: Location) -> None:
         mark_as(slot)
         self._pid, self._table = os.getpid(), table
         self._row = table.take_row(slot)
-        self._file = LockFile(folder / slot, place)
-        self.fd = self._file.fd
-        os.dup2(self.fd, 0)  # Most children inherit standard input, and with it the lock.
+        self._file = LockFile(folder / slot, location)
+        self.lock_fd = self._file.fd
+        os.dup2(self.lock_fd, 0)  # Most children inherit standard input, and with it the lock.
 
-    def update(
-        self,
-        kill_at: float,
-        seen: int,
-        blocking_since: float,
-        started: int,
-        busy: bool,
-        stoppable_since: float,
-    ) -> None:
+    def update(self, seen: int, *state: float) -> None:
+        """Shows the ledger's count of writes, and the fields of `SlotState` that come after `pid`."""
         self._file.note_seen(seen)
-        self._table.write(self._row, self._pid, kill_at, blocking_since, started, busy, stoppable_since)
+        self._table.write(self._row, self._pid, *state)
