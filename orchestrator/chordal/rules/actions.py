@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal.rules import waits
-from chordal.rules.effects import reconciliation
+from chordal.rules.effects import reconciliation, senders, settlement
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import store_all
 from chordal.rules.operations.endings import succeed
@@ -146,14 +146,12 @@ def resolve(
         _require_possibly_absent(tx, op, operation)
     op = tx.edit(operation)
     tx.record(operation, events.ResolutionEvent(resolution, by, reason), effect.attempt)
+    kept = None
     if resolution == "committed":
         kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
-        reconciliation.settle_committed(tx, at, op, kept, by, effect.attempt)
     elif resolution == "absent":
         inheritance.note_absent(tx, at, op)
-        reconciliation.settle_absent(tx, at, op, by)
-    else:
-        reconciliation.settle_failed(tx, at, op, by, reason)
+    settlement.resolve(tx, at, op, resolution, kept, by, reason)
 
 
 def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: str) -> None:
@@ -176,7 +174,7 @@ def find(tx: Transaction, operation: str) -> tuple[OperationRef, Operation | Non
 def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> None:
     if op.effect and op.effect.status == "committed":
         raise Refused(f"the step of {operation!r} returned, so its effect exists; resolve it as committed")
-    if slot := reconciliation.living_sender(tx, op):
+    if slot := senders.living_sender(tx, op):
         raise Refused(
             f"{operation!r} cannot be called absent while {slot} is alive, as it could still send the "
             "request; wait for it or stop that process",
