@@ -7,9 +7,9 @@ import pytest
 from chordal import StepError, Workflow, step
 from chordal.authoring.parts import Retry
 from chordal.testing.virtual import VirtualFleet
+from chordal.testing.virtual_slot import VirtualSlot
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import Registry
-from chordal_workers.executor.stepwise import StepwiseSlot
 
 
 class Agent(VirtualFleet):
@@ -54,15 +54,15 @@ class Agent(VirtualFleet):
         while not self.messages:
             if not self.skip_to_next_timer():
                 return None
-        slot = StepwiseSlot(self.engine(f"host:{next(self._slots)}"), self._registry)
-        self.messages.popleft().deliver(slot.assignment)
+        slot = VirtualSlot(self.engine(f"host:{next(self._slots)}"), self._registry)
+        slot.executor.message_received(self.messages.popleft())
         return slot
 
     def crash(self):
         """The step runs to its end, and its worker dies before saying so."""
         (slot := self.slot()).claim()
         slot.perform()
-        self.bury(slot.assignment.slot)
+        self.bury(slot.name)
 
     def finish(self):
         while slot := self.slot():
@@ -160,7 +160,7 @@ def test_a_changed_request_is_made_anew_unless_the_step_has_had_an_effect(pays, 
 def test_a_call_that_was_lost_with_its_worker_is_made_again():
     (slot := (agent := Agent(refund_as_told)).slot()).claim()
     slot.perform(dies_when=lambda: bool(agent.asked))
-    agent.bury(slot.assignment.slot)
+    agent.bury(slot.name)
     assert (agent.finish().outcome, len(agent.asked), agent.paid) == ("succeeded", 2, ["refund"])
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from chordal import Refused, StepError, Workflow
 from chordal.authoring.parts import Retry
-from chordal.engine.assignment import Turn
 from chordal.engine.recovery import recover_assignment
+from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure
 from chordal_shared.model.attempt import Contract, Report
 from support.stage import Stage, call, end, given_up, open_call
@@ -143,11 +143,11 @@ def test_an_unusable_result_holds_an_idempotent_step_that_declares_settle():
 def test_a_probe_is_told_whether_the_attempt_was_about_to_commit(marks):
     silent = (stage := Stage(FENCES)).claim()
     if marks:
-        silent.about_to_commit()
+        silent.about_to_commit(silent.running[0])
     stage.outwait_leases()
     assert call(stage.claim()).reached_commit == marks
     with pytest.raises(StepError, match="stopped short"):
-        silent.about_to_commit()
+        silent.about_to_commit(silent.running[0])
 
 
 def retried_loop(backoff):
@@ -189,7 +189,8 @@ def test_a_late_receipt_of_a_sub_call_is_given_to_the_callers_next_attempt():
     stage.outwait_leases()
     stage.resolve("absent", "pay:call/payment")
     end(silent, "returned")
-    assert stage.claim().open_call("payment", "pay", {}, {}) == {}
+    again = stage.claim()
+    assert again.open_call(again.running, Request("payment", "pay", {}, {})) == {}
 
 
 def test_a_step_that_fails_after_a_committed_call_is_listed_as_not_undone():
@@ -206,7 +207,7 @@ def test_a_sender_that_reports_while_its_calls_are_unsettled_counts_as_over():
     stage.outwait_leases()
     probe = stage.claim()
     caller = silent.running.pop(0)
-    silent.turn([(caller, Report("raised", failure=Failure("CH-4002", "no answer")))], Turn())
+    silent.commit_and_claim([(caller, Report("raised", failure=Failure("CH-4002", "no answer")))])
     end(probe, "committed")
     assert [(effect.operation, effect.senders) for effect in stage.client.effects()] == [("pay", ())]
 
@@ -233,7 +234,7 @@ def test_until_a_restore_is_attested_a_chosen_run_id_may_be_one_that_was_forgott
 
 def answer(assignment, ending, code="CH-4009", retry_after=None):
     failure = Failure(code, "the remote answered", "transient", retry_after=retry_after)
-    assignment.turn([(assignment.running.pop(), Report(ending, failure=failure))], Turn())
+    assignment.commit_and_claim([(assignment.running.pop(), Report(ending, failure=failure))])
 
 
 @pytest.mark.parametrize("ending", ["raised", "declined"])
