@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from chordal import Client
-from chordal.evidence import BundleView
 from chordal.history import event_log
+from chordal.history.sealed.view import BundleView
 from chordal.history.status import read_status
 from chordal_shared.settings import Settings
 from support.evidence import evidence_fleet, read_lines

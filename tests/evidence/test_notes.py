@@ -9,6 +9,7 @@ from chordal.evidence.sealing import LiveSource, seal
 from chordal.history.live import LiveView
 from chordal.history.sealed.format import ValueLine
 from chordal.rules import actions
+from chordal_shared.model.events import FactsEvent
 from chordal_shared.model.records import Head
 from evidence import odd_steps
 from support.cli import chordal
@@ -118,7 +119,7 @@ def assert_opens_whole(client, run, folder):
 
 def test_notes_that_the_ledger_holds_beside_our_facts_do_no_harm(fleet, tmp_path):
     run = fleet.client.submit(waiting())
-    fleet.client.engine.act(run.id, lambda tx: tx.note("gate", "facts", 1, **CLASHING, tokens=5))
+    fleet.client.engine.act(run.id, lambda tx: tx.record("gate", FactsEvent(CLASHING, tokens=5), 1))
     run.signal("go")
     run.wait(30)
     event = facts_event(run)

@@ -1,6 +1,5 @@
 import errno
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -10,19 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chordal.evidence import sealing
-from chordal.evidence.sealing import seal
+from chordal.evidence.sealing import seal, seal_all
 from chordal.history.live import LiveView
 from chordal.history.sealed.bundle import archive_path
-from chordal.history.sealed.lookup import sealed_view
-from chordal.maintenance.sealer import Sealer, backlog, seal_all
+from chordal.maintenance.sealer import Sealer, backlog
 from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.model.events import LateEvent
 from support.evidence import (
     SECRET,
     evidence_fleet,
     finished,
-    finished_story,
     keys_of,
     large_values,
+    readings,
     story,
     sums,
     wait_until_sealed,
@@ -32,28 +31,11 @@ from support.servers import wait_until
 KILLED_SEALER = """
 import os, signal, sys
 from chordal import Client
-from chordal.evidence import sealing, writing
-owner = {"_drop": sealing, "write": writing.Writer, "finish": writing.Writer}[sys.argv[2]]
+from chordal.evidence import sealing, writer
+owner = {"_drop": sealing, "write": writer.BundleWriter, "finish": writer.BundleWriter}[sys.argv[2]]
 setattr(owner, sys.argv[2], lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 sealing.seal(Client().engine, sys.argv[1])
 """
-
-
-def readings(run):
-    return {**run.status().to_json(), "evidence": None}, run.trace(), run.logs()
-
-
-def test_a_sealed_run_leaves_redis_and_reads_the_same(fleet):
-    run = finished_story(fleet, "story/ünï 1")
-    before = readings(run)
-    assert run.status().evidence == "completed"
-    assert seal(fleet.client.engine, run.id)
-    assert keys_of(fleet, run.id) == []
-    assert readings(run) == before == readings(fleet.client.run(run.id))
-    assert run.wait(0).evidence == "finalized"
-    assert [(listed.outcome, listed.sealed) for listed in fleet.client.runs(workflow="story")] == [
-        ("succeeded", True)
-    ]
 
 
 def test_a_sealed_id_gives_the_same_run_or_is_refused(fleet):
@@ -84,42 +66,12 @@ def test_a_plan_leaves_with_its_last_run(fleet):
     assert finished(fleet, sums(77), {"items": [3]}).status().outputs == {"sum": 80}
 
 
-def test_every_field_of_a_sealed_run_is_found_by_name(fleet):
-    run = finished(fleet, sums(), {"items": list(range(1500))})
-    fields = dict(LiveView(fleet.client.engine, run.id).all_fields())
-    seal(fleet.client.engine, run.id)
-    view = sealed_view(fleet.client.engine, run.id)
-    assert dict(view.all_fields()) == fields
-    names = [*fields, "", "!", "each[7]/", "zzz", "é"]
-    random.Random(5).shuffle(names)
-    assert view.fields(names) == [fields.get(name) for name in names]
-    assert [view.fields([name])[0] for name in names] == [fields.get(name) for name in names]
-
-
-@pytest.mark.parametrize("times", [5_000, 200_000])
-def test_large_values_outlive_redis(fleet, times):
-    run = finished(fleet, large_values(), {"times": times})
-    seal(fleet.client.engine, run.id)
-    assert run.status().outputs == {"text": "né " * times, "length": 3 * times}
-
-
-def test_a_run_that_is_sealed_in_mid_read_is_read_again(fleet):
-    run = finished(fleet, large_values(), {"times": 5_000})
-
-    def reader(view):
-        stored = dict(view.operations())["make"].outputs["text"]
-        seal(fleet.client.engine, run.id)
-        return view.value(stored)
-
-    assert run.read(reader) == "né " * 5_000
-
-
 def test_a_report_that_arrives_during_sealing_is_kept(fleet, monkeypatch):
     run, engine, drop = finished(fleet, sums(), {"items": [1]}), fleet.client.engine, sealing._drop
 
     def late_report_first(*arguments):
         monkeypatch.setattr(sealing, "_drop", drop)
-        engine.act(run.id, lambda tx: tx.note("total", "late", 1, ending="returned"))
+        engine.act(run.id, lambda tx: tx.record("total", LateEvent("returned"), 1))
         return drop(*arguments)
 
     monkeypatch.setattr(sealing, "_drop", late_report_first)

@@ -203,7 +203,7 @@ FORGERIES = {
 
 
 @pytest.mark.parametrize("complaint", FORGERIES)
-def test_a_forgery_with_fresh_digests_is_caught_by_its_story(bundle, complaint):
+def test_a_forgery_with_fresh_digests_is_caught_as_inconsistent(bundle, complaint):
     file, change = FORGERIES[complaint]
     if change:
         rewrite_lines(bundle / f"{file}.jsonl", change)

@@ -122,3 +122,7 @@ def fix_digests(folder, change=lambda manifest: None):
     text = json.dumps(manifest).encode()
     (folder / "manifest.json").write_bytes(text)
     (folder / "manifest.sha256").write_text(f"{hashlib.sha256(text).hexdigest()}  manifest.json\n")
+
+
+def readings(run):
+    return {**run.status().to_json(), "evidence": None}, run.trace(), run.logs()

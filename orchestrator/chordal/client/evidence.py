@@ -1,19 +1,21 @@
-"""What a client can do with evidence. A `source` is a run's id, or the folder of an exported bundle."""
+"""A client's calls on evidence. A bundle is named by its run's id, or by its exported folder."""
 
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from chordal.client.session import Session
 from chordal.engine.arguments import checked_text
 from chordal.evidence.diff import Difference, compare
 from chordal.evidence.explain import Explanation, explain
 from chordal.evidence.export import export_bundle
-from chordal.evidence.promote import Request, promote, promotions_of
+from chordal.evidence.promote import PromotionRequest, promote, promotions_of
+from chordal.evidence.sealing import any_bundle
 from chordal.evidence.signatures import read_signer
 from chordal.evidence.verify import Verification, verify_bundle
+from chordal.history.conflicts import conflicts_of, open_conflicts
 from chordal.history.sealed.bundle import Bundle, archive_path
 from chordal.history.sealed.format import (
     CHECKSUM,
@@ -24,6 +26,7 @@ from chordal.history.sealed.format import (
     Promotion,
     SecondReceipt,
 )
+from chordal.history.sealed.summary import set_evidence
 from chordal.history.sealed.view import BundleView
 from chordal_shared import identities
 from chordal_shared.errors import NotFound, Unavailable
@@ -31,14 +34,11 @@ from chordal_shared.policy import load_policy
 from chordal_shared.settings import Settings
 from chordal_shared.store.store import Missing, Store
 
-if TYPE_CHECKING:
-    from chordal.client.client import Client
-
 Place = str | os.PathLike[str]
 
 
 def is_folder(source: Place) -> bool:
-    """Any path object is meant as one. Text is, if it names a folder that has any of a bundle's files."""
+    """Whether a folder is meant: by any path object, and by text that names one with a bundle's files."""
     return not isinstance(source, str) or any(
         os.path.lexists(os.path.join(source, name)) for name in (MANIFEST, CHECKSUM, *CONTENTS) if source
     )
@@ -48,9 +48,8 @@ def verify_folder(folder: Place, settings: Settings, keys: Iterable[Place] = ())
     return verify_bundle(Bundle.in_folder(folder), _trusted(keys) or _trusted(settings.trusted_keys))
 
 
-def verify_run(client: "Client", run_id: str, keys: Iterable[Place] = ()) -> Verification:
-    from chordal.history.sealed.summary import set_standing
-
+def verify_run(client: Session, run_id: str, keys: Iterable[Place] = ()) -> Verification:
+    """Verifies a run's bundle, adds the conflicts reported since, and records the result in the ledger."""
     trusted = _trusted(keys)
     try:
         ledger = client.engine.ledger
@@ -60,15 +59,15 @@ def verify_run(client: "Client", run_id: str, keys: Iterable[Place] = ()) -> Ver
         found = verify_bundle(bundle_of(client, run_id), trusted)
     except (Missing, Damaged) as error:
         found = Verification(archive_path(ledger.settings.namespace, run_id), run=run_id)
-        found.complain(found.bundle, error.message.removeprefix(f"{found.bundle} "))
+        found.add_problem(found.bundle, error.message.removeprefix(f"{found.bundle} "))
     for conflict in _second_receipts(client, run_id):
         found.add_conflict(conflict)
-    set_standing(ledger, run_id, "verified" if found.intact else "finalized")
+    set_evidence(ledger, run_id, "verified" if found.intact else "finalized")
     return found
 
 
 def export_run(
-    client: "Client", run_id: str, folder: Place, key: Place | None, key_id: str | None
+    client: Session, run_id: str, folder: Place, key: Place | None, key_id: str | None
 ) -> Manifest:
     signer, sign = read_signer(key, key_id and checked_text(key_id, "`key_id`")) if key else (None, None)
     bundle = bundle_of(client, run_id)
@@ -79,18 +78,18 @@ def export_run(
 
 
 def promote_output(
-    client: "Client", run_id: str, output: str, destination: Place, *, overwrite: bool, raw: bool
+    client: Session, run_id: str, output: str, destination: Place, *, overwrite: bool, raw: bool
 ) -> Promotion:
     output, place = (
         checked_text(output, "the output"),
         checked_text(os.fspath(destination), "the destination"),
     )
     policy, checked = load_policy(client.settings), verify_run(client, run_id)
-    request = Request(output, place, overwrite, raw, client.by, client.engine.ledger.now())
+    request = PromotionRequest(output, place, overwrite, raw, client.by, client.engine.ledger.now())
     return promote(BundleView(bundle_of(client, run_id)), checked, policy, request)
 
 
-def diff(client: "Client", a: Place, b: Place) -> Difference:
+def diff(client: Session, a: Place, b: Place) -> Difference:
     bundles = [Bundle.in_folder(one) if is_folder(one) else bundle_of(client, str(one)) for one in (a, b)]
     for bundle in bundles:
         bundle.require_intact()
@@ -103,9 +102,7 @@ def explain_folder(folder: Place, subject: str, *, is_output: bool) -> Explanati
     return explain(view, subject, view.manifest.namespace, is_output=is_output)
 
 
-def bundle_of(client: "Client", run_id: str) -> Bundle:
-    from chordal.history.sealed.lookup import any_bundle
-
+def bundle_of(client: Session, run_id: str) -> Bundle:
     return any_bundle(client.engine, identities.check_run_id(run_id))
 
 
@@ -117,9 +114,7 @@ def _trusted(keys: Iterable[Place]) -> Mapping[str, bytes]:
     return read_trusted_keys(entries)
 
 
-def _second_receipts(client: "Client", run_id: str) -> tuple[SecondReceipt, ...]:
-    from chordal.history.conflicts import conflicts_of, open_conflicts
-
+def _second_receipts(client: Session, run_id: str) -> tuple[SecondReceipt, ...]:
     ledger = client.engine.ledger
     found = (*open_conflicts(ledger, run_id), *conflicts_of(ledger, run_id))
     return tuple(
@@ -138,6 +133,6 @@ def _verify_without_redis(
         raise NotFound(f"the store has no bundle of run {run_id!r}, and {cause.message}") from None
     found = verify_bundle(bundle, trusted)
     if found.run not in (None, run_id):
-        found.complain(MANIFEST, f"is of run {found.run!r}")
+        found.add_problem(MANIFEST, f"is of run {found.run!r}")
     found.notes.append(f"conflicts reported since sealing were not looked for: {cause.message}")
     return found

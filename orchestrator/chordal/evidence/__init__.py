@@ -1,5 +1,9 @@
-"""Sealing finished runs into bundles, and all that is done with a bundle."""
+"""Sealing ended runs into bundles, and all that is done with a bundle. `history.sealed` has their format.
 
-from chordal.history.sealed.view import BundleView
+Start with `sealing`, `verify` and `retention`, each of which opens with its design.
 
-__all__ = ["BundleView"]
+    making a bundle     sealing, writer, indexes, lineage
+    checking one        verify, consistency, signatures
+    using one           export, promote, diff, explain, reasons, reinstate
+    removing data       retention, references, erase
+"""

@@ -8,12 +8,13 @@ from typing import Any
 import msgspec
 
 from chordal.evidence.indexes import written
-from chordal.evidence.lineage import step_of
+from chordal.evidence.lineage import step_and_config
 from chordal.history.sealed.format import LINEAGE, LineageLine
-from chordal.history.sealed.values import digest_of
 from chordal.history.sealed.view import BundleView
+from chordal.history.user_data import digests_of
 from chordal_shared.model.facts import artifact_records
 from chordal_shared.model.lifecycle import PENDING, UNREACHED
+from chordal_shared.model.operation_id import is_in_loop
 from chordal_shared.model.plan import Graph, Node
 from chordal_shared.model.records import Operation, blob_digest
 
@@ -27,7 +28,7 @@ _IDENTITY_OF = {
 _DERIVED = frozenset({"awaits", "owners", "sources", "targets", "watchers", "losers", "flows", "entry"})
 
 
-class Changed(msgspec.Struct, frozen=True, omit_defaults=True):
+class ChangedOperation(msgspec.Struct, frozen=True, omit_defaults=True):
     operation: str
     node: str
     differs: list[str]
@@ -37,6 +38,8 @@ class Changed(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Difference(msgspec.Struct, frozen=True):
+    """What `chordal diff` reports."""
+
     runs: tuple[str, str]
     outcomes: tuple[str, str]
     same: bool
@@ -47,7 +50,7 @@ class Difference(msgspec.Struct, frozen=True):
     outputs: list[str]
     nodes: dict[str, list[str]]
     """What differs in each node's definition."""
-    operations: list[Changed]
+    operations: list[ChangedOperation]
 
 
 def compare(a: BundleView, b: BundleView) -> Difference:
@@ -64,7 +67,7 @@ def compare(a: BundleView, b: BundleView) -> Difference:
         first is None and outcomes[0] == outcomes[1],
         first,
         {name: "differs" if name in found else "same" for name in IDENTITIES},
-        _unequal(_inputs(a), _inputs(b)),
+        _unequal(digests_of(a.head.inputs, a.erased), digests_of(b.head.inputs, b.erased)),
         _unequal(a.manifest.outputs, b.manifest.outputs),
         _changed_nodes(a, b) if "plan" in found else {},
         changed,
@@ -73,10 +76,6 @@ def compare(a: BundleView, b: BundleView) -> Difference:
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[str]:
     return sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name))
-
-
-def _inputs(view: BundleView) -> dict[str, str]:
-    return {name: digest_of(value, bool(view.manifest.erased)) for name, value in view.head.inputs.items()}
 
 
 def _changed_nodes(a: BundleView, b: BundleView) -> dict[str, list[str]]:
@@ -91,7 +90,7 @@ def _changed_nodes(a: BundleView, b: BundleView) -> dict[str, list[str]]:
 
 
 def _definitions(view: BundleView) -> dict[str, tuple[Node, Graph]]:
-    """A subworkflow's nodes are named after its document's id."""
+    """Every node with its graph. A subworkflow's nodes are named after its document's id."""
     return {
         f"{graph.id}:{name}" if number else name: (node, graph)
         for number, graph in enumerate(view.sparse_program.plan.graphs)
@@ -106,7 +105,7 @@ def _definition(node: Node, graph: Graph) -> dict[str, Any]:
     return fields
 
 
-def _changed_operations(a: BundleView, b: BundleView) -> Iterator[Changed]:
+def _changed_operations(a: BundleView, b: BundleView) -> Iterator[ChangedOperation]:
     merged = heapq.merge(_lineage(a, 0), _lineage(b, 1))
     for operation, group in groupby(merged, lambda entry: entry[0]):
         lines = {side: line for _, side, line in group}
@@ -116,16 +115,18 @@ def _changed_operations(a: BundleView, b: BundleView) -> Iterator[Changed]:
             at = view.sparse_program.locate(operation)
             item = _record(view, operation).item if at.frame.kind == "iteration" else None
             shown = view.value(item) if item and not blob_digest(item) else None
-            yield Changed(operation, at.node.id, differs, (_state(old), _state(new)), at.iteration, shown)
+            yield ChangedOperation(
+                operation, at.node.id, differs, (_state(old), _state(new)), at.iteration, shown
+            )
 
 
 def _lineage(view: BundleView, side: int) -> Iterator[tuple[str, int, LineageLine]]:
-    """Without the record that only stands for the last iteration of a loop's member."""
+    """Yields the lineage, without the records that only stand for a loop member's last iteration."""
     for line in view.bundle.lines(LINEAGE, LineageLine):
         if (
             line.attempt
             or not view.sparse_program.locate(line.operation).node.owners
-            or "]/" in line.operation
+            or is_in_loop(line.operation)
         ):
             yield line.operation, side, line
 
@@ -135,7 +136,7 @@ def _state(line: LineageLine | None) -> str | None:
 
 
 def _aspects(a: BundleView, b: BundleView, old: LineageLine, new: LineageLine) -> list[str]:
-    """A result taken from an earlier run has no code, environment or files of its own to compare."""
+    """Names what differs. A reused result has no code, environment or files of its own to compare."""
     pairs: dict[str, tuple[Any, Any]] = {"state": (old.state, new.state)}
     if old.execution != new.execution and old.execution and new.execution:
         before, after = _executed(a, old.operation), _executed(b, old.operation)
@@ -157,7 +158,7 @@ def _read(line: LineageLine) -> list[tuple[str, str]]:
 
 def _executed(view: BundleView, operation: str) -> dict[str, Any]:
     op = _record(view, operation)
-    impl, config = step_of(view.sparse_program.locate(operation).node, op)
+    impl, config = step_and_config(view.sparse_program.locate(operation).node, op)
     return {"step": impl, "config": config, "code": op.code_digest, "inputs": op.inputs_digest}
 
 

@@ -1,23 +1,32 @@
 """Walks from an output or a node back to its attempts, execution, plan and graph."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from chordal.evidence.indexes import effect_key
 from chordal.evidence.lineage import execution_fingerprint, operation_of, sources_of
-from chordal.evidence.reasons import Reasons
-from chordal.history import event_log
-from chordal.history.sealed.values import digest_of
-from chordal.history.sealed.view import BundleView
+from chordal.evidence.reasons import Explainer
+from chordal.history.attempts import AttemptTracker
+from chordal.history.user_data import digest_of, digests_of
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
 from chordal_shared.errors import NotFound
-from chordal_shared.model.facts import own_facts
-from chordal_shared.model.lifecycle import PENDING, RUNNING
-from chordal_shared.model.records import RESULT, Operation, Result, is_operation
+from chordal_shared.model import operation_id
+from chordal_shared.model.events import (
+    DecisionEvent,
+    EventLine,
+    FactsEvent,
+    MoveEvent,
+    ReusedEvent,
+    SettledEvent,
+)
+from chordal_shared.model.facts import OwnFacts, own_facts
+from chordal_shared.model.fields import RESULT, is_operation
+from chordal_shared.model.lifecycle import FAILED, PENDING
+from chordal_shared.model.records import Operation, Result
 from chordal_shared.suggestions import did_you_mean
 
 _MOST_UPSTREAM = 50
@@ -25,7 +34,7 @@ _MOST_ITEMS = 50
 _REUSE = {"cache": "the cache", "resume": "the run that it resumes", "fork": "the run that it forks"}
 
 
-class Attempt(msgspec.Struct, omit_defaults=True):
+class ExplainedAttempt(msgspec.Struct, omit_defaults=True):
     attempt: int
     worker: str
     started: float
@@ -34,7 +43,7 @@ class Attempt(msgspec.Struct, omit_defaults=True):
     error: str | None = None
 
 
-class Upstream(msgspec.Struct, frozen=True, omit_defaults=True):
+class UpstreamOperation(msgspec.Struct, frozen=True, omit_defaults=True):
     operation: str
     feeds: str
     state: str
@@ -43,7 +52,7 @@ class Upstream(msgspec.Struct, frozen=True, omit_defaults=True):
     reused: str | None = None
 
 
-class Items(msgspec.Struct, frozen=True):
+class ItemSummary(msgspec.Struct, frozen=True):
     """What became of a loop's iterations. `notable` has the first few that missed the cache or failed."""
 
     counts: dict[str, int]
@@ -51,6 +60,8 @@ class Items(msgspec.Struct, frozen=True):
 
 
 class Explanation(msgspec.Struct, omit_defaults=True):
+    """What `chordal explain` reports."""
+
     run: str
     operation: str
     node: str
@@ -60,7 +71,7 @@ class Explanation(msgspec.Struct, omit_defaults=True):
     graph: str
     output: str | None = None
     digest: str | None = None
-    attempts: list[Attempt] = []
+    attempts: list[ExplainedAttempt] = []
     step: str | None = None
     execution: str | None = None
     code: str | None = None
@@ -70,14 +81,13 @@ class Explanation(msgspec.Struct, omit_defaults=True):
     reused: dict[str, Any] | None = None
     effect: dict[str, Any] | None = None
     outputs: dict[str, str] = {}
-    artifacts: list[dict[str, Any]] = []
-    items: Items | None = None
-    upstream: list[Upstream] = []
+    artifacts: list[Mapping[str, Any]] = []
+    items: ItemSummary | None = None
+    upstream: list[UpstreamOperation] = []
 
 
 def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = False) -> Explanation:
-    """`subject` is an operation's id or, failing that, the name of one of the run's outputs."""
-    erased = isinstance(view, BundleView) and view.manifest.erased is not None
+    """Explains `subject`: an operation's id or, failing that, the name of one of the run's outputs."""
     at = None if is_output else _locate(view, subject)
     output = None if at else subject
     at = at or _producer(view, subject)
@@ -86,7 +96,7 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
     why = (
         [f"it runs within the loop {' and '.join(at.node.owners)}"]
         if stands_in
-        else Reasons(view, erased).why(at, op)
+        else Explainer(view).why(at, op)
     )
     op = op or Operation()
     found = Explanation(
@@ -94,17 +104,15 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
     )
     if output is not None:
         stored = (view.get(RESULT, Result) or Result("")).outputs.get(output)
-        found.output, found.digest = output, digest_of(stored, erased) if stored else None
+        found.output, found.digest = output, digest_of(stored, view.erased) if stored else None
     found.step, found.execution = at.node.impl, execution_fingerprint(at.node, op)
     found.code, found.inputs = op.code_digest, op.inputs_digest
-    found.outputs = {
-        name: digest_of(value, erased) for name, value in (op.outputs or op.received or {}).items()
-    }
+    found.outputs = digests_of(op.outputs or op.received, view.erased)
     if effect := op.effect:
         key = effect_key(namespace, view.head, at.id, op)
         found.effect = {"key": key, "guarantee": effect.contract.guarantee, "status": effect.status}
         found.effect |= {"verdicts": effect.verdicts, "settled_by": effect.settled_by}
-    _add_history(found, view, at)
+    _add_history(found, [event for event in view.events(mentioning=at.id) if event.operation == at.id])
     if stands_in or at.node.loop:
         found.items = _items(view, at)
     found.upstream = _upstream(view, at)
@@ -138,39 +146,33 @@ def _producer(view: RunView, output: str) -> OperationRef:
     return root.place(operation_of(root, source))
 
 
-def _events(view: RunView, text: str) -> Iterator[dict[str, Any]]:
-    """Those of the writes that mention the text."""
-    quoted = msgspec.json.encode(text).decode()[1:-1]
-    return (event for entry in view.log() if quoted in entry for event in event_log.events_of(entry))
+def _attempts(events: list[EventLine]) -> Iterator[ExplainedAttempt]:
+    tracker = AttemptTracker()
+    for attempt in tracker.ended_by(events):
+        start, move = attempt.start, attempt.end.decode(MoveEvent)
+        error = f"{move.error.code} {move.error.message}" if move.error else move.excused
+        times = start.time / 1000, attempt.end.time / 1000
+        yield ExplainedAttempt(start.attempt, start.worker, *times, attempt.ending, error)
+    for start in tracker.running.values():
+        yield ExplainedAttempt(start.attempt, start.worker, start.time / 1000)
 
 
-def _add_history(found: Explanation, view: RunView, at: OperationRef) -> None:
-    for event in _events(view, at.id):
-        what = event.get("event")
-        if event.get("operation") != at.id:
-            continue
-        if event.get("to") == RUNNING or what == "call-running":
-            found.attempts.append(Attempt(event["attempt"], event["worker"], event["time"]))
-        elif found.attempts and (event.get("from") == RUNNING or str(what).startswith("call-")):
-            last = found.attempts[-1]
-            last.ended, last.ending = event["time"], event.get("to") or str(what)[5:].upper()
-            last.error = (
-                "{code} {message}".format_map(event["error"]) if "error" in event else event.get("excused")
-            )
-        elif what == "facts":
+def _add_history(found: Explanation, events: list[EventLine]) -> None:
+    found.attempts = list(_attempts(events))
+    for event in events:
+        if event.event == FactsEvent.NAME:
             _add_facts(found, own_facts(event))
-        elif what == "reused":
-            found.reused = {"kind": event["kind"], "source": event["source"]}
-            origin = _REUSE.get(event["kind"], "the record")
+        elif event.event == ReusedEvent.NAME:
+            reused = event.decode(ReusedEvent)
+            found.reused, origin = msgspec.structs.asdict(reused), _REUSE.get(reused.kind, "the record")
             found.why.append(
-                f"no step was called: its result came from {origin}, and was made in run {event['source']!r}"
+                f"no step was called: its result came from {origin}, and was made in run {reused.source!r}"
             )
-        elif what == "decision":
-            found.why.append(f"{event['by']} decided it")
-        elif what == "settled":
-            found.why.append(
-                f"its effect was in doubt, and was settled as {event['status']} by {event['by']}"
-            )
+        elif event.event == DecisionEvent.NAME:
+            found.why.append(f"{event.decode(DecisionEvent).by} decided it")
+        elif event.event == SettledEvent.NAME:
+            settled = event.decode(SettledEvent)
+            found.why.append(f"its effect was in doubt, and was settled as {settled.status} by {settled.by}")
     if found.cache and found.cache["result"] != "hit":
         verb = "missed the cache" if found.cache["result"] == "miss" else "could not use the cache"
         found.why.append(f"it {verb}: {found.cache.get('reason')}")
@@ -178,22 +180,25 @@ def _add_history(found: Explanation, view: RunView, at: OperationRef) -> None:
         found.why.append("it hit the cache: no part of its key had changed")
 
 
-def _add_facts(found: Explanation, facts: dict[str, Any]) -> None:
-    found.environment = facts.get("environment", found.environment)
-    found.artifacts = facts.get("artifacts", found.artifacts)
-    if "cache" in facts:
-        parts = {
-            name.removeprefix("cache_"): fact for name, fact in facts.items() if name.startswith("cache_")
-        }
-        found.cache = {"result": facts["cache"], **parts}
+def _add_facts(found: Explanation, facts: OwnFacts) -> None:
+    found.environment = facts.environment or found.environment
+    found.artifacts = facts.artifacts or found.artifacts
+    if facts.cache is not None:
+        named = msgspec.to_builtins(facts).items()
+        parts = {name.removeprefix("cache_"): fact for name, fact in named if name.startswith("cache_")}
+        found.cache = {"result": facts.cache, **parts}
 
 
-def _items(view: RunView, at: OperationRef) -> Items:
-    body = at.node.loop.body if at.node.loop else at.node.id
-    starts = (f"{at.id}[", f"{at.id}#") if at.node.loop else (at.frame.prefix,)
+def _items(view: RunView, at: OperationRef) -> ItemSummary:
+    """Sums up the iterations of a loop, or those of a loop's member."""
+    suffix = operation_id.loop_member_suffix(at.node.loop.body if at.node.loop else at.node.id)
 
     def is_item(operation: str) -> bool:
-        return operation.endswith(f"]/{body}") and operation.startswith(starts)
+        return operation.endswith(suffix) and (
+            operation_id.is_in_iteration_of(operation, at.id)
+            if at.node.loop
+            else operation.startswith(at.frame.prefix)
+        )
 
     fates = {
         name: f"taken from {op.reused}" if op.reused else op.visible_state.lower()
@@ -201,25 +206,27 @@ def _items(view: RunView, at: OperationRef) -> Items:
         if is_operation(name) and is_item(name) and (op := msgspec.json.decode(text, type=Operation))
     }
     notable: dict[str, str] = {}
-    for event in _events(view, f"]/{body}"):
-        if is_item(event.get("operation", "")) and len(notable) < _MOST_ITEMS:
-            if event.get("cache") == "miss":
-                notable[event["operation"]] = f"missed the cache: {event.get('cache_reason')}"
-            elif event.get("to") == "FAILED":
-                notable[event["operation"]] = "failed: {code} {message}".format_map(event["error"])
-    return Items(dict(Counter(fates.values())), notable)
+    for event in view.events(mentioning=suffix):
+        if is_item(event.operation) and len(notable) < _MOST_ITEMS:
+            if event.event == FactsEvent.NAME and (facts := own_facts(event)).cache == "miss":
+                notable[event.operation] = f"missed the cache: {facts.cache_reason}"
+            elif event.event.endswith(">" + FAILED) and (error := event.decode(MoveEvent).error):
+                notable[event.operation] = f"failed: {error.code} {error.message}"
+    return ItemSummary(dict(Counter(fates.values())), notable)
 
 
-def _upstream(view: RunView, start: OperationRef) -> list[Upstream]:
-    """Breadth first, so that the nearest are those that are shown."""
-    found: list[Upstream] = []
-    places, seen = [start], {start.id}
-    for at in places:
+def _upstream(view: RunView, start: OperationRef) -> list[UpstreamOperation]:
+    """Lists what the operation read, breadth first, so that the nearest are those that are shown."""
+    found: list[UpstreamOperation] = []
+    refs, seen = [start], {start.id}
+    for at in refs:
         for name in sources_of(at):
             if name not in seen and len(found) < _MOST_UPSTREAM:
                 seen.add(name)
-                places.append(source := view.sparse_program.locate(name))
+                refs.append(source := view.sparse_program.locate(name))
                 op = view.get(name, Operation) or Operation(PENDING)
                 execution = execution_fingerprint(source.node, op)
-                found.append(Upstream(name, at.id, op.visible_state, op.attempt, execution, op.reused))
+                found.append(
+                    UpstreamOperation(name, at.id, op.visible_state, op.attempt, execution, op.reused)
+                )
     return found

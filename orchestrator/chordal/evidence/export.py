@@ -4,32 +4,34 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import IO
 
-from chordal.evidence.writer import Writer
+from chordal.evidence.writer import BundleWriter
 from chordal.history.sealed.bundle import Bundle
 from chordal.history.sealed.format import (
     CONTENTS,
     EVENTS,
     RECORDS,
     VALUES,
-    EventLine,
     Manifest,
     RecordLine,
     ValueLine,
 )
-from chordal.history.sealed.values import collect_blobs
 from chordal.history.sealed.view import value_text
+from chordal.history.user_data import blobs_in, layout_of_event, layout_of_field
 from chordal_shared.errors import ChordalError, Refused
+from chordal_shared.model.events import EventLine, FactsEvent
 from chordal_shared.store.folder import make_folder, sync_file, sync_folder
 
 
 def export_bundle(
     bundle: Bundle, manifest: Manifest, folder: Path, sign: Callable[[bytes], bytes] | None
 ) -> Manifest:
-    """`manifest` is the bundle's own, with what has been learnt since. If this fails it leaves nothing."""
+    """Copies the bundle, with its large values, and leaves nothing behind if that fails.
+
+    `manifest` is the bundle's own, with what has been learnt since it was sealed.
+    """
     made: list[Path] = []
 
     @contextmanager
@@ -46,7 +48,7 @@ def export_bundle(
             raise Refused(f"{folder} already exists, and is not an empty folder", code="CH-5006")
         bundle.require_intact()
         make_folder(folder)
-        writer = Writer(create)
+        writer = BundleWriter(create)
         for name in CONTENTS:
             writer.write(name, _with_large_values(bundle) if name == VALUES else bundle.chunks(name))
         manifest = writer.finish(manifest, sign)
@@ -66,7 +68,7 @@ def export_bundle(
 
 
 def _with_large_values(bundle: Bundle) -> Iterator[bytes]:
-    """A line may name a value that never was, because a note looked like a reference to one."""
+    """Fills in the values from the store. A line that a note passed off as a reference is left out."""
     referred_to = cache(partial(_referred_to, bundle))
     for line in bundle.lines(VALUES, ValueLine):
         if line.value or line.digest in referred_to():
@@ -74,8 +76,10 @@ def _with_large_values(bundle: Bundle) -> Iterator[bytes]:
 
 
 def _referred_to(bundle: Bundle) -> set[str]:
-    details = (line.detail for line in bundle.lines(EVENTS, EventLine) if line.event != "facts")
     digests: set[str] = set()
-    for text in chain(details, (line.value for line in bundle.lines(RECORDS, RecordLine))):
-        collect_blobs(text, digests)
+    for event in bundle.lines(EVENTS, EventLine):
+        if event.event != FactsEvent.NAME:
+            digests |= blobs_in(event.detail, layout_of_event(event))
+    for record in bundle.lines(RECORDS, RecordLine):
+        digests |= blobs_in(record.value, layout_of_field(record.field))
     return digests

@@ -1,13 +1,16 @@
-"""The files that are derived from a run's events and records, by sealing and again by `verify`."""
+"""Derives a bundle's indexes and manifest from its events and records: to seal it, and again to verify it.
+
+`verify` compares them byte for byte, so deriving anything differently needs a new bundle format.
+"""
 
 import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
-from msgspec import Raw
 
 from chordal.evidence.lineage import execution_fingerprint, sources_of
+from chordal.history.attempts import AttemptTracker, LoggedAttempt
 from chordal.history.sealed.format import (
     ATTEMPTS,
     BUNDLE_FORMAT,
@@ -15,33 +18,32 @@ from chordal.history.sealed.format import (
     LINEAGE,
     AttemptLine,
     EffectLine,
-    EventLine,
     LineageLine,
     Manifest,
     RecordLine,
 )
-from chordal.history.sealed.values import collect_blobs, digest_of
+from chordal.history.user_data import blobs_in, digests_of, layout_of_event, layout_of_field
 from chordal.rules.attempts.claims import key_seed_in
 from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
-from chordal_shared.model.facts import artifact_records
+from chordal_shared.model.events import (
+    EndedEvent,
+    EventLine,
+    FactsEvent,
+    MoveEvent,
+    OfferedEvent,
+    ReusedEvent,
+    SubmittedEvent,
+)
+from chordal_shared.model.facts import artifacts_written
+from chordal_shared.model.fields import is_operation
+from chordal_shared.model.lifecycle import MOVE_NAMES
 from chordal_shared.model.records import BLOB_MARK, Head, Operation, Result
 
-STARTS = ("READY>RUNNING", "call-running")
 _PER_OPERATION = ("execution", "environment", "cache", "artifact")
+_WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), OfferedEvent.NAME})
 _FACTS = {"artifacts": "artifacts", "environment": "environment", "cache_key": "cache"}
-
-
-class _Coded(msgspec.Struct, gc=False):
-    code: str
-
-
-class _Ending(msgspec.Struct, gc=False):
-    seconds: float | None = None
-    error: _Coded | None = None
-
-
-_decode_ending = msgspec.json.Decoder(_Ending).decode
+"""The facts that a line of the lineage copies, each with its name there."""
 _decode_operation = msgspec.json.Decoder(Operation).decode
 encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -54,41 +56,28 @@ class Indexer:
     ) -> None:
         self._program, self._head, self._namespace = program, head, namespace
         self._emit, self._erased = emit, erased
-        self._running: dict[str, AttemptLine] = {}
+        self._attempts = AttemptTracker()
         self._noted: dict[str, dict[str, Any]] = {}
         self._hashes = {name: hashlib.sha256() for name in _PER_OPERATION}
         self.blobs: set[str] = set()
+        """The digests of the large values that the run refers to."""
         self._runs = {head.lineage.source, *head.lineage.family} if head.lineage else set()
         self._times: dict[str, float] = {}
 
     def add_events(self, events: list[EventLine]) -> None:
-        ended, running = [], self._running
+        self._emit(ATTEMPTS, encode_lines(map(_attempt_line, self._attempts.ended_by(events))))
         for event in events:
-            what = event.event
-            if what in STARTS:
-                running[event.operation] = AttemptLine(
-                    event.operation, event.attempt, event.worker, event.task, event.time
-                )
-            elif what.startswith(("RUNNING>", "call-")) and (attempt := running.pop(event.operation, None)):
-                attempt.ended, attempt.ending = event.time, what[5:].upper() if what[0] == "c" else what[8:]
-                if event.detail:
-                    ending = _decode_ending(event.detail)
-                    attempt.seconds, attempt.error = (
-                        ending.seconds,
-                        ending.error.code if ending.error else None,
-                    )
-                ended.append(attempt)
-            elif event.detail:
-                self._add_note(event)
-        self._emit(ATTEMPTS, encode_lines(ended))
+            if event.event not in _WITHOUT_DATA and event.detail:
+                self._add_detail(event)
 
     def add_records(self, records: list[RecordLine]) -> list[tuple[LineageLine, Operation, OperationRef]]:
+        """Returns each operation among the records, with its line of the lineage."""
         found, effects = [], []
         for record in records:
             text = bytes(record.value)
             if BLOB_MARK in text:
-                collect_blobs(text, self.blobs)
-            if record.field[0] not in "@=!":
+                self.blobs |= blobs_in(record.value, layout_of_field(record.field))
+            if is_operation(record.field):
                 op, at = _decode_operation(text), self._program.locate(record.field)
                 found.append((line := self._lineage(at, op), op, at))
                 if op.effect is not None:
@@ -100,7 +89,7 @@ class Indexer:
         return found
 
     def manifest(self, run_id: str, result: Result) -> Manifest:
-        """Without its files."""
+        """Returns the run's manifest, without its list of files."""
         plan, head = self._program.plan, self._head
         combined = {name: "sha256:" + hashed.hexdigest() for name, hashed in self._hashes.items()}
         return Manifest(
@@ -109,35 +98,32 @@ class Indexer:
             self._namespace,
             head.workflow,
             result.outcome,
-            self._times.get("submitted", 0.0),
-            self._times.get("ended", 0.0),
+            self._times.get(SubmittedEvent.NAME, 0.0),
+            self._times.get(EndedEvent.NAME, 0.0),
             {"graph": plan.graph_fingerprint, "plan": plan.fingerprint, **combined},
-            self._digests(result.outputs),
+            digests_of(result.outputs, self._erased),
             files={},
             first_run=head.first_run if head.lineage else None,
             refers_to=tuple(sorted(self._runs - {run_id})),
         )
 
-    def _digests(self, ports: dict[str, Raw]) -> dict[str, str]:
-        return {name: digest_of(value, self._erased) for name, value in ports.items()}
-
-    def _add_note(self, event: EventLine) -> None:
-        if event.event == "facts":
+    def _add_detail(self, event: EventLine) -> None:
+        if event.event == FactsEvent.NAME:
             facts = event.details
             if kept := {name: facts[fact] for fact, name in _FACTS.items() if fact in facts}:
                 self._noted.setdefault(event.operation, {}).update(kept)
             return
-        collect_blobs(event.detail, self.blobs)
-        if event.event == "reused" and event.operation:
-            self._noted.setdefault(event.operation, {})["reused"] = reused = event.details
-            self._runs.add(str(reused.get("source")))
-        elif event.event in ("submitted", "ended"):
+        self.blobs |= blobs_in(event.detail, layout_of_event(event))
+        if event.event == ReusedEvent.NAME and event.operation:
+            self._noted.setdefault(event.operation, {})["reused"] = event.details
+            self._runs.add(str(event.decode(ReusedEvent).source))
+        elif event.event in (SubmittedEvent.NAME, EndedEvent.NAME):
             self._times[event.event] = event.time / 1000
 
     def _lineage(self, at: OperationRef, op: Operation) -> LineageLine:
         line = LineageLine(at.id, op.state, op.attempt, **self._noted.pop(at.id, {}))
         if ports := op.received if at.node.type == "sink" else op.outputs:
-            line.outputs = self._digests(ports)
+            line.outputs = digests_of(ports, self._erased)
         if op.attempt:
             line.execution = execution_fingerprint(at.node, op)
             line.sources = [op.sub_call.caller] if op.sub_call else sources_of(at) or None
@@ -173,9 +159,15 @@ class Indexer:
             self._hashes[name].update(encode_lines(rows))
 
 
+def _attempt_line(attempt: LoggedAttempt) -> AttemptLine:
+    start, move = attempt.start, attempt.end.decode(MoveEvent)
+    ending = attempt.end.time, attempt.ending, move.seconds, move.error.code if move.error else None
+    return AttemptLine(start.operation, start.attempt, start.worker, start.task, start.time, *ending)
+
+
 def written(line: LineageLine) -> list[tuple[str, str]]:
     """The id and digest of each artifact that the operation wrote."""
-    return [(one["id"], one["digest"]) for one in artifact_records(line.artifacts) if one["access"] != "read"]
+    return [(one["id"], one["digest"]) for one in artifacts_written(line.artifacts)]
 
 
 def effect_key(namespace: str, head: Head, operation: str, op: Operation) -> str:

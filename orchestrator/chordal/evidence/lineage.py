@@ -4,7 +4,8 @@ from hashlib import sha256
 
 import msgspec
 
-from chordal.history.sealed.values import ERASED
+from chordal.history.user_data import ERASED
+from chordal.language.expressions.evaluation import subtrees
 from chordal.rules.graph_index import Frame, OperationRef
 from chordal_shared import identities
 from chordal_shared.model.plan import Expression, Node
@@ -14,15 +15,15 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def execution_fingerprint(node: Node, op: Operation) -> str | None:
-    """None if no step was called."""
+    """Returns the digest of the step, its config, its code and its inputs, or None if no step was called."""
     if op.inputs_digest is None:
         return None
-    impl, config = step_of(node, op)
+    impl, config = step_and_config(node, op)
     return "sha256:" + sha256(_encode_sorted((impl, config, op.code_digest, op.inputs_digest))).hexdigest()
 
 
-def step_of(node: Node, op: Operation) -> tuple[str | None, dict[str, str] | str]:
-    """A sub-call's config counts by its digest, which is all that is left of it after an erasure."""
+def step_and_config(node: Node, op: Operation) -> tuple[str | None, dict[str, str] | str]:
+    """Returns the step and its config. A call's config counts by its digest, all that erasing leaves."""
     if op.sub_call is None:
         return node.impl, node.config
     config = op.sub_call.config
@@ -35,28 +36,22 @@ def nodes_read(node: Node) -> list[str]:
     for port in node.inputs:
         for expression in (port.value, port.default):
             if expression is not None and expression.tree[0] != "const":
-                names += [name for name, _ in ports_read(expression)]
+                names += _nodes_in(expression)
     if node.loop and node.loop.over:
-        names += [name for name, _ in ports_read(node.loop.over)]
+        names += _nodes_in(node.loop.over)
     return list(dict.fromkeys(names)) if len(names) > 1 else names
 
 
-def ports_read(expression: Expression) -> list[tuple[str, str]]:
-    found, trees = [], [expression.tree]
+def _nodes_in(expression: Expression) -> list[str]:
+    """The nodes that it reads, breadth first, which is the order that bundles list them in."""
+    trees = [expression.tree]
     for tree in trees:
-        if tree[0] == "out":
-            found.append((tree[1], tree[2]))
-        elif tree[0] == "key":
-            trees.append(tree[1])
-        elif tree[0] == "lookup":
-            trees.append(tree[3])
-        elif tree[0] != "const":
-            trees += [part for part in tree[1:] if isinstance(part, list)]
-    return found
+        trees += subtrees(tree)
+    return [tree[1] for tree in trees if tree[0] == "out"]
 
 
 def operation_of(frame: Frame, node_id: str) -> str:
-    """The operation that stands for a node, as seen from a frame."""
+    """The operation that stands for a node, as seen from a scope."""
     owners = frame.nodes[node_id].owners
     while frame.kind != "graph" and frame.owner:
         if frame.kind == "undo" and frame.owner.node.id == node_id:
@@ -68,7 +63,10 @@ def operation_of(frame: Frame, node_id: str) -> str:
 
 
 def sources_of(at: OperationRef) -> list[str]:
-    """A loop's item comes from what the loop read, and a subworkflow's inputs from what its caller read."""
+    """Returns the operations that this one read.
+
+    A loop's item comes from what the loop read, and a subworkflow's inputs from what its caller read.
+    """
     frame, names = at.frame, nodes_read(at.node)
     if frame.owner is None:
         return names

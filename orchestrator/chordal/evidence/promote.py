@@ -7,19 +7,22 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, NamedTuple
+from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
 from chordal.evidence.verify import Verification
-from chordal.history.sealed.bundle import CHUNK, archive_path, decoded
+from chordal.history.sealed.bundle import archive_path, chunks_of, decoded
 from chordal.history.sealed.format import LINEAGE, LineageLine, Promotion
 from chordal.history.sealed.view import BundleView
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, NotFound, Refused
-from chordal_shared.model.facts import artifact_records
+from chordal_shared.model.events import FactsEvent
+from chordal_shared.model.facts import artifacts_written, own_facts
+from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import SUCCEEDED
-from chordal_shared.model.records import RESULT, Result, blob_digest
+from chordal_shared.model.records import Result, blob_digest
 from chordal_shared.policy import Policy
 from chordal_shared.settings import mask_url
 from chordal_shared.store.folder import make_folder
@@ -30,7 +33,7 @@ DENIED = "CH-5007"
 FAILED = "CH-5008"
 
 
-class Request(NamedTuple):
+class PromotionRequest(NamedTuple):
     output: str
     destination: str
     overwrite: bool
@@ -43,8 +46,8 @@ def promotions_of(store: Store, namespace: str, run_id: str) -> list[Promotion]:
     return [decoded(path, store.read(path), Promotion) for path in store.list(_folder(namespace, run_id))]
 
 
-def promote(view: BundleView, checked: Verification, policy: Policy, request: Request) -> Promotion:
-    """The record is durable before anything is copied, so a crash leaves it `started`."""
+def promote(view: BundleView, checked: Verification, policy: Policy, request: PromotionRequest) -> Promotion:
+    """Copies the output, or refuses. The record is durable first, so a crash leaves it `started`."""
     store = view.bundle.store
     if store is None:
         raise Refused("a promotion is recorded in the store, and this fleet has none", code=DENIED)
@@ -77,10 +80,10 @@ def _folder(namespace: str, run_id: str) -> str:
     return f"{PROMOTIONS}/{Path(archive_path(namespace, run_id)).stem}"
 
 
-def _absolute(place: str) -> str:
-    """A path is resolved, so that neither `..` nor a link leads past the policy."""
-    place = place.removeprefix("file://")
-    return place if "://" in place else os.path.realpath(os.path.expanduser(place))
+def _absolute(location: str) -> str:
+    """Resolves a path, so that neither `..` nor a link leads past the policy."""
+    location = location.removeprefix("file://")
+    return location if "://" in location else os.path.realpath(os.path.expanduser(location))
 
 
 def _denial(
@@ -90,7 +93,7 @@ def _denial(
         return f"its evidence does not verify: {checked.problems[0].file} {checked.problems[0].message}"
     if view.manifest.outcome != "succeeded":
         return f"the run's outcome is {view.manifest.outcome}"
-    if view.manifest.erased:
+    if view.erased:
         return "the run's values were erased"
     if ".." in destination.split("/"):
         return "the destination has `..` in it"
@@ -107,15 +110,14 @@ def _grounds(policy: Policy) -> str:
 
 
 def _source(view: BundleView, output: str) -> tuple[str, str | None]:
-    """Its digest, and for an artifact its URI."""
+    """Returns the output's digest, and for an artifact its URI."""
     if output in view.manifest.outputs:
         return view.manifest.outputs[output], None
     made = {
         (one["id"], one["digest"], str(one.get("uri")))
         for line in view.bundle.lines(LINEAGE, LineageLine)
         if line.state == SUCCEEDED
-        for one in artifact_records(line.artifacts)
-        if one["access"] != "read"
+        for one in artifacts_written(line.artifacts)
     }
     versions = sorted((digest, uri) for name, digest, uri in made if name == output)
     if not versions:
@@ -125,17 +127,12 @@ def _source(view: BundleView, output: str) -> tuple[str, str | None]:
 
 
 def _last_written(view: BundleView, output: str) -> tuple[str, str]:
-    facts = (event.details for event in view.events() if event.event == "facts")
-    made = [
-        one
-        for each in facts
-        for one in artifact_records(each.get("artifacts"))
-        if one["id"] == output and one["access"] != "read"
-    ]
+    facts = (own_facts(event) for event in view.events() if event.event == FactsEvent.NAME)
+    made = [one for each in facts for one in artifacts_written(each.artifacts) if one["id"] == output]
     return made[-1]["digest"], made[-1]["uri"]
 
 
-def _content(view: BundleView, request: Request) -> bytes:
+def _content(view: BundleView, request: PromotionRequest) -> bytes:
     stored = (view.get(RESULT, Result) or Result("")).outputs[request.output]
     graph = view.sparse_program.plan.graphs[0]
     sink, name = graph.outputs[request.output]
@@ -149,21 +146,18 @@ def _content(view: BundleView, request: Request) -> bytes:
 
 
 def _artifact(uri: str, digest: str) -> Iterator[bytes]:
-    from urllib.parse import unquote, urlsplit
-
-    place, name = _split(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri)
+    location, name = _split(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri)
     hashed = hashlib.new(digest.partition(":")[0])
-    for chunk in _chunks(place, name):
+    for chunk in _chunks(location, name):
         hashed.update(chunk)
         yield chunk
     if (found := f"{hashed.name}:{hashed.hexdigest()}") != digest:
         raise Refused(f"{mask_url(uri)} has changed since the run: its digest is {found}, not {digest}")
 
 
-def _chunks(place: Store, name: str) -> Iterator[bytes]:
-    with place.open_read(name) as file:
-        while chunk := file.read(CHUNK):
-            yield chunk
+def _chunks(location: Store, name: str) -> Iterator[bytes]:
+    with location.open_read(name) as file:
+        yield from chunks_of(file)
 
 
 def _split(url: str) -> tuple[Store, str]:
@@ -173,24 +167,24 @@ def _split(url: str) -> tuple[Store, str]:
 
 def _copy(chunks: Iterator[bytes], destination: str, overwrite: bool) -> str:
     """Returns the digest of what the destination then holds. Repeating a promotion is harmless."""
-    place, name = _split(destination)
+    location, name = _split(destination)
     is_local, hashed = "://" not in destination, hashlib.sha256()
     if is_local and os.path.isdir(destination):
         raise Refused(f"{destination} is a folder; name the file")
-    if not overwrite and place.exists(name):
+    if not overwrite and location.exists(name):
         for chunk in chunks:
             hashed.update(chunk)
     else:
         if is_local:
             make_folder(Path(destination).parent)
-        with place.open_write(name, replace=overwrite) as file:
+        with location.open_write(name, replace=overwrite) as file:
             if is_local:
                 _share_as_its_folder_does(file, Path(destination))
             for chunk in chunks:
                 hashed.update(chunk)
                 file.write(chunk)
     found = hashlib.sha256()
-    for chunk in _chunks(place, name):
+    for chunk in _chunks(location, name):
         found.update(chunk)
     if found.digest() != hashed.digest():
         raise Refused(f"{mask_url(destination)} holds something else; to replace it, give --overwrite")
@@ -198,6 +192,6 @@ def _copy(chunks: Iterator[bytes], destination: str, overwrite: bool) -> str:
 
 
 def _share_as_its_folder_does(file: IO[bytes], path: Path) -> None:
-    """A file that is replaced keeps its mode."""
+    """Lets those who can read the folder read a new file. One that is replaced keeps its mode."""
     mode = path.stat().st_mode & 0o777 if path.exists() else path.parent.stat().st_mode & 0o644
     os.fchmod(file.fileno(), mode)

@@ -17,7 +17,7 @@ _MOST_EDGES = 5
 _MOST_CAUSES = 10
 
 
-class _Records:
+class _ViewSnapshot:
     """As much of a `Snapshot` as reading needs."""
 
     def __init__(self, view: RunView) -> None:
@@ -36,34 +36,34 @@ class _Records:
         return compute()
 
 
-class Reasons:
-    """With `erased` values no condition can be evaluated again, and none is said to hold or not."""
+class Explainer:
+    """Gives the reasons in words. In an erased run no condition is said to have held or not."""
 
-    def __init__(self, view: RunView, erased: bool) -> None:
-        self._tx, self._erased = Transaction(cast(Snapshot, _Records(view))), erased
+    def __init__(self, view: RunView) -> None:
+        self._tx, self._erased = Transaction(cast(Snapshot, _ViewSnapshot(view))), view.erased
 
     def why(self, at: OperationRef, op: Operation | None) -> list[str]:
         if op is None:
-            return [f"it has not started: {told}" for told in self._edges(at, EdgeState.OPEN)] or [
+            return [f"it has not started: {edge}" for edge in self._edges(at, EdgeState.OPEN)] or [
                 "it has not started"
             ]
         if op.state == UNREACHED:
             return self._why_unreached(at)
         if op.state == CANCELLED:
-            reason = "another branch won the join that it leads to" if op.withheld else self._halt(at)
+            reason = "another branch won the join that it leads to" if op.lost_race else self._halt(at)
             return [f"it was cancelled: {reason or 'what holds it was stopped'}"]
         if op.state == SKIPPED and not op.attempt and at.node.guard:
             return [f"it was skipped: its guard {at.node.guard.source} was false"]
-        told = [f"it started because {self._why_started(at)}"]
+        reasons = [f"it started because {self._why_started(at)}"]
         if op.state == SKIPPED:
-            told.append("it was skipped: it ran past its timeout, whose action is skip")
+            reasons.append("it was skipped: it ran past its timeout, whose action is skip")
         if op.failure:
-            told.append(f"it failed: {op.failure.code} {op.failure.message}")
+            reasons.append(f"it failed: {op.failure.code} {op.failure.message}")
         if op.chosen:
             cases = [case.condition for case in at.node.cases if case.target == op.chosen]
             held = " or ".join(case.source if case else "no case" for case in cases)
-            told.append(f"it chose {op.chosen}: {held} held")
-        return told
+            reasons.append(f"it chose {op.chosen}: {held} held")
+        return reasons
 
     def _why_started(self, at: OperationRef) -> str:
         frame = at.frame
@@ -84,20 +84,20 @@ class Reasons:
                 if owners
                 else "it runs only to undo another node"
             ]
-        told, subject = list[str](), "it"
+        reasons, subject = list[str](), "it"
         while True:
-            shut = self._links(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)
-            if (halt := self._halt(at)) and (not shut or judge_links(self._tx, at).gate is not Gate.DEAD):
-                return [*told, f"{subject} was never reached: {halt}"]
+            closed = self._links(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)
+            if (halt := self._halt(at)) and (not closed or judge_links(self._tx, at).gate is not Gate.DEAD):
+                return [*reasons, f"{subject} was never reached: {halt}"]
             causes = (
                 "; ".join(self._edges(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)) or "no path leads to it"
             )
             last = f"{subject} was never reached: {causes}"
-            earlier = (at.frame.place(link.source) for link, _ in shut)
+            earlier = (at.frame.place(link.source) for link, _ in closed)
             source = next((one for one in earlier if self._state(one) == UNREACHED and one.node.flows), None)
             if source is None:
-                return [*told, last]
-            told += [last] * (len(told) < _MOST_CAUSES)
+                return [*reasons, last]
+            reasons += [last] * (len(reasons) < _MOST_CAUSES)
             at, subject = source, source.id
 
     def _state(self, at: OperationRef) -> str | None:
@@ -112,19 +112,23 @@ class Reasons:
         ]
 
     def _edges(self, at: OperationRef, *wanted: EdgeState) -> list[str]:
-        told = list(dict.fromkeys(self._tell(at, link, edge) for link, edge in self._links(at, *wanted)))
+        reasons = list(
+            dict.fromkeys(self._describe_edge(at, link, edge) for link, edge in self._links(at, *wanted))
+        )
         return (
-            told if len(told) <= _MOST_EDGES else [*told[:_MOST_EDGES], f"{len(told) - _MOST_EDGES:,} more"]
+            reasons
+            if len(reasons) <= _MOST_EDGES
+            else [*reasons[:_MOST_EDGES], f"{len(reasons) - _MOST_EDGES:,} more"]
         )
 
-    def _tell(self, at: OperationRef, link: Link, edge: EdgeState) -> str:
+    def _describe_edge(self, at: OperationRef, link: Link, edge: EdgeState) -> str:
         name = at.frame.prefix + link.source
         source = self._tx.read(name)
         if source is None or edge is EdgeState.OPEN:
             return f"it waits for {name}"
         if source.state == UNREACHED:
             return f"{name} was never reached"
-        if source.withheld:
+        if source.lost_race:
             return f"{name} lost the race to a join"
         if source.chosen and (link.kind == "case" or source.chosen != at.node.id):
             return f"{name} chose {source.chosen}"
@@ -144,10 +148,10 @@ class Reasons:
     def _halt(self, at: OperationRef) -> str | None:
         self._tx.preload([place.frame.halt_field for place in at.outwards() if place.frame.halt_field])
         halt = halt_over(self._tx, at)
-        return _tell_halt(halt) if halt else None
+        return _describe_halt(halt) if halt else None
 
 
-def _tell_halt(halt: Halt) -> str:
+def _describe_halt(halt: Halt) -> str:
     if halt.kind == "cancelled":
         return f"{halt.by} cancelled the run" + (f" ({halt.reason})" if halt.reason else "")
     if halt.operation:

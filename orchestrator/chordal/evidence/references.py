@@ -3,31 +3,28 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 
-from chordal.engine.engine import Engine
-from chordal.evidence.sealing import SUPERSEDED, was_at
-from chordal.history.event_log import decode_entry
-from chordal.history.sealed.bundle import RUNS, Bundle, OtherFormat, archive_path
+from chordal.history.sealed.bundle import RUNS, SUPERSEDED, Bundle, OtherFormat, archive_path, was_at
 from chordal.history.sealed.format import VALUES, Damaged, Manifest, ValueLine
 from chordal.history.sealed.summary import difference, summary_of
 from chordal.history.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import ENTRIES, read_entry
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import blobs, runs, summaries
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.events import LineageEvent, ReusedEvent, decode_entries
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
 
 _DIGEST = "sha256:[0-9a-f]{64}"
 _BLOB = re.compile(rb'"\$blob\\*":\s*\\*"(%b)' % _DIGEST.encode())
-_PAGE = 1000
-_ENTRIES = 50
 
 
-class Kept(NamedTuple):
+class StoredBundle(NamedTuple):
     """A bundle in the store. `run` is None unless it is the bundle of this ledger's run."""
 
     path: str
@@ -39,13 +36,16 @@ class Kept(NamedTuple):
     blobs: frozenset[str]
 
 
-def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: list[str]) -> Iterator[Kept]:
+def read_bundles(
+    store: Store, paths: list[str], ledger: Ledger, unreadable: list[str]
+) -> Iterator[StoredBundle]:
+    """Yields what each bundle refers to, and lists in `unreadable` those that cannot be read."""
     for path in paths:
         try:
             bundle = Bundle.in_store(store, path)
             manifest = bundle.manifest
             named = (line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
-            blobs = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
+            digests = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
         except Missing:
             continue
         except (Damaged, OtherFormat, Unavailable, OSError):
@@ -53,64 +53,59 @@ def read_bundles(store: Store, paths: list[str], ledger: Ledger, unreadable: lis
             continue
         run = manifest.run if _is_own(ledger, path, manifest) else None
         family = manifest.first_run or manifest.run
-        yield Kept(path, run, manifest.workflow, manifest.ended, family, manifest.refers_to, blobs)
+        yield StoredBundle(path, run, manifest.workflow, manifest.ended, family, manifest.refers_to, digests)
 
 
 def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:
-    """Its summary decides. A run that is being sealed has none yet, so then its place does."""
-    place = archive_path(ledger.settings.namespace, manifest.run)
-    if path != place and not was_at(path, place):
+    """Whether it is the bundle of this ledger's run: by its summary or, until there is one, by its path."""
+    usual = archive_path(ledger.settings.namespace, manifest.run)
+    if path != usual and not was_at(path, usual):
         return False
     with suppress(Unreadable):
         if summary := summary_of(ledger, manifest.run):
             return difference(ledger, manifest.run, summary, manifest) is None
-    return path == place
+    return path == usual
 
 
 def bundle_paths(store: Store) -> list[str]:
     return [*store.list(RUNS), *store.list(SUPERSEDED)]
 
 
-def live_runs(ledger: Ledger) -> Iterator[str]:
-    prefix = ledger.keys.run("")
-    return (key.decode().removeprefix(prefix) for key in _scan(ledger, ("SCAN",), "MATCH", prefix + "*"))
+def live_blobs(ledger: Ledger, report: Callable[[str], object]) -> set[str]:
+    """Returns the large values that Redis refers to. The answer is not complete if a run is reported.
 
-
-def live_blobs(engine: Engine, report: Callable[[str], object]) -> set[str]:
-    """Anything that looks like a reference counts, since keeping too much does no harm.
-
-    The answer is not complete if a run is reported.
+    It searches the text and decodes nothing, so a record that cannot be read still protects its values. What
+    only looks like a reference counts too, since keeping too much does no harm.
     """
-    ledger, keys = engine.ledger, engine.ledger.keys
-    hashes = [*_scan(ledger, ("SCAN",), "MATCH", keys.staged("*")), keys.shared, keys.conflicts]
-    found = _blobs_in(text for key in hashes for text in _scan(ledger, ("HSCAN", key)))
-    for run_id in list(live_runs(ledger)):
+    found = _blobs_in(blobs.texts_outside_runs(ledger))
+    for run_id in list(runs.live_ids(ledger)):
         with passing_over(run_id, report):
-            found |= _blobs_in(chain(_scan(ledger, ("HSCAN", keys.run(run_id))), _log(ledger, run_id)))
+            found |= _blobs_in(
+                chain((text for _, text in runs.all_fields(ledger, run_id)), runs.log(ledger, run_id))
+            )
     return found
 
 
 def live_sources(ledger: Ledger, run_id: str) -> dict[str, str]:
     """The runs that a live run comes from or has taken a result from, each with which of the two."""
     sources = {}
-    for entry in _log(ledger, run_id):
-        for _, what, _, *detail in decode_entry(entry)[3]:
-            if what == "lineage":
-                sources[detail[0]["source"]] = "comes from it"
-            elif what == "reused":
-                sources.setdefault(detail[0]["source"], "took a result from it")
+    for entry in enumerate(runs.log(ledger, run_id)):
+        for event in decode_entries([entry]):
+            if event.event == LineageEvent.NAME:
+                sources[event.decode(LineageEvent).source] = "comes from it"
+            elif event.event == ReusedEvent.NAME and (source := event.decode(ReusedEvent).source):
+                sources.setdefault(source, "took a result from it")
     return sources
 
 
 def sealed_runs_at(ledger: Ledger, paths: Collection[str]) -> dict[str, str]:
-    """By each of the paths that is a sealed run's, that run."""
-    runs = islice(_scan(ledger, ("HSCAN", ledger.keys.sealed)), 0, None, 2) if paths else ()
-    places = ((archive_path(ledger.settings.namespace, run), run) for run in map(bytes.decode, runs))
-    return {path: run for path, run in places if path in paths}
+    """Returns those of the paths that are a sealed run's, each with that run."""
+    ids = summaries.run_ids(ledger) if paths else ()
+    return {path: run for run in ids if (path := archive_path(ledger.settings.namespace, run)) in paths}
 
 
 def cache_entries(store: Store) -> Iterator[tuple[str, str | None]]:
-    """Each one's path, and the run that made it if it can be read."""
+    """Yields each entry's path, and the run that made it if it can be read."""
     for path in store.list(ENTRIES):
         with suppress(Missing):
             try:
@@ -119,23 +114,10 @@ def cache_entries(store: Store) -> Iterator[tuple[str, str | None]]:
                 yield path, None
 
 
-def other_fleets(engine: Engine, store: Store) -> list[str]:
-    return [paths[-1] for fleet, paths in marks_by_fleet(store).items() if fleet != engine.ledger.fleet_id]
+def other_fleets(ledger: Ledger, store: Store) -> list[str]:
+    """A mark of each other fleet that has used the store."""
+    return [paths[-1] for fleet, paths in marks_by_fleet(store).items() if fleet != ledger.fleet_id]
 
 
 def _blobs_in(texts: Iterable[bytes]) -> set[str]:
     return {digest.decode() for text in texts for digest in _BLOB.findall(text)}
-
-
-def _log(ledger: Ledger, run_id: str) -> Iterator[bytes]:
-    key, start = ledger.keys.log(run_id), 0
-    while entries := ledger.connection.call("LRANGE", key, start, start + _ENTRIES - 1, binary=True):
-        yield from entries
-        start += len(entries)
-
-
-def _scan(ledger: Ledger, command: tuple[object, ...], *options: str) -> Iterator[bytes]:
-    cursor = None
-    while cursor != b"0":
-        cursor, found = ledger.connection.call(*command, cursor or 0, *options, "COUNT", _PAGE, binary=True)
-        yield from found

@@ -5,35 +5,33 @@ A ledger that was restored, or that adopted the store, would otherwise run them 
 
 from contextlib import suppress
 
-import msgspec
-
 from chordal.engine.engine import Engine
 from chordal.evidence.references import sealed_runs_at
 from chordal.history.sealed.bundle import RUNS, Bundle, archive_path
 from chordal.history.sealed.summary import summarize_sealed
 from chordal.history.sealed.view import BundleView
 from chordal.history.unreadable import passing_over
-from chordal.reuse.family import family_field
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
+from chordal_shared.ledger import runs, summaries
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected
-from chordal_shared.model.records import HEAD, RESULT, Result
+from chordal_shared.model.fields import FAMILY, RESULT
+from chordal_shared.model.records import Result
 
 
-class _Known(Rejected):
+class _AlreadyKnown(Rejected):
     """The ledger has a run of that id."""
 
 
 def reinstate_if_stored(engine: Engine, run_id: str) -> bool:
-    """For an id that the ledger does not know. One forgotten run means that there may be others."""
+    """Returns whether the store has a run that the ledger does not know. If so, all are reinstated."""
     ledger, store = engine.ledger, engine.store.intended()
     path = archive_path(ledger.settings.namespace, run_id)
     if store is None or not store.exists(path):
         return False
     reinstate_runs(engine)
-    known = [("HEXISTS", ledger.keys.run(run_id), HEAD), ("HEXISTS", ledger.keys.sealed, run_id)]
-    if not any(ledger.connection.batch(known)):
+    if not any(runs.head_and_summary(ledger, run_id)):
         raise Refused(
             f"the store has {path}, which cannot be read, for an earlier run {run_id!r}; use a new id"
         )
@@ -41,7 +39,7 @@ def reinstate_if_stored(engine: Engine, run_id: str) -> bool:
 
 
 def reinstate_runs(engine: Engine) -> int:
-    """Returns how many. A bundle that cannot be read is reported and passed over."""
+    """Returns how many were put back. A bundle that cannot be read is reported and passed over."""
     ledger = engine.ledger
     if engine.store.open() is None:
         engine.store.join()
@@ -51,7 +49,7 @@ def reinstate_runs(engine: Engine) -> int:
     paths, count = set(store.list(RUNS)), 0
     families: list[tuple[str, ...]] = []
     for path in sorted(paths - sealed_runs_at(ledger, paths).keys()):
-        with passing_over(path), suppress(_Known):
+        with passing_over(path), suppress(_AlreadyKnown):
             view = BundleView(Bundle.in_store(store, path))
             if path == archive_path(ledger.settings.namespace, view.id):
                 _enter(ledger, view)
@@ -64,27 +62,24 @@ def reinstate_runs(engine: Engine) -> int:
 
 
 def _enter(ledger: Ledger, view: BundleView) -> None:
-    keys, result = ledger.keys, view.get(RESULT, Result)
+    result = view.get(RESULT, Result)
     assert result is not None
-    summary = msgspec.json.encode(summarize_sealed(view.head, result, view.manifest)).decode()
-    write = ledger.write()
-    write.require_field(keys.run(view.id), HEAD, False, _Known)
-    write.require_field(keys.sealed, view.id, False, _Known)
+    summary, write = summarize_sealed(view.head, result, view.manifest), ledger.write()
+    runs.require_unknown(write, view.id, _AlreadyKnown)
     ledger.apply_anyway(write)
     # A resume probes for forgotten effects only if its family began in an earlier epoch.
     while 0 < ledger.epoch <= view.head.epoch:
         ledger.begin_epoch()
-    write.set_fields(keys.sealed, {view.id: summary})
-    write.command("ZADD", keys.runs, round(view.manifest.submitted * 1000), view.id)
+    summaries.reinstate(write, view.id, summary, view.manifest.submitted)
     ledger.apply_anyway(write)
 
 
 def _extend_family(engine: Engine, members: tuple[str, ...]) -> None:
-    """So that the next resume builds on the last member, which holds all that the family has done."""
+    """Lists the members, so that the next resume builds on the last, which knows all that they did."""
 
     def extend(tx: Transaction) -> None:
-        known = tx.read_field(family_field(members[0]), tuple[str, ...]) or ()
+        known = tx.read_field(FAMILY + members[0], tuple[str, ...]) or ()
         if known == members[: len(known)]:
-            tx.set(family_field(members[0]), members)
+            tx.set(FAMILY + members[0], members)
 
     engine.act("", extend)

@@ -1,4 +1,19 @@
-"""Retention: removes old bundles, and then whatever nothing refers to any more."""
+"""Retention: removes old bundles, and then the large values that nothing refers to any more.
+
+It runs beside a working fleet and takes no lock, so whatever is in doubt is kept. `collect` goes like this:
+
+1. Seal the runs that have ended, and read what each bundle in the store refers to.
+2. Expire cache entries, if asked to.
+3. Find the runs that are past retention. One stays if a cache entry, a promotion, an open conflict or a live
+   run needs it, or if a run that stays refers to it or is of its family.
+4. Mark each of the rest as removed, and then delete its bundle. Its summary stays, so its id is not reused.
+5. Delete the values that no live run and no bundle names, and that are older than `GRACE`. None is deleted if
+   any run or bundle cannot be read, or if another fleet has used the store.
+
+Live runs are always read before new bundles, so a run that is sealed meanwhile is seen in one or the other.
+A pass that is cut short leaves only what the next one removes. `erase` does step 5 for a single run, after
+rewriting its bundle without its values.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,24 +22,23 @@ from contextlib import suppress
 import msgspec
 
 from chordal.engine.arguments import optional_reason
-from chordal.engine.commit import index_entry
 from chordal.engine.engine import Engine
 from chordal.evidence import references
-from chordal.evidence.erase import erase_bundle, rewrite_append_only_file
+from chordal.evidence.erase import erase_bundle
 from chordal.evidence.promote import PROMOTIONS, promotions_of
-from chordal.evidence.references import Kept
-from chordal.evidence.sealing import superseded_paths
+from chordal.evidence.references import StoredBundle
+from chordal.evidence.sealing import seal_all, sealed_bundle
 from chordal.history import audit
 from chordal.history.conflicts import conflicts_of, runs_in_conflict
-from chordal.history.sealed.bundle import Bundle
+from chordal.history.sealed.bundle import Bundle, superseded_paths
 from chordal.history.sealed.format import Erasure
-from chordal.history.sealed.lookup import sealed_bundle
-from chordal.history.sealed.summary import set_standing, summary_of
+from chordal.history.sealed.summary import set_evidence, summary_of
 from chordal.history.unreadable import passing_over
-from chordal.maintenance.sealer import seal_all
 from chordal_shared.cache.cache import LATEST
 from chordal_shared.durations import Duration, in_seconds
 from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.ledger import assignments, conflicts, runs
+from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
 from chordal_shared.store.store import Missing, Store, blob_path
 
@@ -35,6 +49,8 @@ GRACE = 3600.0
 
 
 class Collected(msgspec.Struct):
+    """What `chordal gc` did, or in a dry run would do."""
+
     dry_run: bool
     removed: list[str] = []
     kept: dict[str, str] = {}
@@ -47,6 +63,8 @@ class Collected(msgspec.Struct):
 
 
 class Collector:
+    """One pass of `collect` or `erase`."""
+
     def __init__(self, engine: Engine, by: str, *, dry_run: bool) -> None:
         store = engine.store.reopen()
         if store is None:
@@ -57,7 +75,7 @@ class Collector:
         self._store: Store = store
         self._namespace, self._now = engine.ledger.settings.namespace, engine.ledger.now()
         self._unreadable: list[str] = []
-        self._bundles: dict[str, Kept] = {}
+        self._bundles: dict[str, StoredBundle] = {}
         self._done = Collected(dry_run)
 
     def collect(self, older_than: Age, keep_last: int, cache_older_than: Age) -> Collected:
@@ -65,19 +83,19 @@ class Collector:
         if keep_last < 0:
             raise Refused(f"keep_last cannot be {keep_last}")
         try:
-            seal_all(self._engine, report=self._note)
+            seal_all(self._engine, report=self._add_note)
         except Unavailable as error:
             # The store may be full, and that is what this is for.
             self._done.notes.append(f"some finished runs stay in Redis for now: {error}")
         self._read_new_bundles()
         cached = self._expire_cache(cache_age)
-        own = {kept.run: kept for kept in self._bundles.values() if kept.run is not None}
+        own = {stored.run: stored for stored in self._bundles.values() if stored.run is not None}
         expired = self._expired(own, RETENTION if age is None else age, keep_last)
         reasons = self._reasons_to_keep(expired, cached)
         self._done.kept = {run: reasons[run] for run in sorted(expired & reasons.keys())}
         # The first of a family goes first, so that a crash never leaves it without what came after it.
-        doomed = sorted((own[run] for run in expired - reasons.keys()), key=lambda kept: kept.ended)
-        self._sweep_values([kept for kept in doomed if self._remove(kept)], everything=True)
+        doomed = sorted((own[run] for run in expired - reasons.keys()), key=lambda stored: stored.ended)
+        self._sweep_values([stored for stored in doomed if self._remove(stored)], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         for path in list(self._store.unfinished()):
             self._done.leftovers += self._delete_if_written_before(path, self._now - GRACE)
@@ -86,7 +104,7 @@ class Collector:
         return self._done
 
     def erase(self, run_id: str, reason: str | None) -> Collected:
-        """Repeating it finishes one that was cut short."""
+        """Replaces a run's values with their digests. Repeating it finishes one that was cut short."""
         reason = optional_reason(reason)
         done, bundle = self._done, sealed_bundle(self._engine, run_id)
         self._read_new_bundles()
@@ -96,51 +114,54 @@ class Collector:
             copy.manifest.erased or erase_bundle(copy, self._by, reason, self._now, dry_run=done.dry_run)
             for copy in copies
         ]
-        self._bundles |= {kept.path: kept._replace(blobs=frozenset()) for kept in before}
+        self._bundles |= {stored.path: stored._replace(blobs=frozenset()) for stored in before}
         for path, source in references.cache_entries(self._store):
             if source == run_id:
                 done.cache_entries += self._delete(path)
         self._forget_late_receipts(run_id)
         self._sweep_values(before, everything=False)
-        if left := len({digest for kept in before for digest in kept.blobs}) - done.values:
+        if left := len({digest for stored in before for digest in stored.blobs}) - done.values:
             done.notes.append(
                 f"{left:,} large values stay for now; `chordal gc` removes each once nothing may use it"
             )
-        heirs = {kept.run or kept.path for kept in self._bundles.values() if run_id in kept.refers_to}
-        for run in references.live_runs(self._ledger):
-            with passing_over(run, self._note):
+        borrowers = {
+            stored.run or stored.path for stored in self._bundles.values() if run_id in stored.refers_to
+        }
+        for run in runs.live_ids(self._ledger):
+            with passing_over(run, self._add_note):
                 if run_id in references.live_sources(self._ledger, run):
-                    heirs.add(run)
+                    borrowers.add(run)
         done.notes += [
-            f"run {heir!r} took results from it, and keeps its own copies" for heir in sorted(heirs)
+            f"run {borrower!r} took results from it, and keeps its own copies"
+            for borrower in sorted(borrowers)
         ]
         if not done.dry_run:
-            set_standing(self._ledger, run_id, "finalized")
+            set_evidence(self._ledger, run_id, "finalized")
         self._record("erase", run=run_id, reason=reason)
         if not done.dry_run and (obstacle := rewrite_append_only_file(self._ledger.connection)):
-            self._note(f"Redis's own files hold the values until it next rewrites them: {obstacle}")
+            self._add_note(f"Redis's own files hold the values until it next rewrites them: {obstacle}")
         return done
 
     def _earlier_copies(self, bundle: Bundle) -> Iterator[Bundle]:
-        """A run that a restored ledger finished again has left the bundle of its first ending."""
+        """Yields the bundles of earlier endings, if a restored ledger has finished the run again."""
         for path in superseded_paths(self._store, bundle.where):
-            with passing_over(bundle.manifest.run, self._note):
+            with passing_over(bundle.manifest.run, self._add_note):
                 earlier = Bundle.in_store(self._store, path)
                 if earlier.manifest.submitted == bundle.manifest.submitted:
                     earlier.require_intact()
                     yield earlier
                 else:
-                    self._note(f"{path} is of another run with this id, and keeps its values")
+                    self._add_note(f"{path} is of another run with this id, and keeps its values")
 
-    def _note(self, problem: str) -> None:
+    def _add_note(self, problem: str) -> None:
         if problem not in self._done.notes:
             self._done.notes.append(problem)
 
     def _read_new_bundles(self) -> None:
         known = {*self._bundles, *self._unreadable}
         paths = [path for path in references.bundle_paths(self._store) if path not in known]
-        for kept in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
-            self._bundles[kept.path] = kept
+        for stored in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
+            self._bundles[stored.path] = stored
 
     def _expire_cache(self, older_than: float | None) -> set[str]:
         """Returns the runs that the remaining entries came from."""
@@ -155,21 +176,21 @@ class Collector:
                 self._delete_if_written_before(path, self._now - older_than)
         return sources
 
-    def _expired(self, own: dict[str, Kept], older_than: float, keep_last: int) -> set[str]:
-        """A bundle that this ledger does not know as sealed is not its to remove."""
+    def _expired(self, own: dict[str, StoredBundle], older_than: float, keep_last: int) -> set[str]:
+        """The runs that are past retention. A bundle that this ledger has not sealed is not its to remove."""
         by_workflow = defaultdict(list)
-        for kept in sorted(own.values(), key=lambda kept: -kept.ended):
-            by_workflow[kept.workflow].append(kept)
+        for stored in sorted(own.values(), key=lambda stored: -stored.ended):
+            by_workflow[stored.workflow].append(stored)
         old = [
-            kept
-            for runs in by_workflow.values()
-            for kept in runs[keep_last:]
-            if kept.ended <= self._now - older_than
+            stored
+            for newest_first in by_workflow.values()
+            for stored in newest_first[keep_last:]
+            if stored.ended <= self._now - older_than
         ]
-        return {kept.run for kept in old if kept.run and self._summary(kept.run)}
+        return {stored.run for stored in old if stored.run and self._summary(stored.run)}
 
     def _summary(self, run_id: str) -> Sealed | None:
-        with passing_over(run_id, self._note):
+        with passing_over(run_id, self._add_note):
             return summary_of(self._ledger, run_id)
         return None
 
@@ -178,20 +199,20 @@ class Collector:
         reasons |= dict.fromkeys(runs_in_conflict(self._ledger), "it has an open conflict")
         if self._store.list(PROMOTIONS):
             reasons |= {run: "an output of it was promoted" for run in expired if self._is_promoted(run)}
-        for run in references.live_runs(self._ledger):
+        for run in runs.live_ids(self._ledger):
             problems: list[str] = []
             with passing_over(run, problems.append):
                 for source, how in references.live_sources(self._ledger, run).items():
                     reasons[source] = f"the live run {run!r} {how}"
             for problem in problems:
-                self._note(problem)
+                self._add_note(problem)
                 reasons = dict.fromkeys(expired, f"run {run!r} cannot be read, and may refer to it") | reasons
         self._read_new_bundles()
-        own = {kept.run: kept for kept in self._bundles.values() if kept.run is not None}
+        own = {stored.run: stored for stored in self._bundles.values() if stored.run is not None}
         reasons = self._kept_for_unreadable_bundles([own[run] for run in expired]) | reasons
         families = defaultdict(list)
-        for run, kept in own.items():
-            families[kept.family].append(run)
+        for run, stored in own.items():
+            families[stored.family].append(run)
         staying = [run for run in own if run not in expired or run in reasons]
         for run in staying:
             # A family stays whole: its latest member knows of effects that the earlier ones do not.
@@ -202,58 +223,58 @@ class Collector:
                     staying.append(other)
         return reasons
 
-    def _kept_for_unreadable_bundles(self, expired: list[Kept]) -> dict[str, str]:
-        """Such a run may refer to any other, unless its summary says otherwise."""
+    def _kept_for_unreadable_bundles(self, expired: list[StoredBundle]) -> dict[str, str]:
+        """Keeps what a run with an unreadable bundle may refer to: any other, unless its summary says not."""
         reasons = {}
         for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
             summary = self._summary(run)
             may_refer = summary is None or summary.ended is None or summary.refers
-            for kept in expired:
-                assert kept.run is not None
-                if may_refer or run in kept.refers_to:
-                    reasons[kept.run] = (
+            for stored in expired:
+                assert stored.run is not None
+                if may_refer or run in stored.refers_to:
+                    reasons[stored.run] = (
                         f"the bundle of run {run!r} cannot be read, and the two may be related"
                     )
         return reasons
 
     def _is_promoted(self, run_id: str) -> bool:
-        """A record that cannot be read may be of a promotion that went ahead."""
-        with passing_over(run_id, self._note):
+        """Whether an output of it was promoted. A record that cannot be read may say so, and counts."""
+        with passing_over(run_id, self._add_note):
             promotions = promotions_of(self._store, self._namespace, run_id)
             return any(one.status in ("started", "promoted") for one in promotions)
         return True
 
-    def _remove(self, kept: Kept) -> bool:
-        assert kept.run is not None
-        if self._is_promoted(kept.run):
-            self._done.kept[kept.run] = "an output of it was promoted"
+    def _remove(self, stored: StoredBundle) -> bool:
+        assert stored.run is not None
+        if self._is_promoted(stored.run):
+            self._done.kept[stored.run] = "an output of it was promoted"
             return False
         if not self._done.dry_run:
-            set_standing(self._ledger, kept.run, "removed")
-        self._delete(kept.path)
-        self._bundles[kept.path] = kept._replace(blobs=frozenset())
-        self._done.removed.append(kept.run)
+            set_evidence(self._ledger, stored.run, "removed")
+        self._delete(stored.path)
+        self._bundles[stored.path] = stored._replace(blobs=frozenset())
+        self._done.removed.append(stored.run)
         return True
 
-    def _sweep_values(self, gone: Iterable[Kept], *, everything: bool) -> None:
-        """Live runs are read before new bundles, so one that is sealed meanwhile is seen in either."""
+    def _sweep_values(self, gone: Iterable[StoredBundle], *, everything: bool) -> None:
+        """Deletes unused values: those of the bundles that are `gone`, or `everything` in the store."""
         ledger, grace_ends = self._ledger, self._now - GRACE
         ages = dict.fromkeys(self._store.list("blobs") if everything else (), grace_ends)
-        idle = not ledger.connection.call("EXISTS", ledger.keys.assignments)
-        for kept in gone:
-            # With no step in hand, a value that nobody has stored since the run ended is that run's alone.
-            for path in map(blob_path, kept.blobs):
-                ages[path] = max(ages.get(path, grace_ends), kept.ended if idle else grace_ends)
+        idle = not assignments.any_exists(ledger)
+        for stored in gone:
+            # With no step claimed, a value that nobody has stored since the run ended is that run's alone.
+            for path in map(blob_path, stored.blobs):
+                ages[path] = max(ages.get(path, grace_ends), stored.ended if idle else grace_ends)
         if not ages:
             return
         obstacles: list[str] = []
-        used = references.live_blobs(self._engine, obstacles.append)
+        used = references.live_blobs(ledger, obstacles.append)
         self._read_new_bundles()
-        used.update(*(kept.blobs for kept in self._bundles.values()))
+        used.update(*(stored.blobs for stored in self._bundles.values()))
         obstacles += [f"{path} cannot be read" for path in self._unreadable]
         obstacles += [
             f"another fleet has used this store (if it is gone for good, delete {mark})"
-            for mark in references.other_fleets(self._engine, self._store)
+            for mark in references.other_fleets(ledger, self._store)
         ]
         self._done.notes += [f"no large value was removed, because {obstacle}" for obstacle in obstacles]
         for path in () if obstacles else ages.keys() - set(map(blob_path, used)):
@@ -262,9 +283,7 @@ class Collector:
     def _forget_late_receipts(self, run_id: str) -> None:
         for conflict in () if self._done.dry_run else conflicts_of(self._ledger, run_id):
             if conflict.outputs:
-                entry = f"{index_entry(run_id, conflict.operation)}\n{conflict.attempt}"
-                text = msgspec.json.encode(msgspec.structs.replace(conflict, outputs=None))
-                self._ledger.connection.call("HSET", self._ledger.keys.conflicts, entry, text)
+                conflicts.overwrite(self._ledger, msgspec.structs.replace(conflict, outputs=None))
 
     def _delete_if_written_before(self, path: str, moment: float) -> bool:
         with suppress(Missing):

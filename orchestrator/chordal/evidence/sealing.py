@@ -1,10 +1,27 @@
-"""Moves one finished run from Redis into the store. It may be repeated, raced or killed at any point."""
+"""Seals an ended run: writes its bundle to the store, and only then drops the run from Redis.
 
+Sealing takes no lock. It may be repeated, raced or killed at any point, because of the order of its steps:
+
+1. Note the length of the run's log. An ended run can still change, as when a late report arrives, and every
+   such change makes the log longer.
+2. Stream the plan, the log and the records into an archive, a batch at a time, so that memory does not grow
+   with the values or the log. The archive appears in the store whole and durable, or not at all.
+3. Check that the store is still the fleet's, since a volume can be lost while its folder stays.
+4. In one script, replace the run with its summary, unless the log has grown. If it has, start again.
+
+Until step 4 readers use Redis, and after it the bundle. A sealer that dies in between leaves a bundle that
+the next one replaces. A bundle of another run with the same id is never overwritten: it is moved aside.
+"""
+
+import logging
+import shutil
+import tempfile
+import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import IO, Any
+from typing import IO
 
 import msgspec
 from msgspec import Raw
@@ -12,51 +29,45 @@ from msgspec import Raw
 from chordal.engine.engine import Engine
 from chordal.evidence.writer import archive_writer, write_bundle
 from chordal.history.live import LiveView
-from chordal.history.sealed.bundle import CHUNK, Bundle, archive_path
-from chordal.history.sealed.format import Damaged, Erasure, EventLine, Manifest, RecordLine, ValueLine
+from chordal.history.removed import RemovedView
+from chordal.history.sealed.bundle import CHUNK, SUPERSEDED, Bundle, archive_path
+from chordal.history.sealed.format import Damaged, Erasure, Manifest, RecordLine, ValueLine
 from chordal.history.sealed.lazy_plan import sparse_program
+from chordal.history.sealed.lookup import find_bundle, require_store, require_summary
 from chordal.history.sealed.summary import summarize_sealed
-from chordal.history.unreadable import Unreadable, reading_run
+from chordal.history.unreadable import Unreadable, passing_over, reading_run, warn
 from chordal.rules.graph_index import Program
-from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.connection import Script
+from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.ledger import blobs, ended, plans, runs, summaries
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.model.records import HEAD, NO_VALUE, RESULT, Result
+from chordal_shared.model.events import EventLine, decode_entries
+from chordal_shared.model.fields import HEAD, RESULT
+from chordal_shared.model.records import NO_VALUE, Result
 from chordal_shared.store.store import Store
 
-SUPERSEDED = "superseded"
+log = logging.getLogger("chordal.sealer")
+
 LARGE_PLAN_BYTES = 64 * 1024
-_DROP = Script("drop")
 _FIELDS_AT_ONCE = 1000
 _ENTRIES_AT_ONCE = 50
 
 
-class _Event(msgspec.Struct, array_like=True, gc=False):
-    operation: str
-    what: str
-    attempt: int
-    detail: Raw = NO_VALUE
-
-
-_decode_entry = msgspec.json.Decoder(tuple[int, Any, str | None, list[_Event]]).decode
-
-
-class _Changed(Exception):
-    """The run's log grew while it was being read."""
+class _SealAgain(Exception):
+    """The run changed while it was being sealed, or another sealer got there first."""
 
 
 def seal(engine: Engine, run_id: str) -> bool:
-    """Whether the run is sealed now. It is not if it has not ended, or if the fleet has no store."""
+    """Returns whether the run is sealed now. It is not if it has not ended, or if the fleet has no store."""
     ledger, store = engine.ledger, engine.store.open()
     while store is not None:
         with reading_run(run_id):
-            head, result = ledger.fields(ledger.keys.run(run_id), (HEAD, RESULT))
+            head, result = runs.fields(ledger, run_id, (HEAD, RESULT))
         if head is None:
-            ledger.connection.call("ZREM", ledger.keys.ended, run_id)
-            return bool(ledger.connection.call("HEXISTS", ledger.keys.sealed, run_id))
+            ended.remove(ledger, run_id)
+            return summaries.exists(ledger, run_id)
         if result is None:
             return False
-        with _reading_ended(engine, run_id), suppress(_Changed):
+        with _reading_ended(engine, run_id), suppress(_SealAgain):
             source = LiveSource(engine, run_id)
             engine.store.reopen()
             manifest = _store_bundle(store, source)
@@ -66,6 +77,64 @@ def seal(engine: Engine, run_id: str) -> bool:
     return False
 
 
+def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[str], object] = warn) -> int:
+    """Seals the runs that have ended, the latest first, and starts on none after `seconds`.
+
+    One that cannot be read stays in Redis, and is reported.
+    """
+    ledger, deadline = engine.ledger, time.monotonic() + seconds
+    waiting, count, passed = ended.count(ledger), 0, set[str]()
+    while count < waiting and time.monotonic() < deadline and engine.store.open():
+        latest = ended.latest(ledger, len(passed) + 1)
+        if (run_id := next((run for run in latest if run not in passed), None)) is None:
+            break
+        passed.add(run_id)
+        with passing_over(run_id, report):
+            if seal(engine, run_id):
+                passed.remove(run_id)
+        count += 1
+    return count - len(passed)
+
+
+def sealed_bundle(engine: Engine, run_id: str) -> Bundle:
+    """Returns the run's bundle in the store. Seals the run first, if that is still to do."""
+    seal(engine, run_id)
+    if _has_ended_in_redis(engine, run_id):
+        require_store(engine, run_id)
+        return sealed_bundle(engine, run_id)
+    summary = require_summary(engine, run_id)
+    if summary.evidence == "removed":
+        RemovedView(run_id, summary).refuse()
+    return find_bundle(engine, run_id, summary)
+
+
+def any_bundle(engine: Engine, run_id: str) -> Bundle:
+    """As `sealed_bundle`, but makes a temporary one if there is no store, or the store takes nothing."""
+    store = None
+    try:
+        store = engine.store.open()
+        seal(engine, run_id)
+    except Unavailable as error:
+        if not _has_ended_in_redis(engine, run_id):
+            raise
+        log.warning("run %r stays in Redis until it can be sealed: %s", run_id, error)
+    if _has_ended_in_redis(engine, run_id):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            _write_archive(engine, run_id, file)
+            return Bundle.in_archive(file, f"of run {run_id!r}", store)
+        except (RunGone, PlanGone):
+            file.close()
+    return sealed_bundle(engine, run_id)
+
+
+def _has_ended_in_redis(engine: Engine, run_id: str) -> bool:
+    head, result = runs.fields(engine.ledger, run_id, (HEAD, RESULT))
+    if head and not result:
+        raise Refused(f"run {run_id!r} has not ended, so it has no bundle yet", code="CH-5004")
+    return bool(head)
+
+
 @contextmanager
 def _reading_ended(engine: Engine, run_id: str) -> Iterator[None]:
     """It is no error if another sealer drops the run meanwhile."""
@@ -73,16 +142,15 @@ def _reading_ended(engine: Engine, run_id: str) -> Iterator[None]:
         with reading_run(run_id):
             yield
     except (RunGone, PlanGone):
-        if engine.ledger.connection.call("HEXISTS", engine.ledger.keys.run(run_id), HEAD):
+        if runs.exists(engine.ledger, run_id):
             raise Unreadable(run_id, "its plan is missing from Redis") from None
 
 
-def write_archive(engine: Engine, run_id: str, file: IO[bytes]) -> None:
-    """Leaves the run in Redis."""
+def _write_archive(engine: Engine, run_id: str, file: IO[bytes]) -> None:
     while True:
         file.seek(0)
         file.truncate()
-        with reading_run(run_id), suppress(_Changed), archive_writer(file) as writer:
+        with reading_run(run_id), suppress(_SealAgain), archive_writer(file) as writer:
             write_bundle(LiveSource(engine, run_id), writer)
             return
 
@@ -100,50 +168,35 @@ def _store_bundle(store: Store, source: "LiveSource") -> Manifest:
                 _keep_if_another_run(store, path, manifest)
     except Unavailable:
         if not earlier and store.exists(path):
-            raise _Changed from None
+            raise _SealAgain from None
         raise
     return manifest
 
 
 def _keep_if_another_run(store: Store, path: str, manifest: Manifest) -> None:
-    """A ledger that was lost or restored can give a second run the same id."""
+    """Moves aside the bundle of an earlier run of the same id, which a lost or restored ledger allows."""
     with suppress(Damaged):
         earlier = Bundle.in_store(store, path).manifest
         if (earlier.submitted, earlier.ended) != (manifest.submitted, manifest.ended):
             name = f"{SUPERSEDED}/{earlier.ended:.3f}-{path.rpartition('/')[2]}"
             with store.open_read(path) as old, store.open_write(name) as kept:
-                while chunk := old.read(CHUNK):
-                    kept.write(chunk)
-
-
-def superseded_paths(store: Store, path: str) -> list[str]:
-    """Where the bundles are that were once at `path`."""
-    return [old for old in store.list(SUPERSEDED) if was_at(old, path)]
-
-
-def was_at(superseded: str, path: str) -> bool:
-    return superseded.startswith(SUPERSEDED) and superseded.endswith("-" + path.rpartition("/")[2])
+                shutil.copyfileobj(old, kept, CHUNK)
 
 
 def _drop(engine: Engine, source: "LiveSource", result: Result, manifest: Manifest) -> bool:
-    keys, run_id, head = engine.ledger.keys, source.run_id, source.head
-    summary = msgspec.json.encode(summarize_sealed(head, result, manifest))
-    own = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.completion(run_id)
-    touched = (*own, keys.plan(head.plan), keys.ended, keys.sealed)
-    return bool(engine.ledger.connection.run(_DROP, touched, run_id, source.length, summary))
+    summary = summarize_sealed(source.head, result, manifest)
+    return summaries.replace_run(engine.ledger, source.run_id, source.head.plan, source.length, summary)
 
 
 class LiveSource:
-    """An ended run in Redis, as far as its log went when this was made."""
+    """The `BundleSource` of an ended run in Redis, as far as its log went when this was made."""
 
     def __init__(self, engine: Engine, run_id: str) -> None:
-        self._engine, self._link, self._keys = engine, engine.ledger.connection, engine.ledger.keys
+        self._engine, self._ledger = engine, engine.ledger
         self.run_id, self.namespace = run_id, engine.ledger.settings.namespace
-        self.length: int = self._link.call("LLEN", self._keys.log(run_id))
+        self.length = runs.log_length(self._ledger, run_id)
         self.head = LiveView(engine, run_id).head
-        self._packed: bytes = self._link.call("HGET", self._keys.plan(self.head.plan), "plan", binary=True)
-        if self._packed is None:
-            raise PlanGone(self.head.plan)
+        self._packed = plans.read(self._ledger, self.head.plan)
 
     @cached_property
     def program(self) -> Program:
@@ -152,8 +205,8 @@ class LiveSource:
         return sparse_program(zlib.decompress(self._packed))
 
     def require_unchanged(self) -> None:
-        if self._link.call("LLEN", self._keys.log(self.run_id)) != self.length:
-            raise _Changed
+        if runs.log_length(self._ledger, self.run_id) != self.length:
+            raise _SealAgain
 
     def plan(self) -> Iterator[bytes]:
         inflater, step = zlib.decompressobj(), CHUNK // 16
@@ -164,35 +217,23 @@ class LiveSource:
 
     def events(self) -> Iterator[list[EventLine]]:
         for start in range(0, self.length, _ENTRIES_AT_ONCE):
-            last = min(start + _ENTRIES_AT_ONCE, self.length) - 1
-            entries = self._link.call("LRANGE", self._keys.log(self.run_id), start, last, binary=True)
-            if not entries:
-                raise _Changed
-            yield [
-                EventLine(write, time, str(worker), task, one.operation, one.what, one.attempt, one.detail)
-                for write, (time, worker, task, events) in enumerate(map(_decode_entry, entries), start)
-                for one in events
-            ]
+            count = min(_ENTRIES_AT_ONCE, self.length - start)
+            if not (entries := runs.log_entries(self._ledger, self.run_id, start, count)):
+                raise _SealAgain
+            yield decode_entries(enumerate(entries, start))
 
     def records(self) -> Iterator[list[RecordLine]]:
-        key = self._keys.run(self.run_id)
-        names = sorted({name.decode() for page in self._scan(key, _FIELDS_AT_ONCE) for name in page[::2]})
+        names = sorted({name.decode() for name, _ in runs.all_fields(self._ledger, self.run_id)})
         for start in range(0, len(names), _FIELDS_AT_ONCE):
             batch = names[start : start + _FIELDS_AT_ONCE]
-            texts = self._link.call("HMGET", key, *batch, binary=True)
+            texts = runs.raw_fields(self._ledger, self.run_id, batch)
             yield [RecordLine(name, Raw(text)) for name, text in zip(batch, texts, strict=True) if text]
         self.require_unchanged()
 
     def values(self, digests: set[str]) -> Iterator[ValueLine]:
         for digest in sorted(digests):
-            text = self._link.call("HGET", self._keys.blobs(self.run_id), digest, binary=True)
+            text = blobs.get(self._ledger, self.run_id, digest)
             yield ValueLine(digest, NO_VALUE if text is None else Raw(text))
 
     def erasure(self) -> Erasure | None:
         return None
-
-    def _scan(self, key: str, count: int) -> Iterator[list[bytes]]:
-        cursor = None
-        while cursor != b"0":
-            cursor, flat = self._link.call("HSCAN", key, cursor or 0, "COUNT", count, binary=True)
-            yield flat

@@ -13,6 +13,7 @@ ALGORITHM = "ed25519"
 def read_signer(
     key_file: str | os.PathLike[str], key_id: str | None
 ) -> tuple[Signer, Callable[[bytes], bytes]]:
+    """Returns the signer to name in a manifest, and the function that signs the manifest's bytes."""
     from chordal.language.document.signing import BadKey, load_private_key
 
     path = Path(key_file).expanduser()
@@ -24,7 +25,7 @@ def read_signer(
 
 
 def check_signer(bundle: Bundle, manifest: bytes, trusted: Mapping[str, bytes]) -> str | None:
-    """The id of the trusted key that signed it. With no `trusted` keys it need only match its own."""
+    """Returns the id of the trusted key that signed it. With none trusted, it need only match its own."""
     signer = bundle.manifest.signer
     if signer is None:
         if SIGNATURE in bundle.names():

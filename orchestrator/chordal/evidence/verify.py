@@ -1,4 +1,18 @@
-"""Checks a bundle by itself: its digests, its signature and its story."""
+"""Verifies a bundle by itself, without Redis.
+
+The checks go from the outside in, and the later ones run only on files that the earlier ones found sound:
+
+1. The manifest matches its checksum and, if there is one, its signature.
+2. Each file has the digest and size that the manifest lists. This finds accidental damage.
+3. The plan and documents are those that the run was submitted with.
+4. The events, the records and the plan agree, and describe a legal run (`consistency`). This finds an edit by
+   someone who also rewrote the digests. An edit that leaves a legal run is found only by a signature.
+5. The indexes and the manifest's fingerprints come out the same when they are derived again (`indexes`).
+6. Each large value is there, and matches its digest.
+
+Events and records are each decoded once, in batches, for steps 4 and 5 together. A bundle may hold anything,
+so whatever fails while a file is read becomes a problem of that file, and is not raised.
+"""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -10,11 +24,10 @@ from chordal.evidence.consistency import ConsistencyCheck
 from chordal.evidence.indexes import Indexer
 from chordal.evidence.signatures import check_signer
 from chordal.history.sealed import format as files
-from chordal.history.sealed.bundle import Bundle, OtherFormat, Tally, checksum_line
+from chordal.history.sealed.bundle import Bundle, FileHasher, OtherFormat, checksum_line
 from chordal.history.sealed.format import (
     Damaged,
     Erasure,
-    EventLine,
     Manifest,
     RecordLine,
     SecondReceipt,
@@ -22,18 +35,22 @@ from chordal.history.sealed.format import (
 )
 from chordal.history.sealed.view import BundleView, value_text
 from chordal_shared.errors import Refused
-from chordal_shared.model.records import HEAD, RESULT, Head, Result
+from chordal_shared.model.events import EventLine
+from chordal_shared.model.fields import HEAD, RESULT
+from chordal_shared.model.records import Head, Result
 from chordal_shared.store.store import Corrupt, Missing
 
 _MOST_PROBLEMS = 100
 
 
-class Problem(msgspec.Struct, frozen=True):
+class BundleProblem(msgspec.Struct, frozen=True):
     file: str
     message: str
 
 
 class Verification(msgspec.Struct):
+    """What `chordal verify` reports."""
+
     bundle: str
     intact: bool = True
     evidence: str = "verified"
@@ -42,14 +59,14 @@ class Verification(msgspec.Struct):
     signed_by: str | None = None
     """The trusted key that signed it."""
     erased: Erasure | None = None
-    problems: list[Problem] = []
+    problems: list[BundleProblem] = []
     more_problems: int = 0
     notes: list[str] = []
 
-    def complain(self, file: str, message: str) -> None:
+    def add_problem(self, file: str, message: str) -> None:
         self.intact, self.evidence = False, "finalized"
         if len(self.problems) < _MOST_PROBLEMS:
-            self.problems.append(Problem(file, message))
+            self.problems.append(BundleProblem(file, message))
         else:
             self.more_problems += 1
 
@@ -58,11 +75,11 @@ class Verification(msgspec.Struct):
         if found.acknowledged:
             self.notes.append(f"{told} (acknowledged by {found.acknowledged})")
         else:
-            self.complain(files.EFFECTS, f"{told}, and nobody has acknowledged the conflict")
+            self.add_problem(files.EFFECTS, f"{told}, and nobody has acknowledged the conflict")
 
 
 def verify_bundle(bundle: Bundle, trusted: Mapping[str, bytes]) -> Verification:
-    """With any `trusted` keys, one of them must have signed it."""
+    """Checks everything. With any `trusted` keys, one of them must have signed the bundle."""
     found = Verification(bundle.where)
     manifest = _check_manifest(bundle, found, trusted)
     if manifest is None:
@@ -77,12 +94,13 @@ def verify_bundle(bundle: Bundle, trusted: Mapping[str, bytes]) -> Verification:
 
 @contextmanager
 def _blaming(found: Verification, file: str) -> Iterator[None]:
+    """Records a failure to read as a problem of the file."""
     try:
         yield
     except (Damaged, Missing, Corrupt) as error:
-        found.complain(file, error.message.removeprefix(f"{file} "))
+        found.add_problem(file, error.message.removeprefix(f"{file} "))
     except (msgspec.DecodeError, LookupError, ValueError, TypeError, AttributeError, Refused) as error:
-        found.complain(file, f"does not fit the rest of the bundle: {error!r:.300}")
+        found.add_problem(file, f"does not fit the rest of the bundle: {error!r:.300}")
 
 
 def _check_manifest(bundle: Bundle, found: Verification, trusted: Mapping[str, bytes]) -> Manifest | None:
@@ -94,7 +112,7 @@ def _check_manifest(bundle: Bundle, found: Verification, trusted: Mapping[str, b
     if text is None:
         return None
     if checksum not in (None, checksum_line(text)):
-        found.complain(files.MANIFEST, f"does not match {files.CHECKSUM}; one of the two has changed")
+        found.add_problem(files.MANIFEST, f"does not match {files.CHECKSUM}; one of the two has changed")
     manifest = None
     try:
         with _blaming(found, files.MANIFEST):
@@ -128,43 +146,53 @@ def _check_files(bundle: Bundle, found: Verification) -> bool:
 
 def _check_contents(view: BundleView, found: Verification) -> None:
     bundle, manifest = view.bundle, view.manifest
-    derived = {name: Tally() for name in files.INDEXES}
-    story = indexer = None
+    derived = {name: FileHasher() for name in files.INDEXES}
+    consistency = indexer = None
     with _blaming(found, files.PLAN):
         head = view.get(HEAD, Head)
         if head is None:
-            found.complain(files.RECORDS, f"has no {HEAD}")
+            found.add_problem(files.RECORDS, f"has no {HEAD}")
             return
         if head.lineage is None and head.first_run != manifest.run:
-            found.complain(files.MANIFEST, f"names run {manifest.run!r}, and the records {head.first_run!r}")
+            found.add_problem(
+                files.MANIFEST, f"names run {manifest.run!r}, and the records {head.first_run!r}"
+            )
         if _plan_key(view) != head.plan:
-            found.complain(files.PLAN, f"and {files.DOCUMENT} are not those that the run was submitted with")
+            found.add_problem(
+                files.PLAN, f"and {files.DOCUMENT} are not those that the run was submitted with"
+            )
             return
-        story, erased = ConsistencyCheck(view, found.complain), manifest.erased is not None
+        consistency = ConsistencyCheck(view, found.add_problem)
         indexer = Indexer(
-            view.sparse_program, head, manifest.namespace, lambda name, more: derived[name].add(more), erased
+            view.sparse_program,
+            head,
+            manifest.namespace,
+            lambda name, more: derived[name].add(more),
+            view.erased,
         )
-    if story is None or indexer is None or not _follow_story(view, story, indexer, found):
+    if consistency is None or indexer is None or not _read_through(view, consistency, indexer, found):
         return
-    found.notes += story.notes
-    for name, tally in derived.items():
-        if tally.file != manifest.files.get(name, Tally().file):
-            found.complain(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
+    found.notes += consistency.notes
+    for name, hasher in derived.items():
+        if hasher.file != manifest.files.get(name, FileHasher().file):
+            found.add_problem(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
     with _blaming(found, files.MANIFEST):
         expected = indexer.manifest(manifest.run, view.get(RESULT, Result) or Result(""))
         for field in ("workflow", "submitted", "ended", "fingerprints", "outputs", "first_run", "refers_to"):
             if getattr(manifest, field) != getattr(expected, field):
-                found.complain(files.MANIFEST, f"its `{field}` is not what the events and records give")
+                found.add_problem(files.MANIFEST, f"its `{field}` is not what the events and records give")
     with _blaming(found, files.VALUES):
         _check_values(bundle, indexer.blobs, found)
 
 
-def _follow_story(view: BundleView, story: ConsistencyCheck, indexer: Indexer, found: Verification) -> bool:
-    """False if it could not be followed to its end."""
+def _read_through(
+    view: BundleView, consistency: ConsistencyCheck, indexer: Indexer, found: Verification
+) -> bool:
+    """Feeds both the events and then the records. Returns False if they could not be read to the end."""
     followed = False
     with _blaming(found, files.EVENTS):
         for events in view.bundle.batches(files.EVENTS, EventLine):
-            story.add_events(events)
+            consistency.add_events(events)
             indexer.add_events(events)
         followed = True
     if not followed:
@@ -177,8 +205,8 @@ def _follow_story(view: BundleView, story: ConsistencyCheck, indexer: Indexer, f
                     raise Damaged(f"has {record.field} twice, or out of order")
                 last = record.field
             for operation in indexer.add_records(records):
-                story.add_operation(*operation)
-        story.finish()
+                consistency.add_operation(*operation)
+        consistency.finish()
         return True
     return False
 
@@ -198,4 +226,4 @@ def _check_values(bundle: Bundle, wanted: set[str], found: Verification) -> None
                 value_text(bundle, line)
         wanted.discard(line.digest)
     for digest in sorted(wanted):
-        found.complain(files.VALUES, f"lacks the value {digest}")
+        found.add_problem(files.VALUES, f"lacks the value {digest}")

@@ -11,23 +11,24 @@ import msgspec
 
 from chordal.evidence.indexes import Indexer, encode_lines
 from chordal.history.sealed import format as files
-from chordal.history.sealed.bundle import CHUNK, IN_MEMORY, Tally, checksum_line
+from chordal.history.sealed.bundle import IN_MEMORY, FileHasher, checksum_line, chunks_of
 from chordal.history.sealed.format import (
     Erasure,
-    EventLine,
-    File,
+    FileDigest,
     Manifest,
     RecordLine,
     SubworkflowLine,
     ValueLine,
 )
 from chordal.rules.graph_index import Program
-from chordal_shared.model.records import RESULT, Head, Result
+from chordal_shared.model.events import EventLine
+from chordal_shared.model.fields import RESULT
+from chordal_shared.model.records import Head, Result
 
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
 
-class Source(Protocol):
+class BundleSource(Protocol):
     """What a bundle is made from. Events and records come in batches, and records in order of field."""
 
     run_id: str
@@ -44,20 +45,22 @@ class Source(Protocol):
     def erasure(self) -> Erasure | None: ...
 
 
-class Writer:
+class BundleWriter:
+    """Writes a bundle's files through `opener`, and then a manifest that lists their digests."""
+
     def __init__(self, opener: Opener) -> None:
         self._opener = opener
-        self.files: dict[str, File] = {}
+        self.files: dict[str, FileDigest] = {}
 
     def write(self, name: str, chunks: Iterable[bytes]) -> None:
-        """A file that would be empty is left out."""
-        tally, rest = Tally(), filter(None, chunks)
+        """Writes one file, unless it would be empty."""
+        hasher, rest = FileHasher(), filter(None, chunks)
         if first := next(rest, None):
             with self._opener(name) as file:
                 for chunk in chain([first], rest):
-                    tally.add(chunk)
+                    hasher.add(chunk)
                     file.write(chunk)
-            self.files[name] = tally.file
+            self.files[name] = hasher.file
 
     def finish(self, manifest: Manifest, sign: Callable[[bytes], bytes] | None = None) -> Manifest:
         manifest = msgspec.structs.replace(manifest, files=dict(self.files))
@@ -70,12 +73,13 @@ class Writer:
 
 
 @contextmanager
-def archive_writer(file: IO[bytes]) -> Iterator[Writer]:
+def archive_writer(file: IO[bytes]) -> Iterator[BundleWriter]:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        yield Writer(lambda name: archive.open(name, "w", force_zip64=True))
+        yield BundleWriter(lambda name: archive.open(name, "w", force_zip64=True))
 
 
-def write_bundle(source: Source, writer: Writer) -> Manifest:
+def write_bundle(source: BundleSource, writer: BundleWriter) -> Manifest:
+    """Writes every file. An archive takes one at a time, so the indexes wait in temporary files."""
     _write_documents(source, writer)
     writer.write(files.PLAN, source.plan())
     results: list[Result] = []
@@ -90,32 +94,27 @@ def write_bundle(source: Source, writer: Writer) -> Manifest:
         writer.write(files.EVENTS, _events(source, indexer))
         writer.write(files.RECORDS, _records(source, indexer, results))
         for name, file in aside.items():
-            writer.write(name, _from_the_start(file))
+            file.seek(0)
+            writer.write(name, chunks_of(file))
     writer.write(files.VALUES, (encode_lines([line]) for line in source.values(indexer.blobs)))
     manifest = indexer.manifest(source.run_id, results[0])
     return writer.finish(msgspec.structs.replace(manifest, erased=source.erasure()))
 
 
-def _write_documents(source: Source, writer: Writer) -> None:
+def _write_documents(source: BundleSource, writer: BundleWriter) -> None:
     document, *children = source.documents()
     writer.write(files.DOCUMENT, [document])
     writer.write(files.SUBWORKFLOWS, [encode_lines(SubworkflowLine(*one) for one in enumerate(children, 1))])
 
 
-def _events(source: Source, indexer: Indexer) -> Iterator[bytes]:
+def _events(source: BundleSource, indexer: Indexer) -> Iterator[bytes]:
     for batch in source.events():
         indexer.add_events(batch)
         yield encode_lines(batch)
 
 
-def _records(source: Source, indexer: Indexer, results: list[Result]) -> Iterator[bytes]:
+def _records(source: BundleSource, indexer: Indexer, results: list[Result]) -> Iterator[bytes]:
     for batch in source.records():
         indexer.add_records(batch)
         results += [msgspec.json.decode(line.value, type=Result) for line in batch if line.field == RESULT]
         yield encode_lines(batch)
-
-
-def _from_the_start(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    while chunk := file.read(CHUNK):
-        yield chunk

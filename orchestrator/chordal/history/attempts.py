@@ -1,52 +1,98 @@
-"""When and where each attempt ran, worked out from a run's log, so that steps pay nothing for it."""
+"""Works out from a run's log when and where each attempt ran, so that steps pay nothing for it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import groupby
 
 import msgspec
 
-from chordal.history.event_log import decode_entry
+from chordal.history.view import RunView
+from chordal_shared.model.events import EventLine, LostEvent, MoveEvent, UnknownEvent
+from chordal_shared.model.lifecycle import MOVE_NAMES, READY, RUNNING
 
-_NOTES_THAT_END = {"unknown": "UNKNOWN", "lost": "LOST"}
+_STARTS = (MOVE_NAMES[READY, RUNNING], "call-running")
+_ENDS = (RUNNING + ">", "call-")
 
 
-class Attempt(msgspec.Struct, gc=False):
-    """Times are in seconds. `end` is None while it runs. `state` is its next state, `UNKNOWN` or `LOST`."""
+class LoggedAttempt(msgspec.Struct, gc=False):
+    """The events that began and ended an attempt."""
+
+    start: EventLine
+    end: EventLine
+
+    @property
+    def ending(self) -> str:
+        """The operation's next state, or `UNKNOWN` or `LOST`."""
+        return self.end.event.removeprefix(_ENDS[0]).removeprefix(_ENDS[1]).upper()
+
+
+class AttemptTracker:
+    """Pairs the starts and ends of attempts, in events that may come in batches.
+
+    An attempt ends when its operation leaves RUNNING, which for an effect in doubt may be long after the step
+    stopped. With `until_doubt` it ends as soon as its worker is lost or its effect is unknown.
+    """
+
+    def __init__(self, *, until_doubt: bool = False) -> None:
+        self.running: dict[str, EventLine] = {}
+        self._doubts = (LostEvent.NAME, UnknownEvent.NAME) if until_doubt else ()
+
+    def ended_by(self, events: Iterable[EventLine]) -> Iterator[LoggedAttempt]:
+        running, doubts = self.running, self._doubts
+        for event in events:
+            name = event.event
+            if name in _STARTS:
+                running[event.operation] = event
+            elif (name.startswith(_ENDS) or name in doubts) and (start := running.pop(event.operation, None)):
+                yield LoggedAttempt(start, event)
+
+
+class AttemptSpan(msgspec.Struct, gc=False):
+    """When a slot was busy with an attempt. Times are in seconds, and `error` is a failure's code."""
 
     operation: str
     number: int
     slot: str
     start: float
     end: float | None = None
-    state: str = "RUNNING"
-    error: dict[str, Any] | None = None
+    state: str = RUNNING
+    error: str | None = None
+
+    @classmethod
+    def begun_by(cls, start: EventLine) -> "AttemptSpan":
+        return cls(start.operation, start.attempt, start.worker, start.time / 1000)
 
 
-def attempts_in(log: Iterable[str]) -> Iterator[Attempt]:
-    """In the order that they ended, and then those that have not."""
-    running: dict[str, Attempt] = {}
-    for entry in log:
-        milliseconds, actor, _, events = decode_entry(entry)
-        now, timed = milliseconds / 1000, []
-        for operation, what, number, *details in events:
-            if what in ("READY>RUNNING", "call-running"):
-                running[operation] = Attempt(operation, number, actor, now)
-            elif operation in running and (state := _state_after(what)):
-                attempt, detail = running.pop(operation), details[0] if details else {}
-                attempt.end, attempt.state, attempt.error = now, state, detail.get("error")
-                if "seconds" in detail and attempt.slot == actor:
-                    timed.append((attempt, detail["seconds"]))
-                else:
-                    yield attempt
+def attempt_spans(view: RunView) -> Iterator[AttemptSpan]:
+    """Yields the run's attempts in the order that they ended, and then those that have not."""
+    tracker = AttemptTracker(until_doubt=True)
+    for _, together in groupby(tracker.ended_by(view.events()), lambda attempt: attempt.end.write):
+        timed = []
+        for attempt in together:
+            span, move = AttemptSpan.begun_by(attempt.start), attempt.end.decode(MoveEvent)
+            span.end = now = attempt.end.time / 1000
+            span.state, span.error = attempt.ending, move.error.code if move.error else None
+            if move.seconds is not None and span.slot == attempt.end.worker:
+                timed.append((span, move.seconds))
+            else:
+                yield span
         # Steps that share a commit have one time in the log. They ran one after another, up to it.
-        at = now - sum(seconds for _, seconds in timed)
-        for attempt, seconds in timed:
-            attempt.start, attempt.end = at, (at := at + seconds)
-            yield attempt
-    yield from running.values()
+        now -= sum(seconds for _, seconds in timed)
+        for span, seconds in timed:
+            span.start, span.end = now, (now := now + seconds)
+            yield span
+    yield from map(AttemptSpan.begun_by, tracker.running.values())
 
 
-def _state_after(what: str) -> str | None:
-    if what.startswith("RUNNING>"):
-        return what.removeprefix("RUNNING>")
-    return what.removeprefix("call-").upper() if what.startswith("call-") else _NOTES_THAT_END.get(what)
+# OLD
+from types import SimpleNamespace  # noqa: E402
+from typing import Any  # noqa: E402
+
+from chordal_shared.model.events import decode_entries  # noqa: E402
+
+Attempt = Any
+
+
+def attempts_in(log: Iterable[str]) -> Iterator[Any]:
+    view: Any = SimpleNamespace(events=lambda: decode_entries(enumerate(log)))
+    for span in attempt_spans(view):
+        yield SimpleNamespace(**msgspec.structs.asdict(span) | {"error": span.error and {"code": span.error}})

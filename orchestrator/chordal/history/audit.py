@@ -1,4 +1,4 @@
-"""What operators did, across the fleet. No action is carried out without being recorded."""
+"""The audit trail: what operators did, across the fleet. An action and its record share one write."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from chordal.rules.transaction import Transaction
+from chordal_shared.ledger import streams
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Write
+from chordal_shared.model.events import Event
 
-_KEPT = 100_000
-_PAGE = 500
 _ACTIONS = {
     "cancel": "cancel",
     "pause": "pause",
@@ -23,25 +23,21 @@ _ACTIONS = {
 
 def record(write: Write, action: str, by: str, **detail: Any) -> None:
     entry = {"action": action, "by": by, **{name: value for name, value in detail.items() if value}}
-    text = msgspec.json.encode(entry).decode()
-    write.command("XADD", write.keys.actions, "MAXLEN", "~", _KEPT, "*", "action", text)
+    streams.add_action(write, msgspec.json.encode(entry).decode())
 
 
 def record_actions(tx: Transaction, write: Write) -> None:
-    """Copies them from the run's own log. Values stay there, and leave Redis with the run."""
-    for operation, what, attempt, *details in tx.events:
-        if what in _ACTIONS:
-            detail: dict[str, Any] = dict(*details)
+    """Copies a transaction's actions from the run's own log. Values stay there, and leave Redis with it."""
+    for operation, name, attempt, *events in tx.events:
+        if name in _ACTIONS and isinstance(event := events[0], Event):
+            detail = msgspec.structs.asdict(event)
             detail.pop("outputs", None)
-            record(write, _ACTIONS[what], run=tx.run.id, operation=operation, attempt=attempt, **detail)
+            record(write, _ACTIONS[name], run=tx.run.id, operation=operation, attempt=attempt, **detail)
 
 
 def read_actions(ledger: Ledger, run_id: str | None = None) -> Iterator[dict[str, Any]]:
-    """Newest first."""
-    newest = "+"
-    while entries := ledger.connection.call("XREVRANGE", ledger.keys.actions, newest, "-", "COUNT", _PAGE):
-        for entry_id, (_, text) in entries:
-            action = msgspec.json.decode(text)
-            if run_id in (None, action.get("run")):
-                yield {"time": int(entry_id.partition("-")[0]) / 1000, **action}
-        newest = "(" + entries[-1][0]
+    """Yields the actions on one run or on all, newest first."""
+    for time, text in streams.actions(ledger):
+        action = msgspec.json.decode(text)
+        if run_id in (None, action.get("run")):
+            yield {"time": time, **action}

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 import msgspec
 
+from chordal_shared.ledger import queues
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import live_workers
-from chordal_shared.model.offers import Line, whole_queue
+from chordal_shared.model.offers import whole_queue
 
 
 class Backlog(msgspec.Struct):
@@ -20,34 +21,14 @@ class Backlog(msgspec.Struct):
 
 
 def backlogs(ledger: Ledger) -> dict[str, Backlog]:
-    """By the name of each queue that has had work or has a worker."""
-    keys, now = ledger.keys, ledger.now()
-    queues: defaultdict[str, Backlog] = defaultdict(Backlog, default=Backlog())
-    lines = defaultdict(list)
-    for line in map(Line.named, ledger.connection.call("SMEMBERS", keys.lines)):
-        lines[whole_queue(line.queue)].append(line)
-    queues.update({name: _measure(ledger, own, now) for name, own in lines.items()})
+    """Returns the backlog of each queue that has had work or has a worker."""
+    found: defaultdict[str, Backlog] = defaultdict(Backlog, default=Backlog())
+    now, lanes = ledger.now(), defaultdict(list)
+    for lane in queues.lanes(ledger):
+        lanes[whole_queue(lane.queue)].append(lane)
+    found.update({name: Backlog(*queues.measure(ledger, own, now)) for name, own in lanes.items()})
     for worker in live_workers(ledger):
         for name in set(map(whole_queue, worker.queues)):
-            queues[name].workers += 1
-            queues[name].slots += worker.slots
-    return dict(sorted(queues.items()))
-
-
-def _measure(ledger: Ledger, lines: list[Line], now: float) -> Backlog:
-    keys = ledger.keys
-    waiting = [key for line in lines for key in (keys.sent(line), keys.pool(line))]
-    commands = [
-        ("ZINTER", 2, keys.leases, keys.load(lines[0].queue)),
-        *(("ZCARD", key) for key in waiting),
-        *(("ZRANGE", key, 0, 0, "WITHSCORES") for key in waiting),
-        *(("LLEN", keys.messages(line)) for line in lines),
-    ]
-    busy, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
-    sizes, firsts, messages = (
-        replies[: len(waiting)],
-        replies[len(waiting) : -len(lines)],
-        replies[-len(lines) :],
-    )
-    oldest = min((float(first[1]) / 1000 for first in firsts if first), default=now)
-    return Backlog(sum(sizes), max(now - oldest, 0.0), sum(messages), len(busy))
+            found[name].workers += 1
+            found[name].slots += worker.slots
+    return dict(sorted(found.items()))

@@ -4,22 +4,28 @@ from collections import defaultdict
 
 import msgspec
 
-from chordal.history import event_log
 from chordal.history.view import RunView
-from chordal.rules.digests import rounds_of
-from chordal.rules.graph.progress import RESTORED, UNDONE
-from chordal.rules.graph_index import CALL, UNDO, OperationRef, stable_id
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations import left_in_place
+from chordal_shared.model.events import CancelEvent, EndedEvent, LateEvent, MoveEvent
+from chordal_shared.model.fields import ERRORS, NOT_UNDONE, PRIOR_RESULT, RESTORED, UNDONE, is_operation
 from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, FAILED, RUNNING, SUCCEEDED
-from chordal_shared.model.prior_results import PAST, PriorResult
-from chordal_shared.model.records import ERRORS, Error, Halt, Operation, is_operation
+from chordal_shared.model.operation_id import (
+    attempt_order,
+    compensated_by,
+    is_in_compensator,
+    stable_id,
+    step_of,
+)
+from chordal_shared.model.prior_results import PriorResult
+from chordal_shared.model.records import Error, Halt, Operation
 
 _LEFT_IN_PLACE = ("CH-4104", "CH-4108", "HX-4110")
 _MOST_LISTED = 100
 
 
 class Cleanup(msgspec.Struct, frozen=True):
-    """`outcome` is `not requested`, `under way`, `complete` or `incomplete`."""
+    """How compensation went. `outcome` is `not requested`, `under way`, `complete` or `incomplete`."""
 
     outcome: str
     undone: list[str]
@@ -30,7 +36,10 @@ class Cleanup(msgspec.Struct, frozen=True):
 
 
 class Cancellation(msgspec.Struct, frozen=True):
-    """Times are in seconds since 1970. Each list has at most a hundred operations; `counts` is exact."""
+    """What a cancellation stopped and what it left behind.
+
+    Times are in seconds since 1970. Each list has at most a hundred operations; `counts` is exact.
+    """
 
     by: str | None
     reason: str | None
@@ -52,7 +61,7 @@ class Cancellation(msgspec.Struct, frozen=True):
     why: str
 
 
-class Effects:
+class EffectsLeft:
     """A run's operations, sorted by what they have left behind, with what it inherited and did not reach."""
 
     def __init__(self, view: RunView) -> None:
@@ -60,24 +69,24 @@ class Effects:
         self._program = view.program
         self._ops: dict[str, Operation] = {}
         self._marks: dict[str, str] = {}
-        pasts, errors = {}, []
+        inherited, errors = {}, []
         for field, text in view.all_fields():
             if is_operation(field):
                 self._ops[field] = msgspec.json.decode(text, type=Operation)
-            elif field.startswith(PAST):
-                pasts[field.removeprefix(PAST)] = msgspec.json.decode(text, type=PriorResult)
+            elif field.startswith(PRIOR_RESULT):
+                inherited[field.removeprefix(PRIOR_RESULT)] = msgspec.json.decode(text, type=PriorResult)
             elif field.startswith(ERRORS + ":"):
                 errors.append(msgspec.json.decode(text, type=Error))
-            elif field in (UNDONE, left_in_place.NOT_UNDONE, RESTORED):
+            elif field in (UNDONE, NOT_UNDONE, RESTORED):
                 self._marks[field] = text
         for operation, op in self._ops.items():
             self._sort(self._program.locate(operation), op)
         # Each operation under its stable id, as of the last attempt of its loops and subworkflows.
         tried = {
-            stable_id(name): name for name in sorted(self._ops, key=rounds_of) if self._ops[name].attempt
+            stable_id(name): name for name in sorted(self._ops, key=attempt_order) if self._ops[name].attempt
         }
-        for name, past in pasts.items():
-            self._sort_inherited(name, past, tried)
+        for name, prior in inherited.items():
+            self._sort_inherited(name, prior, tried)
         self.groups["left"] = set(filter(None, map(self._left_by, errors)))
 
     def listed(self, group: str) -> list[str]:
@@ -94,7 +103,7 @@ class Effects:
         return None
 
     def cleanup(self, outcome: str | None = None) -> Cleanup:
-        """For a run that has finished undoing, unless `outcome` says otherwise."""
+        """Reports the compensation, as finished unless `outcome` says otherwise."""
         is_marked = self._marks.get(UNDONE) == "false" or bool(self._marks.keys() - {UNDONE})
         outcome = outcome or ("incomplete" if is_marked or self.groups["left"] else "complete")
         return Cleanup(outcome, self.listed("undone"), self.listed("failed"), self.listed("left"))
@@ -104,32 +113,32 @@ class Effects:
         is_step = op.effect if op.sub_call else node.impl and node.type not in ("transform", "human")
         if op.state == CANCELLED:
             groups["stopped" if op.attempt else "never_started"].add(at.id)
-        if UNDO in at.id:
+        if is_in_compensator(at.id):
             if op.state == FAILED and op.sub_call is None:
                 groups["failed"].add(at.id)
         elif op.attempt and op.state == COMPENSATED:
             groups["undone"].add(at.id)
-        elif is_step and (fate := _fate(op)) and not self._is_undone(self._step_of(at.id)):
+        elif is_step and (fate := _fate(op)) and not self._is_undone(self._caller_of(at.id)):
             groups[fate].add(at.id)
             if op.effect or not node.idempotent:
                 groups["at_risk"].add(at.id)
 
-    def _sort_inherited(self, name: str, past: PriorResult, tried: dict[str, str]) -> None:
-        effect = past.effect or past.applied
-        if effect is None or UNDO in name:
+    def _sort_inherited(self, name: str, prior: PriorResult, tried: dict[str, str]) -> None:
+        effect = prior.effect or prior.applied
+        if effect is None or is_in_compensator(name):
             return
-        own, step = self._ops.get(tried.get(name, "")), tried.get(name.partition(CALL)[0])
+        own, step = self._ops.get(tried.get(name, "")), tried.get(step_of(name))
         is_settled_here = own and (
             own.state == COMPENSATED
             or _fate(own)
-            or (past.effect and own.effect and own.effect.is_proven_absent)
+            or (prior.effect and own.effect and own.effect.is_proven_absent)
         )
-        if not is_settled_here and not (step and self._is_undone(step, has_effect=past.effect is not None)):
+        if not is_settled_here and not (step and self._is_undone(step, has_effect=prior.effect is not None)):
             self.groups["committed" if effect.doubt in (None, "unusable") else "unknown"].add(name)
             if effect.contract or effect.doubt == "late":
                 self.groups["at_risk"].add(name)
 
-    def _step_of(self, operation: str) -> str:
+    def _caller_of(self, operation: str) -> str:
         while call := self._ops[operation].sub_call:
             operation = call.caller
         return operation
@@ -137,7 +146,7 @@ class Effects:
     def _is_undone(self, step: str, *, has_effect: bool = False) -> bool:
         """Whether it was compensated, itself or with a loop or subworkflow that it is in."""
         at, op = self._program.locate(step), self._ops[step]
-        if not any(self._ops[place.id].state == COMPENSATED for place in left_in_place.covers_of(at)):
+        if not any(self._ops[cover.id].state == COMPENSATED for cover in left_in_place.covers_of(at)):
             return False
         return (
             not (has_effect or op.effect or op.committed_call)
@@ -145,24 +154,24 @@ class Effects:
         )
 
     def _left_by(self, error: Error) -> str | None:
-        """A compensator's error is about the operation that it was to undo."""
+        """The operation whose effect an error says was not undone. A compensator's is what it undoes."""
         if error.failure.code not in _LEFT_IN_PLACE:
             return None
-        name = error.operation if error.failure.code == "CH-4104" else error.operation.rpartition(UNDO)[0]
+        name = error.operation if error.failure.code == "CH-4104" else compensated_by(error.operation)
         # An error with no attempt is about an inherited effect, which was not reached.
-        is_undone = error.attempt and name in self._ops and self._is_undone(self._step_of(name))
+        is_undone = error.attempt and name in self._ops and self._is_undone(self._caller_of(name))
         return None if is_undone else name
 
 
 def read_cleanup(view: RunView) -> Cleanup | None:
-    """For a failed run: its clean-up, if that was incomplete."""
-    undone, *others = view.fields([UNDONE, left_in_place.NOT_UNDONE, RESTORED])
-    return Effects(view).cleanup() if undone == "false" or any(others) else None
+    """Returns a failed run's compensation, if that was incomplete."""
+    undone, *others = view.fields([UNDONE, NOT_UNDONE, RESTORED])
+    return EffectsLeft(view).cleanup() if undone == "false" or any(others) else None
 
 
 def read_cancellation(view: RunView, halt: Halt) -> Cancellation:
     times, unconfirmed = _read_log(view)
-    effects, ended = Effects(view), "ended" in times
+    effects, ended = EffectsLeft(view), "ended" in times
     effects.groups["unconfirmed"] = unconfirmed
     safe = "no step that must not be repeated has left an effect" if ended else "it has not ended yet"
     counted = ("stopped", "never_started", "unconfirmed", "committed", "unknown", "undone", "left")
@@ -184,24 +193,32 @@ def read_cancellation(view: RunView, halt: Halt) -> Cancellation:
 
 
 def _read_log(view: RunView) -> tuple[dict[str, float], set[str]]:
+    """Returns the times of the request, the next move and the end, and the unconfirmed stops."""
     times: dict[str, float] = {}
     unconfirmed: set[str] = set()
-    for entry in view.log():
-        for event in event_log.events_of(entry) if times or '"cancel"' in entry else ():
-            if event.get("event") in ("cancel", "ended"):
-                times.setdefault(event["event"], event["time"])
-            elif times and "to" in event:
-                times.setdefault("seen", event["time"])
-            if "to" in event and event.get("interrupted"):
-                unconfirmed.add(event["operation"])
-            elif event.get("event") == "late":
-                unconfirmed.discard(event["operation"])
+    requests = (
+        event for event in view.events(mentioning=CancelEvent.NAME) if event.event == CancelEvent.NAME
+    )
+    request = next(requests, None)
+    for event in view.events(request.write) if request else ():
+        if event.event in (CancelEvent.NAME, EndedEvent.NAME):
+            times.setdefault(event.event, event.time / 1000)
+        elif event.event == LateEvent.NAME:
+            unconfirmed.discard(event.operation)
+        elif ">" in event.event:
+            times.setdefault("seen", event.time / 1000)
+            if event.decode(MoveEvent).interrupted:
+                unconfirmed.add(event.operation)
     return times, unconfirmed
 
 
 def _fate(op: Operation) -> str | None:
+    """Whether a step has had its effect: `committed`, `unknown`, or None if it has not."""
     if not op.attempt:
         return None
     if op.state == SUCCEEDED or (op.effect and op.effect.status == "committed"):
         return "committed"
     return "unknown" if op.maybe_applied or op.state == RUNNING else None
+
+
+Effects = EffectsLeft  # OLD

@@ -1,4 +1,4 @@
-"""Commands for a person to copy."""
+"""Builds `chordal` command lines for a person to copy."""
 
 import shlex
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from chordal_shared.model.plan import Port
 
 
 def command(verb: str, *names: str, options: str = "") -> str:
+    """Quotes the names for a shell, and keeps one that begins with a dash from being read as an option."""
     quoted = shlex.join(names)
     if any(name.startswith("-") for name in names):
         return " ".join(filter(None, ("chordal", verb, options, "--", quoted)))
@@ -14,6 +15,7 @@ def command(verb: str, *names: str, options: str = "") -> str:
 
 
 def output_options(ports: Iterable[Port]) -> str:
+    """An `--output` option for each port that must be given."""
     needed = (port for port in ports if port.required and port.default is None)
     return " ".join(f"--output {shlex.quote(port.name)}=..." for port in needed)
 

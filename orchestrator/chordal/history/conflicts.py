@@ -1,39 +1,34 @@
 """Second receipts. One stays in the operators' queue until it is acknowledged, and on record for good."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
-from chordal.engine.commit import index_entry
 from chordal.history import audit
-from chordal.history.indexes import pages, range_of
 from chordal.history.unreadable import passing_over
 from chordal_shared.errors import Failure, Refused
+from chordal_shared.ledger import conflicts, indexes
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Stale
 from chordal_shared.model.records import Conflict, Error
 
 CONFLICT = "CH-4111"
-_OPEN, _ACKNOWLEDGED = "conflicts", "acknowledged"
 _MOST_ERRORS = 100
 
 
 def open_conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[Conflict]:
-    for entries in pages(ledger, _OPEN, run_id):
+    for entries in indexes.pages(ledger, conflicts.OPEN, run_id):
         yield from _read(ledger, entries)
 
 
 def runs_in_conflict(ledger: Ledger) -> set[str]:
-    return {entry.partition("\n")[0] for entries in pages(ledger, _OPEN, None) for entry in entries}
+    return {indexes.split(entry)[0] for entries in indexes.pages(ledger, conflicts.OPEN) for entry in entries}
 
 
 def conflicts_of(ledger: Ledger, run_id: str) -> list[Conflict]:
-    """Acknowledged or not, in one round trip if there is none."""
-    indexes = map(ledger.keys.index, (_OPEN, _ACKNOWLEDGED))
-    found = ledger.connection.batch(
-        [("ZRANGEBYLEX", index, *range_of(run_id), "LIMIT", 0, _MOST_ERRORS) for index in indexes]
-    )
-    return _read(ledger, list(dict.fromkeys(found[0] + found[1])))
+    """Returns a run's conflicts, acknowledged or not. That takes one round trip if it has none."""
+    return _read(ledger, conflicts.entries_of_run(ledger, run_id, _MOST_ERRORS))
 
 
 def as_error(conflict: Conflict, node: str) -> Error:
@@ -44,32 +39,26 @@ def as_error(conflict: Conflict, node: str) -> Error:
 
 
 def acknowledge(ledger: Ledger, run_id: str, operation: str, attempt: int, by: str, reason: str) -> None:
-    keys, entry = ledger.keys, f"{index_entry(run_id, operation)}\n{attempt}"
+    """Takes an open conflict off the operators' queue, and records who did."""
     while True:
-        text = ledger.connection.call("HGET", keys.conflicts, entry)
+        (text,) = conflicts.texts(ledger, [conflicts.entry_of(run_id, operation, attempt)])
         conflict = text and msgspec.json.decode(text, type=Conflict)
-        if not conflict or conflict.acknowledged:
+        if not text or not conflict or conflict.acknowledged:
             already = f": it was acknowledged by {conflict.acknowledged}" if conflict else ""
             raise Refused(f"{operation!r} has no open conflict{already}", code="CH-1021")
-        signed = msgspec.structs.replace(conflict, acknowledged=f"{by}: {reason}")
         write = ledger.write()
-        write.require_same(keys.conflicts, {entry: text})
-        write.set_fields(keys.conflicts, {entry: msgspec.json.encode(signed).decode()})
-        write.command("ZREM", keys.index(_OPEN), entry)
-        write.command("ZADD", keys.index(_ACKNOWLEDGED), 0, entry)
+        conflicts.acknowledge(write, text, msgspec.structs.replace(conflict, acknowledged=f"{by}: {reason}"))
         audit.record(
             write, "acknowledge", by, run=run_id, operation=operation, attempt=attempt, reason=reason
         )
-        try:
+        with suppress(Stale):
             ledger.apply_anyway(write)
-        except Stale:
-            continue
-        return
+            return
 
 
 def _read(ledger: Ledger, entries: list[str]) -> list[Conflict]:
     found = []
-    for entry, text in zip(entries, ledger.fields(ledger.keys.conflicts, entries), strict=True):
-        with passing_over(entry.partition("\n")[0]):
+    for entry, text in zip(entries, conflicts.texts(ledger, entries), strict=True):
+        with passing_over(indexes.split(entry)[0]):
             found += [msgspec.json.decode(text, type=Conflict)] if text else []
     return found

@@ -1,20 +1,20 @@
-"""A run's log, as one record for each event."""
+"""A run's log as users see it: the dicts of `Run.trace`, and what each attempt printed."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from chordal.history.view import RunView
+from chordal_shared.model.events import EventLine, FactsEvent, LogEvent
 from chordal_shared.model.facts import as_fields
+from chordal_shared.model.operation_id import node_of as node_of
 
 EVENT_FIELDS = frozenset(
     {"node", "operation", "event", "from", "to", "attempt", "time", "worker", "task", "errorClass"}
 )
-"""What an event has beside its detail."""
+"""What a trace's event has beside its detail."""
 _TAKEN = EVENT_FIELDS | {"error"}
-_decode_entry = msgspec.json.Decoder(tuple[int, Any, str | None, list[list[Any]]]).decode
 
 
 class Log(msgspec.Struct, frozen=True):
@@ -27,46 +27,38 @@ class Log(msgspec.Struct, frozen=True):
     text: str
 
 
-def decode_entry(entry: str | bytes) -> tuple[int, str, str | None, list[list[Any]]]:
-    """In ledger 1 a client's name may be any JSON."""
-    milliseconds, actor, task, batch = _decode_entry(entry)
-    return milliseconds, str(actor), task, batch
-
-
 def events(view: RunView) -> Iterator[dict[str, Any]]:
-    """A move has `from` and `to`; any other event has `event`. The run's own have no `node`."""
-    for entry in view.log():
-        yield from events_of(entry)
+    return map(describe, view.events())
 
 
-def events_of(entry: str) -> Iterator[dict[str, Any]]:
-    milliseconds, actor, task, batch = decode_entry(entry)
-    for operation, what, attempt, *detail in batch:
-        old, is_move, new = what.partition(">")
-        event: dict[str, Any] = {"node": node_of(operation), "operation": operation} if operation else {}
-        event.update({"from": old, "to": new} if is_move else {"event": what})
-        if what == "facts":
-            detail = [as_fields(dict(*detail), _TAKEN)]
-        event.update(*detail, attempt=attempt, time=milliseconds / 1000, worker=actor, task=task)
-        if is_move and "error" in event:
-            event["errorClass"] = event["error"].get("class", "internal")
-        yield event
+def describe(line: EventLine) -> dict[str, Any]:
+    """A trace's event. It has `from` and `to` or else `event`, and a `node` unless it is the run's."""
+    old, is_move, new = line.event.partition(">")
+    event: dict[str, Any] = (
+        {"node": node_of(line.operation), "operation": line.operation} if line.operation else {}
+    )
+    event.update({"from": old, "to": new} if is_move else {"event": line.event})
+    event.update(as_fields(line, _TAKEN) if line.event == FactsEvent.NAME else line.details)
+    event.update(attempt=line.attempt, time=line.time / 1000, worker=line.worker, task=line.task)
+    if is_move and "error" in event:
+        event["errorClass"] = event["error"].get("class", "internal")
+    return event
 
 
 def logs(view: RunView) -> Iterator[Log]:
-    for entry in view.log():
-        if '"log"' in entry:
-            yield from filter(None, map(as_log, events_of(entry)))
+    lines = view.events(mentioning=LogEvent.NAME)
+    return filter(None, (as_log(describe(line)) for line in lines if line.event == LogEvent.NAME))
 
 
 def as_log(event: dict[str, Any]) -> Log | None:
-    return msgspec.convert(event, Log) if event.get("event") == "log" else None
+    return msgspec.convert(event, Log) if event.get("event") == LogEvent.NAME else None
 
 
-def iteration_of(operation: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\[(\d+)\]/", operation.partition(":call/")[0])))
+def events_of(entry: str) -> Iterator[dict[str, Any]]:  # OLD
+    from chordal_shared.model.events import decode_entries
+
+    return map(describe, decode_entries([(0, entry)]))
 
 
-def node_of(operation: str) -> str:
-    """A sub-call counts as the node that made it."""
-    return operation.partition(":call/")[0].rpartition("/")[2]
+def decode_entry(entry: str) -> Any:  # OLD
+    return msgspec.json.decode(entry)

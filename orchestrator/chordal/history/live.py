@@ -1,57 +1,78 @@
-"""A run that is still in Redis. Each read raises `RunGone` once it is not."""
+"""Reads a run that is still in Redis."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import msgspec
 
 from chordal.engine.engine import Engine
 from chordal.history.view import RunView
 from chordal.rules.graph_index import Program
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import runs
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.model.records import HEAD
-
-_FIELDS_AT_ONCE = 2000
-_ENTRIES_AT_ONCE = 200
+from chordal_shared.model.events import EventLine, decode_entries
+from chordal_shared.model.fields import HEAD
 
 
 class LiveView(RunView):
+    """Each read raises `RunGone` once the run has left Redis."""
+
     def __init__(self, engine: Engine, run_id: str) -> None:
         super().__init__(run_id)
         self.engine = engine
         self._ledger = engine.ledger
-        self._key = engine.ledger.keys.run(run_id)
 
     @property
     def program(self) -> Program:
-        try:
+        with self._reading_plan():
             return self.engine.plans.program(self.head.plan)
-        except PlanGone:
-            raise RunGone(self.id) from None
+
+    def plan_text(self) -> bytes:
+        with self._reading_plan():
+            return self.engine.plans.text(self.head.plan)
+
+    def documents(self) -> list[bytes]:
+        with self._reading_plan():
+            return self.engine.plans.documents(self.head.plan)
+
+    def times(self) -> tuple[float | None, float | None]:
+        times = runs.times(self._ledger, self.id)
+        self._require_live()
+        return times
 
     def fields(self, names: Sequence[str]) -> list[str | None]:
-        *texts, head = self._ledger.fields(self._key, [*names, HEAD])
+        *texts, head = runs.fields(self._ledger, self.id, [*names, HEAD])
         if head is None:
             raise RunGone(self.id)
         return texts
 
     def all_fields(self) -> Iterator[tuple[str, str]]:
-        cursor = None
-        while cursor != "0":
-            cursor, flat = self._ledger.connection.call(
-                "HSCAN", self._key, cursor or 0, "COUNT", _FIELDS_AT_ONCE
-            )
-            yield from zip(flat[::2], flat[1::2], strict=True)
-        self.fields(())
+        for name, text in runs.all_fields(self._ledger, self.id):
+            yield name.decode(), text.decode()
+        self._require_live()
 
-    def log(self, start: int = 0) -> Iterator[str]:
-        key = self._ledger.keys.log(self.id)
-        while entries := self._ledger.connection.call("LRANGE", key, start, start + _ENTRIES_AT_ONCE - 1):
-            yield from entries
-            start += len(entries)
-        self.fields(())
+    def events(self, start: int = 0, mentioning: str = "") -> Iterator[EventLine]:
+        quoted = msgspec.json.encode(mentioning)[1:-1]
+        for number, entry in enumerate(runs.log(self._ledger, self.id, start), start):
+            if quoted in entry:
+                yield from decode_entries([(number, entry)])
+        self._require_live()
 
     def blob(self, digest: str) -> bytes:
         try:
             return self.engine.blobs.get(self.id, digest)
         except Unavailable:
-            self.fields(())
+            self._require_live()
             raise
+
+    def _require_live(self) -> None:
+        """Raises if the run has been sealed meanwhile, which makes a read come up short and not fail."""
+        self.fields(())
+
+    @contextmanager
+    def _reading_plan(self) -> Iterator[None]:
+        try:
+            yield
+        except PlanGone:
+            raise RunGone(self.id) from None

@@ -1,4 +1,4 @@
-"""Where a run stands."""
+"""A run's status: its outcome, progress, outputs and errors."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,21 +9,10 @@ import msgspec
 from chordal.history.cancellation import Cancellation, Cleanup, read_cancellation, read_cleanup
 from chordal.history.view import RunView
 from chordal_shared import values
+from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, HALT, PAUSE, RESULT, TALLIES, tally_field
 from chordal_shared.model.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
 from chordal_shared.model.plan import Graph
-from chordal_shared.model.records import (
-    ERRORS,
-    FAILED_ITEMS,
-    PAUSE,
-    RESULT,
-    TALLIES,
-    Error,
-    Halt,
-    Lineage,
-    Result,
-    halt_field,
-    tally_field,
-)
+from chordal_shared.model.records import Error, Halt, Lineage, Result
 
 MOST_ERRORS = 100
 SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
@@ -42,7 +31,7 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 class Summary(msgspec.Struct, frozen=True):
-    """All that one short read tells."""
+    """A run's outcome and counts, which one short read gives whatever its size."""
 
     outcome: str
     progress: Progress
@@ -53,10 +42,13 @@ class Summary(msgspec.Struct, frozen=True):
 
     @property
     def is_at_rest(self) -> bool:
+        """Whether it has ended, or can go no further without a person."""
         return self.outcome in ENDED or self.outcome == "held"
 
 
 class Status(msgspec.Struct, omit_defaults=True):
+    """What `chordal status` reports."""
+
     run: str
     outcome: str
     nodes: dict[str, str]
@@ -81,23 +73,25 @@ class Status(msgspec.Struct, omit_defaults=True):
         return shown
 
 
-class _State(msgspec.Struct, gc=False):
+class _NodeState(msgspec.Struct, gc=False):
+    """As much of an `Operation` as a status needs, which is much quicker to decode."""
+
     state: str = PENDING
     shown: str | None = None
     reused: str | None = None
 
 
-_decode_state = msgspec.json.Decoder(_State).decode
+_decode_state = msgspec.json.Decoder(_NodeState).decode
 _decode_result = msgspec.json.Decoder(Result).decode
 
 
 def summarize(texts: Sequence[str | None]) -> Summary:
-    """`texts` are those of `SUMMARY_FIELDS`."""
+    """Builds the summary from the texts of `SUMMARY_FIELDS`."""
     result_text, paused, errors, failed_items, *tallies = texts
-    *counts, chores = (int(tally or 0) for tally in tallies)
+    *counts, follow_ups = (int(tally or 0) for tally in tallies)
     progress = Progress(*counts)
     result = _decode_result(result_text) if result_text else None
-    moving = progress.ready or progress.running or progress.waiting or chores
+    moving = progress.ready or progress.running or progress.waiting or follow_ups
     live = "paused" if paused else "held" if progress.held and not moving else "running"
     if result is not None:
         return Summary(result.outcome, progress, int(errors or 0), result, result.failed_items)
@@ -106,7 +100,7 @@ def summarize(texts: Sequence[str | None]) -> Summary:
 
 def read_status(view: RunView) -> Status:
     graph = view.sparse_program.plan.graphs[0]
-    halt_text, *texts = view.fields([halt_field(""), *SUMMARY_FIELDS, *graph.nodes])
+    halt_text, *texts = view.fields([HALT, *SUMMARY_FIELDS, *graph.nodes])
     halt = msgspec.json.decode(halt_text, type=Halt) if halt_text else None
     summary = summarize(texts[: len(SUMMARY_FIELDS)])
     listed = min(summary.errors, MOST_ERRORS)
@@ -119,7 +113,7 @@ def read_status(view: RunView) -> Status:
         workflow=graph.id,
         progress=summary.progress,
         failed_items=summary.failed_items,
-        evidence=view.standing or _evidence_of_live(view, summary),
+        evidence=view.evidence or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
         cancellation=read_cancellation(view, halt) if halt and halt.kind == "cancelled" else None,
         cleanup=read_cleanup(view)

@@ -56,7 +56,7 @@ def passing_over(run_id: str, report: Callable[[str], object] = warn) -> Iterato
 def read_in_bulk(
     items: Sequence[T], read: Callable[[Sequence[T]], Iterable[R]], run_of: Callable[[T], str] = str
 ) -> Iterator[R | Unreadable]:
-    """What `read` gives for all the items at once, with an error in the place of each that makes it fail."""
+    """Yields what `read` gives for all the items at once, with an error for each that makes it fail."""
     try:
         with reading_run(run_of(items[0]) if items else ""):
             found: Iterable[R | Unreadable] = list(read(items))

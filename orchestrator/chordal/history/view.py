@@ -1,4 +1,4 @@
-"""A run's records, wherever they are kept."""
+"""`RunView`, the one interface through which a run is read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,22 +9,20 @@ import msgspec
 from msgspec import Raw
 
 from chordal.rules.graph_index import Program
-from chordal_shared.model.records import (
-    HEAD,
-    EvidenceState,
-    Head,
-    Operation,
-    blob_digest,
-    is_operation,
-    item_field,
-)
+from chordal_shared.model.events import EventLine
+from chordal_shared.model.fields import HEAD, is_operation, item_field
+from chordal_shared.model.records import EvidenceState, Head, Operation, blob_digest
 
 T = TypeVar("T")
 
 
 class RunView(ABC):
-    standing: EvidenceState | None = None
+    """A run's plan, records, log and values. Readers need not know whether it is live, sealed or removed."""
+
+    evidence: EvidenceState | None = None
     """None until the run is sealed."""
+    erased = False
+    """Whether its values have been replaced by their digests."""
 
     def __init__(self, run_id: str) -> None:
         self.id = run_id
@@ -34,24 +32,52 @@ class RunView(ABC):
     def program(self) -> Program: ...
 
     @abstractmethod
+    def plan_text(self) -> bytes:
+        """The plan as JSON."""
+
+    @abstractmethod
+    def documents(self) -> list[bytes]:
+        """The source of each of the plan's graphs."""
+
+    @abstractmethod
+    def times(self) -> tuple[float | None, float | None]:
+        """When it was submitted and when it ended, in seconds since 1970, as far as those are known."""
+
+    @abstractmethod
     def fields(self, names: Sequence[str]) -> list[str | None]:
-        """The JSON text of each field."""
+        """The JSON text of each field. `model.fields` has their names."""
 
     @abstractmethod
     def all_fields(self) -> Iterator[tuple[str, str]]:
-        """In no order. While the run is live, a field may come twice."""
+        """Every field with its text, in no order. While the run is live, a field may come twice."""
 
     @abstractmethod
-    def log(self, start: int = 0) -> Iterator[str]:
-        """An entry for each write, as JSON: milliseconds, actor, Celery task id, events."""
+    def events(self, start: int = 0, mentioning: str = "") -> Iterator[EventLine]:
+        """The log's events, from write number `start` on.
+
+        With `mentioning`, it saves time by skipping most of those whose operation and name lack that text.
+        """
 
     @abstractmethod
-    def blob(self, digest: str) -> bytes: ...
+    def blob(self, digest: str) -> bytes:
+        """The JSON text of a large value."""
 
     @property
     def sparse_program(self) -> Program:
-        """For a reader that only looks nodes up, and so may not need a large plan decoded whole."""
+        """The program, for a reader that only looks nodes up and so need not decode a large plan whole."""
         return self.program
+
+    @property
+    def standing(self) -> EvidenceState | None:  # OLD
+        return self.evidence
+
+    def log(self, start: int = 0) -> Iterator[str]:  # OLD
+        from itertools import groupby
+
+        for _, group in groupby(self.events(start), lambda line: line.write):
+            lines = list(group)
+            events = [(e.operation, e.event, e.attempt, e.detail)[: 3 + bool(e.detail)] for e in lines]
+            yield msgspec.json.encode((lines[0].time, lines[0].worker, lines[0].task, events)).decode()
 
     @cached_property
     def head(self) -> Head:
@@ -64,6 +90,7 @@ class RunView(ABC):
         return None if text is None else msgspec.json.decode(text, type=kind)
 
     def items(self, list_field: str, kind: type[T], count: int) -> list[T]:
+        """The first `count` items of a list."""
         texts = self.fields([item_field(list_field, position + 1) for position in range(count)])
         return [msgspec.json.decode(text, type=kind) for text in texts if text]
 
@@ -72,6 +99,7 @@ class RunView(ABC):
         return ((field, decode(text)) for field, text in self.all_fields() if is_operation(field))
 
     def value(self, stored: Raw) -> Any:
+        """Decodes a value that a record holds, fetching it if it is large."""
         digest = blob_digest(stored)
         return msgspec.json.decode(stored if digest is None else self.blob(digest))
 

@@ -15,11 +15,13 @@ from chordal.history.live import LiveView
 from chordal.history.status import Progress
 from chordal.rules.attempts.claims import node_of
 from chordal.rules.effects.reconciliation import is_unsettled
+from chordal_shared.ledger import timers
 from chordal_shared.ledger.workers import live_workers
+from chordal_shared.model.deferred import DeferredTask, EndTimedWait, RetryOperation
+from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import READY, RETRYING
-from chordal_shared.model.offers import DeferredTask
 from chordal_shared.model.plan import Node
-from chordal_shared.model.records import Operation, is_operation
+from chordal_shared.model.records import Operation
 
 _MOST_SCANNED = 20_000
 _MOST_EXAMINED = 1000
@@ -29,7 +31,7 @@ _decode_operation = msgspec.json.Decoder(Operation).decode
 
 
 def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool) -> list[str]:
-    """Of a large run only a sample is read, so that this takes the same time whatever the size."""
+    """Returns a phrase for each cause. Of a large run only a sample is read, so that the time is bounded."""
     causes = _Causes(engine, run_id)
     reasons = [f"someone to resume it: {command('resume', run_id)}"] if paused else []
     for question in islice(worklists.questions(engine, run_id, with_inputs=False), _MOST_LISTED):
@@ -76,9 +78,9 @@ class _Causes:
         if probed:
             return f"the unknown effect of {operation!r} to be reconciled"
         if op.state == RETRYING:
-            return f"a timer, to retry {operation!r}{self._due('retry', operation, op)}"
+            return f"a timer, to retry {operation!r}{self._due(RetryOperation(operation, op.fence))}"
         if op.waiting == "timer":
-            return f"the timer of {operation!r}{self._due('elapse', operation, op)}"
+            return f"the timer of {operation!r}{self._due(EndTimedWait(operation, op.fence))}"
         if op.waiting == "event" and node.wait and node.wait.event:
             signal = command("signal", self._view.id, node.wait.event, options=output_options(node.outputs))
             return f"event {node.wait.event!r}: {signal}"
@@ -88,7 +90,6 @@ class _Causes:
             return f"room for {node.id!r} under limit {', '.join(repr(limit.name) for limit in node.limits)}"
         return None
 
-    def _due(self, chore: str, operation: str, op: Operation) -> str:
-        entry = DeferredTask.text(self._view.id, chore, (operation, op.fence))
-        due = self._ledger.connection.call("ZSCORE", self._ledger.keys.timers, entry)
-        return time.strftime(", due at %Y-%m-%d %H:%M:%S UTC", time.gmtime(float(due) / 1000)) if due else ""
+    def _due(self, timer: DeferredTask) -> str:
+        (due,) = timers.due_at(self._ledger, [timer.text(self._view.id)])
+        return time.strftime(", due at %Y-%m-%d %H:%M:%S UTC", time.gmtime(due)) if due else ""

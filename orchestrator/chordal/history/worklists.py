@@ -10,19 +10,18 @@ import msgspec
 from chordal.engine.engine import Engine
 from chordal.history.commands import command, output_options
 from chordal.history.conflicts import open_conflicts
-from chordal.history.event_log import iteration_of, node_of
-from chordal.history.indexes import pages
 from chordal.history.live import LiveView
 from chordal.history.unreadable import passing_over, warn
 from chordal.rules.actions import shown_digest
 from chordal.rules.attempts.claims import key_seed
 from chordal.rules.effects.reconciliation import is_unsettled
-from chordal.rules.graph_index import CALL
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Refused
+from chordal_shared.ledger import indexes
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import RunGone
+from chordal_shared.model.operation_id import iteration_of, node_of, step_of
 from chordal_shared.model.plan import Port
 from chordal_shared.model.records import Operation
 
@@ -31,7 +30,10 @@ Iteration = int | Sequence[int] | None
 
 
 class UnsettledEffect(msgspec.Struct, frozen=True):
-    """`status` is `unknown`, `committed` (with a result that cannot be used) or `conflict`."""
+    """An effect on the operators' queue.
+
+    `status` is `unknown`, `committed` (with a result that cannot be used) or `conflict`.
+    """
 
     run: str
     operation: str
@@ -58,6 +60,8 @@ class UnsettledEffect(msgspec.Struct, frozen=True):
 
 
 class Question(msgspec.Struct, frozen=True):
+    """A `human` node that waits for its decision."""
+
     run: str
     operation: str
     node: str
@@ -145,19 +149,22 @@ def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = 
 
 
 def matching(found: Iterable[Entry], name: str | None, iteration: Iteration = None) -> list[Entry]:
-    """`name` is an operation, or a node, which stands for each of its iterations and calls."""
+    """Filters by `name`: an operation, or a node, which stands for each of its iterations and calls."""
     path = (iteration,) if isinstance(iteration, int) else iteration and tuple(iteration)
     near = [
         entry
         for entry in found
-        if name in (None, entry.operation, entry.node, entry.operation.partition(CALL)[0])
+        if name in (None, entry.operation, entry.node, step_of(entry.operation))
         and path in (None, entry.iteration)
     ]
     return [entry for entry in near if entry.operation == name] or near
 
 
 def the_one(found: Iterable[Entry], name: str, iteration: Iteration, noun: str) -> Entry | None:
-    """Refuses to choose among several. None if nothing matches, and no iteration was asked for."""
+    """Returns the only match, and refuses to choose among several.
+
+    None if nothing matches, and no iteration was asked for.
+    """
     matches = matching(found, name, iteration)
     operations = list(dict.fromkeys(entry.operation for entry in matches))
     if len(operations) > 1:
@@ -177,11 +184,11 @@ def _indexed(
     run_id: str | None,
     describe: Callable[[Transaction, str, Operation], Entry | None],
 ) -> Iterator[Entry]:
-    """An entry that cannot be read is left out, with a warning."""
+    """Describes each operation in an index. One that cannot be read is left out, with a warning."""
     tx, warn_once = None, cache(warn)
-    for entries in pages(engine.ledger, index, run_id):
+    for entries in indexes.pages(engine.ledger, index, run_id):
         for entry in entries:
-            run, _, operation = entry.partition("\n")
+            run, operation = indexes.split(entry)
             if tx is None or tx.run.id != run:
                 tx = Transaction(engine.new_snapshot(run))
             found = None

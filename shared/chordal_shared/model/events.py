@@ -8,8 +8,9 @@ The operation is empty for an event of the run itself. The name is a move such a
 `call-running`, or else the `NAME` of a class below. The detail is that class's fields as a JSON object, in
 the order that they are declared and without those that are None. A move with nothing to add has no detail.
 
-Logs outlive the version that wrote them. So a reader passes over a name or a field that it does not know,
-and reads a field that is missing, or of another type, as if it were None.
+Readers get each event as an `EventLine`, whose `decode` gives its class. Logs outlive the version that wrote
+them, so a reader passes over a name or a field that it does not know, and reads a field that is missing, or
+of another type, as None.
 
 To add an event:
 
@@ -19,19 +20,16 @@ To add an event:
 3. Describe it in `docs/reference/bundle-format.md`. Traces, bundles and the run's page show it already.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar, get_args
 
 import msgspec
 from msgspec import Raw
 
-from chordal_shared.errors import Failure
+from chordal_shared.errors import QUOTES_VALUES, Failure, FreeText
 
-QUOTES_VALUES = msgspec.Meta(extra={"quotes_values": True})
-FreeText: TypeAlias = Annotated[str, QUOTES_VALUES]
-"""Text that may quote a user's values, such as a message or a log. Erasing a run removes it."""
 Given: TypeAlias = Any
 """What a client gave for the record. It is checked before it is written, but ledger 1 may hold any JSON."""
 
@@ -279,31 +277,52 @@ RecordedEvent: TypeAlias = tuple[str, str, int] | tuple[str, str, int, Event | F
 """An event on its way into the log: operation, name, attempt and detail. A tuple is the cheapest to make."""
 
 
-class LoggedEvent(msgspec.Struct, array_like=True, gc=False):
-    """An event read from a log. Its detail stays JSON text until `decode_event` is asked for it."""
+E = TypeVar("E", bound=msgspec.Struct)
+EVENT_TYPES = {kind.NAME: kind for kind in Event.__subclasses__() if kind is not MoveEvent}
+_NO_DETAIL = Raw()  # One object, since a default is left out of the JSON only if it is the same one.
 
+
+class EventLine(msgspec.Struct, omit_defaults=True, gc=False):
+    """An event as readers get it, and as a bundle keeps it. Its detail stays JSON text until it is needed."""
+
+    write: int
+    """The number of its log entry, from 0."""
+    time: int
+    """In milliseconds since 1970, by Redis's clock."""
+    worker: str
+    task: str | None
+    operation: str
+    event: str
+    attempt: int
+    detail: Raw = _NO_DETAIL
+
+    @property
+    def is_move(self) -> bool:
+        return ">" in self.event or self.event.startswith("call-")
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The detail as plain JSON, to show or to copy."""
+        return msgspec.json.decode(self.detail, type=dict) if self.detail else {}
+
+    def decode(self, kind: type[E]) -> E:
+        """Returns the detail as `kind`, which must be the class that the event's name stands for."""
+        try:
+            event: E = _decoder(kind).decode(self.detail or b"{}")
+        except msgspec.ValidationError:
+            return _decode_what_fits(kind, self.detail)
+        return event
+
+
+class _StoredEvent(msgspec.Struct, array_like=True, gc=False):
     operation: str
     name: str
     attempt: int
-    detail: Raw = Raw()
+    detail: Raw = _NO_DETAIL
 
 
-class LogEntry(msgspec.Struct, array_like=True, gc=False):
-    """The events of one write. `time` is in milliseconds since 1970, by Redis's clock."""
-
-    time: int
-    actor: Given
-    task: str | None
-    events: list[LoggedEvent]
-
-    def __post_init__(self) -> None:
-        self.actor = str(self.actor)
-
-
-E = TypeVar("E", bound=Event)
-EVENT_TYPES = {kind.NAME: kind for kind in Event.__subclasses__() if kind is not MoveEvent}
-decode_entry = msgspec.json.Decoder(LogEntry).decode
 _encode = msgspec.json.Encoder().encode
+_decode_entry = msgspec.json.Decoder(tuple[int, Given, str | None, list[_StoredEvent]]).decode
 _decoder = cache(msgspec.json.Decoder)
 
 
@@ -312,21 +331,27 @@ def encode_entry(actor: str, task: str | None, events: Sequence[RecordedEvent]) 
     return _encode((actor, task, events))[1:].decode()
 
 
-def decode_event(kind: type[E], detail: Raw) -> E:
-    """Returns the detail of an event whose name says that it is of this kind."""
-    try:
-        event: E = _decoder(kind).decode(detail or b"{}")
-    except msgspec.ValidationError:
-        return _fitting_fields(kind, detail)
-    return event
+def decode_entries(entries: Iterable[tuple[int, str | bytes]]) -> list[EventLine]:
+    """Returns the events of log entries, each of which is given with its number."""
+    return [
+        EventLine(write, time, str(actor), task, one.operation, one.name, one.attempt, one.detail)
+        for write, entry in entries
+        for time, actor, task, events in (_decode_entry(entry),)
+        for one in events
+    ]
 
 
-def _fitting_fields(kind: type[E], detail: Raw) -> E:
+def _decode_what_fits(kind: type[E], text: Raw) -> E:
     parts: dict[str, Raw] = {}
     with suppress(msgspec.DecodeError):
-        parts = msgspec.json.decode(detail, type=dict[str, Raw])
-    found = dict.fromkeys(kind.__struct_fields__)
+        parts = msgspec.json.decode(text, type=dict[str, Raw])
+    found: dict[str, Any] = {}
     for field in msgspec.structs.fields(kind):
-        with suppress(KeyError, msgspec.ValidationError):
-            found[field.name] = msgspec.json.decode(parts[field.encode_name], type=field.type)
+        part = parts.get(field.encode_name)
+        found[field.name] = None if field.required else field.default
+        if part and Failure in (field.type, *get_args(field.type)):
+            found[field.name] = _decode_what_fits(Failure, part)
+        elif part:
+            with suppress(msgspec.ValidationError):
+                found[field.name] = msgspec.json.decode(part, type=field.type)
     return kind(**found)

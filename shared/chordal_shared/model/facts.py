@@ -1,4 +1,4 @@
-"""The detail of a `facts` event: Chordal's own facts by name, and under `notes` what the step noted.
+"""Reads the detail of a `facts` event: Chordal's own facts by name, and under `notes` what the step noted.
 
 Ledger 1 and bundle 1 may also hold notes beside our facts, under any name. So a reader takes a fact for ours
 only if it has our shape.
@@ -7,27 +7,35 @@ only if it has our shape.
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
+from chordal_shared.errors import FreeText
+from chordal_shared.model.events import EventLine
+
 NOTES = "notes"
-OWN_FACTS: dict[str, type] = {
-    "artifacts": list,
-    "environment": str,
-    "cache": str,
-    "cache_key": str,
-    "cache_parts": dict,
-    "cache_reason": str,
-    "cache_not_kept": str,
-}
 
 
-def own_facts(detail: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that Chordal itself reads."""
-    found = {name: detail[name] for name, kind in OWN_FACTS.items() if isinstance(detail.get(name), kind)}
-    if records := artifact_records(found.pop("artifacts", None)):
-        found["artifacts"] = records
-    return found
+class OwnFacts(msgspec.Struct, omit_defaults=True):
+    """The facts that Chordal itself reads."""
+
+    environment: str | None = None
+    cache: str | None = None
+    """`hit`, `miss`, or why the cache was not used."""
+    cache_key: str | None = None
+    cache_parts: dict[str, Any] | None = None
+    cache_reason: FreeText | None = None
+    cache_not_kept: FreeText | None = None
+    artifacts: Any = None
+    """As `artifact_records` gives them."""
 
 
-def artifact_records(fact: object) -> list[dict[str, Any]]:
+def own_facts(event: EventLine) -> OwnFacts:
+    facts = event.decode(OwnFacts)
+    facts.artifacts = artifact_records(facts.artifacts) or None
+    return facts
+
+
+def artifact_records(fact: object) -> list[Mapping[str, Any]]:
     """The entries of an `artifacts` fact that say what was read or written."""
     return [
         one
@@ -37,14 +45,19 @@ def artifact_records(fact: object) -> list[dict[str, Any]]:
     ]
 
 
-def as_fields(detail: Mapping[str, Any], taken: frozenset[str]) -> dict[str, Any]:
-    """The detail as fields of a trace's event, which uses the names in `taken` for itself.
+def artifacts_written(fact: object) -> list[Mapping[str, Any]]:
+    return [one for one in artifact_records(fact) if one["access"] != "read"]
+
+
+def as_fields(event: EventLine, taken: frozenset[str]) -> dict[str, Any]:
+    """Returns the detail as fields of a trace's event, which uses the names in `taken` for itself.
 
     A note is always under `notes`, and is a field too if nothing else could have its name.
     """
-    own, nested = own_facts(detail), detail.get(NOTES, {})
+    detail, own = event.details, msgspec.to_builtins(own_facts(event))
+    nested = detail.get(NOTES, {})
     notes = dict(nested) if isinstance(nested, dict) else {NOTES: nested}
-    reserved = taken | OWN_FACTS.keys()
+    reserved = taken.union(OwnFacts.__struct_fields__)
     notes |= {name: fact for name, fact in detail.items() if name in reserved and own.get(name) != fact}
     free = {name: fact for name, fact in {**notes, **detail}.items() if name not in reserved}
     return {**free, **own, NOTES: notes} if notes else {**free, **own}

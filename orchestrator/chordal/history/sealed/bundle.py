@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, TypeVar
 
@@ -25,18 +25,21 @@ from chordal.history.sealed.format import (
     OPTIONAL,
     RECORDS,
     Damaged,
-    File,
+    FileDigest,
     Manifest,
     RecordLine,
 )
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, NotFound
-from chordal_shared.model.records import HEAD, Head
+from chordal_shared.model.fields import HEAD
+from chordal_shared.model.records import Head
 from chordal_shared.store.store import Store
 
 T = TypeVar("T")
 
 RUNS = "runs"
+SUPERSEDED = "superseded"
+"""The store's folder for bundles whose root was needed for another run of the same id."""
 CHUNK = 256 * 1024
 IN_MEMORY = 1024 * 1024
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError)
@@ -52,7 +55,9 @@ class OtherFormat(ChordalError):
     code = "CH-5002"
 
 
-class Tally:
+class FileHasher:
+    """Works out a file's digest and size from its chunks."""
+
     def __init__(self) -> None:
         self._hash, self._bytes = hashlib.sha256(), 0
 
@@ -61,25 +66,39 @@ class Tally:
         self._bytes += len(chunk)
 
     @property
-    def file(self) -> File:
-        return File("sha256:" + self._hash.hexdigest(), self._bytes)
+    def file(self) -> FileDigest:
+        return FileDigest("sha256:" + self._hash.hexdigest(), self._bytes)
 
 
 def checksum_line(manifest: bytes) -> bytes:
-    """As `sha256sum` writes it."""
+    """Returns the manifest's checksum as `sha256sum` writes it."""
     return f"{hashlib.sha256(manifest).hexdigest()}  {MANIFEST}\n".encode()
 
 
 def archive_path(namespace: str, run_id: str) -> str:
+    """Where a run's bundle is in the store."""
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:80]
     return f"{RUNS}/{readable}.{identities.idempotency_key(namespace, run_id)}.zip"
 
 
-class Bundle:
-    """`store` has the large values that the bundle only names."""
+def superseded_paths(store: Store, path: str) -> list[str]:
+    """Where the bundles are that were once at `path`."""
+    return [old for old in store.list(SUPERSEDED) if was_at(old, path)]
 
-    def __init__(self, place: Path | zipfile.ZipFile, where: str, store: Store | None = None) -> None:
-        self._place, self.where, self.store = place, where, store
+
+def was_at(superseded: str, path: str) -> bool:
+    return superseded.startswith(SUPERSEDED) and superseded.endswith("-" + path.rpartition("/")[2])
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(partial(file.read, CHUNK), b"")
+
+
+class Bundle:
+    """A bundle's files. `store` has the large values that the bundle only names."""
+
+    def __init__(self, root: Path | zipfile.ZipFile, where: str, store: Store | None = None) -> None:
+        self._root, self.where, self.store = root, where, store
 
     @classmethod
     def in_folder(cls, folder: str | os.PathLike[str]) -> "Bundle":
@@ -89,12 +108,12 @@ class Bundle:
 
     @classmethod
     def in_store(cls, store: Store, path: str) -> "Bundle":
-        """Raises `Missing`."""
+        """Opens the archive at `path`. Raises `Missing`."""
         return cls.in_archive(store.open_read(path), path, store)
 
     @classmethod
     def in_archive(cls, file: IO[bytes], where: str, store: Store | None = None) -> "Bundle":
-        """Takes the file over. A small bundle holds none open, so a client may have thousands."""
+        """Opens an archive, and takes the file over. A small one is closed at once, to spare descriptors."""
         file.seek(0)
         if os.fstat(file.fileno()).st_size <= IN_MEMORY:
             with file as small:
@@ -124,19 +143,19 @@ class Bundle:
         return next((decoded(RECORDS, bytes(text), Head).identity for text in heads), None)
 
     def names(self) -> list[str]:
-        place = self._place
-        return sorted(os.listdir(place) if isinstance(place, Path) else place.namelist())
+        root = self._root
+        return sorted(os.listdir(root) if isinstance(root, Path) else root.namelist())
 
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
-        place = self._place
+        root = self._root
         if name in OPTIONAL and name not in self.manifest.files:
             yield io.BytesIO()
             return
-        if not ((place / name).is_file() if isinstance(place, Path) else name in place.namelist()):
+        if not ((root / name).is_file() if isinstance(root, Path) else name in root.namelist()):
             raise Damaged(f"{name} is missing from the bundle {self.where}")
         try:
-            with (place / name).open("rb") if isinstance(place, Path) else place.open(name) as file:
+            with (root / name).open("rb") if isinstance(root, Path) else root.open(name) as file:
                 yield file
         except _ARCHIVE_ERRORS as error:
             raise Damaged(f"{name} in the bundle {self.where} is damaged: {error}") from None
@@ -147,28 +166,29 @@ class Bundle:
 
     def chunks(self, name: str) -> Iterator[bytes]:
         with self.open(name) as file:
-            while chunk := file.read(CHUNK):
-                yield chunk
+            yield from chunks_of(file)
 
     def check(self, name: str) -> None:
-        tally, listed = Tally(), self.manifest.files.get(name)
+        """Raises `Damaged` unless the file has the digest and size that the manifest lists."""
+        hasher, listed = FileHasher(), self.manifest.files.get(name)
         if listed is None and name in OPTIONAL and name not in self.names():
             return
         for chunk in self.chunks(name):
-            tally.add(chunk)
+            hasher.add(chunk)
         if listed is None:
             raise Damaged(f"{name} is not listed in {MANIFEST}")
-        if tally.file != listed:
+        if hasher.file != listed:
             raise Damaged(f"{name} does not match its digest and size in {MANIFEST}")
 
     def require_intact(self) -> None:
-        """Before it is copied or rewritten, which would give damage a fresh digest."""
+        """Checks every digest. Copying or rewriting a damaged bundle would give the damage a fresh one."""
         if checksum_line(self.read(MANIFEST)) != self.read(CHECKSUM):
             raise Damaged(f"{MANIFEST} does not match {CHECKSUM}")
         for name in CONTENTS:
             self.check(name)
 
     def batches(self, name: str, kind: type[T]) -> Iterator[list[T]]:
+        """Decodes a file of JSON lines, a chunk at a time."""
         decoder = msgspec.json.Decoder(kind)
         with self.open(name) as file:
             while chunk := file.read(CHUNK):
@@ -181,7 +201,7 @@ class Bundle:
             yield from batch
 
     def seekable(self, name: str, owner: object) -> IO[bytes]:
-        """A private copy, which is closed when `owner` is collected."""
+        """Returns a private copy of a file, which is closed when `owner` is collected."""
         copy = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         weakref.finalize(owner, copy.close)
         with self.open(name) as file:
@@ -192,6 +212,7 @@ class Bundle:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
+    """Turns a failure to decode the named file into `Damaged`."""
     try:
         yield
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

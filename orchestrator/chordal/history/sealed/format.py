@@ -1,4 +1,7 @@
-"""A bundle's files and the shape of their lines. `docs/reference/bundle-format.md` describes them."""
+"""A bundle's files and the shape of their lines. `docs/reference/bundle-format.md` describes them.
+
+A line of `events.jsonl` is a `model.events.EventLine`.
+"""
 
 from typing import Any
 
@@ -6,7 +9,8 @@ import msgspec
 from msgspec import Raw
 
 from chordal_shared.errors import ChordalError
-from chordal_shared.model.records import NO_VALUE, Given, Record
+from chordal_shared.model.events import Given
+from chordal_shared.model.records import NO_VALUE, Record
 
 BUNDLE_FORMAT = 1
 
@@ -35,12 +39,14 @@ class Damaged(ChordalError):
     exit_status = 1
 
 
-class File(Record, frozen=True):
+class FileDigest(Record, frozen=True):
     digest: str
     bytes: int
 
 
 class Erasure(Record, frozen=True):
+    """Who erased a run, and how many values and texts were removed."""
+
     by: Given
     time: float
     values: int
@@ -56,6 +62,8 @@ class Signer(Record, frozen=True):
 
 
 class SecondReceipt(Record, frozen=True):
+    """A conflict, as an exported bundle lists it."""
+
     operation: str
     attempt: int
     key: str
@@ -64,6 +72,8 @@ class SecondReceipt(Record, frozen=True):
 
 
 class Promotion(Record, frozen=True):
+    """The record of one attempt to promote an output."""
+
     run: str
     output: str
     source_digest: str
@@ -87,30 +97,13 @@ class Manifest(Record, frozen=True):
     ended: float
     fingerprints: dict[str, str]
     outputs: dict[str, str]
-    files: dict[str, File]
+    files: dict[str, FileDigest]
     first_run: str | None = None
     refers_to: tuple[str, ...] = ()
     erased: Erasure | None = None
     conflicts: tuple[SecondReceipt, ...] = ()
     promotions: tuple[Promotion, ...] = ()
     signer: Signer | None = None
-
-
-class EventLine(msgspec.Struct, omit_defaults=True, gc=False):
-    """Events with one `write` were committed together. `time` is in milliseconds."""
-
-    write: int
-    time: int
-    worker: str
-    task: str | None
-    operation: str
-    event: str
-    attempt: int
-    detail: Raw = NO_VALUE
-
-    @property
-    def details(self) -> dict[str, Any]:
-        return msgspec.json.decode(self.detail, type=dict) if self.detail else {}
 
 
 class RecordLine(msgspec.Struct, gc=False):
@@ -124,7 +117,7 @@ class SubworkflowLine(Record, frozen=True):
 
 
 class ValueLine(msgspec.Struct, omit_defaults=True, gc=False):
-    """With no `value`, it is among the store's blobs."""
+    """A large value. With no `value`, it is among the store's blobs."""
 
     digest: str
     value: Raw = NO_VALUE

@@ -1,6 +1,7 @@
-"""A large plan whose nodes are decoded one at a time. Whole, it takes five times the memory of its text."""
+"""Decodes a large plan's nodes one at a time. Whole, it takes five times the memory of its text."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -18,7 +19,7 @@ _decode_node = msgspec.json.Decoder(Node).decode
 
 
 def sparse_program(text: bytes) -> Program:
-    """For looking nodes up. Its plan cannot be encoded or compared."""
+    """Returns a program that is only for looking nodes up: its plan cannot be encoded or compared."""
     if len(text) <= _WHOLE_UP_TO:
         return Program(decode_plan(text))
     parts: dict[str, Any] = msgspec.json.decode(text, type=dict[str, Raw])
@@ -34,20 +35,22 @@ def sparse_program(text: bytes) -> Program:
 class _Nodes(Mapping[str, Node]):
     def __init__(self, text: Raw) -> None:
         self._texts = msgspec.json.decode(text, type=dict[str, Raw])
-        self._recent: dict[str, Node] = {}
         self._costly: dict[str, Node] = {}
+        self._recent = lru_cache(_KEPT_NODES)(partial(_decode_named, self._texts, self._costly))
 
     def __getitem__(self, name: str) -> Node:
-        node = self._recent.get(name) or self._costly.get(name)
-        if node is None:
-            if len(self._recent) >= _KEPT_NODES:
-                self._recent = {}
-            text = self._texts[name]
-            node = (self._costly if len(text) > _COSTLY_NODE else self._recent)[name] = _decode_node(text)
-        return node
+        return self._costly.get(name) or self._recent(name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._texts)
 
     def __len__(self) -> int:
         return len(self._texts)
+
+
+def _decode_named(texts: dict[str, Raw], costly: dict[str, Node], name: str) -> Node:
+    """A node with many edges is needed by each of its sources, so it is kept for good."""
+    node = _decode_node(texts[name])
+    if len(texts[name]) > _COSTLY_NODE:
+        costly[name] = node
+    return node

@@ -1,10 +1,10 @@
-"""A sealed run, read as a live one is."""
+"""Reads a sealed run from its bundle."""
 
 import os
 import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from typing import IO
 
@@ -20,7 +20,6 @@ from chordal.history.sealed.format import (
     SUBWORKFLOWS,
     VALUES,
     Damaged,
-    EventLine,
     RecordLine,
     SubworkflowLine,
     ValueLine,
@@ -29,6 +28,7 @@ from chordal.history.sealed.lazy_plan import sparse_program
 from chordal.history.view import RunView
 from chordal.rules.graph_index import Program
 from chordal_shared import identities
+from chordal_shared.model.events import EventLine
 from chordal_shared.model.records import EvidenceState
 
 _BLOCK = 32 * 1024
@@ -37,9 +37,12 @@ _decode_records = msgspec.json.Decoder(RecordLine).decode_lines
 
 
 class BundleView(RunView):
-    def __init__(self, bundle: Bundle, standing: EvidenceState = "finalized") -> None:
+    """A sealed run. It holds little of the bundle in memory, and threads may share it."""
+
+    def __init__(self, bundle: Bundle, evidence: EvidenceState = "finalized") -> None:
         super().__init__(bundle.manifest.run)
-        self.bundle, self.manifest, self.standing = bundle, bundle.manifest, standing
+        self.bundle, self.manifest, self.evidence = bundle, bundle.manifest, evidence
+        self.erased = bundle.manifest.erased is not None
         self._lock = threading.Lock()
 
     @classmethod
@@ -51,15 +54,20 @@ class BundleView(RunView):
         from chordal.language.validation.analysis import collector_paused
 
         with reading(PLAN), collector_paused():
-            return Program(decode_plan(self.bundle.read(PLAN)))
+            return Program(decode_plan(self.plan_text()))
 
     @cached_property
     def sparse_program(self) -> Program:
         with reading(PLAN):
-            return sparse_program(self.bundle.read(PLAN))
+            return sparse_program(self.plan_text())
+
+    def plan_text(self) -> bytes:
+        return self.bundle.read(PLAN)
+
+    def times(self) -> tuple[float, float]:
+        return self.manifest.submitted, self.manifest.ended
 
     def documents(self) -> list[bytes]:
-        """The source of each of the plan's graphs."""
         children = self.bundle.lines(SUBWORKFLOWS, SubworkflowLine)
         return [self.bundle.read(DOCUMENT), *(child.base64 for child in children)]
 
@@ -71,15 +79,9 @@ class BundleView(RunView):
     def all_fields(self) -> Iterator[tuple[str, str]]:
         return ((line.field, str(line.value, "utf-8")) for line in self.bundle.lines(RECORDS, RecordLine))
 
-    def events(self) -> Iterator[EventLine]:
-        return self.bundle.lines(EVENTS, EventLine)
-
-    def log(self, start: int = 0) -> Iterator[str]:
-        for write, group in groupby(self.events(), lambda line: line.write):
-            if write >= start:
-                lines = list(group)
-                events = [(e.operation, e.event, e.attempt, e.detail)[: 3 + bool(e.detail)] for e in lines]
-                yield msgspec.json.encode((lines[0].time, lines[0].worker, lines[0].task, events)).decode()
+    def events(self, start: int = 0, mentioning: str = "") -> Iterator[EventLine]:
+        lines = self.bundle.lines(EVENTS, EventLine)
+        return (e for e in lines if e.write >= start and (mentioning in e.operation or mentioning in e.event))
 
     def blob(self, digest: str) -> bytes:
         with self._lock:
@@ -104,6 +106,7 @@ class BundleView(RunView):
 
 
 def value_text(bundle: Bundle, line: ValueLine) -> bytes:
+    """Returns a large value, from the bundle or its store, after checking its digest."""
     if not line.value and bundle.store is not None:
         return bundle.store.get_blob(line.digest)
     if identities.digest(text := bytes(line.value)) != line.digest:
@@ -115,10 +118,9 @@ class _SortedRecords:
     """Finds fields by bisection, and decodes only the blocks of lines that hold them."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
         self._offsets: list[int] = []
         self._firsts: list[str] = []
-        self._blocks: dict[int, dict[str, msgspec.Raw]] = {}
+        self._block = lru_cache(_KEPT_BLOCKS)(partial(_read_block, file, self._offsets))
         offset = 0
         while line := file.readline():
             self._offsets.append(offset)
@@ -135,11 +137,8 @@ class _SortedRecords:
             found.update({name: str(block[name], "utf-8") for name in wanted if name in block})
         return found
 
-    def _block(self, number: int) -> dict[str, msgspec.Raw]:
-        if number not in self._blocks:
-            if len(self._blocks) >= _KEPT_BLOCKS:
-                self._blocks.clear()
-            self._file.seek(self._offsets[number])
-            lines = _decode_records(self._file.read(self._offsets[number + 1] - self._offsets[number]))
-            self._blocks[number] = {line.field: line.value for line in lines}
-        return self._blocks[number]
+
+def _read_block(file: IO[bytes], offsets: list[int], number: int) -> dict[str, msgspec.Raw]:
+    file.seek(offsets[number])
+    lines = _decode_records(file.read(offsets[number + 1] - offsets[number]))
+    return {line.field: line.value for line in lines}

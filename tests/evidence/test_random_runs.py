@@ -28,7 +28,7 @@ def url():
 
 @pytest.fixture(scope="module")
 def link(url):
-    return Ledger.open(replace(SETTINGS, url=url)).link
+    return Ledger.open(replace(SETTINGS, url=url)).connection
 
 
 def test_any_story_of_lost_workers_probes_and_resolutions_verifies(url):

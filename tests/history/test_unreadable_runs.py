@@ -6,10 +6,9 @@ import pytest
 from prometheus_client import generate_latest
 
 from chordal import ChordalError, Workflow
-from chordal.evidence.sealing import seal
+from chordal.evidence.sealing import seal, seal_all
 from chordal.history.sealed.bundle import archive_path
 from chordal.maintenance.monitoring.metrics import registry_for
-from chordal.maintenance.sealer import seal_all
 from chordal_shared.store.store import Store
 from support.cli import chordal
 from support.evidence import evidence_fleet
