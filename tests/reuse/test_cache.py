@@ -177,7 +177,7 @@ def test_with_no_store_the_step_runs_and_says_why(tmp_path, book):
 
 
 def test_two_nodes_do_not_share_a_result(client):
-    flow = Workflow("twins")
+    flow = Workflow("alike")
     one = flow.task("one", "cached.node", outputs=["value"], cache=True)
     two = flow.task("two", "cached.node", outputs=["value"], cache=True, after=one)
     flow.sink("end", inputs={"one": one["value"], "two": two["value"]})

@@ -5,7 +5,7 @@ import pytest
 from chordal import Refused, Workflow
 from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
-from chordal.reuse import staging
+from chordal.reuse import continuation
 from support.cli import chordal
 from support.fleet import Fleet
 from support.reuse import STEPS, ended, operations, payees
@@ -189,20 +189,20 @@ def test_resuming_a_held_run_says_that_it_is_held(fleet, client, book):
 def test_a_run_that_is_collected_while_it_is_resumed_is_refused(tmp_path, book, monkeypatch):
     """The collection falls before each read of the run in turn."""
     book.set("closed-ann")
-    read = staging.read_values
+    read = continuation.read_source
     with Fleet(tmp_path / "fleet", steps=[STEPS], store=str(tmp_path / "store")) as fleet:
         fleet.start_worker()
-        for turn in range(7):
+        for turn in range(6):
             run, reads = fleet.client.submit(book.payouts(), payees("ann")), iter(range(turn, -99, -1))
             ended(run, "failed")
 
-            def racing(source, reader, reads=reads):
+            def racing(engine, source, reader, reads=reads):
                 if next(reads) == 0:
-                    seal(fleet.client.engine, source.id)
+                    seal(engine, source)
                     wait_until(lambda: fleet.client.gc(older_than=0, keep_last=0).removed, "its removal")
-                return read(source, reader)
+                return read(engine, source, reader)
 
-            monkeypatch.setattr(staging, "read_values", racing)
+            monkeypatch.setattr(continuation, "read_source", racing)
             with pytest.raises(Refused, match="its evidence was removed") as refusal:
                 run.resume()
             assert refusal.value.code == "CH-1040"

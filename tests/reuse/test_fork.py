@@ -71,7 +71,7 @@ def test_changing_or_moving_what_was_paid_is_refused_beforehand(client, book, ch
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_conflict_that_cannot_be_foreseen_stops_the_run(client, book, change):
+def test_a_conflict_that_cannot_be_forecast_stops_the_run(client, book, change):
     first = half_paid(client, book, listed_by_a_step(book, indexed=True))
 
     status = ended(first.fork(inputs=CHANGES[change]), "failed")

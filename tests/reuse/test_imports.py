@@ -6,10 +6,10 @@ import pytest
 
 from chordal_shared.cache import code
 from chordal_shared.cache.code import Code
-from chordal_shared.cache.keys import texts_of
+from chordal_shared.cache.keys import CodeChanged, code_key, texts_of
 from chordal_shared.model.plan import Graph, Node
 from chordal_shared.settings import Settings
-from chordal_shared.steps.registry import CodeChanged, load_steps
+from chordal_shared.steps.registry import load_steps
 from support.servers import wait_until
 
 
@@ -82,17 +82,17 @@ def test_a_worker_whose_files_were_edited_has_no_key(write, tmp_path):
     steps = "from chordal import step\n@step('lazy')\ndef lazy():\n    import wording\n"
     write({"lazy_steps.py": steps, "wording.py": "TEXT = 1"})
     registry = load_steps([str(tmp_path / "lazy_steps.py")], Settings())
-    before = registry.code_key("lazy")
+    before = code_key(registry, "lazy")
 
     def is_noticed():
         write({"wording.py": "TEXT = 2"})  # Again, until the file system's clock has ticked.
         try:
-            registry.code_key("lazy")
+            code_key(registry, "lazy")
         except CodeChanged:
             return True
 
     wait_until(is_noticed, "the edit to be noticed")
-    assert load_steps([str(tmp_path / "lazy_steps.py")], Settings()).code_key("lazy").code != before.code
+    assert code_key(load_steps([str(tmp_path / "lazy_steps.py")], Settings()), "lazy").code != before.code
 
 
 @pytest.mark.parametrize("command", ["python tools/count.py", "python3 -m tools.count"])

@@ -1,4 +1,4 @@
-"""Steps that are safe to repeat only under one key, also in the rounds of a retried subworkflow."""
+"""Steps that are safe to repeat only under one key, also in the attempts of a retried subworkflow."""
 
 from itertools import product
 
@@ -33,7 +33,7 @@ def amounts(book):
 
 
 def retried(book, impl, undone=None):
-    """Two rounds of check, pay and ship. `undone` is what has a compensator: `pay` or `child`."""
+    """Two attempts of check, pay and ship. `undone` is what has a compensator: `pay` or `child`."""
     child, flow = Workflow("child"), Workflow("parent")
     check = child.task("check", "flaky", inputs={"book": book.path, "name": "check"})
     paid = pay(book, child, impl, after=check)
@@ -93,7 +93,7 @@ def test_a_request_that_was_declined_may_be_changed(client, book):
         ("pay.keyed", "silent decline"),
     ],
 )
-def test_an_effect_of_either_round_is_not_repeated_under_a_new_key(client, book, impl, faults):
+def test_an_effect_of_either_attempt_is_not_repeated_under_a_new_key(client, book, impl, faults):
     script(book, ann=faults, ship="fail fail")
     first = client.submit(retried(book, impl))
     ended(first, "failed")
@@ -106,7 +106,7 @@ def test_an_effect_of_either_round_is_not_repeated_under_a_new_key(client, book,
 
 @pytest.mark.parametrize("failing", ["check", "ship"])
 @pytest.mark.parametrize("undone", [None, "child"])
-def test_a_later_round_inherits_an_effect_that_still_stands(client, book, undone, failing):
+def test_a_later_attempt_inherits_an_effect_that_still_stands(client, book, undone, failing):
     script(book, ship="fail fail")
     first = client.submit(retried(book, "pay.windowed", undone))
     ended(first, "failed")
@@ -120,7 +120,7 @@ def test_a_later_round_inherits_an_effect_that_still_stands(client, book, undone
     assert book.entries("request") == sent
 
 
-def test_an_effect_undone_in_one_round_and_declined_in_the_next_is_made_again(client, book):
+def test_an_effect_undone_in_one_attempt_and_declined_in_the_next_is_made_again(client, book):
     script(book, ann="none decline", ship="fail")
     first = client.submit(retried(book, "pay.windowed", "pay"))
     assert first.wait(60).outcome != "succeeded"

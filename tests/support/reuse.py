@@ -75,5 +75,5 @@ def reused(run):
     return {mark["operation"]: (mark["kind"], mark["source"]) for mark in marks}
 
 
-def operations(foreseen):
-    return [each.operation for each in foreseen]
+def operations(entries):
+    return [each.operation for each in entries]

@@ -1,31 +1,28 @@
 """Looks in the cache as a worker would, with this process's copy of the steps and its environment."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import Any
 
-from chordal_shared.cache.cache import Cache, Lookup
+from chordal_shared.cache.cache import Cache, CacheLookup
+from chordal_shared.cache.keys import code_key
 from chordal_shared.model.attempt import Call
 from chordal_shared.steps.registry import load_steps
 from chordal_shared.store.store import Store
 
-if TYPE_CHECKING:
-    from chordal.client.client import Client
-
 
 class CacheReader:
-    def __init__(self, client: "Client", steps: Sequence[str]) -> None:
-        self._client = client
-        self._registry = load_steps([steps] if isinstance(steps, str) else steps, client.settings)
+    """`connect` is called only if the settings name no store, so that a dry run may need no Redis."""
 
-    @cached_property
-    def _cache(self) -> Cache:
-        url = self._client.settings.store
-        return Cache(Store(url) if url else self._client.engine.store.open())
+    def __init__(self, settings: Any, steps: Sequence[str], connect: Any = None) -> None:
+        if connect is None:  # OLD
+            settings, connect = settings.settings, partial(getattr, settings, "engine")  # OLD
+        self._registry = load_steps([steps] if isinstance(steps, str) else steps, settings)
+        self._store = cache(lambda: Store(settings.store) if settings.store else connect().store.open())
 
-    def look_up(self, call: Call) -> Lookup:
+    def look_up(self, call: Call) -> CacheLookup:
         step = self._registry.get(call.node.impl or "")
         if step is None:
-            return Lookup("its code is not known here; give --steps to find out")
+            return CacheLookup("its code is not known here; give --steps to find out")
         call.contract = step.contract_for(call.node.config).under(call.node)
-        return self._cache.look_up(call, partial(self._registry.code_key, step.name))
+        return Cache(self._store()).look_up(call, partial(code_key, self._registry, step.name))

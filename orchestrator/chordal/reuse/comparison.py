@@ -6,24 +6,26 @@ import msgspec
 
 from chordal.history.view import RunView
 from chordal.rules.digests import digest_of
-from chordal.rules.graph_index import CALL
+from chordal_shared.model.fields import HALT, RESULT
 from chordal_shared.model.lifecycle import CANCELLED, SUCCEEDED, UNREACHED
-from chordal_shared.model.records import RESULT, Operation, Result, halt_field
+from chordal_shared.model.operation_id import is_call, step_of
+from chordal_shared.model.records import Operation, Result
 
 COMPARED = ("outcome", "run outputs", "state", "inputs", "outputs", "error code", "route")
 NOT_COMPARED = ("times", "attempts", "logs", "code", "environment", "artifacts' content", "remote systems")
 
 
-class Difference(msgspec.Struct, frozen=True):
+class ReplayDifference(msgspec.Struct, frozen=True):
+    """A field that differs. `operation` is empty for the run as a whole."""
+
     operation: str
-    """Empty for the run as a whole."""
     field: str
     source: Any
     replay: Any
 
 
-class Verdict(msgspec.Struct):
-    """`match` says only that the fields in `compared` agree, for each operation that is not in `left_out`."""
+class ReplayVerdict(msgspec.Struct):
+    """How a replay compares. `match` covers only the `compared` fields of operations not `left_out`."""
 
     verdict: Literal["match", "mismatch"]
     source: str
@@ -33,18 +35,18 @@ class Verdict(msgspec.Struct):
     executed: int
     """How many steps were run again."""
     from_record: int
-    differences: list[Difference]
+    differences: list[ReplayDifference]
     left_out: list[str]
     """Operations that one of the runs never finished, because it was stopping or a race was over."""
 
 
-class Findings:
+class ComparedRun:
     """What is compared of an ended run. The run itself is under the empty id."""
 
     def __init__(self, view: RunView) -> None:
         self.run = view.id
         self.operations = dict(view.operations())
-        self.stopped = any(field.startswith(halt_field("")) for field, _ in view.all_fields())
+        self.stopped = any(field.startswith(HALT) for field, _ in view.all_fields())
         result = view.get(RESULT, Result)
         assert result is not None
         self.finished = {name: _fields(view, op) for name, op in self.operations.items() if _is_finished(op)}
@@ -54,11 +56,11 @@ class Findings:
         return {"state": (self.operations.get(operation) or Operation()).visible_state}
 
 
-def compare(source: Findings, replay: Findings) -> Verdict:
+def compare(source: ComparedRun, replay: ComparedRun) -> ReplayVerdict:
     differences, left_out = [], []
     for name in sorted(source.finished.keys() | replay.finished.keys()):
         old, new = source.finished.get(name), replay.finished.get(name)
-        caller = replay.operations.get(name.partition(CALL)[0]) if CALL in name else None
+        caller = replay.operations.get(step_of(name)) if is_call(name) else None
         if old and new:
             differences += _differences(name, old, new)
         elif caller and caller.reused:
@@ -68,7 +70,7 @@ def compare(source: Findings, replay: Findings) -> Verdict:
         else:
             differences += _differences(name, source.state_of(name), replay.state_of(name))
     made = replay.operations.values()
-    return Verdict(
+    return ReplayVerdict(
         "mismatch" if differences else "match",
         source.run,
         replay.run,
@@ -82,19 +84,19 @@ def compare(source: Findings, replay: Findings) -> Verdict:
 
 
 def _was_cut_short(op: Operation | None) -> bool:
-    return op is not None and (op.state == CANCELLED or op.withheld)
+    return op is not None and (op.state == CANCELLED or op.lost_race)
 
 
 def _is_finished(op: Operation) -> bool:
-    """A loop member's record at the top level only repeats one of its iterations."""
+    """Whether it ran to its end. A loop member's top-level record only repeats one of its iterations."""
     is_stand_in = not op.attempt and op.state == SUCCEEDED
     return not (op.state == UNREACHED or is_stand_in or _was_cut_short(op))
 
 
-def _differences(operation: str, old: dict[str, Any], new: dict[str, Any]) -> list[Difference]:
+def _differences(operation: str, old: dict[str, Any], new: dict[str, Any]) -> list[ReplayDifference]:
     # By digest, since Python takes 1, 1.0 and true to be equal.
     return [
-        Difference(operation, field, value, new[field])
+        ReplayDifference(operation, field, value, new[field])
         for field, value in old.items()
         if digest_of(value) != digest_of(new[field])
     ]
@@ -108,3 +110,6 @@ def _fields(view: RunView, op: Operation) -> dict[str, Any]:
         "error code": op.failure.code if op.failure else None,
         "route": op.chosen,
     }
+
+
+Verdict = ReplayVerdict  # OLD

@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.reuse.dry_run import DryRun
-from chordal.rules.graph_index import OperationRef, stable_id
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import texts_of
 from chordal_shared.errors import Fault
+from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.prior_results import NamedFile, PriorResult
 from chordal_shared.model.records import Operation
 
@@ -25,16 +25,16 @@ _LOG_PRECISION = 0.001
 class NamedFiles:
     """The files as this process sees them. `now` is the ledger's clock, which all times here are on."""
 
-    def __init__(self, run_id: str, ended: DryRun, now: float) -> None:
+    def __init__(self, run_id: str, ended: Transaction, now: float) -> None:
         self._run_id = run_id
-        self._tx, self._skew = Transaction(ended), time.time() - now
+        self._tx, self._skew = ended, time.time() - now
         self._changed_at = cache(self._read_time)
         self._in_nodes: dict[int, list[str]] = {}
         self._in_large_values: dict[int, tuple[Any, list[str]]] = {}
 
     def forget_stale(
         self,
-        pasts: dict[str, PriorResult],
+        priors: dict[str, PriorResult],
         steps: list[tuple[OperationRef, Operation]],
         ended_at: Mapping[str, float],
     ) -> None:
@@ -45,17 +45,19 @@ class NamedFiles:
             for path in paths:
                 last_use[path] = max(last_use.get(path, 0.0), ended_at.get(operation, 0.0) + _LOG_PRECISION)
         for at, op in steps:
-            past = pasts.get(name := stable_id(at.id))
+            prior = priors.get(name := stable_id(at.id))
             # The cache checks its own, by content.
-            if past and past.successes and named[at.id] and not at.node.cache:
-                results = past.successes
+            if prior and prior.successes and named[at.id] and not at.node.cache:
+                results = prior.successes
                 if op.reused is None:
                     results = tuple(each for each in results if each.run == self._run_id)
                 used = tuple(NamedFile(path, last_use[path]) for path in sorted(named[at.id]))
-                pasts[name] = replace(past, successes=results, files=used)
-        for name, past in pasts.items():
-            if changed := next((f for f in past.files if (self._changed_at(f.target) or 0.0) > f.used), None):
-                pasts[name] = replace(past, successes=(), files=(), changed=changed)
+                priors[name] = replace(prior, successes=results, files=used)
+        for name, prior in priors.items():
+            if changed := next(
+                (f for f in prior.files if (self._changed_at(f.path) or 0.0) > f.last_used), None
+            ):
+                priors[name] = replace(prior, successes=(), files=(), changed=changed)
 
     def _named_by(self, at: OperationRef, op: Operation) -> Iterator[str]:
         tx, node, graph = self._tx, at.node, at.frame.graph_index.graph
@@ -70,7 +72,7 @@ class NamedFiles:
             yield from self._files_in(value)
 
     def _files_in(self, value: Any) -> list[str]:
-        """A loop may hand one large table to every item, and it is searched once."""
+        """The files that a value names. A large one that a loop hands to every item is searched once."""
         if id(value) in self._in_large_values:
             return self._in_large_values[id(value)][1]
         texts = list(files.texts_in(value))

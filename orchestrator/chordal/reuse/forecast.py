@@ -1,4 +1,4 @@
-"""Says what a run would do, without running any step.
+"""The dry run: says what a run would do, without running any step.
 
 The real rules carry it as far as known results go: inherited ones, and those in the cache.
 """
@@ -6,31 +6,31 @@ The real rules carry it as far as known results go: inherited ones, and those in
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from chordal.reuse.dry_run import DryRun
+from chordal.reuse.cache_reader import CacheReader
+from chordal.reuse.memory_snapshot import MemorySnapshot
 from chordal.rules import actions
 from chordal.rules.attempts.claims import StepTerms, make_claim
 from chordal.rules.graph_index import OperationRef, Program
 from chordal.rules.inputs import resolve_inputs
 from chordal.rules.operations.endings import begin_attempt, fail, succeed
 from chordal.rules.operations.halts import halt_over
-from chordal.rules.reuse.inheritance import past_of
+from chordal.rules.reuse.inheritance import prior_of
 from chordal.rules.reuse.results import CONFLICT, mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model.attempt import Contract
+from chordal_shared.model.events import ReusedEvent, UnknownEvent
 from chordal_shared.model.lifecycle import FAILED, READY, RUNNING
+from chordal_shared.model.operation_id import subworkflow_prefix
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Head, Operation
 from chordal_shared.settings import Settings
-
-if TYPE_CHECKING:
-    from chordal.reuse.cache_reader import CacheReader
 
 Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow"]
 _WAITS = {
@@ -78,12 +78,12 @@ def make_forecast(
     fields: Mapping[str, object] | None = None,
     blob: Callable[[str], bytes] | None = None,
     first: Callable[[Transaction], None] | None = None,
-    cache: "CacheReader | None" = None,
+    cache: CacheReader | None = None,
 ) -> Forecast:
-    """`fields` are what the run inherits, and `blob` reads the large values that they refer to."""
-    run = DryRun(head, Program(_unhindered(plan)), settings, blob)
+    """Forecasts a run that starts with `fields` and then applies `first`. `blob` reads their large values."""
+    texts = {field: msgspec.json.encode(value).decode() for field, value in (fields or {}).items()}
+    run = MemorySnapshot(head, Program(_without_limits(plan)), settings, texts, blob)
     run.records.update(fields or {})
-    run.texts.update({field: msgspec.json.encode(value).decode() for field, value in run.records.items()})
 
     def submit(tx: Transaction) -> None:
         run.head = replace(head, inputs={name: tx.store(text) for name, text in inputs.items()})
@@ -91,11 +91,11 @@ def make_forecast(
             first(tx)
         actions.submit(tx, run.head)
 
-    return _Seer(run, cache).see(submit)
+    return _Forecaster(run, cache).forecast(submit)
 
 
-def _unhindered(plan: Plan) -> Plan:
-    """No item is kept waiting behind another that would have to run, and no limit applies."""
+def _without_limits(plan: Plan) -> Plan:
+    """The plan with no limits, so that no item is kept waiting behind another that would have to run."""
 
     def widened(node: Node) -> Node:
         if node.loop and node.loop.kind in ("forEach", "times"):
@@ -106,31 +106,33 @@ def _unhindered(plan: Plan) -> Plan:
     return replace(plan, graphs=tuple(graphs))
 
 
-class _Seer:
-    def __init__(self, run: DryRun, cache: "CacheReader | None") -> None:
+class _Forecaster:
+    """Stands in for the workers: it gives each ready step its cached result, or notes why it must run."""
+
+    def __init__(self, run: MemorySnapshot, cache: CacheReader | None) -> None:
         self._run, self._cache = run, cache
-        self._whys: dict[str, str] = {}
+        self._reasons: dict[str, str] = {}
         self._operations: dict[str, None] = {}
         self._ready: deque[OperationRef] = deque()
 
-    def see(self, submit: Callable[[Transaction], None]) -> Forecast:
+    def forecast(self, submit: Callable[[Transaction], None]) -> Forecast:
         self._apply(submit)
         while self._ready:
             self._apply(partial(self._try_step, self._ready.popleft()))
         forecast, tx = Forecast(), Transaction(self._run)
-        open_frames = [self._run.program.root]
+        open_scopes = [self._run.program.root]
         for operation in self._operations:
             at, op = tx.place(operation), self._run.records[operation]
             if fate := self._fate(at, op):
                 item = tx.value(op.item) if 0 < len(op.item) <= 200 else None
                 getattr(forecast, fate[0]).append(ForecastEntry(operation, at.node.id, fate[1], item))
             elif op.waiting == "children" and at.node.subworkflow:
-                open_frames.append(self._run.program.frame(at.stem(op) + "/"))
-            elif op.waiting == "children" and op.length is None:
+                open_scopes.append(self._run.program.frame(subworkflow_prefix(at.attempt_id(op))))
+            elif op.waiting == "children" and op.item_count is None:
                 forecast.follow.append(ForecastEntry(operation, at.node.id, "it may go round again"))
         forecast.follow += [
             ForecastEntry(frame.prefix + node.id, node.id, "it comes after work that is still to be done")
-            for frame in open_frames
+            for frame in open_scopes
             for node in frame.nodes.values()
             if node.flows
             and (node.impl or node.loop or node.subworkflow or node.wait or node.type == "human")
@@ -142,11 +144,11 @@ class _Seer:
         for tx in self._run.apply(rule):
             self._operations.update(dict.fromkeys(tx.tallies_before))
             self._ready += (at for at, _ in tx.ready)
-            for operation, what, _, *detail in tx.events:
-                if what == "reused":
-                    self._whys[operation] = "{kind}: from run {source!r}".format(**detail[0])
-                elif what == "unknown":
-                    self._whys[operation] = detail[0]["why"]
+            for event in tx.events:
+                if isinstance(detail := event[-1], ReusedEvent):
+                    self._reasons[event[0]] = f"{detail.kind}: from run {detail.source!r}"
+                elif isinstance(detail, UnknownEvent):
+                    self._reasons[event[0]] = detail.why or ""
 
     def _try_step(self, at: OperationRef, tx: Transaction) -> None:
         op = tx.read(at.id)
@@ -173,10 +175,10 @@ class _Seer:
             why = f"cache miss: {found.why}"
         elif at.node.cache and not passes_cache_by(tx.run.head, at.id):
             why += "; the cache may have it"
-        self._whys[at.id] = why
+        self._reasons[at.id] = why
 
     def _fate(self, at: OperationRef, op: Operation) -> tuple[Action, str] | None:
-        why = self._whys.get(at.id, "")
+        why = self._reasons.get(at.id, "")
         if op.state == FAILED and op.failure and op.failure.code == CONFLICT:
             return "conflict", op.failure.message
         if op.state == FAILED and op.reused:
@@ -198,19 +200,19 @@ class _Seer:
 def _why_not_inherited(tx: Transaction, at: OperationRef, op: Operation) -> str:
     if tx.run.head.lineage is None:
         return "it is not cached"
-    past = past_of(tx, at.id)
-    if past == PriorResult():
+    prior = prior_of(tx, at.id)
+    if prior == PriorResult():
         return "it has not run yet"
-    if past.rerun:
+    if prior.rerun:
         return "it was asked to run again"
-    if past.changed:
-        return f"the file {past.changed.target} has changed"
-    if op.generation > past.generation:
+    if prior.changed:
+        return f"the file {prior.changed.path} has changed"
+    if op.generation > prior.generation:
         return "its request has changed, and is made under a new key"
-    if past.successes and at.node.cache:
+    if prior.successes and at.node.cache:
         return "its files may have changed"
-    if past.successes:
+    if prior.successes:
         return "its inputs or its node have changed, or it comes after a step that ran again"
-    if past.undone:
+    if prior.times_undone:
         return "it was compensated, and runs under a new key"
-    return "it has no result to take over" if past.used else "it failed or was stopped, with no effect"
+    return "it has no result to take over" if prior.key_sent else "it failed or was stopped, with no effect"

@@ -6,275 +6,280 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from chordal.history.event_log import decode_entry
 from chordal.history.view import RunView
-from chordal.reuse.dry_run import DryRun
 from chordal.reuse.files import NamedFiles
+from chordal.reuse.memory_snapshot import MemorySnapshot
 from chordal.reuse.prior_calls import is_plain_call, keep_answers, request_of
-from chordal.rules.attempts.claims import node_of
-from chordal.rules.digests import (
-    digest_of,
-    holders_of,
-    is_answered_from_outside,
-    item_places,
-    request_digest,
-    rounds_of,
-)
+from chordal.rules.attempts.claims import node_to_run
+from chordal.rules.digests import digest_of, is_answered_from_outside, result_fingerprint, step_digest
 from chordal.rules.graph.loops import members_of
-from chordal.rules.graph_index import CALL, Frame, GraphIndex, OperationRef, Program, stable_id
+from chordal.rules.graph_index import Frame, GraphIndex, OperationRef, Program
 from chordal.rules.operations import left_in_place
 from chordal.rules.operations.invalidation import repeated_by_cache
-from chordal.rules.reuse.inheritance import question_of
+from chordal.rules.reuse.duplicates import item_digests
+from chordal.rules.transaction import Transaction
+from chordal_shared.model.fields import HALT, PASSED_OVER, PRIOR_RESULT, is_operation
 from chordal_shared.model.lifecycle import COMPENSATED, FAILED, SKIPPED, SUCCEEDED
-from chordal_shared.model.prior_results import PASSED_OVER, PAST, PriorEffect, PriorResult, Success
-from chordal_shared.model.records import Halt, Operation, halt_field, is_operation
+from chordal_shared.model.operation_id import (
+    ancestry_of,
+    attempt_order,
+    is_call,
+    is_in_compensator,
+    stable_id,
+    step_of,
+)
+from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
+from chordal_shared.model.records import Halt, Operation
 from chordal_shared.settings import Settings
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
-_decode_past = msgspec.json.Decoder(PriorResult).decode
+_decode_prior = msgspec.json.Decoder(PriorResult).decode
 
 
-class Member:
-    """An ended run, read whole. `pasts` is what the next member inherits, by `stable_id`."""
+class PriorResultBuilder:
+    """Reads an ended run whole. `priors` is what the next member inherits, by `stable_id`.
 
-    def __init__(self, view: RunView) -> None:
+    `now` is the time on the ledger's clock. A result whose files have changed by then is dropped.
+    """
+
+    def __init__(self, view: RunView, settings: Settings, now: float) -> None:
         self._view = view
-        self.pasts: dict[str, PriorResult] = {}
+        self.priors: dict[str, PriorResult] = {}
         self._ops: dict[str, Operation] = {}
         self._generations: dict[str, int] = {}
         self._texts = dict(view.all_fields())
         for field, text in self._texts.items():
             if is_operation(field):
                 self._ops[field] = _decode_operation(text)
-            elif field.startswith(PAST):
-                self.pasts[field.removeprefix(PAST)] = _decode_past(text)
+            elif field.startswith(PRIOR_RESULT):
+                self.priors[field.removeprefix(PRIOR_RESULT)] = _decode_prior(text)
+        self._tx = Transaction(MemorySnapshot(view.head, view.program, settings, self._texts, view.blob))
+        self._tx.run.records.update(self._ops)
         locate = view.program.locate
-        attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=rounds_of)
+        attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=attempt_order)
         self._attempted = [(locate(name), self._ops[name]) for name in attempted]
-        halt = view.get(halt_field(""), Halt)
+        halt = view.get(HALT, Halt)
         self._ended_in_conflict = halt is not None and halt.kind == "conflict"
         self._ended_at = self._read_endings()
         self._forget_what_was_passed_over()
         for at, op in self._attempted:
             if not is_plain_call(op) and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
                 self._add(at, op)
-        for name, past in self.pasts.items():
-            if past.may_renew or past.rerun or past.changed:
-                self.pasts[name] = replace(past, may_renew=False, rerun=False, changed=None)
-        calls = (name for name in self._ended_at if CALL in name and name in self._ops)
-        keep_answers(self.pasts, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
+        for name, prior in self.priors.items():
+            if prior.may_renew or prior.rerun or prior.changed:
+                self.priors[name] = replace(prior, may_renew=False, rerun=False, changed=None)
+        calls = (name for name in self._ended_at if is_call(name) and name in self._ops)
+        keep_answers(self.priors, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
         self._apply_compensations()
         self._keep_replaced_failures()
-
-    def forget_changed_files(self, settings: Settings, now: float) -> None:
-        """Drops the results whose files have changed since. `now` is the time on the ledger's clock."""
-        ended = DryRun(self._view.head, self._view.program, settings, self._view.blob)
-        ended.texts = self._texts
         steps = [(at, op) for at, op in self._attempted if at.node.impl or at.node.type == "human"]
-        NamedFiles(self._view.id, ended, now).forget_stale(self.pasts, steps, self._ended_at)
+        NamedFiles(view.id, self._tx, now).forget_stale(self.priors, steps, self._ended_at)
 
-    def doubt(self, run: str, operation: str) -> None:
-        """For an operation whose receipt came after `run` had given it up."""
+    def add_late_receipt(self, run: str, operation: str) -> None:
+        """Puts an effect in doubt, since its receipt came after `run` had given it up."""
         name, op = stable_id(operation), self._ops.get(operation)
-        past = self.pasts.get(name) or PriorResult()
-        if past.effect is None:
+        prior = self.priors.get(name) or PriorResult()
+        if prior.effect is None:
             at = self._view.program.locate(operation) if op and op.inputs_digest else None
             effect = self._effect(at, op) if at and op else PriorEffect(run, "", None, "")
-            self.pasts[name] = replace(past, effect=replace(effect, run=run, doubt="late"))
+            self.priors[name] = replace(prior, effect=replace(effect, run=run, doubt="late"))
 
     def _read_endings(self) -> dict[str, float]:
         """When each operation last changed state, in that order. A late report changes none."""
         times: dict[str, float] = {}
-        for milliseconds, _, _, events in map(decode_entry, self._view.log()):
-            for operation, what, *_ in events:
-                if ">" in what or what.startswith("call-"):
-                    times.pop(operation, None)
-                    times[operation] = milliseconds / 1000
+        for event in self._view.events():
+            if event.is_move:
+                times.pop(event.operation, None)
+                times[event.operation] = event.time / 1000
         return times
 
     def _forget_what_was_passed_over(self) -> None:
-        """Another branch may have written the same files. What the run was stopped short of is kept."""
-        if not self.pasts:
+        """Drops the results of branches that the run did not take: another may have written their files."""
+        if not self.priors:
             return
         tried = {stable_id(at.id) for at, _ in self._attempted}
         closed = {stable_id(name) for name, op in self._ops.items() if op.state in (SUCCEEDED, SKIPPED)}
         closed |= {stable_id(f.removeprefix(PASSED_OVER)) for f in self._texts if f.startswith(PASSED_OVER)}
-        for name, past in self.pasts.items():
-            if past.successes and name not in tried and CALL not in name:
-                at = place_in(self._view.program, name)
+        for name, prior in self.priors.items():
+            if prior.successes and name not in tried and not is_call(name):
+                at = locate_if_reachable(self._view.program, name)
                 if at is None or not (
-                    is_answered_from_outside(at.node) or closed.isdisjoint(holders_of(name))
+                    is_answered_from_outside(at.node) or closed.isdisjoint(ancestry_of(name))
                 ):
-                    self.pasts[name] = replace(past, successes=(), files=())
+                    self.priors[name] = replace(prior, successes=(), files=())
 
     def _add(self, at: OperationRef, op: Operation) -> None:
+        """Adds what one operation did. A retried loop or subworkflow has several with one stable id."""
         name = stable_id(at.id)
-        past = self.pasts.get(name) or PriorResult()
-        is_later_round = name in self._generations
-        is_new = op.reused in (None, "cache") and not repeated_by_cache(past, op)
+        prior = self.priors.get(name) or PriorResult()
+        is_later_attempt = name in self._generations
+        is_new = op.reused in (None, "cache") and not repeated_by_cache(prior, op)
         if is_new and at.node.type != "human":
-            past = replace(past, successes=self._still_good(op, past), files=())
-        if past.may_renew and op.generation > self._generations.get(name, past.generation):
-            past = replace(past, renewed=past.renewed + 1, keyed=None, used=False)
-        # Rounds share a key, so one that did nothing cannot free it of what another did.
-        self._generations[name] = max(self._generations.get(name, past.generation), op.generation)
-        past = replace(past, fence=max(past.fence, op.fence), generation=self._generations[name])
-        if is_later_round and _did_nothing(op) and (past.used or past.effect):
-            self.pasts[name] = past
+            prior = replace(prior, successes=self._still_good(op, prior), files=())
+        if prior.may_renew and op.generation > self._generations.get(name, prior.generation):
+            prior = replace(prior, times_renewed=prior.times_renewed + 1, key_use=None, key_sent=False)
+        # These share a key, so one that did nothing cannot free it of what another did.
+        self._generations[name] = max(self._generations.get(name, prior.generation), op.generation)
+        prior = replace(prior, fence=max(prior.fence, op.fence), generation=self._generations[name])
+        if is_later_attempt and _did_nothing(op) and (prior.key_sent or prior.effect):
+            self.priors[name] = prior
             return
-        if op.keyed and (op.state in (SUCCEEDED, COMPENSATED) or op.maybe_applied):
-            past = replace(past, keyed=(self._view.id, request_of(at, op)))
+        if op.used_key and (op.state in (SUCCEEDED, COMPENSATED) or op.maybe_applied):
+            prior = replace(prior, key_use=(self._view.id, request_of(at, op)))
         # An attempt with no intent of its own, such as one refused as a conflict, changes no effect.
-        untouched = past.effect is not None and op.effect is None and op.attempt == 1
-        if past.effect and past.effect.doubt == "partly undone" and op.effect and op.attempt == 1:
+        untouched = prior.effect is not None and op.effect is None and op.attempt == 1
+        if prior.effect and prior.effect.doubt == "partly undone" and op.effect and op.attempt == 1:
             untouched = op.effect.status == "failed"  # Giving it up does not say whether it was undone.
         if is_new and not untouched:
-            past = self._after_attempts(at, op, replace(past, effect=None, failure=None))
-        self.pasts[name] = past
+            prior = self._after_attempts(at, op, replace(prior, effect=None, failure=None))
+        self.priors[name] = prior
 
-    def _after_attempts(self, at: OperationRef, op: Operation, past: PriorResult) -> PriorResult:
+    def _after_attempts(self, at: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
+        """Adds the outcome of an operation that ran here. Its key changes only if nothing can have landed."""
         effect = op.effect
         if op.state in (SUCCEEDED, COMPENSATED):
             if effect is not None or (at.node.compensators and at.node.type != "human" and at.node.impl):
-                return replace(past, used=True, effect=self._effect(at, op), applied=None)
-            past = self._maybe_applied(at, op, past)
+                return replace(prior, key_sent=True, effect=self._effect(at, op), applied=None)
+            prior = self._maybe_applied(at, op, prior)
             # The loser of a race is left out, so that the winner wins again.
-            if op.withheld or not (is_answered_from_outside(at.node) or self._is_of_last_round(at)):
-                return past
-            result = Success(self._view.id, self._question(at, op), op.outputs, op.cached_by)
-            return replace(past, successes=(result, *past.successes))
+            if op.lost_race or not (is_answered_from_outside(at.node) or self._is_of_last_attempt(at)):
+                return prior
+            result = Success(self._view.id, self._fingerprint(at, op), op.outputs, op.cached_by)
+            return replace(prior, successes=(result, *prior.successes))
         if effect is not None and not effect.is_proven_absent:
             if effect.contract.repeatable:
-                return self._maybe_applied(at, op, past)
+                return self._maybe_applied(at, op, prior)
             lacks_result = effect.status == "committed"
             made = replace(self._effect(at, op), doubt="unusable" if lacks_result else "failed")
-            return replace(past, used=True, effect=made)
+            return replace(prior, key_sent=True, effect=made)
         if effect is None and op.maybe_applied:
-            return self._maybe_applied(at, op, past)
-        if effect is None and (past.used or op.alone or op.losses):
-            return replace(past, used=True)
-        tried = request_of(at, op) if op.inputs_digest else past.tried
-        return replace(past, generation=op.generation + 1, used=False, tried=tried)
+            return self._maybe_applied(at, op, prior)
+        if effect is None and (prior.key_sent or op.runs_alone or op.losses):
+            return replace(prior, key_sent=True)
+        tried = request_of(at, op) if op.inputs_digest else prior.last_request
+        return replace(prior, generation=op.generation + 1, key_sent=False, last_request=tried)
 
-    def _still_good(self, op: Operation, past: PriorResult) -> tuple[Success, ...]:
+    def _still_good(self, op: Operation, prior: PriorResult) -> tuple[Success, ...]:
         """The earlier results of a step that has run again, and so may have overwritten what they left.
 
         Plain values outlive a conflict: a fork back needs the very ones that the effects were made from.
         """
-        if past.files or not self._ended_in_conflict:
+        if prior.files or not self._ended_in_conflict:
             return ()
-        return tuple(each for each in past.successes if each.outputs and each.outputs != op.outputs)
+        return tuple(each for each in prior.successes if each.outputs and each.outputs != op.outputs)
 
-    def _maybe_applied(self, at: OperationRef, op: Operation, past: PriorResult) -> PriorResult:
+    def _maybe_applied(self, at: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
         if op.effect is None and not (left_in_place.covers_of(at) and left_in_place.may_have_effect(at, op)):
-            return replace(past, used=True)
+            return replace(prior, key_sent=True)
         doubt: Literal["failed"] | None = None if op.state in (SUCCEEDED, COMPENSATED) else "failed"
-        return replace(past, used=True, applied=replace(self._effect(at, op), outputs=None, doubt=doubt))
+        return replace(prior, key_sent=True, applied=replace(self._effect(at, op), outputs=None, doubt=doubt))
 
-    def _is_of_last_round(self, at: OperationRef) -> bool:
+    def _is_of_last_attempt(self, at: OperationRef) -> bool:
         """Whether no loop or subworkflow round it was tried again, which would have redone earlier steps."""
-        frames = (place.frame for place in at.outwards() if place.frame.kind in ("graph", "iteration"))
-        return all(f.owner is None or f.stem == f.owner.stem(self._ops[f.owner.id]) for f in frames)
+        frames = (ref.frame for ref in at.outwards() if ref.frame.kind in ("graph", "iteration"))
+        return all(
+            f.owner is None or f.attempt_id == f.owner.attempt_id(self._ops[f.owner.id]) for f in frames
+        )
 
     def _effect(self, at: OperationRef, op: Operation) -> PriorEffect:
-        step = next((place.node.impl for place in at.outwards() if place.node.impl), "")
+        step = next((ref.node.impl for ref in at.outwards() if ref.node.impl), "")
         return PriorEffect(
             run=self._view.id,
-            step=request_digest(node_of(at, op), at.frame.graph_index.graph),
+            step=step_digest(node_to_run(at, op), at.frame.graph_index.graph),
             inputs=op.inputs_digest,
             impl=step,
-            items=self._items(self._step_of(at, op)),
+            items=item_digests(self._tx, self._caller_of(at, op)),
             outputs=op.outputs,
             contract=op.effect.contract if op.effect else None,
             target=op.effect.target if op.effect else None,
             covered=bool(left_in_place.covers_of(at)),
         )
 
-    def _step_of(self, at: OperationRef, op: Operation) -> OperationRef:
-        """A call's own id does not say in which round of a retried loop or subworkflow it was made."""
+    def _caller_of(self, at: OperationRef, op: Operation) -> OperationRef:
+        """The step behind a call, whose own id does not say in which attempt of a loop it was made."""
         while op.sub_call:
             at, op = self._view.program.locate(op.sub_call.caller), self._ops[op.sub_call.caller]
         return at
 
-    def _question(self, at: OperationRef, op: Operation) -> str:
+    def _fingerprint(self, at: OperationRef, op: Operation) -> str:
         node, graph = at.node, at.frame.graph_index.graph
-        if node.type == "human":
-            return question_of(node, graph, digest_of(self._view.values(op.received)), self._items(at))
-        return question_of(node, graph, op.inputs_digest, ())
-
-    def _items(self, at: OperationRef) -> tuple[str, ...]:
-        bodies = (self._ops.get(body.id) for body in item_places(at))
-        return tuple(digest_of(self._view.value(body.item)) if body and body.item else "" for body in bodies)
+        if node.type != "human":
+            return result_fingerprint(node, graph, op.inputs_digest, ())
+        inputs = digest_of(self._view.values(op.received))
+        return result_fingerprint(node, graph, inputs, item_digests(self._tx, at))
 
     def _apply_compensations(self) -> None:
+        """Gives what was undone a new key, and puts in doubt what may have been."""
         begun = {
-            place.frame.stem
+            ref.frame.attempt_id
             for at, op in self._attempted
             if op.state == SUCCEEDED or op.maybe_applied
-            for place in at.outwards()
-            if place.frame.kind == "undo"
+            for ref in at.outwards()
+            if ref.frame.kind == "undo"
         }
         if not begun:
             return
-        with_effects = {name.partition(CALL)[0] for name, past in self.pasts.items() if past.effect}
-        # True if it was undone, and False if it may have been. An operation's last round to act counts.
+        with_effects = {step_of(name) for name, prior in self.priors.items() if prior.effect}
+        # True if it was undone, and False if it may have been. The last attempt that acted counts.
         fates: dict[str, bool | None] = {}
         for at, op in self._attempted:
             if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(at.id)) is not None):
-                actions = [place.id for place in at.outwards() if place.id in begun]
-                is_compensator = any(place.frame.kind == "undo" for place in at.outwards())
+                actions = [ref.id for ref in at.outwards() if ref.id in begun]
+                is_compensator = is_in_compensator(at.id)
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
                 if undone and not is_compensator and stable_id(at.id) in with_effects:
                     undone = left_in_place.hidden_by(at, self._ops) is None
                 fates[stable_id(at.id)] = undone if actions else None
-        for name, past in self.pasts.items():
-            if (fate := fates.get(name.partition(CALL)[0])) is not None:
-                left = None if fate or past.effect is None else replace(past.effect, doubt="partly undone")
+        for name, prior in self.priors.items():
+            if (fate := fates.get(step_of(name))) is not None:
+                left = None if fate or prior.effect is None else replace(prior.effect, doubt="partly undone")
                 # One in doubt keeps the key that a person can look up, until they resolve it as absent.
-                rise = left is None and (past.used or past.effect is not None)
-                self.pasts[name] = PriorResult(
-                    past.generation + rise,
-                    past.fence,
-                    past.undone + 1,
-                    renewed=past.renewed,
+                rise = left is None and (prior.key_sent or prior.effect is not None)
+                self.priors[name] = PriorResult(
+                    prior.generation + rise,
+                    prior.fence,
+                    prior.times_undone + 1,
+                    times_renewed=prior.times_renewed,
                     effect=left,
-                    applied=None if fate else past.applied,
-                    successes=past.successes if CALL in name and not fate else (),
+                    applied=None if fate else prior.applied,
+                    successes=prior.successes if is_call(name) and not fate else (),
                 )
 
     def _keep_replaced_failures(self) -> None:
-        """If a handler paid by cheque when the transfer failed, the transfer must not be tried again."""
+        """Keeps a failure whose handler had an effect: a transfer paid by cheque must not be tried again."""
         handled = [(at, op) for at, op in self._attempted if op.state == FAILED and at.node.handlers]
         if not handled:
             return
-        with_effects = {part for name, past in self.pasts.items() if past.effect for part in holders_of(name)}
+        with_effects = {
+            part for name, prior in self.priors.items() if prior.effect for part in ancestry_of(name)
+        }
         fallbacks = cache(_fallbacks)
         for at, op in handled:
             name, frame = stable_id(at.id), at.frame
-            past = self.pasts.get(name) or PriorResult()
+            prior = self.priors.get(name) or PriorResult()
             others = (
                 _members_after(frame, at)
                 if frame.kind == "iteration"
                 else fallbacks(frame.graph_index, at.node.id)
             )
             replaced = any(stable_id(frame.prefix + other) in with_effects for other in others)
-            if replaced and op.failure and past.effect is None:
-                self.pasts[name] = replace(past, failure=past.failure or (self._view.id, op.failure))
+            if replaced and op.failure and prior.effect is None:
+                self.priors[name] = replace(prior, failure=prior.failure or (self._view.id, op.failure))
             else:
-                self.pasts[name] = replace(past, failure=None)
+                self.priors[name] = replace(prior, failure=None)
 
 
-def place_in(program: Program, operation: str) -> OperationRef | None:
-    """None if no run of the plan could have the operation."""
+def locate_if_reachable(program: Program, operation: str) -> OperationRef | None:
+    """As `Program.locate`, but None if no run of the plan could have the operation."""
     try:
         at = program.locate(operation)
     except (LookupError, ValueError):
         return None
-    for place in at.outwards():
-        frame = place.frame
-        if frame.kind == "graph" and not place.node.flows:
+    for ref in at.outwards():
+        frame = ref.frame
+        if frame.kind == "graph" and not ref.node.flows:
             return None
-        if frame.kind == "iteration" and frame.owner and frame.owner.node.id not in place.node.owners:
+        if frame.kind == "iteration" and frame.owner and frame.owner.node.id not in ref.node.owners:
             return None
     return at
 
@@ -282,20 +287,20 @@ def place_in(program: Program, operation: str) -> OperationRef | None:
 def _did_nothing(op: Operation) -> bool:
     if op.state in (SUCCEEDED, COMPENSATED):
         return False
-    return op.effect.is_proven_absent if op.effect else not (op.maybe_applied or op.alone or op.losses)
+    return op.effect.is_proven_absent if op.effect else not (op.maybe_applied or op.runs_alone or op.losses)
 
 
 def _members_after(frame: Frame, failed: OperationRef) -> list[str]:
-    """Where an item's failure fails its loop, the handlers have not taken its place."""
+    """The handlers that stand in for a failed item. None do where its failure fails the loop."""
     loop = frame.owner.node.loop if frame.owner else None
     assert loop is not None
     members = members_of(frame.nodes, loop)
     return [] if loop.on_item_failure == "fail" else members[members.index(failed.node.id) + 1 :]
 
 
-def _fallbacks(shape: GraphIndex, node_id: str) -> set[str]:
+def _fallbacks(graph_index: GraphIndex, node_id: str) -> set[str]:
     """The nodes that only its failure leads to."""
-    nodes = shape.graph.nodes
+    nodes = graph_index.graph.nodes
     handlers = {route.target for route in nodes[node_id].handlers}
 
     def onward(starts: set[str]) -> set[str]:

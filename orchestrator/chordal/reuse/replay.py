@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 
-from chordal.client import evidence
+from chordal.client.evidence import is_folder
+from chordal.engine.admission import Admission
+from chordal.engine.engine import Engine
 from chordal.engine.submission import identity_of
 from chordal.evidence.verify import verify_bundle
 from chordal.history.sealed.bundle import Bundle
@@ -16,81 +18,83 @@ from chordal.history.sealed.view import BundleView
 from chordal.history.view import RunView
 from chordal.language.document.signing import read_trusted_keys
 from chordal.reuse import staging
-from chordal.reuse.comparison import Findings, Verdict, compare
+from chordal.reuse.comparison import ComparedRun, ReplayVerdict, compare
 from chordal.reuse.prior_calls import request_of
+from chordal.reuse.sources import prepared_from, read_source, with_values
 from chordal.rules.digests import is_answered_from_outside
-from chordal.rules.graph_index import CALL, OperationRef, stable_id
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.reuse.replay import reaches_outside
 from chordal_shared.errors import Refused
+from chordal_shared.identities import check_run_id
 from chordal_shared.ledger.workers import live_workers
+from chordal_shared.model.fields import HALT, PRIOR_RESULT, RECORDED, RESULT, SOURCE_HALT
 from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, SUCCEEDED
-from chordal_shared.model.prior_results import PAST, RECORDED, SOURCE_HALT, Recorded
-from chordal_shared.model.records import RESULT, Halt, Head, Lineage, Operation, Result, halt_field
-
-if TYPE_CHECKING:
-    from chordal.client.client import Client
-    from chordal.client.run import Run
+from chordal_shared.model.operation_id import is_call, stable_id, step_of
+from chordal_shared.model.prior_results import Recorded
+from chordal_shared.model.records import Halt, Head, Lineage, Operation, Result
 
 T = TypeVar("T")
 
 
 class Replay:
-    """`source` is a run's id, or the folder of a bundle. It is only read."""
+    """A replay that has not been started. `source` is a run's id or a bundle's folder, and is only read."""
 
-    def __init__(self, client: "Client", source: str | os.PathLike[str]) -> None:
-        self._client = client
-        is_folder = evidence.is_folder(source)
-        self._bundle = _verified(source, client) if is_folder else None
-        self._stored = None if is_folder else client.run(str(source))
-        self.source = self._read(_ended_id)
-        self.prepared = self._read(partial(staging.prepared_from, client.engine))
+    def __init__(self, engine: Engine, source: str | os.PathLike[str]) -> None:
+        self._client: Any = engine  # OLD
+        engine = getattr(engine, "engine", engine)  # OLD
+        self._engine = engine
+        self._bundle = with_values(_verified(source, engine)) if is_folder(source) else None
+        self.source = self._bundle.id if self._bundle else check_run_id(str(source))
+        self.prepared = self._read(lambda view: prepared_from(_ended(view)))
 
-    def start(self, run_id: str | None = None) -> "Run":
-        client, prepared = self._client, self.prepared
-        earlier = self._read(lambda view: view.head)
-        values = self._read(lambda view: view.values(earlier.inputs))
+    def submit(self, admission: Admission, by: str, run_id: str | None = None) -> str:
+        """Starts the replay, unless it has been started already, and returns its id."""
+        engine, prepared, lineage = self._engine, self.prepared, Lineage("replay", self.source)
+        earlier, values = self._read(lambda view: (view.head, view.values(view.head.inputs)))
         inputs = {name: msgspec.json.encode(value) for name, value in values.items()}
         new_id, identity = staging.id_after(self.source, "replay", run_id), identity_of(prepared, inputs)
-        if not staging.already_started(client, new_id, identity, "replay", self.source):
-            records = self._read(_records_of)
-            outputs = [recorded.outputs for recorded in records.values()]
-            self._read(lambda view: staging.copy_values(client.engine, view, new_id, outputs))
-            fields: dict[str, object] = {RECORDED + name: recorded for name, recorded in records.items()}
-            if self._halt is not None:
-                fields[SOURCE_HALT] = self._halt
-            lineage = Lineage("replay", self.source)
+        if not staging.already_started(engine, new_id, identity, lineage):
             head = Head(
                 earlier.workflow,
                 prepared.packed.key,
                 identity,
                 earlier.first_run,
-                by=client.by,
+                by=by,
                 lineage=lineage,
                 key_scope=earlier.key_scope,
             )
-            staging.start_run(client, new_id, prepared, inputs, head, fields, lambda tx: None)
-        return client.run(new_id)
+            fields = self._read(partial(self._copy_record, new_id))
+            staging.start_run(engine, admission, new_id, prepared, inputs, head, fields, lambda tx: None)
+        return new_id
 
-    def judge(self, run: "Run") -> Verdict:
-        """For a replay that has ended."""
-        run.read(_ended_id)
-        return compare(self._read(Findings), run.read(Findings))
+    def start(self, run_id: str | None = None) -> Any:  # OLD
+        return self._client.run(self.submit(self._client.admission, self._client.by, run_id))  # OLD
 
-    @cached_property
-    def _halt(self) -> Halt | None:
-        return self._read(lambda view: view.get(halt_field(""), Halt))
+    def judge(self, run: Any) -> ReplayVerdict:  # OLD
+        return self.compare(run.id)  # OLD
+
+    def compare(self, run_id: str) -> ReplayVerdict:
+        """Compares the replay, which must have ended, with its source."""
+        replay = read_source(self._engine, run_id, lambda view: ComparedRun(_ended(view)))
+        return compare(self._read(ComparedRun), replay)
+
+    def _copy_record(self, run_id: str, source: RunView) -> dict[str, object]:
+        """Copies the source's large values for the new run, and returns the fields that it starts with."""
+        records = _records_of(source)
+        staging.copy_values(self._engine, source, run_id, (each.outputs for each in records.values()))
+        fields: dict[str, object] = {RECORDED + name: recorded for name, recorded in records.items()}
+        if halt := source.get(HALT, Halt):
+            fields[SOURCE_HALT] = halt
+        return fields
 
     def _read(self, reader: Callable[[RunView], T]) -> T:
-        if self._bundle is not None:
-            return reader(self._bundle)
-        assert self._stored is not None
-        return staging.read_values(self._stored, reader)
+        return reader(self._bundle) if self._bundle else read_source(self._engine, self.source, reader)
 
 
-def _verified(folder: str | os.PathLike[str], client: "Client") -> BundleView:
-    """Its plan is about to be run, so where documents must be signed, so must it."""
+def _verified(folder: str | os.PathLike[str], engine: Engine) -> BundleView:
+    """Opens and verifies a bundle. Its plan is about to be run, so it must be signed if documents must."""
     bundle = Bundle.in_folder(folder)
-    settings, workers, trusted = client.settings, live_workers(client.engine.ledger), {}
+    settings, workers, trusted = engine.ledger.settings, live_workers(engine.ledger), {}
     if settings.require_signatures or any(worker.requires_signatures for worker in workers):
         trusted = read_trusted_keys(settings.trusted_keys)
         trusted.update(key for worker in workers for key in worker.trusted_keys.items())
@@ -99,21 +103,20 @@ def _verified(folder: str | os.PathLike[str], client: "Client") -> BundleView:
     return BundleView(bundle)
 
 
-def _ended_id(view: RunView) -> str:
-    staging.require_values(view)
+def _ended(view: RunView) -> RunView:
     if view.get(RESULT, Result) is None:
         raise Refused(f"run {view.id!r} has not ended, so it cannot be replayed or compared", code="CH-1040")
-    return view.id
+    return view
 
 
 def _records_of(view: RunView) -> dict[str, Recorded]:
     ops, locate = dict(view.operations()), view.program.locate
     # A step that was inherited whole has no calls on record here to answer it with.
-    callers = {field.removeprefix(PAST).partition(CALL)[0] for field, _ in view.all_fields() if CALL in field}
+    callers = {step_of(field.removeprefix(PRIOR_RESULT)) for field, _ in view.all_fields() if is_call(field)}
     records = {}
     for name, op in ops.items():
         at = locate(name)
-        if op.state == CANCELLED or op.withheld:
+        if op.state == CANCELLED or op.lost_race:
             records[name] = Recorded(CANCELLED)
         elif op.attempt and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
             unanswerable = op.reused not in (None, "cache") and stable_id(name) in callers

@@ -1,6 +1,5 @@
-"""Entries in the store's `cache/` folder. Each is one file that holds its whole result and its own digest."""
+"""Looks up and keeps results. An entry is one file in the store, with a whole result and its checksum."""
 
-import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +10,10 @@ from msgspec import Raw
 
 from chordal_shared import identities
 from chordal_shared.cache import files
-from chordal_shared.cache.keys import CodeKey, Key, content_of, digest_of, key_of
+from chordal_shared.cache.keys import CacheKey, CodeKey, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
 from chordal_shared.model.attempt import Call
+from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
 from chordal_shared.store.store import Missing, Store
 
@@ -25,7 +25,9 @@ _CLOCK_SLACK = 0.011
 """A file's times come from a clock that may be a tick behind."""
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+class CacheEntry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A result, with the run and the operation that made it."""
+
     run: str
     operation: str
     outputs: dict[str, Raw] = {}
@@ -33,55 +35,59 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     artifacts: dict[str, str | None] = {}
     """With `files`, what the step wrote. It must still be there."""
     facts: dict[str, Any] = {}
-    key: Key | None = None
+    key: CacheKey | None = None
 
 
 class _Envelope(msgspec.Struct, frozen=True):
-    """`digest` covers the key too, so an entry does not pass under another's name."""
+    """An entry as it is stored. `digest` covers its name too, so it cannot pass for another entry."""
 
     digest: str
     entry: Raw
 
 
-class Lookup(msgspec.Struct, frozen=True):
+class CacheLookup(msgspec.Struct, frozen=True):
+    """A hit if it has an `entry`. Otherwise `why` explains the miss."""
+
     why: str
-    key: Key | None = None
+    key: CacheKey | None = None
     """None if the result cannot be cached."""
-    entry: Entry | None = None
+    entry: CacheEntry | None = None
 
 
-class Before:
+class StateBefore:
     """How things stood when a step was about to run."""
 
-    def __init__(self, key: Key) -> None:
+    def __init__(self, key: CacheKey) -> None:
         self.key, self.time = key, time.time()
         self.modified = {path: _modified(path) for path in key.files}
 
 
 class Cache:
-    """No trouble with the cache fails a step: it is a miss, and says why."""
+    """The entries in one store. With no store, every look-up is a miss."""
 
     def __init__(self, store: Store | None) -> None:
         self._store = store
 
-    def look_up(self, call: Call, code: Callable[[], CodeKey]) -> Lookup:
+    def look_up(self, call: Call, code: Callable[[], CodeKey]) -> CacheLookup:
         if call.contract.guarded or call.node.compensators or _changes_a_remote(call.node):
-            return Lookup("the step has an effect to account for, so it is never cached")
+            return CacheLookup("the step has an effect to account for, so it is never cached")
         if self._store is None:
-            return Lookup("the fleet has no store to keep a cache in")
+            return CacheLookup("the fleet has no store to keep a cache in")
         try:
             key = key_of(call, code())
         except Exception as error:  # Each filesystem raises errors of its own.
-            return Lookup(f"what it depends on could not be read: {error}")
+            return CacheLookup(f"what it depends on could not be read: {error}")
         if call.no_cache:
-            return Lookup("it was asked to run whatever the cache holds", key)
+            return CacheLookup("it was asked to run whatever the cache holds", key)
         try:
             return self._find(self._store, call, key)
         except Exception as error:
-            return Lookup(f"the cache could not be read: {error}", key)
+            return CacheLookup(f"the cache could not be read: {error}", key)
 
-    def keep(self, call: Call, before: Before, after: Key, entry: Entry, *, by_position: bool) -> str | None:
-        """Returns why it was not kept. `after` is the key as it is now that the step has run."""
+    def keep(
+        self, call: Call, before: StateBefore, after: CacheKey, entry: CacheEntry, *, by_position: bool
+    ) -> str | None:
+        """Stores a result, or returns why not. `after` is its key now that the step has run."""
         assert self._store is not None
         key, written = before.key, self._written(self._store, call, before, after, entry)
         read = [{p: d for p, d in each.files.items() if p not in written} for each in (key, after)]
@@ -95,11 +101,15 @@ class Cache:
             msgspec.structs.replace(entry, files=written, artifacts=artifacts, key=after)
         )
         name = _positioned(after, call) if by_position else after.digest
-        self._store.write(_path(ENTRIES, name), msgspec.json.encode(_Envelope(_seal(name, text), Raw(text))))
+        self._store.write(
+            _path(ENTRIES, name), msgspec.json.encode(_Envelope(_checksum(name, text), Raw(text)))
+        )
         self._store.write(_latest_path(call), msgspec.json.encode(name))
         return None
 
-    def _written(self, store: Store, call: Call, before: Before, after: Key, entry: Entry) -> dict[str, str]:
+    def _written(
+        self, store: Store, call: Call, before: StateBefore, after: CacheKey, entry: CacheEntry
+    ) -> dict[str, str]:
         """The files that the step wrote.
 
         A file that it was given and that has changed may have been edited by somebody else. It counts as the
@@ -119,20 +129,20 @@ class Cache:
             store.write(_written_path(call, path), b"true")
         return written
 
-    def _find(self, store: Store, call: Call, key: Key) -> Lookup:
+    def _find(self, store: Store, call: Call, key: CacheKey) -> CacheLookup:
         for name in (key.digest, _positioned(key, call)):
             with suppress(Missing):
                 return _checked(store.read(_path(ENTRIES, name)), name, call, key)
         with suppress(ChordalError, msgspec.DecodeError):
             name = msgspec.json.decode(store.read(_latest_path(call)), type=str)
             if earlier := read_entry(store.read(_path(ENTRIES, name))).key:
-                return Lookup(key.changes_since(earlier), key)
-        return Lookup("the cache has no result of it", key)
+                return CacheLookup(key.changes_since(earlier), key)
+        return CacheLookup("the cache has no result of it", key)
 
 
-def read_entry(text: bytes) -> Entry:
-    """Unchecked. Raises `msgspec.DecodeError`."""
-    return msgspec.json.decode(msgspec.json.decode(text, type=_Envelope).entry, type=Entry)
+def read_entry(text: bytes) -> CacheEntry:
+    """Decodes an entry without checking it. Raises `msgspec.DecodeError`."""
+    return msgspec.json.decode(msgspec.json.decode(text, type=_Envelope).entry, type=CacheEntry)
 
 
 def _changes_a_remote(node: Node) -> bool:
@@ -140,36 +150,32 @@ def _changes_a_remote(node: Node) -> bool:
     return node.impl == "chordal.http" and node.config.get("method", "").upper() in ("PUT", "DELETE")
 
 
-def _checked(text: bytes, name: str, call: Call, key: Key) -> Lookup:
+def _checked(text: bytes, name: str, call: Call, key: CacheKey) -> CacheLookup:
     try:
         envelope = msgspec.json.decode(text, type=_Envelope)
     except (msgspec.DecodeError, UnicodeError):
         envelope = None
-    if envelope is None or envelope.digest != _seal(name, bytes(envelope.entry)):
-        return Lookup("its entry is damaged", key)
-    entry = msgspec.json.decode(envelope.entry, type=Entry)
+    if envelope is None or envelope.digest != _checksum(name, bytes(envelope.entry)):
+        return CacheLookup("its entry is damaged", key)
+    entry = msgspec.json.decode(envelope.entry, type=CacheEntry)
     changed = [path for path, digest in entry.files.items() if files.digest_at(path) != digest]
     changed += [a for a, digest in entry.artifacts.items() if content_of(call.graph.artifacts[a]) != digest]
     if changed:
-        return Lookup(f"{changed[0]}, which the step wrote, has changed or gone", key)
-    return Lookup("hit", key, entry)
+        return CacheLookup(f"{changed[0]}, which the step wrote, has changed or gone", key)
+    return CacheLookup("hit", key, entry)
 
 
-def _seal(name: str, entry: bytes) -> str:
+def _checksum(name: str, entry: bytes) -> str:
     return identities.digest(name.encode() + entry)
 
 
-def _position(call: Call) -> str:
-    return re.sub(r"#\d+", "", call.operation)
-
-
-def _positioned(key: Key, call: Call) -> str:
-    """For a step that asked where in the workflow it is."""
-    return digest_of((key.digest, _position(call)))
+def _positioned(key: CacheKey, call: Call) -> str:
+    """Names the entry of a step that asked where in the workflow it is."""
+    return digest_of((key.digest, stable_id(call.operation)))
 
 
 def _latest_path(call: Call) -> str:
-    return _path(LATEST, digest_of((call.graph.id, _position(call))))
+    return _path(LATEST, digest_of((call.graph.id, stable_id(call.operation))))
 
 
 def _written_path(call: Call, path: str) -> str:

@@ -1,4 +1,4 @@
-"""The code that a step rests on: the project's modules that it imports, and the installed packages.
+"""Finds the code that a step rests on: the project's modules that it imports, and the installed packages.
 
 Imports are read from the source and never run, so one inside a function counts before it has been reached.
 """
@@ -86,10 +86,10 @@ class Code:
                 self._follow(path, _imported_by(node))
 
     def _follow(self, importer: Path, name: str) -> None:
-        """`name` may begin with dots, and may end in an attribute, or in `*` for all that is there."""
+        """Adds an import. `name` may begin with dots, and end in an attribute or in `*` for all there."""
         level, parts = len(name) - len(name.lstrip(".")), name.lstrip(".").split(".")
         if name == "*":
-            folders = [max(_packages_round(importer), key=lambda p: -len(p.parts), default=importer.parent)]
+            folders = [importer.parent, *_packages_round(importer)][-1:]
         elif level:
             folders = list(importer.parents)[level - 1 : level]
             self._waiting += (folder / "__init__.py" for folder in folders)
@@ -118,11 +118,11 @@ class Code:
             return None
         if spec is None or not (spec.has_location or spec.submodule_search_locations):
             return None
-        places = list(map(Path, spec.submodule_search_locations or [spec.origin or ""]))
-        if name in sys.stdlib_module_names and places[0].is_relative_to(Path(os.__file__).parent):
+        locations = list(map(Path, spec.submodule_search_locations or [spec.origin or ""]))
+        if name in sys.stdlib_module_names and locations[0].is_relative_to(Path(os.__file__).parent):
             return None
-        released = [self._add_owners(place.parent, name) for place in places]
-        if not all(released) or not self._own.isdisjoint(places):
+        released = [self._add_owners(location.parent, name) for location in locations]
+        if not all(released) or not self._own.isdisjoint(locations):
             return spec
         if spec.origin:
             self._package_files.add(Path(spec.origin))
@@ -167,7 +167,7 @@ def _name_of(function: ast.expr) -> str | None:
 
 
 def _imported_by(call: ast.Call) -> str:
-    """A name that is worked out at run time stands for every module that it could be."""
+    """The module that a call imports. A name worked out at run time stands for all that it could be."""
     name = call.args[0] if call.args else None
     if isinstance(name, ast.Constant):
         return str(name.value)

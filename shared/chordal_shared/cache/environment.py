@@ -10,7 +10,7 @@ from chordal_shared.model.plan import Environment
 
 
 def environment_fingerprint(declared: Environment) -> str:
-    """Values go into it and are never recorded, since a variable may hold a secret."""
+    """Digests the declared variables, packages and image. Values may be secret, so none is recorded."""
     variables = {name: os.environb.get(os.fsencode(name)) for name in declared.variables}
     packages = {name: _version(name) for name in declared.packages}
     return identities.digest(msgspec.json.encode((variables, packages, declared.image), order="sorted"))
@@ -18,7 +18,7 @@ def environment_fingerprint(declared: Environment) -> str:
 
 @cache
 def _version(package: str) -> str | None:
-    """Looked up once, as a process goes on using what it has imported."""
+    """The installed version. It is looked up once, as a process goes on using what it has imported."""
     from importlib import metadata
 
     try:

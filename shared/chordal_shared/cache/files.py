@@ -33,13 +33,13 @@ def texts_in(value: Any) -> Iterator[str]:
 
 
 def digests_of(value: Any, *, names_only: bool = False, changed_since: float = 0.0) -> dict[str, str]:
-    """For each string in `value` that names a file or a folder."""
+    """The digest of each string in `value` that names a file or a folder."""
     digests = {path: digest_at(path, names_only, changed_since) for path in set(texts_in(value))}
     return {path: digest for path, digest in digests.items() if digest is not None}
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None if the text names nothing on this host."""
+    """What `stat` says of a path or a `file:` URI, or None if it names nothing on this host."""
     try:
         return os.stat(_local(path))
     except (OSError, ValueError):
@@ -47,7 +47,7 @@ def status_of(path: str) -> os.stat_result | None:
 
 
 def digest_at(path: str, names_only: bool = False, changed_since: float = 0.0) -> str | None:
-    """None unless it is a file or a folder. Raises `OSError` if it is one and cannot be read."""
+    """The digest of a file or a folder, or None for anything else. Raises `OSError` if it cannot be read."""
     found = status_of(path)
     if found is None or found.st_ctime < changed_since:
         return None

@@ -1,7 +1,8 @@
-"""What a cached result depends on."""
+"""Builds a cache key from all that a step's result depends on."""
 
 import os
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from chordal_shared.cache.code import Code
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.model.attempt import Call
 from chordal_shared.model.plan import Artifact, Graph, Node
+from chordal_shared.steps.artifacts import ArtifactHandle
+from chordal_shared.steps.registry import Registry
 
 LISTING = "listing"
 """The type of a port that names a folder for the sake of its files' names, and not their content."""
@@ -20,7 +23,9 @@ _CACHE_FORMAT = 1
 _PATHS_NAMED = 3
 
 
-class Key(msgspec.Struct, frozen=True):
+class CacheKey(msgspec.Struct, frozen=True):
+    """A key in parts, so that a miss can say which has changed."""
+
     parts: dict[str, str]
     """The digest of each of code, packages, config, inputs, files, artifacts and environment."""
     files: dict[str, str]
@@ -29,7 +34,7 @@ class Key(msgspec.Struct, frozen=True):
     def digest(self) -> str:
         return digest_of((_CACHE_FORMAT, self.parts))
 
-    def changes_since(self, earlier: "Key") -> str:
+    def changes_since(self, earlier: "CacheKey") -> str:
         changed = [part for part, digest in self.parts.items() if earlier.parts.get(part) != digest]
         if "files" in changed and "inputs" not in changed:
             paths = sorted(p for p in self.files | earlier.files if self.files.get(p) != earlier.files.get(p))
@@ -49,8 +54,27 @@ def digest_of(value: Any) -> str:
     return identities.digest(msgspec.json.encode(value, order="sorted"))
 
 
-def key_of(call: Call, code: CodeKey) -> Key:
-    """Reads every file and input artifact that the call names."""
+class CodeChanged(Exception):
+    """A file has been edited since it was imported, so its digest is not that of the code that would run."""
+
+
+def code_key(registry: Registry, name: str) -> CodeKey:
+    """What the cache knows a step's code by. Raises `CodeChanged`."""
+    code, key = _read_code(registry, name)
+    if path := code.changed_since(registry.loaded_at):
+        raise CodeChanged(f"{path.name} has changed since this worker loaded its steps; restart it")
+    return key
+
+
+@lru_cache(maxsize=1024)
+def _read_code(registry: Registry, name: str) -> tuple[Code, CodeKey]:
+    step, code = registry.get(name), Code(registry.source_files(name))
+    assert step is not None
+    return code, CodeKey(digest_of((step.code_digest, code.modules)), digest_of(code.versions))
+
+
+def key_of(call: Call, code: CodeKey) -> CacheKey:
+    """Builds an attempt's key. It reads every file and input artifact that the attempt names."""
     node, graph = call.node, call.graph
     listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
     named = {
@@ -71,7 +95,7 @@ def key_of(call: Call, code: CodeKey) -> Key:
         "artifacts": digest_of([(each, way, way == "out" or content_of(each)) for each, way in artifacts]),
         "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),
     }
-    return Key(parts, named)
+    return CacheKey(parts, named)
 
 
 def texts_of(node: Node, graph: Graph) -> list[str | None]:
@@ -95,6 +119,4 @@ def _scripts(node: Node) -> list[str]:
 
 
 def content_of(artifact: Artifact) -> str | None:
-    from chordal_shared.steps.artifacts import Artifact as Readable
-
-    return Readable(id=artifact.id, uri=artifact.uri).current_digest() if artifact.uri else None
+    return ArtifactHandle(id=artifact.id, uri=artifact.uri).current_digest() if artifact.uri else None

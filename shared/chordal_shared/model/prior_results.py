@@ -1,28 +1,22 @@
-"""What a resume, a fork or a replay is told of earlier runs. It is in the run's hash from the start."""
+"""What a resume, a fork or a replay is told of earlier runs. `chordal.reuse` explains how it is used."""
 
 from typing import Literal
 
-from msgspec import Raw
+from msgspec import Raw, field
 
-from chordal_shared.errors import Failure
+from chordal_shared.errors import Failure, FreeText
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.records import Record
 
 PAST = "@past:"
-PASSED_OVER = "@passed-over:"
-"""Marks an operation that a branch, a condition or a race left out."""
-STRAYED = "@strayed:"
-"""Marks a step whose calls have had other answers than those that led to its effects."""
-RECORDED = "@recorded:"
-SOURCE_HALT = "@source-halt"
 
 
 class Success(Record, frozen=True):
     """What a step without an effect, a person or a wait gave for one request."""
 
     run: str
-    question: str
-    """The digest of what was asked."""
+    fingerprint: str = field(name="question")
+    """The digest of all that must be the same for it to be taken over."""
     outputs: dict[str, Raw] | None = None
     cached_by: str | None = None
 
@@ -32,24 +26,25 @@ class PriorEffect(Record, frozen=True):
 
     run: str
     step: str
+    """Its `step_digest`."""
     inputs: str | None
     impl: str
-    """For a sub-call, that of the step that made it."""
+    """For a call, that of the step that made it."""
     items: tuple[str, ...] = ()
     """The digest of the item of each `forEach` round it, innermost first."""
     outputs: dict[str, Raw] | None = None
     contract: Contract | None = None
-    target: str | None = None
+    target: FreeText | None = None
     doubt: Literal["failed", "unusable", "late", "partly undone"] | None = None
     covered: bool = False
     """Whether a compensator covered it in that run's plan."""
 
 
 class NamedFile(Record, frozen=True):
-    target: str
-    """Its path, under a name that erasing a run's values covers."""
-    used: float
-    """When the last step to name it ended."""
+    """A file that a result depends on, and when the last step to name it ended."""
+
+    path: FreeText = field(name="target")
+    last_used: float = field(name="used")
 
 
 class PriorResult(Record, frozen=True):
@@ -57,35 +52,33 @@ class PriorResult(Record, frozen=True):
 
     generation: int = 0
     fence: int = 0
-    undone: int = 0
-    """How often it was compensated."""
-    used: bool = False
+    times_undone: int = field(default=0, name="undone")
+    key_sent: bool = field(default=False, name="used")
     """Whether the key of this generation may have reached a remote system."""
-    tried: str | None = None
+    last_request: str | None = field(default=None, name="tried")
     """The digest of the last request that was sent and had no effect."""
-    keyed: tuple[str, str] | None = None
+    key_use: tuple[str, str] | None = field(default=None, name="keyed")
     """The run in which a step with no guarded effect asked for this generation's key, and its request."""
     may_renew: bool = False
     """An operator has allowed this member a new key for another request."""
-    renewed: int = 0
+    times_renewed: int = field(default=0, name="renewed")
     effect: PriorEffect | None = None
     applied: PriorEffect | None = None
     """What a step that may simply be run again has perhaps left behind, if it is guarded or covered."""
     successes: tuple[Success, ...] = ()
     """The latest first. For an idempotent call, in the order that they were given."""
-    unanswered: tuple[str, ...] = ()
+    failed_requests: tuple[str, ...] = field(default=(), name="unanswered")
     """For an idempotent call, the requests that failed."""
     files: tuple[NamedFile, ...] = ()
-    """The files that the result depends on."""
     changed: NamedFile | None = None
-    """One of them that has changed since, which is why this member has no result."""
+    """A file that has changed since, which is why this member has no result."""
     rerun: bool = False
     """An operator has asked this member to run it again."""
     failure: tuple[str, Failure] | None = None
     """The run that it failed in and why, if that must stand because a handler's effect took its place."""
 
 
-class Guarded(Record, frozen=True):
+class EffectItems(Record, frozen=True):
     """The items of one `forEach` that have had an effect, and the nodes that had them."""
 
     items: dict[int, str]
@@ -102,18 +95,4 @@ class Recorded(Record, frozen=True):
     outputs: dict[str, Raw] | None = None
     failure: Failure | None = None
     request: str | None = None
-    """For a sub-call, the digest of what was asked."""
-
-
-def twins_field(likeness: str) -> str:
-    """Lists the operations whose effects look alike."""
-    return "@twins:" + likeness
-
-
-def calls_field(step: str) -> str:
-    """Lists the calls of a step whose effects exist, or may."""
-    return "@calls:" + step
-
-
-def guarded_field(loop: str) -> str:
-    return "@guarded:" + loop
+    """For a call, the digest of what was asked."""

@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
-from chordal_shared.cache.cache import Before, Cache, Entry
-from chordal_shared.cache.keys import Key, key_of
+from chordal_shared.cache.cache import Cache, CacheEntry, StateBefore
+from chordal_shared.cache.keys import CacheKey, code_key, key_of
 from chordal_shared.model.attempt import Call, Report
 from chordal_shared.steps.registry import Registry
 from chordal_shared.store.store import Store
@@ -16,11 +16,12 @@ from chordal_workers.attempt.facts import facts_of
 
 
 def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Callable[[], Report]) -> Report:
+    """Returns the cached result, or else calls `run` and keeps its result. The facts say which."""
     url, facts = context.settings.store, context.own_facts
     cache = Cache(Store(url) if url else None)
-    code = partial(steps.code_key, call.node.impl or "")
+    code = partial(code_key, steps, call.node.impl or "")
     # The step may change the values that it is given.
-    asked = _frozen(call)
+    asked = msgspec.structs.replace(call, inputs=msgspec.json.decode(msgspec.json.encode(call.inputs)))
     found = cache.look_up(asked, code)
     if found.key is not None:
         facts.update(cache_key=found.key.digest, cache_parts=found.key.parts)
@@ -29,7 +30,7 @@ def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Cal
         outputs = {name: bytes(text) for name, text in entry.outputs.items()}
         return Report("returned", outputs, cached_by=entry.run)
     facts.update(cache="miss" if found.key else "off", cache_reason=found.why)
-    before = Before(found.key) if found.key else None
+    before = StateBefore(found.key) if found.key else None
     report = run()
     if before is not None and report.ending == "returned":
         try:
@@ -41,12 +42,8 @@ def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Cal
     return report
 
 
-def _frozen(call: Call) -> Call:
-    return msgspec.structs.replace(call, inputs=msgspec.json.decode(msgspec.json.encode(call.inputs)))
-
-
 def _keep(
-    cache: Cache, call: Call, context: AttemptContext, before: Before, after: Key, report: Report
+    cache: Cache, call: Call, context: AttemptContext, before: StateBefore, after: CacheKey, report: Report
 ) -> str | None:
     if context.made_calls:
         return "the step made a call through an adapter"
@@ -54,5 +51,5 @@ def _keep(
         return "the attempt was told to stop, so its result may be incomplete"
     facts = {name: fact for name, fact in facts_of(context).items() if not name.startswith("cache")}
     outputs = {name: Raw(text) for name, text in (report.outputs or {}).items()}
-    entry = Entry(call.run_id, call.operation, outputs, facts=facts)
+    entry = CacheEntry(call.run_id, call.operation, outputs, facts=facts)
     return cache.keep(call, before, after, entry, by_position=context.knows_position)

@@ -1,56 +1,65 @@
-"""Which member of a family made the work that an operation comes after. The first run's era is 0.
+"""Decides whether a prior result is out of date because something before it has run again.
 
-Equal inputs prove nothing, since a step may have rewritten the file that it names. So a result with no effect
-is taken over only if nothing before it belongs to a later era than its own.
+Equal inputs prove nothing: a step may rewrite a file and return the same path. So a resume or a fork tracks
+when the work before each operation was done. The members of a family are numbered in order, from 0, and this
+run has the highest number. Each operation gets two numbers, which are 0 until they are written:
+
+    before   the highest `after` among the operations that it follows
+    after    the higher of `before` and the number of the member that made its own result
+
+A result with no effect is taken over only if the member that made it has a number of at least `before`. In
+`a -> b -> c`, say, let the first run make all three and a fork run `a` again. Then `b` has `before` 1 and a
+result from member 0, so it runs again, and so does `c`. A skipped node or an inherited effect passes the
+number on in the same way. A loop or a subworkflow takes the highest `after` of all that ran inside it.
 """
 
-from chordal.rules.graph_index import OperationRef, stable_id
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.transaction import Transaction
+from chordal_shared.model.fields import MEMBER_AFTER, MEMBER_BEFORE, PASSED_OVER, PRIOR_RESULT
+from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
-from chordal_shared.model.prior_results import PASSED_OVER, PAST, PriorResult, Success
+from chordal_shared.model.prior_results import PriorResult, Success
 from chordal_shared.model.records import Operation
 
-_BEFORE, _AFTER = "@before:", "@after:"
 
-
-def era_of(tx: Transaction, run: str | None) -> int:
-    """None stands for this run."""
+def member_number(tx: Transaction, run: str | None) -> int:
+    """A run's position in its family. None stands for this run."""
     lineage = tx.run.head.lineage
     assert lineage is not None
     return len(lineage.family) if run is None else lineage.family.index(run)
 
 
-def era_before(tx: Transaction, at: OperationRef) -> int:
-    """The latest era among what it follows. For an operation of a graph, `note_turn` has worked that out."""
+def member_before(tx: Transaction, at: OperationRef) -> int:
+    """The operation's `before`. For an operation of a graph, `note_turn` has worked it out already."""
     if at.frame.kind != "graph":
-        _note(tx, at)
-    return tx.read_field(_BEFORE + at.id, int) or 0
+        _pass_on(tx, at)
+    return tx.read_field(MEMBER_BEFORE + at.id, int) or 0
 
 
 def note_turn(tx: Transaction, at: OperationRef, *, is_passed_over: bool) -> None:
-    """For each operation of a graph. One that is skipped or never reached still passes an era on."""
+    """Numbers an operation of a graph whose sources have settled, even if it is not going to run."""
     if _has_family(tx):
-        _note(tx, at)
+        _pass_on(tx, at)
         if is_passed_over:
             tx.set(PASSED_OVER + at.id, True)
 
 
 def note_result(tx: Transaction, at: OperationRef, run: str | None) -> None:
-    """`run` made it, or with None this one does."""
-    for place in at.outwards():
-        _raise_to(tx, _AFTER + place.id, era_of(tx, run))
+    """Records that `run` made the operation's result. None stands for this run."""
+    for ref in at.outwards():
+        _raise_to(tx, MEMBER_AFTER + ref.id, member_number(tx, run))
 
 
 def note_cached(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """For a cached step that has ended. It is no news if the cache gave it the result that it had before."""
+    """Numbers a cached step that has ended. If it got the result that it had before, that is not new."""
     if _has_family(tx) and op.attempt and op.reused in (None, "cache"):
-        last = repeated_by_cache(tx.peek(PAST + stable_id(at.id), PriorResult) or PriorResult(), op)
+        last = repeated_by_cache(tx.peek(PRIOR_RESULT + stable_id(at.id), PriorResult) or PriorResult(), op)
         note_result(tx, at, last.run if last else None)
 
 
-def repeated_by_cache(past: PriorResult, op: Operation) -> Success | None:
+def repeated_by_cache(prior: PriorResult, op: Operation) -> Success | None:
     """The operation's last result in its family, if the cache has given it that very one again."""
-    last = past.successes[0] if past.successes else None
+    last = prior.successes[0] if prior.successes else None
     return last if last and (last.cached_by or last.run, last.outputs) == (op.cached_by, op.outputs) else None
 
 
@@ -59,18 +68,18 @@ def _has_family(tx: Transaction) -> bool:
     return bool(lineage and lineage.family)
 
 
-def _note(tx: Transaction, at: OperationRef) -> None:
-    fields = [_AFTER + operation for operation in _predecessors(tx, at)]
+def _pass_on(tx: Transaction, at: OperationRef) -> None:
+    fields = [MEMBER_AFTER + operation for operation in _predecessors(tx, at)]
     if owner := at.frame.owner:
-        fields.append((_AFTER if _follows_its_siblings(at, owner.node) else _BEFORE) + owner.id)
+        fields.append((MEMBER_AFTER if _follows_its_siblings(at, owner.node) else MEMBER_BEFORE) + owner.id)
     tx.preload(fields)
     before = max((tx.read_field(field, int) or 0 for field in fields), default=0)
-    _raise_to(tx, _BEFORE + at.id, before)
-    _raise_to(tx, _AFTER + at.id, before)
+    _raise_to(tx, MEMBER_BEFORE + at.id, before)
+    _raise_to(tx, MEMBER_AFTER + at.id, before)
 
 
 def _predecessors(tx: Transaction, at: OperationRef) -> list[str]:
-    """The planner has put what a node's expressions read in `awaits`, and what its members read too."""
+    """The operations that it follows. `awaits` has those that its expressions or its members read."""
     node, frame = at.node, at.frame
     if frame.kind != "graph":
         return []
@@ -86,13 +95,13 @@ def _predecessors(tx: Transaction, at: OperationRef) -> list[str]:
 
 
 def _follows_its_siblings(at: OperationRef, owner: Node) -> bool:
-    """A handler follows what failed. The items of a `forEach` are independent, however few run at once."""
+    """Whether it follows the rest of its loop, as a handler does. The items of a `forEach` never do."""
     loop = owner.loop
     if loop is None or at.frame.kind != "iteration":
         return False
     return at.node.id != loop.body or (loop.kind != "forEach" and loop.max_concurrency == 1)
 
 
-def _raise_to(tx: Transaction, field: str, era: int) -> None:
-    if era and era > (tx.read_field(field, int) or 0):
-        tx.set(field, era)
+def _raise_to(tx: Transaction, field: str, number: int) -> None:
+    if number and number > (tx.read_field(field, int) or 0):
+        tx.set(field, number)

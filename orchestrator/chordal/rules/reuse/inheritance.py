@@ -8,26 +8,28 @@ from chordal.rules.digests import (
     digest_of,
     is_answered_from_outside,
     request_digest,
-    request_likeness,
-    result_digest,
+    result_fingerprint,
+    step_digest,
 )
 from chordal.rules.effects import reconciliation
-from chordal.rules.graph_index import OperationRef, stable_id
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
 from chordal.rules.operations import invalidation
 from chordal.rules.operations.endings import begin_attempt, fail, succeed
 from chordal.rules.reuse import duplicates
-from chordal.rules.reuse.results import CONFLICT, begin_reuse, lineage_of, stop_run
+from chordal.rules.reuse.results import CONFLICT, begin_reuse, halt_in_conflict, lineage_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model.attempt import Contract
+from chordal_shared.model.effect import Effect
+from chordal_shared.model.fields import PRIOR_CALLS, PRIOR_RESULT, TAKEN_BY
 from chordal_shared.model.lifecycle import COMPENSATED
-from chordal_shared.model.plan import Graph, Node
-from chordal_shared.model.prior_results import PAST, PriorEffect, PriorResult, Success, calls_field
-from chordal_shared.model.records import Effect, Operation
+from chordal_shared.model.operation_id import stable_id
+from chordal_shared.model.plan import Node
+from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
+from chordal_shared.model.records import Operation
 
-_NO_PAST = PriorResult()
-_LAST_ROUND = "@taken:"
+_NO_PRIOR = PriorResult()
 _DOUBTS = {
     "failed": "run {!r} gave it up without knowing whether it took effect",
     "unusable": "it took effect in run {!r}, but its result could not be used",
@@ -36,53 +38,53 @@ _DOUBTS = {
 }
 
 
-def past_of(tx: Transaction, operation: str) -> PriorResult:
-    return tx.peek(PAST + stable_id(operation), PriorResult) or _NO_PAST
+def prior_of(tx: Transaction, operation: str) -> PriorResult:
+    return tx.peek(PRIOR_RESULT + stable_id(operation), PriorResult) or _NO_PRIOR
 
 
 def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
-    """False if the operation is to be launched as in any other run."""
+    """Ends or holds an operation by its prior result. False if it is to run as in any other run."""
     node = at.node
-    past = past_of(tx, at.id)
-    op.generation, op.fence = past.generation, max(op.fence, past.fence)
+    prior = prior_of(tx, at.id)
+    op.generation, op.fence = prior.generation, max(op.fence, prior.fence)
     if _undone_in_this_run(tx, at):
         return False
-    before = invalidation.era_before(tx, at)
-    if past.failure:
-        begin_reuse(tx, at, op, past.failure[0])
-        fail(tx, at, op, past.failure[1])
+    before = invalidation.member_before(tx, at)
+    if prior.failure:
+        begin_reuse(tx, at, op, prior.failure[0])
+        fail(tx, at, op, prior.failure[1])
         return True
-    if node.impl is None and not is_answered_from_outside(node) and not past.effect:
+    if node.impl is None and not is_answered_from_outside(node) and not prior.effect:
         return False
     try:
         inputs = resolve_inputs(tx, at, op)
     except Fault:
         return False
     try:
-        taken_from = _take_step(tx, at, op, past, inputs, before)
+        taken_from = _take_step(tx, at, op, prior, inputs, before)
     except Fault as fault:
-        fail(tx, at, op, stop_run(tx, at, fault.failure).failure)
+        fail(tx, at, op, halt_in_conflict(tx, at, fault.failure).failure)
         return True
-    is_in_doubt = past.effect is not None and past.effect.doubt is not None
+    is_in_doubt = prior.effect is not None and prior.effect.doubt is not None
     # Whether a cached step's result is a new one is known only when it ends.
     if taken_from is not None or not node.cache:
         invalidation.note_result(tx, at, None if is_in_doubt else taken_from)
     return taken_from is not None
 
 
-def latest_round_of(tx: Transaction, operation: str) -> str:
+def latest_id_of(tx: Transaction, operation: str) -> str:
     """The id that a covered operation last had in this run, given its `stable_id`."""
-    return tx.read_field(_LAST_ROUND + operation, str) or operation
+    return tx.read_field(TAKEN_BY + operation, str) or operation
 
 
 def _undone_in_this_run(tx: Transaction, at: OperationRef) -> bool:
-    """Whether an earlier round of a retried loop or subworkflow took it over, and then compensated it."""
-    places = at.outwards()
-    if not (any(p.node.retry for p in places[1:]) and any(p.node.compensators for p in places)):
+    """Whether an earlier attempt of a retried loop or subworkflow took it over, and then compensated it."""
+    refs = at.outwards()
+    if not (any(p.node.retry for p in refs[1:]) and any(p.node.compensators for p in refs)):
         return False
-    field = _LAST_ROUND + stable_id(at.id)
+    field = TAKEN_BY + stable_id(at.id)
     if earlier := tx.read_field(field, str):
-        records = (tx.read(place.id) for place in tx.place(earlier).outwards())
+        records = (tx.read(ref.id) for ref in tx.place(earlier).outwards())
         if any(op and op.state == COMPENSATED for op in records):
             return True
     tx.set(field, at.id)
@@ -92,7 +94,7 @@ def _undone_in_this_run(tx: Transaction, at: OperationRef) -> bool:
 def take_effect(
     tx: Transaction, at: OperationRef, op: Operation, effect: PriorEffect, step: str, inputs: str
 ) -> None:
-    """Succeeds with it, or holds the operation if it is in doubt. Raises `Fault` if the request differs."""
+    """Takes an effect over, or holds the operation if it is in doubt. Raises `Fault` if it has changed."""
     changed = (
         "inputs have" if inputs != effect.inputs else "step or config has" if step != effect.step else ""
     )
@@ -111,74 +113,64 @@ def take_effect(
 
 
 def note_absent(tx: Transaction, at: OperationRef, op: Operation) -> None:
-    """An inherited effect that turns out to have been undone is made again under a new key."""
-    past = past_of(tx, at.id) if tx.run.head.lineage else _NO_PAST
-    if past.effect and past.effect.doubt == "partly undone" and op.generation == past.generation:
+    """Gives a new key to an inherited effect that turns out to have been undone."""
+    prior = prior_of(tx, at.id) if tx.run.head.lineage else _NO_PRIOR
+    if prior.effect and prior.effect.doubt == "partly undone" and op.generation == prior.generation:
         op.generation += 1
 
 
-def question_of(node: Node, graph: Graph, inputs: str | None, items: tuple[str, ...]) -> str:
-    """What must be the same for a result to be taken over. Stored digests were made with the final 0.
-
-    A person's answer is about the item too, even where no input shows it.
-    """
-    if node.type == "human":
-        return digest_of((result_digest(node, graph), inputs, items))
-    if node.wait:
-        return digest_of((result_digest(node, graph), 0))
-    return digest_of((result_digest(node, graph), inputs, 0))
-
-
 def _result_to_take(
-    tx: Transaction, node: Node, past: PriorResult, question: str, before: int
+    tx: Transaction, node: Node, prior: PriorResult, fingerprint: str, before: int
 ) -> Success | None:
-    """An answer from outside stands whatever has run since. The cache checks a cached step's files."""
+    """The prior result that still holds. An answer from outside holds whatever has run since."""
     is_answer = node.type == "human" or (node.wait and node.wait.event)
-    for result in () if node.cache else past.successes:
-        if result.question == question and (is_answer or invalidation.era_of(tx, result.run) >= before):
+    for result in () if node.cache else prior.successes:  # The cache checks a cached step's files.
+        if result.fingerprint == fingerprint and (
+            is_answer or invalidation.member_number(tx, result.run) >= before
+        ):
             return result
     return None
 
 
 def _take_step(
-    tx: Transaction, at: OperationRef, op: Operation, past: PriorResult, inputs: dict[str, Any], before: int
+    tx: Transaction, at: OperationRef, op: Operation, prior: PriorResult, inputs: dict[str, Any], before: int
 ) -> str | None:
-    """Returns the run whose work it took, or None if it is to run."""
+    """Takes a step's effect or result over, and returns the run that made it. None if it is to run."""
     node, graph = at.node, at.frame.graph_index.graph
     digest = digest_of(inputs)
     if node.type in ("sink", "human"):
         op.received = store_all(tx, inputs)
-    if past.effect:
+    if prior.effect:
         op.committed_call = _has_committed_call(tx, at)
-        take_effect(tx, at, op, past.effect, request_digest(node, graph), digest)
-        return past.effect.run
-    question = question_of(node, graph, digest, duplicates.item_digests(tx, at))
-    if success := _result_to_take(tx, node, past, question, before):
+        take_effect(tx, at, op, prior.effect, step_digest(node, graph), digest)
+        return prior.effect.run
+    fingerprint = result_fingerprint(node, graph, digest, duplicates.item_digests(tx, at))
+    if success := _result_to_take(tx, node, prior, fingerprint, before):
         op.inputs_digest = digest if node.impl else None
         op.committed_call = _has_committed_call(tx, at)
         begin_reuse(tx, at, op, success.run)
         succeed(tx, at, op, success.outputs)
         return success.run
     if node.impl is not None:
-        step = request_digest(node, graph)
-        duplicates.check_not_moved(tx, at, past, step, digest)
-        _check_key(at, op, past, request_likeness(step, digest))
+        step = step_digest(node, graph)
+        duplicates.check_not_moved(tx, at, prior, step, digest)
+        _check_key(at, op, prior, request_digest(step, digest))
     return None
 
 
 def _has_committed_call(tx: Transaction, at: OperationRef) -> bool:
-    """It matters only where a compensator may have to account for the call."""
-    return at.frame.is_covered and bool(tx.peek(calls_field(stable_id(at.id)), tuple[str, ...]))
+    """Whether one of its calls has had an effect that a compensator may have to account for."""
+    return at.frame.is_covered and bool(tx.peek(PRIOR_CALLS + stable_id(at.id), tuple[str, ...]))
 
 
-def _check_key(at: OperationRef, op: Operation, past: PriorResult, request: str) -> None:
-    """Under the old key a remote would replay its old answer, and under a new one it would act again."""
-    if past.keyed is None or past.keyed[1] == request:
+def _check_key(at: OperationRef, op: Operation, prior: PriorResult, request: str) -> None:
+    """Refuses a changed request. Its old key would get the old answer, and a new one would act again."""
+    if prior.key_use is None or prior.key_use[1] == request:
         return
-    if not past.may_renew:
+    if not prior.may_renew:
         raise Fault(
             CONFLICT,
-            f"it used its idempotency key in run {past.keyed[0]!r}, and its request has changed since; "
+            f"it used its idempotency key in run {prior.key_use[0]!r}, and its request has changed since; "
             f"if a second request is wanted, `--rerun {at.node.id}` makes it under a new key",
         )
     op.generation += 1
@@ -187,13 +179,13 @@ def _check_key(at: OperationRef, op: Operation, past: PriorResult, request: str)
 def _hold_in_doubt(
     tx: Transaction, at: OperationRef, op: Operation, effect: PriorEffect, *, may_ask: bool
 ) -> None:
-    """Nobody knows whether the old attempt is over, so only a fence or a person can prove it absent."""
+    """Holds the operation. The old attempt may not be over, so only a fence or a person can free it."""
     known = effect.contract or Contract()
     contract = replace(
         known, idempotent=False, dedup_window=None, settle=None, probe=known.probe and may_ask, patience=0.0
     )
     begin_attempt(tx, at, op)
-    op.accompanied = True  # No worker was lost, so this attempt is not counted as a loss.
+    op.loss_excused = True  # No worker was lost, so this attempt is not counted as a loss.
     op.effect = Effect(contract, attempt=op.attempt, target=effect.target, in_doubt=1)
     why = _DOUBTS[effect.doubt or ""].format(effect.run)
     reconciliation.inherit_doubt(tx, at, op, why, committed=effect.doubt == "unusable")

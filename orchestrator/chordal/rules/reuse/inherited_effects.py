@@ -3,42 +3,43 @@
 A compensator reads its node's outputs and those before it, so it can run only for a node that was reached.
 """
 
-from chordal.rules.graph_index import CALL
-from chordal.rules.operations.left_in_place import INHERITED, NOT_UNDONE
-from chordal.rules.reuse.inheritance import latest_round_of, past_of
-from chordal.rules.transaction import BATCH, Transaction
+from chordal.rules.reuse.inheritance import latest_id_of, prior_of
+from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
+from chordal_shared.model.fields import COVERED_EARLIER, ERRORS, NOT_UNDONE, PRIOR_RESULT
 from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
-from chordal_shared.model.prior_results import PAST, PriorResult
-from chordal_shared.model.records import ERRORS, Error, Operation, item_field
+from chordal_shared.model.operation_id import is_call, split_id, step_of
+from chordal_shared.model.plan import BATCH
+from chordal_shared.model.prior_results import PriorResult
+from chordal_shared.model.records import Error, Operation
 
 
 def check(tx: Transaction, done: int) -> int | None:
     """Looks at the next batch, once all compensators have run. Returns how far it got, or None at the end."""
-    length = tx.count(INHERITED) if tx.run.head.lineage else 0
+    length = tx.peek_count(COVERED_EARLIER) if tx.run.head.lineage else 0
     if done >= length:
         return None
     end = min(length, done + BATCH)
-    fields = [item_field(INHERITED, position + 1) for position in range(done, end)]
-    tx.preload(fields)
-    names = [tx.peek(field, str) or "" for field in fields]
-    tx.preload([*names, *(PAST + name for name in names)])
+    names = tx.peek_items(COVERED_EARLIER, done, end)
+    tx.preload([*names, *(PRIOR_RESULT + name for name in names)])
     for name in names:
-        past, step = past_of(tx, name), latest_round_of(tx, name.partition(CALL)[0])
-        effect, record = past.effect or past.applied, tx.peek_settled(step)
-        if effect and not _is_accounted_for(past, record, tx.peek_settled(name) if CALL in name else record):
+        prior, step = prior_of(tx, name), latest_id_of(tx, step_of(name))
+        effect, record = prior.effect or prior.applied, tx.peek_settled(step)
+        if effect and not _is_accounted_for(
+            prior, record, tx.peek_settled(name) if is_call(name) else record
+        ):
             tx.set(NOT_UNDONE, True)
             had = "may have had" if effect.doubt else "had"
             message = (
                 f"{name} was not undone: it {had} its effect in run {effect.run!r}, "
                 "and this run stopped before taking it over"
             )
-            tx.append(ERRORS, Error(name, step.rpartition("/")[2], 0, Failure("CH-4104", message)))
+            tx.append(ERRORS, Error(name, split_id(step)[1], 0, Failure("CH-4104", message)))
     return end
 
 
-def _is_accounted_for(past: PriorResult, step: Operation | None, own: Operation | None) -> bool:
+def _is_accounted_for(prior: PriorResult, step: Operation | None, own: Operation | None) -> bool:
     """Whether this run has made the effect its own, or has shown that there was none."""
     if step and (step.state in (SUCCEEDED, COMPENSATED) or step.maybe_applied):
         return True
-    return bool(past.effect and own and own.effect and own.effect.is_proven_absent)
+    return bool(prior.effect and own and own.effect and own.effect.is_proven_absent)

@@ -1,23 +1,22 @@
 """A replay runs steps again, and takes effects, waits and decisions from the record. It sends nothing."""
 
-import msgspec
-
 from chordal.rules.digests import digest_of, is_answered_from_outside
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
 from chordal.rules.operations.endings import fail, finish, succeed
 from chordal.rules.operations.halts import halt, own_halt
-from chordal.rules.reuse.results import DIVERGED, begin_reuse, lineage_of, stop_run
+from chordal.rules.reuse.results import begin_reuse, halt_in_conflict, lineage_of
 from chordal.rules.transaction import Transaction
 from chordal.rules.waits import park
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model.deferred import EndReplay
+from chordal_shared.model.fields import FAILING, PARKED, RECORDED, RESULT, SOURCE_HALT, tally_field
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, READY, SKIPPED
-from chordal_shared.model.prior_results import RECORDED, SOURCE_HALT, Recorded
-from chordal_shared.model.records import RESULT, Halt, Operation, Result, item_field, tally_field
+from chordal_shared.model.prior_results import Recorded
+from chordal_shared.model.records import Halt, Operation, Result
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
 
 _LOOK_AGAIN = 0.1
-_PARKED, _FAILING = "@parked", "@failing"
 _FAILURES_AT_ONCE = 64
 _COMMANDS = ("chordal.shell", "chordal.container")
 
@@ -36,12 +35,12 @@ def reaches_outside(at: OperationRef) -> bool:
         or is_adapter
         or node.effects
         or any(direction != "in" for _, direction in node.artifacts)
-        or any(place.node.compensators or place.frame.kind == "undo" for place in at.outwards())
+        or any(ref.node.compensators or ref.frame.kind == "undo" for ref in at.outwards())
     )
 
 
 def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
-    """False if the operation is to be launched as in any other run."""
+    """Ends an operation from the record, or parks it. False if it is to run as in any other run."""
     node = at.node
     from_outside = is_answered_from_outside(node)
     if node.impl is None and not from_outside:
@@ -52,14 +51,14 @@ def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
         return False
     if recorded is None or recorded.state == CANCELLED:
         # The source never finished it. What stopped it there should stop it here.
-        _put_off(tx, at, _PARKED)
+        _put_off(tx, at, PARKED)
         return True
     op.generation = recorded.generation
     if recorded.again:
         return False
     if recorded.state == FAILED and _ends_the_run(at):
         # A record fails at once, and would cut short steps that the source had time to finish.
-        _put_off(tx, at, _FAILING)
+        _put_off(tx, at, FAILING)
     else:
         _take_record(tx, at, op, recorded)
     return True
@@ -67,23 +66,22 @@ def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
 
 def _ends_the_run(at: OperationRef) -> bool:
     return not any(
-        place.node.handlers
-        or (place.id != at.id and (place.node.retry or place.node.timeout))
-        or place.frame.kind == "undo"
-        or (place.node.loop and place.node.loop.on_item_failure != "fail")
-        for place in at.outwards()
+        ref.node.handlers
+        or (ref.id != at.id and (ref.node.retry or ref.node.timeout))
+        or ref.frame.kind == "undo"
+        or (ref.node.loop and ref.node.loop.on_item_failure != "fail")
+        for ref in at.outwards()
     )
 
 
 def _put_off(tx: Transaction, at: OperationRef, among: str) -> None:
     park(tx, at, "step")
     tx.append(among, at.id)
-    tx.after(_LOOK_AGAIN, "end-replay")
+    tx.set_timer(_LOOK_AGAIN, EndReplay())
 
 
 def _still_open(tx: Transaction, among: str) -> list[str]:
-    listed = tx.run.fetch([item_field(among, position + 1) for position in range(tx.count(among))])
-    names: list[str] = [msgspec.json.decode(text) for text in listed]
+    names = tx.peek_items(among, 0, tx.peek_count(among))
     return [name for name, op in zip(names, tx.peek_all_settled(names), strict=True) if op is None]
 
 
@@ -110,31 +108,32 @@ def end_as_recorded(tx: Transaction, at: OperationRef, op: Operation, recorded: 
 
 
 def diverged(tx: Transaction, at: OperationRef) -> Fault:
+    """Stops a replay that has come to something that it may not do and cannot look up."""
     message = f"run {lineage_of(tx).source!r} has no record of this effect or answer, and a replay makes none"
-    return stop_run(tx, at, Failure(DIVERGED, message))
+    return halt_in_conflict(tx, at, Failure("CH-4121", message))
 
 
 def end_replay(tx: Transaction) -> None:
     """Once nothing is left but what the source never finished, the replay stops, as the source did."""
     if tx.peek(RESULT, Result):
         return
-    if any(tx.count(tally_field(name)) for name in ("ready", "running", "chores")):
-        tx.after(_LOOK_AGAIN, "end-replay")
+    if any(tx.peek_count(tally_field(name)) for name in ("ready", "running", "chores")):
+        tx.set_timer(_LOOK_AGAIN, EndReplay())
         return
-    parked, failing = _still_open(tx, _PARKED), _still_open(tx, _FAILING)
+    parked, failing = _still_open(tx, PARKED), _still_open(tx, FAILING)
     reason = tx.peek(SOURCE_HALT, Halt)
-    if tx.count(tally_field("waiting")) > len(parked) + len(failing):
-        tx.after(_LOOK_AGAIN, "end-replay")
+    if tx.peek_count(tally_field("waiting")) > len(parked) + len(failing):
+        tx.set_timer(_LOOK_AGAIN, EndReplay())
     elif failing:
         for name in failing[:_FAILURES_AT_ONCE]:
             op, recorded = tx.edit(name), tx.peek(RECORDED + name, Recorded)
             if recorded and op.state == READY:
                 op.waiting = None
                 _take_record(tx, tx.place(name), op, recorded)
-        tx.after(_LOOK_AGAIN, "end-replay")
+        tx.set_timer(_LOOK_AGAIN, EndReplay())
     elif parked and reason and not own_halt(tx, ""):
         halt(tx, None, "", reason)
     elif parked:
         at = tx.place(parked[-1])
         fail(tx, at, tx.edit(at.id), diverged(tx, at).failure)
-        tx.after(_LOOK_AGAIN, "end-replay")
+        tx.set_timer(_LOOK_AGAIN, EndReplay())

@@ -1,7 +1,8 @@
 """Applies the rules to a run that exists only in this process's memory."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,58 +10,61 @@ import msgspec
 from chordal.rules.graph_index import Program
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal_shared import identities
-from chordal_shared.model.records import Head, item_field, tally_field
+from chordal_shared.model.deferred import DeferredTask
+from chordal_shared.model.fields import item_field, tally_field
+from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 
 
-class DryRun:
-    """A `Snapshot` that is never out of date. Its clock stands still, so no timer fires."""
+class MemorySnapshot:
+    """A `Snapshot` that is never out of date. Its clock stands still, so no timer fires.
+
+    `texts` are the fields that it starts with, and `earlier_blob` reads the large values that they refer to.
+    """
 
     refusal = None
 
     def __init__(
-        self, head: Head, program: Program, settings: Settings, earlier_blob: Callable[[str], bytes] | None
+        self,
+        head: Head,
+        program: Program,
+        settings: Settings,
+        texts: dict[str, str],
+        earlier_blob: Callable[[str], bytes] | None,
     ) -> None:
         self.id, self.epoch = "dry-run", 0
-        self.head, self.program, self.settings = head, program, settings
-        self.texts: dict[str, str] = {}
+        self.head, self.program, self.settings, self.texts = head, program, settings, texts
         self.records: dict[str, Any] = {}
         self._earlier_blob = earlier_blob
         self._blobs: dict[str, bytes] = {}
         self._remembered: dict[str, Any] = {}
 
-    def apply(self, rule: Callable[[Transaction], object]) -> list[Transaction]:
-        """The rule's transaction, and those of all the chores that come of it."""
-        tx = Transaction(self)
-        rule(tx)
-        done: list[Transaction] = []
-        chores: deque[tuple[str, tuple[Any, ...]]] = deque()
-        while True:
-            work_through(tx)
-            chores += self._commit(tx)
-            done.append(tx)
-            if not chores:
-                return done
+    def apply(self, rule: Callable[[Transaction], object]) -> Iterator[Transaction]:
+        """Commits the rule and each follow-up that comes of it, and yields their transactions."""
+        rules = deque([rule])
+        while rules:
             tx = Transaction(self)
-            name, args = chores.popleft()
-            tx.then(name, *args)
+            rules.popleft()(tx)
+            work_through(tx)
+            rules += (partial(Transaction.do_in_this_write, task=task) for task in self._commit(tx))
+            yield tx
 
-    def _commit(self, tx: Transaction) -> list[tuple[str, tuple[Any, ...]]]:
+    def _commit(self, tx: Transaction) -> list[DeferredTask]:
         for field, value in tx.writes.items():
             self.texts[field] = "" if value is None else _encode(value).decode()
         self.records.update(tx.writes)
+        self._blobs.update(tx.blobs)
         self._add(tally_field("total"), tx.added_operations)
         for field, item in tx.outbox.appends:
             self.texts[item_field(field, self._add(field, 1))] = _encode(item).decode()
-        chores = [(name, args) for run, name, args in tx.outbox.follow_ups if run]
+        follow_ups = [task for run, task in tx.outbox.later_tasks if run]
         for counter, arrival in tx.arrivals.items():
-            if self._add(counter, arrival.amount) >= arrival.threshold > 0:
-                chores.append((arrival.chore[0], arrival.chore[1:]))
-        return chores
+            if self._add(counter, arrival.amount) >= arrival.threshold > 0 and arrival.task:
+                follow_ups.append(arrival.task)
+        return follow_ups
 
     def _add(self, counter: str, amount: int) -> int:
         count = int(self.texts.get(counter) or 0) + amount
@@ -78,11 +82,6 @@ class DryRun:
         if digest not in self._blobs and self._earlier_blob:
             return self._earlier_blob(digest)
         return self._blobs[digest]
-
-    def put_blob(self, text: bytes) -> str:
-        digest = identities.digest(text)
-        self._blobs[digest] = text
-        return digest
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:
         if key not in self._remembered:
