@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from chordal import Expr, Workflow
-from chordal.engine.assignment import Assignment, Turn
+from chordal.engine.assignment import Assignment
 from chordal.rules import runner
 from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
@@ -46,12 +46,12 @@ class Scene(VirtualFleet):
     def take(self):
         slot = f"host:{next(self._slots)}"
         assignment = Assignment(self.engine(slot), slot, self)
-        self.messages.popleft().deliver(assignment)
+        assignment.take(self.messages.popleft())
         return assignment
 
     def serve(self, assignment, reports=()):
         while reports or assignment.has_work:
-            reports = [(claim, self._answer(claim)) for claim in assignment.turn(reports, Turn())]
+            reports = [(claim, self._answer(claim)) for claim in assignment.commit_and_claim(reports)]
 
     def play(self, timers=20):
         for _ in range(timers):
@@ -151,7 +151,7 @@ def test_a_result_too_large_for_redis_waits_for_the_store(tmp_path):
     scene = Scene(tmp_path, max_value_bytes=100_000)
     run = scene.start(booking()[0])
     assignment = scene.take()
-    reports = [(*assignment.turn([], Turn()), Report("returned", {"receipt": values.encode(LARGE)}))]
+    reports = [(*assignment.commit_and_claim(), Report("returned", {"receipt": values.encode(LARGE)}))]
     (scene.folder / "blobs").write_text("in the way")
     with pytest.raises(Unavailable):
         scene.serve(assignment, reports)
@@ -163,7 +163,7 @@ def test_a_result_too_large_for_redis_waits_for_the_store(tmp_path):
 def test_an_effect_in_doubt_whose_inputs_are_lost_is_held_and_asked_about_once_they_are_back(scene):
     run = scene.start(reader("probed"), text=LARGE)
     assignment = scene.take()
-    assignment.turn([], Turn())
+    assignment.commit_and_claim()
     scene.bury(assignment.slot)
     (blob,) = scene.blobs()
     kept = blob.read_bytes()
@@ -183,7 +183,7 @@ def test_a_loop_whose_items_are_lost_waits_for_the_payments_under_way(scene):
     flow.for_each("each", start["items"], flow.task("pay", "pay"), max_iterations=99, max_concurrency=2)
     run = scene.start(flow, items=[f"{index}" + "x" * 4000 for index in range(80)])
     slow = scene.take()
-    claims = slow.turn([], Turn())
+    claims = slow.commit_and_claim()
     scene.blobs()[0].unlink()
     scene.serve(scene.take())
     assert run.summary().result is None
@@ -236,7 +236,7 @@ def test_a_run_that_cannot_unwind_does_not_end_while_an_effect_is_open(scene, mo
     flow.task("other", "other")
     run = scene.start(flow)
     paying = scene.take()
-    claims = paying.turn([], Turn())
+    claims = paying.commit_and_claim()
     monkeypatch.setitem(runner.CHORES, "notify", lambda *_: 1 / 0)
     scene.serve(scene.take())
     for _ in range(5):
@@ -284,7 +284,7 @@ def test_a_run_ends_after_its_other_steps_when_a_running_payments_record_is_dama
     flow.task("other", "pay")
     run = scene.start(flow)
     first, second = scene.take(), scene.take()
-    (damaged,), (sound,) = first.turn([], Turn()), second.turn([], Turn())
+    (damaged,), (sound,) = first.commit_and_claim(), second.commit_and_claim()
     scene.call("HSET", scene.keys.run(run.id), damaged.at.id, "{")
     if slot_dies:
         scene.bury(first.slot)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from chordal import Workflow
-from chordal.engine.assignment import Assignment, Turn
+from chordal.engine.assignment import Assignment
 from chordal.maintenance import service, sweeper
 from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
@@ -47,14 +47,14 @@ def test_a_killed_workers_step_runs_elsewhere_within_the_lease_and_two_seconds(
 
     message = fleet.messages.popleft()
     if killed_with != "the message":
-        assert message.deliver(doomed)
+        assert doomed.take(message)
     if killed_with == "the step":
-        assert doomed.turn([], Turn())
+        assert doomed.commit_and_claim()
     # At the worst moment: its lease has just been written, and nobody sees it die.
     killed_at = fleet.now
     survivor.work_until(lambda: fleet.messages or fleet.now > killed_at + 30)
 
-    assert fleet.messages.popleft().deliver(other) and other.turn([], Turn())
+    assert other.take(fleet.messages.popleft()) and other.commit_and_claim()
     *_, running = (event for event in run.trace() if event.get("to") == "RUNNING")
     assert running["worker"] == "b:1"
     assert running["time"] - killed_at <= fleet.settings.lease + 2 <= 20
