@@ -291,7 +291,7 @@ def test_a_probe_that_does_not_fit_stops_the_step_before_its_effect():
     assert report.ending == "declined" and report.failure.message.startswith("the probe of step 'work'")
 
 
-def test_a_sub_call_has_its_own_key_and_log_and_is_shielded_in_the_host():
+def test_a_call_has_its_own_key_and_log_and_is_shielded_in_the_host():
     @step("inner")
     async def inner(ctx, n):
         print("inner")
@@ -309,7 +309,7 @@ def test_a_sub_call_has_its_own_key_and_log_and_is_shielded_in_the_host():
     assert bench.subcalls == [("inner", "first", {"n": 1}, {"unit": "kg"}, False)]
 
 
-def test_a_sub_call_from_a_thread_leaves_the_step_interruptible_and_a_late_one_is_refused():
+def test_a_call_from_a_thread_leaves_the_step_interruptible_and_a_late_one_is_refused():
     inner, contexts = step("inner")(lambda: None), []
 
     @step("outer")
@@ -327,7 +327,7 @@ def test_a_sub_call_from_a_thread_leaves_the_step_interruptible_and_a_late_one_i
     assert len(bench.subcalls) == 1
 
 
-def test_an_unknown_sub_call_makes_the_step_unknown():
+def test_an_unknown_call_makes_the_step_unknown():
     inner, outer = step("inner")(lambda: 1 / 0), step("outer")(lambda ctx: ctx.call(inner, "first", {}))
     report = Bench(inner, outer).perform(outer)
     assert (report.ending, report.failure.code) == ("raised", "CH-4009")

@@ -34,10 +34,10 @@ from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
 from chordal.rules.effects import reconciliation
 from chordal.testing.virtual import VirtualFleet
-from chordal.witness.deaths import declare_gone
 from chordal_shared.errors import EffectUnknown, Failure
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.offers import decode_offer
+from chordal_shared.ledger.slots import declare_gone
 from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.model.lifecycle import ENDED, SUCCEEDED
 from chordal_shared.settings import Settings
@@ -55,7 +55,7 @@ CONTRACTS = {
     "idempotent with settle": Contract(True, settle=SETTLE, **PROBED),
     "idempotent in a window": Contract(True, WINDOW, settle=SETTLE, **PROBED),
 }
-SHAPES = ("one", "one", "timeout", "two", "sub-call", "batch")
+SHAPES = ("one", "one", "timeout", "two", "call", "batch")
 BOOM = Failure("CH-4002", "no answer", "transient")
 
 
@@ -63,9 +63,9 @@ BOOM = Failure("CH-4002", "no answer", "transient")
 def prepared(shape, idempotent):
     flow = Workflow("payments")
     options = {"timeout": 3} if shape == "timeout" else {}
-    if idempotent or shape == "sub-call":
+    if idempotent or shape == "call":
         options["retry"] = 2
-    impl = "caller" if shape == "sub-call" else "pay"
+    impl = "caller" if shape == "call" else "pay"
     payments = [flow.task(name, impl, **options) for name in "ab"[: 1 + (shape == "two")]]
     if shape == "two":
         flow.task("join", "plain", after=payments)

@@ -25,7 +25,7 @@ from chordal.rules import containment
 from chordal.rules.attempts import calls, claims, late_reports
 from chordal.rules.attempts import reports as attempts
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
-from chordal.rules.effects import reconciliation
+from chordal.rules.effects import senders
 from chordal.rules.operations.routing import queue_of
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
@@ -49,14 +49,6 @@ class TaskMessage(NamedTuple):
     pooled: bool = False
     run: str = ""
     join: Join | None = None
-
-    def deliver(self, assignment: "Assignment") -> bool:  # OLD
-        return assignment.take(self)
-
-
-class Turn(NamedTuple):  # OLD
-    keep: bool = False
-    give_back: bool = False
 
 
 class _Held(Enum):
@@ -98,9 +90,6 @@ class Assignment:
     def epoch(self) -> int:
         """The ledger's epoch when the last claim was made."""
         return self._run.epoch
-
-    def turn(self, reports: Reports, turn: Turn) -> list[Claim]:  # OLD
-        return self.commit_and_claim(reports, keep=turn.keep, give_back=turn.give_back)
 
     def take(self, message: TaskMessage) -> bool:
         """Takes what the message points at. False if that is gone."""
@@ -182,7 +171,7 @@ class Assignment:
         """Records that the attempt's effect may come next. Raises `StepError` if it must not."""
         call, refusal = claim.call, "it stopped short of its effect"
         if not self._under_lease(
-            lambda tx, _: reconciliation.about_to_commit(tx, call.operation, call.fence, self.slot), refusal
+            lambda tx, _: senders.about_to_commit(tx, call.operation, call.fence, self.slot), refusal
         ):
             raise StepError(f"{refusal}: this attempt has been given up", code="CH-4112")
 
@@ -368,7 +357,7 @@ class Assignment:
         blobs.discard(self.engine.ledger, self._run.id)
         for claim, report in reports:
             if claim.call.contract.guarded:
-                record = late_reports.weigh_report_after_sealing
+                record = late_reports.apply_report_after_sealing
                 self.engine.act("", lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
         self.engine.pursue(self.follow_ups)
         self.follow_ups = []

@@ -72,15 +72,15 @@ def _workflow(
 
 def _points(effects: int) -> dict[str, Callable[["_Trial"], None]]:
     after_each = {
-        "after the call" if effects == 1 else f"after call {made}": partial(_Trial.die_after_call, made=made)
+        "after the call" if effects == 1 else f"after call {made}": partial(_Trial.die, after_effects=made)
         for made in range(1, effects + 1)
     }
     return {
         _NO_CRASH: lambda _: None,
-        "before the intent is recorded": _Trial.die_before_intent,
-        "before the call": _Trial.die_before_call,
+        "before the intent is recorded": partial(_Trial.die, claims=False),
+        "before the call": partial(_Trial.die, performs=False),
         **after_each,
-        "before the commit": _Trial.die_before_commit,
+        "before the commit": _Trial.die,
         "frozen before the call": _Trial.freeze_before_call,
     }
 
@@ -96,21 +96,11 @@ class _Trial:
         self._serial = count_from(1)
         self._run: Run = self._fleet.submit(prepared, f"crash-test-{secrets.token_hex(8)}")
 
-    def die_before_intent(self) -> None:
-        self._fleet.bury(self._take().name)
-
-    def die_before_call(self) -> None:
-        (slot := self._take()).claim()
-        self._fleet.bury(slot.name)
-
-    def die_after_call(self, made: int) -> None:
-        if (slot := self._take()).claim():
-            slot.perform(dies_when=lambda: self._effects() >= made)
-        self._fleet.bury(slot.name)
-
-    def die_before_commit(self) -> None:
-        if (slot := self._take()).claim():
-            slot.perform()
+    def die(self, *, claims: bool = True, performs: bool = True, after_effects: int = 0) -> None:
+        """A slot takes the step, gets this far with it, and dies before it commits."""
+        slot = self._take()
+        if claims and slot.claim() and performs:
+            slot.perform((lambda: self._effects() >= after_effects) if after_effects else None)
         self._fleet.bury(slot.name)
 
     def freeze_before_call(self) -> None:

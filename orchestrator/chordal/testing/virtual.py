@@ -13,9 +13,9 @@ from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.submission import checked_inputs, create_run
 from chordal.maintenance.sweeper import Sweeper
-from chordal.witness.deaths import declare_gone
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.slots import declare_gone
 from chordal_shared.model.offers import DeferredTask, Line, Offer
 from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings

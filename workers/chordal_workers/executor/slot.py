@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 
 from chordal.engine.assignment import TaskMessage
@@ -89,7 +90,10 @@ class Slot:
         """Gives the executor one event, and shows the keeper the state that it leads to."""
         with self._lock:
             try:
-                result = self._until_available(event, *args, **kwargs)
+                try:
+                    result = event(*args, **kwargs)
+                except Unavailable:
+                    result = self._until_available(partial(event, *args, **kwargs))
                 has_reconnected = self._ledger.connection.failed_at > self._checked_after
                 if has_reconnected and isinstance(result, RunningAttempt):
                     self._refuse_restored_ledger(result.claim)
@@ -97,11 +101,11 @@ class Slot:
             finally:
                 self._show_state()
 
-    def _until_available(self, action: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def _until_available(self, action: Callable[[], T]) -> T:
         """Repeats the action while the store is away. The connection does so for Redis."""
         while True:
             try:
-                return action(*args, **kwargs)
+                return action()
             except Unavailable as error:
                 log.warning("slot %s is waiting: %s", self._engine.actor, error)
                 time.sleep(1.0)

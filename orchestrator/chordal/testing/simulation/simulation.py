@@ -49,9 +49,10 @@ from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import timers
 from chordal_shared.model.attempt import Call, Contract, Report
+from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.plan import Graph
-from chordal_shared.model.records import RESULT, Head, Operation, Result
+from chordal_shared.model.records import Head, Operation, RunResult
 from chordal_shared.settings import Settings
 
 Events = Mapping[str, Ok | Silence | Mapping[str, Any]]
@@ -231,7 +232,7 @@ class Simulation:
             raise BadScenario(f"event {event!r} either comes (Ok) or does not (Silence)")
 
         def rule(tx: Transaction) -> None:
-            if isinstance(answer, Ok) and not tx.read_field(RESULT, Result):
+            if isinstance(answer, Ok) and not tx.read_field(RESULT, RunResult):
                 actions.signal(tx, event, answer.outputs or {}, ACTOR)
 
         self._plan(milliseconds(answer.after) if isinstance(answer, Ok) else None, rule)

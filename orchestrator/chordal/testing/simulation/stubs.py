@@ -32,9 +32,6 @@ class OpenCatalog:
         return None
 
 
-AnyStep = OpenCatalog  # OLD
-
-
 def with_stand_ins(plan: Plan, scripted: set[tuple[int, str]]) -> tuple[Plan, list[str]]:
     """The plan with a step wherever a script may answer, and a note for each script that has no effect."""
     graphs, notes = [], []
