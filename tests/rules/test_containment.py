@@ -11,7 +11,7 @@ from chordal import Refused
 from chordal.rules import runner
 from chordal.rules.attempts import claims
 from chordal.rules.operations.halts import own_halt
-from chordal.testing.simulation.world import link_to_memory
+from chordal.testing.virtual import connect_to_memory
 from chordal_shared.settings import Settings
 from support.interleaving import Crowd
 from support.random_graphs import answer, draw, everything
@@ -42,7 +42,7 @@ def test_the_run_ends_once_and_no_effect_is_repeated_or_left_open(seed, tmp_path
         monkeypatch.setitem(runner.RULES, name, partial(breakable, name, runner.RULES[name]))
     monkeypatch.setattr(claims, "claim", partial(breakable, "claim", claims.claim))
     crowd = PatientCrowd(
-        seed, link_to_memory(), Settings(url="redis://unused", lease=2.0), partial(answer, seed, 0.1)
+        seed, connect_to_memory(), Settings(url="redis://unused", lease=2.0), partial(answer, seed, 0.1)
     )
     run = crowd.client.submit(drawn.path, {"v": 1} if b'type="source"' in drawn.path.read_bytes() else {})
     if any(b'event="go"' in each.path.read_bytes() for each in everything(drawn)):

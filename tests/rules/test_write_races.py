@@ -2,19 +2,18 @@
 
 import pytest
 
-from chordal.engine.assignment import Turn
 from chordal.rules.attempts import claims
 from chordal.rules.attempts import reports as attempts
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal.testing.simulation import Ok
-from chordal.testing.simulation.stubs import AnyStep
+from chordal.testing.simulation.stubs import OpenCatalog
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.attempt import Report
 from chordal_shared.model.offers import DeferredTask
 from chordal_shared.settings import Settings
 from support.documents import document, gives, node
-from support.interleaving import Crowd
+from support.interleaving import Crowd, body_of
 from support.lifecycle import assert_sound
 from support.servers import RedisServer
 from support.simulated import chain, reads, repeat, subworkflow, tasks
@@ -28,25 +27,25 @@ def crowd():
 
 
 def claimed_by(crowd, assignment):
-    assignment.take(*crowd.messages.pop(0)[:2])
-    return [(claim, Report("returned")) for claim in assignment.turn([], Turn())]
+    assignment.take(crowd.messages.pop(0))
+    return [(claim, Report("returned")) for claim in assignment.commit_and_claim()]
 
 
 def test_a_join_opens_though_its_last_member_commits_while_an_early_chord_body_is_looking(crowd):
     run = crowd.client.submit(document(*tasks("a b join", impl="x"), *chain("a join"), *chain("b join")))
-    first, last, body = crowd.assignments
-    first.turn(claimed_by(crowd, first), Turn())
+    first, last, body = (executor.assignment for executor in crowd.executors)
+    first.commit_and_claim(claimed_by(crowd, first))
     reports, (_, chord) = claimed_by(crowd, last), crowd.bodies.popitem()
     ledger = body.engine.ledger
 
     def apply_after_the_member(write, **options):
         del ledger.apply
-        last.turn(reports, Turn())
+        last.commit_and_claim(reports)
         return ledger.apply(write, **options)
 
     ledger.apply = apply_after_the_member
-    body.take_join(run.id, chord.chore, chord.join, chord.line)
-    body.turn([], Turn())
+    body.take(body_of(run, chord))
+    body.commit_and_claim()
     crowd.play(run)
     assert_sound(run)
 
@@ -66,9 +65,9 @@ def test_a_loop_forgets_the_items_of_a_write_that_was_never_committed(crowd):
         node("b", reads(x="item"), impl="x"),
     )
     run = crowd.client.submit(document(*parts))
-    crowd.assignments[1:] = []
-    tx = Transaction(crowd.assignments[0].engine.memory(run.id))
-    claim = claims.claim(tx, ("a", 0), "w:0", AnyStep())
+    crowd.executors[1:] = []
+    tx = Transaction(crowd.executors[0].assignment.engine.memory(run.id))
+    claim = claims.claim(tx, ("a", 0), "w:0", OpenCatalog())
     attempts.conclude(tx, claim, Report("returned", {"v": b'["lost"]'}), "w:0", has_lease=True)
     work_through(tx)
     crowd.answer = lambda *_: Ok({"v": ["kept"]})

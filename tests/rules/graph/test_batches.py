@@ -4,7 +4,7 @@ import pytest
 
 from chordal.rules.graph import joins
 from chordal.testing import Fail, Ok
-from chordal.testing.simulation.world import World
+from chordal.testing.simulation.engine import ScriptedEngine
 from chordal_shared.model.plan import BATCH
 from support.documents import data, edge, gives, node, takes
 from support.simulated import (
@@ -26,14 +26,14 @@ NAMES = " ".join(f"n{i}" for i in range(MANY))
 def bounded_writes(monkeypatch):
     """No write grows with the run, and a wide join is not read over and over."""
     sizes, links_read = [], []
-    transact, resolve_edges = World.transact, joins.resolve_edges
+    transact, resolve_edges = ScriptedEngine.transact, joins.resolve_edges
 
     def measured(*arguments, **options):
         done = transact(*arguments, **options)
         sizes.append(len(done.tx.writes))
         return done
 
-    monkeypatch.setattr(World, "transact", measured)
+    monkeypatch.setattr(ScriptedEngine, "transact", measured)
     monkeypatch.setattr(joins, "resolve_edges", lambda *a: links_read.append(len(a[2])) or resolve_edges(*a))
     yield
     assert max(sizes) <= 5 * BATCH + 10

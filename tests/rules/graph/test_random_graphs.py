@@ -30,7 +30,7 @@ ENDS = (*SUCCESSES, "FAILED", "CANCELLED")
 @pytest.fixture(scope="module")
 def link():
     with RedisServer(appendonly="no") as server:
-        yield Ledger.open(Settings(url=server.url, durability="relaxed")).link
+        yield Ledger.open(Settings(url=server.url, durability="relaxed")).connection
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from chordal import Workflow
 from chordal.authoring.builder import Limit, Retry
 from chordal.rules.attempts import claims, reports
 from chordal.testing.simulation import Fail, Ok, Simulation
-from chordal.testing.simulation.stubs import AnyStep
+from chordal.testing.simulation.stubs import OpenCatalog
+from chordal_shared.ledger import timers
 from chordal_shared.model.attempt import Report
 from support.operating import most_at_once, most_within
 
@@ -29,12 +30,10 @@ def order(simulation):
 
 
 def remembered(simulation):
-    world = simulation._world
+    fleet = simulation._fleet
     for _ in range(100):
-        if (due := world.next_timer()) is not None:
-            world.elapsed = max(due, world.elapsed)
-            world.fire_timers()
-    return world.ledger.connection.call("HKEYS", world.ledger.keys.shared), world.next_timer()
+        fleet.skip_to_next_timer()
+    return fleet.ledger.connection.call("HKEYS", fleet.ledger.keys.shared), timers.next_due(fleet.ledger)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -76,7 +75,7 @@ def test_a_limited_loop_gets_close_to_its_limit():
         assert least <= result.seconds <= least * 1.15
 
 
-def test_high_priority_gets_most_turns_and_low_priority_still_gets_some():
+def test_high_priority_gets_most_ready_and_low_priority_still_gets_some():
     one = [Limit("one", concurrency=1)]
     flow = loops(low=(10, {"limits": one, "priority": "low"}), high=(40, {"limits": one, "priority": "high"}))
     simulation = Simulation(flow, {"low": Ok(after=1), "high": Ok(after=1)})
@@ -104,12 +103,12 @@ def test_a_step_with_two_busy_limits_is_not_passed_over():
 
 def test_a_start_that_was_held_up_counts_from_when_it_really_was():
     simulation = Simulation(loops(a=(2, {"limits": [Limit("slow", rate=1)]})))
-    world, run_id = simulation._world, simulation.run.id
-    _, _, at, op = simulation._turns.pop()
-    claim = world.apply(run_id, lambda tx: claims.claim(tx, (at.id, op.fence), "slot", AnyStep()))
+    engine, run_id = simulation._engine, simulation.run.id
+    _, _, at, op = simulation._ready.pop()
+    claim = engine.apply(run_id, lambda tx: claims.claim(tx, (at.id, op.fence), "slot", OpenCatalog()))
     simulation.advance(0.9)
     report = Report("returned", seconds=0.1)
-    world.apply(run_id, lambda tx: reports.conclude(tx, claim, report, "slot", has_lease=True))
+    engine.apply(run_id, lambda tx: reports.conclude(tx, claim, report, "slot", has_lease=True))
     simulation.finish()
     assert simulation.attempts[0].at == pytest.approx(1.8, abs=0.01)
 
@@ -119,7 +118,7 @@ def test_a_step_s_cost_does_not_grow_with_the_number_of_waiters_or_keys(key):
     def bytes_for_each_step(count):
         limits = [Limit("wide", concurrency=count // 10, rate=count, per=0.5, key=key)]
         simulation = Simulation(loops(a=(count, {"limits": limits})), {"a": Ok(after=0.01)})
-        link, sizes = simulation._world.ledger.connection, []
+        link, sizes = simulation._engine.ledger.connection, []
         exchange = link._exchange
         link._exchange = lambda commands, binary: (
             sizes.append(len(str(commands))) or exchange(commands, binary)
