@@ -161,16 +161,13 @@ class _Forecaster:
             return
         why = _why_not_inherited(tx, at, op)
         if at.node.cache and self._cache is not None:
-            found = self._cache.look_up(
-                make_claim(tx, at, op, at.node, inputs, StepTerms(Contract(), None)).call
-            )
-            if found.entry is not None:
+            claim = make_claim(tx, at, op, at.node, inputs, StepTerms(Contract(), None))
+            found = self._cache.look_up(claim.call)
+            if entry := found.entry:
                 op = tx.edit(at.id)
                 begin_attempt(tx, at, op)
-                mark_reused(tx, at, op, "cache", found.entry.run)
-                succeed(
-                    tx, at, op, {name: tx.store(bytes(text)) for name, text in found.entry.outputs.items()}
-                )
+                mark_reused(tx, at, op, "cache", entry.run)
+                succeed(tx, at, op, {name: tx.store(bytes(text)) for name, text in entry.outputs.items()})
                 return
             why = f"cache miss: {found.why}"
         elif at.node.cache and not passes_cache_by(tx.run.head, at.id):

@@ -38,7 +38,9 @@ class SourceRun:
         self.succeeded = {stable_id(name) for name, op in view.operations() if op.state == SUCCEEDED}
         self.signals = {
             event: view.values(signal.outputs)
-            for event in {node.wait.event for node in nodes_of(self.program) if node.wait and node.wait.event}
+            for event in {
+                node.wait.event for node in _nodes_of(self.program) if node.wait and node.wait.event
+            }
             if (signal := view.get(SIGNAL + event, Signal))
         }
 
@@ -48,7 +50,7 @@ class SourceRun:
 
     def signals_for(self, program: Program, rerun: Collection[str]) -> dict[str, dict[str, Any]]:
         """The signals whose events the new plan waits for in the same way."""
-        waits = [(node.wait.event, node.id) for node in nodes_of(program) if node.wait]
+        waits = [(node.wait.event, node.id) for node in _nodes_of(program) if node.wait]
         events = {event for event, _ in waits} - {event for event, node in waits if node in rerun}
         return {
             event: outputs
@@ -57,13 +59,13 @@ class SourceRun:
         }
 
 
-def nodes_of(program: Program) -> list[Node]:
+def _nodes_of(program: Program) -> list[Node]:
     return [node for graph in program.plan.graphs for node in graph.nodes.values()]
 
 
 def forget_results(priors: dict[str, PriorResult], program: Program, rerun: Collection[str]) -> None:
     """Drops the results of the nodes and operations in `rerun`. Effects are never forgotten."""
-    nodes = {node.id for node in nodes_of(program)}
+    nodes = {node.id for node in _nodes_of(program)}
     for name in rerun:
         if name not in nodes and locate_if_reachable(program, name) is None:
             raise Refused(f"there is no node {name!r} to run again{did_you_mean(name, nodes)}")
@@ -80,8 +82,8 @@ def forget_results(priors: dict[str, PriorResult], program: Program, rerun: Coll
 
 def renamed_effects(priors: Mapping[str, PriorResult], before: Program, program: Program) -> dict[str, str]:
     """Effects that have lost their place in the plan while their step has gained one, with the refusal."""
-    known = {(node.id, node.impl) for node in nodes_of(before)}
-    ids = {(node.id, node.impl) for node in nodes_of(program)}
+    known = {(node.id, node.impl) for node in _nodes_of(before)}
+    ids = {(node.id, node.impl) for node in _nodes_of(program)}
     newcomers = {impl: node for node, impl in sorted(ids - known, key=str)}
     refusals = {}
     for operation, prior in priors.items():

@@ -102,7 +102,7 @@ class PriorResultBuilder:
         closed |= {stable_id(f.removeprefix(PASSED_OVER)) for f in self._texts if f.startswith(PASSED_OVER)}
         for name, prior in self.priors.items():
             if prior.successes and name not in tried and not is_call(name):
-                at = locate_if_reachable(self._view.program, name)
+                at = reachable(self._view.program, name)
                 if at is None or not (
                     is_answered_from_outside(at.node) or closed.isdisjoint(ancestry_of(name))
                 ):
@@ -269,13 +269,10 @@ class PriorResultBuilder:
                 self.priors[name] = replace(prior, failure=None)
 
 
-def locate_if_reachable(program: Program, operation: str) -> OperationRef | None:
-    """As `Program.locate`, but None if no run of the plan could have the operation."""
-    try:
-        at = program.locate(operation)
-    except (LookupError, ValueError):
-        return None
-    for ref in at.outwards():
+def reachable(program: Program, operation: str) -> OperationRef | None:
+    """Locates an operation, if some run of the plan could have it."""
+    at = program.find(operation)
+    for ref in at.outwards() if at else ():
         frame = ref.frame
         if frame.kind == "graph" and not ref.node.flows:
             return None

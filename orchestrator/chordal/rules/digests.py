@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.rules.graph_index import OperationRef
-from chordal_shared.model.operation_id import attempt_order, within_iteration
+from chordal_shared.model.operation_id import within_iteration
 from chordal_shared.model.plan import Graph, Node
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -66,6 +66,3 @@ def duplicate_digests(operation: str, step: str, inputs: str | None, items: tupl
 def is_answered_from_outside(node: Node) -> bool:
     """Whether it waits for a person, a signal or the clock."""
     return node.type == "human" or (node.wait is not None and node.wait.until is None)
-
-
-rounds_of = attempt_order

@@ -182,12 +182,16 @@ class Program:
             return OperationRef(operation, _as_sub_call(frame.owner.node), frame)
         return OperationRef(operation, frame.nodes[name], frame)
 
+    def find(self, operation: str) -> OperationRef | None:
+        """As `locate`, but None if the id fits no node."""
+        try:
+            return self.locate(operation)
+        except (LookupError, ValueError):
+            return None
+
     def knows(self, name: str) -> bool:
         """Whether it is the id of a node in any of the graphs, or could be an operation's."""
-        try:
-            return any(name in graph.nodes for graph in self.plan.graphs) or bool(self.locate(name))
-        except (LookupError, ValueError):
-            return False
+        return any(name in graph.nodes for graph in self.plan.graphs) or self.find(name) is not None
 
     def _scope_of(self, prefix: str) -> Frame:
         if not prefix:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from chordal_shared import identities
 from chordal_shared.cache import files
@@ -93,13 +94,9 @@ class Cache:
         read = [{p: d for p, d in each.files.items() if p not in written} for each in (key, after)]
         if read[0] != read[1] or {**after.parts, "files": ""} != {**key.parts, "files": ""}:
             return f"{after.changes_since(key)} while the step ran"
-        outgoing = [
-            call.graph.artifacts[name] for name, direction in call.node.artifacts if direction != "in"
-        ]
-        artifacts = {artifact.id: content_of(artifact) for artifact in outgoing}
-        text = msgspec.json.encode(
-            msgspec.structs.replace(entry, files=written, artifacts=artifacts, key=after)
-        )
+        outgoing = (name for name, direction in call.node.artifacts if direction != "in")
+        artifacts = {name: content_of(call.graph.artifacts[name]) for name in outgoing}
+        text = msgspec.json.encode(replace(entry, files=written, artifacts=artifacts, key=after))
         name = _positioned(after, call) if by_position else after.digest
         self._store.write(
             _path(ENTRIES, name), msgspec.json.encode(_Envelope(_checksum(name, text), Raw(text)))

@@ -8,8 +8,6 @@ from chordal_shared.errors import Failure, FreeText
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.records import Record
 
-PAST = "@past:"
-
 
 class Success(Record, frozen=True):
     """What a step without an effect, a person or a wait gave for one request."""

@@ -54,9 +54,7 @@ def _check_duplicates(tx: Transaction, at: OperationRef, duplicates: tuple[str, 
 
 def _keeps_its_place(tx: Transaction, at: OperationRef, duplicate: str, items: tuple[str, ...]) -> bool:
     """Whether the run accounts for the earlier effect, so that this one is a second that is really wanted."""
-    try:
-        ref = tx.place(duplicate)
-    except (LookupError, ValueError):
+    if (ref := tx.run.program.find(duplicate)) is None:
         return False
     own, whole = tx.peek_settled(duplicate), tx.peek_settled(step_of(duplicate))
     if own or whole:
@@ -71,10 +69,8 @@ def _keeps_its_place(tx: Transaction, at: OperationRef, duplicate: str, items: t
             now = items_of(tx, loop, record)[body.frame.index : body.frame.index + 1]
             if not now or digest_of(now[0]) != item:
                 return False
-    is_repeated_item = (
-        bool(items) and items == item_digests(tx, at) and ref.frame.attempt_id == at.frame.attempt_id
-    )
-    return is_repeated_item or not lineage_of(tx).forked
+    in_same_loop = bool(items) and ref.frame.attempt_id == at.frame.attempt_id
+    return (in_same_loop and items == item_digests(tx, at)) or not lineage_of(tx).forked
 
 
 def _check_items(tx: Transaction, loop: OperationRef, earlier: EffectItems) -> None:
