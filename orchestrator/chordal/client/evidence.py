@@ -17,9 +17,8 @@ from chordal.evidence.signatures import read_signer
 from chordal.evidence.verify import Verification, verify_bundle
 from chordal.history.conflicts import conflicts_of, open_conflicts
 from chordal.history.sealed.bundle import Bundle, archive_path
+from chordal.history.sealed.bundle import is_folder as is_folder
 from chordal.history.sealed.format import (
-    CHECKSUM,
-    CONTENTS,
     MANIFEST,
     Damaged,
     Manifest,
@@ -35,13 +34,6 @@ from chordal_shared.settings import Settings
 from chordal_shared.store.store import Missing, Store
 
 Place = str | os.PathLike[str]
-
-
-def is_folder(source: Place) -> bool:
-    """Whether a folder is meant: by any path object, and by text that names one with a bundle's files."""
-    return not isinstance(source, str) or any(
-        os.path.lexists(os.path.join(source, name)) for name in (MANIFEST, CHECKSUM, *CONTENTS) if source
-    )
 
 
 def verify_folder(folder: Place, settings: Settings, keys: Iterable[Place] = ()) -> Verification:

@@ -14,7 +14,6 @@ from chordal.history.user_data import digest_of, digests_of
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
 from chordal_shared.errors import NotFound
-from chordal_shared.model import operation_id
 from chordal_shared.model.events import (
     DecisionEvent,
     EventLine,
@@ -26,6 +25,7 @@ from chordal_shared.model.events import (
 from chordal_shared.model.facts import OwnFacts, own_facts
 from chordal_shared.model.fields import RESULT, is_operation
 from chordal_shared.model.lifecycle import FAILED, PENDING
+from chordal_shared.model.operation_id import is_in_iteration_of, loop_member_suffix
 from chordal_shared.model.records import Operation, Result
 from chordal_shared.suggestions import did_you_mean
 
@@ -43,7 +43,7 @@ class ExplainedAttempt(msgspec.Struct, omit_defaults=True):
     error: str | None = None
 
 
-class UpstreamOperation(msgspec.Struct, frozen=True, omit_defaults=True):
+class Upstream(msgspec.Struct, frozen=True, omit_defaults=True):
     operation: str
     feeds: str
     state: str
@@ -83,7 +83,7 @@ class Explanation(msgspec.Struct, omit_defaults=True):
     outputs: dict[str, str] = {}
     artifacts: list[Mapping[str, Any]] = []
     items: ItemSummary | None = None
-    upstream: list[UpstreamOperation] = []
+    upstream: list[Upstream] = []
 
 
 def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = False) -> Explanation:
@@ -93,11 +93,10 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
     at = at or _producer(view, subject)
     op, plan = view.get(at.id, Operation), view.sparse_program.plan
     stands_in = bool(at.node.owners) and at.frame.kind == "graph" and not (op and op.attempt)
-    why = (
-        [f"it runs within the loop {' and '.join(at.node.owners)}"]
-        if stands_in
-        else Explainer(view).why(at, op)
-    )
+    if stands_in:
+        why = [f"it runs within the loop {' and '.join(at.node.owners)}"]
+    else:
+        why = Explainer(view).why(at, op)
     op = op or Operation()
     found = Explanation(
         view.id, at.id, at.node.id, op.visible_state, why, plan.fingerprint, plan.graph_fingerprint
@@ -191,14 +190,12 @@ def _add_facts(found: Explanation, facts: OwnFacts) -> None:
 
 def _items(view: RunView, at: OperationRef) -> ItemSummary:
     """Sums up the iterations of a loop, or those of a loop's member."""
-    suffix = operation_id.loop_member_suffix(at.node.loop.body if at.node.loop else at.node.id)
+    suffix = loop_member_suffix(at.node.loop.body if at.node.loop else at.node.id)
 
     def is_item(operation: str) -> bool:
-        return operation.endswith(suffix) and (
-            operation_id.is_in_iteration_of(operation, at.id)
-            if at.node.loop
-            else operation.startswith(at.frame.prefix)
-        )
+        if at.node.loop:
+            return operation.endswith(suffix) and is_in_iteration_of(operation, at.id)
+        return operation.endswith(suffix) and operation.startswith(at.frame.prefix)
 
     fates = {
         name: f"taken from {op.reused}" if op.reused else op.visible_state.lower()
@@ -215,9 +212,9 @@ def _items(view: RunView, at: OperationRef) -> ItemSummary:
     return ItemSummary(dict(Counter(fates.values())), notable)
 
 
-def _upstream(view: RunView, start: OperationRef) -> list[UpstreamOperation]:
+def _upstream(view: RunView, start: OperationRef) -> list[Upstream]:
     """Lists what the operation read, breadth first, so that the nearest are those that are shown."""
-    found: list[UpstreamOperation] = []
+    found: list[Upstream] = []
     refs, seen = [start], {start.id}
     for at in refs:
         for name in sources_of(at):
@@ -226,7 +223,5 @@ def _upstream(view: RunView, start: OperationRef) -> list[UpstreamOperation]:
                 refs.append(source := view.sparse_program.locate(name))
                 op = view.get(name, Operation) or Operation(PENDING)
                 execution = execution_fingerprint(source.node, op)
-                found.append(
-                    UpstreamOperation(name, at.id, op.visible_state, op.attempt, execution, op.reused)
-                )
+                found.append(Upstream(name, at.id, op.visible_state, op.attempt, execution, op.reused))
     return found

@@ -42,6 +42,7 @@ from chordal_shared.model.records import BLOB_MARK, Head, Operation, Result
 
 _PER_OPERATION = ("execution", "environment", "cache", "artifact")
 _WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), OfferedEvent.NAME})
+"""The commonest events, whose details hold no value and add nothing to an index."""
 _FACTS = {"artifacts": "artifacts", "environment": "environment", "cache_key": "cache"}
 """The facts that a line of the lineage copies, each with its name there."""
 _decode_operation = msgspec.json.Decoder(Operation).decode

@@ -15,6 +15,7 @@ from chordal_shared.model.records import Halt, Operation
 T = TypeVar("T")
 _MOST_EDGES = 5
 _MOST_CAUSES = 10
+_CLOSED = (EdgeState.NEGATIVE, EdgeState.BLOCKED)
 
 
 class _ViewSnapshot:
@@ -44,9 +45,8 @@ class Explainer:
 
     def why(self, at: OperationRef, op: Operation | None) -> list[str]:
         if op is None:
-            return [f"it has not started: {edge}" for edge in self._edges(at, EdgeState.OPEN)] or [
-                "it has not started"
-            ]
+            awaited = self._edges(at, EdgeState.OPEN)
+            return [f"it has not started: {edge}" for edge in awaited] or ["it has not started"]
         if op.state == UNREACHED:
             return self._why_unreached(at)
         if op.state == CANCELLED:
@@ -77,21 +77,16 @@ class Explainer:
 
     def _why_unreached(self, at: OperationRef) -> list[str]:
         """Follows unreached nodes back to the first that has a reason of its own."""
+        if not at.node.flows and at.node.owners:
+            return [f"no iteration of {' or '.join(at.node.owners)} ran it with success"]
         if not at.node.flows:
-            owners = " or ".join(at.node.owners)
-            return [
-                f"no iteration of {owners} ran it with success"
-                if owners
-                else "it runs only to undo another node"
-            ]
+            return ["it runs only to undo another node"]
         reasons, subject = list[str](), "it"
         while True:
-            closed = self._links(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)
+            closed = self._links(at, *_CLOSED)
             if (halt := self._halt(at)) and (not closed or judge_links(self._tx, at).gate is not Gate.DEAD):
                 return [*reasons, f"{subject} was never reached: {halt}"]
-            causes = (
-                "; ".join(self._edges(at, EdgeState.NEGATIVE, EdgeState.BLOCKED)) or "no path leads to it"
-            )
+            causes = "; ".join(self._edges(at, *_CLOSED)) or "no path leads to it"
             last = f"{subject} was never reached: {causes}"
             earlier = (at.frame.place(link.source) for link, _ in closed)
             source = next((one for one in earlier if self._state(one) == UNREACHED and one.node.flows), None)
@@ -112,14 +107,9 @@ class Explainer:
         ]
 
     def _edges(self, at: OperationRef, *wanted: EdgeState) -> list[str]:
-        reasons = list(
-            dict.fromkeys(self._describe_edge(at, link, edge) for link, edge in self._links(at, *wanted))
-        )
-        return (
-            reasons
-            if len(reasons) <= _MOST_EDGES
-            else [*reasons[:_MOST_EDGES], f"{len(reasons) - _MOST_EDGES:,} more"]
-        )
+        reasons = list(dict.fromkeys(self._describe_edge(at, *link) for link in self._links(at, *wanted)))
+        more = len(reasons) - _MOST_EDGES
+        return [*reasons[:_MOST_EDGES], f"{more:,} more"] if more > 0 else reasons
 
     def _describe_edge(self, at: OperationRef, link: Link, edge: EdgeState) -> str:
         name = at.frame.prefix + link.source
@@ -136,13 +126,9 @@ class Explainer:
         fits = link.kind == "dependency" or (link.kind == "error") == (source.state == FAILED)
         if link.condition is None or not fits:
             return ended + ", so there was no failure to handle" * (link.kind == "error" and not fits)
-        result = (
-            "read values that are erased"
-            if self._erased
-            else "held"
-            if edge is EdgeState.SATISFIED
-            else "was false"
-        )
+        result = "held" if edge is EdgeState.SATISFIED else "was false"
+        if self._erased:
+            result = "read values that are erased"
         return f"{ended} and the condition {link.condition.source} {result}"
 
     def _halt(self, at: OperationRef) -> str | None:

@@ -145,34 +145,49 @@ def _check_files(bundle: Bundle, found: Verification) -> bool:
 
 
 def _check_contents(view: BundleView, found: Verification) -> None:
-    bundle, manifest = view.bundle, view.manifest
-    derived = {name: FileHasher() for name in files.INDEXES}
-    consistency = indexer = None
+    """Stops at the first file that cannot be read, since each check builds on the one before."""
+    manifest, derived = view.manifest, {name: FileHasher() for name in files.INDEXES}
+
+    def emit(name: str, more: bytes) -> None:
+        derived[name].add(more)
+
     with _blaming(found, files.PLAN):
-        head = view.get(HEAD, Head)
-        if head is None:
+        if (head := view.get(HEAD, Head)) is None:
             found.add_problem(files.RECORDS, f"has no {HEAD}")
             return
         if head.lineage is None and head.first_run != manifest.run:
-            found.add_problem(
-                files.MANIFEST, f"names run {manifest.run!r}, and the records {head.first_run!r}"
-            )
+            mismatch = f"names run {manifest.run!r}, and the records {head.first_run!r}"
+            found.add_problem(files.MANIFEST, mismatch)
         if _plan_key(view) != head.plan:
-            found.add_problem(
-                files.PLAN, f"and {files.DOCUMENT} are not those that the run was submitted with"
-            )
-            return
+            raise Damaged(f"and {files.DOCUMENT} are not those that the run was submitted with")
         consistency = ConsistencyCheck(view, found.add_problem)
-        indexer = Indexer(
-            view.sparse_program,
-            head,
-            manifest.namespace,
-            lambda name, more: derived[name].add(more),
-            view.erased,
-        )
-    if consistency is None or indexer is None or not _read_through(view, consistency, indexer, found):
-        return
-    found.notes += consistency.notes
+        indexer = Indexer(view.sparse_program, head, manifest.namespace, emit, view.erased)
+        with _blaming(found, files.EVENTS):
+            for events in view.bundle.batches(files.EVENTS, EventLine):
+                consistency.add_events(events)
+                indexer.add_events(events)
+            with _blaming(found, files.RECORDS):
+                _check_records(view.bundle, consistency, indexer)
+                found.notes += consistency.notes
+                _check_derived(view, indexer, derived, found)
+
+
+def _check_records(bundle: Bundle, consistency: ConsistencyCheck, indexer: Indexer) -> None:
+    last = ""
+    for records in bundle.batches(files.RECORDS, RecordLine):
+        for record in records:
+            if record.field <= last:
+                raise Damaged(f"has {record.field} twice, or out of order")
+            last = record.field
+        for operation in indexer.add_records(records):
+            consistency.add_operation(*operation)
+    consistency.finish()
+
+
+def _check_derived(
+    view: BundleView, indexer: Indexer, derived: dict[str, FileHasher], found: Verification
+) -> None:
+    manifest = view.manifest
     for name, hasher in derived.items():
         if hasher.file != manifest.files.get(name, FileHasher().file):
             found.add_problem(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
@@ -182,33 +197,7 @@ def _check_contents(view: BundleView, found: Verification) -> None:
             if getattr(manifest, field) != getattr(expected, field):
                 found.add_problem(files.MANIFEST, f"its `{field}` is not what the events and records give")
     with _blaming(found, files.VALUES):
-        _check_values(bundle, indexer.blobs, found)
-
-
-def _read_through(
-    view: BundleView, consistency: ConsistencyCheck, indexer: Indexer, found: Verification
-) -> bool:
-    """Feeds both the events and then the records. Returns False if they could not be read to the end."""
-    followed = False
-    with _blaming(found, files.EVENTS):
-        for events in view.bundle.batches(files.EVENTS, EventLine):
-            consistency.add_events(events)
-            indexer.add_events(events)
-        followed = True
-    if not followed:
-        return False
-    with _blaming(found, files.RECORDS):
-        last = ""
-        for records in view.bundle.batches(files.RECORDS, RecordLine):
-            for record in records:
-                if record.field <= last:
-                    raise Damaged(f"has {record.field} twice, or out of order")
-                last = record.field
-            for operation in indexer.add_records(records):
-                consistency.add_operation(*operation)
-        consistency.finish()
-        return True
-    return False
+        _check_values(view.bundle, indexer.blobs, found)
 
 
 def _plan_key(view: BundleView) -> str:

@@ -219,6 +219,3 @@ def _fate(op: Operation) -> str | None:
     if op.state == SUCCEEDED or (op.effect and op.effect.status == "committed"):
         return "committed"
     return "unknown" if op.maybe_applied or op.state == RUNNING else None
-
-
-Effects = EffectsLeft  # OLD

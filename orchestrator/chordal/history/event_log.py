@@ -58,7 +58,3 @@ def events_of(entry: str) -> Iterator[dict[str, Any]]:  # OLD
     from chordal_shared.model.events import decode_entries
 
     return map(describe, decode_entries([(0, entry)]))
-
-
-def decode_entry(entry: str) -> Any:  # OLD
-    return msgspec.json.decode(entry)

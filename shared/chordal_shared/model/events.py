@@ -39,12 +39,6 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
 
     NAME: ClassVar[str]
 
-    def keys(self) -> list[str]:
-        return [name for name in self.__struct_fields__ if getattr(self, name) is not None]
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self, name)
-
 
 class MoveEvent(Event):
     """An operation changed its state. The event's name says from which to which."""

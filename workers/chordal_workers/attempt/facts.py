@@ -28,7 +28,7 @@ def facts_of(context: "AttemptContext") -> dict[str, Any]:
 
 
 def _within_limit(notes: dict[str, Any]) -> dict[str, Any]:
-    """Refusing a note would fail a step that may have had its effect, so one too many is left out."""
+    """Leaves out the notes that do not fit. Refusing one would fail a step that may have had its effect."""
     kept, room = {}, MOST_NOTED_BYTES
     for name, note in notes.items():
         if (size := len(msgspec.json.encode({name: note}))) <= room:
@@ -39,7 +39,7 @@ def _within_limit(notes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _encodable(fact: Any) -> Any:
-    """A fact may quote a file's name, which need not be valid text."""
+    """Escapes what is not valid text, as a file's name need not be."""
     if isinstance(fact, dict):
         return {_encodable(name): _encodable(each) for name, each in fact.items()}
     if isinstance(fact, list | tuple):

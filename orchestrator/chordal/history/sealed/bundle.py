@@ -45,7 +45,7 @@ IN_MEMORY = 1024 * 1024
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, UnicodeError)
 
 
-class _Versioned(msgspec.Struct):
+class _ManifestVersion(msgspec.Struct):
     format: int
 
 
@@ -79,6 +79,13 @@ def archive_path(namespace: str, run_id: str) -> str:
     """Where a run's bundle is in the store."""
     readable = re.sub(r"[^A-Za-z0-9_-]+", "_", run_id)[:80]
     return f"{RUNS}/{readable}.{identities.idempotency_key(namespace, run_id)}.zip"
+
+
+def is_folder(source: str | os.PathLike[str]) -> bool:
+    """Whether a folder is meant: by any path object, and by text that names one with a bundle's files."""
+    return not isinstance(source, str) or any(
+        os.path.lexists(os.path.join(source, name)) for name in (MANIFEST, CHECKSUM, *CONTENTS) if source
+    )
 
 
 def superseded_paths(store: Store, path: str) -> list[str]:
@@ -129,7 +136,7 @@ class Bundle:
     @cached_property
     def manifest(self) -> Manifest:
         text = self.read(MANIFEST)
-        version = decoded(MANIFEST, text, _Versioned).format
+        version = decoded(MANIFEST, text, _ManifestVersion).format
         if version != BUNDLE_FORMAT:
             raise OtherFormat(
                 f"{MANIFEST} has bundle format {version}, and this version of Chordal reads {BUNDLE_FORMAT}"
