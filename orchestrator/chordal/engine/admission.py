@@ -11,6 +11,7 @@ from chordal_shared.ledger.workers import WorkerInfo, live_workers
 from chordal_shared.model.plan import Node
 from chordal_shared.policy import check_effects, load_policy
 from chordal_shared.steps.registry import check_builtin, is_builtin
+from chordal_shared.steps.retries import check_retry
 from chordal_shared.suggestions import did_you_mean
 
 _HOLDS_FOR = 1.0
@@ -23,6 +24,8 @@ def size_of(prepared: Prepared, inputs: dict[str, bytes]) -> int:
 
 
 class Admission:
+    """Checks Redis's memory, and the workers' policies, keys and steps. An answer holds for a second."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._room_until = 0.0
@@ -30,7 +33,7 @@ class Admission:
         self._expected: Collection[str] = ()
 
     def check(self, prepared: Prepared, size: int) -> None:
-        """`size` is about how many bytes the run adds to Redis at once."""
+        """Raises unless the run may start. `size` is about how many bytes it adds to Redis at once."""
         now = time.monotonic()
         self._room_bytes -= size
         if now > self._room_until or self._room_bytes < 0:
@@ -69,7 +72,7 @@ class Admission:
         self._expected = steps
 
     def check_served(self, nodes: list[Node], workers: list[WorkerInfo], *, strict: bool = False) -> None:
-        """A queue with no worker passes unless `strict`: one may be on its way."""
+        """Refuses a step that its queue's workers lack. A queue with none passes unless `strict`."""
         for queue in {node.queue for node in nodes}:
             serving = [worker for worker in workers if queue in worker.queues]
             served = {*self._expected, *(step for worker in serving for step in worker.steps)}
@@ -84,7 +87,7 @@ class Admission:
 def check_steps(
     nodes: list[Node], served: Collection[str] | None, non_idempotent: Collection[str], lack: str
 ) -> None:
-    """`served` is None if nobody can say yet which steps there are."""
+    """Refuses a node whose step cannot run. `served` is None if nobody knows the steps yet."""
     for node in nodes:
         if node.impl is None:
             raise Refused(
@@ -96,7 +99,4 @@ def check_steps(
                 hint = " (a fleet's worker serves a built-in step only if CHORDAL_ALLOW names it)"
             raise Refused(f"node {node.id!r} has impl={node.impl!r}, and {lack}{hint}", code="CH-4101")
         check_builtin(node)
-        if node.retry and node.impl in non_idempotent:
-            raise Refused(
-                f"node {node.id!r} has <retry>, but step {node.impl!r} is not idempotent", code="HX-3301"
-            )
+        check_retry(node, step_is_idempotent=node.impl not in non_idempotent)

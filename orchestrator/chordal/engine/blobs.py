@@ -1,14 +1,17 @@
 """Values too large for a record: beside the run in Redis, or in the fleet's store."""
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
-from chordal.engine.commit import STOPPING
+from cachetools import LRUCache
+
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Fault, Unavailable
-from chordal_shared.ledger.connection import Script
+from chordal_shared.ledger import blobs
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.store.fleet import FleetStore
 from chordal_shared.store.store import Corrupt, Missing
@@ -16,13 +19,12 @@ from chordal_shared.store.store import Corrupt, Missing
 T = TypeVar("T")
 
 STORE_ABOVE = 256 * 1024
-_KEEP = Script("keep_blob")
-_KEPT_WITHOUT_A_RUN = 3600
 _LEASES_TO_READ = 2
 _LEASES_TO_WRITE = 20
 """For how long one value may fail in a store that otherwise answers, before that is taken to be for good."""
 _REMEMBERED_BYTES = 32 * 1024 * 1024
-_REMEMBERED_VALUES = 256
+_LEAST_WEIGHT, _MOST_WEIGHT = _REMEMBERED_BYTES // 256, _REMEMBERED_BYTES * 2 // 5
+"""What one value counts for: at most 256 are remembered, and two of any size fit."""
 
 
 class Lost(ChordalError):
@@ -35,29 +37,31 @@ class Lost(ChordalError):
 
 
 class Blobs:
+    """Stores and reads the large values of runs, and remembers the latest that it has decoded."""
+
     def __init__(self, ledger: Ledger, store: FleetStore) -> None:
         self._ledger, self._store = ledger, store
-        self._remembered: dict[tuple[str, str], Any] = {}
+        self._remembered: LRUCache[tuple[str, str], tuple[Any, int]] = LRUCache(
+            _REMEMBERED_BYTES, itemgetter(1)
+        )
+        self._lock = threading.Lock()
         self._bytes_read = 0
         self._failing_since: dict[str, float] = {}
 
     def put(self, run_id: str, text: bytes) -> str:
-        """Raises `Fault` if nothing can take the value, and `Unavailable` if the store may yet."""
-        limit, keys = self._ledger.settings.max_value_bytes, self._ledger.keys
+        """Returns its digest. Raises `Fault` if nothing can take it, or `Unavailable` if the store may."""
+        limit = self._ledger.settings.max_value_bytes
         if len(text) > limit:
             return self._put_in_store(text, limit)
         if len(text) > STORE_ABOVE:
             with suppress(Unavailable):
                 if store := self._store.reopen():
                     return store.put_blob(text)
-        digest, own = identities.digest(text), (keys.blobs(run_id), keys.run(run_id))
-        self._ledger.connection.run(_KEEP, own, digest, text, STOPPING, _KEPT_WITHOUT_A_RUN)
+        blobs.put(self._ledger, run_id, digest := identities.digest(text), text)
         return digest
 
     def get(self, run_id: str, digest: str) -> bytes:
-        text: bytes | None = self._ledger.connection.call(
-            "HGET", self._ledger.keys.blobs(run_id), digest, binary=True
-        )
+        text = blobs.get(self._ledger, run_id, digest)
         if text is None:
             store = self._store.open()
             if store is None:
@@ -85,12 +89,13 @@ class Blobs:
 
     def remember(self, run_id: str, key: str, compute: Callable[[], T]) -> T:
         """Keeps a large value decoded, so that each iteration of a loop need not read it again."""
-        try:
-            value: T = self._remembered[run_id, key]
-        except KeyError:
-            if self._bytes_read > _REMEMBERED_BYTES or len(self._remembered) > _REMEMBERED_VALUES:
-                self._remembered, self._bytes_read = {}, 0
-            value = self._remembered[run_id, key] = compute()
+        with self._lock:
+            found = self._remembered.get((run_id, key))
+        if found is None:
+            found = compute(), min(max(self._bytes_read, _LEAST_WEIGHT), _MOST_WEIGHT)
+            with self._lock:
+                self._remembered[run_id, key], self._bytes_read = found, 0
+        value: T = found[0]
         return value
 
     def _put_in_store(self, text: bytes, limit: int) -> str:

@@ -1,53 +1,54 @@
-"""Spells a transaction out as a ledger write."""
+"""Turns a transaction into a ledger write."""
 
 from collections.abc import Callable
 
 import msgspec
 
+from chordal.engine.dispatch.local_queues import shared_queue
 from chordal.rules.transaction import Outbox, Transaction
 from chordal_shared.errors import Fault
+from chordal_shared.ledger import conflicts, fleet, indexes, metrics, offers, runs, slots, streams, timers
 from chordal_shared.ledger.write import Write
-from chordal_shared.model.records import HEAD, PAUSE, halt_field, tally_field
+from chordal_shared.model.events import OfferedEvent
+from chordal_shared.model.fields import SHARED_MARK, tally_field
+from chordal_shared.model.offers import Offer
 
 _CHORD_GRACE = 0.5
 """How long a chord's body has to arrive before a sweeper releases the join."""
-_KEPT_NOTICES = 10_000
-STOPPING = halt_field("")
 _encode = msgspec.json.Encoder().encode
 
 
 def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) -> dict[str, str]:
-    """Returns the new text of each field written, empty for one removed."""
+    """Adds all that the transaction read and wants. Returns each written field's text, empty if removed."""
     run_id = tx.run.id
-    key = write.keys.run(run_id)
     texts = {field: "" if value is None else _encode(value).decode() for field, value in tx.writes.items()}
     reads, writes = tx.reads, texts
     if tx.touches_shared:
-        shared_reads, reads = _split(reads)
-        shared_writes, writes = _split(texts)
-        write.require_same(write.keys.shared, shared_reads)
-        write.set_fields(write.keys.shared, shared_writes)
-    if run_id and HEAD not in writes:
-        write.require_run(run_id)
-    write.require_same(key, reads)
-    write.set_fields(key, writes)
-    # Stopping a run is how an operator makes room in a full Redis.
-    if not run_id or STOPPING in writes or writes.get(PAUSE):
-        write.allow_when_full()
-    else:
-        write.allow_when_full_if(key, STOPPING)
-    _tallies(tx, write, key)
+        (shared_reads, reads), (shared_writes, writes) = _split(reads), _split(texts)
+        runs.update_shared(write, shared_reads, shared_writes)
+    runs.update(write, run_id, reads, writes)
+    _add_tallies(tx, write)
     if tx.events:
-        write.log(run_id, actor, task, tx.events)
+        runs.append_log(write, run_id, actor, task, tx.events)
     for counter, arrival in tx.arrivals.items():
-        chore = arrival.task.text(run_id) if arrival.task and arrival.threshold else ""
+        entry = arrival.task.text(run_id) if arrival.task and arrival.threshold else ""
         delay = _CHORD_GRACE if counter == tx.chorded else None
-        write.count(run_id, counter, arrival.amount, arrival.threshold, chore, delay)
+        runs.count_arrivals(write, run_id, counter, arrival.amount, arrival.threshold, entry, delay)
     if tx.used_outbox is not None:
-        _sequel(tx.used_outbox, write, run_id)
+        _add_outbox(tx.used_outbox, write, run_id)
         if tx.used_outbox.ended and tx.run.settings.otlp_endpoint:
-            write.command("XADD", write.keys.untraced, "MAXLEN", "~", _KEPT_NOTICES, "*", "run", run_id)
+            streams.add_untraced(write, run_id)
     return texts
+
+
+def add_offers(tx: Transaction, write: Write, made: list[Offer]) -> None:
+    """Adds the offers to the write, and an event for each to the transaction."""
+    for offer in made:
+        offers.add(write, offer)
+        batch, chord = len(offer.tickets) if offer.pooled else None, offer.chord.id if offer.chord else None
+        tx.record(offer.tickets[0][0], OfferedEvent(offer.id, shared_queue(offer.line.queue), batch, chord))
+    for line in {offer.line for offer in made}:
+        offers.wake(write, line)
 
 
 def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dict[str, Fault | None]) -> bool:
@@ -70,21 +71,16 @@ def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dic
     return not is_refused
 
 
-def post_notice(write: Write, kind: str, run_id: str, operation: str) -> None:
-    notice = ("kind", kind, "run", run_id, "operation", operation)
-    write.command("XADD", write.keys.notices, "MAXLEN", "~", _KEPT_NOTICES, "*", *notice)
-
-
-def index_entry(run_id: str, operation: str) -> str:
+def index_entry(run_id: str, operation: str) -> str:  # OLD
     return f"{run_id}\n{operation}"
 
 
 def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    shared = {field: text for field, text in texts.items() if field[0] == "!"}
+    shared = {field: text for field, text in texts.items() if field[0] == SHARED_MARK}
     return shared, {field: text for field, text in texts.items() if field not in shared}
 
 
-def _tallies(tx: Transaction, write: Write, key: str) -> None:
+def _add_tallies(tx: Transaction, write: Write) -> None:
     changes: dict[str | None, int] = {"total": tx.added_operations}
     has_effect = False
     for operation, before in tx.tallies_before.items():
@@ -94,39 +90,32 @@ def _tallies(tx: Transaction, write: Write, key: str) -> None:
             changes[before] = changes.get(before, 0) - 1
             changes[after] = changes.get(after, 0) + 1
     if has_effect:
-        write.command("HINCRBY", write.keys.fleet, "effect-writes", 1)
+        fleet.count_effect_write(write)
     for name, change in changes.items():
         if name and change:
-            write.command("HINCRBY", key, tally_field(name), change)
+            runs.increment(write, tx.run.id, tally_field(name), change)
 
 
-def _sequel(sequel: Outbox, write: Write, run_id: str) -> None:
-    keys = write.keys
-    for text, delay in sequel.timers.items():
+def _add_outbox(outbox: Outbox, write: Write, run_id: str) -> None:
+    for entry, delay in outbox.timers.items():
         if delay is None:
-            write.command("ZREM", keys.timers, text)
+            timers.cancel(write, entry)
         else:
-            write.schedule(keys.timers, delay, text)
-    for run, task in sequel.later_tasks:
-        write.follow_up(run, task.text(run))
-    for list_field, item in sequel.appends:
-        write.append(run_id, list_field, _encode(item).decode())
-    for (name, operation), present in sequel.indexes.items():
-        entry = index_entry(run_id, operation)
-        write.command(
-            *(("ZADD", keys.index(name), 0, entry) if present else ("ZREM", keys.index(name), entry))
-        )
-    for slot in sequel.suspects:
-        write.command("SADD", keys.suspects, slot)
-    for conflict in sequel.conflicts:
-        entry = f"{index_entry(conflict.run, conflict.operation)}\n{conflict.attempt}"
-        write.command("HSET", keys.conflicts, entry, _encode(conflict).decode())
-        write.command("ZADD", keys.index("conflicts"), 0, entry)
-        sequel.notices.append(("conflict", conflict.operation))
-    for metric, amount in sequel.metrics.items():
-        write.command("HINCRBY", keys.metrics, metric, amount)
-    for kind, operation in sequel.notices:
-        post_notice(write, kind, run_id or sequel.conflicts[0].run, operation)
-    if sequel.ended:
-        write.schedule(keys.ended, 0, run_id)
-        write.command("XADD", keys.completion(run_id), "*", "ended", 1)
+            timers.start(write, entry, delay)
+    for run, task in outbox.later_tasks:
+        timers.add_follow_up(write, run, task.text(run))
+    for list_field, item in outbox.appends:
+        runs.append_item(write, run_id, list_field, _encode(item).decode())
+    for (index, operation), present in outbox.indexes.items():
+        indexes.update(write, index, run_id, operation, present)
+    for slot in outbox.suspects:
+        slots.suspect(write, slot)
+    for counter, amount in outbox.metrics.items():
+        metrics.add(write, counter, amount)
+    for kind, operation in outbox.notices:
+        streams.add_notice(write, kind, run_id or outbox.conflicts[0].run, operation)
+    for conflict in outbox.conflicts:
+        conflicts.add(write, conflict)
+        streams.add_notice(write, "conflict", conflict.run, conflict.operation)
+    if outbox.ended:
+        runs.mark_ended(write, run_id)

@@ -1,8 +1,11 @@
 """Turns what a caller submits into a plan, once for each distinct document."""
 
 import logging
+import threading
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from cachetools import LRUCache
 
 from chordal.engine.plans import PackedPlan
 from chordal.engine.sources import Document as Document
@@ -22,6 +25,8 @@ log = logging.getLogger("chordal.documents")
 
 
 class Prepared:
+    """A document that is ready to be submitted: its plan, in each of the forms that are needed."""
+
     def __init__(self, plan: Plan, documents: tuple[bytes, ...], warnings: tuple[str, ...] = ()) -> None:
         self.plan, self.documents, self.warnings = plan, documents, warnings
         self.program = Program(plan)
@@ -43,10 +48,11 @@ class Prepared:
 class Documents:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._prepared: dict[tuple[bytes, str | None, Draft | None], Prepared] = {}
+        self._prepared: LRUCache[tuple[bytes, str | None, Draft | None], Prepared] = LRUCache(_KEPT_DOCUMENTS)
+        self._lock = threading.Lock()
 
     def prepare(self, document: Document | Prepared) -> Prepared:
-        """Logs the warnings of a document that it has not seen lately."""
+        """Plans the document, and logs its warnings unless it has been seen lately."""
         if isinstance(document, Prepared):
             return document
         if hasattr(document, "draft"):
@@ -62,14 +68,14 @@ class Documents:
 
     def prepare_source(self, source: bytes, location: str | None, draft: "Draft | None" = None) -> Prepared:
         key = source, location, draft
-        prepared = self._prepared.get(key)
+        with self._lock:
+            prepared = self._prepared.get(key)
         if prepared is None:
             prepared = self._plan(source, location, draft.refuse_mistakes if draft else None)
             # A subworkflow's file may change while its parent's does not.
             if not any(node.subworkflow for node in prepared.plan.graphs[0].nodes.values()):
-                if len(self._prepared) >= _KEPT_DOCUMENTS:
-                    self._prepared = {}
-                self._prepared[key] = prepared
+                with self._lock:
+                    self._prepared[key] = prepared
         return prepared
 
     def _plan(self, source: bytes, location: str | None, check: "Check | None") -> Prepared:

@@ -1,21 +1,42 @@
-"""Runs a rule against the ledger until it commits."""
+"""Applies a rule to the ledger until it commits, and then does the work that the rule has deferred.
+
+No lock is taken in Redis. `Engine.transact` goes round this loop:
+
+1. The rule runs on a new `Transaction` over the run's snapshot, which may be out of date. So do the deferred
+   tasks that were passed in, and those that they and the rule queue.
+2. The transaction's large values are stored, each once however often the loop goes round.
+3. The operations that have become ready are turned into offers.
+4. All of it becomes one `Write`, which holds only if every field that was read is still as it was read.
+5. Once Redis has applied the write, the snapshot learns what was written, and the offers' messages are sent.
+
+What happens after a failure depends on its cause:
+
+    a field has changed             refresh the snapshot, and go round again
+    a deferred task has been done   go round again without it
+    any other guard fails           raise its `Rejected`, for the caller to deal with
+    Redis or the store is away      raise `Unavailable`
+    the rule raises                 an old snapshot may have misled it, so go round again on fresh state;
+                                    if it still raises, `rules.containment` replaces the part that did
+
+Nothing after the write has to succeed. Offers and deferred tasks are in the ledger by then, so if this
+process dies, a sweeper sends the messages and does the tasks.
+"""
 
 import getpass
 import logging
 import os
 import socket
-import threading
 import time
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from chordal.engine.blobs import Blobs, Lost
-from chordal.engine.commit import add_to_write
-from chordal.engine.dispatch.local_queues import Membership, shared_queue
-from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, lower
+from chordal.engine.commit import add_offers, add_to_write, store_blobs
+from chordal.engine.dispatch.local_queues import LocalRouting
+from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, make_offers
 from chordal.engine.durations import StepDurations
 from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
@@ -24,9 +45,11 @@ from chordal.rules.containment import failure_of, put_off, stop_run
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
+from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Rejected, Reply, Restored, RunGone, Stale, Write
-from chordal_shared.model.offers import DeferredTask, Line, Offer
+from chordal_shared.model.deferred import FLEET, DeferredEntry
+from chordal_shared.model.offers import Line, Offer
 from chordal_shared.settings import BadSetting
 from chordal_shared.store.fleet import FleetStore
 
@@ -35,8 +58,7 @@ log = logging.getLogger("chordal.engine")
 T = TypeVar("T")
 Rule = Callable[[Transaction, Write], T]
 _REMEMBERED_RUNS = 64
-_FLEET_CHORES = 16
-_MOST_ARGUMENTS = 4000
+_FLEET_TASKS_IN_A_WRITE = 16
 
 
 class Publisher(Protocol):
@@ -46,12 +68,20 @@ class Publisher(Protocol):
         """`about` is a pooled offer that the wakes may be named after."""
 
 
+class _Bridged(DeferredEntry):  # OLD
+    @property
+    def name(self) -> str:
+        return self.task.name
+
+
 class CommitResult(Generic[T]):
+    """What the rule returned, and what came of its write. `chores` are the follow-ups still to be done."""
+
     __slots__ = ("chores", "offers", "reply", "result", "tx")
 
     def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
         self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.chores = [DeferredTask.parse(entry) for entry in reply.chores]
+        self.chores: list[Any] = [_Bridged.parse(text) for text in reply.chores]
 
 
 def whoami() -> str:
@@ -62,7 +92,7 @@ def whoami() -> str:
 
 
 class Engine:
-    """`actor` is the name under which its writes appear in each run's log."""
+    """One process's way to change runs. Its writes appear in their logs under the name `actor`."""
 
     def __init__(self, ledger: Ledger, publisher: Publisher, actor: str) -> None:
         self.ledger, self.publisher, self.actor = ledger, publisher, actor
@@ -71,54 +101,52 @@ class Engine:
         self.blobs = Blobs(ledger, self.store)
         self.durations = StepDurations(ledger)
         self.latencies = Latencies()
-        self.membership = Membership(ledger)
-        self._runs: OrderedDict[str, RunSnapshot] = OrderedDict()
-        self._lock = threading.Lock()
+        self.local_routing = LocalRouting(ledger)
+        self.membership = self.local_routing  # OLD
+        self.reinstate: Callable[[Engine, str], bool] | None = None
+        """Looks in the store for a run that the ledger has forgotten. Whoever submits runs must set it."""
+        self._snapshots = lru_cache(_REMEMBERED_RUNS)(lambda run_id, epoch: self.new_snapshot(run_id))
 
     def new_snapshot(self, run_id: str) -> RunSnapshot:
         return RunSnapshot(run_id, self.ledger, self.plans, self.blobs)
 
-    def memory(self, run_id: str) -> RunSnapshot:
-        with self._lock:
-            run = self._runs.get(run_id)
-            if run is None or run.epoch != self.ledger.epoch:
-                run = self._runs[run_id] = self.new_snapshot(run_id)
-                if len(self._runs) > _REMEMBERED_RUNS:
-                    self._runs.popitem(last=False)
-            self._runs.move_to_end(run_id)
-            return run
+    def cached_snapshot(self, run_id: str) -> RunSnapshot:
+        """The run as this process last saw it in the present epoch."""
+        return self._snapshots(run_id, self.ledger.epoch)
 
     def transact(
         self,
         run: RunSnapshot,
         rule: Rule[T],
         *,
-        chores: Sequence[DeferredTask] = (),
+        chores: Sequence[Any] = (),
         chorded: str | None = None,
         task: str | None = None,
         most_in_a_slice: int = MOST_IN_A_SLICE,
     ) -> CommitResult[T]:
-        """Applies `rule`, and does `chores`, in one write. The caller sees to the chores that come of it.
-
-        Raises the `Rejected` of a guard that trying again cannot satisfy, and `Unavailable` for what may
-        pass. A chore or a claim that raises anything else is replaced, as `rules.containment` describes.
-        """
+        """Applies `rule` and does `chores`, in one write. The caller does the follow-ups."""
         failed: list[tuple[tuple[Any, ...], Failure]] = []
+        blobs_tried: dict[str, Fault | None] = {}
         is_afresh = False
         with run.lock:
             while True:
                 run.trim()
                 tx, write = Transaction(run, chorded), self.ledger.write()
-                tx.failed_parts = failed
+                tx.failed_parts, tx.blobs_tried = failed, blobs_tried
                 try:
                     for chore in chores:
-                        write.do_chore(chore, run.id)
-                        # Arrivals at one count each leave the same chore, and once is enough.
-                        if (chore.name, tuple(chore.args)) not in tx.agenda:
-                            tx.then(chore.name, *chore.args)
+                        timers.finish(write, chore, run.id)
+                        # Arrivals at one count each leave the same task, and once is enough.
+                        if chore.task not in tx.pending:
+                            tx.do_in_this_write(chore.task)
                     result = rule(tx, write)
                     work_through(tx)
-                    offers = self._offer(tx, write, most_in_a_slice) if tx.ready else []
+                    if tx.blobs and not store_blobs(tx, self.blobs.put, blobs_tried):
+                        continue
+                    offers = make_offers(tx, self.durations, most_in_a_slice) if tx.ready else []
+                    if offers:
+                        self.local_routing.route(run.id, offers)
+                        add_offers(tx, write, offers)
                     texts = add_to_write(tx, write, self.actor, task)
                     self.durations.share(write)
                     sharing = self.latencies.share(write)
@@ -129,12 +157,13 @@ class Engine:
                 except Stale:
                     run.has_changed(tx.reads)
                 except DeferredTaskGone as gone:
-                    chores = [chore for chore in chores if chore.entry != gone.args[0]]
+                    chores = [chore for chore in chores if chore.text != gone.args[0]]
                 except (Rejected, Unavailable):
                     raise
                 except Exception as error:
-                    # A rule can be misled into any error by an out-of-date snapshot, or a chore already done.
-                    undone = self._still_to_do(chores)
+                    # An old snapshot, or a task that is already done, can mislead a rule into any error.
+                    due = timers.due_at(self.ledger, [chore.text for chore in chores])
+                    undone = [chore for chore, when in zip(chores, due, strict=True) if when is not None]
                     if run.has_changed(tx.reads) or len(undone) < len(chores):
                         chores = undone
                     elif isinstance(error, OSError | BadSetting):
@@ -156,100 +185,76 @@ class Engine:
         self.send(reply, offers)
         return CommitResult(result, tx, reply, offers)
 
-    def act(self, run_id: str, rule: Callable[[Transaction], T], *, seconds: float = 0.25) -> T:
-        """Applies a rule on fresh state, then works on what follows for a while."""
-        return self.act_and_write(run_id, lambda tx, _: rule(tx), seconds=seconds)
+    def apply_rule(self, run_id: str, rule: Callable[[Transaction], T], *, seconds: float = 0.25) -> T:
+        """Applies a rule to fresh state, then does its follow-ups for up to `seconds`."""
+        return self.apply_with_write(run_id, lambda tx, _: rule(tx), seconds=seconds)
 
-    def act_and_write(self, run_id: str, rule: Rule[T], *, seconds: float = 0.25) -> T:
+    def apply_with_write(self, run_id: str, rule: Rule[T], *, seconds: float = 0.25) -> T:
+        """As `apply_rule`, for a rule that also adds to the write."""
         while True:
             with suppress(Restored):
                 done = self.transact(self.new_snapshot(run_id), rule)
-                self.pursue(done.chores, seconds=seconds)
+                self.run_deferred(done.chores, seconds=seconds)
                 return done.result
 
-    def pursue(self, chores: Iterable[DeferredTask], *, seconds: float | None = None) -> None:
-        """Does chores and those that come of them. After `seconds`, the rest are left to the sweepers.
+    def run_deferred(self, entries: Iterable[DeferredEntry], *, seconds: float | None = None) -> None:
+        """Does deferred tasks and their follow-ups. After `seconds`, the rest are left to the sweepers.
 
-        It never raises. A chore that cannot be done now is in the ledger, and falls due again.
+        It never raises. A task that cannot be done now is in the ledger, and falls due again.
         """
         deadline = None if seconds is None else time.monotonic() + seconds
-        waiting = deque(_by_run(chores))
+        waiting = deque(_by_run(entries))
         while waiting and (deadline is None or time.monotonic() < deadline):
             waiting.extend(_by_run(self._do(waiting.popleft())))
         if waiting:
-            due_now = [part for batch in waiting for chore in batch for part in (0, chore.entry)]
             with suppress(Unavailable):
-                for first in range(0, len(due_now), _MOST_ARGUMENTS):
-                    some = due_now[first : first + _MOST_ARGUMENTS]
-                    self.ledger.connection.call_even_if_full("ZADD", self.ledger.keys.timers, "XX", *some)
+                timers.make_due(self.ledger, [entry.text for batch in waiting for entry in batch])
+
+    act, act_and_write, memory = apply_rule, apply_with_write, cached_snapshot  # OLD
+
+    def pursue(self, chores: Iterable[Any], *, seconds: float | None = None) -> None:  # OLD
+        self.run_deferred((_Bridged.parse(chore[-1]) for chore in chores), seconds=seconds)
 
     def send(self, reply: Reply, offers: Sequence[Offer] = (), about: Offer | None = None) -> None:
+        """Publishes the messages that an applied write calls for."""
         if offers or reply.wakes:
             wakes = [(Line.named(line), message_id) for line, message_id in reply.wakes]
             about = next((offer for offer in offers if offer.pooled), about)
             self.publisher.send([offer for offer in offers if not offer.pooled], wakes, about)
 
-    def _offer(self, tx: Transaction, write: Write, most_in_a_slice: int) -> list[Offer]:
-        offers = lower(tx, self.durations, most_in_a_slice)
-        self.membership.route(tx.run.id, offers)
-        for offer in offers:
-            write.offer(offer)
-            chord = offer.chord.id if offer.chord else None
-            size = len(offer.tickets) if offer.pooled else None
-            tx.note(
-                offer.tickets[0][0],
-                "offered",
-                offer=offer.id,
-                queue=shared_queue(offer.line.queue),
-                slice=size,
-                chord=chord,
-            )
-        for line in {offer.line for offer in offers}:
-            write.wake(line)
-        return offers
-
-    def _still_to_do(self, chores: Sequence[DeferredTask]) -> list[DeferredTask]:
-        timers, link = self.ledger.keys.timers, self.ledger.connection
-        due = link.call("ZMSCORE", timers, *(chore.entry for chore in chores)) if chores else []
-        return [chore for chore, when in zip(chores, due, strict=True) if when is not None]
-
-    def _do(self, chores: list[DeferredTask], rule: Rule[None] | None = None) -> list[DeferredTask]:
-        run_id = chores[0].run
+    def _do(self, entries: list[DeferredEntry], rule: Rule[None] | None = None) -> list[DeferredEntry]:
+        """Does tasks of one run in one write, and returns their follow-ups."""
+        run_id = entries[0].run
         try:
-            return self.transact(self.memory(run_id), rule or _nothing, chores=chores).chores
+            return self.transact(
+                self.cached_snapshot(run_id), rule or (lambda *_: None), chores=entries
+            ).chores
         except RunGone:
             with suppress(Unavailable):
-                self.ledger.connection.call(
-                    "ZREM", self.ledger.keys.timers, *(chore.entry for chore in chores)
-                )
+                timers.discard(self.ledger, [entry.text for entry in entries])
         except Restored:
             pass  # Those that the ledger still has will fall due.
         except Unavailable as error:
             log.warning("run %r must wait: %s", run_id, error)
         except Exception as error:
-            if len(chores) > 1:
-                return [following for chore in chores for following in self._do([chore])]
-            log.exception("run %r: %s failed", run_id, chores[0].entry)
+            if len(entries) > 1:
+                return [follow_up for entry in entries for follow_up in self._do([entry])]
+            log.exception("run %r: %s failed", run_id, entries[0].text)
             if rule is None:
-                return self._do(chores, partial(_stop_instead, chores[0], failure_of(error)))
+                return self._do(entries, partial(_stop_instead, entries[0], failure_of(error)))
         return []
 
 
-def _stop_instead(chore: DeferredTask, failure: Failure, tx: Transaction, write: Write) -> None:
-    tx.agenda.clear()
-    if not tx.run.id or stop_run(tx, "", failure):
-        put_off(tx, chore.name, tuple(chore.args))
+def _stop_instead(entry: DeferredEntry, failure: Failure, tx: Transaction, write: Write) -> None:
+    tx.pending.clear()
+    if tx.run.id == FLEET or stop_run(tx, "", failure):
+        put_off(tx, entry.task)
 
 
-def _nothing(tx: Transaction, write: Write) -> None:
-    return None
-
-
-def _by_run(chores: Iterable[DeferredTask]) -> list[list[DeferredTask]]:
+def _by_run(entries: Iterable[DeferredEntry]) -> list[list[DeferredEntry]]:
     batches = defaultdict(list)
-    for chore in chores:
-        batches[chore.run].append(chore)
+    for entry in entries:
+        batches[entry.run].append(entry)
     # The fleet's records are contended, and a long write would keep losing to short ones.
-    fleet = batches.pop("", [])
-    few = [fleet[first : first + _FLEET_CHORES] for first in range(0, len(fleet), _FLEET_CHORES)]
-    return [*batches.values(), *few]
+    fleet, size = batches.pop(FLEET, []), _FLEET_TASKS_IN_A_WRITE
+    return [*batches.values(), *(fleet[first : first + size] for first in range(0, len(fleet), size))]

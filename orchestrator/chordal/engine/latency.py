@@ -3,6 +3,7 @@
 import time
 from bisect import bisect_left
 
+from chordal_shared.ledger import metrics
 from chordal_shared.ledger.write import Write
 
 BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0, 3600.0, float("inf"))
@@ -12,26 +13,28 @@ COUNTER = "latency"
 
 
 class Latencies:
-    """`untold` has, for each step, a count for each bucket and then the sum of the seconds."""
+    """A histogram for each step. In `unshared`, it is a count for each bucket and then the sum."""
 
     def __init__(self) -> None:
-        self.untold: dict[str, list[float]] = {}
+        self.unshared: dict[str, list[float]] = {}
         self._due_at = 0.0
 
+    untold = property(lambda self: self.unshared)  # OLD
+
     def observe(self, step: str, seconds: float) -> None:
-        counts = self.untold.get(step) or self.untold.setdefault(step, [0] * (len(BUCKETS) + 1))
+        counts = self.unshared.get(step) or self.unshared.setdefault(step, [0] * (len(BUCKETS) + 1))
         counts[bisect_left(BUCKETS, seconds)] += 1
         counts[-1] += seconds
 
     def share(self, write: Write) -> bool:
-        """If it returns true, call `shared` once the write has been applied."""
-        if not self.untold or time.monotonic() < self._due_at:
+        """Adds the counts to the write if they are due. If so, call `shared` once it is applied."""
+        if not self.unshared or time.monotonic() < self._due_at:
             return False
-        for step, (*counts, seconds) in self.untold.items():
+        for step, (*counts, seconds) in self.unshared.items():
             for part, amount in (*zip(BUCKETS, counts, strict=True), ("sum", seconds * 1e6)):
                 if amount:
-                    write.command("HINCRBY", write.keys.metrics, f"{COUNTER}:{part}:{step}", f"{amount:.0f}")
+                    metrics.add(write, f"{COUNTER}:{part}:{step}", round(amount))
         return True
 
     def shared(self) -> None:
-        self.untold, self._due_at = {}, time.monotonic() + SHARE_EVERY
+        self.unshared, self._due_at = {}, time.monotonic() + SHARE_EVERY

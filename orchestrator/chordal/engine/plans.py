@@ -1,16 +1,18 @@
 """Plans in the ledger. A run keeps the one it started with, so workers need no files."""
 
+import threading
 import zlib
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import msgspec
+from cachetools import LRUCache
 
 from chordal.rules.graph_index import Program
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.ledger import plans
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import PlanGone
 from chordal_shared.model.plan import PLAN_FORMAT, Plan
 from chordal_shared.policy import Policy, check_effects, load_policy
 
@@ -28,6 +30,8 @@ class _Versioned(msgspec.Struct):
 
 
 class PackedPlan(NamedTuple):
+    """A plan and its documents as the ledger keeps them: compressed, under a digest of both."""
+
     key: str
     plan: bytes
     documents: bytes
@@ -48,57 +52,50 @@ def decode_plan(text: bytes) -> Plan:
 
 
 class Plans:
+    """Reads plans by key, and remembers the latest."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._programs: dict[str, Program] = {}
-        self._refusals: dict[str, Fault | None] = {}
+        self._programs: LRUCache[str, Program] = LRUCache(_KEPT_PLANS)
+        self._lock = threading.Lock()
+        self.refusal = lru_cache(_KEPT_PLANS)(self._refusal)
 
     def program(self, key: str) -> Program:
-        return self._programs.get(key) or self.remember(key, Program(decode_plan(self.text(key))))
+        with self._lock:
+            known = self._programs.get(key)
+        return known or self.remember(key, Program(decode_plan(self.text(key))))
 
     def remember(self, key: str, program: Program) -> Program:
-        if len(self._programs) >= _KEPT_PLANS:
-            self._programs, self._refusals = {}, {}
-        self._programs[key] = program
+        with self._lock:
+            self._programs[key] = program
         return program
 
-    def refusal(self, key: str) -> Fault | None:
-        """Why this process must not run the plan's steps, whoever submitted it."""
-        settings = self._ledger.settings
-        if (settings.require_signatures or settings.policy) and key not in self._refusals:
-            try:
-                self._check(key)
-                self._refusals[key] = None
-            except Refused as error:
-                self._refusals[key] = Fault(error.code, error.message)
-        return self._refusals.get(key)
-
     def text(self, key: str) -> bytes:
-        return self._read(key, "plan")
+        return zlib.decompress(plans.read(self._ledger, key))
 
     def documents(self, key: str) -> list[bytes]:
         """The source of each of the plan's graphs."""
-        return msgspec.msgpack.decode(self._read(key, "documents"), type=list[bytes])
+        packed = plans.read(self._ledger, key, "documents")
+        return msgspec.msgpack.decode(zlib.decompress(packed), type=list[bytes])
 
     def upload(self, packed: PackedPlan) -> None:
-        key = self._ledger.keys.plan(packed.key)
-        self._ledger.connection.call("HSET", key, "plan", packed.plan, "documents", packed.documents)
+        plans.upload(self._ledger, *packed)
 
     @cached_property
     def _policy(self) -> Policy:
         return load_policy(self._ledger.settings)
 
-    def _check(self, key: str) -> None:
+    def _refusal(self, key: str) -> Fault | None:
+        """Why this process must not run the plan's steps, whoever submitted it."""
         settings = self._ledger.settings
-        if settings.require_signatures:
-            from chordal.language.document.signing import check_signature, read_trusted_keys
+        try:
+            if settings.require_signatures:
+                from chordal.language.document.signing import check_signature, read_trusted_keys
 
-            for document in self.documents(key):
-                check_signature(document, read_trusted_keys(settings.trusted_keys), True)
-        check_effects(self.program(key).plan, self._policy)
-
-    def _read(self, key: str, field: str) -> bytes:
-        packed = self._ledger.connection.call("HGET", self._ledger.keys.plan(key), field, binary=True)
-        if packed is None:
-            raise PlanGone(key)
-        return zlib.decompress(packed)
+                for document in self.documents(key):
+                    check_signature(document, read_trusted_keys(settings.trusted_keys), True)
+            if settings.require_signatures or settings.policy:
+                check_effects(self.program(key).plan, self._policy)
+        except Refused as error:
+            return Fault(error.code, error.message)
+        return None

@@ -12,10 +12,11 @@ from chordal.engine.blobs import Blobs, Lost
 from chordal.engine.plans import Plans
 from chordal.rules.graph_index import Program
 from chordal_shared.errors import Fault
+from chordal_shared.ledger import assignments, runs, slots
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import PlanGone, RunGone
-from chordal_shared.model.offers import Offer
-from chordal_shared.model.records import HEAD, Head
+from chordal_shared.model.fields import HEAD, SHARED_MARK
+from chordal_shared.model.records import Head
 
 T = TypeVar("T")
 
@@ -25,11 +26,10 @@ _decode_head = msgspec.json.Decoder(Head).decode
 
 
 class RunSnapshot:
-    """The empty run id stands for the fleet, which has only shared fields."""
+    """A run's fields as last read or written here. The empty run id stands for the fleet."""
 
     def __init__(self, run_id: str, ledger: Ledger, plans: Plans, blobs: Blobs) -> None:
         self.id = run_id
-        self.key = ledger.keys.run(run_id)
         self.epoch = ledger.epoch
         self.settings = ledger.settings
         self.texts: dict[str, str] = {}
@@ -65,29 +65,28 @@ class RunSnapshot:
         """
         with suppress(Exception):
             if not self.texts:
-                cursor, flat = self._ledger.connection.call("HSCAN", self.key, 0, "COUNT", _FIRST_LOOK)
-                self.texts = dict(zip(flat[::2], flat[1::2], strict=True))
-                if cursor == "0":
+                self.texts, is_whole = runs.some_fields(self._ledger, self.id, _FIRST_LOOK)
+                if is_whole:
                     return
             self.refresh(operations)
 
     def fetch(self, fields: Sequence[str]) -> list[str]:
-        return [text or "" for text in self._ledger.fields(self.key, fields)]
+        return [text or "" for text in runs.fields(self._ledger, self.id, fields)]
 
     def refresh(self, fields: Sequence[str]) -> None:
-        own = [field for field in fields if field[0] != "!"]
-        self.learn(dict(zip(own, self.fetch(own), strict=True)))
-        if shared := [field for field in fields if field[0] == "!"]:
-            texts = self._ledger.fields(self._ledger.keys.shared, shared)
-            self.learn({field: text or "" for field, text in zip(shared, texts, strict=True)})
+        own = [field for field in fields if field[0] != SHARED_MARK]
+        self._learn(own, runs.fields(self._ledger, self.id, own))
+        if shared := [field for field in fields if field[0] == SHARED_MARK]:
+            self._learn(shared, runs.shared_fields(self._ledger, shared))
 
-    def learn(self, texts: Mapping[str, str]) -> None:
-        for field, text in texts.items():
-            if self.texts.get(field) != text:
-                self.texts[field] = text
+    def _learn(self, fields: list[str], texts: list[str | None]) -> None:
+        for field, text in zip(fields, texts, strict=True):
+            if self.texts.get(field) != (text or ""):
+                self.texts[field] = text or ""
                 self.records.pop(field, None)
 
     def has_changed(self, reads: Mapping[str, str]) -> bool:
+        """Refreshes the fields that a rule read, and says whether any differs. Raises `RunGone`."""
         self.refresh([*reads, HEAD])
         if self.id and not self.texts[HEAD] and reads.get(HEAD) != "":
             raise RunGone(self.id)
@@ -103,9 +102,6 @@ class RunSnapshot:
     def blob(self, digest: str) -> bytes:
         return self._blobs.require(self.id, digest)
 
-    def put_blob(self, text: bytes) -> str:
-        return self._blobs.put(self.id, text)
-
     def remember(self, key: str, compute: Callable[[], T]) -> T:
         return self._blobs.remember(self.id, key, compute)
 
@@ -113,17 +109,10 @@ class RunSnapshot:
         return self._ledger.now()
 
     def gone_at(self, slot: str) -> float | None:
-        when = self._ledger.connection.call("GET", self._ledger.keys.gone(slot))
-        return None if when is None else float(when)
+        return slots.gone_at(self._ledger, slot)
 
-    def is_in_a_hand(self) -> bool:
-        """Whether any slot holds some of the run's work. It reads every hand of the fleet."""
-        assignments = self._ledger.connection.call("HGETALL", self._ledger.keys.assignments)[1::2]
-        return any(msgspec.json.decode(assignment, type=Offer).run == self.id for assignment in assignments)
+    def has_assignments(self) -> bool:
+        return assignments.any_of_run(self._ledger, self.id)
 
     def seen_alive(self, slot: str) -> bool:
-        keys = self._ledger.keys
-        seen, lease = self._ledger.connection.batch(
-            [("EXISTS", keys.alive(slot)), ("ZSCORE", keys.leases, slot)]
-        )
-        return bool(seen) or (lease is not None and float(lease) / 1000 > self.now())
+        return slots.seen_alive(self._ledger, slot)

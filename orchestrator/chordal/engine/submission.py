@@ -9,14 +9,16 @@ import msgspec
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine, Rule
 from chordal.rules import actions
-from chordal.rules.effects.reconciliation import restored_slot
+from chordal.rules.effects.senders import restored_slot
 from chordal.rules.ports import values_for_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.ledger import plans, runs
 from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
-from chordal_shared.model.records import HEAD, Head, Sealed
+from chordal_shared.model.fields import HEAD
+from chordal_shared.model.records import Head, Sealed
 
 
 class _Taken(Rejected):
@@ -37,15 +39,15 @@ def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict
 
 
 def identity_of(prepared: Prepared, inputs: dict[str, bytes]) -> str:
+    """A digest of the plan and the inputs, which a repeated submission must match."""
     fingerprint = prepared.plan.fingerprint
     both = identities.digest(fingerprint.encode() + identities.canonical_inputs(inputs))
     return f"{fingerprint[-12:]}-{both[-24:]}"
 
 
 def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
-    """Raises `Refused` if the id belongs to a run with another plan or other inputs."""
-    keys = engine.ledger.keys
-    found = engine.ledger.connection.batch([("HGET", keys.run(run_id), HEAD), ("HGET", keys.sealed, run_id)])
+    """Whether the run exists. Raises `Refused` if it does with another plan or other inputs."""
+    found = runs.head_and_summary(engine.ledger, run_id)
     text = found[0] or found[1]
     if text is None:
         return _was_forgotten(engine, run_id) and already_submitted(engine, run_id, identity)
@@ -59,7 +61,7 @@ def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
 
 
 def _was_forgotten(engine: Engine, run_id: str) -> bool:
-    """Only a restored ledger asks the store, or local mode's, whose data is easily deleted."""
+    """Asks the store, but only if the ledger was restored or is local mode's, which is easily deleted."""
     engine.store.check_before_submitting()
     ledger = engine.ledger
     if not (ledger.epoch or ledger.settings.local):
@@ -82,40 +84,36 @@ def create_run(
     *,
     has_fresh_id: bool = False,
 ) -> None:
-    """`head` lacks its inputs, and its epoch unless it has a family. `first` is applied in the same write."""
-    keys, packed = engine.ledger.keys, prepared.packed
+    """Creates the run unless it exists, and applies `first` in the same write.
+
+    `head` lacks its inputs, and its epoch unless it has a family.
+    """
+    packed = prepared.packed
     scope = head.key_scope if head.lineage else identities.key_scope(head.workflow, inputs)
 
     def rule(tx: Transaction, write: Write) -> None:
         tx.reads[HEAD] = ""  # Or an error here would be taken for a sign that the run has gone.
-        # The largest first, so that nothing has been stored when one is refused.
-        stored = {
-            name: tx.store(inputs[name]) for name in sorted(inputs, key=lambda name: -len(inputs[name]))
-        }
-        kept = {name: stored[name] for name in inputs}
+        kept = {name: tx.store(text) for name, text in inputs.items()}
         epoch = run.epoch
         if head.lineage and head.lineage.family:
             epoch = head.epoch
         elif epoch and not has_fresh_id and run.gone_at(restored_slot(epoch)) is None:
             epoch -= 1  # The restored ledger may have forgotten a run of this id, so it counts as revived.
         run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
-        write.require_field(keys.run(run_id), HEAD, False, _Taken)
-        write.require_field(keys.sealed, run_id, False, _Taken)
+        runs.require_unknown(write, run_id, _Taken)
         require_upgraded(write)
-        write.require_field(keys.plan(packed.key), "plan", True, PlanGone)
-        write.command("HINCRBY", keys.plan(packed.key), "runs", 1)
-        write.schedule(keys.runs, 0, run_id)
-        engine.membership.assign(write, run_id)
+        plans.pin(write, packed.key)
+        runs.mark_submitted(write, run_id)
+        engine.local_routing.assign(write, run_id)
         if first is not None:
             first(tx, write)
-        write.command("PERSIST", keys.blobs(run_id))
         actions.submit(tx, run.head)
 
     while True:
         run = engine.new_snapshot(run_id)
         run.program = engine.plans.remember(packed.key, prepared.program)
         try:
-            engine.pursue(engine.transact(run, rule).chores, seconds=0.1)
+            engine.run_deferred(engine.transact(run, rule).chores, seconds=0.1)
             return
         except NotUpgraded:
             upgrade(engine.ledger)

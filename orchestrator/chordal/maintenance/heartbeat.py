@@ -5,22 +5,21 @@ A process locks its file for life, and keeps moving the file's time into the fut
 
 import fcntl
 import os
-import re
 import secrets
-import socket
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from chordal.witness.locks import KeptFile, is_locked
+from chordal.witness.survivors import host_name
 from chordal_shared.errors import Unavailable
 from chordal_shared.settings import Settings
 
 _SHORTEST_LIFE = 3.0
 
 
-class Sign(NamedTuple):
+class ProcessHealth(NamedTuple):
     role: str
     pid: int
     healthy: bool
@@ -49,9 +48,9 @@ class Heartbeat:
         os.utime(fd, (self._until, self._until))
 
 
-def signs_of_life(settings: Settings) -> list[Sign]:
+def read_heartbeats(settings: Settings) -> list[ProcessHealth]:
     """One for each living process. Never call it from one of them: closing a file drops one's own lock."""
-    folder, prefix, signs = _folder(settings), _prefix(settings), []
+    folder, prefix, found = _folder(settings), _prefix(settings), []
     try:
         names = sorted(name for name in os.listdir(folder) if name.startswith(prefix))
     except FileNotFoundError:
@@ -62,8 +61,8 @@ def signs_of_life(settings: Settings) -> list[Sign]:
         with suppress(FileNotFoundError):
             if _is_locked(folder / name):
                 role, pid, *_ = name.removeprefix(prefix).split("@")
-                signs.append(Sign(role, int(pid), (folder / name).stat().st_mtime > time.time()))
-    return signs
+                found.append(ProcessHealth(role, int(pid), (folder / name).stat().st_mtime > time.time()))
+    return found
 
 
 def _folder(settings: Settings) -> Path:
@@ -71,8 +70,7 @@ def _folder(settings: Settings) -> Path:
 
 
 def _prefix(settings: Settings) -> str:
-    host = re.sub(r"[^\w.-]", "-", socket.gethostname())[:100]
-    return f"{host}@{settings.namespace}@"
+    return f"{host_name()}@{settings.namespace}@"
 
 
 def _remove_abandoned(folder: Path) -> None:
@@ -85,3 +83,6 @@ def _remove_abandoned(folder: Path) -> None:
 def _is_locked(path: Path) -> bool:
     with path.open("rb") as file:
         return is_locked(file.fileno(), fcntl.lockf)
+
+
+signs_of_life = read_heartbeats  # OLD

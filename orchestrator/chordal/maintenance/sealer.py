@@ -1,4 +1,4 @@
-"""The duty that seals finished runs while the fleet has time for it.
+"""The periodic task that seals finished runs while the fleet has time for it.
 
 As a program, it seals the one run named on its standard input.
 """
@@ -11,14 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.engine import Engine
 from chordal.evidence.sealing import LARGE_PLAN_BYTES, seal
 from chordal.history.unreadable import passing_over, warn
 from chordal_shared.errors import ChordalError, Unavailable
-from chordal_shared.ledger.connection import Script
+from chordal_shared.ledger import ended, fleet
 from chordal_shared.ledger.durability import read_info
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import RunGone
@@ -26,7 +25,6 @@ from chordal_shared.settings import load_settings
 
 log = logging.getLogger("chordal.sealer")
 
-_TAKE = Script("take_ended")
 _LOOK_EVERY = 1.0
 _BATCH = 20
 _BUSY_WRITES_A_SECOND = 20
@@ -37,19 +35,7 @@ _NICENESS = 10
 _PARTING_SECONDS = 2.0
 
 
-class Backlog(NamedTuple):
-    runs: int
-    seconds: float
-    """How long ago the run that is next in turn ended."""
-
-
-def backlog(ledger: Ledger) -> Backlog:
-    """The finished runs that are still in Redis."""
-    link, keys = ledger.connection, ledger.keys
-    count, first = link.batch([("ZCARD", keys.ended), ("ZRANGE", keys.ended, 0, 0)])
-    # Taking a run moves its score on, but its bell keeps the time at which it ended.
-    rung = link.call("XRANGE", keys.completion(first[0]), "-", "+", "COUNT", 1) if first else None
-    return Backlog(count, max(ledger.now() - int(rung[0][0].partition("-")[0]) / 1000, 0.0) if rung else 0.0)
+backlog = ended.backlog  # OLD
 
 
 def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[str], object] = warn) -> int:
@@ -57,10 +43,10 @@ def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[st
 
     One that cannot be read stays in Redis, and is reported.
     """
-    link, ended, deadline = engine.ledger.connection, engine.ledger.keys.ended, time.monotonic() + seconds
-    waiting, count, passed = link.call("ZCARD", ended), 0, set[str]()
+    deadline = time.monotonic() + seconds
+    waiting, count, passed = ended.count(engine.ledger), 0, set[str]()
     while count < waiting and time.monotonic() < deadline and engine.store.open():
-        latest = link.call("ZREVRANGE", ended, 0, len(passed))
+        latest = ended.latest(engine.ledger, len(passed) + 1)
         if (run_id := next((run for run in latest if run not in passed), None)) is None:
             break
         passed.add(run_id)
@@ -72,14 +58,14 @@ def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[st
 
 
 def try_to_seal(engine: Engine, run_id: str) -> bool:
-    """Trouble with sealing is left for a later pass, and is not the run's failure."""
+    """Seals the run if it can. Trouble is left for a later pass, and is not the run's failure."""
     with suppress(Unavailable), passing_over(run_id):
         return seal(engine, run_id)
     return False
 
 
 def seal_before_leaving(engine: Engine) -> None:
-    """Local mode may have no sweeper once this process has gone."""
+    """Seals for a moment, since local mode may have no sweeper once this process has gone."""
     engine.ledger.connection.patience = 0
     try:
         seal_all(engine, _PARTING_SECONDS)
@@ -95,13 +81,13 @@ class Sealer:
 
     def seal_due(self) -> float:
         """Makes one pass, and returns the seconds until the next."""
-        busy, waiting = self._fleet_is_busy(), backlog(self._ledger)
+        busy, waiting = self._fleet_is_busy(), ended.backlog(self._ledger)
         if not waiting.runs or self._engine.store.open() is None:
             return _LOOK_EVERY
         short = self._memory_is_short()
         if busy and not short and waiting.seconds < _LONG_LAG:
             return _LOOK_EVERY
-        taken, failures = self._take(0.0 if short else self._settings.seal_after), 0
+        taken, failures = ended.take(self._ledger, 0.0 if short else self._settings.seal_after, _BATCH), 0
         for run_id in taken:
             try:
                 with passing_over(run_id, lambda problem: log.error("%s; it stays in Redis", problem)):
@@ -113,23 +99,15 @@ class Sealer:
         return 0.0 if len(taken) == _BATCH and not failures else _LOOK_EVERY
 
     def _fleet_is_busy(self) -> bool:
-        """Sealing does not count as a write."""
+        """Whether it has made many writes since the last pass. Sealing does not count as one."""
         before, since = self._writes, self._counted_at
-        self._writes = int(self._ledger.connection.call("HGET", self._ledger.keys.fleet, "writes") or 0)
+        self._writes = fleet.writes(self._ledger)
         self._counted_at = time.monotonic()
         return self._writes - before > _BUSY_WRITES_A_SECOND * max(self._counted_at - since, 0.2)
 
     def _memory_is_short(self) -> bool:
         info = read_info(self._ledger.connection, "memory")
         return 0 < _SHORT_OF_MEMORY * int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0))
-
-    def _take(self, age: float) -> list[str]:
-        now = self._ledger.now()
-        until, again = int((now - age) * 1000), int((now + self._settings.lease) * 1000)
-        taken: list[str] = self._ledger.connection.run(
-            _TAKE, (self._ledger.keys.ended,), until, _BATCH, again
-        )
-        return taken
 
     def _seal(self, run_id: str) -> None:
         if self._is_large(run_id):
@@ -138,27 +116,23 @@ class Sealer:
             seal(self._engine, run_id)
 
     def _is_large(self, run_id: str) -> bool:
-        keys = self._ledger.keys
         try:
-            plan = keys.plan(self._engine.new_snapshot(run_id).head.plan)
+            fields, size = ended.sizes(self._ledger, run_id, self._engine.new_snapshot(run_id).head.plan)
         except RunGone:
             return False
-        fields, size = self._ledger.connection.batch([("HLEN", keys.run(run_id)), ("HSTRLEN", plan, "plan")])
-        return bool(fields > _LARGE_RUN_FIELDS or size > LARGE_PLAN_BYTES)
+        return fields > _LARGE_RUN_FIELDS or size > LARGE_PLAN_BYTES
 
     def _seal_apart(self, run_id: str) -> None:
-        """In a process of its own, which can have a low priority and holds up no renewal of a lease."""
-        lease, ledger = self._settings.lease, self._ledger
+        """Seals in a process of its own, which has a low priority and holds up no renewal of a lease."""
         command, environment = [sys.executable, "-P", "-m", __name__], self._settings.to_environment()
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment) as child:
             assert child.stdin is not None
             child.stdin.write(run_id.encode() + b"\n")
             child.stdin.flush()
             while child.poll() is None:
-                again = int((ledger.now() + lease) * 1000)
-                ledger.connection.call_even_if_full("ZADD", ledger.keys.ended, "XX", again, run_id)
+                ended.renew(self._ledger, run_id)
                 with suppress(subprocess.TimeoutExpired):
-                    child.wait(lease / 3)
+                    child.wait(self._settings.lease / 3)
         if child.returncode:
             raise Unavailable(f"its sealer exited with status {child.returncode}", code="CH-5003")
 

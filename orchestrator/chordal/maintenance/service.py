@@ -1,4 +1,4 @@
-"""The background duties of a worker or a reconciler, each repeated in a thread of its own."""
+"""The periodic tasks of a worker or a reconciler, each repeated in a thread of its own."""
 
 import logging
 import math
@@ -14,15 +14,16 @@ from chordal.maintenance.sealer import Sealer
 from chordal.maintenance.sweeper import Sweeper
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import fleet
 
 log = logging.getLogger("chordal.sweeper")
 
-Duty = Callable[[], float]
+PeriodicTask = Callable[[], float]
 """Makes one pass, and returns the seconds until the next."""
 
 _TIMER_POLL = 0.1
 _MARK_EVERY = 1.0
-_SHORTEST_LINK_TIMEOUT = 2.0
+_SHORTEST_TIMEOUT = 2.0
 
 
 class Service:
@@ -34,59 +35,67 @@ class Service:
         self._sweeper = Sweeper(engine)
         self._lease = engine.ledger.settings.lease
         self._tick = min(self._lease / 8, 0.25)
-        self._in_touch_since = self._last_touch = time.monotonic()
+        self._connected_since = self._last_ping = time.monotonic()
         self._outage_ended = -math.inf
 
-    def duties(self) -> list[Duty]:
-        duties: list[Duty] = [self._keep_in_touch, self._leave_mark, Rerouter(self.engine).reroute]
+    def periodic_tasks(self) -> list[PeriodicTask]:
+        tasks: list[PeriodicTask] = [self._ping, self._leave_mark, Rerouter(self.engine).reroute]
         if self.engine.ledger.settings.sweep:
-            duties += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
-            duties.append(ScheduleWatch(self.engine).fire_schedules)
-        return duties + reporting_duties(self.engine)
+            tasks += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
+            tasks.append(ScheduleWatch(self.engine).fire_schedules)
+        return tasks + reporting_duties(self.engine)
 
-    def start(self, *more: Duty) -> None:
+    duties = periodic_tasks  # OLD
+
+    def start(self, *more: PeriodicTask) -> None:
         self.witness.watch_for_restores()
-        for duty in (*self.duties(), *more):
-            threading.Thread(target=self._repeat, args=(duty,), name=duty.__name__, daemon=True).start()
+        for task in (*self.periodic_tasks(), *more):
+            threading.Thread(target=self._repeat, args=(task,), name=task.__name__, daemon=True).start()
 
-    def _repeat(self, duty: Duty) -> None:
+    def _repeat(self, task: PeriodicTask) -> None:
         wait = 0.0
         while not self.stopping.wait(wait):
             try:
-                wait = duty()
+                wait = task()
             except Unavailable as error:
                 log.warning("%s", error)
                 wait = self._tick
             except Exception:
-                log.exception("a background duty failed, and will be tried again")
+                log.exception("a periodic task failed, and will be tried again")
                 wait = 1.0
 
-    def _keep_in_touch(self) -> float:
-        """A gap may be Redis's, in which no lease could be renewed, so none lapses for a lease after it."""
-        link = self.engine.ledger.connection
-        link.call("PING")
+    def _ping(self) -> float:
+        """Watches for outages. No lease could be renewed in one, so none lapses for a lease after it."""
+        fleet.ping(self.engine.ledger)
         now = time.monotonic()
-        if now - self._last_touch > self._lease / 2 or link.failed_at > self._last_touch:
-            # The others' links may have stalled, and that takes a moment to find out.
-            self._in_touch_since = self._outage_ended = now + max(_SHORTEST_LINK_TIMEOUT - self._lease / 2, 0)
-        self._last_touch = now
+        if (
+            now - self._last_ping > self._lease / 2
+            or self.engine.ledger.connection.failed_at > self._last_ping
+        ):
+            # The others' connections may have stalled, and that takes a moment to find out.
+            self._connected_since = self._outage_ended = now + max(_SHORTEST_TIMEOUT - self._lease / 2, 0)
+        self._last_ping = now
         return self._tick
 
-    def _is_in_touch(self, since: float) -> bool:
+    def _has_been_connected(self, since: float) -> bool:
         now = time.monotonic()
-        unbroken = self.engine.ledger.connection.failed_at < self._last_touch > now - self._lease / 2
+        unbroken = self.engine.ledger.connection.failed_at < self._last_ping > now - self._lease / 2
         return unbroken and now - since >= self._lease
 
     def _fire_timers(self) -> float:
         # A step that ended in time during an outage gets a lease in which to say so.
-        wait = self._sweeper.fire_timers(may_time_out=lambda: self._is_in_touch(since=self._outage_ended))
+        wait = self._sweeper.fire_timers(
+            may_time_out=lambda: self._has_been_connected(since=self._outage_ended)
+        )
         self.swept_at = time.monotonic()
         return _TIMER_POLL if wait is None else min(wait, _TIMER_POLL)
 
     def _recover(self) -> float:
-        self.witness.testify()
+        self.witness.report()
         now = self.engine.ledger.now()  # First, so that an outage cannot slip in after the check for one.
-        self._sweeper.recover_leases(trust_silence=self._is_in_touch(since=self._in_touch_since), as_of=now)
+        self._sweeper.recover_leases(
+            trust_silence=self._has_been_connected(since=self._connected_since), as_of=now
+        )
         self._sweeper.resend_lost_offers()
         return self._tick
 

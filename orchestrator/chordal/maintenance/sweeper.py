@@ -9,9 +9,11 @@ from typing import TypeVar
 import msgspec
 
 from chordal.engine.engine import Engine
-from chordal.engine.recovery import decode_offer, recover_assignment
+from chordal.engine.recovery import recover_assignment
 from chordal_shared.errors import Unavailable
-from chordal_shared.model.offers import DeferredTask, Line
+from chordal_shared.ledger import assignments, offers, queues, timers
+from chordal_shared.model.deferred import DeferredEntry, TimeOutAttempt
+from chordal_shared.model.offers import Line
 
 log = logging.getLogger("chordal.sweeper")
 
@@ -21,33 +23,32 @@ _BATCH = 200
 
 class Sweeper:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self._ledger, self._keys, self._link = engine.ledger, engine.ledger.keys, engine.ledger.connection
+        self.engine, self._ledger = engine, engine.ledger
         self._lease = engine.ledger.settings.lease
         self._marks: dict[Line, tuple[float, float]] = {}
+        """For each queue lane, how far the broker had delivered, and when that was noted."""
 
     def fire_timers(self, *, may_time_out: Callable[[], bool] = lambda: True) -> float | None:
-        """Returns the seconds until the next one, if there is any. Timeouts left out fall due again."""
-        first = self._link.call("ZRANGE", self._keys.timers, 0, 0, "WITHSCORES")
-        if not first:
+        """Does those that are due, and returns the seconds until the next. A timeout left out comes again."""
+        if (first := timers.next_due(self._ledger)) is None:
             return None
-        if (wait := float(first[1]) / 1000 - self._ledger.now()) > 0:
+        if (wait := first - self._ledger.now()) > 0:
             return wait
-        write = self._ledger.write()
-        write.take_due(self._keys.timers, _BATCH, self._lease / 2)
-        write.allow_when_full()
         by_run = defaultdict(list)
-        for chore in _readable(DeferredTask.parse, self._ledger.apply_anyway(write).due):
-            if chore.name != "timeout" or may_time_out():
-                by_run[chore.run].append(chore)
-        for chores in by_run.values():
-            self.engine.pursue(chores, seconds=0.1)
+        for entry in _readable(DeferredEntry.parse, timers.take_due(self._ledger, _BATCH)):
+            if not isinstance(entry.task, TimeOutAttempt) or may_time_out():
+                by_run[entry.run].append(entry)
+        for entries in by_run.values():
+            self.engine.run_deferred(entries, seconds=0.1)
         return 0.0
 
     def recover_leases(self, *, trust_silence: bool, as_of: float | None = None) -> None:
-        """Without `trust_silence`, only slots known to be gone: the others may have been cut off with us."""
-        until = (as_of or self._ledger.now()) * 1000 if trust_silence else 0
-        for slot in self._link.call("ZRANGEBYSCORE", self._keys.leases, "-inf", until, "LIMIT", 0, _BATCH):
+        """Takes back the assignments whose lease has run out.
+
+        Without `trust_silence`, only those of slots known to be gone: others may have been cut off with us.
+        """
+        until = (as_of or self._ledger.now()) if trust_silence else 0
+        for slot in assignments.lapsed(self._ledger, until, _BATCH):
             try:
                 recover_assignment(self.engine, slot)
             except Unavailable as error:
@@ -56,42 +57,24 @@ class Sweeper:
                 log.exception("what %s held could not be recovered", slot)
 
     def resend_lost_offers(self) -> None:
-        """A message is lost if it is unclaimed half a lease after the broker's line had moved past it."""
-        for line in map(Line.named, self._link.call("SMEMBERS", self._keys.lines)):
+        """Sends again each offer that is unclaimed half a lease after the broker moved past its message."""
+        for line in queues.lanes(self._ledger):
             mark = self._marks.get(line)
             if mark is not None and time.monotonic() - mark[1] < self._lease / 2:
                 continue
             if mark is None or self._resend(line, mark[0]) < _BATCH:
-                self._marks[line] = self._passed(line), time.monotonic()
+                self._marks[line] = offers.delivered_until(self._ledger, line), time.monotonic()
 
-    def _passed(self, line: Line) -> float:
-        now = self._ledger.now() * 1000
-        waiting, passed = self._link.batch(
-            [("EXISTS", self._keys.messages(line)), ("HGET", self._keys.passed, line.name)]
-        )
-        return float(passed or 0) - 1 if waiting else now
-
-    def _resend(self, line: Line, passed: float) -> int:
-        keys, link = self._keys, self._link
-        lost = link.call("ZRANGEBYSCORE", keys.sent(line), "-inf", passed, "LIMIT", 0, _BATCH)
-        if lost:
-            again = int(self._ledger.now() * 1000) + 0.5
-            link.call("ZADD", keys.sent(line), "XX", *(part for offer in lost for part in (again, offer)))
-            offers = list(_readable(decode_offer, filter(None, self._ledger.fields(keys.offers, lost))))
-            self.engine.publisher.send(offers, (), None)
-        lost_wakes, pooled = link.batch(
-            [("ZCOUNT", keys.wakes(line), "-inf", passed), ("EXISTS", keys.pool(line))]
-        )
-        if lost_wakes or pooled:
-            write = self._ledger.write()
-            write.command("ZREMRANGEBYSCORE", keys.wakes(line), "-inf", repr(passed))
-            write.wake(line)
-            self.engine.send(self._ledger.apply_anyway(write))
+    def _resend(self, line: Line, until: float) -> int:
+        if lost := offers.take_lost(self._ledger, line, until, _BATCH):
+            self.engine.publisher.send(list(_readable(offers.decode_offer, filter(None, lost))), (), None)
+        if wakes := offers.replace_lost_wakes(self._ledger, line, until):
+            self.engine.publisher.send((), [(line, message_id) for _, message_id in wakes], None)
         return len(lost)
 
 
 def _readable(parse: Callable[[str], T], texts: Iterable[str]) -> Iterator[T]:
-    """A damaged entry must not keep back the others of its batch."""
+    """Parses each text. A damaged one is logged, and does not keep back the others."""
     for text in texts:
         try:
             yield parse(text)

@@ -34,29 +34,31 @@ from chordal.witness.locks import (
 from chordal.witness.processes import Location
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.slots import declare_alive
+from chordal_shared.ledger.slots import declare_gone as declare_gone  # OLD
+from chordal_shared.ledger.workers import has_heartbeat
 from chordal_shared.settings import Settings
 from chordal_shared.store.fleet import FleetStore
 
 _HEAD = struct.Struct("=q8xq25x")
-"""A lock file begins with the process id and how far it has seen the ledger get. A `Holder` follows."""
-_GONE_KEPT_FOR = 90 * 86400
+"""A lock file begins with the process id and how far it has seen the ledger get. A `LockOwner` follows."""
 _UNDECIDED_KEPT_FOR = 30 * 86400
 
 
-class Holder(msgspec.Struct, frozen=True):
+class LockOwner(msgspec.Struct, frozen=True):
     """What a lock file says of its process, as a line of JSON."""
 
     place: Location
     started: str | None
     inode: int
-    """A copy of the file has another, and its lock is not the holder's."""
+    """A copy of the file has another, and its lock is not the owner's."""
     ends_container: bool
 
 
-class _Found(NamedTuple):
+class _LockState(NamedTuple):
     pid: int
     seen: int
-    holder: Holder | None
+    owner: LockOwner | None
     """None in a file that release 0.1 wrote."""
     locked: bool
     stat: os.stat_result
@@ -106,12 +108,16 @@ class LockFile:
 
     def _fill(self, fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        holder = Holder(self._place, processes.start_of(self._pid), os.fstat(fd).st_ino, self._ends_container)
+        owner = LockOwner(
+            self._place, processes.start_of(self._pid), os.fstat(fd).st_ino, self._ends_container
+        )
         with open(fd, "wb", closefd=False) as file:
-            file.write(_HEAD.pack(self._pid, self._seen) + msgspec.json.encode(holder) + b"\n")
+            file.write(_HEAD.pack(self._pid, self._seen) + msgspec.json.encode(owner) + b"\n")
 
 
 class Witness:
+    """Tells the ledger which of this host's slots have died, and whether it has been restored."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._folder = folder_of(ledger)
@@ -123,7 +129,7 @@ class Witness:
         return Location.here(self._folder)
 
     def watch_for_restores(self) -> None:
-        """Looks before each reconnection's first write, which could make up for what was forgotten."""
+        """Looks now, and after each reconnection before any write can make up for what was forgotten."""
         self._ledger.connection.after_failure = self.look_for_restore
         with suppress(Unavailable):
             self.look_for_restore()
@@ -137,13 +143,13 @@ class Witness:
         """Takes word that slots of this process's own worker have died. They are judged even with no file."""
         self._ended.update(slots)
 
-    def testify(self) -> list[str]:
+    def report(self) -> list[str]:
         """Tells the ledger which slots are gone and which suspects are alive. Returns those newly gone."""
         files = self._files()
         self._ledger.recall(max((file.seen for file in files.values()), default=0))
         slots = {name: file for name, file in files.items() if _is_slot(name)}
         alive = {slot for slot, file in slots.items() if file.locked or self._has_its_pid(file)}
-        in_sight = {slot for slot, file in slots.items() if slot not in alive and self._overlooks(file)}
+        in_sight = {slot for slot, file in slots.items() if slot not in alive and self._can_see(file)}
         in_sight |= self._ended.copy() - alive
         outlived = {slot for slot in slots.keys() - alive if self._has_lost_its_host(slot, files)}
         gone: list[str] = []
@@ -158,10 +164,12 @@ class Witness:
             with suppress(Unavailable):
                 self._store.leave_mark()
         self._tidy(files, alive, gone)
-        self._vouch_for(sorted(alive))
+        declare_alive(self._ledger, sorted(alive))
         return gone
 
-    def _files(self) -> dict[str, _Found]:
+    testify = report  # OLD
+
+    def _files(self) -> dict[str, _LockState]:
         files = {}
         with suppress(OSError):
             require_own(self._folder)
@@ -171,72 +179,45 @@ class Witness:
                         files[name] = _read(self._folder / name)
         return files
 
-    def _has_its_pid(self, file: _Found) -> bool:
-        holder = file.holder
-        if holder is None or holder.started is None or not self._place.shares_pids(holder.place):
+    def _has_its_pid(self, file: _LockState) -> bool:
+        owner = file.owner
+        if owner is None or owner.started is None or not self._place.shares_pids(owner.place):
             return False
-        return processes.start_of(file.pid) == holder.started
+        return processes.start_of(file.pid) == owner.started
 
-    def _overlooks(self, file: _Found) -> bool:
-        return file.holder is not None and self._place.overlooks(file.holder.place)
+    def _can_see(self, file: _LockState) -> bool:
+        return file.owner is not None and self._place.can_see(file.owner.place)
 
-    def _has_lost_its_host(self, slot: str, files: dict[str, _Found]) -> bool:
+    def _has_lost_its_host(self, slot: str, files: dict[str, _LockState]) -> bool:
         """Whether the container or the kernel that ran the slot has ended."""
-        worker, holder = _worker_of(slot), files[slot].holder
-        if holder is None:
+        worker, owner = _worker_of(slot), files[slot].owner
+        if owner is None:
             ended = self._place.local_disk
         else:
-            ended = self._place.follows_restart_of(holder.place) or self._has_ended_container(
+            ended = self._place.follows_restart_of(owner.place) or self._has_ended_container(
                 files.get(worker)
             )
-        return ended and not self._has_heartbeat(worker)
+        return ended and not has_heartbeat(self._ledger, worker)
 
-    def _has_ended_container(self, worker: _Found | None) -> bool:
-        if worker is None or worker.locked or (holder := worker.holder) is None:
+    def _has_ended_container(self, worker: _LockState | None) -> bool:
+        if worker is None or worker.locked or (owner := worker.owner) is None:
             return False
-        is_original = holder.inode == worker.stat.st_ino
-        if not (holder.ends_container and is_original and self._place.shares_kernel(holder.place)):
+        is_original = owner.inode == worker.stat.st_ino
+        if not (owner.ends_container and is_original and self._place.shares_kernel(owner.place)):
             return False
-        return holder.place.namespace != self._place.namespace
+        return owner.place.namespace != self._place.namespace
 
-    def _has_heartbeat(self, worker: str) -> bool:
-        until = self._ledger.connection.call("ZSCORE", self._ledger.keys.workers_seen, worker)
-        return until is not None and float(until) > self._ledger.now()
-
-    def _tidy(self, files: dict[str, _Found], alive: set[str], gone: list[str]) -> None:
+    def _tidy(self, files: dict[str, _LockState], alive: set[str], gone: list[str]) -> None:
         """Removes the files that can prove nothing more. A living process would make its own again."""
         old = time.time() - _UNDECIDED_KEPT_FOR
         needed = {_worker_of(name) for name in files if _is_slot(name) and name not in gone}
         for name, file in files.items():
             if file.locked or name in alive or name in needed:
                 continue
-            local_worker = not _is_slot(name) and file.holder and self._place.shares_kernel(file.holder.place)
+            local_worker = not _is_slot(name) and file.owner and self._place.shares_kernel(file.owner.place)
             if name in gone or local_worker or file.stat.st_mtime < old:
                 with suppress(OSError):
                     (self._folder / name).unlink()
-
-    def _vouch_for(self, alive: list[str]) -> None:
-        if alive:
-            link, keys, lasts = (
-                self._ledger.connection,
-                self._ledger.keys,
-                int(self._ledger.settings.lease * 1000),
-            )
-            suspected = link.call("SMISMEMBER", keys.suspects, *alive)
-            for slot in (slot for slot, is_suspect in zip(alive, suspected, strict=True) if is_suspect):
-                if link.call("PTTL", keys.alive(slot)) < lasts / 2:
-                    link.call("SET", keys.alive(slot), 1, "PX", lasts)
-
-
-def declare_gone(ledger: Ledger, slots: list[str]) -> None:
-    if slots:
-        keys, now, write = ledger.keys, ledger.now(), ledger.write()
-        for slot in slots:
-            write.command("SET", keys.gone(slot), repr(now), "NX", "EX", _GONE_KEPT_FOR)
-            write.command("DEL", keys.alive(slot))
-            write.command("SREM", keys.suspects, slot)
-            write.command("ZADD", keys.leases, "XX", 0, slot)
-        ledger.apply_anyway(write)
 
 
 def _is_slot(name: str) -> bool:
@@ -248,15 +229,15 @@ def _worker_of(slot: str) -> str:
     return slot.rpartition(":")[0]
 
 
-def _read(path: Path) -> _Found:
+def _read(path: Path) -> _LockState:
     with open(path, "rb", 0) as file:
         fd = file.fileno()
         locked = is_locked(fd)
-        # Twice, as the holder may be half-way through an update.
+        # Twice, as the owner may be half-way through an update.
         while (text := os.pread(fd, 4096, 0)) != os.pread(fd, 4096, 0):
             pass
         pid, seen = _HEAD.unpack_from(text)
         line = text[_HEAD.size :].partition(b"\n")[0]
-        return _Found(
-            pid, seen, msgspec.json.decode(line, type=Holder) if line else None, locked, os.fstat(fd)
+        return _LockState(
+            pid, seen, msgspec.json.decode(line, type=LockOwner) if line else None, locked, os.fstat(fd)
         )

@@ -57,7 +57,7 @@ class Location(msgspec.Struct, frozen=True):
     def shares_pids(self, other: "Location") -> bool:
         return self.shares_kernel(other) and self.namespace == other.namespace
 
-    def overlooks(self, other: "Location") -> bool:
+    def can_see(self, other: "Location") -> bool:
         """Whether a slot there, and all that descends from it, is among the processes here."""
         from_above = self.namespace == _HOST_NAMESPACE and other.marks and self.shares_kernel(other)
         return from_above or self.shares_pids(other)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def surviving_workers(ledger: "Ledger") -> list["WorkerInfo"]:
-    """In local mode, a worker of this host that has ended need not be believed in for a lease."""
+    """The live workers. In local mode, one of this host that has ended is withdrawn at once."""
     from chordal_shared.ledger.workers import live_workers, withdraw
 
     workers = live_workers(ledger)

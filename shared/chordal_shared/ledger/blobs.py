@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from chordal_shared.ledger.connection import Script
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.runs import STOPPING
-from chordal_shared.ledger.write import Write
+from chordal_shared.model.fields import HALT
 
 _KEEP = Script("keep_blob")
 _KEPT_WITHOUT_A_RUN = 3600
@@ -19,12 +18,7 @@ def get(ledger: Ledger, run_id: str, digest: str) -> bytes | None:
 def put(ledger: Ledger, run_id: str, digest: str, text: bytes) -> None:
     """Keeps the value at once. It expires if the run does not exist within an hour."""
     keys = ledger.keys.blobs(run_id), ledger.keys.run(run_id)
-    ledger.connection.run(_KEEP, keys, digest, text, STOPPING, _KEPT_WITHOUT_A_RUN)
-
-
-def add(write: Write, run_id: str, digest: str, text: bytes) -> None:
-    """Keeps the value as part of a write to its run."""
-    write.command("HSETNX", write.keys.blobs(run_id), digest, text.decode())
+    ledger.connection.run(_KEEP, keys, digest, text, HALT, _KEPT_WITHOUT_A_RUN)
 
 
 def discard(ledger: Ledger, run_id: str) -> None:
@@ -35,5 +29,5 @@ def discard(ledger: Ledger, run_id: str) -> None:
 def texts_outside_runs(ledger: Ledger) -> Iterator[bytes]:
     """Every record that may name a blob and is in no run's hash: staged ones, shared ones and conflicts."""
     connection, keys = ledger.connection, ledger.keys
-    for key in (*connection.scan_keys(keys.staged("*")), keys.shared, keys.conflicts):
+    for key in (*map(bytes.decode, connection.scan_keys(keys.staged("*"))), keys.shared, keys.conflicts):
         yield from (text for _, text in connection.scan_hash(key))

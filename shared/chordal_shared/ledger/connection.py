@@ -112,7 +112,7 @@ class Connection:
         first = self.call("ZRANGEBYSCORE", key, lowest, "+inf", "WITHSCORES", "LIMIT", 0, 1)
         return float(first[1]) / 1000 if first else None
 
-    def scan_hash(self, key: str | bytes) -> Iterator[tuple[bytes, bytes]]:
+    def scan_hash(self, key: str) -> Iterator[tuple[bytes, bytes]]:
         return (pair for page in self._scan(("HSCAN", key)) for pair in pairs(page))
 
     def scan_keys(self, pattern: str) -> Iterator[bytes]:

@@ -6,19 +6,24 @@ FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
 LANE_SEPARATOR = "|"
 
 
+def broker_prefix(namespace: str) -> str:
+    """What all of Celery's own keys begin with."""
+    return f"chordal:{namespace}:celery:"
+
+
 class Keys:
     def __init__(self, namespace: str) -> None:
         self.prefix = prefix = f"chordal:{namespace}:"
-        self.broker = prefix + "celery:"  # All of Celery's own keys.
+        self.broker = broker_prefix(namespace)
         self.fleet = prefix + "fleet"  # hash: format, id, epoch, counts of writes, the store, its last mark
         self.shared = prefix + "shared"  # hash: records that span runs, such as limits
         self.runs = prefix + "runs"  # zset: run id by time of submission
         self.ended = prefix + "ended"  # zset: runs that wait to be sealed, by time of ending
         self.sealed = prefix + "sealed"  # hash: run id to the summary that outlives its records
-        self.timers = prefix + "timers"  # zset: chores by due time
+        self.timers = prefix + "timers"  # zset: deferred tasks by due time
         self.offers = prefix + "offers"  # hash: unclaimed offers by id
-        self.lines = prefix + "lines"  # set: names of the lines ever used
-        self.passed = prefix + "passed"  # hash: line to the time that its last claimed message was sent
+        self.lines = prefix + "lines"  # set: names of the queue lanes ever used
+        self.passed = prefix + "passed"  # hash: queue lane to when its last claimed message was sent
         self.assignments = prefix + "hands"  # hash: slot to the offer that it holds
         self.leases = prefix + "leases"  # zset: slots by expiry
         self.suspects = prefix + "suspects"  # set: slots that may still send a request in doubt
@@ -80,7 +85,7 @@ class Keys:
         return f"{self.prefix}wakes:{line.name}"
 
     def idle_waiter(self, queue: str) -> str:
-        """string: the line of the one slot that waits a moment for more pooled work"""
+        """string: the queue lane of the one slot that waits a moment for more pooled work"""
         return f"{self.prefix}lingerer:{queue}"
 
     def wake_up(self, queue: str) -> str:
@@ -95,7 +100,7 @@ class Keys:
         """string: somebody has the turn to call the webhook, or to send traces"""
         return f"{self.prefix}relaying:{name}"
 
-    def pace(self, key: str) -> str:
+    def duration(self, key: str) -> str:
         """string: how long a step usually takes"""
         return f"{self.prefix}pace:{key}"
 
@@ -108,7 +113,7 @@ class Keys:
         return f"{self.prefix}alive:{slot}"
 
     def messages(self, line: Line) -> str:
-        """list: Celery's messages for the line"""
+        """list: Celery's messages for the queue lane"""
         return self.broker + line.queue + (f"{LANE_SEPARATOR}{line.lane}" if line.lane else "")
 
     def bindings(self, queue: str) -> list[str]:

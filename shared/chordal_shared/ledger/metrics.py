@@ -20,10 +20,11 @@ def increment(ledger: Ledger, counter: str) -> None:
     ledger.connection.call("HINCRBY", ledger.keys.metrics, counter, 1)
 
 
-def duration(ledger: Ledger, step: str) -> tuple[float, ...]:
-    """The step's typical and peak seconds, or nothing if it has not been measured."""
-    return tuple(map(float, (ledger.connection.call("GET", ledger.keys.pace(step)) or "").split()))
+def duration(ledger: Ledger, step: str) -> tuple[float, float]:
+    """The step's typical and peak seconds. Both are zero if it has not been measured."""
+    typical, peak = (ledger.connection.call("GET", ledger.keys.duration(step)) or "0 0").split()
+    return float(typical), float(peak)
 
 
 def set_duration(write: Write, step: str, typical: float, peak: float) -> None:
-    write.command("SET", write.keys.pace(step), f"{typical} {peak}", "EX", _DURATIONS_KEPT_FOR)
+    write.command("SET", write.keys.duration(step), f"{typical} {peak}", "EX", _DURATIONS_KEPT_FOR)

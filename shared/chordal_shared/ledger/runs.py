@@ -2,18 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import msgspec
-
 from chordal_shared.errors import NotFound
 from chordal_shared.ledger.connection import pairs, stream_time
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected, RunGone, Write
-from chordal_shared.model.records import HEAD, PAUSE, halt_field
+from chordal_shared.model.events import RecordedEvent, encode_entry
+from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK
 
-STOPPING = halt_field("")
 _ENTRIES_AT_ONCE = 200
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2048
-_encode = msgspec.json.Encoder().encode
 
 
 def exists(ledger: Ledger, run_id: str) -> bool:
@@ -132,10 +129,10 @@ def update(write: Write, run_id: str, reads: Mapping[str, str], writes: Mapping[
     write.require_same(key, reads)
     write.set_fields(key, writes)
     # Stopping a run is how an operator makes room in a full Redis.
-    if not run_id or STOPPING in writes or writes.get(PAUSE):
+    if not run_id or HALT in writes or writes.get(PAUSE):
         write.allow_when_full()
     else:
-        write.allow_when_full_if(key, STOPPING)
+        write.allow_when_full_if(key, HALT)
 
 
 def update_shared(write: Write, reads: Mapping[str, str], writes: Mapping[str, str]) -> None:
@@ -148,14 +145,15 @@ def increment(write: Write, run_id: str, field: str, amount: int) -> None:
 
 
 def append_item(write: Write, run_id: str, list_field: str, text: str) -> None:
-    key = write.keys.shared if list_field[0] == "!" else write.keys.run(run_id)
+    key = write.keys.shared if list_field[0] == SHARED_MARK else write.keys.run(run_id)
     write.commands.append(("append", write.key(key), list_field, text))
 
 
-def append_log(write: Write, run_id: str, actor: str, task: str | None, events: Sequence[object]) -> None:
+def append_log(
+    write: Write, run_id: str, actor: str, task: str | None, events: Sequence[RecordedEvent]
+) -> None:
     """Adds the entry `[time, actor, task, events]`. The script supplies the time."""
-    rest = _encode((actor, task, events))[1:].decode()
-    write.commands.append(("log", write.key(write.keys.log(run_id)), rest))
+    write.commands.append(("log", write.key(write.keys.log(run_id)), encode_entry(actor, task, events)))
 
 
 def count_arrivals(

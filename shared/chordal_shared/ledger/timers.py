@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Write
-from chordal_shared.model.offers import DeferredTask
-from chordal_shared.model.records import tally_field
+from chordal_shared.model.deferred import DeferredEntry
+from chordal_shared.model.fields import tally_field
 
 _ENTRIES_AT_ONCE = 2000
 
@@ -67,9 +67,9 @@ def add_follow_up(write: Write, run_id: str, entry: str) -> None:
     write.commands.append(("follow_up", run, write.key(write.keys.timers), entry, write.lease_ms))
 
 
-def finish(write: Write, task: DeferredTask, run_id: str) -> None:
+def finish(write: Write, task: DeferredEntry, run_id: str) -> None:
     """Removes a task that this write carries out. It raises `DeferredTaskGone` if somebody else has."""
-    write.require_member(write.keys.timers, task.entry, DeferredTaskGone)
-    write.command("ZREM", write.keys.timers, task.entry)
+    write.require_member(write.keys.timers, task.text, DeferredTaskGone)
+    write.command("ZREM", write.keys.timers, task.text)
     if task.is_follow_up and run_id:
         write.command("HINCRBY", write.keys.run(run_id), tally_field("chores"), -1)

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from chordal_shared import identities
 from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.ledger import fleet
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import mask_url
 from chordal_shared.store.marks import add_mark, marks_by_fleet, read_marks
@@ -42,9 +43,9 @@ class FleetStore:
         self._owner_path = f"{_OWNERS}/{namespace}.{identities.digest(namespace.encode())[-8:]}"
 
     def open(self) -> Store | None:
-        """None if the fleet has no store. A client that names none uses the workers' URL."""
+        """The fleet's store, if it has one. A client that names none uses the workers' URL."""
         if self._store is None:
-            identity, shared_url = self._ledger.fields(self._ledger.keys.fleet, ("store", "store-url"))
+            identity, shared_url = fleet.store(self._ledger)
             if identity is not None:
                 self._store = self._proven(self._ledger.settings.store or shared_url, identity)
         return self._store
@@ -81,7 +82,7 @@ class FleetStore:
         self._checked_at = time.monotonic()
 
     def join(self) -> None:
-        """For a worker or a reconciler, which must have the fleet's store in its own settings."""
+        """Checks that a worker or a reconciler has the fleet's store. The first to have one records it."""
         ledger, url = self._ledger, self._ledger.settings.store
         if self._identity() is None:
             if (store := self.intended()) is None:
@@ -91,8 +92,7 @@ class FleetStore:
             self._bind(store)
         self._store = store = self._proven(url, self._identity())
         self._claim(store)
-        shared_url = url if mask_url(url or "") == url else ""
-        ledger.connection.call_even_if_full("HSET", ledger.keys.fleet, "store-url", shared_url)
+        fleet.share_store_url(ledger, url if url and mask_url(url) == url else "")
         try:
             try_writing(store)
         except Unavailable as error:
@@ -123,26 +123,19 @@ class FleetStore:
         One is due at once after an effect or an operator's action, which a restore must not undo unnoticed,
         and within a minute of any other write.
         """
-        ledger, link, keys = self._ledger, self._ledger.connection, self._ledger.keys
-        (count, effects, marked), action = link.batch(
-            [
-                ("HMGET", keys.fleet, "writes", "effect-writes", "marked"),
-                ("XREVRANGE", keys.actions, "+", "-", "COUNT", 1),
-            ]
-        )
-        writes, news = int(count or 0), f"{effects}/{action and action[0][0]}"
+        ledger = self._ledger
+        writes, news, marked = fleet.progress(ledger)
         ledger.seen = max(ledger.seen, writes)
         if writes < ledger.seen:
             ledger.apply_anyway(ledger.write())
             return
-        marked_writes, marked_at, marked_news = (marked or "0 0 -").split()
-        if writes == int(marked_writes) or self.open() is None:
+        if writes == marked.writes or self.open() is None:
             return
         now = ledger.now()
-        is_due = news != marked_news or abs(now - float(marked_at)) > _MARK_AT_LEAST_EVERY
-        if is_due and link.call_even_if_full("SET", keys.marking, 1, "NX", "PX", 900):
+        is_due = news != marked.news or abs(now - marked.time) > _MARK_AT_LEAST_EVERY
+        if is_due and fleet.take_marking_turn(ledger):
             self.leave_mark()
-            link.call_even_if_full("HSET", keys.fleet, "marked", f"{writes} {now} {news}")
+            fleet.note_marked(ledger, fleet.Progress(writes, now, news))
 
     def leave_mark(self) -> None:
         """Notes how far the ledger has got, so that a restore from an older backup can be noticed."""
@@ -161,7 +154,7 @@ class FleetStore:
         return marks
 
     def _identity(self) -> str | None:
-        return self._ledger.fields(self._ledger.keys.fleet, ("store",))[0]
+        return fleet.store(self._ledger)[0]
 
     def _owner(self, store: Store) -> str | None:
         return _read(store, self._owner_path)
@@ -189,7 +182,7 @@ class FleetStore:
         if not store.exists(_IDENTITY):
             store.create(_IDENTITY, secrets.token_hex(16).encode())
         self._claim(store)
-        self._ledger.connection.call("HSETNX", self._ledger.keys.fleet, "store", store.read(_IDENTITY))
+        fleet.bind_store(self._ledger, store.read(_IDENTITY))
 
     def _claim(self, store: Store) -> None:
         if self._owner(store) is None:

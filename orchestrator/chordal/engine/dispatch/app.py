@@ -4,7 +4,7 @@ from celery import Celery
 
 from chordal.engine.dispatch.celery_internals import IsolatedApp
 from chordal_shared.ledger.address import Address
-from chordal_shared.ledger.keys import LANE_SEPARATOR, Keys
+from chordal_shared.ledger.keys import LANE_SEPARATOR, broker_prefix
 from chordal_shared.model.offers import LANES
 from chordal_shared.settings import Settings
 
@@ -15,7 +15,7 @@ RUN_JOIN = "chordal.join"
 
 def make_app(settings: Settings) -> Celery:
     url, tls, options = Address(settings.url or "").broker()
-    shared = {"global_keyprefix": Keys(settings.namespace).broker, **options}
+    shared = {"global_keyprefix": broker_prefix(settings.namespace), **options}
     timeout = min(max(settings.lease, 2.0), 5.0)
     timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
     app = IsolatedApp("chordal")
@@ -30,7 +30,7 @@ def make_app(settings: Settings) -> Celery:
             "priority_steps": list(range(len(LANES))),
             # The ledger notices a lost message, so the broker need not spend two writes on tracking each.
             "ack_emulation": False,
-            # A silently stalled link is dropped after twice this. The default leaves a worker deaf for 51 s.
+            # A stalled connection is dropped after twice this. The default leaves a worker deaf for 51 s.
             "health_check_interval": timeout,
             **timeouts,
         },

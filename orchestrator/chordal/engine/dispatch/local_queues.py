@@ -1,15 +1,15 @@
-"""Keeps the workers that a local command starts, its crew, to that command's run.
+"""Keeps the local workers that a command starts to that command's run.
 
-A crew consumes queues of its own, such as `default~@5f3a` for `default`, and only its own processes offer
-work there. Every other process offers on the shared queues. `sweeping/rerouting.py` moves offers between
-the two. A fleet has no crews.
+They consume queues of their own, such as `default~@5f3a` for `default`, where `5f3a` is the command's id (its
+`crew` setting). Only the command's own processes offer work there. Every other process offers on the shared
+queues, and `maintenance/rerouting.py` moves offers between the two. A fleet has only shared queues.
 """
 
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
+from chordal_shared.ledger import followed_runs
 from chordal_shared.ledger.followed_runs import FollowedRun as FollowedRun
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
@@ -19,10 +19,10 @@ from chordal_shared.model.offers import Offer
 _MARK = "~@"
 
 
-def crew_queue(queue: str, crew: str | None) -> str:
-    """The crew's own queue that stands for a shared one. With no crew, the shared one."""
+def command_queue(queue: str, command: str | None) -> str:
+    """The command's own queue that stands for a shared one. With no command, the shared one."""
     whole, tilde, step = shared_queue(queue).partition("~")
-    return f"{whole}{_MARK}{crew}{tilde}{step}" if crew else whole + tilde + step
+    return f"{whole}{_MARK}{command}{tilde}{step}" if command else whole + tilde + step
 
 
 def shared_queue(queue: str) -> str:
@@ -30,70 +30,66 @@ def shared_queue(queue: str) -> str:
     return whole + "".join(rest.partition("~")[1:]) if mark else queue
 
 
-def crew_of(queue: str) -> str | None:
+def command_of(queue: str) -> str | None:
     return queue.partition(_MARK)[2].partition("~")[0] or None
 
 
-def move(offer: Offer, crew: str | None) -> None:
-    """Puts the offer, and the body of its chord, on the queues of a crew, or on the shared ones."""
-    offer.line = offer.line._replace(queue=crew_queue(offer.line.queue, crew))
+def move(offer: Offer, command: str | None) -> None:
+    """Puts the offer, and the body of its chord, on the queues of a command, or on the shared ones."""
+    offer.line = offer.line._replace(queue=command_queue(offer.line.queue, command))
     if chord := offer.chord:
-        offer.chord = replace(chord, line=chord.line._replace(queue=crew_queue(chord.line.queue, crew)))
-
-
-def assignments(ledger: Ledger) -> dict[str, FollowedRun]:
-    """By crew."""
-    flat = ledger.connection.call("HGETALL", ledger.keys.crews)
-    return {
-        crew: msgspec.json.decode(text, type=FollowedRun)
-        for crew, text in zip(flat[::2], flat[1::2], strict=True)
-    }
-
-
-def dismiss(ledger: Ledger, *crews: str) -> None:
-    if crews:
-        ledger.connection.call("HDEL", ledger.keys.crews, *crews)
+        offer.chord = replace(chord, line=chord.line._replace(queue=command_queue(chord.line.queue, command)))
 
 
 def serving(ledger: Ledger, workers: Sequence[WorkerInfo], run_id: str | None) -> list[WorkerInfo]:
     """Those of the workers that would serve the run, with their queues under the shared names."""
-    if not any(crew_of(worker.queues[0]) for worker in workers):
+    if not any(command_of(worker.queues[0]) for worker in workers):
         return list(workers)
-    own = {None, *(crew for crew, assigned in assignments(ledger).items() if assigned.run == run_id)}
+    own = {
+        None,
+        *(
+            command
+            for command, followed in followed_runs.by_command(ledger).items()
+            if followed.run == run_id
+        ),
+    }
     return [
         replace(worker, queues=tuple(map(shared_queue, worker.queues)))
         for worker in workers
-        if crew_of(worker.queues[0]) in own
+        if command_of(worker.queues[0]) in own
     ]
 
 
-class Membership:
-    """The crew that this process belongs to, if any. Its workers start before their run has an id."""
+class LocalRouting:
+    """Sends a command's run to its local workers, which start before the run has an id."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self.crew = ledger.settings.crew
-        self._assignment: FollowedRun | None = None
+        self.command = ledger.settings.crew
+        self._followed: FollowedRun | None = None
         self._expected: FollowedRun | None = None
 
     @property
     def run(self) -> str | None:
-        """The run that the crew's workers serve."""
-        if self.crew and self._assignment is None:
-            self._assignment = assignments(self._ledger).get(self.crew)
-        return self._assignment.run if self._assignment and self._assignment.has_workers else None
+        """The run that the local workers serve."""
+        if self.command and self._followed is None:
+            self._followed = followed_runs.by_command(self._ledger).get(self.command)
+        return self._followed.run if self._followed and self._followed.has_workers else None
 
-    def expect(self, assignment: FollowedRun) -> None:
-        """The run that this process creates next is the crew's."""
-        self._expected = assignment
+    def expect(self, followed: FollowedRun) -> None:
+        """Notes that the command will follow the run that this process creates next."""
+        self._expected = followed
 
     def assign(self, write: Write, run_id: str) -> None:
-        """Gives the crew the run that it expects. A new run gets it in the write that creates it."""
-        if self.crew and self._expected:
-            self._assignment = replace(self._expected, run=run_id)
-            write.set_fields(write.keys.crews, {self.crew: msgspec.json.encode(self._assignment).decode()})
+        """Records the run that the command expects. For a new run, this is the write that creates it."""
+        if self.command and self._expected:
+            self._followed = replace(self._expected, run=run_id)
+            followed_runs.update(write, self.command, self._followed)
 
     def route(self, run_id: str, offers: Sequence[Offer]) -> None:
-        if self.crew and run_id == self.run:
+        if self.command and run_id == self.run:
             for offer in offers:
-                move(offer, self.crew)
+                move(offer, self.command)
+
+
+crew_queue, assignments, dismiss = command_queue, followed_runs.by_command, followed_runs.forget  # OLD

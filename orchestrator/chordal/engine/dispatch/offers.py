@@ -1,21 +1,21 @@
-"""Turns the operations that a transaction made ready into offers: slices, single tasks and chords."""
+"""Turns the operations that a transaction made ready into offers: batches, single tasks and chords."""
 
 import uuid
 from collections import defaultdict
 
 from chordal.engine.durations import QUICK, StepDurations
 from chordal.language.planning.chords import MANY_UNMEASURED, form_chords, waits_for_all
-from chordal.rules.graph.loops import iteration_counter
-from chordal.rules.graph.progress import join_counter
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.routing import line_of
 from chordal.rules.transaction import Transaction
+from chordal_shared.model.deferred import AdvanceLoop, EvaluateJoin
+from chordal_shared.model.fields import ITERATIONS_ENDED, JOIN_ARRIVALS
 from chordal_shared.model.lifecycle import READY
 from chordal_shared.model.offers import Chord, Line, Offer, Ticket
 from chordal_shared.model.records import Operation
 
 SLICE_SECONDS = 0.05
-"""After this long, what a slice has not started goes back for others to claim."""
+"""After this long, what a batch has not started goes back for others to claim."""
 MOST_IN_A_SLICE = 256
 _FEW = 8
 
@@ -23,12 +23,15 @@ Ready = tuple[OperationRef, Operation]
 
 
 def quick_seconds(durations: StepDurations, at: OperationRef, op: Operation) -> float | None:
-    """None unless the step is measured to be quick. A probe or a resend never is."""
+    """How long the step takes, if it is measured to be quick. A probe or a resend never is."""
     seconds = durations.seconds(at.node) if op.state == READY else None
     return seconds if seconds is not None and seconds < QUICK else None
 
 
-def lower(tx: Transaction, durations: StepDurations, most_in_a_slice: int = MOST_IN_A_SLICE) -> list[Offer]:
+def make_offers(
+    tx: Transaction, durations: StepDurations, most_in_a_slice: int = MOST_IN_A_SLICE
+) -> list[Offer]:
+    """Batches the quick steps. Each of the others gets a message of its own, in a chord if it can."""
     quick: dict[Line, list[tuple[Ready, float]]] = defaultdict(list)
     unmeasured: dict[str | None, list[Ready]] = defaultdict(list)
     singles: list[Ready] = []
@@ -40,13 +43,13 @@ def lower(tx: Transaction, durations: StepDurations, most_in_a_slice: int = MOST
             quick[line_of(at, op)].append(((at, op), seconds))
         else:
             singles.append((at, op))
-    # What is put off waits in the pool. The slot that takes it lowers it again, with what is known by then.
+    # What is put off waits in the pool. The slot that takes it offers it again, with what is known by then.
     put_off: list[Ready] = []
     for siblings in unmeasured.values():
         now = len(siblings) if len(siblings) <= MANY_UNMEASURED else _FEW
         singles += siblings[:now]
         put_off += siblings[now:]
-    if tx.crowded:
+    if tx.is_partial:
         singles, put_off = [], singles + put_off
     for at, op in put_off:
         quick[line_of(at, op)].append(((at, op), 0.0))
@@ -56,7 +59,7 @@ def lower(tx: Transaction, durations: StepDurations, most_in_a_slice: int = MOST
             tx, [(at, offer) for (at, op), offer in zip(singles, offers, strict=True) if op.state == READY]
         )
     for line, timed in quick.items():
-        offers += _slices(tx, line, timed, most_in_a_slice)
+        offers += _batches(tx, line, timed, most_in_a_slice)
     return offers
 
 
@@ -70,22 +73,22 @@ def _offer(
     return Offer(uuid.uuid4().hex, tx.run.id, line, tickets, label_of(first), pooled)
 
 
-def _slices(tx: Transaction, line: Line, timed: list[tuple[Ready, float]], most: int) -> list[Offer]:
-    """What was put off has no time, and each of those steps counts in the load as a single would."""
-    slices: list[Offer] = []
+def _batches(tx: Transaction, line: Line, timed: list[tuple[Ready, float]], most: int) -> list[Offer]:
+    """Cuts steps into pooled offers. Each that was put off has no time, and counts in the queue's load."""
+    batches: list[Offer] = []
     put_off: dict[int, int] = defaultdict(int)
     spent = SLICE_SECONDS
     for (at, op), seconds in timed:
-        if spent >= SLICE_SECONDS or len(slices[-1].tickets) >= most:
-            slices.append(_offer(tx, at, line, [], pooled=True))
+        if spent >= SLICE_SECONDS or len(batches[-1].tickets) >= most:
+            batches.append(_offer(tx, at, line, [], pooled=True))
             spent = 0.0
-        slices[-1].tickets.append((at.id, op.fence))
+        batches[-1].tickets.append((at.id, op.fence))
         spent += seconds
         if not seconds:
-            put_off[len(slices) - 1] += 1
+            put_off[len(batches) - 1] += 1
     for position, count in put_off.items():
-        slices[position].weigh(count - 1)
-    return slices
+        batches[position].weigh(count - 1)
+    return batches
 
 
 def _form_chords(tx: Transaction, singles: list[tuple[OperationRef, Offer]]) -> None:
@@ -99,7 +102,7 @@ def _form_chords(tx: Transaction, singles: list[tuple[OperationRef, Offer]]) -> 
 
     def waits_only_for(counter: str, header: list[int]) -> bool:
         others = joins[counter][2] - len(header)
-        return tx.count(counter, others) == others
+        return tx.peek_count(counter, others) == others
 
     for counter, header in form_chords(feeding, waits_only_for):
         join, chore, _ = joins[counter]
@@ -113,10 +116,14 @@ def _joins_fed_by(tx: Transaction, at: OperationRef) -> list[tuple[str, Operatio
     frame = at.frame
     if frame.kind == "iteration" and frame.owner:
         loop = tx.peek(frame.owner.id, Operation)
-        return [(iteration_counter(frame.stem), frame.owner, "tend", loop.length or 0)] if loop else []
+        return (
+            [(ITERATIONS_ENDED + frame.stem, frame.owner, AdvanceLoop.name, loop.item_count or 0)]
+            if loop
+            else []
+        )
     targets = map(frame.place, at.node.targets if frame.kind == "graph" else ())
     return [
-        (join_counter(join.id), join, "judge", join.node.sources)
+        (JOIN_ARRIVALS + join.id, join, EvaluateJoin.name, join.node.sources)
         for join in targets
         if waits_for_all(join.node)
     ]

@@ -14,7 +14,7 @@ _BATCH = 32
 
 
 class CeleryPublisher:
-    """Celery is imported when the first message is sent."""
+    """Sends offers and wake-up messages. Celery is imported when the first one is sent."""
 
     def __init__(self, settings: Settings, app: Any = None) -> None:
         self._settings = settings

@@ -9,18 +9,21 @@ from typing import Any
 from msgspec.structs import replace
 
 from chordal.engine.admission import Admission, size_of
-from chordal.engine.commit import post_notice
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.plans import decode_plan
 from chordal.engine.submission import already_submitted, checked_inputs, create_run, identity_of
-from chordal.maintenance.schedules.model import Firing, Schedule, Terms
-from chordal.maintenance.schedules.records import Changed, Stored
+from chordal.evidence.reinstate import reinstate_if_stored
+from chordal.maintenance.schedules.model import Firing, Schedule, ScheduleSpec
+from chordal.maintenance.schedules.records import StoredSchedule
 from chordal.maintenance.schedules.timetable import Timetable
 from chordal.rules.ports import input_ports
 from chordal_shared.errors import ChordalError
+from chordal_shared.ledger import runs, streams
+from chordal_shared.ledger.schedules import ScheduleChanged
 from chordal_shared.ledger.write import PlanGone, Write
-from chordal_shared.model.records import HEAD, RESULT, Head
+from chordal_shared.model.fields import HEAD, RESULT
+from chordal_shared.model.records import Head
 
 log = logging.getLogger("chordal.schedules")
 
@@ -32,40 +35,36 @@ _ID_TAKEN = "CH-1007"
 _KEPT_PLANS = 16
 
 
-def inputs_at(terms: Terms, prepared: Prepared, instant: int) -> dict[str, bytes]:
-    times = time_inputs_at(terms, prepared, Timetable(terms.cron, terms.zone).moment(instant))
-    return checked_inputs(prepared, {**terms.inputs, **times})
+def inputs_at(spec: ScheduleSpec, prepared: Prepared, instant: int) -> dict[str, bytes]:
+    times = time_inputs_at(spec, prepared, Timetable(spec.cron, spec.zone).moment(instant))
+    return checked_inputs(prepared, {**spec.inputs, **times})
 
 
-def time_inputs_at(terms: Terms, prepared: Prepared, moment: datetime) -> dict[str, Any]:
+def time_inputs_at(spec: ScheduleSpec, prepared: Prepared, moment: datetime) -> dict[str, Any]:
     ports = input_ports(prepared.plan.graphs[0])
-    return {name: how.value(moment, ports.get(name)) for name, how in terms.time_inputs.items()}
+    return {name: how.value(moment, ports.get(name)) for name, how in spec.time_inputs.items()}
 
 
-class Firer:
+class ScheduleStarter:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ledger = engine, engine.ledger
+        engine.reinstate = reinstate_if_stored
         self._admission = Admission(engine.ledger)
         self._prepared = lru_cache(_KEPT_PLANS)(self._prepare)
 
     def fire(self, name: str) -> None:
         """Deals with at most one time. Any number of sweepers may try at once."""
-        stored, now = Stored.read(self._ledger, name), self._ledger.now()
+        stored, now = StoredSchedule.read(self._ledger, name), self._ledger.now()
         schedule = stored.schedule
-        if (
-            schedule is not None
-            and not schedule.paused
-            and schedule.next is not None
-            and schedule.next <= now
-        ):
+        if schedule and not schedule.paused and schedule.next is not None and schedule.next <= now:
             # PlanGone, because the schedule has just been removed.
-            with suppress(Changed, PlanGone):
+            with suppress(ScheduleChanged, PlanGone):
                 self._deal_with(stored, schedule, schedule.next, now)
 
-    def _deal_with(self, stored: Stored, schedule: Schedule, due: int, now: float) -> None:
-        terms = schedule.terms
-        timetable = Timetable(terms.cron, terms.zone)
-        wanted = _first_wanted(terms, timetable, due, now)
+    def _deal_with(self, stored: StoredSchedule, schedule: Schedule, due: int, now: float) -> None:
+        spec = schedule.terms
+        timetable = Timetable(spec.cron, spec.zone)
+        wanted = _first_wanted(spec, timetable, due, now)
         gaps = tuple(gap for gap in schedule.gaps if due <= gap[1])
         schedule = replace(schedule, gaps=gaps)
         if gaps and gaps[0][0] < due:
@@ -74,9 +73,9 @@ class Firer:
         elif wanted != due:
             firing = Firing(due, "missed", why=schedule.problem or "nothing was sweeping", before=wanted)
             self._pass_over(stored, schedule.after(firing, wanted), firing)
-        elif terms.overlap == "allow" or not self._is_going(schedule.last_run):
+        elif spec.overlap == "allow" or not self._is_going(schedule.last_run):
             self._start_or_report(stored, schedule, due, timetable.after(due))
-        elif terms.overlap == "skip":
+        elif spec.overlap == "skip":
             firing = Firing(due, "skipped", why=f"run {schedule.last_run} had not ended")
             self._pass_over(stored, schedule.after(firing, timetable.after(due)), firing)
         else:
@@ -84,7 +83,9 @@ class Firer:
                 self._put_off(stored, schedule, f"run {schedule.last_run} has not ended")
             )
 
-    def _start_or_report(self, stored: Stored, schedule: Schedule, due: int, following: int | None) -> None:
+    def _start_or_report(
+        self, stored: StoredSchedule, schedule: Schedule, due: int, following: int | None
+    ) -> None:
         run_id = schedule.run_id(due)
         try:
             self._start(stored, schedule.after(Firing(due, "started", run_id), following), due)
@@ -97,32 +98,32 @@ class Firer:
             write = self._put_off(stored, schedule, why)
             if not (schedule.problem or "").startswith(error.code):
                 log.warning("schedule %r cannot start run %s yet: %s", schedule.name, run_id, why)
-                post_notice(write, "schedule-refused", run_id, "")
+                streams.add_notice(write, "schedule-refused", run_id)
             self._ledger.apply_anyway(write)
 
-    def _start(self, stored: Stored, moved_on: Schedule, due: int) -> None:
-        terms, run_id = moved_on.terms, moved_on.run_id(due)
-        prepared = self._prepared(terms.plan)
-        inputs = inputs_at(terms, prepared, due)
+    def _start(self, stored: StoredSchedule, moved_on: Schedule, due: int) -> None:
+        spec, run_id = moved_on.terms, moved_on.run_id(due)
+        prepared = self._prepared(spec.plan)
+        inputs = inputs_at(spec, prepared, due)
         identity = identity_of(prepared, inputs)
         if already_submitted(self._engine, run_id, identity):
             stored.replace(write := self._ledger.write(), moved_on)
             self._ledger.apply_anyway(write)
             return
         self._admission.check(prepared, size_of(prepared, inputs))
-        head = Head(terms.workflow, prepared.packed.key, identity, run_id, by=f"schedule {moved_on.name}")
+        head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=f"schedule {moved_on.name}")
         create_run(
             self._engine, run_id, prepared, inputs, head, lambda _, write: stored.replace(write, moved_on)
         )
 
-    def _pass_over(self, stored: Stored, moved_on: Schedule, firing: Firing) -> None:
+    def _pass_over(self, stored: StoredSchedule, moved_on: Schedule, firing: Firing) -> None:
         run_id = moved_on.run_id(firing.time)
         stored.replace(write := self._ledger.write(), moved_on)
-        post_notice(write, f"schedule-{firing.outcome}", run_id, "")
+        streams.add_notice(write, f"schedule-{firing.outcome}", run_id)
         self._ledger.apply_anyway(write)
         log.warning("schedule %r: run %s was %s: %s", moved_on.name, run_id, firing.outcome, firing.why)
 
-    def _put_off(self, stored: Stored, schedule: Schedule, why: str) -> Write:
+    def _put_off(self, stored: StoredSchedule, schedule: Schedule, why: str) -> Write:
         write = self._ledger.write()
         stored.replace(write, replace(schedule, problem=why), not_before=self._ledger.now() + _ASK_AGAIN)
         return write
@@ -130,7 +131,7 @@ class Firer:
     def _is_going(self, run_id: str | None) -> bool:
         if run_id is None:
             return False
-        head, result = self._ledger.fields(self._ledger.keys.run(run_id), (HEAD, RESULT))
+        head, result = runs.fields(self._ledger, run_id, (HEAD, RESULT))
         return head is not None and result is None
 
     def _prepare(self, key: str) -> Prepared:
@@ -138,8 +139,8 @@ class Firer:
         return Prepared(decode_plan(plans.text(key)), tuple(plans.documents(key)))
 
 
-def _first_wanted(terms: Terms, timetable: Timetable, due: int, now: float) -> int | None:
-    if terms.missed == "all":
+def _first_wanted(spec: ScheduleSpec, timetable: Timetable, due: int, now: float) -> int | None:
+    if spec.missed == "all":
         return due
     latest = timetable.latest(due, now)
-    return timetable.after(now) if terms.missed == "skip" and now - latest > GRACE else latest
+    return timetable.after(now) if spec.missed == "skip" and now - latest > GRACE else latest

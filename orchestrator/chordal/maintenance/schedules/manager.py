@@ -8,17 +8,18 @@ from typing import Any, get_args
 import msgspec
 from msgspec.structs import replace
 
-from chordal.engine.commit import post_notice
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.history import audit
 from chordal.history.unreadable import warn
 from chordal.maintenance.schedules.firing import WAS_PAUSED, inputs_at, time_inputs_at
-from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime, Terms
-from chordal.maintenance.schedules.records import Changed, Stored
+from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime, ScheduleSpec
+from chordal.maintenance.schedules.records import StoredSchedule
 from chordal.maintenance.schedules.timetable import BAD_SCHEDULE, Timetable
 from chordal_shared.errors import NotFound, Refused
+from chordal_shared.ledger import plans, schedules, streams
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.schedules import ScheduleChanged
 from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Write
 
@@ -28,14 +29,14 @@ _CODE = "%[-_0^#:]?[EO]?[aAbBcCdDeFfgGhHIjklmMpPrRsSTuUVwWxXyYzZ]"
 _TIME_FORMAT = re.compile(f"(?:[^%]|%[%nt])*{_CODE}(?:[^%]|%[%nt]|{_CODE})*")
 
 
-def checked_terms(
+def checked_spec(
     prepared: Prepared,
     cron: str,
     zone: str,
     inputs: Mapping[str, Any],
     overlap: Overlap,
     missed: Missed | None,
-) -> Terms:
+) -> ScheduleSpec:
     times = {name: value for name, value in inputs.items() if isinstance(value, ScheduledTime)}
     if missed is None:
         # A run that is told its time handles its own period, so none may be left out.
@@ -54,51 +55,51 @@ def checked_terms(
                 "with one or more of strftime's codes, such as %Y-%m-%d"
             )
             raise Refused(message, code=BAD_SCHEDULE)
-    terms = Terms(
+    spec = ScheduleSpec(
         cron, zone, prepared.plan.graphs[0].id, prepared.packed.key, dict(inputs), times, overlap, missed
     )
-    texts = {name: text for name, text in inputs_at(terms, prepared, 10**9).items() if name not in times}
+    texts = {name: text for name, text in inputs_at(spec, prepared, 10**9).items() if name not in times}
     if (size := sum(map(len, texts.values()))) > MOST_INPUT_BYTES:
         message = f"the inputs take {size:,} bytes, and a schedule keeps at most {MOST_INPUT_BYTES:,}"
         raise Refused(message, code=BAD_SCHEDULE)
-    return replace(terms, inputs={name: msgspec.json.decode(text) for name, text in texts.items()})
+    return replace(spec, inputs={name: msgspec.json.decode(text) for name, text in texts.items()})
 
 
 def add(
     engine: Engine,
     name: str,
     prepared: Prepared,
-    terms: Terms,
+    spec: ScheduleSpec,
     by: str,
     *,
     overwrite: bool,
     keep_missed: bool = False,
 ) -> Schedule:
-    """With `keep_missed`, a schedule that has time inputs already keeps its rule for missed times."""
+    """Stores a schedule. With `keep_missed`, one with time inputs keeps its rule for missed times."""
     ledger = engine.ledger
     _check_name(name)
-    fresh = Schedule(name, terms, by, _first_time(ledger, terms))
+    fresh = Schedule(name, spec, by, _first_time(ledger, spec))
     while True:
-        stored, write = Stored.read(ledger, name), ledger.write()
+        stored, write = StoredSchedule.read(ledger, name), ledger.write()
         old = stored.schedule
-        if old and keep_missed and old.terms.time_inputs and terms.time_inputs and terms.overlap != "skip":
-            terms = replace(terms, missed=old.terms.missed)
-        if old is not None and old.terms == terms:
+        if old and keep_missed and old.terms.time_inputs and spec.time_inputs and spec.overlap != "skip":
+            spec = replace(spec, missed=old.terms.missed)
+        if old is not None and old.terms == spec:
             return old
         if old is not None and not overwrite:
             raise Refused(
                 f"schedule {name!r} exists with other terms; use replace to change it", code="CH-1061"
             )
-        new = fresh if old is None else _succeeding(old, replace(fresh, terms=terms), prepared, ledger.now())
+        new = fresh if old is None else _succeeding(old, replace(fresh, terms=spec), prepared, ledger.now())
         require_upgraded(write)
         stored.replace(write, new)
-        if old is None or old.terms.plan != terms.plan:
-            _pin(write, terms.plan)
+        if old is None or old.terms.plan != spec.plan:
+            plans.pin(write, spec.plan)  # Or sealing its last run would remove the plan.
             if old is not None:
-                _unpin(ledger, write, old.terms.plan)
+                plans.unpin(ledger, write, old.terms.plan, ScheduleChanged)
         audit.record(write, "schedule add", by, name=name)
         try:
-            with suppress(Changed):
+            with suppress(ScheduleChanged):
                 ledger.apply_anyway(write)
                 return new
         except NotUpgraded:
@@ -108,22 +109,23 @@ def add(
 
 
 def listed(ledger: Ledger) -> list[Schedule]:
-    found: dict[str, str] = {}
-    cursor = None
-    while cursor != "0":
-        cursor, flat = ledger.connection.call("HSCAN", ledger.keys.schedules, cursor or 0, "COUNT", 200)
-        found.update(zip(flat[::2], flat[1::2], strict=True))
-    schedules = []
-    for name in sorted(found):
+    found = []
+    for name, text in sorted(schedules.read_all(ledger).items()):
         try:
-            schedules.append(msgspec.json.decode(found[name], type=Schedule))
+            found.append(msgspec.json.decode(text, type=Schedule))
         except msgspec.DecodeError as error:
             warn(f"schedule {name!r} cannot be read: {error}")
-    return schedules
+    return found
 
 
 def remove(ledger: Ledger, name: str, by: str) -> None:
-    _change(ledger, name, "remove", by, lambda old, write: _unpin(ledger, write, old.terms.plan))
+    _change(
+        ledger,
+        name,
+        "remove",
+        by,
+        lambda old, write: plans.unpin(ledger, write, old.terms.plan, ScheduleChanged),
+    )
 
 
 def pause(ledger: Ledger, name: str, by: str) -> None:
@@ -147,7 +149,7 @@ def resume(ledger: Ledger, name: str, by: str) -> None:
             return replace(new, next=max(old.owed or first, first))
         if old.terms.missed == "all":
             return replace(new, next=old.owed, gaps=(*old.gaps, (old.paused_at, int(ledger.now()))))
-        post_notice(write, "schedule-missed", old.run_id(old.owed), "")
+        streams.add_notice(write, "schedule-missed", old.run_id(old.owed))
         return new.after(Firing(old.owed, "missed", why=WAS_PAUSED, before=first), first)
 
     _change(ledger, name, "resume", by, resumed)
@@ -158,14 +160,14 @@ def _change(
 ) -> None:
     _check_name(name)
     while True:
-        stored, write = Stored.read(ledger, name), ledger.write()
+        stored, write = StoredSchedule.read(ledger, name), ledger.write()
         if (old := stored.schedule) is None:
             raise NotFound(f"there is no schedule {name!r:.120}")
         if (new := change(old, write)) == old:
             return
         stored.replace(write, new)
         audit.record(write, f"schedule {action}", by, name=name)
-        with suppress(Changed):
+        with suppress(ScheduleChanged):
             ledger.apply_anyway(write)
             return
 
@@ -184,7 +186,7 @@ def _succeeding(old: Schedule, new: Schedule, prepared: Prepared, now: float) ->
     return replace(old, terms=new.terms, by=new.by, **{"owed" if old.paused else "next": following})
 
 
-def _taking_up(old: Schedule, due: int, new: Terms, prepared: Prepared, now: float) -> int | None:
+def _taking_up(old: Schedule, due: int, new: ScheduleSpec, prepared: Prepared, now: float) -> int | None:
     """The first new time. Moving a daily run to another hour neither repeats a day nor leaves one out."""
     before, after = Timetable(old.terms.cron, old.terms.zone), Timetable(new.cron, new.zone)
     first = after.after(min(now, due - 1) if new.missed == "all" else now)
@@ -204,24 +206,11 @@ def _taking_up(old: Schedule, due: int, new: Terms, prepared: Prepared, now: flo
     return earlier if period(after, earlier) == wanted != done else first
 
 
-def _first_time(ledger: Ledger, terms: Terms) -> int:
-    first = Timetable(terms.cron, terms.zone).after(ledger.now())
+def _first_time(ledger: Ledger, spec: ScheduleSpec) -> int:
+    first = Timetable(spec.cron, spec.zone).after(ledger.now())
     if first is None:
-        raise Refused(f"cron expression {terms.cron!r} names no time that will come", code=BAD_SCHEDULE)
+        raise Refused(f"cron expression {spec.cron!r} names no time that will come", code=BAD_SCHEDULE)
     return first
 
 
-def _pin(write: Write, plan: str) -> None:
-    """A schedule counts as one of its plan's runs, so that sealing the last real one leaves the plan."""
-    write.require_field(write.keys.plan(plan), "plan", True, PlanGone)
-    write.command("HINCRBY", write.keys.plan(plan), "runs", 1)
-
-
-def _unpin(ledger: Ledger, write: Write, plan: str) -> None:
-    key = write.keys.plan(plan)
-    users = ledger.connection.call("HGET", key, "runs") or ""
-    write.require_same(key, {"runs": users}, Changed)
-    if int(users or 0) > 1:
-        write.command("HINCRBY", key, "runs", -1)
-    else:
-        write.command("UNLINK", key)
+checked_terms = checked_spec  # OLD

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from chordal_shared.model.events import Given
 from chordal_shared.model.plan import Port
-from chordal_shared.model.records import Given
 
 Overlap = Literal["wait", "skip", "allow"]
 Missed = Literal["latest", "skip", "all"]
@@ -29,7 +29,7 @@ class ScheduledTime(msgspec.Struct, frozen=True):
         return (moment.date() if kind == "date" else moment).isoformat()
 
 
-class Terms(msgspec.Struct, frozen=True):
+class ScheduleSpec(msgspec.Struct, frozen=True):
     """What a schedule was given. `plan` is the key of the stored plan."""
 
     cron: str
@@ -56,7 +56,7 @@ class Schedule(msgspec.Struct, frozen=True):
     """`next` is the earliest time not yet dealt with. If it has passed, `problem` says what is in its way."""
 
     name: str
-    terms: Terms
+    terms: ScheduleSpec
     by: Given
     next: int | None
     paused: bool = False

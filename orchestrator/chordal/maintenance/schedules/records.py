@@ -5,31 +5,23 @@ from typing import NamedTuple
 import msgspec
 
 from chordal.maintenance.schedules.model import Schedule
+from chordal_shared.ledger import schedules
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import Rejected, Write
+from chordal_shared.ledger.write import Write
 
 
-class Changed(Rejected):
-    """Somebody else has written the schedule, or its plan's count, since it was read."""
-
-
-class Stored(NamedTuple):
+class StoredSchedule(NamedTuple):
     name: str
     text: str
 
     @classmethod
-    def read(cls, ledger: Ledger, name: str) -> "Stored":
-        return cls(name, ledger.connection.call("HGET", ledger.keys.schedules, name) or "")
+    def read(cls, ledger: Ledger, name: str) -> "StoredSchedule":
+        return cls(name, schedules.read(ledger, name))
 
     @property
     def schedule(self) -> Schedule | None:
         return msgspec.json.decode(self.text, type=Schedule) if self.text else None
 
     def replace(self, write: Write, new: Schedule | None, *, not_before: float = 0.0) -> None:
-        keys = write.keys
-        write.require_same(keys.schedules, {self.name: self.text}, Changed)
-        write.set_fields(keys.schedules, {self.name: msgspec.json.encode(new).decode() if new else ""})
-        if new is None or new.paused or new.next is None:
-            write.command("ZREM", keys.schedules_due, self.name)
-        else:
-            write.command("ZADD", keys.schedules_due, int(max(new.next, not_before) * 1000), self.name)
+        due = None if new is None or new.paused or new.next is None else max(new.next, not_before)
+        schedules.replace(write, self.name, self.text, msgspec.json.encode(new).decode() if new else "", due)

@@ -1,13 +1,14 @@
-"""Looks for schedules that are due, as one of a sweeper's duties."""
+"""Looks for schedules that are due, as one of a sweeper's periodic tasks."""
 
 import logging
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from chordal.engine.engine import Engine
+from chordal_shared.ledger import schedules
 
 if TYPE_CHECKING:
-    from chordal.maintenance.schedules.firing import Firer
+    from chordal.maintenance.schedules.firing import ScheduleStarter
 
 log = logging.getLogger("chordal.schedules")
 
@@ -20,25 +21,24 @@ class ScheduleWatch:
         self._engine = engine
 
     @cached_property
-    def _firer(self) -> "Firer":
-        from chordal.maintenance.schedules.firing import Firer
+    def _starter(self) -> "ScheduleStarter":
+        from chordal.maintenance.schedules.firing import ScheduleStarter
 
-        return Firer(self._engine)
+        return ScheduleStarter(self._engine)
 
     def fire_schedules(self) -> float:
         """Returns the seconds until it should be called again."""
         ledger = self._engine.ledger
         if ledger.settings.crew:
             return _LOOK_EVERY  # A command's workers would not serve the runs that they started.
-        first = ledger.connection.call("ZRANGE", ledger.keys.schedules_due, 0, 0, "WITHSCORES")
-        wait = float(first[1]) / 1000 - ledger.now() if first else _LOOK_EVERY
+        first = schedules.next_due(ledger)
+        wait = _LOOK_EVERY if first is None else first - ledger.now()
         if wait > 0:
             return min(wait, _LOOK_EVERY)
-        firer, write = self._firer, ledger.write()
-        write.take_due(ledger.keys.schedules_due, _BATCH, ledger.settings.lease / 2)
-        for name in ledger.apply_anyway(write).due:
+        starter = self._starter
+        for name in schedules.take_due(ledger, _BATCH):
             try:
-                firer.fire(name)
+                starter.fire(name)
             except Exception:
                 log.exception("schedule %r could not be fired, and will fall due again", name)
         return 0.0
