@@ -9,13 +9,12 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.engine import Engine
-from chordal.evidence.sealing import LARGE_PLAN_BYTES, seal
-from chordal.history.unreadable import passing_over, warn
+from chordal.evidence.sealing import LARGE_PLAN_BYTES, seal, seal_all
+from chordal.history.unreadable import passing_over
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger import ended, fleet
 from chordal_shared.ledger.durability import read_info
@@ -36,25 +35,6 @@ _PARTING_SECONDS = 2.0
 
 
 backlog = ended.backlog  # OLD
-
-
-def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[str], object] = warn) -> int:
-    """Seals the runs that have ended, the latest first, and starts on none after `seconds`.
-
-    One that cannot be read stays in Redis, and is reported.
-    """
-    deadline = time.monotonic() + seconds
-    waiting, count, passed = ended.count(engine.ledger), 0, set[str]()
-    while count < waiting and time.monotonic() < deadline and engine.store.open():
-        latest = ended.latest(engine.ledger, len(passed) + 1)
-        if (run_id := next((run for run in latest if run not in passed), None)) is None:
-            break
-        passed.add(run_id)
-        with passing_over(run_id, report):
-            if seal(engine, run_id):
-                passed.remove(run_id)
-        count += 1
-    return count - len(passed)
 
 
 def try_to_seal(engine: Engine, run_id: str) -> bool:
