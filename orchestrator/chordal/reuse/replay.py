@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from chordal.client.evidence import is_folder
 from chordal.engine.admission import Admission
 from chordal.engine.engine import Engine
 from chordal.engine.submission import identity_of
 from chordal.evidence.verify import verify_bundle
-from chordal.history.sealed.bundle import Bundle
+from chordal.history.sealed.bundle import Bundle, is_folder
 from chordal.history.sealed.format import Damaged
 from chordal.history.sealed.view import BundleView
 from chordal.history.view import RunView
