@@ -119,7 +119,7 @@ def assert_opens_whole(client, run, folder):
 
 def test_notes_that_the_ledger_holds_beside_our_facts_do_no_harm(fleet, tmp_path):
     run = fleet.client.submit(waiting())
-    fleet.client.engine.act(run.id, lambda tx: tx.record("gate", FactsEvent(CLASHING, tokens=5), 1))
+    fleet.client.engine.apply_rule(run.id, lambda tx: tx.record("gate", FactsEvent(CLASHING, tokens=5), 1))
     run.signal("go")
     run.wait(30)
     event = facts_event(run)
@@ -133,7 +133,9 @@ def test_names_and_reasons_that_the_ledger_holds_unchecked_do_no_harm(fleet, tmp
         careless.engine.actor, prepared = 1042, careless.documents.prepare(waiting())
         head = Head("waiting", prepared.packed.key, "identity", "careless")
         create_run(careless.engine, "careless", prepared, {}, replace(head, by=1042))
-        careless.engine.act("careless", lambda tx: actions.cancel(tx, 1042, {"ticket": 7}, compensate=1))
+        careless.engine.apply_rule(
+            "careless", lambda tx: actions.cancel(tx, 1042, {"ticket": 7}, compensate=1)
+        )
     run = fleet.client.run("careless")
     assert run.wait(30).cancellation.reason == {"ticket": 7}
     assert LiveView(fleet.client.engine, run.id).head.by == 1042

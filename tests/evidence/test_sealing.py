@@ -12,8 +12,9 @@ from chordal.evidence import sealing
 from chordal.evidence.sealing import seal, seal_all
 from chordal.history.live import LiveView
 from chordal.history.sealed.bundle import archive_path
-from chordal.maintenance.sealer import Sealer, backlog
+from chordal.maintenance.sealer import Sealer
 from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.ledger.ended import backlog
 from chordal_shared.model.events import LateEvent
 from support.evidence import (
     SECRET,
@@ -71,7 +72,7 @@ def test_a_report_that_arrives_during_sealing_is_kept(fleet, monkeypatch):
 
     def late_report_first(*arguments):
         monkeypatch.setattr(sealing, "_drop", drop)
-        engine.act(run.id, lambda tx: tx.record("total", LateEvent("returned"), 1))
+        engine.apply_rule(run.id, lambda tx: tx.record("total", LateEvent("returned"), 1))
         return drop(*arguments)
 
     monkeypatch.setattr(sealing, "_drop", late_report_first)

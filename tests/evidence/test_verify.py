@@ -316,7 +316,7 @@ def test_a_conflict_reported_after_sealing_is_not_hidden(fleet, tmp_path):
     def report(tx: Transaction):
         tx.outbox.conflicts.append(Conflict(run.id, "pay", 1, "key-1", "a frozen slot"))
 
-    fleet.client.engine.act("", report)
+    fleet.client.engine.apply_rule("", report)
     assert "key-1" in told(run.verify())
     run.export(tmp_path / "open")
     assert "key-1" in told(verify(tmp_path / "open"))

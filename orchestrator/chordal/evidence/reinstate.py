@@ -82,4 +82,4 @@ def _extend_family(engine: Engine, members: tuple[str, ...]) -> None:
         if known == members[: len(known)]:
             tx.set(FAMILY + members[0], members)
 
-    engine.act("", extend)
+    engine.apply_rule("", extend)

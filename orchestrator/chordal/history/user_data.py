@@ -24,6 +24,7 @@ Role = Literal["value", "ports", "text", "config"]
 Layout: TypeAlias = "dict[str, Role | Layout]"
 """The stored names of the fields that hold users' data, each with its role or its nested record's layout."""
 
+# The classes that hold users' data, by how the names of their fields in a run's hash begin.
 _RECORD_TYPES = {
     fields.HEAD: Head,
     fields.RESULT: Result,

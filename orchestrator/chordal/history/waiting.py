@@ -13,7 +13,7 @@ from chordal.history import worklists
 from chordal.history.commands import command, output_options
 from chordal.history.live import LiveView
 from chordal.history.status import Progress
-from chordal.rules.attempts.claims import node_of
+from chordal.rules.attempts.claims import node_to_run
 from chordal.rules.effects.reconciliation import is_unsettled
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.workers import live_workers
@@ -55,7 +55,7 @@ class _Causes:
         """One line for each node, however many iterations it has."""
         by_node: dict[tuple[str, str, str | None], str] = {}
         for operation, op in islice(self._idle_operations(), _MOST_EXAMINED):
-            node = node_of(self._program.locate(operation), op)
+            node = node_to_run(self._program.locate(operation), op)
             kind = node.id, op.state, op.waiting
             if kind not in by_node and (cause := self._cause(operation, node, op)):
                 by_node[kind] = cause
