@@ -14,9 +14,9 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from chordal.maintenance.heartbeat import signs_of_life
+from chordal.maintenance.heartbeat import read_heartbeats
 from chordal.witness import processes
-from chordal.witness.deaths import Holder, Witness, folder_of
+from chordal.witness.deaths import LockOwner, Witness, folder_of
 from chordal.witness.processes import Location
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
@@ -121,7 +121,7 @@ def test_a_living_slot_is_not_gone_for_a_witness_that_gets_its_lock(shared, monk
     run = shared.pay("settled", before="gate")
     with frozen(-os.getpgid(*shared.at_gate(run))), monkeypatch.context() as patch:
         patch.setattr(fcntl, "flock", lambda *_: None)
-        assert Witness(shared.client.engine.ledger).testify() == []
+        assert Witness(shared.client.engine.ledger).report() == []
     shared.bank.open_gate(run)
     assert (ended(run).outcome, shared.bank.paid(run)) == ("succeeded", ["pay"])
 
@@ -140,7 +140,7 @@ def test_a_worker_stays_healthy_when_its_folder_is_cleaned_and_its_death_is_stil
     shutil.move(fleet.settings.witness, fleet.folder / "cleaned")
     shutil.rmtree(fleet.folder / "cleaned")
     outlast(fleet, 2 * LEASE)
-    assert [sign.healthy for sign in signs_of_life(fleet.settings)] == [True]
+    assert [process.healthy for process in read_heartbeats(fleet.settings)] == [True]
     fleet.bank.open_gate(runs[0])
     assert (ended(runs[0]).outcome, [events(run, "lost") for run in runs]) == ("succeeded", [[], []])
     worker.kill()
@@ -186,8 +186,8 @@ class Scene:
 
     def leave(self, name, pid=1, started=None, ends_container=False, copied=False, **place):
         (path := self.folder / name).touch()
-        holder = Holder(replace(self.place, **place), started, path.stat().st_ino + copied, ends_container)
-        path.write_bytes(struct.pack("=q41x", pid) + msgspec.json.encode(holder))
+        owner = LockOwner(replace(self.place, **place), started, path.stat().st_ino + copied, ends_container)
+        path.write_bytes(struct.pack("=q41x", pid) + msgspec.json.encode(owner))
 
     def beat(self):
         self.ledger.connection.call("ZADD", self.ledger.keys.workers_seen, self.ledger.now() + 60, WORKER)
@@ -195,7 +195,7 @@ class Scene:
     def is_gone(self):
         witness = Witness(self.ledger)
         witness._place = self.place
-        return witness.testify() == [SLOT]
+        return witness.report() == [SLOT]
 
 
 @pytest.fixture

@@ -4,14 +4,17 @@ import fakeredis
 import pytest
 
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import offers, runs, timers
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Restored, Stale
-from chordal_shared.model.offers import DeferredTask, Line, Offer
+from chordal_shared.model.deferred import DeferredEntry, EvaluateJoin
+from chordal_shared.model.offers import Line, Offer
 from chordal_shared.settings import Settings
 from support.servers import RedisServer
 
 LINE = Line("default", 1)
+JOIN = EvaluateJoin("join").text("r")
 
 
 @pytest.fixture(params=["real", "fake"])
@@ -44,35 +47,36 @@ def test_nothing_is_written_when_something_read_has_changed(ledger):
 def test_a_write_repeated_after_a_lost_reply_takes_effect_once_and_gets_the_same_answer(ledger, monkeypatch):
     once = ledger.connection.run
     monkeypatch.setattr(ledger.connection, "run", lambda *args: (once(*args), once(*args))[1])
-    reply = apply(
-        ledger, lambda write: write.count("r", "@n", 1, 1, DeferredTask.text("r", "judge", ()), None)
-    )
+    reply = apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 1, JOIN, None))
     assert reply.counts == [("@n", 1)]
     assert reply.chores == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
 
 
 def test_only_the_arrival_that_reaches_the_threshold_gets_the_follow_up(ledger):
-    chore = DeferredTask.text("r", "judge", ("join",))
-    replies = [apply(ledger, lambda write: write.count("r", "@n", 1, 3, chore, None)) for _ in range(3)]
+    replies = [
+        apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 3, JOIN, None)) for _ in range(3)
+    ]
     assert [len(reply.chores) for reply in replies] == [0, 0, 1]
-    follow_up = DeferredTask.parse(replies[2].chores[0])
-    assert follow_up[:3] == ("r", "judge", ["join"])
-    apply(ledger, lambda write: write.do_chore(follow_up, "r"))
+    follow_up = DeferredEntry.parse(replies[2].chores[0])
+    assert (follow_up.run, follow_up.task.stored()) == ("r", ("judge", ("join",)))
+    apply(ledger, lambda write: timers.finish(write, follow_up, "r"))
     with pytest.raises(DeferredTaskGone):
-        apply(ledger, lambda write: write.do_chore(follow_up, "r"))
+        apply(ledger, lambda write: timers.finish(write, follow_up, "r"))
 
 
 def test_an_offer_goes_to_one_slot(ledger):
-    apply(ledger, lambda write: write.offer(Offer("o", "r", LINE, [("a", 0)])))
-    taken = [apply(ledger, lambda write, slot=slot: write.take("o", LINE, slot)).taken for slot in "ab"]
+    apply(ledger, lambda write: offers.add(write, Offer("o", "r", LINE, [("a", 0)])))
+    taken = [
+        apply(ledger, lambda write, slot=slot: offers.take(write, "o", LINE, slot)).taken for slot in "ab"
+    ]
     assert [bool(offer) for offer in taken] == [True, False]
     assert list(ledger.connection.call("SMEMBERS", ledger.keys.load("default"))) == ["a"]
 
 
 def test_many_pooled_offers_need_only_a_few_messages(ledger):
     def offer(write, number):
-        write.offer(Offer(f"o{number}", "r", LINE, [("a", 0)], pooled=True))
-        write.wake(LINE)
+        offers.add(write, Offer(f"o{number}", "r", LINE, [("a", 0)], pooled=True))
+        offers.wake(write, LINE)
 
     assert sum(len(apply(ledger, lambda write, n=n: offer(write, n)).wakes) for n in range(50)) == 4
 

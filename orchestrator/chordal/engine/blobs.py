@@ -49,7 +49,7 @@ class Blobs:
         self._failing_since: dict[str, float] = {}
 
     def put(self, run_id: str, text: bytes) -> str:
-        """Returns its digest. Raises `Fault` if nothing can take it, or `Unavailable` if the store may."""
+        """Stores a value. Raises `Fault` if nothing can take it, or `Unavailable` if the store may."""
         limit = self._ledger.settings.max_value_bytes
         if len(text) > limit:
             return self._put_in_store(text, limit)

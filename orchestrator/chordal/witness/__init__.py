@@ -1,1 +1,1 @@
-"""Proof, from lock files and the host's processes, that a process is alive or gone."""
+"""Proof, from lock files and the host's processes, that a process is alive or gone. Start with `deaths`."""

@@ -26,7 +26,7 @@ def entries_of_run(ledger: Ledger, run_id: str, most: int) -> list[str]:
 
 
 def texts(ledger: Ledger, entries: Sequence[str]) -> list[str | None]:
-    return ledger.connection.fields(ledger.keys.conflicts, entries)
+    return ledger.fields(ledger.keys.conflicts, entries)
 
 
 def add(write: Write, conflict: Conflict) -> None:

@@ -19,7 +19,7 @@ from chordal_shared.errors import Unavailable
 log = logging.getLogger("chordal.ledger")
 
 Command = Sequence[Any]
-_FIELDS_AT_ONCE, _SCANNED_AT_ONCE = 2000, 1000
+_SCANNED_AT_ONCE = 1000
 _PASSING_ERRORS = (
     redis.ConnectionError,
     redis.TimeoutError,
@@ -42,7 +42,7 @@ _EVEN_IF_FULL = Script("even_if_full")
 
 
 class Connection:
-    """Every call must be safe to repeat, since a reply can be lost after the command took effect.
+    """Sends commands. Each must be safe to repeat, since a reply can be lost after it took effect.
 
     `patience` is for how many seconds a failing call is repeated. A refused login or command takes an
     operator to put right, so only endless patience waits for that.
@@ -61,13 +61,13 @@ class Connection:
         return self.batch((command,), binary=binary)[0]
 
     def call_if_allowed(self, *command: Any) -> Any:
-        """None if the server lacks the command, or keeps it from this user."""
+        """As `call`, but returns None if the server lacks the command or keeps it from this user."""
         with suppress(redis.ResponseError):
             return self.batch((command,), optional=True)[0]
         return None
 
     def call_even_if_full(self, name: str, key: str, *args: Any) -> Any:
-        """For a command that adds nothing, but that Redis would refuse at `maxmemory` as one that might."""
+        """Sends a command that adds nothing, but that Redis would refuse at `maxmemory` in case it did."""
         return self.run(_EVEN_IF_FULL, (key,), name, *args)
 
     def batch(
@@ -99,13 +99,6 @@ class Connection:
             return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
         except redis.exceptions.NoScriptError:
             return self.call("EVAL", script.source, len(keys), *keys, *args)
-
-    def fields(self, key: str, names: Sequence[str], *, binary: bool = False) -> list[Any]:
-        """Those fields of a hash, with None for each that is absent."""
-        values = []
-        for start in range(0, len(names), _FIELDS_AT_ONCE):
-            values += self.call("HMGET", key, *names[start : start + _FIELDS_AT_ONCE], binary=binary)
-        return values
 
     def first_time(self, key: str, lowest: int | str = "-inf") -> float | None:
         """The earliest time, in seconds, of a sorted set whose scores are milliseconds."""

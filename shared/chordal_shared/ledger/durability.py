@@ -12,8 +12,8 @@ _REWRITE_PATIENCE = 60.0
 _OR_RELAX = "to accept that writes may be lost and effects repeated, set CHORDAL_DURABILITY=relaxed"
 
 
-def read_info(link: Connection, *sections: str) -> dict[str, str]:
-    lines = "\n".join(link.batch([("INFO", section) for section in sections])).splitlines()
+def read_info(connection: Connection, *sections: str) -> dict[str, str]:
+    lines = "\n".join(connection.batch([("INFO", section) for section in sections])).splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line)
 
 
@@ -23,33 +23,33 @@ def memory_use(info: dict[str, str]) -> tuple[int, int]:
     return int(info.get("used_memory", 0)), most
 
 
-def rewrite_append_only_file(link: Connection) -> str | None:
+def rewrite_append_only_file(connection: Connection) -> str | None:
     """Has Redis drop the commands that it has logged, values and all. Returns why that was not done."""
     deadline = time.monotonic() + _REWRITE_PATIENCE
 
     def is_idle() -> bool:
         while time.monotonic() < deadline:
-            info = read_info(link, "persistence")
+            info = read_info(connection, "persistence")
             if not any(int(info.get(f"aof_rewrite_{state}", 0)) for state in ("in_progress", "scheduled")):
                 return True
             time.sleep(0.02)
         return False
 
-    if read_info(link, "persistence").get("aof_enabled") == "0":
+    if read_info(connection, "persistence").get("aof_enabled") == "0":
         return None
     try:
         # A rewrite that is under way may have begun while Redis still had the run.
-        if not (is_idle() and link.call("BGREWRITEAOF") and is_idle()):
+        if not (is_idle() and connection.call("BGREWRITEAOF") and is_idle()):
             return "a rewrite is still under way"
     except (redis.ResponseError, Unavailable) as error:
         return f"BGREWRITEAOF failed: {error}"
-    failed = read_info(link, "persistence").get("aof_last_bgrewrite_status") == "err"
+    failed = read_info(connection, "persistence").get("aof_last_bgrewrite_status") == "err"
     return "the rewrite failed; Redis's log says why" if failed else None
 
 
-def check_server(link: Connection, durability: str) -> None:
-    info = read_info(link, "server", "memory", "cluster", "persistence", "replication")
-    where = f"Redis at {link.address}"
+def check_server(connection: Connection, durability: str) -> None:
+    info = read_info(connection, "server", "memory", "cluster", "persistence", "replication")
+    where = f"Redis at {connection.address}"
     version = info.get("redis_version", "7")
     if int(version.split(".")[0]) < 7:
         raise Unavailable(f"{where} is version {version}; Chordal needs 7.0 or later, or Valkey")
@@ -61,25 +61,25 @@ def check_server(link: Connection, durability: str) -> None:
             f"{where} may evict runs (maxmemory-policy {policy}); set maxmemory-policy noeviction"
         )
     if durability != "relaxed":
-        _check_role(link, info, where)
-        _check_syncing(link, info, where, is_stated=durability == "stated")
+        _check_role(connection, info, where)
+        _check_syncing(connection, info, where, is_stated=durability == "stated")
 
 
-def _check_role(link: Connection, info: dict[str, str], where: str) -> None:
+def _check_role(connection: Connection, info: dict[str, str], where: str) -> None:
     if info.get("role", "master") != "master":
         raise Unavailable(
             f"{where} is a replica, so it loses what is written to it when it next copies its primary. "
             f"Use the primary; {_OR_RELAX}"
         )
     # Each Sentinel listens on this channel of the servers that it watches.
-    if (link.call_if_allowed("PUBSUB", "NUMSUB", "__sentinel__:hello") or [0])[-1]:
+    if (connection.call_if_allowed("PUBSUB", "NUMSUB", "__sentinel__:hello") or [0])[-1]:
         raise Unavailable(
             f"{where} is watched by Sentinel, and a failover can lose an acknowledged write; {_OR_RELAX}"
         )
 
 
-def _check_syncing(link: Connection, info: dict[str, str], where: str, *, is_stated: bool) -> None:
-    reply = link.call_if_allowed("CONFIG", "GET", "*append*") or []
+def _check_syncing(connection: Connection, info: dict[str, str], where: str, *, is_stated: bool) -> None:
+    reply = connection.call_if_allowed("CONFIG", "GET", "*append*") or []
     config = dict(zip(reply[::2], reply[1::2], strict=True))
     if info.get("aof_enabled") == "0":
         config["appendonly"] = "no"

@@ -45,7 +45,7 @@ def count_effect_write(write: Write) -> None:
 
 def store(ledger: Ledger) -> list[str | None]:
     """The identity of the fleet's store, and the URL that its workers use."""
-    return ledger.connection.fields(ledger.keys.fleet, ("store", "store-url"))
+    return ledger.fields(ledger.keys.fleet, ("store", "store-url"))
 
 
 def bind_store(ledger: Ledger, identity: bytes) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from os import getpid
+from typing import Any
 
 import msgspec
 
@@ -36,12 +37,12 @@ class _Writer(threading.local):
 
 
 class Ledger:
-    """`clock` replaces Redis's own time, for simulations."""
+    """One process's connection to a fleet's ledger. `clock` replaces Redis's time, for simulations."""
 
     def __init__(
-        self, link: Connection, settings: Settings, clock: Callable[[], float] | None = None
+        self, connection: Connection, settings: Settings, clock: Callable[[], float] | None = None
     ) -> None:
-        self.connection = link
+        self.connection = connection
         self.settings = settings
         self.keys = Keys(settings.namespace)
         self._clock = clock
@@ -52,7 +53,7 @@ class Ledger:
 
     @classmethod
     def open(cls, settings: Settings, *, patience: float = 10.0) -> "Ledger":
-        """Fails at once if Redis cannot be reached; later calls are repeated for `patience` seconds."""
+        """Connects, or fails at once. Later calls that fail are repeated for `patience` seconds."""
         if settings.url is None:
             raise Unavailable("CHORDAL_URL is not set, and no URL was given")
         timeout = min(max(settings.lease / 2, 2.0), 5.0)
@@ -62,10 +63,10 @@ class Ledger:
                 "a Sentinel failover can lose an acknowledged write, and so repeat an effect; "
                 "to accept that, set CHORDAL_DURABILITY=relaxed"
             )
-        link = Connection(address.pool(timeout), address.shown, patience=0)
-        check_server(link, settings.durability)
-        ledger = cls(link, settings)
-        link.patience, ledger._checked_at = patience, -math.inf
+        connection = Connection(address.pool(timeout), address.shown, patience=0)
+        check_server(connection, settings.durability)
+        ledger = cls(connection, settings)
+        connection.patience, ledger._checked_at = patience, -math.inf
         return ledger
 
     def check_access(self) -> None:
@@ -73,7 +74,7 @@ class Ledger:
         check_serving(self.connection, self.keys, Address(self.settings.url or "").database)
 
     def _check_again(self) -> None:
-        """A server can be reconfigured, or come back as another, under a process that goes on."""
+        """Checks the server, which may have been reconfigured or replaced since it was last checked."""
         while True:
             started = time.monotonic()
             try:
@@ -113,7 +114,7 @@ class Ledger:
         return Write(self.keys, self.settings.lease)
 
     def apply(self, write: Write, *, epoch: int | None = None) -> Reply:
-        """Raises a `Rejected` if a guard fails. `epoch` is the one under which the writer read."""
+        """Applies the write, or raises a `Rejected`. `epoch` is the one under which the writer read."""
         if self._checked_at < max(self.connection.failed_at, time.monotonic() - self.settings.lease):
             self._check_again()
         writer = self._writer
@@ -138,7 +139,7 @@ class Ledger:
         return reply
 
     def apply_anyway(self, write: Write) -> Reply:
-        """For a write that rests on nothing remembered, and so holds after a restore too."""
+        """Applies a write that rests on nothing remembered, and so holds after a restore too."""
         while True:
             try:
                 return self.apply(write)
@@ -161,8 +162,9 @@ class Ledger:
         seconds, microseconds = self.connection.call("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
-    def fields(self, key: str, names: Sequence[str]) -> list[str | None]:
-        values: list[str | None] = []
+    def fields(self, key: str, names: Sequence[str], *, binary: bool = False) -> list[Any]:
+        """Those fields of a hash, with None for each that is absent."""
+        values = []
         for start in range(0, len(names), _READ_BATCH):
-            values += self.connection.call("HMGET", key, *names[start : start + _READ_BATCH])
+            values += self.connection.call("HMGET", key, *names[start : start + _READ_BATCH], binary=binary)
         return values

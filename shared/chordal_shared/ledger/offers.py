@@ -59,7 +59,7 @@ def become_idle_waiter(write: Write, line: Line, queues: tuple[str, ...]) -> Non
     keys, key = write.keys, write.key
     own = key(keys.idle_waiter(line.queue)), key(keys.wake_up(line.queue))
     messages = map(key, keys.all_messages(queues))
-    write.commands.append(("linger", *own, line.name, int(IDLE_WAIT_SECONDS * 1000), *messages))
+    write.commands.append(("become_idle_waiter", *own, line.name, int(IDLE_WAIT_SECONDS * 1000), *messages))
 
 
 def wait_for_wake_up(ledger: Ledger, queue: str) -> bool:
@@ -75,7 +75,7 @@ def waiting(ledger: Ledger, line: Line, ignored: Container[str]) -> Iterator[tup
         while ids := connection.call("ZRANGE", key, start, start + _PAGE - 1):
             start += _PAGE
             ids = [offer_id for offer_id in ids if offer_id not in ignored]
-            for offer_id, text in zip(ids, connection.fields(keys.offers, ids), strict=True):
+            for offer_id, text in zip(ids, ledger.fields(keys.offers, ids), strict=True):
                 if not text:
                     connection.call("ZREM", key, offer_id)  # Taken by the message that it had before.
                 elif (offer := decode_offer(text)).line == line:
@@ -106,7 +106,7 @@ def take_lost(ledger: Ledger, line: Line, until: float, most: int) -> list[str |
     if lost:
         again = int(ledger.now() * 1000) + 0.5  # The fraction marks a message that was sent twice.
         connection.call("ZADD", sent, "XX", *(part for offer_id in lost for part in (again, offer_id)))
-    return connection.fields(ledger.keys.offers, lost)
+    return ledger.fields(ledger.keys.offers, lost)
 
 
 def replace_lost_wakes(ledger: Ledger, line: Line, until: float) -> list[tuple[str, str]]:

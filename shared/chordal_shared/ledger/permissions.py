@@ -22,28 +22,28 @@ _ELSEWHERE = """
 """
 
 
-def check_writing(link: Connection, keys: Keys) -> None:
-    """Redis does not roll a script back, so a command denied half-way would leave half a write."""
-    _check(link, keys, _commands(_IN_SCRIPTS, keys))
+def check_writing(connection: Connection, keys: Keys) -> None:
+    """Checks the scripts' commands. One that was denied half-way would leave half a write."""
+    _check(connection, keys, _commands(_IN_SCRIPTS, keys))
 
 
-def check_serving(link: Connection, keys: Keys, database: int) -> None:
-    """For a worker, whose Celery also listens for control messages and publishes events."""
+def check_serving(connection: Connection, keys: Keys, database: int) -> None:
+    """Checks all that a worker needs. Its Celery also listens for control messages and publishes events."""
     control, events = (f"{keys.broker}/{database}.{name}" for name in ("celery.pidbox", "celeryev/*"))
     channels = [["PSUBSCRIBE", control], ["PUBLISH", events, ""]]
-    _check(link, keys, [*_commands(f"{_IN_SCRIPTS},{_ELSEWHERE}", keys), *channels])
+    _check(connection, keys, [*_commands(f"{_IN_SCRIPTS},{_ELSEWHERE}", keys), *channels])
 
 
 def _commands(listed: str, keys: Keys) -> list[list[str]]:
     return [[keys.run("") if word == "key" else word for word in each.split()] for each in listed.split(",")]
 
 
-def _check(link: Connection, keys: Keys, commands: list[list[str]]) -> None:
-    denied = [commands[position] for position in link.run(_DENIED, (), msgspec.json.encode(commands))]
+def _check(connection: Connection, keys: Keys, commands: list[list[str]]) -> None:
+    denied = [commands[position] for position in connection.run(_DENIED, (), msgspec.json.encode(commands))]
     if denied:
         names = [f"{name} {rest[0]}" if name in ("PSUBSCRIBE", "PUBLISH") else name for name, *rest in denied]
         raise Unavailable(
-            f"Redis at {link.address} must grant its user more. It may not run: {', '.join(names)}. "
+            f"Redis at {connection.address} must grant its user more. It may not run: {', '.join(names)}. "
             f"These rules are enough: ~{keys.prefix}* &* +@all -@dangerous +info +config|get",
             code="CH-1065",
         )

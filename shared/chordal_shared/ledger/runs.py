@@ -24,15 +24,15 @@ def head_and_summary(ledger: Ledger, run_id: str) -> list[str | None]:
 
 
 def fields(ledger: Ledger, run_id: str, names: Sequence[str]) -> list[str | None]:
-    return ledger.connection.fields(ledger.keys.run(run_id), names)
+    return ledger.fields(ledger.keys.run(run_id), names)
 
 
 def raw_fields(ledger: Ledger, run_id: str, names: Sequence[str]) -> list[bytes | None]:
-    return ledger.connection.fields(ledger.keys.run(run_id), names, binary=True)
+    return ledger.fields(ledger.keys.run(run_id), names, binary=True)
 
 
 def shared_fields(ledger: Ledger, names: Sequence[str]) -> list[str | None]:
-    return ledger.connection.fields(ledger.keys.shared, names)
+    return ledger.fields(ledger.keys.shared, names)
 
 
 def fields_of_many(ledger: Ledger, wanted: Sequence[tuple[str, Sequence[str]]]) -> list[list[str | None]]:

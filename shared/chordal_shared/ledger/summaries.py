@@ -20,7 +20,7 @@ def exists(ledger: Ledger, run_id: str) -> bool:
 
 def read(ledger: Ledger, run_ids: Sequence[str]) -> dict[str, Sealed]:
     """The summaries of those runs that have one."""
-    texts = ledger.connection.fields(ledger.keys.sealed, run_ids)
+    texts = ledger.fields(ledger.keys.sealed, run_ids)
     return {run_id: _decode(text) for run_id, text in zip(run_ids, texts, strict=True) if text}
 
 

@@ -23,7 +23,7 @@ def require_upgraded(write: Write) -> None:
 
 
 def upgrade(ledger: Ledger) -> None:
-    """Refuses while an earlier worker is up, since it could not record the steps that it is running."""
+    """Raises the format. It refuses while an earlier worker is up, which could then record nothing."""
     if earlier := [each.name for each in live_workers(ledger) if each.ledger_format == FIRST_LEDGER_FORMAT]:
         others = f" and {len(earlier) - 1} more" if len(earlier) > 1 else ""
         raise Unavailable(

@@ -10,7 +10,7 @@ _FORGOTTEN_AT_ONCE = 100
 
 
 class WorkerInfo(msgspec.Struct, frozen=True):
-    """`name` is the host and process id, and begins the name of each of the worker's slots."""
+    """What a worker serves. `name` is its host and process id, and begins each of its slots' names."""
 
     name: str
     queues: tuple[str, ...]
@@ -26,7 +26,7 @@ class WorkerInfo(msgspec.Struct, frozen=True):
 
 
 def announce(ledger: Ledger, worker: WorkerInfo) -> None:
-    """Holds for one lease."""
+    """The worker's heartbeat, which holds for one lease. It also forgets workers that are long gone."""
     keys, now = ledger.keys, ledger.now()
     commands = [
         ("ZADD", keys.workers_seen, now + ledger.settings.lease, worker.name),

@@ -1,5 +1,17 @@
--- One atomic write: check every guard, then apply every command. Scripts are not rolled back, so
--- nothing is written until all the guards have passed. Keys are named by their position in KEYS.
+-- Applies one write, whole or not at all. `__init__.py` gives the design, and `write.py` builds the request.
+--
+-- KEYS are the fleet's hash, the writer's key, and then every key that the request names by its position.
+-- ARGV[1] is the request, as JSON. The script goes through these stages:
+--
+--   1. Refuse a writer from another epoch, after starting a new one if Redis has been restored.
+--   2. If the writer's serial number is not new, return the reply that it got before.
+--   3. Check the guards. Redis does not roll a script back, so no command runs until all have passed.
+--        {'same', key, fields, values}      the fields have these values, where '' means absent
+--        {'has', key, field, 1 or 0}        the field is there, or is not
+--        {'scored', key, member, overdue}   the member is there and, if overdue is 1, its time has come
+--   4. Count the write. A full Redis refuses it here, unless the field that `exemption` names is there.
+--   5. Run the commands. Each is one of `special` below, or a Redis command whose first argument is a key.
+--   6. Keep the reply with the serial number, and return it.
 local FLEET, WRITER = KEYS[1], KEYS[2]
 local call = redis.call
 local serial, epoch, seen, now, guards, commands, exemption = unpack(cjson.decode(ARGV[1]))
@@ -61,8 +73,8 @@ local function report(name, value)
   table.insert(reply[name], value)
 end
 
-local function follow_up(run, timers, chore, grace)
-  local entry = chore .. stamp
+local function follow_up(run, timers, task, grace)
+  local entry = task .. stamp
   if call('ZADD', KEYS[timers], now + grace, entry) == 1 then
     if run > 0 and call('EXISTS', KEYS[run]) == 1 then call('HINCRBY', KEYS[run], '=chores', 1) end
     report('chores', entry)
@@ -70,16 +82,16 @@ local function follow_up(run, timers, chore, grace)
 end
 
 -- Notes that every message sent before this one has left the broker.
-local function received(sent, id, passed, line)
+local function received(sent, id, passed, lane)
   local sent_at = call('ZSCORE', KEYS[sent], id)
   if sent_at then
     call('ZREM', KEYS[sent], id)
     -- A fraction marks a message sent twice, and nobody knows which copy this is.
-    if sent_at % 1 == 0 then call('HSET', KEYS[passed], line, sent_at) end
+    if sent_at % 1 == 0 then call('HSET', KEYS[passed], lane, sent_at) end
   end
 end
 
-local function take(id, offers, hands, leases, load, slot, lease)
+local function take(id, offers, assignments, leases, load, slot, lease)
   local offer = call('HGET', KEYS[offers], id)
   if offer then
     call('HDEL', KEYS[offers], id)
@@ -88,7 +100,7 @@ local function take(id, offers, hands, leases, load, slot, lease)
       call('SREM', KEYS[load], string.sub(id, 1, 12) .. i)
     end
     call('SADD', KEYS[load], slot)
-    call('HSET', KEYS[hands], slot, offer)
+    call('HSET', KEYS[assignments], slot, offer)
     call('ZADD', KEYS[leases], now + lease, slot)
     reply.taken = offer
   end
@@ -108,11 +120,11 @@ function special.append(run, list, value)
   call('HSET', KEYS[run], list .. ':' .. call('HINCRBY', KEYS[run], list, 1), value)
 end
 
-function special.count(run, field, amount, threshold, timers, chore, delay, as_timer)
+function special.count(run, field, amount, threshold, timers, task, delay, as_timer)
   local count = call('HINCRBY', KEYS[run], field, amount)
   report('counts', {field, count})
   if threshold > 0 and count >= threshold then
-    if as_timer then special.at(timers, delay, chore) else follow_up(run, timers, chore, delay) end
+    if as_timer then special.at(timers, delay, task) else follow_up(run, timers, task, delay) end
   end
 end
 
@@ -123,29 +135,29 @@ function special.take_pooled(pool, ...)
 end
 
 -- One idle slot may wait for more work, unless the broker has some for it.
-function special.linger(lingerer, nudge, line, wait, ...)
+function special.become_idle_waiter(waiter, wake_up, lane, wait, ...)
   if reply.taken then return end
   for _, messages in ipairs({...}) do
     if call('EXISTS', KEYS[messages]) == 1 then return end
   end
-  if call('SET', KEYS[lingerer], line, 'NX', 'PX', wait) then
-    call('DEL', KEYS[nudge])
+  if call('SET', KEYS[waiter], lane, 'NX', 'PX', wait) then
+    call('DEL', KEYS[wake_up])
     reply.linger = true
   end
 end
 
--- Sees to it that a slot will come for the pool: the lingering one, or else up to `most` messages.
-function special.wake(pool, wakes, lingerer, nudge, line, most)
+-- Sees to it that a slot will come for the pool: the idle waiter, or else up to `most` messages.
+function special.wake(pool, wakes, waiter, wake_up, lane, most)
   local wanted = call('ZCARD', KEYS[pool])
-  local lingering = not reply.linger and call('GETDEL', KEYS[lingerer])
-  if lingering then
-    call('RPUSH', KEYS[nudge], 1)
-    if lingering == line then wanted = wanted - 1 end
+  local waiting = not reply.linger and call('GETDEL', KEYS[waiter])
+  if waiting then
+    call('RPUSH', KEYS[wake_up], 1)
+    if waiting == lane then wanted = wanted - 1 end
   end
   for i = call('ZCARD', KEYS[wakes]) + 1, math.min(wanted, most) do
     local id = string.format('wake-%.0f-%s-%d', now, stamp, #(reply.wakes or {}))
     call('ZADD', KEYS[wakes], now, id)
-    report('wakes', {line, id})
+    report('wakes', {lane, id})
   end
 end
 

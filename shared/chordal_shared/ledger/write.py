@@ -18,6 +18,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Reply(msgspec.Struct, gc=False):
+    """What `write.lua` answers. The fields after `epoch` are what its commands report."""
+
     now: int = 0
     writes: int = 0
     refused: str | None = None
@@ -29,7 +31,8 @@ class Reply(msgspec.Struct, gc=False):
     due: list[str] = []
     taken: str | None = None
     asked_pool: bool = False
-    linger: bool = False
+    is_idle_waiter: bool = msgspec.field(default=False, name="linger")
+    linger = property(lambda self: self.is_idle_waiter)  # OLD
 
 
 class Rejected(Exception):
@@ -53,7 +56,7 @@ class AssignmentChanged(Rejected):
 
 
 class DeferredTaskGone(Rejected):
-    """Somebody else has done the chore."""
+    """Somebody else has done the deferred task."""
 
 
 class Restored(Rejected):
@@ -61,6 +64,8 @@ class Restored(Rejected):
 
 
 class Write:
+    """Guards and commands. Outside the ledger, they are added through each concept's module."""
+
     __slots__ = ("_positions", "commands", "exemption", "guards", "keys", "lease_ms", "rejections")
 
     def __init__(self, keys: Keys, lease: float) -> None:
@@ -74,7 +79,7 @@ class Write:
         self._positions: dict[str, int] = {}
 
     def key(self, name: str) -> int:
-        """The first two of the script's keys are the fleet's and the writer's."""
+        """The key's position among the script's. The first two are the fleet's and the writer's."""
         return self._positions.setdefault(name, len(self._positions) + 3)
 
     @property
@@ -92,7 +97,7 @@ class Write:
         self.commands.append((name, self.key(key), *args))
 
     def require_same(self, key: str, values: Mapping[str, str], otherwise: type[Rejected] = Stale) -> None:
-        """An empty value stands for an absent field."""
+        """Requires that a hash has these values. An empty one stands for an absent field."""
         fields, expected = list(values), list(values.values())
         for start in range(0, len(fields), _MOST_FIELDS):
             end = start + _MOST_FIELDS
@@ -119,7 +124,7 @@ class Write:
         self.rejections.append((AssignmentChanged, slot))
 
     def set_fields(self, key: str, values: Mapping[str, str]) -> None:
-        """An empty value removes its field."""
+        """Sets fields of a hash. An empty value removes its field."""
         if not all(values.values()):
             self.command("HDEL", key, *(field for field, value in values.items() if not value))
             values = {field: value for field, value in values.items() if value}
@@ -128,6 +133,7 @@ class Write:
             self.commands.append(("HSET", self.key(key), *flat[start : start + 2 * _MOST_FIELDS]))
 
     def schedule(self, key: str, seconds: float, member: str) -> None:
+        """Puts the member in a sorted set, with the time that is `seconds` from now as its score."""
         self.commands.append(("at", self.key(key), min(int(seconds * 1000), 2**46), member))
 
     def log(self, run_id: str, actor: str, task: str | None, events: Sequence[object]) -> None:
@@ -193,7 +199,7 @@ class Write:
         )
         messages = [self.key(name) for name in self.keys.all_messages(queues)]
         self.commands.append(
-            ("linger", idle_waiter, wake_up, line.name, int(LINGER_SECONDS * 1000), *messages)
+            ("become_idle_waiter", idle_waiter, wake_up, line.name, int(LINGER_SECONDS * 1000), *messages)
         )
 
     def hold(self, slot: str, offer: Offer, *, first: bool) -> None:

@@ -1,1 +1,4 @@
-"""Where bundles and large values are kept: a folder, or any fsspec URL."""
+"""Where bundles and large values are kept: a folder, or any fsspec URL.
+
+Start with `store.Store`, which `folder` and `remote` implement. `fleet` ties one store to one ledger.
+"""

@@ -35,12 +35,12 @@ class _Taken(Unavailable):
 class Store:
     """A folder or an fsspec URL. Paths are relative to it, with `/` between their parts.
 
-    Making one touches nothing. Every failure of the place itself is an `Unavailable`.
+    Making one touches nothing. Every failure of the storage itself is an `Unavailable`.
     """
 
     def __init__(self, url: str) -> None:
         self.url = str(url)
-        self._place = _place(self.url)
+        self._backend = _backend(self.url)
 
     def __repr__(self) -> str:
         return f"Store({mask_url(self.url)!r})"
@@ -64,7 +64,7 @@ class Store:
     def create(self, path: str, data: bytes) -> bool:
         """Write unless the file exists, and say which. In a folder or an object store, one racer wins."""
         try:
-            with self._doing("create", path), self._place.open_write(path, replace=False) as file:
+            with self._doing("create", path), self._backend.open_write(path, replace=False) as file:
                 file.write(data)
         except _Taken:
             return False
@@ -77,7 +77,7 @@ class Store:
         with (
             self._doing("write", path),
             suppress(_Abandoned),
-            self._place.open_write(path, replace=replace) as file,
+            self._backend.open_write(path, replace=replace) as file,
         ):
             try:
                 yield file
@@ -90,39 +90,41 @@ class Store:
             raise callers_error
 
     def read(self, path: str) -> bytes:
-        with self._doing("read", path), self._place.open_read(path) as file:
+        with self._doing("read", path), self._backend.open_read(path) as file:
             return file.read()
 
     def open_read(self, path: str) -> BinaryIO:
         """A seekable file, which the caller closes."""
         with self._doing("read", path):
-            return self._place.open_read(path)
+            return self._backend.open_read(path)
 
     def exists(self, path: str) -> bool:
         with self._doing("look for", path):
-            return self._place.exists(path)
+            return self._backend.exists(path)
 
     def list(self, folder: str = "") -> list[str]:
         """The sorted paths, from the store's root, of the files at any depth under `folder`."""
         folder = folder.removesuffix("/")
         with self._doing("list", folder or "the files"):
-            found = self._place.find(folder)
+            found = self._backend.find(folder)
             return sorted(path for path in found if not path.rpartition("/")[2].startswith(PARTIAL))
 
     def unfinished(self) -> Iterator[str]:
         """The files of writes that are under way, or whose writers were killed."""
         with self._doing("list", "the files"):
-            yield from (path for path in self._place.find("") if path.rpartition("/")[2].startswith(PARTIAL))
+            yield from (
+                path for path in self._backend.find("") if path.rpartition("/")[2].startswith(PARTIAL)
+            )
 
     def delete(self, path: str) -> None:
         """Remove a file, or a folder with all that it holds. It need not exist."""
         with suppress(Missing), self._doing("delete", path):
-            self._place.delete(path)
+            self._backend.delete(path)
 
     def modified(self, path: str) -> float:
         """When the file was last written, in seconds since the epoch by the store's clock."""
         with self._doing("read the age of", path):
-            return self._place.modified(path)
+            return self._backend.modified(path)
 
     @contextmanager
     def _doing(self, verb: str, path: str) -> Iterator[None]:
@@ -130,7 +132,7 @@ class Store:
             raise Refused(f"{path!r} is not a path inside the store")
         try:
             yield
-        except self._place.failures as error:
+        except self._backend.failures as error:
             raise self._explain(verb, path, error) from None
 
     def _explain(self, verb: str, path: str, error: Exception) -> Unavailable:
@@ -153,7 +155,7 @@ def blob_path(digest: str) -> str:
     return f"blobs/{match[1][:2]}/{match[1]}"
 
 
-def _place(url: str) -> "Folder | Remote":
+def _backend(url: str) -> "Folder | Remote":
     path = re.sub(r"^(file|local)://", "", url)
     if "://" not in path:
         return Folder(path)

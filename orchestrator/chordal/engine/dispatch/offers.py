@@ -117,7 +117,7 @@ def _joins_fed_by(tx: Transaction, at: OperationRef) -> list[tuple[str, Operatio
     if frame.kind == "iteration" and frame.owner:
         loop = tx.peek(frame.owner.id, Operation)
         return (
-            [(ITERATIONS_ENDED + frame.stem, frame.owner, AdvanceLoop.name, loop.item_count or 0)]
+            [(ITERATIONS_ENDED + frame.attempt_id, frame.owner, AdvanceLoop.name, loop.item_count or 0)]
             if loop
             else []
         )
