@@ -11,7 +11,7 @@ import pytest
 
 from chordal import Refused, Workflow
 from chordal.cli import main
-from chordal.cli.output import inert
+from chordal.cli.output import escape_controls
 from chordal.cli.table import COMMANDS
 from chordal.cli.values import read_json_object
 from support.cli import chordal
@@ -97,11 +97,13 @@ def test_config_shows_origins_and_masks_secrets(tmp_path):
     assert "swordfish" not in result.out
 
 
-def test_the_docs_give_every_command_and_backend_its_lane():
+def test_the_docs_give_every_command_and_backend_its_stability():
     table = chordal("version", "--json", expect=0).json
     documented = re.findall(r"^\| `([\w.]+)[^`]*` \| (\w+) \|", (DOCS / "cli.md").read_text(), re.M)
-    lanes = ("stable", "experimental", "simulated", "internal", "unreleased")
-    assert {name: lane for name, lane in documented if lane in lanes} == table["commands"] | table["backends"]
+    levels = ("stable", "experimental", "simulated", "internal", "unreleased")
+    assert {name: level for name, level in documented if level in levels} == table["commands"] | table[
+        "backends"
+    ]
     built_in = {
         point.name for point in entry_points(group="chordal.steps") if point.name.startswith("chordal.")
     }
@@ -170,5 +172,5 @@ def test_no_text_reaches_a_terminal_with_a_control_character():
     chooser = random.Random(1)
     for _ in range(200):
         text = "".join(chr(chooser.randrange(0xA0)) for _ in range(50))
-        assert inert(text).replace("\n", "").replace("\t", "").isprintable()
-        assert json.loads(inert(json.dumps(text))) == text
+        assert escape_controls(text).replace("\n", "").replace("\t", "").isprintable()
+        assert json.loads(escape_controls(json.dumps(text))) == text

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import redis
 
-from chordal.local import LocalStack, program
+from chordal.local import LocalStack, installation
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings
 from support.servers import require, wait_until
@@ -201,7 +201,7 @@ def test_commands_that_start_together_share_one_server(command):
     for racer in racers:
         racer.stdin.close()
     assert [racer.wait() for racer in racers] == [0] * 5
-    wait_until(lambda: not alive(started), "the server and its keeper to end")
+    wait_until(lambda: not alive(started), "the server and its watcher to end")
 
 
 def test_joining_while_others_leave_never_finds_the_server_gone(settings):
@@ -261,13 +261,13 @@ def test_the_home_starts_again_whichever_processes_were_killed(settings, command
     wait_until(lambda: not alive([server]), "the server to end")
 
 
-def test_a_server_whose_keeper_was_killed_is_still_stopped(settings):
+def test_a_server_whose_watcher_was_killed_is_still_stopped(settings):
     before = set(descendants())
     with LocalStack(settings) as stack:
         server = server_of(stack)
-        (keeper,) = set(descendants()) - before - {server}
-        keeper.kill()
-        wait_until(lambda: not alive([keeper]), "the keeper to end")
+        (watcher,) = set(descendants()) - before - {server}
+        watcher.kill()
+        wait_until(lambda: not alive([watcher]), "the watcher to end")
     assert not alive([server])
 
 
@@ -359,10 +359,10 @@ def bare_machine(settings, tmp_path, monkeypatch):
 def test_without_a_server_the_error_says_how_to_install_one(settings, bare_machine):
     with pytest.raises(Unavailable) as raised, LocalStack(settings):
         pass
-    assert program.install_line() in raised.value.message
+    assert installation.install_line() in raised.value.message
 
 
-@pytest.mark.parametrize("name", program.NAMES)
+@pytest.mark.parametrize("name", installation.NAMES)
 def test_a_server_beside_python_is_found(settings, bare_machine, name):
     folder, real = bare_machine
     (folder / name).symlink_to(real)

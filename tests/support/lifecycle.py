@@ -31,13 +31,13 @@ def assert_sound(run):
     assert summary.outcome in ENDED
     assert_legal(run)
     assert [error for error in run.status().errors if error["code"] == "CH-4166"] == []
-    progress, ledger = summary.progress, run._client.engine.ledger
+    progress, ledger = summary.progress, run._session.engine.ledger
     assert (progress.ready, progress.running, progress.waiting, progress.held) == (0, 0, 0, 0)
     assert progress.done + progress.failed == progress.total
     assert run.read(lambda view: view.fields([tally_field("chores")])) in ([None], ["0"])
     timers = map(DeferredTask.parse, ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1))
     assert [timer for timer in timers if timer.run == run.id] == []
-    assert run._client.inbox(run.id) == []
+    assert run._session.inbox(run.id) == []
 
 
 def assert_matches_case(case, status, moves):

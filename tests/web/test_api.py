@@ -130,7 +130,7 @@ def test_a_large_graph_is_folded_and_reads_the_same_once_sealed(site, fleet, run
     assert [box.get("size", box["id"]) for box in live["graph"]["boxes"]] == ["root", 299, "last"]
     assert live["states"]["*1"] == {"total": 299, "counts": {"SUCCEEDED": 299}}
     assert (len(live["members"]["operations"]), live["members"]["next"]) == (9, None)
-    assert sum(bar["count"] for lane in live["timeline"]["lanes"] for bar in lane["bars"]) == 300
+    assert sum(bar["count"] for row in live["timeline"]["lanes"] for bar in row["bars"]) == 300
     assert live["operation"]["error"]["message"] == "no"
     seal(fleet.client.engine, run_id)
     assert site.get(at(run_id, "/overview"))["evidence"] == "finalized"

@@ -178,7 +178,7 @@ def test_a_conflict_is_acknowledged_with_its_form(page, fleet, run_id):
     run.wait(30)
     seal(fleet.client.engine, run_id)
     late = Conflict(run_id, "send", 1, "key", "a frozen slot")
-    fleet.client.engine.act("", lambda tx: tx.outbox.conflicts.append(late))
+    fleet.client.engine.apply_rule("", lambda tx: tx.outbox.conflicts.append(late))
     page.goto("/effects")
     entry = page.locator(".entry", has_text=run_id)
     entry.get_by_label("Reason").fill("refunded")

@@ -1,8 +1,17 @@
-"""The `chordal` command.
+"""The `chordal` command. Start at `table.py`, which lists the commands; they are in `commands/`.
 
-A command is a click command in a module of its own, with a line in `table.py`. It takes `@json_option` and
-`@fleet_options` from `options.py`, prints through `output.py`, raises `ChordalError` for anything the user
-can put right, and returns its exit status if that is not 0.
+To add one, write a function of the same name in a module of `commands/`, and give it a line in the table:
+
+    @fleet_command
+    @click.argument("run_id", metavar="ID")
+    def outcome(run_id: str) -> None:
+        '''Show how a run ended.'''
+        summary = open_client().run(run_id).summary()
+        show(summary, summary.outcome)
+
+`fleet_command` adds `--json`, `--url`, `--namespace` and `--by`. `show` prints the value as JSON, or else the
+text. A command raises `ChordalError` for what the user can put right, and returns its exit status unless
+that is 0. Modules of `commands/` do not import each other: what they share is here, beside the table.
 """
 
 from chordal.cli.program import main

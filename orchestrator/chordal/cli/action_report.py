@@ -1,37 +1,39 @@
-"""What a command says once it has acted on runs."""
+"""What a command prints once it has acted on runs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from chordal.cli.output import one_line, print_json, say, tell
+from chordal.cli.options import wants_json
+from chordal.cli.output import echo, echo_err, one_line, print_json
+from chordal.cli.status_report import how_to_carry_on
 from chordal.client.client import Client
-from chordal.client.selection import Acted
+from chordal.client.selection import ActionResult
+from chordal.engine.dispatch.local_queues import serving
 from chordal.history.commands import command
+from chordal.witness.survivors import surviving_workers
 
 
-def print_results(results: Sequence[Acted], done: str, as_json: bool) -> int:
-    """Returns 1 if any was refused."""
-    if as_json:
+def print_results(results: Sequence[ActionResult], done: str | Mapping[str, str]) -> int:
+    """Prints a line for each, and returns 1 if any was refused. `done` says what was done, or does by run."""
+    if wants_json():
         print_json(results)
     elif not results:
-        say("Nothing matches.")
-    for result in () if as_json else results:
-        outcome = f"refused: {result.code} {result.refusal}" if result.refusal else done
-        say(one_line(f"{' '.join(filter(None, (result.run, result.operation)))}: {outcome}"))
+        echo("Nothing matches.")
+    for result in () if wants_json() else results:
+        if result.refusal:
+            outcome = f"refused: {result.code} {result.refusal}"
+        else:
+            outcome = done if isinstance(done, str) else done[result.run]
+        echo(one_line(f"{' '.join(filter(None, (result.run, result.operation)))}: {outcome}"))
     return int(any(result.refusal for result in results))
 
 
-def note_if_idle(client: Client, run_id: str) -> None:
-    """In local mode there may be no worker to take up what an action has released."""
-    from chordal.cli.report import carry_on
-    from chordal.engine.dispatch.local_queues import serving
-    from chordal.witness.survivors import surviving_workers
-
+def note_if_no_worker(client: Client, run_id: str) -> None:
+    """Says so if, in local mode, no worker is there to take up the work that an action has released."""
     ledger = client.engine.ledger
     if (
         ledger.settings.local
         and client.run(run_id).summary().outcome == "running"
         and not serving(ledger, surviving_workers(ledger), run_id)
     ):
-        tell(
-            f"No worker is running: {carry_on(run_id)}, as does `{command('up', options='--steps MODULE')}`."
-        )
+        up = command("up", options="--steps MODULE")
+        echo_err(f"No worker is running: {how_to_carry_on(run_id)}, as does `{up}`.")

@@ -6,14 +6,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
+from chordal.cli.options import (
+    import_steps,
+    open_client,
+)
+from chordal.local.command_lock import CommandLock
+from chordal.local.processes import new_log
 from chordal.local.stack import LocalStack
-from chordal.local.worker import new_log
-from chordal.witness.presence import Presence
 from chordal.witness.survivors import surviving_workers
 from chordal_shared.settings import Settings
 
@@ -28,7 +33,11 @@ _LONGEST_PROBE_WAIT = 15.0
 
 
 class LocalWorkers(LocalStack):
-    """Its workers serve no other run. `inherited` is the name and the lock of a detached command's crew."""
+    """Local mode's Redis, with workers that serve one run and no other.
+
+    A command calls `provide_for`, `expect_run` and `assign_run`, in that order. `inherited` is the name and
+    the lock that a command has handed to this process with `detach`.
+    """
 
     def __init__(
         self,
@@ -39,7 +48,7 @@ class LocalWorkers(LocalStack):
     ) -> None:
         self.name, lock = inherited or (secrets.token_hex(6), None)
         super().__init__(replace(settings, crew=self.name))
-        self._presence = Presence(settings.home, self.name, lock)
+        self._lock = CommandLock(settings.home, self.name, lock)
         self.is_needed = True
         """False if other workers have the steps that this command was not given."""
         self._steps, self._slots = steps, slots
@@ -47,16 +56,20 @@ class LocalWorkers(LocalStack):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._presence.take()
+        self._lock.take()
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         # First, so that the same command given again during the drain finds this one interrupted.
-        self._presence.release()
+        self._lock.release()
         super().__exit__(error_type)
 
+    @cached_property
+    def client(self) -> "Client":
+        return open_client(self.settings)
+
     def start_early(self) -> None:
-        """Guesses at what the plan will need, so that the worker starts while it is made."""
+        """Starts a worker on a guess at what the plan will need, so that it loads while the plan is made."""
         if self._steps:
             self._start(self._slots or FEWEST_SLOTS, ["default"])
 
@@ -64,15 +77,15 @@ class LocalWorkers(LocalStack):
         from chordal.language.planning.outline import width
 
         queues = {node.queue for graph in plan.graphs for node in graph.nodes.values()}
-        self._start(
-            self._slots or min(max(width(plan), FEWEST_SLOTS), MOST_SLOTS), sorted({"default", *queues})
-        )
+        slots = self._slots or min(max(width(plan), FEWEST_SLOTS), MOST_SLOTS)
+        self._start(slots, sorted({"default", *queues}))
 
-    def muster(self, client: "Client", prepared: "Prepared", *, detach: bool) -> None:
-        """Sees to workers for the plan. Raises `Refused` unless every working node resolves."""
+    def provide_for(self, prepared: "Prepared", *, detach: bool) -> None:
+        """Starts workers for the plan if need be. Raises `Refused` if no worker has one of its steps."""
         from chordal.engine.admission import check_steps
         from chordal.engine.dispatch.local_queues import serving
 
+        client = self.client
         ledger, nodes = client.engine.ledger, prepared.working_nodes
         if self._steps and not detach:
             self.start_for(prepared.plan)
@@ -80,8 +93,6 @@ class LocalWorkers(LocalStack):
             own = self.await_worker(ledger)
             names, non_idempotent = set(own.steps), list(own.non_idempotent)
         else:
-            from chordal.cli.documents import import_steps
-
             registry = import_steps(self._steps)
             names, non_idempotent = set(registry.names()), registry.non_idempotent()
         others = serving(ledger, surviving_workers(ledger), None)
@@ -90,53 +101,46 @@ class LocalWorkers(LocalStack):
         lack = "no module given with --steps has that step" if self._steps else "no --steps was given"
         check_steps(own_nodes, names, non_idempotent, lack)
         client.admission.expect(names)
-        borrows = len(own_nodes) < len(nodes)
-        self.is_needed = (
-            bool(self._steps) or not borrows or any((n.queue, n.impl) not in served for n in nodes)
-        )
+        others_suffice = len(own_nodes) < len(nodes) and all((n.queue, n.impl) in served for n in nodes)
+        self.is_needed = bool(self._steps) or not others_suffice
         if self.is_needed and not detach:
             self.start_for(prepared.plan)
 
-    def take_on(
-        self,
-        client: "Client",
-        run_id: str | None,
-        request: Sequence[object] = (),
-        words: Sequence[object] = (),
-        *,
-        afresh: bool = False,
+    def expect_run(
+        self, request: Sequence[object], arguments: Sequence[object], *, new: bool
     ) -> "Run | None":
-        """Makes the run that the client creates next the crew's, or else returns an interrupted one.
+        """Takes on the run that the client creates next, or else returns an interrupted one to carry on.
 
-        A run that the user has not named is known again by `request`, which is what it is asked to do, and
-        by `words`, which are the arguments that asked.
+        An interrupted run is recognised by `request`, which is what it was asked to do, and by the command's
+        `arguments`, which stay the same when a file is edited. With no `request`, none is looked for.
         """
-        from chordal.cli.interruptions import digest_of, take_over
-        from chordal.engine.dispatch.local_queues import FollowedRun
+        from chordal.cli.interrupted_runs import digest_of, take_over
         from chordal.maintenance.rerouting import Rerouter
+        from chordal_shared.ledger.followed_runs import FollowedRun
 
-        Rerouter(client.engine).reroute()  # Clears earlier crews' empty queues, which a brief run would not.
+        # Clears the empty queues of earlier commands, which a brief run would not get round to.
+        Rerouter(self.client.engine).reroute()
         wanted = FollowedRun(has_workers=self.is_needed)
-        if run_id is None and request:
-            wanted = replace(wanted, request=digest_of(*request), words=digest_of(*(words or request)))
-        client.engine.membership.expect(wanted)
-        return take_over(client, wanted, afresh=afresh) if wanted.request else None
+        if request:
+            wanted = replace(wanted, request=digest_of(*request), words=digest_of(*(arguments or request)))
+        self.client.engine.local_routing.expect(wanted)
+        return take_over(self.client, wanted, new=new) if request else None
 
-    def serve(self, client: "Client", run_id: str) -> None:
-        """After `take_on`, for a run that may have existed already."""
-        ledger = client.engine.ledger
-        client.engine.membership.assign(write := ledger.write(), run_id)
-        ledger.apply_anyway(write)
+    def assign_run(self, run_id: str) -> None:
+        """Gives these workers the run, which is needed if it existed before `expect_run`."""
+        engine = self.client.engine
+        engine.local_routing.assign(write := engine.ledger.write(), run_id)
+        engine.ledger.apply_anyway(write)
 
     def detach(self, run_id: str) -> int:
-        """Hands the run to a process in the background, and returns its id."""
+        """Hands the run to a process in the background, and returns its pid."""
         slots = [f"--concurrency={self._slots}"] if self._slots else []
-        lock = self._presence.descriptor
+        lock = self._lock.descriptor
         assert lock is not None
         arguments = ["carry", *(f"--steps={module}" for module in self._steps), *slots]
         arguments += ["--crew", self.name, str(lock), "--", run_id]
         with new_log(Path(self.settings.home, "logs")).open("ab") as log:
-            carrier = subprocess.Popen(
+            background = subprocess.Popen(
                 [sys.executable, "-P", "-m", "chordal", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -145,19 +149,19 @@ class LocalWorkers(LocalStack):
                 pass_fds=[lock],
                 start_new_session=True,
             )
-        self._presence.hand_on()
-        return carrier.pid
+        self._lock.hand_on()
+        return background.pid
 
-    def ask_probes_again(self, client: "Client", run: "Run") -> None:
-        """A run that was held while no worker ran would otherwise be reported before its probes are heard."""
+    def wait_for_probes(self, run: "Run") -> None:
+        """Waits a little for a held run's probes, which could not be asked while no worker ran."""
         if not self.workers or run.summary().outcome != "held":
             return
 
         def asking() -> set[tuple[str, int]]:
-            return {(effect.operation, effect.asks) for effect in client.effects(run.id) if effect.asking}
+            return {(e.operation, e.asks) for e in self.client.effects(run.id) if e.asking}
 
-        unheard, deadline = asking(), time.monotonic() + _LONGEST_PROBE_WAIT
-        while (unheard := unheard & asking()) and time.monotonic() < deadline:
+        unanswered, deadline = asking(), time.monotonic() + _LONGEST_PROBE_WAIT
+        while (unanswered := unanswered & asking()) and time.monotonic() < deadline:
             self.check()
             time.sleep(0.05)
 

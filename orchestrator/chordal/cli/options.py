@@ -1,6 +1,9 @@
 """Options that many commands share, and the settings and client that they lead to."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -8,36 +11,90 @@ import click
 if TYPE_CHECKING:
     from chordal.client.client import Client
     from chordal_shared.settings import Settings
+    from chordal_shared.steps.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
-steps_option = click.option(
-    "--steps", metavar="MODULE", multiple=True, help="A module or file that defines steps. May be repeated."
-)
+PATH = click.Path(readable=False)
+"""A file that the command opens itself, so that it can say what is wrong with it."""
+CONCURRENCY = click.IntRange(1, 1024)
 
 
-def fleet_options(command: F) -> F:
-    """`--url`, `--namespace` and `--by`. The command gets no argument: `open_client` reads them."""
-    for flag, metavar, text in (
-        ("--by", "NAME", "The name that actions are recorded under.  [default: user@host]"),
-        ("--namespace", "NAME", "Separates fleets that share a Redis."),
-        ("--url", "URL", "The fleet's Redis.  [default: local mode]"),
-    ):
-        command = click.option(flag, metavar=metavar, help=text, expose_value=False, callback=_keep)(command)
-    return command
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    """Returns a decorator that adds all the options, in order, to a function or to a finished command."""
+
+    def add(command: F) -> F:
+        for option in options if isinstance(command, click.Command) else reversed(options):
+            command = option(command)
+        return command
+
+    return add
 
 
-def _keep(context: click.Context, option: click.Parameter, value: str | None) -> None:
+def _remember(context: click.Context, option: click.Parameter, value: Any) -> Any:
     if option.name == "by" and value is not None and not value.strip():
         raise click.BadParameter("a name cannot be empty.")
     if value is not None:
         context.meta[f"chordal.{option.name}"] = value
+    return value
+
+
+def _remembered(name: str) -> Any:
+    return click.get_current_context().meta.get(f"chordal.{name}")
+
+
+# The command gets no argument for these: `open_client` and `show` look them up.
+_implicit = partial(click.option, expose_value=False, callback=_remember)
+_json = partial(_implicit, "--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+fleet_options = combined(
+    _implicit("--url", metavar="URL", help="The fleet's Redis.  [default: local mode]"),
+    _implicit("--namespace", metavar="NAME", help="Separates fleets that share a Redis."),
+    _implicit("--by", metavar="NAME", help="The name that actions are recorded under.  [default: user@host]"),
+)
+common_options = combined(_json(), fleet_options)
+json_option = _json(expose_value=True)
+"""`--json` for a plug-in's command, which gets it as `as_json`."""
+
+steps_option = click.option(
+    "--steps", metavar="MODULE", multiple=True, help="A module or file that defines steps. May be repeated."
+)
+workflow_option = click.option("--workflow", metavar="ID", help="Only runs of this workflow.")
+reason_option = click.option("--reason", metavar="TEXT", help="Why, for the record.")
+required_reason_option = click.option(
+    "--reason", metavar="TEXT", required=True, help="How you know, for the record."
+)
+key_id_option = click.option(
+    "--key-id", metavar="ID", help="[default: the key file's name, without its suffix]"
+)
+iteration_option = click.option(
+    "--iteration", type=click.IntRange(0), metavar="N", multiple=True,
+    help="Which iteration, from 0. Repeat it for nested loops, outermost first.",
+)  # fmt: skip
+
+
+def outcome_option(command: F) -> F:
+    from chordal.history.listing import OUTCOMES
+
+    text = "Only runs with this outcome. May be repeated."
+    return click.option("--outcome", type=click.Choice(OUTCOMES), multiple=True, help=text)(command)
+
+
+def offline_command(function: Callable[..., Any]) -> click.Command:
+    """Makes a command that needs no server. It takes `--json`."""
+    return _json()(click.command()(function))
+
+
+def fleet_command(function: Callable[..., Any]) -> click.Command:
+    """Makes a command that uses `open_client`. It takes `--json`, `--url`, `--namespace` and `--by`."""
+    return common_options(click.command()(function))
+
+
+def wants_json() -> bool:
+    return bool(_remembered("as_json"))
 
 
 def setting_flags() -> dict[str, str | None]:
-    given = click.get_current_context().meta
-    return {name: given.get(f"chordal.{name}") for name in ("url", "namespace")}
+    return {name: _remembered(name) for name in ("url", "namespace")}
 
 
 def current_settings(**flags: Any) -> "Settings":
@@ -47,9 +104,17 @@ def current_settings(**flags: Any) -> "Settings":
 
 
 def open_client(settings: "Settings | None" = None) -> "Client":
-    """A client that is closed when the command ends. It connects on first use."""
+    """Returns a client that connects on first use, and is closed when the command ends."""
     from chordal.client.client import Client
 
-    context = click.get_current_context()
-    client = Client(settings=settings or current_settings(), by=context.meta.get("chordal.by"))
-    return context.with_resource(client)
+    client = Client(settings=settings or current_settings(), by=_remembered("by"))
+    return click.get_current_context().with_resource(client)
+
+
+def import_steps(modules: Sequence[str]) -> "Registry":
+    """Loads the modules of `--steps` and every built-in step. What they print goes to standard error."""
+    from chordal_shared.settings import Settings
+    from chordal_shared.steps.registry import load_steps
+
+    with redirect_stdout(sys.stderr):
+        return load_steps(modules, Settings())

@@ -5,12 +5,15 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import click
 import msgspec
 
+from chordal.cli.options import wants_json
+
+T = TypeVar("T")
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MOST_ROWS = 100
 _COLOURS = {
@@ -22,32 +25,42 @@ _COLOURS = {
 
 
 class Printed:
-    """Once a command has printed its JSON, an error on the way out must not add a second document."""
+    """Whether the command has printed its JSON. If so, a later error must not add a second document."""
 
     json = False
 
 
-def inert(text: str) -> str:
-    """Control characters written out, but for newline and tab."""
+def escape_controls(text: str) -> str:
+    """Writes out every control character but newline and tab."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(value: object) -> str:
-    return inert(str(value)).replace("\n", "\\n").replace("\t", "\\t")
+    return escape_controls(str(value)).replace("\n", "\\n").replace("\t", "\\t")
 
 
-def say(text: str = "", *, state: str | None = None) -> None:
-    """A line of the report, on standard output. On a terminal, `state` chooses its colour."""
-    print(_tinted(inert(text), state))
+def echo(text: str = "", *, state: str | None = None) -> None:
+    """Prints a line of the report on standard output. On a terminal, `state` chooses its colour."""
+    print(_coloured(escape_controls(text), state))
 
 
-def tell(text: str) -> None:
-    """A message about the command, on standard error, where it does not spoil `--json`."""
-    print(inert(text), file=sys.stderr, flush=True)
+def echo_err(text: str) -> None:
+    """Prints a message about the command on standard error, where it does not spoil `--json`."""
+    print(escape_controls(text), file=sys.stderr, flush=True)
+
+
+def show(value: T, text: str | Callable[[T], None]) -> None:
+    """Prints a command's result: as JSON with `--json`, and otherwise the text, or by the function given."""
+    if wants_json():
+        print_json(value)
+    elif isinstance(text, str):
+        echo(text)
+    else:
+        text(value)
 
 
 def print_json(value: Any, *, one_a_line: bool = False) -> None:
-    """Takes msgspec structs, dates and bytes too. The text is ASCII, so it is safe on any terminal."""
+    """Prints JSON in ASCII, which is safe on any terminal. It takes msgspec structs, dates and bytes too."""
     if context := click.get_current_context(silent=True):
         context.ensure_object(Printed).json = True
     print(
@@ -56,37 +69,43 @@ def print_json(value: Any, *, one_a_line: bool = False) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
-    """No cell is cut short, so ids can be copied. None is shown as a dash."""
+    """Prints rows in columns. No cell is cut short, so ids can be copied. None is shown as a dash."""
     lines = [[heading.upper() for heading in headings]] if headings else []
     lines += [["-" if cell is None else one_line(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = (
-            _tinted(cell, cell) + " " * (width - len(cell)) for cell, width in zip(line, widths, strict=True)
+            _coloured(cell, cell) + " " * (width - len(cell))
+            for cell, width in zip(line, widths, strict=True)
         )
         print(indent + "  ".join(cells).rstrip())
 
 
+def print_details(rows: Iterable[Sequence[object]]) -> None:
+    print_table([], rows, indent="  ")
+
+
 def print_notes(notes: Sequence[str]) -> None:
     for note in notes:
-        say(f"note: {one_line(note)}", state="note")
+        echo(f"note: {one_line(note)}", state="note")
 
 
-def print_rows(title: str, rows: Sequence[Sequence[object]]) -> None:
+def print_section(title: str, rows: Sequence[Sequence[object]]) -> None:
+    """Prints the first rows under a title, or nothing if there are none."""
     if rows:
-        say(f"\n{title}:")
-        print_table([], rows[:_MOST_ROWS], indent="  ")
+        echo(f"\n{title}:")
+        print_details(rows[:_MOST_ROWS])
     if len(rows) > _MOST_ROWS:
-        say(f"  and {len(rows) - _MOST_ROWS:,} more; --json has them all")
+        echo(f"  and {len(rows) - _MOST_ROWS:,} more; --json has them all")
 
 
-def brief(value: Any, most: int = 200) -> str:
+def short_json(value: Any, most: int = 200) -> str:
     """A value as JSON on one line, cut short if it is long."""
     text = msgspec.json.encode(value).decode()
     return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters; --json has it all)"
 
 
-def counted(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -97,11 +116,11 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{int(seconds < 10)}f} s"
 
 
-def moment(seconds: float) -> str:
+def local_time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
-def _tinted(text: str, state: str | None) -> str:
+def _coloured(text: str, state: str | None) -> str:
     colour = _COLOURS.get(state.lower()) if state else None
     return (
         click.style(text, fg=colour) if colour and sys.stdout.isatty() and not os.getenv("NO_COLOR") else text

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import click
 
 from chordal.cli.options import fleet_options
-from chordal.cli.output import Printed, print_json, tell
+from chordal.cli.output import Printed, echo_err, print_json
+from chordal.cli.signals import CommandInterrupted
 from chordal.cli.table import COMMANDS, SECTIONS
 from chordal_shared.errors import ChordalError
 from chordal_shared.suggestions import did_you_mean
@@ -20,15 +21,7 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 TOOL_FAILED = 2
-INTERRUPTED = 130
 PIPE_CLOSED = 141
-
-
-class Interrupted(ChordalError):
-    """Ctrl-C. A command raises it to say what was left going."""
-
-    code = "CH-1030"
-    exit_status = INTERRUPTED
 
 
 def plugins() -> dict[str, "EntryPoint"]:
@@ -41,13 +34,14 @@ def plugins() -> dict[str, "EntryPoint"]:
 
 
 class LazyGroup(click.Group):
+    """Imports a command only when it is used, and lists the commands from the table."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [*COMMANDS, *plugins()]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if entry := COMMANDS.get(cmd_name):
-            module, _, attribute = entry.target.partition(":")
-            command: click.Command = getattr(import_module(f"chordal.cli.{module}"), attribute)
+        if row := COMMANDS.get(cmd_name):
+            command: click.Command = getattr(import_module(f"chordal.cli.commands.{row.module}"), row.name)
             return command
         return _load_plugin(point) if (point := plugins().get(cmd_name)) else None
 
@@ -60,8 +54,8 @@ class LazyGroup(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections = {
-            title: [(entry.name, entry.summary) for entry in entries if entry.lane != "internal"]
-            for title, entries in SECTIONS.items()
+            title: [(row.name, row.summary) for row in rows if row.stability != "internal"]
+            for title, rows in SECTIONS.items()
         }
         sections["Plug-ins"] = [(name, f"From {point.module}.") for name, point in plugins().items()]
         for title, rows in sections.items():
@@ -76,7 +70,7 @@ class LazyGroup(click.Group):
             sys.stdout.flush()
             return status
         except KeyboardInterrupt:
-            raise Interrupted("interrupted") from None
+            raise CommandInterrupted("interrupted") from None
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return PIPE_CLOSED
@@ -118,14 +112,14 @@ def _status_of(arguments: Sequence[str]) -> int:
         status = chordal.main(arguments, prog_name="chordal", standalone_mode=False, obj=printed)
         return status if isinstance(status, int) else 0
     except click.exceptions.NoArgsIsHelpError as error:
-        tell(error.format_message())
+        echo_err(error.format_message())
         return TOOL_FAILED
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
         hint = f"\nSee `{context.command_path} --help`." if context else ""
         problem = ChordalError(error.format_message() + hint, code="CH-1032")
     except (KeyboardInterrupt, click.Abort):
-        problem = Interrupted("interrupted")
+        problem = CommandInterrupted("interrupted")
     except ChordalError as error:
         problem = error
     except OSError as error:
@@ -133,7 +127,7 @@ def _status_of(arguments: Sequence[str]) -> int:
     except Exception as error:
         import traceback
 
-        tell(traceback.format_exc().rstrip())
+        echo_err(traceback.format_exc().rstrip())
         problem = ChordalError(f"this is a fault in Chordal: {error!r}", code="CH-1039")
     wants_json = {"--json", "--format=json"} & {*arguments, *map("=".join, pairwise(arguments))}
     _report(problem, as_json=bool(wants_json) and not printed.json)
@@ -141,7 +135,7 @@ def _status_of(arguments: Sequence[str]) -> int:
 
 
 def _require_text(arguments: Sequence[str]) -> None:
-    """Names and paths end up in the ledger and in JSON, which hold only Unicode."""
+    """Refuses an argument that is not UTF-8: it could end up in the ledger or in JSON."""
     for position, argument in enumerate(arguments, 1):
         try:
             argument.encode()
@@ -158,4 +152,8 @@ def _report(problem: ChordalError, *, as_json: bool) -> None:
             {"findings": problem.findings, "evidence": "rejected"} if hasattr(problem, "findings") else {}
         )
         print_json({"errors": [{"code": problem.code, "message": problem.message}], **findings})
-    tell(problem.message if isinstance(problem, Interrupted) else f"error {problem.code}: {problem.message}")
+    echo_err(
+        problem.message
+        if isinstance(problem, CommandInterrupted)
+        else f"error {problem.code}: {problem.message}"
+    )

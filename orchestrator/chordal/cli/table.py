@@ -1,78 +1,79 @@
-"""Every command and backend, with its lane. `chordal version` prints this, and the docs are checked by it."""
+"""Every command and backend, with its stability. `--help` and `chordal version` print this."""
 
 from typing import Literal, NamedTuple
 
-Lane = Literal["stable", "experimental", "simulated", "internal", "unreleased"]
+Stability = Literal["stable", "experimental", "simulated", "internal", "unreleased"]
 
 
-class Entry(NamedTuple):
+class Row(NamedTuple):
+    """A command: the function `name` in `commands/MODULE.py`, which is imported only when it is used."""
+
     name: str
-    target: str
-    """`module:attribute` under `chordal.cli`. It is imported only when the command is used."""
-    lane: Lane
+    module: str
     summary: str
+    stability: Stability = "stable"
 
 
-SECTIONS: dict[str, list[Entry]] = {
+SECTIONS: dict[str, list[Row]] = {
     "Write": [
-        Entry("init", "project:init", "stable", "Start a working project."),
-        Entry("validate", "documents:validate", "stable", "Check documents."),
-        Entry("plan", "documents:plan", "stable", "Show operations, chords and guarantees, or draw them."),
-        Entry("simulate", "simulate:simulate", "stable", "Try a workflow with scripted steps."),
-        Entry("sign", "sign:sign", "stable", "Sign a document, or check its signature."),
-        Entry("keygen", "sign:keygen", "stable", "Make a key to sign with."),
+        Row("init", "init", "Start a working project."),
+        Row("validate", "documents", "Check documents."),
+        Row("plan", "documents", "Show operations, chords and guarantees, or draw them."),
+        Row("simulate", "simulate", "Try a workflow with scripted steps."),
+        Row("sign", "sign", "Sign a document, or check its signature."),
+        Row("keygen", "sign", "Make a key to sign with."),
     ],
     "Run": [
-        Entry("run", "run:run", "stable", "Run a workflow."),
-        Entry("carry", "run:carry", "internal", "Keep local workers going for a detached run."),
-        Entry("up", "services:up", "stable", "Keep a local Redis, workers and Flower going."),
-        Entry("worker", "services:worker", "stable", "Serve steps."),
-        Entry("reconciler", "services:reconciler", "stable", "Fire timers and recover lost work."),
+        Row("run", "run", "Run a workflow."),
+        Row("carry", "run", "Keep local workers going for a detached run.", "internal"),
+        Row("up", "services", "Keep a local Redis, workers and Flower going."),
+        Row("worker", "services", "Serve steps."),
+        Row("reconciler", "services", "Fire timers and recover lost work."),
     ],
-    "Look": [
-        Entry("runs", "inspect:runs", "stable", "List runs."),
-        Entry("status", "inspect:status", "stable", "Show where a run stands."),
-        Entry("wait", "run:wait", "stable", "Wait until a run ends or is held."),
-        Entry("trace", "inspect:trace", "stable", "Show a run's events."),
-        Entry("logs", "inspect:logs", "stable", "Show what a run's steps logged."),
-        Entry("inbox", "decisions:inbox", "stable", "List decisions that wait for a person."),
-        Entry("effects", "effects:effects", "stable", "List unsettled effects."),
+    "Inspect": [
+        Row("runs", "inspection", "List runs."),
+        Row("status", "inspection", "Show where a run stands."),
+        Row("wait", "run", "Wait until a run ends or is held."),
+        Row("trace", "inspection", "Show a run's events."),
+        Row("logs", "inspection", "Show what a run's steps logged."),
+        Row("inbox", "decisions", "List decisions that wait for a person."),
+        Row("effects", "effects", "List unsettled effects."),
     ],
-    "Steer": [
-        Entry("cancel", "control:cancel", "stable", "Stop runs for good."),
-        Entry("pause", "control:pause", "stable", "Start no more steps of some runs."),
-        Entry("resume", "control:resume", "stable", "Let paused runs go on, or carry on one that failed."),
-        Entry("signal", "decisions:signal", "stable", "Send a run an event."),
-        Entry("decide", "decisions:decide", "stable", "Answer a human node."),
-        Entry("resolve", "effects:resolve", "stable", "Say what became of an unknown effect."),
-        Entry("attest", "effects:attest", "stable", "Say that a host or a worker is gone for good."),
+    "Control": [
+        Row("cancel", "control", "Stop runs for good."),
+        Row("pause", "control", "Start no more steps of some runs."),
+        Row("resume", "control", "Let paused runs go on, or carry on one that failed."),
+        Row("signal", "decisions", "Send a run an event."),
+        Row("decide", "decisions", "Answer a human node."),
+        Row("resolve", "effects", "Say what became of an unknown effect."),
+        Row("attest", "effects", "Say that a host or a worker is gone for good."),
     ],
     "Evidence": [
-        Entry("export", "evidence:export", "stable", "Write a run's bundle to a folder, and sign it."),
-        Entry("verify", "evidence:verify", "stable", "Check a bundle's digests, signature and story."),
-        Entry("diff", "evidence:diff", "stable", "Say where two runs differ."),
-        Entry("explain", "evidence:explain", "stable", "Say where an output came from, or why a node ran."),
-        Entry("promote", "evidence:promote", "stable", "Copy a verified output to where it is used."),
-        Entry("gc", "retention:gc", "stable", "Remove old evidence, or erase a run's values."),
-        Entry("fork", "reuse:fork", "stable", "Carry a run on with changed inputs or a changed document."),
-        Entry("replay", "reuse:replay", "stable", "Run a run's steps again, with no effects, and compare."),
+        Row("export", "evidence", "Write a run's bundle to a folder, and sign it."),
+        Row("verify", "evidence", "Check a bundle's digests, signature and consistency."),
+        Row("diff", "evidence", "Say where two runs differ."),
+        Row("explain", "evidence", "Say where an output came from, or why a node ran."),
+        Row("promote", "evidence", "Copy a verified output to where it is used."),
+        Row("gc", "gc", "Remove old evidence, or erase a run's values."),
+        Row("fork", "reuse", "Carry a run on with changed inputs or a changed document."),
+        Row("replay", "reuse", "Run a run's steps again, with no effects, and compare."),
     ],
     "Operate": [
-        Entry("doctor", "doctor:doctor", "stable", "Find what would keep runs from finishing."),
-        Entry("adopt", "adopt:adopt", "stable", "Hand the store to this ledger from one that is lost."),
-        Entry("config", "about:config", "stable", "Show each setting and where it came from."),
-        Entry("history", "inspect:history", "stable", "List what operators did."),
-        Entry("shell", "about:shell", "stable", "Open a Python prompt with a client."),
-        Entry("completion", "about:completion", "stable", "Print the script for shell completion."),
-        Entry("flower", "flower:flower", "stable", "Serve Flower, with run pages, an API and metrics."),
-        Entry("schedule", "schedule:schedule", "stable", "Run a workflow at set times."),
-        Entry("health", "health:health", "stable", "Check that this host's worker or reconciler is at work."),
-        Entry("version", "about:version", "stable", "Show the version, and how settled each part is."),
+        Row("doctor", "doctor", "Find what would keep runs from finishing."),
+        Row("adopt", "adopt", "Hand the store to this ledger from one that is lost."),
+        Row("config", "about", "Show each setting and where it came from."),
+        Row("history", "inspection", "List what operators did."),
+        Row("shell", "about", "Open a Python prompt with a client."),
+        Row("completion", "about", "Print the script for shell completion."),
+        Row("flower", "flower", "Serve Flower, with run pages, an API and metrics."),
+        Row("schedule", "schedule", "Run a workflow at set times."),
+        Row("health", "health", "Check that this host's worker or reconciler is at work."),
+        Row("version", "about", "Show the version, and the stability of each part."),
     ],
-}  # fmt: skip
-COMMANDS = {entry.name: entry for entries in SECTIONS.values() for entry in entries}
+}
+COMMANDS = {row.name: row for rows in SECTIONS.values() for row in rows}
 
-BACKENDS: dict[str, Lane] = {
+BACKENDS: dict[str, Stability] = {
     "python": "stable",
     "chordal.shell": "stable",
     "chordal.http": "stable",

@@ -1,49 +1,42 @@
 """Values for ports, as people give them: `K=V` on the command line, and JSON files."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from chordal.rules.ports import BAD_VALUE as BAD_VALUE
-from chordal.rules.ports import read_texts
+from chordal.cli.options import PATH, combined
+from chordal.rules.ports import BAD_VALUE, input_ports, read_texts
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, Refused
-from chordal_shared.model.plan import Port
+from chordal_shared.model.plan import Plan
 
-input_option = click.option(
-    "--input",
-    "pairs",
-    metavar="K=V",
-    multiple=True,
-    help="An input, read by its port's type. May be repeated.",
-)
-inputs_option = click.option(
-    "--inputs",
-    "inputs_file",
-    metavar="F.json",
-    type=click.Path(readable=False),
-    help="A JSON object of inputs; - is standard input.",
-)
+input_options = combined(
+    click.option(
+        "--input", "pairs", metavar="K=V", multiple=True,
+        help="An input, read by its port's type. May be repeated.",
+    ),
+    click.option(
+        "--inputs", "inputs_file", metavar="F.json", type=PATH,
+        help="A JSON object of inputs; - is standard input.",
+    ),
+)  # fmt: skip
 output_option = click.option(
-    "--output",
-    "pairs",
-    metavar="K=V",
-    multiple=True,
+    "--output", "pairs", metavar="K=V", multiple=True,
     help="An output, read by its port's type. May be repeated.",
-)
+)  # fmt: skip
 
 
-def read_inputs(ports: Mapping[str, Port], pairs: Sequence[str], file: str | None) -> dict[str, Any]:
-    """What `--inputs` gave, with each `--input` laid over it."""
-    typed = read_texts(ports, split_pairs(pairs, "input"), "input")
+def read_inputs(plan: Plan, pairs: Sequence[str], file: str | None) -> dict[str, Any]:
+    """Returns what `--inputs` gave, with each `--input` laid over it."""
+    typed = read_texts(input_ports(plan.graphs[0]), split_pairs(pairs, "input"), "input")
     return {**(read_json_object(file) if file is not None else {}), **typed}
 
 
 def split_pairs(pairs: Sequence[str], noun: str) -> dict[str, str]:
-    """Each name's text. `noun` is `input` or `output`."""
+    """Splits `NAME=VALUE` pairs. `noun` is `input` or `output`."""
     texts: dict[str, str] = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")

@@ -3,13 +3,12 @@
 import asyncio
 import functools
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from chordal.client.client import Client
-from chordal.client.run import LOOK_EVERY, Run
+from chordal.client.run import POLL_SECONDS, Run
 from chordal.client.selection import Selection
-from chordal.engine.documents import Document
 from chordal.history.status import Status
 from chordal_shared.durations import checked_timeout
 from chordal_shared.settings import Settings
@@ -17,7 +16,8 @@ from chordal_shared.settings import Settings
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
-_FIRST_LOOK = 0.002
+W = TypeVar("W")
+_FIRST_POLL_SECONDS = 0.002
 
 
 def _threaded(
@@ -30,7 +30,15 @@ def _threaded(
     return call
 
 
+def _threaded_as(
+    wrapper: Callable[[T], W], method: Callable[Concatenate[S, P], T]
+) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, W]]:
+    return _threaded(functools.wraps(method)(lambda *args, **kwargs: wrapper(method(*args, **kwargs))))
+
+
 class AsyncRun:
+    """`Run`, with its calls as coroutines."""
+
     def __init__(self, run: Run) -> None:
         self.sync, self.id = run, run.id
 
@@ -38,14 +46,14 @@ class AsyncRun:
         return f"AsyncRun({self.id!r})"
 
     async def wait(self, timeout: float | None = None) -> Status:
-        """As `Run.wait`. It holds no thread between looks, so any number of runs can be awaited at once."""
+        """Waits as `Run.wait` does, but holds no thread between polls, so any number can wait at once."""
         deadline = time.monotonic() + checked_timeout(timeout)
-        pause = _FIRST_LOOK
+        pause = _FIRST_POLL_SECONDS
         while (status := await asyncio.to_thread(self.sync.poll)) is None:
             if (left := deadline - time.monotonic()) <= 0:
-                raise self.sync.still_going(timeout)
+                raise self.sync.timeout_error(timeout)
             await asyncio.sleep(min(pause, left))
-            pause = min(pause * 1.5, LOOK_EVERY)
+            pause = min(pause * 1.5, POLL_SECONDS)
         return status
 
     async def resume(self, *args: Any, **kwargs: Any) -> "AsyncRun":
@@ -74,6 +82,8 @@ class AsyncRun:
 
 
 class AsyncSelection:
+    """`Selection`, with its calls as coroutines."""
+
     def __init__(self, selection: Selection) -> None:
         self.sync, self.ids = selection, selection.ids
 
@@ -83,7 +93,7 @@ class AsyncSelection:
 
 
 class AsyncClient:
-    """Cancelling a task that awaits a call does not take the call back, and leaves the run going."""
+    """`Client`, with its calls as coroutines. Cancelling a task takes back no call, and stops no run."""
 
     def __init__(
         self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
@@ -96,21 +106,9 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def submit(
-        self,
-        document: Document,
-        inputs: Mapping[str, Any] | None = None,
-        run_id: str | None = None,
-        **options: Any,
-    ) -> AsyncRun:
-        return AsyncRun(await asyncio.to_thread(self.sync.submit, document, inputs, run_id, **options))
-
-    async def run(self, run_id: str) -> AsyncRun:
-        return AsyncRun(await asyncio.to_thread(self.sync.run, run_id))
-
-    async def select(self, *run_ids: str, **filters: Any) -> AsyncSelection:
-        return AsyncSelection(await asyncio.to_thread(self.sync.select, *run_ids, **filters))
-
+    submit = _threaded_as(AsyncRun, Client.submit)
+    run = _threaded_as(AsyncRun, Client.run)
+    select = _threaded_as(AsyncSelection, Client.select)
     close = _threaded(Client.close)
     runs = _threaded(Client.runs)
     dry_run = _threaded(Client.dry_run)

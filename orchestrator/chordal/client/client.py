@@ -1,4 +1,4 @@
-"""The way in from Python."""
+"""The calls that concern a whole fleet. Modules that few callers need are imported on first use."""
 
 import os
 import secrets
@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from chordal.client.attestation import Attested, attest
+from chordal.client.attestation import Attestation, attest
 from chordal.client.run import Run
-from chordal.client.selection import Acted, Selection, act_on_each
+from chordal.client.selection import ActionResult, Selection, apply_to_effects
 from chordal.client.session import Session
 from chordal.engine.admission import size_of
 from chordal.engine.arguments import checked_text, require_reason
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from chordal.evidence.diff import Difference
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
-    from chordal.reuse.comparison import Verdict
+    from chordal.reuse.comparison import ReplayVerdict
     from chordal.reuse.forecast import Forecast
 
 
@@ -50,7 +50,7 @@ class Client(Session):
         *,
         no_cache: bool = False,
     ) -> Run:
-        """Returns once the run is durable. The same id, plan and inputs give the same run again.
+        """Starts a run, and returns once it is durable. The same id, plan and inputs give the same run.
 
         `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
         """
@@ -59,9 +59,8 @@ class Client(Session):
         identity = identity_of(prepared, texts)
         has_fresh_id = run_id is None
         if run_id is None:
-            run_id = (
-                f"{workflow.id[:150]}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(5)}"
-            )
+            now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+            run_id = f"{workflow.id[:150]}-{now}-{secrets.token_hex(5)}"
         elif already_submitted(self.engine, run_id := identities.check_run_id(run_id), identity):
             return Run(self, run_id)
         self.admission.check(prepared, size_of(prepared, texts))
@@ -77,29 +76,30 @@ class Client(Session):
         steps: Sequence[str] = (),
         no_cache: bool = False,
     ) -> "Forecast":
-        """What `submit` would run, and why. The cache's keys cover the code in `steps`, as `--steps`."""
+        """Says what `submit` would run, and why. To look in the cache, it needs the modules of `steps`."""
         from chordal.reuse.cache_reader import CacheReader
         from chordal.reuse.forecast import make_forecast
 
         prepared = self.documents.prepare(document)
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", "dry-run", no_cache=bool(no_cache))
         texts = checked_inputs(prepared, inputs)
-        return make_forecast(prepared.plan, texts, head, self.settings, cache=CacheReader(self, steps))
+        cache = CacheReader(self.settings, steps, lambda: self.engine)
+        return make_forecast(prepared.plan, texts, head, self.settings, cache=cache)
 
     def replay(
         self, source: str | os.PathLike[str], *, run_id: str | None = None, timeout: float | None = None
-    ) -> "Verdict":
+    ) -> "ReplayVerdict":
         """Runs the steps of an ended run, or of a bundle's folder, again with no effects, and compares."""
         from chordal.reuse.replay import Replay
 
         checked_timeout(timeout)
-        replay = Replay(self, source)
-        run = replay.start(run_id)
+        replay = Replay(self.engine, source)
+        run = Run(self, replay.submit(self.admission, self.by, run_id))
         run.wait(timeout)
-        return replay.judge(run)
+        return replay.compare(run.id)
 
     def run(self, run_id: str) -> Run:
-        """Raises `NotFound` if there is none."""
+        """Finds a run, live or sealed. Raises `NotFound` if there is none."""
         run = Run(self, identities.check_run_id(run_id))
         run.summary()
         return run
@@ -113,7 +113,7 @@ class Client(Session):
         before: str | None = None,
         failed_items: bool = False,
     ) -> list[Listed]:
-        """Newest first. For the next page, give the last one's id as `before`."""
+        """Lists runs, newest first. For the next page, give the last one's id as `before`."""
         listed = list_runs(self.engine.ledger, outcome, workflow, before, failed_items=failed_items)
         return list(islice(listed, limit))
 
@@ -124,7 +124,7 @@ class Client(Session):
         workflow: str | None = None,
         all: bool = False,
     ) -> Selection:
-        """The runs named, or the unfinished ones that match, to steer together."""
+        """Selects the runs named, or the unfinished ones that match, to act on together."""
         filtered = bool(outcome or workflow is not None or all)
         if bool(run_ids) == filtered:
             raise Refused("either name the runs, or choose them by outcome, by workflow or all")
@@ -148,17 +148,16 @@ class Client(Session):
         outputs: Mapping[str, Any] | None = None,
         *,
         reason: str,
-    ) -> list[Acted]:
+    ) -> list[ActionResult]:
         """Settles some of what `effects` listed. One that has moved on to another attempt is refused."""
         reason = require_reason(reason)
-        return act_on_each(
-            ((Acted(effect.run, effect.operation), effect) for effect in effects),
-            lambda effect: Run(self, effect.run).resolve(
-                effect.operation, resolution, outputs, reason=reason, attempt=effect.attempt
-            ),
-        )
 
-    def attest(self, name: str | None = None, *, restore: bool = False, reason: str) -> Attested:
+        def resolve(run: Run, operation: str, attempt: int) -> None:
+            run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt)
+
+        return apply_to_effects(self, effects, resolve)
+
+    def attest(self, name: str | None = None, *, restore: bool = False, reason: str) -> Attestation:
         """Gives your word that a host or a worker is gone for good, with every process that it started.
 
         With `restore`, that everything which ran before the ledger was restored is gone.
@@ -192,10 +191,10 @@ class Client(Session):
         from chordal.maintenance.schedules import manager
 
         prepared = self.documents.prepare(document)
-        terms = manager.checked_terms(prepared, cron, zone, inputs or {}, overlap, missed)
+        spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed)
         self.admission.check(prepared, 0)
         return manager.add(
-            self.engine, name, prepared, terms, self.by, overwrite=replace, keep_missed=missed is None
+            self.engine, name, prepared, spec, self.by, overwrite=replace, keep_missed=missed is None
         )
 
     def schedules(self) -> list[Schedule]:
@@ -209,19 +208,19 @@ class Client(Session):
         manager.pause(self.engine.ledger, name, self.by)
 
     def resume_schedule(self, name: str) -> None:
-        """The times that passed meanwhile are not made up."""
+        """Lets a paused schedule go on. The times that passed meanwhile are not made up."""
         from chordal.maintenance.schedules import manager
 
         manager.resume(self.engine.ledger, name, self.by)
 
     def remove_schedule(self, name: str) -> None:
-        """The runs that it started carry on."""
+        """Removes a schedule. The runs that it started carry on."""
         from chordal.maintenance.schedules import manager
 
         manager.remove(self.engine.ledger, name, self.by)
 
     def verify(self, source: "Place", keys: Collection["Place"] = ()) -> "Verification":
-        """`source` is a run's id, or a bundle's folder, which needs no Redis. `keys` are files of keys."""
+        """Checks a run's bundle, by id or in a folder, which needs no Redis. `keys` are public key files."""
         from chordal.client import evidence
 
         if evidence.is_folder(source):
@@ -229,7 +228,7 @@ class Client(Session):
         return evidence.verify_run(self, str(source), keys)
 
     def diff(self, a: "Place", b: "Place") -> "Difference":
-        """Each is a finished run's id, or a bundle's folder."""
+        """Compares two finished runs, each given by its id or by its bundle's folder."""
         from chordal.client import evidence
 
         return evidence.diff(self, a, b)
@@ -245,9 +244,8 @@ class Client(Session):
         """Removes the bundles of runs that ended `older_than` ago, by default 30 days, unless in use."""
         from chordal.evidence.retention import Collector
 
-        return Collector(self.engine, self.by, dry_run=dry_run).collect(
-            older_than, keep_last, cache_older_than
-        )
+        collector = Collector(self.engine, self.by, dry_run=dry_run)
+        return collector.collect(older_than, keep_last, cache_older_than)
 
     def workers(self) -> list[WorkerInfo]:
         return live_workers(self.engine.ledger)

@@ -1,23 +1,19 @@
-"""Acting on many runs or effects. Each is a write of its own, and one refusal does not stop the rest."""
+"""Acts on many runs or effects. Each is a write of its own, and one refusal does not stop the rest."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from chordal.client.run import Run
+from chordal.client.session import Session
 from chordal.history.unreadable import Unreadable, reading_run
+from chordal.history.worklists import UnsettledEffect
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.store.store import Corrupt, Missing
 
-if TYPE_CHECKING:
-    from chordal.client.client import Client
 
-T = TypeVar("T")
-
-
-class Acted(msgspec.Struct, omit_defaults=True):
-    """What came of one of them. `refusal` is None if it was done."""
+class ActionResult(msgspec.Struct, omit_defaults=True):
+    """What came of an action on one run or effect. `refusal` is None if it was done."""
 
     run: str
     operation: str | None = None
@@ -25,23 +21,11 @@ class Acted(msgspec.Struct, omit_defaults=True):
     refusal: str | None = None
 
 
-def act_on_each(subjects: Iterable[tuple[Acted, T]], action: Callable[[T], object]) -> list[Acted]:
-    results = []
-    for result, subject in subjects:
-        try:
-            with reading_run(result.run):
-                action(subject)
-        except (Refused, NotFound, Unreadable, Missing, Corrupt) as error:
-            result.code, result.refusal = error.code, error.message
-        results.append(result)
-    return results
-
-
 class Selection:
-    """The runs that matched when it was made."""
+    """Runs to cancel, pause or resume together: those that matched when it was made."""
 
-    def __init__(self, client: "Client", run_ids: Sequence[str]) -> None:
-        self._client, self.ids = client, list(dict.fromkeys(run_ids))
+    def __init__(self, session: Session, run_ids: Sequence[str]) -> None:
+        self._session, self.ids = session, list(dict.fromkeys(run_ids))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -49,17 +33,36 @@ class Selection:
     def __repr__(self) -> str:
         return f"<Selection of {len(self)} runs>"
 
-    def cancel(self, reason: str | None = None, *, compensate: bool = False) -> list[Acted]:
-        return self._each(lambda run: run.cancel(reason, compensate=compensate))
+    def cancel(self, reason: str | None = None, *, compensate: bool = False) -> list[ActionResult]:
+        return self.apply(lambda run: run.cancel(reason, compensate=compensate))
 
-    def pause(self, reason: str | None = None) -> list[Acted]:
-        return self._each(lambda run: run.pause(reason))
+    def pause(self, reason: str | None = None) -> list[ActionResult]:
+        return self.apply(lambda run: run.pause(reason))
 
-    def resume(self, reason: str | None = None) -> list[Acted]:
+    def resume(self, reason: str | None = None) -> list[ActionResult]:
         """Lets those that are paused go on. A run that has ended is resumed by itself, with `Run.resume`."""
-        return self._each(lambda run: run.unpause(reason))
+        return self.apply(lambda run: run.unpause(reason))
 
     unpause = resume
 
-    def _each(self, action: Callable[[Run], object]) -> list[Acted]:
-        return act_on_each(((Acted(run_id), Run(self._client, run_id)) for run_id in self.ids), action)
+    def apply(self, action: Callable[[Run], object]) -> list[ActionResult]:
+        return [_try(ActionResult(run_id), action, Run(self._session, run_id)) for run_id in self.ids]
+
+
+def apply_to_effects(
+    session: Session, effects: Iterable[UnsettledEffect], action: Callable[[Run, str, int], object]
+) -> list[ActionResult]:
+    """Calls the action with each effect's run, operation and attempt."""
+    return [
+        _try(ActionResult(e.run, e.operation), action, Run(session, e.run), e.operation, e.attempt)
+        for e in effects
+    ]
+
+
+def _try(result: ActionResult, action: Callable[..., object], *arguments: object) -> ActionResult:
+    try:
+        with reading_run(result.run):
+            action(*arguments)
+    except (Refused, NotFound, Unreadable, Missing, Corrupt) as error:
+        result.code, result.refusal = error.code, error.message
+    return result

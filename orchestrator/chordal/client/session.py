@@ -60,6 +60,7 @@ class Session:
             atexit.register(self.close)
         publisher = CeleryPublisher(settings)
         engine = Engine(Ledger.open(settings), publisher, self.by)
+        engine.reinstate = _reinstate
         self._resources.callback(engine.ledger.connection.close)
         self._resources.callback(publisher.close)
         if settings.local:
@@ -76,3 +77,9 @@ class Session:
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""
         self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
+
+
+def _reinstate(engine: Engine, run_id: str) -> bool:
+    from chordal.evidence.reinstate import reinstate_if_stored
+
+    return reinstate_if_stored(engine, run_id)

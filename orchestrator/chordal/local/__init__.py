@@ -1,4 +1,7 @@
-"""Local mode: a private Redis and real workers that last as long as the commands that use them."""
+"""Local mode: a private Redis and real workers that last as long as the commands that use them.
+
+Start at `stack.py`. `server.py` explains how commands share one Redis.
+"""
 
 from chordal.local.stack import LocalStack
 

@@ -39,7 +39,7 @@ def _stop_when_orphaned(worker: "subprocess.Popen[bytes]") -> None:
 
 
 def kill_session(session: int) -> None:
-    """Kill the session's processes and their descendants, which may have left it. Spares the caller."""
+    """Kills the session's processes and their descendants, which may have left it. Spares the caller."""
     deadline = time.monotonic() + KILL_PATIENCE_SECONDS
     while (doomed := _members(session)) and time.monotonic() < deadline:
         for pid in doomed:

@@ -2,10 +2,10 @@
 
 Four `flock` locks coordinate them. The kernel frees a lock when its holder dies.
 
-    gate    held by a command while it joins or leaves, so that they do so one at a time
-    users   shared by the commands; the keeper waits to hold it alone, and then stops the server
-    keeper  held by the keeper, so that a command can tell when a new one is needed
-    server  held by the server, so that two never write the same data; its file names the process group
+    gate     held by a command while it joins or leaves, so that they do so one at a time
+    users    shared by the commands; the watcher waits to hold it alone, and then stops the server
+    watcher  held by the watcher, so that a command can tell when a new one is needed
+    server   held by the server, so that two never write the same data; its file names its process group
 """
 
 import fcntl
@@ -22,14 +22,15 @@ from pathlib import Path
 
 from chordal.local import server_watcher
 from chordal.local.folders import lock_folder, make_own_folder, own_temporary_path
-from chordal.local.output import how_it_ended, last_lines
-from chordal.local.program import find_server, refuse_if_old
+from chordal.local.installation import find_server, refuse_if_old
+from chordal.local.processes import how_it_ended, last_lines
 from chordal.local.server_watcher import try_lock
 from chordal_shared.errors import Unavailable
 
 SOCKET = "redis.sock"
 # macOS allows 103 bytes. Other characters would need escaping in a URL, which clients undo differently.
 USABLE_SOCKET_PATH = re.compile(r"[A-Za-z0-9_./-]{1,100}")
+WATCHER_LOCK = "keeper"  # Commands of different versions may share a home, so the file keeps this name.
 SILENCE_SECONDS = 30.0
 LOG_FOLDER = "appendonlydir"
 CONFIG = {
@@ -44,17 +45,19 @@ CONFIG = {
     "save": "",
     "hz": "100",  # SIGTERM is acted on at the next tick.
 }
-# The shell records the pid, so no moment exists at which a server runs that the keeper cannot name.
+# The shell records the pid, so no moment exists at which a server runs that the watcher cannot name.
 RECORD_PID_AND_RUN = ["/bin/sh", "-c", 'echo $$ >&0 && exec "$@"', "sh"]
 
 
 class Server:
+    """One command's use of the server, from `join` to `leave`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = self._locks = folder
         self._log = folder / "redis.log"
         self._children: list[subprocess.Popen[bytes]] = []
         self.socket_path = folder / SOCKET
-        self.membership = -1
+        self.users_lock = -1
 
     @property
     def locks(self) -> Path:
@@ -62,33 +65,33 @@ class Server:
         return self._locks.parent
 
     def join(self) -> None:
-        """Return once the server answers. It then lasts until `membership` is closed everywhere."""
+        """Returns once the server answers. It then lasts until `users_lock` is closed everywhere."""
         make_own_folder(self._folder)
         self._locks = lock_folder(self._folder.parent) / self._folder.name
         make_own_folder(self._locks)
         with self._lock("gate") as gate:
             fcntl.flock(gate, fcntl.LOCK_EX)
-            self.membership = self._open_lock("users")
-            fcntl.flock(self.membership, fcntl.LOCK_SH)
+            self.users_lock = self._open_lock("users")
+            fcntl.flock(self.users_lock, fcntl.LOCK_SH)
             self.socket_path = self._choose_socket_path()
-            self._ensure_keeper()
+            self._ensure_watcher()
             self._ensure_answering()
 
     def leave(self) -> None:
-        """Give up the server. The last command to do so waits until it has stopped."""
-        if self.membership < 0:
+        """Gives up the server. The last command to do so waits until it has stopped."""
+        if self.users_lock < 0:
             return
-        membership, self.membership = self.membership, -1
+        users_lock, self.users_lock = self.users_lock, -1
         try:
-            # If the home has been deleted, the keeper still has its locks and needs no help.
+            # If the home has been deleted, the watcher still has its locks and needs no help.
             with suppress(OSError), self._lock("gate") as gate:
                 fcntl.flock(gate, fcntl.LOCK_EX)
-                self._ensure_keeper()
-                fcntl.flock(membership, fcntl.LOCK_UN)
+                self._ensure_watcher()
+                fcntl.flock(users_lock, fcntl.LOCK_UN)
                 if not self._has_users():
-                    self._wait_for_children_and_keeper()
+                    self._wait_for_children_and_watcher()
         finally:
-            os.close(membership)
+            os.close(users_lock)
             for child in self._children:
                 if child.poll() is None:
                     threading.Thread(target=child.wait, daemon=True).start()
@@ -99,8 +102,8 @@ class Server:
                 f"the local Redis has stopped. Run the same command again to carry on. Its log is {self._log}"
             )
 
-    def _ensure_keeper(self) -> None:
-        with self._lock("keeper") as own, self._lock("users") as users, self._lock("server") as server:
+    def _ensure_watcher(self) -> None:
+        with self._lock(WATCHER_LOCK) as own, self._lock("users") as users, self._lock("server") as server:
             if not try_lock(own):
                 return
             locks = (own, users, server)
@@ -175,17 +178,17 @@ class Server:
 
     def _has_users(self) -> bool:
         with self._lock("users") as users:
-            # Neither kind can be had while the keeper is stopping the server.
-            return not try_lock(users) and try_lock(users, fcntl.LOCK_SH) and not self._keeper_is_gone()
+            # Neither kind can be had while the watcher is stopping the server.
+            return not try_lock(users) and try_lock(users, fcntl.LOCK_SH) and not self._watcher_is_gone()
 
-    def _keeper_is_gone(self) -> bool:
-        with self._lock("keeper") as lock:
+    def _watcher_is_gone(self) -> bool:
+        with self._lock(WATCHER_LOCK) as lock:
             return try_lock(lock)
 
-    def _wait_for_children_and_keeper(self) -> None:
+    def _wait_for_children_and_watcher(self) -> None:
         deadline = time.monotonic() + 2 * server_watcher.SHUTDOWN_SECONDS
         while time.monotonic() < deadline:
-            if self._keeper_is_gone() and all(child.poll() is not None for child in self._children):
+            if self._watcher_is_gone() and all(child.poll() is not None for child in self._children):
                 return
             time.sleep(0.002)
 
@@ -223,7 +226,7 @@ class Server:
 
 
 def _tidy_after_crash(folder: Path) -> None:
-    """Redis drops a half-written last command itself, but not the zeros that a power cut can leave."""
+    """Removes an abandoned rewrite, and the zeros that a power cut can leave, which Redis cannot skip."""
     for abandoned_rewrite in folder.glob("temp-rewriteaof-*.aof"):
         abandoned_rewrite.unlink()
     for log in (folder / LOG_FOLDER).glob("*.incr.aof"):

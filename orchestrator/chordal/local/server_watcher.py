@@ -21,13 +21,13 @@ def try_lock(descriptor: int, kind: int = fcntl.LOCK_EX) -> bool:
     return True
 
 
-def main(keeper: int, users: int, server: int) -> None:
-    # Whatever stops the commands stops the keeper next, and it has work to do first.
+def main(watcher: int, users: int, server: int) -> None:
+    # Whatever stops the commands stops the watcher next, and it has work to do first.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     fcntl.flock(users, fcntl.LOCK_EX)
     _stop(server)
     # A command that is waiting for `users` must find the other two free.
-    for lock in (server, keeper, users):
+    for lock in (server, watcher, users):
         fcntl.flock(lock, fcntl.LOCK_UN)
 
 

@@ -1,4 +1,4 @@
-"""What a command holds while it works in local mode."""
+"""The Redis and the workers that a command holds while it works in local mode."""
 
 import os
 import sys
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
+from chordal.local.processes import GuardedProcess
 from chordal.local.server import Server
-from chordal.local.worker import Worker
 from chordal.witness.survivors import session_of, surviving_workers
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings, mask_url
@@ -41,7 +41,7 @@ class LocalStack:
                 code="CH-1016",
             )
         self.settings = settings
-        self.workers: list[Worker] = []
+        self.workers: list[GuardedProcess] = []
         self._home = Path(settings.home).resolve()
         self._server = Server(self._home / "redis")
 
@@ -52,12 +52,9 @@ class LocalStack:
                 self._make_home()
                 self._server.join()
                 self.settings = replace(self.settings, url=f"unix://{self._server.socket_path}", local=True)
-                witness = Path(self.settings.witness)
-                if (
-                    witness == Path(self.settings.home, "witness")
-                    and (locks := self._server.locks) != self._home
-                ):
-                    self.settings = replace(self.settings, witness=str(locks / witness.name))
+                has_default_witness = Path(self.settings.witness) == Path(self.settings.home, "witness")
+                if has_default_witness and self._server.locks != self._home:
+                    self.settings = replace(self.settings, witness=str(self._server.locks / "witness"))
             except OSError as error:
                 raise Unavailable(
                     f"cannot keep local mode's data in {self._home}: {error}. "
@@ -79,8 +76,8 @@ class LocalStack:
         queues: Sequence[str] = (),
         *,
         show_logs: bool = False,
-    ) -> Worker:
-        """Start a worker with `concurrency` slots, and return without waiting for it to be ready.
+    ) -> GuardedProcess:
+        """Starts a worker with `concurrency` slots, and returns without waiting for it to be ready.
 
         Its output goes to a file under the home, or to standard error with `show_logs`.
         """
@@ -88,13 +85,12 @@ class LocalStack:
         command += [word for module in steps for word in ("--steps", os.fspath(module))]
         command += [] if concurrency is None else ["-c", str(concurrency)]
         command += [word for queue in queues for word in ("-Q", queue)]
-        environment = os.environ | self.settings.to_environment()
         logs = None if show_logs else self._home / "logs"
-        self.workers.append(Worker(command, environment, self._server.membership, logs))
+        self.workers.append(GuardedProcess(command, self.settings, self.users_lock, logs))
         return self.workers[-1]
 
     def await_worker(self, ledger: "Ledger") -> "WorkerInfo":
-        """The newest worker, once it has imported the steps and said which it has."""
+        """Waits until the newest worker has imported its steps, and returns what it says of itself."""
         while True:
             for worker in surviving_workers(ledger):
                 if session_of(worker) == self.workers[-1].pid:
@@ -103,18 +99,18 @@ class LocalStack:
             time.sleep(0.01)
 
     @property
-    def membership(self) -> int:
+    def users_lock(self) -> int:
         """A descriptor that keeps the server going for as long as any process has it open."""
-        return self._server.membership
+        return self._server.users_lock
 
     def check(self) -> None:
-        """Raise `Unavailable` if the server or one of this stack's workers has died."""
+        """Raises `Unavailable` if the server or one of this stack's workers has died."""
         self._server.check()
         for worker in self.workers:
             worker.check()
 
     def stop_workers(self, grace: float = DRAIN_SECONDS) -> None:
-        """Give running steps `grace` seconds to finish, then kill them. Ctrl-C ends the wait."""
+        """Gives running steps `grace` seconds to finish, then kills them. Ctrl-C ends the wait."""
         workers, self.workers = self.workers, []
         started = time.monotonic()
         try:
@@ -133,7 +129,7 @@ class LocalStack:
             (self._home / ".gitignore").write_text("*\n")
 
 
-def _all_end(workers: list[Worker], deadline: float) -> bool:
+def _all_end(workers: list[GuardedProcess], deadline: float) -> bool:
     while any(worker.running for worker in workers):
         if time.monotonic() >= deadline:
             return False

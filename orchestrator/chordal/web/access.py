@@ -1,4 +1,4 @@
-"""Who may ask what. Every request passes here before it is routed, Flower's own included."""
+"""Decides who may ask for what. Every request passes here before it is routed, Flower's own included."""
 
 import base64
 import hmac
@@ -26,7 +26,7 @@ class Denied(ChordalError):
 
 
 class Access:
-    """With no login, only the holder of `token` may look or act.
+    """Admits a request by its login. If no login is set, it admits only the holder of `token`.
 
     A browser cannot add the token to a request for a page, so opening the link gives it a cookie. Servers on
     this host's other ports are sent that too, so it opens only pages, which hold no run's values.
@@ -46,14 +46,14 @@ class Access:
         self._cookie = secrets.token_urlsafe(24)
 
     def admit(self, request: HTTPServerRequest) -> str | None:
-        """The user's name, or None for a request that may only look. Raises `Denied`."""
+        """Returns the user's name, or None for a request that may only read. Raises `Denied`."""
         if request.path == _OPEN_PATH and request.method in _READING_METHODS:
             return None
         self._check_host(request.host_name)
         user = self._user(request.headers.get("Authorization", ""))
         if user is None and self._logins:
             raise Denied(401, "CH-1601", "a login is needed")
-        if user is None and not self._may_look(request):
+        if user is None and not self._may_read(request):
             raise Denied(
                 401,
                 "CH-1601",
@@ -72,7 +72,7 @@ class Access:
             return None
         return f"{_cookie_name(request)}={self._cookie}; Path=/; HttpOnly; SameSite=Lax"
 
-    def _may_look(self, request: HTTPServerRequest) -> bool:
+    def _may_read(self, request: HTTPServerRequest) -> bool:
         if request.method not in _READING_METHODS and request.path != _READING_POST:
             return False
         cookie = parse_cookie(request.headers.get("Cookie", "")).get(_cookie_name(request), "")
@@ -119,7 +119,7 @@ def _parse_logins(text: str | None) -> list[tuple[str, bytes]]:
 
 
 def _cookie_name(request: HTTPServerRequest) -> str:
-    """Two Flowers on one host must not overwrite each other's."""
+    """Names the cookie after the port, so that two Flowers on one host keep theirs apart."""
     return f"chordal-{split_host_and_port(request.host)[1] or 80}"
 
 
@@ -132,7 +132,7 @@ def _check_origin(request: HTTPServerRequest) -> None:
 
 def _check_action(request: HTTPServerRequest) -> None:
     if not request.path.startswith(API + "/"):
-        raise Denied(403, "CH-1604", f"Flower's own API is read-only; runs are steered through {API}")
+        raise Denied(403, "CH-1604", f"Flower's own API is read-only; runs are controlled through {API}")
     # A form on another site cannot send this type, and a script there may not.
     if request.headers.get("Content-Type", "").partition(";")[0].strip().lower() != "application/json":
         raise Denied(415, "CH-1605", "the request needs `Content-Type: application/json`")

@@ -1,268 +1,228 @@
-"""The JSON API. Each endpoint is a plain function, called on a thread with a client in the user's name."""
+"""The JSON API. Each endpoint is a plain function, called on a thread with a client in the user's name.
 
-from collections.abc import Callable, Iterator
+Its parameters after `request` come from a GET's query or a POST's body, and are checked by their annotations.
+`texts` are values as a form gives them, to be read by their ports' types.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta
 
-from chordal.client import typed_outputs
+from chordal.client import answers
 from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.history import event_log, worklists
 from chordal.history.listing import list_runs
-from chordal.history.view import RunView
-from chordal.rules.ports import BAD_VALUE, input_ports, read_texts
+from chordal.rules.actions import Resolution
+from chordal.rules.ports import input_ports
 from chordal.web import run_page
-from chordal.web.outline import Outline, Outlines
+from chordal.web.drawing import drawn_plan
 from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
-from chordal_shared.errors import Refused
+from chordal_shared.ledger import indexes
 
-Limit = Annotated[int, Meta(ge=1, le=1000)]
+F = TypeVar("F", bound=Callable[..., Any])
 Offset = Annotated[int, Meta(ge=0, le=2**40)]
+PageSize = Annotated[int, Meta(ge=1, le=1000)]
+OperationId = Annotated[str, Meta(min_length=1)]
+GraphPrefix = Annotated[str, Meta(pattern=r"\A(.*/)?\Z")]
+"""The prefix of a subworkflow's operations. It is empty for the run's own graph."""
 
 
-class Request(NamedTuple):
+class ApiRequest(NamedTuple):
+    """Who asks, and about which run. `run_id` is empty if the path names none."""
+
     client: Client
-    outlines: Outlines
     run_id: str
 
     @property
     def run(self) -> Run:
         return self.client.run(self.run_id)
 
-    def read(self, reader: Callable[[RunView, Outline], Any]) -> Any:
-        return Run(self.client, self.run_id).read(lambda view: reader(view, self.outlines.of(view)))
+    def read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
+        return Run(self.client, self.run_id).read(lambda view: reader(view, *arguments))
 
 
-class Arguments(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """A GET's query, or a POST's body."""
+class Endpoint(NamedTuple):
+    function: Callable[..., Any]
+    parameters: type[msgspec.Struct]
 
 
-Endpoint = TypeVar("Endpoint", bound=Callable[[Request, Any], Any])
-ENDPOINTS: dict[str, dict[str, Callable[[Request, Any], Any]]] = {}
-"""By path and method. The annotation of `given` says what an endpoint takes."""
+ENDPOINTS: dict[str, dict[str, Endpoint]] = {}
+"""By path and method."""
 
 
-def endpoint(method: str, path: str) -> Callable[[Endpoint], Endpoint]:
-    def register(function: Endpoint) -> Endpoint:
-        ENDPOINTS.setdefault(path, {})[method] = function
+def endpoint(method: str, path: str) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        _, *parameters = inspect.signature(function).parameters.values()
+        fields = [
+            (each.name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default)
+            for each in parameters
+        ]
+        struct = msgspec.defstruct("Parameters", fields, forbid_unknown_fields=True)
+        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, struct)
         return function
 
     return register
 
 
-class Listing(Arguments):
-    outcome: str = ""
-    workflow: str | None = None
-    failed_items: bool = False
-    search: str = ""
-    before: str | None = None
-    limit: Limit = 50
-
-
-class Submission(Arguments):
-    document: str
-    subworkflows: dict[str, str] = {}
-    inputs: dict[str, Any] = {}
-    texts: dict[str, str] = {}
-    run_id: str | None = None
-
-
-class Page(Arguments):
-    start: Offset = 0
-    limit: Limit = 100
-
-
-class Queue(Page):
-    run: str | None = None
-
-
-class Logs(Page):
-    node: str | None = None
-
-
-class Members(Page, kw_only=True):
-    of: str
-    state: str | None = None
-
-
-class Within(Arguments):
-    within: Annotated[str, Meta(pattern=r"\A(.*/)?\Z")] = ""
-
-
-class Named(Arguments):
-    operation: Annotated[str, Meta(min_length=1)]
-
-
-class Reason(Arguments):
-    reason: str | None = None
-
-
-class Cancellation(Reason):
-    compensate: bool = False
-
-
-class Signal(Arguments):
-    event: str
-    outputs: dict[str, Any] = {}
-    texts: dict[str, str] = {}
-
-
-class Answer(Named):
-    """`texts` are outputs as a form or a command line gives them, to be read by their ports' types."""
-
-    outputs: dict[str, Any] = {}
-    texts: dict[str, str] = {}
-
-
-class Decision(Answer):
-    shown: str | None = None
-
-
-class Resolution(Answer, kw_only=True):
-    resolution: Literal["committed", "absent", "failed"]
-    reason: str
-    attempt: int | None = None
-
-
-class Acknowledgement(Named):
-    reason: str
-    attempt: int | None = None
-
-
 @endpoint("GET", "/runs")
-def runs(request: Request, given: Listing) -> Any:
-    outcomes = list(filter(None, given.outcome.split(",")))
-    listed = list_runs(
-        request.client.engine.ledger, outcomes, given.workflow, given.before, failed_items=given.failed_items
-    )
-    wanted = given.search.casefold()
+def runs(
+    request: ApiRequest,
+    outcome: str = "",
+    workflow: str | None = None,
+    failed_items: bool = False,
+    search: str = "",
+    before: str | None = None,
+    limit: PageSize = 50,
+) -> Any:
+    outcomes, wanted = list(filter(None, outcome.split(","))), search.casefold()
+    listed = list_runs(request.client.engine.ledger, outcomes, workflow, before, failed_items=failed_items)
     matches = (each for each in listed if wanted in each.run.casefold() or wanted in each.workflow.casefold())
-    page = list(islice(matches, given.limit + 1))
-    return {"runs": page[: given.limit], "next": page[-2].run if len(page) > given.limit else None}
+    page = _page("runs", matches, 0, limit)
+    return {**page, "next": page["next"] and page["runs"][-1].run}
 
 
 @endpoint("POST", "/runs")
-def submit(request: Request, given: Submission) -> Any:
+def submit(
+    request: ApiRequest,
+    document: str,
+    subworkflows: Mapping[str, str] = {},
+    inputs: Mapping[str, Any] = {},
+    texts: Mapping[str, str] = {},
+    run_id: str | None = None,
+) -> Any:
     client = request.client
-    documents = SentDocuments(client.settings, given.subworkflows) if given.subworkflows else client.documents
-    prepared = documents.prepare(given.document.encode())
-    typed = read_texts(input_ports(prepared.plan.graphs[0]), given.texts, "input")
-    run = client.submit(prepared, _together(given.inputs, typed, "input"), given.run_id)
-    return {**_standing(run), "warnings": prepared.warnings}
+    documents = SentDocuments(client.settings, subworkflows) if subworkflows else client.documents
+    prepared = documents.prepare(document.encode())
+    inputs = answers.merge_texts(input_ports(prepared.plan.graphs[0]), texts, inputs, "input")
+    return _reply(client.submit(prepared, inputs, run_id), warnings=prepared.warnings)
 
 
 @endpoint("GET", "/runs/ID")
-def status(request: Request, given: Arguments) -> Any:
+def status(request: ApiRequest) -> Any:
     return request.run.status().to_json()
 
 
 @endpoint("GET", "/runs/ID/overview")
-def overview(request: Request, given: Arguments) -> Any:
-    return Run(request.client, request.run_id).read(run_page.overview)
+def overview(request: ApiRequest) -> Any:
+    return request.read(run_page.overview)
 
 
 @endpoint("GET", "/runs/ID/waiting")
-def waiting(request: Request, given: Arguments) -> Any:
+def waiting(request: ApiRequest) -> Any:
     return {"waiting_for": request.run.waiting_for()}
 
 
 @endpoint("GET", "/runs/ID/graph")
-def graph(request: Request, given: Within) -> Any:
-    return request.read(lambda view, outline: outline.shape(given.within).drawing)
+def graph(request: ApiRequest, within: GraphPrefix = "") -> Any:
+    return request.read(drawn_plan).graph_at(within).drawing
 
 
 @endpoint("GET", "/runs/ID/states")
-def states(request: Request, given: Within) -> Any:
-    return request.read(lambda view, outline: run_page.states(view, outline, given.within))
+def states(request: ApiRequest, within: GraphPrefix = "") -> Any:
+    return request.read(run_page.states, within)
 
 
 @endpoint("GET", "/runs/ID/members")
-def members(request: Request, given: Members) -> Any:
-    wanted = given.of, given.state, given.start, given.limit
-    return request.read(lambda view, outline: run_page.members(view, outline, *wanted))
+def members(
+    request: ApiRequest, of: str, state: str | None = None, start: Offset = 0, limit: PageSize = 100
+) -> Any:
+    return request.read(run_page.members, of, state, start, limit)
 
 
 @endpoint("GET", "/runs/ID/operation")
-def operation(request: Request, given: Named) -> Any:
-    return request.read(lambda view, outline: run_page.operation(view, outline, given.operation))
+def one_operation(request: ApiRequest, operation: OperationId) -> Any:
+    return request.read(run_page.operation, operation)
 
 
 @endpoint("GET", "/runs/ID/timeline")
-def by_worker(request: Request, given: Arguments) -> Any:
-    return request.read(lambda view, outline: timeline(view, outline, request.client.engine.ledger.now()))
+def slot_timeline(request: ApiRequest) -> Any:
+    return request.read(timeline, request.client.engine.ledger.now())
 
 
 @endpoint("GET", "/runs/ID/trace")
-def trace(request: Request, given: Page) -> Any:
-    return request.run.read(lambda view: _page("events", event_log.events(view), given))
+def trace(request: ApiRequest, start: Offset = 0, limit: PageSize = 100) -> Any:
+    return request.run.read(lambda view: _page("events", event_log.events(view), start, limit))
 
 
 @endpoint("GET", "/runs/ID/logs")
-def logs(request: Request, given: Logs) -> Any:
-    return _page("logs", iter(request.run.logs(given.node)), given)
+def logs(request: ApiRequest, node: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
+    return _page("logs", request.run.logs(node), start, limit)
 
 
 @endpoint("POST", "/runs/ID/cancel")
-def cancel(request: Request, given: Cancellation) -> Any:
-    (run := request.run).cancel(given.reason, compensate=given.compensate)
-    return _standing(run)
+def cancel(request: ApiRequest, reason: str | None = None, compensate: bool = False) -> Any:
+    (run := request.run).cancel(reason, compensate=compensate)
+    return _reply(run)
 
 
 @endpoint("POST", "/runs/ID/pause")
-def pause(request: Request, given: Reason) -> Any:
-    (run := request.run).pause(given.reason)
-    return _standing(run)
+def pause(request: ApiRequest, reason: str | None = None) -> Any:
+    (run := request.run).pause(reason)
+    return _reply(run)
 
 
 @endpoint("POST", "/runs/ID/resume")
-def resume(request: Request, given: Reason) -> Any:
-    return _standing(request.run.resume(given.reason))
+def resume(request: ApiRequest, reason: str | None = None) -> Any:
+    return _reply(request.run.resume(reason))
 
 
 @endpoint("POST", "/runs/ID/signal")
-def signal(request: Request, given: Signal) -> Any:
-    typed = typed_outputs.for_event(run := request.run, given.event, given.texts)
-    first = run.signal(given.event, _together(given.outputs, typed, "output"))
-    return {**_standing(run), "first": first}
+def signal(
+    request: ApiRequest, event: str, outputs: Mapping[str, Any] = {}, texts: Mapping[str, str] = {}
+) -> Any:
+    run = request.run
+    return _reply(run, first=answers.signal(run, event, texts, outputs))
 
 
 @endpoint("POST", "/runs/ID/decide")
-def decide(request: Request, given: Decision) -> Any:
-    name = (run := request.run).find_question(given.operation)
-    run.decide(name, _outputs(run, name, given), shown=given.shown)
-    return {**_standing(run), "operation": name}
+def decide(
+    request: ApiRequest,
+    operation: OperationId,
+    outputs: Mapping[str, Any] = {},
+    texts: Mapping[str, str] = {},
+    shown: str | None = None,
+) -> Any:
+    run = request.run
+    return _reply(run, operation=answers.decide(run, operation, texts, outputs, shown=shown))
 
 
 @endpoint("POST", "/runs/ID/resolve")
-def resolve(request: Request, given: Resolution) -> Any:
-    name = (run := request.run).find_effect(given.operation)
-    run.resolve(
-        name, given.resolution, _outputs(run, name, given), reason=given.reason, attempt=given.attempt
-    )
-    return {**_standing(run), "operation": name}
+def resolve(
+    request: ApiRequest,
+    operation: OperationId,
+    resolution: Resolution,
+    reason: str,
+    outputs: Mapping[str, Any] = {},
+    texts: Mapping[str, str] = {},
+    attempt: int | None = None,
+) -> Any:
+    run = request.run
+    operation = answers.resolve(run, operation, resolution, texts, outputs, reason=reason, attempt=attempt)
+    return _reply(run, operation=operation)
 
 
 @endpoint("POST", "/runs/ID/acknowledge")
-def acknowledge(request: Request, given: Acknowledgement) -> Any:
-    name = (run := request.run).acknowledge(given.operation, reason=given.reason, attempt=given.attempt)
-    return {**_standing(run), "operation": name}
+def acknowledge(request: ApiRequest, operation: OperationId, reason: str, attempt: int | None = None) -> Any:
+    run = request.run
+    return _reply(run, operation=run.acknowledge(operation, reason=reason, attempt=attempt))
 
 
 @endpoint("GET", "/effects")
-def effects(request: Request, given: Queue) -> Any:
-    found = worklists.unsettled_effects(request.client.engine, _existing(request, given.run))
-    return _page("effects", found, given)
+def effects(request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
+    found = worklists.unsettled_effects(request.client.engine, _existing(request, run))
+    return _page("effects", found, start, limit)
 
 
 @endpoint("GET", "/inbox")
-def inbox(request: Request, given: Queue) -> Any:
-    page = _page(
-        "questions", worklists.questions(request.client.engine, _existing(request, given.run)), given
-    )
+def inbox(request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
+    found = worklists.questions(request.client.engine, _existing(request, run))
+    page = _page("questions", found, start, limit)
     page["questions"] = [
         {**msgspec.to_builtins(each), "texts": {name: _as_text(value) for name, value in each.inputs.items()}}
         for each in page["questions"]
@@ -271,44 +231,31 @@ def inbox(request: Request, given: Queue) -> Any:
 
 
 @endpoint("GET", "/session")
-def session(request: Request, given: Arguments) -> Any:
+def session(request: ApiRequest) -> Any:
     ledger = request.client.engine.ledger
-    sizes = ledger.connection.batch(
-        [("ZCARD", ledger.keys.index(name)) for name in ("effects", "conflicts", "inbox")]
-    )
+    unsettled, conflicts, questions = indexes.sizes(ledger, "effects", "conflicts", "inbox")
     return {
         "user": request.client.by or None,
         "namespace": ledger.settings.namespace,
-        "effects": sizes[0] + sizes[1],
-        "questions": sizes[2],
+        "effects": unsettled + conflicts,
+        "questions": questions,
     }
 
 
-def _existing(request: Request, run_id: str | None) -> str | None:
-    """A mistyped id must not look like a run with nothing to settle."""
+def _existing(request: ApiRequest, run_id: str | None) -> str | None:
+    """Raises `NotFound` for a mistyped id, which must not look like a run with nothing to settle."""
     return None if run_id is None else request.client.run(run_id).id
 
 
-def _standing(run: Run) -> dict[str, Any]:
-    return {"run": run.id, "outcome": run.summary().outcome}
+def _reply(run: Run, **more: Any) -> dict[str, Any]:
+    return {"run": run.id, "outcome": run.summary().outcome, **more}
 
 
-def _page(name: str, items: Iterator[Any], given: Page) -> dict[str, Any]:
-    end = given.start + given.limit
-    page = list(islice(items, given.start, end + 1))
-    return {name: page[: given.limit], "next": end if len(page) > given.limit else None}
+def _page(name: str, items: Iterable[Any], start: int, limit: int) -> dict[str, Any]:
+    page = list(islice(items, start, start + limit + 1))
+    return {name: page[:limit], "next": start + limit if len(page) > limit else None}
 
 
 def _as_text(value: Any) -> str:
-    """A browser would round a long number if it parsed one, and a person must see what they approve."""
+    """Formats a value for the person who approves it. A browser would round a long number."""
     return value if isinstance(value, str) else msgspec.json.format(msgspec.json.encode(value)).decode()
-
-
-def _outputs(run: Run, name: str, given: Answer) -> dict[str, Any]:
-    return _together(given.outputs, typed_outputs.for_operation(run, name, given.texts), "output")
-
-
-def _together(sent: dict[str, Any], typed: dict[str, Any], noun: str) -> dict[str, Any]:
-    if both := sent.keys() & typed.keys():
-        raise Refused(f"{noun} {min(both)!r} is given twice, in {noun}s and in texts", code=BAD_VALUE)
-    return sent | typed

@@ -9,7 +9,7 @@ from chordal.web.flower_internals import FlowerHandler
 
 
 class _Queues(FlowerHandler):
-    """Flower lists only the queues of the workers that it has inspected; the ledger knows them all."""
+    """Lists every queue that the ledger knows. Flower would list only those of inspected workers."""
 
     async def queues(self) -> list[dict[str, Any]]:
         found = await IOLoop.current().run_in_executor(None, backlogs, self.application.client.engine.ledger)

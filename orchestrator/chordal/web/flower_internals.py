@@ -29,8 +29,8 @@ class FlowerHandler(BaseHandler):  # type: ignore[misc]
     """A handler that can render Flower's templates. It checks no login."""
 
 
-class FlowerSite(Flower):  # type: ignore[misc]
-    """A read-only Flower on the app, whose own pages ask for `login`. Raises `Incompatible` if it must."""
+class ReadOnlyFlower(Flower):  # type: ignore[misc]
+    """Flower, whose own pages ask for `login`. Raises `Incompatible` if it lacks something that we use."""
 
     max_workers = 24
 
@@ -53,11 +53,11 @@ class FlowerSite(Flower):  # type: ignore[misc]
             max_tasks_in_memory=_MOST_TASKS, max_workers_in_memory=options.max_workers
         )
 
-    def hear_events(self) -> None:
+    def start_events(self) -> None:
         self.events.start()
 
     def follow_workers(self) -> None:
-        """Flower inspects workers only when it starts, and never forgets one."""
+        """Inspects new workers and forgets departed ones. Flower itself looks only when it starts."""
         alive = {name for name, worker in self.events.state.workers.items() if worker.alive}
         for name in self.workers.keys() - alive:
             del self.workers[name]
@@ -85,7 +85,7 @@ class _Templates(Loader):
 
 
 class TaskStates(EventsState):  # type: ignore[misc]
-    """A task whose step failed or was held returns normally to Celery, but is shown as a failure."""
+    """Shows a task whose step failed or was held as a failure, though it returned normally to Celery."""
 
     def __init__(self, **limits: int) -> None:
         super().__init__(**limits)
@@ -101,7 +101,7 @@ class TaskStates(EventsState):  # type: ignore[misc]
 
 
 class _BoundedMetrics:
-    """Flower labels its series by task name, and a workflow may have any number of nodes."""
+    """Limits the task names that label Flower's metrics, since a workflow may have any number of nodes."""
 
     def __init__(self, metrics: PrometheusMetrics) -> None:
         self._metrics = metrics

@@ -1,7 +1,6 @@
 """Tornado's side of the pages, the API and the metrics."""
 
 import copy
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from tornado.web import HTTPError, StaticFileHandler
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
 from chordal.web.access import API
-from chordal.web.api import ENDPOINTS, Request
+from chordal.web.api import ENDPOINTS, ApiRequest, Endpoint
 from chordal.web.celery_views import BrokerPage, QueueLengths
 from chordal.web.flower_internals import FlowerHandler
 from chordal_shared import identities, values
@@ -27,8 +26,8 @@ _POLICY = (
 _STATUSES = ((NotFound, 404), (Unavailable, 503), (InvalidDocument, 422), (Refused, 409))
 
 
-class Page(FlowerHandler):
-    """An empty frame, which a script fills from the API."""
+class EmptyPage(FlowerHandler):
+    """Serves the HTML of every page of ours, which a script then fills from the API."""
 
     def get(self, tab: str) -> None:
         self.set_header("Content-Security-Policy", _POLICY)
@@ -50,8 +49,10 @@ class Metrics(FlowerHandler):
 
 
 class Api(FlowerHandler):
-    def initialize(self, functions: dict[str, Callable[[Request, Any], Any]]) -> None:
-        self._functions = functions
+    """Serves one path of the API: reads the parameters, calls the endpoint, and writes JSON."""
+
+    def initialize(self, methods: dict[str, Endpoint]) -> None:
+        self._methods = methods
 
     def set_default_headers(self) -> None:
         self.set_header("Content-Type", "application/json")
@@ -59,8 +60,8 @@ class Api(FlowerHandler):
         self.set_header("Content-Security-Policy", "default-src 'none'")
 
     async def get(self, run_id: str = "") -> None:
-        if self.request.method not in self._functions:
-            raise HTTPError(405 if self._functions else 404)
+        if self.request.method not in self._methods:
+            raise HTTPError(405 if self._methods else 404)
         query = {name: self.get_query_argument(name, strip=False) for name in self.request.query_arguments}
         # A browser would tidy away a run called `..`, so the query can name it too.
         run_id = query.pop("id", run_id) if run_id else ""
@@ -74,31 +75,29 @@ class Api(FlowerHandler):
         self.finish({"error": {"code": "CH-1608", "message": self._reason}})
 
     def _answer(self, run_id: str, query: dict[str, str]) -> tuple[int, bytes]:
-        function, site = self._functions[self.request.method], self.application
-        kind = function.__annotations__["given"]
+        function, parameters = self._methods[self.request.method]
         try:
             if twice := [name for name, all_given in self.request.query_arguments.items() if all_given[1:]]:
                 raise msgspec.ValidationError(f"{twice[0]!r} is given twice")
             if self.request.method == "GET":
-                given = msgspec.convert(query, kind, strict=False)
+                given = msgspec.convert(query, parameters, strict=False)
             elif query:
                 raise msgspec.ValidationError(f"{min(query)!r} belongs in the body, not the query")
             else:
-                given = msgspec.json.decode(self.request.body or b"{}", type=kind)
+                given = msgspec.json.decode(self.request.body or b"{}", type=parameters)
                 values.read_json(self.request.body or b"{}")  # msgspec keeps the last of two equal keys.
         except values.BadValue as error:
             return 400, _problem(ChordalError(f"the request {error.problem}", code="CH-1608"))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return 400, _problem(ChordalError(f"the request cannot be read: {error}", code="CH-1608"))
-        client = copy.copy(site.client)
+        client = copy.copy(self.application.client)
         client.by = self.request.user or ""
         try:
-            request = Request(client, site.outlines, run_id and identities.check_run_id(run_id))
-            return 200, msgspec.json.encode(function(request, given))
+            request = ApiRequest(client, run_id and identities.check_run_id(run_id))
+            return 200, msgspec.json.encode(function(request, **msgspec.structs.asdict(given)))
         except ChordalError as error:
-            return next((status for kind, status in _STATUSES if isinstance(error, kind)), 400), _problem(
-                error
-            )
+            status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
+            return status, _problem(error)
 
 
 def _problem(error: ChordalError) -> bytes:
@@ -107,10 +106,10 @@ def _problem(error: ChordalError) -> bytes:
 
 
 ROUTES = [
-    *((API + path.replace("ID", "([^/]+)"), Api, {"functions": found}) for path, found in ENDPOINTS.items()),
-    (API + "/.*", Api, {"functions": {}}),
-    (r"/(runs|effects|inbox)", Page),
-    (r"/(runs)/[^/]+", Page),
+    *((API + path.replace("ID", "([^/]+)"), Api, {"methods": found}) for path, found in ENDPOINTS.items()),
+    (API + "/.*", Api, {"methods": {}}),
+    (r"/(runs|effects|inbox)", EmptyPage),
+    (r"/(runs)/[^/]+", EmptyPage),
     (r"/chordal/(.*)", Assets, {"path": str(STATIC)}),
     (r"/metrics", Metrics),
     (r"/broker", BrokerPage),

@@ -19,9 +19,8 @@ from tornado.web import RequestHandler, stream_request_body
 from chordal.client.client import Client
 from chordal.engine.dispatch.app import make_app
 from chordal.web.access import Access, Denied
-from chordal.web.flower_internals import FlowerSite
+from chordal.web.flower_internals import ReadOnlyFlower
 from chordal.web.handlers import ROUTES
-from chordal.web.outline import Outlines
 from chordal.web.submissions import SentDocuments
 from chordal_shared.errors import ChordalError
 
@@ -31,8 +30,8 @@ _FOLLOW_WORKERS_MS = 1000
 
 
 @stream_request_body
-class _Refusal(RequestHandler):
-    """Keeps none of the request's body."""
+class _DenialHandler(RequestHandler):
+    """Answers a request that was denied, and keeps none of its body."""
 
     def initialize(self, denied: Denied, challenge: str) -> None:
         self._denied, self._challenge = denied, challenge
@@ -52,9 +51,11 @@ class _Refusal(RequestHandler):
     head = post = put = patch = delete = options = get
 
 
-class Site(FlowerSite):
+class WebApp(ReadOnlyFlower):
+    """Flower with our routes added. `Access` admits each request before it is routed."""
+
     def __init__(self, client: Client, access: Access) -> None:
-        self.client, self.access, self.outlines = client, access, Outlines()
+        self.client, self.access = client, access
         client.engine.ledger.connection.patience = _PATIENCE
         client.documents = SentDocuments(client.settings)
         # Flower is given a login of its own, which a request gets only once it has been admitted.
@@ -62,21 +63,23 @@ class Site(FlowerSite):
         self._admitted = "Basic " + base64.b64encode(login.encode()).decode()
         super().__init__(make_app(client.engine.ledger.settings), login)
         self.add_handlers(r".*", ROUTES)
-        self.add_transform(partial(_Headers, access))
+        self.add_transform(partial(_SecurityHeaders, access))
 
     def find_handler(self, request: HTTPServerRequest, **kwargs: Any) -> Any:
         try:
             user = self.access.admit(request)
         except Denied as denied:
             challenge = "Bearer" if self.access.token else 'Basic realm="Chordal", charset="UTF-8"'
-            return self.get_handler_delegate(request, _Refusal, {"denied": denied, "challenge": challenge})
+            return self.get_handler_delegate(
+                request, _DenialHandler, {"denied": denied, "challenge": challenge}
+            )
         vars(request)["user"] = user
         request.headers["Authorization"] = self._admitted
         return super().find_handler(request, **kwargs)
 
 
-class _Headers:
-    """An output transform, so that it reaches Flower's own responses too."""
+class _SecurityHeaders:
+    """Adds the security headers and the cookie to every response, Flower's own included."""
 
     def __init__(self, access: Access, request: HTTPServerRequest) -> None:
         self._cookie = access.cookie_for(request)
@@ -107,13 +110,13 @@ def serve(client: Client, access: Access, address: str, port: int, announce: Cal
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)
 
     async def run() -> None:
-        site, stopping = Site(client, access), asyncio.Event()
+        app, stopping = WebApp(client, access), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        server = HTTPServer(site, max_body_size=2 * client.settings.max_document_bytes)
+        server = HTTPServer(app, max_body_size=2 * client.settings.max_document_bytes)
         server.add_sockets(sockets)
-        site.hear_events()
-        PeriodicCallback(site.follow_workers, _FOLLOW_WORKERS_MS).start()
+        app.start_events()
+        PeriodicCallback(app.follow_workers, _FOLLOW_WORKERS_MS).start()
         announce(_link(sockets[0], access.token))
         await stopping.wait()
         server.stop()

@@ -1,5 +1,7 @@
 """Plans the documents that callers send. Subworkflows come with the request, never from a file or host."""
 
+from collections.abc import Mapping
+
 from chordal.engine.documents import Documents, Prepared
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.locations import resolve
@@ -13,9 +15,9 @@ _FOLDER = "/submitted/"
 
 
 class SentDocuments(Documents):
-    def __init__(self, settings: Settings, subworkflows: dict[str, str] | None = None) -> None:
+    def __init__(self, settings: Settings, subworkflows: Mapping[str, str] = {}) -> None:
         super().__init__(settings)
-        self._sent = {resolve(href, _FOLDER): text.encode() for href, text in (subworkflows or {}).items()}
+        self._sent = {resolve(href, _FOLDER): text.encode() for href, text in subworkflows.items()}
 
     def _plan(self, source: bytes, location: str | None, check: Check | None) -> Prepared:
         limits = DocumentLimits.of(self._settings)

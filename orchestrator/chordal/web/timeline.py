@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from chordal.history.attempts import Attempt, attempts_in
+from chordal.history.attempts import AttemptSpan, attempt_spans
 from chordal.history.view import RunView
-from chordal.web.outline import Outline
+from chordal.web.drawing import drawn_plan
 
 _MOST_ATTEMPTS = 250_000
 _MOST_SLOTS = 64
@@ -26,25 +26,25 @@ class Bar(msgspec.Struct, gc=False):
     count: int = 1
 
 
-def timeline(view: RunView, outline: Outline, now: float) -> dict[str, Any]:
-    attempts = list(islice(attempts_in(view.log()), _MOST_ATTEMPTS))
+def timeline(view: RunView, now: float) -> dict[str, Any]:
+    plan, attempts = drawn_plan(view), list(islice(attempt_spans(view), _MOST_ATTEMPTS))
     by_slot = defaultdict(list)
     for attempt in sorted(attempts, key=lambda attempt: attempt.start):
-        if outline.node(attempt.operation).impl:
+        if plan.node(attempt.operation).impl:
             by_slot[attempt.slot].append(attempt)
     slots = sorted(sorted(by_slot, key=lambda slot: -len(by_slot[slot]))[:_MOST_SLOTS])
     start = min((by_slot[slot][0].start for slot in slots), default=now)
     end = max((attempt.end or now for slot in slots for attempt in by_slot[slot]), default=now)
     most = _MOST_BARS // max(len(slots), 1)
-    lanes = [
+    rows = [
         {"slot": slot, "bars": _bars(by_slot[slot], now, (end - start) / most * (len(by_slot[slot]) > most))}
         for slot in slots
     ]
     partial = len(attempts) == _MOST_ATTEMPTS or len(by_slot) > _MOST_SLOTS
-    return {"start": start, "end": end, "lanes": lanes, "partial": partial}
+    return {"start": start, "end": end, "lanes": rows, "partial": partial}
 
 
-def _bars(attempts: list[Attempt], now: float, finest: float) -> list[Bar]:
+def _bars(attempts: list[AttemptSpan], now: float, finest: float) -> list[Bar]:
     bars: list[Bar] = []
     for each in attempts:
         end = each.end or now

@@ -7,8 +7,8 @@ import pytest
 from prometheus_client import generate_latest
 
 from chordal.engine.latency import Latencies
-from chordal.maintenance.monitoring.duties import require_extras
 from chordal.maintenance.monitoring.metrics import registry_for
+from chordal.maintenance.monitoring.reporting import require_extras
 from chordal.maintenance.monitoring.webhook import Webhook
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import BadSetting, Settings
@@ -38,7 +38,7 @@ def drain(ledger, url):
     hook = Webhook(ledger, url)
 
     def is_empty():
-        hook.pass_on()
+        hook.run_once()
         return not ledger.connection.call("XLEN", ledger.keys.notices)
 
     wait_until(is_empty, "the notices to go")
@@ -86,7 +86,7 @@ def test_a_notice_that_raises_holds_up_no_other(ledger):
     post(ledger, "damaged", "fine")
     with Receiver() as receiver:
         hook = Fussy(ledger, receiver.url)
-        wait_until(lambda: hook.pass_on() is not None and receiver.taken)
+        wait_until(lambda: hook.run_once() is not None and receiver.taken)
     assert runs_in(receiver.taken) == ["fine"]
 
 
@@ -106,8 +106,8 @@ def test_a_sender_that_dies_leaves_its_notice_to_another(ledger):
     post(ledger, "a")
     with Receiver() as receiver:
         with pytest.raises(SystemExit):
-            Dying(ledger, receiver.url).pass_on()
-        Webhook(ledger, receiver.url).pass_on()
+            Dying(ledger, receiver.url).run_once()
+        Webhook(ledger, receiver.url).run_once()
         turn = ledger.keys.relaying("webhook")
         assert (receiver.seen, ledger.connection.call("PTTL", turn) > 0) == ([], True)
         ledger.connection.call("PEXPIRE", turn, 1)

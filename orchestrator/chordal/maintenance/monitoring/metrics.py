@@ -15,15 +15,14 @@ from prometheus_client.utils import floatToGoString
 from chordal.engine import latency
 from chordal.history.backlog import backlogs
 from chordal.history.unreadable import Unreadable, read_in_bulk
-from chordal.maintenance import sealer
 from chordal_shared.errors import ChordalError, Unavailable
+from chordal_shared.ledger import ended, indexes, metrics, runs, timers
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.records import Operation
 
 log = logging.getLogger("chordal.metrics")
 
-_PAGE = 500
 _QUEUE_GAUGES = {
     "offers": ("backlog", "Offers of work that no slot has claimed. One may carry many quick steps."),
     "age": ("backlog_age_seconds", "For how long the oldest unclaimed offer has waited."),
@@ -44,12 +43,14 @@ _COUNTERS: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
 
 
 class FleetCollector:
+    """Reads every metric afresh for each scrape."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
     def collect(self) -> list[Metric]:
         try:
-            found = [*self._queues(), *self._waiting(), *self._lags(), *self._counted()]
+            found = [*self._queues(), *self._waiting(), *self._lags(), *self._counters()]
         except Unavailable as error:
             log.warning("%s", error)
             found = []
@@ -64,24 +65,20 @@ class FleetCollector:
             yield gauge
 
     def _waiting(self) -> Iterator[Metric]:
-        keys = self._ledger.keys
-        indexes = [("ZCARD", keys.index(name)) for name in ("effects", "conflicts", "inbox")]
-        effects, conflicts, inbox = self._ledger.connection.batch(indexes)
+        effects, conflicts, inbox = indexes.sizes(self._ledger, "effects", "conflicts", "inbox")
         yield _gauge("effects_unsettled", "Effects that are not settled, held or not.", effects)
-        yield _gauge("effects_held", "Effects that wait for a person to resolve them.", self._held(effects))
+        yield _gauge("effects_held", "Effects that wait for a person to resolve them.", self._held())
         yield _gauge("effects_conflicting", "Effects that may have happened twice.", conflicts)
         yield _gauge("decisions_waiting", "Human nodes that wait for a decision.", inbox)
 
-    def _held(self, unsettled: int) -> int:
-        keys, link, held = self._ledger.keys, self._ledger.connection, 0
+    def _held(self) -> int:
+        def tallies(wanted: Sequence[tuple[str, str]]) -> list[str | None]:
+            rows = runs.fields_of_many(self._ledger, [(run, [operation]) for run, operation in wanted])
+            return [msgspec.json.decode(text, type=Operation).tally for (text,) in rows if text]
 
-        def tallies(places: Sequence[list[str]]) -> list[str | None]:
-            texts = link.batch([("HGET", keys.run(run), op) for run, op in places]) if places else ()
-            return [msgspec.json.decode(text, type=Operation).tally for text in texts if text]
-
-        for start in range(0, unsettled, _PAGE):
-            entries = link.call("ZRANGE", keys.index("effects"), start, start + _PAGE - 1)
-            for found in read_in_bulk([entry.split("\n", 1) for entry in entries], tallies, itemgetter(0)):
+        held = 0
+        for entries in indexes.pages(self._ledger, "effects"):
+            for found in read_in_bulk(list(map(indexes.split, entries)), tallies, itemgetter(0)):
                 if isinstance(found, Unreadable):
                     log.warning("%s", found)
                 # Nothing but a person can settle an effect that cannot be read.
@@ -89,23 +86,16 @@ class FleetCollector:
         return held
 
     def _lags(self) -> Iterator[Metric]:
-        ledger = self._ledger
-        # A score of zero means "at once", and says nothing of how long ago that was.
-        first = ledger.connection.call(
-            "ZRANGEBYSCORE", ledger.keys.timers, 1, "+inf", "WITHSCORES", "LIMIT", 0, 1
-        )
-        overdue = max(ledger.now() - float(first[1]) / 1000, 0) if first else 0
-        yield _gauge("timer_lag_seconds", "How overdue the earliest timer is.", overdue)
-        unsealed = sealer.backlog(ledger)
+        yield _gauge("timer_lag_seconds", "How overdue the earliest timer is.", timers.lag(self._ledger))
+        unsealed = ended.backlog(self._ledger)
         yield _gauge("sealing_backlog", "Ended runs that are not sealed yet.", unsealed.runs)
         yield _gauge("sealing_lag_seconds", "How long ago the next run to be sealed ended.", unsealed.seconds)
 
-    def _counted(self) -> Iterator[Metric]:
-        flat = self._ledger.connection.call("HGETALL", self._ledger.keys.metrics)
+    def _counters(self) -> Iterator[Metric]:
         counts = defaultdict(dict, {name: dict.fromkeys(known[2], 0) for name, known in _COUNTERS.items()})
-        for field, count in zip(flat[::2], flat[1::2], strict=True):
+        for field, count in metrics.counters(self._ledger).items():
             name, _, value = field.partition(":")
-            counts[name][value] = int(count)
+            counts[name][value] = count
         yield _latencies(counts.pop(latency.COUNTER, {}))
         for name, by_value in counts.items():
             text, label, _ = _COUNTERS.get(name, (f"Count of {name}.", any(by_value) and "kind", ()))
@@ -123,7 +113,7 @@ def registry_for(ledger: Ledger) -> CollectorRegistry:
 
 
 def serve_metrics(ledger: Ledger, address: str, port: int) -> None:
-    """Serves them from a thread."""
+    """Serves the metrics over HTTP, from a thread."""
     try:
         start_http_server(port, address, registry_for(ledger))
     except OSError as error:

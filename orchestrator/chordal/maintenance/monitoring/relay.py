@@ -3,11 +3,11 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from itertools import chain
-from typing import NamedTuple
 
 from chordal_shared.errors import ChordalError
+from chordal_shared.ledger import metrics, streams
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.streams import RelayName, RelayStream, StreamEntry
 
 log = logging.getLogger("chordal.relay")
 
@@ -15,21 +15,8 @@ GIVE_UP_AFTER = 86_400.0
 _POLL = 0.25
 _LONGEST_TURN = 1.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60.0
-_ASIDE = "-aside"
-_MOST_ASIDE = 10_000
 _BUSY = (429, 502, 503, 504)
 _REFUSES_THIS_BODY = (400, 413, 422)
-
-
-class Entry(NamedTuple):
-    """`id` is the one that it first had in the stream."""
-
-    id: str
-    fields: dict[str, str]
-
-    @property
-    def time(self) -> float:
-        return int(self.id.partition("-")[0]) / 1000
 
 
 class TryLater(Exception):
@@ -51,65 +38,56 @@ def refusal(status: int) -> Exception:
 
 
 class Relay(ABC):
-    """An entry is kept until the service has taken it.
+    """Sends a stream's entries to a service in order, and keeps each until the service has taken it.
 
-    Entries go in order. One that is not taken twice is set aside in a second stream, whose entries take
-    turns, so that it holds up no other.
+    An entry that is not taken twice is set aside in a second stream, whose entries take turns, so that it
+    holds up no other.
     """
 
-    def __init__(self, ledger: Ledger, name: str, stream: str) -> None:
+    def __init__(self, ledger: Ledger, name: RelayName) -> None:
         self._ledger, self._name = ledger, name
-        self._stream, self._aside = stream, stream + _ASIDE
-        self._turns = {stream: ledger.keys.relaying(name), self._aside: ledger.keys.relaying(name + _ASIDE)}
         self._not_taken: str | None = None
         self.timeout = min(max(ledger.settings.lease, 3.0), 10.0)
 
     @abstractmethod
-    def deliver(self, entry: Entry) -> None: ...
+    def deliver(self, entry: StreamEntry) -> None:
+        """Sends one entry. Raises one of this module's exceptions if the service did not take it."""
 
-    def pass_on(self) -> float:
-        """A duty of `Service`."""
-        return min(map(self._take_turn, self._waiting()), default=_POLL)
+    def run_once(self) -> float:
+        """Sends for about a second at most, and returns how long to wait before the next call."""
+        return min(map(self._take_turn, streams.waiting(self._ledger, self._name)), default=_POLL)
 
     def finish(self, deadline: float) -> bool:
-        """For a process that is about to stop the last sender. False if entries are left."""
-        while self._waiting():
+        """Sends until no entry is left. False if the deadline came first."""
+        while streams.waiting(self._ledger, self._name):
             if time.monotonic() > deadline:
                 return False
-            if self.pass_on():
+            if self.run_once():
                 time.sleep(_POLL / 10)
         return True
 
-    def _waiting(self) -> list[str]:
-        lengths = self._ledger.connection.batch([("XLEN", stream) for stream in self._turns])
-        return [stream for stream, length in zip(self._turns, lengths, strict=True) if length]
-
-    def _take_turn(self, stream: str) -> float:
-        link, started, held_for = self._ledger.connection, time.monotonic(), 3 * self.timeout
-        if not link.call("SET", self._turns[stream], 1, "NX", "PX", int(held_for * 1000)):
+    def _take_turn(self, stream: RelayStream) -> float:
+        started, held_for = time.monotonic(), 3 * self.timeout
+        if not stream.take_turn(held_for):
             return _POLL
         pause = 0.0
-        while not pause and time.monotonic() - started < _LONGEST_TURN:
-            if not (oldest := link.call("XRANGE", stream, "-", "+", "COUNT", 1)):
-                break
-            pause = self._attempt(stream, *oldest[0])
+        while not pause and time.monotonic() - started < _LONGEST_TURN and (entry := stream.oldest()):
+            pause = self._send(stream, entry)
         if time.monotonic() - started < held_for - 1:
             # The turn stays taken during a pause, so that the whole fleet backs off together.
-            link.call("PEXPIRE", self._turns[stream], int(pause * 1000))
+            stream.end_turn(after=pause)
         return _POLL if pause else 0.0
 
-    def _attempt(self, stream: str, position: str, flat: list[str]) -> float:
-        """Returns the seconds to wait before the stream's next attempt."""
-        fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        entry = Entry(fields.pop("first", position), fields)
-        link, age, about = self._ledger.connection, self._ledger.now() - entry.time, {"run": fields["run"]}
+    def _send(self, stream: RelayStream, entry: StreamEntry) -> float:
+        """Tries to deliver an entry, and returns the seconds to wait before the stream's next."""
+        age, about = self._ledger.now() - entry.time, {"run": entry.fields["run"]}
         try:
             if age > GIVE_UP_AFTER:
                 raise Undeliverable("it is more than a day old")
             self.deliver(entry)
         except Undeliverable as reason:
             log.error("%s: gave up on run %r: %s", self._name, about["run"], reason, extra=about)
-            link.call("HINCRBY", self._ledger.keys.metrics, f"dropped:{self._name}", 1)
+            metrics.increment(self._ledger, f"dropped:{self._name}")
         except Exception as error:
             pause = min(max(age / 2, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             # Another library's message may hold the URL.
@@ -117,15 +95,10 @@ class Relay(ABC):
             log.warning("%s: %s; trying again for run %r", self._name, why, about["run"], extra=about)
             if isinstance(error, TryLater):
                 return pause
-            if stream == self._stream and self._not_taken != position:
-                self._not_taken = position
+            if not stream.is_aside and self._not_taken != entry.position:
+                self._not_taken = entry.position
                 return _SHORTEST_PAUSE
-            self._set_aside(stream, position, entry)
-            return pause if stream == self._aside else 0.0
-        link.call("XDEL", stream, position)
+            stream.set_aside(entry)
+            return pause if stream.is_aside else 0.0
+        stream.remove(entry)
         return 0.0
-
-    def _set_aside(self, stream: str, position: str, entry: Entry) -> None:
-        flat = chain.from_iterable({**entry.fields, "first": entry.id}.items())
-        last = ("XADD", self._aside, "MAXLEN", "~", _MOST_ASIDE, "*", *flat)
-        self._ledger.connection.batch([last, ("XDEL", stream, position)])

@@ -19,15 +19,15 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from chordal.engine.engine import Engine
-from chordal.history.attempts import Attempt, attempts_in
-from chordal.history.event_log import events_of, node_of
-from chordal.history.live import LiveView
-from chordal.history.sealed.lookup import sealed_view
+from chordal.history.attempts import AttemptSpan, attempt_spans
+from chordal.history.runs import read_run
 from chordal.history.view import RunView
-from chordal.maintenance.monitoring.relay import Entry, Relay, TryLater, Undeliverable, refusal
+from chordal.maintenance.monitoring.relay import Relay, TryLater, Undeliverable, refusal
 from chordal_shared.errors import ChordalError, Unavailable
-from chordal_shared.ledger.write import RunGone
-from chordal_shared.model.records import RESULT, Result
+from chordal_shared.ledger.streams import StreamEntry
+from chordal_shared.model.fields import RESULT
+from chordal_shared.model.operation_id import node_of, parse_prefix, split_id
+from chordal_shared.model.records import RunResult
 
 MOST_SPANS = 10_000
 _SPANS_AT_ONCE = 1000
@@ -37,7 +37,7 @@ _SCOPE = InstrumentationScope("chordal")
 
 class TraceSender(Relay):
     def __init__(self, engine: Engine, endpoint: str) -> None:
-        super().__init__(engine.ledger, "traces", engine.ledger.keys.untraced)
+        super().__init__(engine.ledger, "traces")
         self._engine = engine
         self._endpoint = endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
         self._status: int | None = None
@@ -54,12 +54,12 @@ class TraceSender(Relay):
 
     @cached_property
     def _provider(self) -> TracerProvider:
-        """It has the sampler and the resource that the standard variables ask for."""
+        """Supplies the sampler and the resource that the standard variables ask for."""
         ours = {"service.name": "chordal", "service.namespace": self._engine.ledger.settings.namespace}
         resource = Resource.create(ours).merge(OTELResourceDetector().detect())
         return TracerProvider(resource=resource, shutdown_on_exit=False)
 
-    def deliver(self, entry: Entry) -> None:
+    def deliver(self, entry: StreamEntry) -> None:
         if _variable("SDK_DISABLED") == "true" or _variable("TRACES_EXPORTER") == "none":
             return
         spans = self._spans(entry.fields["run"], entry.time)
@@ -71,10 +71,7 @@ class TraceSender(Relay):
     def _spans(self, run_id: str, ended: float) -> list[ReadableSpan]:
         fleet = self._engine.ledger.fleet_id, self._provider
         try:
-            try:
-                return list(Trace(LiveView(self._engine, run_id), *fleet).spans(ended))
-            except RunGone:
-                return list(Trace(sealed_view(self._engine, run_id), *fleet).spans(ended))
+            return read_run(self._engine, run_id, lambda view: list(Trace(view, *fleet).spans(ended)))
         except Unavailable:
             raise
         except ChordalError as error:
@@ -82,7 +79,7 @@ class TraceSender(Relay):
 
 
 class Trace:
-    """Ids are derived from the run's, so a trace that is sent twice is the same trace."""
+    """The spans of one run. Their ids derive from the run's, so sending them twice makes one trace."""
 
     def __init__(self, view: RunView, fleet_id: str, provider: TracerProvider) -> None:
         self._view = view
@@ -95,28 +92,28 @@ class Trace:
         sampled = self._provider.sampler.should_sample(None, self._context("").trace_id, view.head.workflow)
         if sampled.decision is not Decision.RECORD_AND_SAMPLE:
             return
-        attempts = list(islice(attempts_in(view.log()), MOST_SPANS + 1))
-        outcome = (view.get(RESULT, Result) or Result("running")).outcome
-        started = next(events_of(next(view.log())))["time"]
+        attempts = list(islice(attempt_spans(view), MOST_SPANS + 1))
+        outcome = (view.get(RESULT, RunResult) or RunResult("running")).outcome
+        started = next(view.events()).time / 1000
         details = {"chordal.outcome": outcome, "chordal.truncated": len(attempts) > MOST_SPANS}
         problem = outcome if outcome in ("failed", "compensated") else None
         yield self._span(view.head.workflow, "", None, (started, ended), details, problem)
         known = {(attempt.operation, attempt.number) for attempt in attempts[:MOST_SPANS]}
         for attempt in attempts[:MOST_SPANS]:
-            parent = _holder_of(attempt.operation)
+            parent = _parent_of(attempt.operation)
             yield self._attempt_span(attempt, _name(*parent) if parent in known else "", ended)
 
-    def _attempt_span(self, attempt: Attempt, parent: str, ended: float) -> ReadableSpan:
-        node, error = node_of(attempt.operation), attempt.error or {}
+    def _attempt_span(self, attempt: AttemptSpan, parent: str, ended: float) -> ReadableSpan:
+        node = node_of(attempt.operation)
         details = {
             "chordal.node": node,
             "chordal.operation": attempt.operation,
             "chordal.attempt": attempt.number,
             "chordal.state": attempt.state,
             "chordal.worker": attempt.slot,
-            **({"error.type": error["code"]} if "code" in error else {}),
+            **({"error.type": attempt.error} if attempt.error else {}),
         }
-        problem = error.get("code", attempt.state.lower()) if attempt.state in _TROUBLED else None
+        problem = (attempt.error or attempt.state.lower()) if attempt.state in _TROUBLED else None
         times = attempt.start, attempt.end or ended
         return self._span(node, _name(attempt.operation, attempt.number), parent, times, details, problem)
 
@@ -160,11 +157,11 @@ def _name(operation: str, attempt: int) -> str:
     return f"{operation}\0{attempt}"
 
 
-def _holder_of(operation: str) -> tuple[str, int]:
+def _parent_of(operation: str) -> tuple[str, int]:
     """The loop, subworkflow or calling step that an operation lies in, and which attempt of it."""
-    outer, slash, stem = operation.rpartition("/")[0].rpartition("/")
-    node, _, attempt = stem.removesuffix(":call").partition("[")[0].partition("#")
-    return outer + slash + node, int(attempt or 1)
+    prefix = split_id(operation)[0]
+    scope = parse_prefix(prefix) if prefix else None
+    return (scope.owner, scope.attempt) if scope and scope.kind != "undo" else ("", 0)
 
 
 def _number(text: str, size: int) -> int:

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from chordal.history.listing import failed_items_of
-from chordal.maintenance.monitoring.relay import Entry, Relay, TryLater, refusal
+from chordal.maintenance.monitoring.relay import Relay, TryLater, refusal
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.streams import StreamEntry
 from chordal_shared.proxies import proxy_for
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _SENTENCES = {
 
 class Webhook(Relay):
     def __init__(self, ledger: Ledger, url: str) -> None:
-        super().__init__(ledger, "webhook", ledger.keys.notices)
+        super().__init__(ledger, "webhook")
         self._url = url
 
     @cached_property
@@ -38,7 +39,7 @@ class Webhook(Relay):
         # The transport still reads SSL_CERT_FILE, while the client leaves NO_PROXY alone.
         return httpx.Client(timeout=self.timeout, headers=headers, transport=httpx.HTTPTransport(proxy=proxy))
 
-    def deliver(self, entry: Entry) -> None:
+    def deliver(self, entry: StreamEntry) -> None:
         import httpx
 
         body = self._body(entry)
@@ -51,12 +52,11 @@ class Webhook(Relay):
         if not 200 <= status < 300:
             raise refusal(status)
 
-    def _body(self, entry: Entry) -> dict[str, Any]:
+    def _body(self, entry: StreamEntry) -> dict[str, Any]:
         kind, run, operation = (entry.fields[name] for name in ("kind", "run", "operation"))
         counts = {kind: failed_items_of(self._ledger, run)} if kind == "failed_items" else {}
-        sentence = f"Run {run} {_SENTENCES.get(kind, kind).format_map(counts)}" + (
-            f" (at {operation})." if operation else "."
-        )
+        where = f" (at {operation})" if operation else ""
+        sentence = f"Run {run} {_SENTENCES.get(kind, kind).format_map(counts)}{where}."
         return {
             "id": f"{self._ledger.fleet_id}-{entry.id}",
             "event": kind,

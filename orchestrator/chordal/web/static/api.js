@@ -35,24 +35,24 @@ async function call(path, query, body) {
 }
 
 export const get = (path, query) => call(path, query);
-export const look = (id, what, query) => call(runPath(id, `/${what}`), query);
-export const act = (id, what, body) => call(runPath(id, `/${what}`), {}, body);
+export const getOfRun = (id, what, query) => call(runPath(id, `/${what}`), query);
+export const postToRun = (id, what, body) => call(runPath(id, `/${what}`), {}, body);
 
-const troubles = new Map();
+const errors = new Map();
 
-export function report(source, error) {
-  if (error) troubles.set(source, error.status ? error.message : `Flower cannot be reached: ${error.message}`);
-  else troubles.delete(source);
+function report(source, error) {
+  if (error) errors.set(source, error.status ? error.message : `Flower cannot be reached: ${error.message}`);
+  else errors.delete(source);
   const notice = document.getElementById("trouble");
-  notice.textContent = [...troubles.values()][0] ?? "";
-  notice.hidden = troubles.size === 0;
+  notice.textContent = [...errors.values()][0] ?? "";
+  notice.hidden = errors.size === 0;
 }
 
 // Calls `refresh` until it returns false, more slowly when it is slow. Returns a function that calls it at once.
 export function poll(refresh, every = 1000) {
   let timer;
   let latest = 0;
-  async function turn() {
+  async function tick() {
     clearTimeout(timer);
     const [mine, began] = [++latest, performance.now()];
     let again = true;
@@ -63,8 +63,8 @@ export function poll(refresh, every = 1000) {
       report(refresh, error);
       again = error.status !== 404;
     }
-    if (again && mine === latest) timer = setTimeout(turn, Math.max(every, 5 * (performance.now() - began)));
+    if (again && mine === latest) timer = setTimeout(tick, Math.max(every, 5 * (performance.now() - began)));
   }
-  turn();
-  return turn;
+  tick();
+  return tick;
 }

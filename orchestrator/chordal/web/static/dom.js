@@ -32,7 +32,7 @@ export function paint(element, data, draw) {
 }
 
 // Keeps the element of each item that is still there, so that a refresh spares a half-filled form.
-export function reconcile(list, items, keyOf, draw) {
+export function updateList(list, items, keyOf, draw) {
   const wanted = new Set(items.map(keyOf));
   for (const child of [...list.children]) if (!wanted.delete(child.dataset.key)) child.remove();
   for (const item of items.filter((item) => wanted.delete(keyOf(item)))) {
@@ -44,9 +44,9 @@ const WORDS = { ENDED: "finished", UNKNOWN: "effect unknown" };
 export const word = (state) => WORDS[state] ?? state.toLowerCase();
 export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(state));
 export const number = (count) => count.toLocaleString("en");
-export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED", null, `${counted(run.failed_items, "item")} failed`);
-export const moment = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED", null, `${plural(run.failed_items, "item")} failed`);
+export const localTime = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 export const empty = (text) => h("p.empty", null, text);
 export const card = (title, body, ...tools) => h("section.panel", null, h("header", null, h("h2", null, title), tools), body);
 

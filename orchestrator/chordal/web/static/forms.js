@@ -1,6 +1,6 @@
 // Forms that change a run. Their fields come from a node's ports; the server reads each by its port's type.
 
-import { act } from "./api.js";
+import { postToRun } from "./api.js";
 import { h } from "./dom.js";
 
 const HINTS = { date: "2030-01-31", dateTime: "2030-01-31T09:00:00Z", binary: "base64" };
@@ -40,7 +40,7 @@ export function actionForm(run, action, label, bodyOf, ...fields) {
     const body = bodyOf(new FormData(event.target));
     [button.disabled, problem.textContent] = [true, ""];
     try {
-      await act(run, action, body);
+      await postToRun(run, action, body);
       event.target.closest("dialog")?.close();
       document.dispatchEvent(new Event("acted"));
     } catch (error) {
@@ -50,7 +50,7 @@ export function actionForm(run, action, label, bodyOf, ...fields) {
   return h("form.act", { onsubmit }, fields, problem, button);
 }
 
-export function ask(title, form) {
+export function showDialog(title, form) {
   const close = h("button.link.plain", { "aria-label": "Close", onclick: () => dialog.close() }, "✕");
   const dialog = h("dialog.panel", { onclose: () => dialog.remove() }, h("header", null, h("h2", null, title), close), form);
   document.body.appendChild(dialog).showModal();

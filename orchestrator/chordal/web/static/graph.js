@@ -1,6 +1,6 @@
 // A run's graph. The boxes are placed once, and then only recoloured.
 
-import { counted, fill, h, meter, number, paint, svg, word } from "./dom.js";
+import { plural, fill, h, meter, number, paint, svg, word } from "./dom.js";
 import { layOut, WIDTH } from "./layout.js";
 
 const SMALLEST_ZOOM = 0.7;
@@ -25,7 +25,7 @@ function contents(box, state, now) {
   const parts = [...troubles, total && now.counts ? `${number(done)} of ${number(total)}` : "\u00a0"];
   const tally = h("small", null, parts.join(" · "));
   const status = h("span.status", null, word(state), attempt > 1 && ` · try ${attempt}`);
-  if (box.size) return [h("b", null, counted(box.size, "node")), h("small", null, box.kind), meter(counts, total), tally];
+  if (box.size) return [h("b", null, plural(box.size, "node")), h("small", null, box.kind), meter(counts, total), tally];
   if (!box.body) return [h("b", null, box.id), h("small", null, box.kind), status];
   return [
     h("span.line", null, h("b", null, box.id), status),
@@ -39,10 +39,10 @@ function stateOf(now) {
 }
 
 export function drawGraph(holder, drawing, prefix, onPick) {
-  const { places, routes, width, height } = layOut(drawing.boxes, drawing.edges, heightOf);
+  const { vertices, routes, width, height } = layOut(drawing.boxes, drawing.edges, heightOf);
   let states = {};
   const operationOf = (id) => states[id]?.operation ?? prefix + id;
-  const buttons = new Map([...places].map(([id, { box, x, y, height }]) => [id, h("button", {
+  const buttons = new Map([...vertices].map(([id, { box, x, y, height }]) => [id, h("button", {
     "data-node": id, title: box.size ? box.kind : `${id}: ${box.kind}`, onclick: () => onPick(operationOf(id)),
     style: { left: `${x}px`, top: `${y - height / 2}px`, width: `${WIDTH}px`, height: `${height}px` },
   })]));
@@ -58,7 +58,7 @@ export function drawGraph(holder, drawing, prefix, onPick) {
   function colour(found) {
     states = found;
     for (const [id, button] of buttons) {
-      const [{ box }, now] = [places.get(id), states[id] ?? {}];
+      const [{ box }, now] = [vertices.get(id), states[id] ?? {}];
       button.className = `box ${box.type} ${stateOf(now)}`;
       paint(button, now, () => contents(box, stateOf(now), now));
     }

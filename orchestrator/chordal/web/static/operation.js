@@ -1,6 +1,6 @@
 // The panel for one operation: its values and error, each attempt with its log, and a loop's iterations.
 
-import { look, poll } from "./api.js";
+import { getOfRun, poll } from "./api.js";
 import { duration, empty, facts, failure, fill, h, number, paint, pill, values, word } from "./dom.js";
 
 const FILTERS = ["", "FAILED", "HELD", "RUNNING", "WAITING", "SUCCEEDED"];
@@ -12,25 +12,25 @@ const titled = (title, body) => body && [h("h3", null, title), body];
 function eventLine(event) {
   const { notes = {}, ...fields } = event;
   const details = Object.entries(fields).filter(([name, value]) => !ROUTINE.includes(name) && JSON.stringify(value) !== JSON.stringify(notes[name]));
-  const told = [...details, ...Object.entries(notes)].map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
+  const shown = [...details, ...Object.entries(notes)].map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   const name = event.to ? word(event.to) : event.event;
-  if (event.to === "RUNNING") told.unshift(`on ${event.worker}`);
-  if (event.to && event.seconds != null) told.unshift(`after ${duration(event.seconds)}`);
+  if (event.to === "RUNNING") shown.unshift(`on ${event.worker}`);
+  if (event.to && event.seconds != null) shown.unshift(`after ${duration(event.seconds)}`);
   return h(`li.${event.to ?? (["held", "unknown", "lost"].includes(name) ? "HELD" : "PENDING")}`, null,
-    h("div.line", null, h("span", null, h("b", null, name), " ", h("span.muted", null, told.join(" · "))),
+    h("div.line", null, h("span", null, h("b", null, name), " ", h("span.muted", null, shown.join(" · "))),
       h("time.muted", null, new Date(event.time * 1000).toLocaleTimeString())),
     name === "log" && h("pre.log", null, event.text),
     event.error && failure(event.error));
 }
 
 function attempts(events) {
-  const told = events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
-  return [...Map.groupBy(told, (event) => event.attempt)].reverse().map(([attempt, own]) =>
+  const shown = events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
+  return [...Map.groupBy(shown, (event) => event.attempt)].reverse().map(([attempt, own]) =>
     [h("h3", null, `Attempt ${attempt}`), h("ol.events", null, own.map(eventLine))]);
 }
 
 function about(op, page) {
-  const said = op.events.some((event) => event.attempt > 0 && event.error?.message === op.error?.message);
+  const errorIsInEvents = op.events.some((event) => event.attempt > 0 && event.error?.message === op.error?.message);
   return [
     facts([
       [op.type === "loop" ? "Loop" : op.kind === op.type ? "Type" : "Step", op.kind],
@@ -38,9 +38,9 @@ function about(op, page) {
       ["Result from", op.reused && `an earlier run (${op.reused})`],
       ["Waits for", op.state === "WAITING" && op.waiting],
       ["Graph", op.within && h("button.link", { onclick: () => page.enter(op.within) }, "Open the subworkflow")],
-      ["Calls and undoing", op.related.length > 0 && op.related.map((name) => h("button.link", { onclick: () => page.pick(name) }, name))],
+      ["Calls and compensators", op.related.length > 0 && op.related.map((name) => h("button.link", { onclick: () => page.pick(name) }, name))],
     ]),
-    op.error && !said && failure(op.error),
+    op.error && !errorIsInEvents && failure(op.error),
     titled("Inputs", values(op.inputs)),
     titled("Outputs", values(op.outputs)),
     attempts(op.events),
@@ -64,7 +64,7 @@ function memberList(found, filter, page, change) {
   ];
 }
 
-function trail(name, page) {
+function breadcrumbs(name, page) {
   const parts = name.split("/");
   return parts.map((part, index) => {
     const holder = [...parts.slice(0, index), part.replace(/(#\d+)?(\[\d+\])?(:undo|:call)?$/, "")].join("/");
@@ -85,10 +85,10 @@ export function operationPanel(panel, page) {
       paint(body, null, () => empty("Choose a node to see its attempts, logs and errors."));
       return false;
     }
-    const op = isGroup(name) ? null : await look(page.id, "operation", { operation: name });
-    const found = (!op || op.type === "loop") && (await look(page.id, "members", { of: name, ...filter, limit: PAGE }));
+    const op = isGroup(name) ? null : await getOfRun(page.id, "operation", { operation: name });
+    const found = (!op || op.type === "loop") && (await getOfRun(page.id, "members", { of: name, ...filter, limit: PAGE }));
     if (!current()) return;
-    paint(title, [name, op?.state], () => [h("span", null, trail(name, page)), op && pill(op.state)]);
+    paint(title, [name, op?.state], () => [h("span", null, breadcrumbs(name, page)), op && pill(op.state)]);
     paint(members, [found, filter], () => found && memberList(found, filter, page, (changes) => (Object.assign(filter, changes), refresh())));
     paint(body, op, () => op && about(op, page));
     return live;

@@ -1,7 +1,7 @@
 // What waits for a person: unsettled effects, and decisions.
 
 import { get, poll, runLink } from "./api.js";
-import { empty, facts, failure, fill, h, moment, paint, pill, reconcile, values } from "./dom.js";
+import { empty, facts, failure, fill, h, localTime, paint, pill, updateList, values } from "./dom.js";
 import { actionForm, choice, portField, portTexts, reasonField } from "./forms.js";
 
 const PAGE = 25;
@@ -41,7 +41,7 @@ const effectFacts = (effect) => [
     ["Target", effect.target],
     ["Key", h("code", null, effect.key)],
     ["Attempt", String(effect.attempt)],
-    ["In doubt since", effect.age != null && moment(Date.now() / 1000 - effect.age)],
+    ["In doubt since", effect.age != null && localTime(Date.now() / 1000 - effect.age)],
     ["Probe said", effect.verdicts.join(", ")],
     ["May still send", effect.senders.join(", ")],
   ]),
@@ -74,7 +74,7 @@ function queuePage(main, queue, title, lead, nothing) {
   const refresh = poll(async (current) => {
     const page = await get(queue.path, { start, limit: PAGE, run: new URLSearchParams(location.search).get("run") });
     if (!current()) return;
-    reconcile(list, page[queue.name], queue.keyOf, queue.draw);
+    updateList(list, page[queue.name], queue.keyOf, queue.draw);
     paint(footer, [list.children.length === 0, start, page.next], ([none]) => [
       none && start === 0 && h("div.panel", null, empty(nothing)),
       (start || page.next) && h("footer", null,

@@ -1,8 +1,8 @@
 // One run. Each part asks for its own data, so a slow one holds up no other.
 
-import { get, look, poll, runLink } from "./api.js";
-import { card, duration, empty, failedItems, failure, fill, h, meter, moment, number, ordered, paint, pill, reconcile, values, word } from "./dom.js";
-import { actionForm, ask, reasonField } from "./forms.js";
+import { get, getOfRun, poll, runLink } from "./api.js";
+import { card, duration, empty, failedItems, failure, fill, h, meter, localTime, number, ordered, paint, pill, updateList, values, word } from "./dom.js";
+import { actionForm, showDialog, reasonField } from "./forms.js";
 import { drawGraph } from "./graph.js";
 import { operationPanel } from "./operation.js";
 import { EFFECTS, QUESTIONS } from "./queues.js";
@@ -12,10 +12,10 @@ const LARGE = 5000;
 const MOST_ENTRIES = 3;
 const UNFINISHED = ["running", "paused", "held"];
 
-function steering(run) {
+function controls(run) {
   function button(action, label, ...more) {
     const bodyOf = (data) => ({ reason: data.get("reason") || null, ...(data.has("compensate") && { compensate: true }) });
-    const onclick = () => ask(`${label} this run?`, actionForm(run.run, action, `${label} the run`, bodyOf, reasonField(false), more));
+    const onclick = () => showDialog(`${label} this run?`, actionForm(run.run, action, `${label} the run`, bodyOf, reasonField(false), more));
     return h("button.action", { onclick }, label);
   }
   const undo = h("label.tick", null, h("input", { type: "checkbox", name: "compensate" }), "Also undo what it has done");
@@ -24,17 +24,17 @@ function steering(run) {
 }
 
 function heading(run) {
-  const told = [
+  const details = [
     h("a", { href: "/runs?" + new URLSearchParams({ workflow: run.workflow }) }, run.workflow),
-    run.submitted && `${moment(run.submitted)}${run.by ? ` by ${run.by}` : ""}`,
+    run.submitted && `${localTime(run.submitted)}${run.by ? ` by ${run.by}` : ""}`,
     run.ended && `took ${duration(run.ended - run.submitted)}`,
     run.source && ["from ", h("a", { href: runLink(run.source) }, run.source)],
     run.evidence && `evidence ${run.evidence}`,
   ];
   return [
     h("div", null, h("h1", null, h("span", null, run.run), pill(run.outcome), failedItems(run)),
-      h("p.muted.told", null, told.filter(Boolean).map((part) => h("span", null, part)))),
-    h("div.tools", null, steering(run)),
+      h("p.muted.told", null, details.filter(Boolean).map((part) => h("span", null, part)))),
+    h("div.tools", null, controls(run)),
   ];
 }
 
@@ -63,13 +63,13 @@ function graphPanel(holder, title, page) {
   const refresh = poll(async (current) => {
     const live = page.live;
     if (!graph) {
-      const drawing = await look(page.id, "graph", { within: prefix });
+      const drawing = await getOfRun(page.id, "graph", { within: prefix });
       if (!current()) return;
       graph = drawGraph(holder, drawing, prefix, page.pick);
       graph.mark(picked);
       fill(title, prefix ? [h("button.link", { onclick: () => page.enter("") }, "Graph"), `/ ${prefix.slice(0, -1)}`] : "Graph");
     }
-    const states = await look(page.id, "states", { within: prefix });
+    const states = await getOfRun(page.id, "states", { within: prefix });
     if (!current()) return;
     graph.colour(states);
     graph.mark(picked);
@@ -88,7 +88,7 @@ function graphPanel(holder, title, page) {
 function timelinePanel(holder, page, total) {
   const start = () => poll(async () => {
     const live = page.live;
-    paint(holder, await look(page.id, "timeline"), (found) => drawTimeline(found, page.pick));
+    paint(holder, await getOfRun(page.id, "timeline"), (found) => drawTimeline(found, page.pick));
     return live;
   }, 1500);
   if (total <= LARGE) return start();
@@ -103,11 +103,11 @@ function attentionPanel(holder, page) {
   return poll(async (current) => {
     const live = page.live;
     const [{ waiting_for: waits }, ...found] = await Promise.all([
-      live && page.drawn ? look(page.id, "waiting") : { waiting_for: [] },
+      live && page.drawn ? getOfRun(page.id, "waiting") : { waiting_for: [] },
       ...[EFFECTS, QUESTIONS].map((queue) => get(queue.path, { run: page.id, limit: MOST_ENTRIES })),
     ]);
     if (!current()) return;
-    [EFFECTS, QUESTIONS].forEach((queue, index) => reconcile(lists[index], found[index][queue.name], queue.keyOf, queue.draw));
+    [EFFECTS, QUESTIONS].forEach((queue, index) => updateList(lists[index], found[index][queue.name], queue.keyOf, queue.draw));
     const others = waits.filter((reason) => !reason.startsWith("a person"));
     const more = [["effects", found[0].next], ["inbox", found[1].next]].filter(([, next]) => next).map(([tab]) => tab);
     paint(reasons, [others, more], () => [
@@ -121,7 +121,7 @@ function attentionPanel(holder, page) {
 export function runPage(main, id) {
   document.title = `${id} · Chordal`;
   const [head, counts, errors, ports] = [h("div.heading"), h("div.progress-line"), h("div"), h("div.stack")];
-  const [drawn, drawnTitle, lanes, attention, panel] = [h("div.graph"), h("span", null, "Graph"), h("div"), h("div.stack"), h("section.panel.operation")];
+  const [drawn, drawnTitle, timeline, attention, panel] = [h("div.graph"), h("span", null, "Graph"), h("div"), h("div.stack"), h("section.panel.operation")];
   const page = { id, live: true, enter: (within) => graph.enter(within) };
   page.pick = (operation) => {
     history.replaceState(null, "", runLink(id, operation));
@@ -134,15 +134,15 @@ export function runPage(main, id) {
     fill(main, head);
     if (run.evidence === "removed") return main.append(h("div.panel", null, empty("Only this run's outcome is kept: `chordal gc` removed its evidence.")));
     main.append(h("div.stack", null, card(drawnTitle, drawn, counts),
-      h("div.columns", null, panel, h("div.stack", null, attention, card("Timeline", lanes), errors, ports))));
-    timelinePanel(lanes, page, run.progress.total);
+      h("div.columns", null, panel, h("div.stack", null, attention, card("Timeline", timeline), errors, ports))));
+    timelinePanel(timeline, page, run.progress.total);
     page.refreshAttention = attentionPanel(attention, page);
     const first = new URLSearchParams(location.search).get("operation") ?? run.errors[0]?.operation;
     if (first) page.pick(first);
   }
 
   const refresh = poll(async () => {
-    const run = await look(id, "overview");
+    const run = await getOfRun(id, "overview");
     page.live = UNFINISHED.includes(run.outcome);
     if (!head.isConnected) open(run);
     paint(head, [run.outcome, run.evidence, run.failed_items], () => heading(run));

@@ -1,7 +1,7 @@
 // The list of runs. Its filters live in the address, so a filtered list can be bookmarked.
 
 import { get, poll, runLink } from "./api.js";
-import { empty, failedItems, fill, h, moment, paint, pill } from "./dom.js";
+import { empty, failedItems, fill, h, localTime, paint, pill } from "./dom.js";
 
 const OUTCOMES = ["", "running", "held", "paused", "succeeded", "failed", "compensated", "cancelled"];
 
@@ -26,7 +26,7 @@ export function runsPage(main) {
     h("td.id", null, h("a", { href: runLink(run.run) }, run.run)),
     h("td", null, h("button.link.plain", { onclick: () => change({ workflow: run.workflow }) }, run.workflow)),
     h("td", { title: run.problem }, pill(run.outcome), " ", failedItems(run)),
-    h("td.muted", null, moment(run.submitted)));
+    h("td.muted", null, localTime(run.submitted)));
 
   const pager = (next) => (next || query.before) && h("footer", null,
     h("button.action", { disabled: !query.before, onclick: () => change({ before: earlier.pop() }) }, "Newer"),

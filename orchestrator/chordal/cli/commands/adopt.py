@@ -1,0 +1,57 @@
+"""The command that hands a store to a new ledger."""
+
+from chordal.cli.options import (
+    fleet_command,
+    open_client,
+    required_reason_option,
+    wants_json,
+)
+from chordal.cli.output import (
+    echo,
+    plural,
+    print_json,
+)
+from chordal.engine.arguments import require_reason
+from chordal.evidence.reinstate import reinstate_runs
+from chordal.history import audit
+from chordal.rules.effects.senders import restored_slot
+from chordal_shared.ledger import slots
+
+
+@fleet_command
+@required_reason_option
+def adopt(reason: str) -> None:
+    """Hand CHORDAL_STORE, for this namespace, to this ledger from one that is gone for good.
+
+    The old ledger's workers and clients are refused from then on. Its finished runs become this ledger's.
+    """
+    require_reason(reason)
+    client = open_client()
+    engine, ledger = client.engine, client.engine.ledger
+    displaced = engine.store.adopt()
+    if displaced:
+        audit.record(write := ledger.write(), "adopt", client.by, subject=", ".join(displaced), reason=reason)
+        ledger.apply_anyway(write)
+    count = reinstate_runs(engine)
+    is_unattested = bool(ledger.epoch) and slots.gone_at(ledger, restored_slot(ledger.epoch)) is None
+    if wants_json():
+        print_json(
+            {
+                "ledger": ledger.fleet_id,
+                "displaced": displaced,
+                "runs": count,
+                "awaits_attestation": is_unattested,
+            }
+        )
+        return
+    instead = f", and no longer to {', '.join(displaced)}" if displaced else ""
+    echo(
+        f"In namespace {ledger.settings.namespace!r} the store belongs to ledger {ledger.fleet_id}{instead}."
+    )
+    echo(f"{plural(count, 'finished run')} taken over from the store's bundles.")
+    if is_unattested:
+        echo(
+            "This ledger does not know which effects the old one sent, so a run with a chosen id probes or "
+            "holds each effect. Submit the unfinished runs again, and then run "
+            "`chordal attest --restore --reason TEXT`."
+        )

@@ -1,0 +1,65 @@
+"""Commands that answer what a run waits for: events and decisions."""
+
+from collections.abc import Sequence
+
+import click
+
+from chordal.cli.action_report import note_if_no_worker, print_results
+from chordal.cli.options import fleet_command, iteration_option, open_client
+from chordal.cli.output import echo, print_details, short_json, show
+from chordal.cli.values import output_option, split_pairs
+from chordal.client import answers
+from chordal.client.selection import ActionResult
+from chordal.history.worklists import Question
+
+
+@fleet_command
+@click.argument("run_id", metavar="ID")
+@click.argument("event")
+@output_option
+def signal(run_id: str, event: str, pairs: Sequence[str]) -> None:
+    """Send a run an event. It may come before the run waits for it; if it comes twice, the first stands."""
+    client = open_client()
+    first = answers.signal(client.run(run_id), event, split_pairs(pairs, "output"))
+    done = f"signalled {event}" if first else f"{event} had been signalled, and that stands"
+    show({"run": run_id, "event": event, "first": first}, f"{run_id}: {done}")
+    note_if_no_worker(client, run_id)
+
+
+@fleet_command
+@click.argument("run_id", metavar="ID")
+@click.argument("node")
+@output_option
+@iteration_option
+@click.option(
+    "--shown", metavar="DIGEST", help="Refuse unless the node's inputs are those that `inbox` showed."
+)
+def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int], shown: str | None) -> None:
+    """Answer a human node, with a value for each of its outputs.
+
+    NODE is an operation, such as 'each[3]/review', or a node's id if only one of its iterations waits.
+    """
+    client = open_client()
+    run, texts = client.run(run_id), split_pairs(pairs, "output")
+    operation = answers.decide(run, node, texts, shown=shown, iteration=iteration or None)
+    print_results([ActionResult(run_id, operation)], "decided")
+    note_if_no_worker(client, run_id)
+
+
+@fleet_command
+@click.argument("run_id", metavar="[ID]", required=False)
+def inbox(run_id: str | None) -> None:
+    """List the decisions that wait for a person, with what each shows and how to answer it."""
+    client = open_client()
+    show(client.inbox(None if run_id is None else client.run(run_id).id), _print_questions)
+
+
+def _print_questions(questions: list[Question]) -> None:
+    for question in questions:
+        echo(f"{question.run}  {question.operation}")
+        inputs = [(name, short_json(value, 2000)) for name, value in question.inputs.items()]
+        asked = ", ".join(f"{port.name}: {port.type or 'text'}" for port in question.outputs)
+        print_details([*inputs, ("(asks for)", asked or "no values"), ("(shown)", question.shown)])
+        echo(f"  {question.command}\n")
+    if not questions:
+        echo("No decision is waiting.")

@@ -1,0 +1,177 @@
+"""The command that looks for what would keep runs from finishing, and names the cure for each."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Literal
+
+import click
+import msgspec
+
+from chordal.cli.options import (
+    PATH,
+    fleet_command,
+    import_steps,
+    open_client,
+    steps_option,
+)
+from chordal.cli.output import (
+    duration,
+    echo,
+    plural,
+    show,
+)
+from chordal.client.client import Client
+from chordal.client.run import Run
+from chordal.engine.admission import FULL, check_steps
+from chordal.history.listing import list_runs
+from chordal.witness.deaths import check_witness
+from chordal.witness.survivors import surviving_workers
+from chordal_shared.errors import ChordalError
+from chordal_shared.ledger import fleet, indexes, queues, timers
+from chordal_shared.ledger.durability import memory_use, read_info
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.offers import whole_queue
+from chordal_shared.store.fleet import try_writing
+
+_RUNS_EXAMINED = 20
+
+
+class Check(msgspec.Struct, frozen=True):
+    """One thing that was found, and how to put it right. A `note` is worth knowing, and stops nothing."""
+
+    name: str
+    status: Literal["ok", "note", "problem"]
+    message: str
+    cure: str | None = None
+
+
+@fleet_command
+@click.argument("files", metavar="[FILE]...", nargs=-1, type=PATH)
+@steps_option
+def doctor(files: Sequence[str], steps: Sequence[str]) -> int:
+    """Check Redis, the store, the workers and what runs are waiting for. Exits 1 on a problem.
+
+    Given workflows, it also checks that the workers, or --steps, have every step that they name.
+    """
+    client = open_client()
+    checks = _run_check("redis", _redis(client), "Put that right in Redis, or check CHORDAL_URL.")
+    if client.is_connected:
+        ledger = client.engine.ledger
+        cure = "CHORDAL_STORE must be this fleet's, and writable, with room."
+        checks += _run_check("store", _store(client), cure)
+        cure = "Set CHORDAL_WITNESS to a folder on a local disk that has room."
+        checks += _run_check("witness", _witness(ledger), cure)
+        checks += [*_workers(ledger), *_timers(ledger), *_stuck_runs(client), *_effects(ledger)]
+        for file in files:
+            cure = "Correct the document, or start a worker with the module that defines the step."
+            checks += _run_check("steps", _steps(client, file, steps), cure)
+    healthy = all(check.status != "problem" for check in checks)
+    show({"ok": healthy, "checks": checks}, lambda _: _print_checks(checks))
+    return 0 if healthy else 1
+
+
+def _print_checks(checks: list[Check]) -> None:
+    for check in checks:
+        echo(f"{check.status:<8} {check.name:<8} {check.message}", state=check.status)
+        if check.cure:
+            echo(f"{'':<17} {check.cure}")
+
+
+def _run_check(name: str, checks: Iterator[Check], cure: str) -> list[Check]:
+    """Collects what a generator finds. An error that it raises becomes a problem with this cure."""
+    try:
+        return list(checks)
+    except ChordalError as error:
+        return [Check(name, "problem", error.message, cure)]
+
+
+def _redis(client: Client) -> Iterator[Check]:
+    ledger = client.engine.ledger
+    ledger.check_access()
+    info = read_info(ledger.connection, "server", "memory", "replication")
+    fleet.try_a_write(ledger)
+    yield Check("redis", "ok", f"version {info.get('redis_version')} at {ledger.connection.address}")
+    if client.settings.durability == "relaxed":
+        message = "durability is relaxed, so a crash may lose writes and repeat effects"
+        cure = "Set appendonly yes and appendfsync always, and unset CHORDAL_DURABILITY."
+        yield Check("redis", "note", message, cure)
+    elif int(info.get("connected_slaves", 0)):
+        message = "it has a replica, which may lack acknowledged writes"
+        cure = "Let nothing promote it automatically, and treat promoting it as a restore from a backup."
+        yield Check("redis", "note", message, cure)
+    if not int(info.get("maxmemory", 0)) and not ledger.settings.local:
+        message = "maxmemory is not set, so Redis may be killed for its size before new runs are refused"
+        yield Check("redis", "note", message, "Set maxmemory to half of the memory that Redis may use.")
+    used, most = memory_use(info)
+    if most and used > FULL * most:
+        message = f"{used >> 20} of its {most >> 20} MB are used, so new runs are refused"
+        cure = "Raise maxmemory, or set CHORDAL_STORE so that finished runs leave it."
+        yield Check("redis", "problem", message, cure)
+
+
+def _store(client: Client) -> Iterator[Check]:
+    if (store := client.engine.store.intended()) is None:
+        cure = "Set CHORDAL_STORE on every worker to a shared folder or bucket."
+        yield Check("store", "note", "there is none, so finished runs and large values stay in Redis", cure)
+    else:
+        try_writing(store)
+        yield Check("store", "ok", f"{store!r} can be written")
+
+
+def _witness(ledger: Ledger) -> Iterator[Check]:
+    notes = check_witness(ledger.settings)
+    yield from (Check("witness", "note", note) for note in notes)
+    if not notes:
+        yield Check("witness", "ok", "lock files can be kept on this host")
+
+
+def _workers(ledger: Ledger) -> Iterator[Check]:
+    workers = surviving_workers(ledger)
+    served = {whole_queue(queue) for worker in workers for queue in worker.queues}
+    if workers:
+        slots = plural(sum(worker.slots for worker in workers), "slot")
+        message = f"{plural(len(workers), 'worker')} with {slots} on {', '.join(sorted(served))}"
+        yield Check("workers", "ok", message)
+    elif ledger.settings.local:
+        yield Check("workers", "ok", "none is running; `chordal run` and `chordal up` start their own")
+    else:
+        yield Check("workers", "problem", "none is running", "Start one: chordal worker --steps MODULE")
+    for queue in sorted({whole_queue(lane.queue) for lane in queues.lanes(ledger)} - served):
+        if queues.load(ledger, queue):
+            cure = f"Start one: chordal worker --steps MODULE -Q {queue}"
+            yield Check("workers", "problem", f"work waits on queue {queue!r}, which has no worker", cure)
+
+
+def _timers(ledger: Ledger) -> Iterator[Check]:
+    if (lag := timers.lag(ledger)) > ledger.settings.lease:
+        cure = "Start a worker, or `chordal reconciler`."
+        yield Check("timers", "problem", f"one fell due {duration(lag)} ago", cure)
+
+
+def _stuck_runs(client: Client) -> Iterator[Check]:
+    lacking: dict[str, str] = {}
+    for listed in islice(list_runs(client.engine.ledger, "running"), _RUNS_EXAMINED):
+        for reason in Run(client, listed.run).waiting_for():
+            if reason.startswith("a worker") and "that has step" in reason:
+                lacking.setdefault(reason, listed.run)
+    for reason, run_id in lacking.items():
+        cure = "Start a worker with --steps naming the module that defines it."
+        yield Check("steps", "problem", f"run {run_id!r} waits for {reason}", cure)
+
+
+def _effects(ledger: Ledger) -> Iterator[Check]:
+    if count := sum(indexes.sizes(ledger, "effects", "conflicts")):
+        cure = "`chordal effects` lists them, with how to settle each."
+        yield Check("effects", "note", f"{count:,} unsettled", cure)
+    else:
+        yield Check("effects", "ok", "none is unsettled")
+
+
+def _steps(client: Client, file: str, modules: Sequence[str]) -> Iterator[Check]:
+    nodes, workers = client.documents.prepare(file).working_nodes, client.workers()
+    if modules or not workers:
+        registry = import_steps(modules)
+        check_steps(nodes, registry.names(), registry.non_idempotent(), "no module given with --steps has it")
+    else:
+        client.admission.check_served(nodes, workers, strict=True)
+    yield Check("steps", "ok", f"every step of {file} is there")

@@ -1,0 +1,187 @@
+"""Commands that export, verify, compare and explain runs, and promote their outputs."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import click
+
+from chordal.cli.options import PATH, fleet_command, key_id_option, open_client, wants_json
+from chordal.cli.output import (
+    echo,
+    local_time,
+    one_line,
+    plural,
+    print_details,
+    print_notes,
+    print_section,
+    short_json,
+    show,
+)
+from chordal.client import evidence
+from chordal.evidence.diff import Difference
+from chordal.evidence.explain import Explanation
+from chordal.evidence.verify import Verification
+from chordal_shared.errors import NotFound
+
+
+@fleet_command
+@click.argument("run_id", metavar="ID")
+@click.argument("folder", metavar="DIR", type=PATH)
+@click.option(
+    "--sign", "--key", "key", metavar="FILE", help="Sign it with this private key, from `chordal keygen`."
+)
+@key_id_option
+def export(run_id: str, folder: str, key: str | None, key_id: str | None) -> None:
+    """Write a finished run's bundle, large values included, to a new or empty folder."""
+    if key_id and not key:
+        raise click.UsageError("--key-id names the key given with --sign")
+    manifest = open_client().run(run_id).export(folder, sign=key, key_id=key_id)
+    size = sum(file.bytes for file in manifest.files.values())
+    signed = f", signed with the key {manifest.signer.key_id}" if manifest.signer else ""
+    show(manifest, f"Wrote run {run_id} to {folder}: {size:,} bytes{signed}.")
+    if (conflicts := sum(not each.acknowledged for each in manifest.conflicts)) and not wants_json():
+        echo(f"It records {plural(conflicts, 'open conflict')}, so it will not verify.", state="conflict")
+
+
+@fleet_command
+@click.argument("source", metavar="ID|DIR")
+@click.option(
+    "--key", "--trusted-key", "keys", metavar="FILE", multiple=True,
+    help="Require a signature by this public key. May be repeated.  [default for DIR: CHORDAL_TRUSTED_KEYS]",
+)  # fmt: skip
+def verify(source: str, keys: Sequence[str]) -> int:
+    """Check a bundle's digests, its signature, and that its records agree.
+
+    A folder needs no Redis. Exits 0 if it is intact, 1 if it is not, and 2 if the tool failed.
+    """
+    client = open_client()
+    try:
+        found = client.verify(source, keys)
+    except NotFound:
+        if not os.path.isdir(source):
+            raise
+        found = client.verify(Path(source), keys)
+    show(found, partial(_print_verification, source))
+    return int(not found.intact)
+
+
+def _print_verification(source: str, found: Verification) -> None:
+    subject = f"run {found.run}: {found.outcome}" if found.outcome else source
+    if found.intact:
+        signed = f", signed with the key {found.signed_by}" if found.signed_by else ""
+        echo(f"{subject}, verified{signed}", state="ok")
+    else:
+        echo(f"{subject}, NOT verified", state="problem")
+    for problem in found.problems:
+        echo(f"  {one_line(problem.file)}: {one_line(problem.message)}")
+    if found.more_problems:
+        echo(f"  and {plural(found.more_problems, 'more problem')}")
+    if erased := found.erased:
+        what = f"{plural(erased.values, 'value')} and {plural(erased.texts, 'text')}"
+        why = f": {erased.reason}" if erased.reason else ""
+        print_notes([f"{erased.by} erased {what} at {local_time(erased.time)}{why}"])
+    print_notes(found.notes)
+
+
+@fleet_command
+@click.argument("a")
+@click.argument("b")
+@click.option("--exit-code", is_flag=True, help="Exit 1 if they differ.")
+def diff(a: str, b: str, exit_code: bool) -> int:
+    """Say which identity of two finished runs differs first, then which nodes and loop items.
+
+    A and B are run ids, or folders that `export` wrote.
+    """
+    found = open_client().diff(a, b)
+    show(found, _print_difference)
+    return int(exit_code and not found.same)
+
+
+def _print_difference(found: Difference) -> None:
+    if found.same:
+        echo(f"Runs {found.runs[0]} and {found.runs[1]} are the same in all six identities.")
+        return
+    first = found.first
+    echo(f"The first to differ is the {first} fingerprint." if first else "Only the outcomes differ.")
+    lists = {"outcomes": found.outcomes, "inputs": found.inputs, "outputs": found.outputs}
+    print_details([*found.identities.items(), *((name, ", ".join(of)) for name, of in lists.items() if of)])
+    print_section("Definitions", [(name, ", ".join(fields)) for name, fields in found.nodes.items()])
+    operations = [
+        (op.operation, _aspects(op.differs, op.states), "" if op.item is None else short_json(op.item, 100))
+        for op in found.operations
+    ]
+    print_section("Operations", operations)
+
+
+def _aspects(differs: list[str], states: tuple[str | None, str | None]) -> str:
+    if None in states:
+        return f"only in {'A' if states[0] else 'B'}"
+    return ", ".join(f"{states[0]} to {states[1]}" if aspect == "state" else aspect for aspect in differs)
+
+
+@fleet_command
+@click.argument("source", metavar="ID|DIR")
+@click.argument("subject", metavar="[NODE|OUTPUT]", required=False)
+@click.option("--output", metavar="NAME", help="One of the run's outputs, even if a node has the same name.")
+def explain(source: str, subject: str | None, output: str | None) -> None:
+    """Say where an output came from, or why a node ran, was skipped, was never reached or used the cache.
+
+    NODE may name a loop's item, as in 'each[3]/pay'.
+    """
+    name = output if subject is None else subject
+    if name is None or (subject is not None and output is not None):
+        raise click.UsageError("name one node or one output")
+    if evidence.is_folder(source):
+        found = evidence.explain_folder(source, name, is_output=output is not None)
+    else:
+        found = open_client().run(source).explain(name, is_output=output is not None)
+    show(found, _print_explanation)
+
+
+def _print_explanation(found: Explanation) -> None:
+    if found.output is not None:
+        made = f"{found.digest}, from {found.operation}" if found.digest else "not produced"
+        echo(f"output {found.output}: {made}")
+    echo(f"{found.operation}: {found.state}", state=found.state)
+    for sentence in found.why:
+        echo(f"  {one_line(sentence)}")
+    attempts = [
+        (a.attempt, a.ending or "RUNNING", a.worker, local_time(a.started), a.error or "")
+        for a in found.attempts
+    ]
+    print_section("Attempts", attempts)
+    if found.items:
+        print_section("Iterations", [(f"{count:,}", fate) for fate, count in found.items.counts.items()])
+        print_section("Among them", list(found.items.notable.items()))
+    identities = [
+        *((f"output {port}", digest) for port, digest in found.outputs.items()),
+        *((f"artifact {one['id']} ({one['access']})", one["digest"]) for one in found.artifacts),
+        ("effect", found.effect and "{status}, {guarantee}, key {key}".format_map(found.effect)),
+        *((name, getattr(found, name)) for name in ("step", "execution", "code", "inputs", "environment")),
+        ("cache key", found.cache and found.cache.get("key")),
+        ("plan", found.plan),
+        ("graph", found.graph),
+    ]
+    print_section("Identities", [row for row in identities if row[1]])
+    upstream = [
+        (u.operation, u.state, f"from {u.reused}" if u.reused else f"attempt {u.attempt}", f"feeds {u.feeds}")
+        for u in found.upstream
+    ]
+    print_section("Upstream", upstream)
+
+
+@fleet_command
+@click.argument("run_id", metavar="ID")
+@click.argument("output")
+@click.argument("destination", metavar="DEST")
+@click.option("--overwrite", is_flag=True, help="Replace a destination that holds something else.")
+@click.option("--raw", is_flag=True, help="Write a text or binary output's own bytes, and not JSON.")
+def promote(run_id: str, output: str, destination: str, overwrite: bool, raw: bool) -> None:
+    """Verify a run, then copy one output or artifact to a file or URL, atomically and on record."""
+    done = open_client().run(run_id).promote(output, destination, overwrite=overwrite, raw=raw)
+    show(done, f"Promoted {output} of run {run_id} to {done.destination}.")
+    if not wants_json():
+        digests = {"source": done.source_digest, "destination": done.destination_digest}
+        print_details([*digests.items(), (done.decision, done.reason)])

@@ -1,0 +1,108 @@
+"""The `schedule` commands, which run a workflow at set times."""
+
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import click
+
+from chordal.cli.options import PATH, common_options, open_client, wants_json
+from chordal.cli.output import echo, print_json, print_table, show
+from chordal.cli.values import input_options, read_inputs
+from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime
+from chordal.maintenance.schedules.timetable import Timetable
+from chordal.rules.ports import BAD_VALUE
+from chordal_shared.errors import NotFound, Refused
+
+
+@click.group()
+def schedule() -> None:
+    """Run a workflow at set times. Any worker or reconciler starts the runs."""
+
+
+@schedule.command()
+@click.argument("name")
+@click.argument("file", type=PATH)
+@click.option("--cron", required=True, metavar="EXPRESSION", help="Such as '30 6 * * MON-FRI'.")
+@click.option("--zone", "--timezone", default="UTC", show_default=True, help="Such as Europe/Paris.")
+@input_options
+@click.option(
+    "--time-input", "times", metavar="K[=FORMAT]", multiple=True,
+    help="An input that gets the scheduled time, by its port's type or a strftime format. May be repeated.",
+)  # fmt: skip
+@click.option(
+    "--overlap", type=click.Choice(get_args(Overlap)), default="wait", show_default=True,
+    help="If the run before has not ended.",
+)  # fmt: skip
+@click.option(
+    "--missed", type=click.Choice(get_args(Missed)),
+    help="Which of the times that went by to make up.  [default: all with a --time-input, otherwise latest]",
+)  # fmt: skip
+@click.option("--replace", is_flag=True, help="Change a schedule that exists.")
+@common_options
+def add(
+    name: str,
+    file: str,
+    pairs: Sequence[str],
+    inputs_file: str | None,
+    times: Sequence[str],
+    **terms: Any,
+) -> None:
+    """Add a schedule. It keeps the workflow as the file has it now."""
+    client = open_client()
+    prepared = client.documents.prepare(file)
+    inputs = read_inputs(prepared.plan, pairs, inputs_file)
+    for port, _, pattern in (time.partition("=") for time in times):
+        if port in inputs:
+            raise Refused(f"input {port!r} is given twice", code=BAD_VALUE)
+        inputs[port] = ScheduledTime(pattern or None)
+    added = client.add_schedule(name, prepared, inputs=inputs, **terms)
+    state = "is paused" if added.paused else f"next runs at {_in_zone(added, added.next)}"
+    show(added, f"schedule {name} {state}")
+
+
+@schedule.command("list")
+@click.argument("name", required=False)
+@common_options
+def list_schedules(name: str | None) -> None:
+    """List the schedules, or show one with its recent firings."""
+    found = [each for each in open_client().schedules() if name in (None, each.name)]
+    if name is not None and not found:
+        raise NotFound(f"there is no schedule {name!r}")
+    if wants_json():
+        print_json(found)
+    elif not found:
+        echo("There are no schedules.")
+    else:
+        print_table(["name", "workflow", "cron", "zone", "next", "last", "problem"], map(_row, found))
+        if name is not None and found[0].firings:
+            echo()
+            print_table(["time", "outcome", "detail"], (_firing(found[0], f) for f in found[0].firings))
+
+
+def _add_action(verb: str, done: str, summary: str) -> None:
+    @schedule.command(verb, help=summary)
+    @click.argument("name")
+    @common_options
+    def command(name: str) -> None:
+        getattr(open_client(), f"{verb}_schedule")(name)
+        show({"schedule": name, "action": verb}, f"schedule {name} is {done}")
+
+
+_add_action("remove", "removed", "Remove a schedule. The runs that it started carry on.")
+_add_action("pause", "paused", "Start no more of a schedule's runs.")
+_add_action("resume", "resumed", "Carry on from the next time. Those that went by are not made up.")
+
+
+def _row(each: Schedule) -> tuple[object, ...]:
+    last = next((firing.run or firing.outcome for firing in reversed(each.firings)), None)
+    following = "paused" if each.paused else _in_zone(each, each.next)
+    return each.name, each.terms.workflow, each.terms.cron, each.terms.zone, following, last, each.problem
+
+
+def _firing(each: Schedule, firing: Firing) -> tuple[object, ...]:
+    span = f" (every time before {_in_zone(each, firing.before)})" if firing.before else ""
+    return _in_zone(each, firing.time), firing.outcome, firing.run or f"{firing.why}{span}"
+
+
+def _in_zone(each: Schedule, instant: int | None) -> str | None:
+    return Timetable(each.terms.cron, each.terms.zone).local(instant).isoformat(" ") if instant else None

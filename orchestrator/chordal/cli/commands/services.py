@@ -1,0 +1,146 @@
+"""Commands that run the long-lived parts of a fleet, or all of them together on one machine."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+import click
+
+from chordal.cli.local_workers import FEWEST_SLOTS
+from chordal.cli.options import CONCURRENCY, current_settings, fleet_options, steps_option
+from chordal.cli.output import echo, echo_err
+from chordal.cli.signals import stop_on_signals
+from chordal.local.processes import GuardedProcess
+from chordal.local.stack import LocalStack
+
+queue_option = click.option(
+    "-Q", "--queue", "queues", metavar="QUEUE", multiple=True,
+    help="A queue to serve. May be repeated.  [default: default]",
+)  # fmt: skip
+
+
+@click.command()
+@steps_option
+@click.option(
+    "-c", "--concurrency", type=CONCURRENCY, metavar="N", help="How many steps at once.  [default: the CPUs]"
+)
+@queue_option
+@fleet_options
+def worker(steps: Sequence[str], concurrency: int | None, queues: Sequence[str]) -> NoReturn:
+    """Serve steps. SIGTERM lets those that are running finish, and then stops it.
+
+    With no URL it joins local mode, and keeps its Redis going.
+    """
+    settings = current_settings()
+    if settings.url is None:
+        stack = click.get_current_context().with_resource(LocalStack(settings))
+        os.set_inheritable(stack.users_lock, True)
+        settings = stack.settings
+    arguments = [*(f"--steps={module}" for module in steps), *(f"--queue={queue}" for queue in queues)]
+    arguments += [f"--concurrency={concurrency}"] if concurrency else []
+    # The worker takes this process's place, so that signals reach it.
+    command = [sys.executable, "-P", "-m", "chordal_workers", *arguments]
+    os.execve(sys.executable, command, os.environ | settings.to_environment())
+
+
+@click.command()
+@click.option(
+    "--metrics-port", type=click.IntRange(1, 65535), help="Serve Prometheus metrics, with no login."
+)
+@click.option("--metrics-address", default="127.0.0.1", show_default=True, help="Where to serve them.")
+@fleet_options
+def reconciler(metrics_port: int | None, metrics_address: str) -> None:
+    """Fire timers and recover lost work, running no steps. Every worker does this too.
+
+    A fleet that scales to no workers needs one.
+    """
+    import logging
+
+    from chordal.engine.dispatch.publisher import CeleryPublisher
+    from chordal.engine.engine import Engine, whoami
+    from chordal.engine.logs import set_up_logging
+    from chordal.maintenance.heartbeat import Heartbeat
+    from chordal.maintenance.service import Service
+    from chordal.witness.deaths import check_witness
+    from chordal_shared.ledger.ledger import Ledger
+
+    log = logging.getLogger("chordal.reconciler")
+    stop_on_signals()
+    with suppress(KeyboardInterrupt):
+        settings = current_settings()
+        set_up_logging(settings)
+        if settings.url is None:
+            settings = click.get_current_context().with_resource(LocalStack(settings)).settings
+        for note in check_witness(settings):
+            log.warning("%s", note)
+        engine = Engine(
+            Ledger.open(settings, patience=1.0), CeleryPublisher(settings), f"reconciler {whoami()}"
+        )
+        engine.ledger.check_access()
+        engine.store.join()
+        engine.store.check_mark()
+        if metrics_port:
+            from chordal.maintenance.monitoring.metrics import serve_metrics
+
+            serve_metrics(engine.ledger, metrics_address, metrics_port)
+        service = Service(engine)
+        click.get_current_context().call_on_close(service.stopping.set)
+        heartbeat = Heartbeat(settings, "reconciler")
+        service.start()
+        log.info("the reconciler is ready")
+        while True:
+            swept_at = service.swept_at
+            time.sleep(0.25)
+            if service.swept_at > swept_at:
+                heartbeat.beat()
+
+
+@click.command()
+@steps_option
+@click.option(
+    "-c", "--concurrency", type=CONCURRENCY, metavar="N", default=FEWEST_SLOTS,
+    help="How many steps at once.  [default: 8]",
+)  # fmt: skip
+@queue_option
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=5555, metavar="P", help="Flower's port.  [default: 5555]"
+)
+@click.option("--no-flower", is_flag=True, help="Leave Flower out.")
+@fleet_options
+def up(steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int, no_flower: bool) -> None:
+    """Keep local mode's Redis, workers and Flower going until Ctrl-C.
+
+    Commands and clients that use the same CHORDAL_HOME attach to them.
+    """
+    stop_on_signals()
+    with LocalStack(current_settings()) as stack, suppress(KeyboardInterrupt):
+        stack.start_workers(steps, concurrency, queues, show_logs=True)
+        flower = None if no_flower else _start_flower(stack, port)
+        try:
+            from chordal_shared.ledger.ledger import Ledger
+
+            serving = stack.await_worker(Ledger.open(stack.settings))
+            echo(f"Chordal is up: {serving.slots} slots on {', '.join(serving.queues)}. Ctrl-C stops it.")
+            sys.stdout.flush()
+            _watch(stack, flower)
+        finally:
+            if flower:
+                flower.kill()
+
+
+def _start_flower(stack: LocalStack, port: int) -> GuardedProcess:
+    """Starts Flower under a guard, as a worker is, so that it ends however this command does."""
+    command = [sys.executable, "-P", "-m", "chordal", "flower", f"--port={port}"]
+    return GuardedProcess(command, stack.settings, stack.users_lock, None)
+
+
+def _watch(stack: LocalStack, flower: GuardedProcess | None) -> NoReturn:
+    while True:
+        stack.check()
+        if flower and not flower.running:
+            echo_err("Flower has stopped, and the workers carry on without it. --port gives it another port.")
+            flower = None
+        time.sleep(0.2)

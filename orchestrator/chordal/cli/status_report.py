@@ -1,0 +1,122 @@
+"""Prints a run's status."""
+
+from collections import Counter
+from itertools import islice
+from textwrap import indent
+from typing import TYPE_CHECKING, Any
+
+from chordal.cli.options import wants_json
+from chordal.cli.output import echo, local_time, one_line, plural, print_details, print_json, short_json
+from chordal.history.commands import command
+
+if TYPE_CHECKING:
+    from chordal.client.client import Client
+    from chordal.history.cancellation import Cancellation, Cleanup
+    from chordal.history.status import Status
+
+_MOST_NODES = 40
+_MOST_ERRORS = 5
+_UNREMARKABLE = ("SUCCEEDED", "PENDING", "SKIPPED", "CANCELLED")
+
+
+def exit_status(outcome: str) -> int:
+    return {"succeeded": 0, "held": 3}.get(outcome, 1)
+
+
+def outcome_text(outcome: str, failed_items: int) -> str:
+    return f"{outcome}, {plural(failed_items, 'item')} failed" if failed_items else outcome
+
+
+def print_status(status: "Status", client: "Client | None" = None) -> None:
+    """Prints a run's status. Given a client, it also says how to settle the effects that are held."""
+    if wants_json():
+        print_json(status)
+        return
+    echo(
+        f"run {status.run}: {outcome_text(status.outcome, status.failed_items)}"
+        + (f" (evidence: {status.evidence})" if client else ""),
+        state=status.outcome,
+    )
+    if status.lineage:
+        echo(f"  a {status.lineage.kind} of {status.lineage.source}")
+    _print_nodes(status.nodes, status.reused)
+    if status.outputs:
+        echo("\nOutputs:")
+        print_details(((name, short_json(value)) for name, value in status.outputs.items()))
+    for error in status.errors[:_MOST_ERRORS]:
+        _print_error(error)
+    if (unshown := len(status.errors[_MOST_ERRORS:]) + status.more_errors) > 0:
+        echo(f"\n{unshown:,} more errors are not shown; `chordal trace` has them all.")
+    if status.waiting_for:
+        echo("\nWaiting for:")
+        print_details([reason] for reason in status.waiting_for)
+    if status.cancellation:
+        _print_cancellation(status.cancellation)
+    if status.cleanup:
+        echo(f"\nClean-up: {_describe_cleanup(status.cleanup)}")
+    if client and status.progress.held:
+        _print_how_to_settle(client, status)
+
+
+def _print_nodes(nodes: dict[str, str], reused: dict[str, str]) -> None:
+    shown = list(nodes.items())
+    if len(nodes) > _MOST_NODES:
+        echo("  " + ", ".join(f"{count:,} {state}" for state, count in Counter(nodes.values()).most_common()))
+        shown = [(node, state) for node, state in shown if state not in _UNREMARKABLE][:_MOST_NODES]
+    rows = [(node, state, f"reused ({reused[node]})" if node in reused else "") for node, state in shown]
+    print_details(rows)
+
+
+def _print_error(error: dict[str, Any]) -> None:
+    where = f"node {error['operation']}, attempt {error['attempt']}, class {error['class']}"
+    echo(f"\n{error['code']}  {where}", state="failed")
+    echo(indent(error["message"], "  "))
+    if error.get("traceback"):
+        echo(indent(error["traceback"].rstrip(), "    "))
+
+
+def _describe_cleanup(cleanup: "Cleanup") -> str:
+    lists = {"not undone": cleanup.left, "failed": cleanup.failed}
+    named = (f"{what}: {', '.join(operations[:10])}" for what, operations in lists.items() if operations)
+    return "; ".join((cleanup.outcome, *named))
+
+
+def _print_cancellation(record: "Cancellation") -> None:
+    def listed(name: str, operations: list[str]) -> tuple[str, str]:
+        more = record.counts[name] - len(operations[:10])
+        return name, (", ".join(operations[:10]) or "none") + (f" and {more:,} more" if more else "")
+
+    times = {"requested": record.requested_at, "seen": record.seen_at, "ended": record.ended_at}
+    echo(f"\nCancelled by {one_line(record.by)}" + (f": {one_line(record.reason)}" if record.reason else ""))
+    rows = [
+        *((name, local_time(seconds) if seconds else "not yet") for name, seconds in times.items()),
+        listed("stopped", record.stopped),
+        listed("unconfirmed", record.unconfirmed),
+        ("clean-up", _describe_cleanup(record.cleanup)),
+        listed("undone", record.cleanup.undone),
+        listed("committed", record.committed),
+        listed("unknown", record.unknown),
+        ("safe to run again", f"{'yes' if record.safe_to_rerun else 'no'}: {record.why}"),
+    ]
+    print_details(rows)
+
+
+def _print_how_to_settle(client: "Client", status: "Status") -> None:
+    from chordal.history import worklists
+
+    held = (effect for effect in worklists.unsettled_effects(client.engine, status.run) if effect.held)
+    echo("\nFind out from the remote system whether each held effect happened, then say so:")
+    for effect in islice(held, _MOST_ERRORS):
+        echo(
+            f"  {effect.operation}, key {effect.key}"
+            + (f", at {one_line(effect.target)}" if effect.target else "")
+        )
+        echo(f"    {effect.command}")
+    if status.progress.held > _MOST_ERRORS:
+        echo(f"`{command('effects', status.run)}` lists all {status.progress.held:,}.")
+    if client.engine.ledger.settings.local:
+        echo(f"After that, {how_to_carry_on(status.run)}.")
+
+
+def how_to_carry_on(run_id: str) -> str:
+    return f"`{command('resume', run_id, options='--steps MODULE')}` carries on"

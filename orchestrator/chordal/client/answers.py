@@ -1,0 +1,59 @@
+"""Signals, decisions and resolutions whose outputs a person typed, on a command line or into a form.
+
+Each of `texts` is read by its port's type. `outputs` are further ones that are already values.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from chordal.client.run import Run
+from chordal.history.worklists import Iteration
+from chordal.rules.actions import Resolution, event_ports
+from chordal.rules.ports import BAD_VALUE, output_ports, read_texts
+from chordal_shared.errors import NotFound, Refused
+from chordal_shared.model.plan import Port
+
+Texts = Mapping[str, str]
+Values = Mapping[str, Any] | None
+
+
+def signal(run: Run, event: str, texts: Texts, outputs: Values = None) -> bool:
+    ports = run.read(lambda view: event_ports(view.program.plan, event))
+    return run.signal(event, merge_texts(ports, texts, outputs, "output"))
+
+
+def decide(
+    run: Run, node: str, texts: Texts, outputs: Values = None, iteration: Iteration = None, **options: Any
+) -> str:
+    operation = run.find_question(node, iteration)
+    return run.decide(operation, _outputs_of(run, operation, texts, outputs), **options)
+
+
+def resolve(
+    run: Run,
+    node: str,
+    resolution: Resolution,
+    texts: Texts,
+    outputs: Values = None,
+    iteration: Iteration = None,
+    **options: Any,
+) -> str:
+    operation = run.find_effect(node, iteration)
+    return run.resolve(operation, resolution, _outputs_of(run, operation, texts, outputs), **options)
+
+
+def merge_texts(ports: Mapping[str, Port], texts: Texts, values: Values, noun: str) -> dict[str, Any]:
+    """Reads the texts, and adds them to the values. `noun` is `input` or `output`."""
+    typed, values = read_texts(ports, texts, noun), values or {}
+    if both := typed.keys() & values.keys():
+        raise Refused(f"{noun} {min(both)!r} is given twice, in {noun}s and in texts", code=BAD_VALUE)
+    return {**values, **typed}
+
+
+def _outputs_of(run: Run, operation: str, texts: Texts, outputs: Values) -> dict[str, Any]:
+    program = run.read(lambda view: view.program)
+    try:
+        ref = program.locate(operation)
+    except (LookupError, ValueError):
+        raise NotFound(f"run {run.id!r} has no operation {operation!r}") from None
+    return merge_texts(output_ports(ref, texts), texts, outputs, "output")

@@ -1,0 +1,53 @@
+"""Finds a Redis server on this machine, or says how to install one."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+from chordal_shared.errors import Unavailable
+
+NAMES = ("redis-server", "valkey-server")
+OLDEST = 7
+CONDA_LINE = "conda install -c conda-forge redis-server"
+INSTALL_LINES = {
+    "brew": "brew install redis",
+    "apt-get": "sudo apt-get install redis-server",
+    "dnf": "sudo dnf install valkey",
+    "pacman": "sudo pacman -S valkey",
+    "zypper": "sudo zypper install valkey",
+    "apk": "sudo apk add redis",
+}
+
+
+def find_server() -> str:
+    """Returns the server's path. One beside the running Python comes first, as the system's may be old."""
+    for folders in (os.path.dirname(sys.executable), None):
+        for name in NAMES:
+            if found := shutil.which(name, path=folders):
+                return os.path.abspath(found)
+    raise Unavailable(
+        f"local mode needs redis-server ({OLDEST}.0 or later) or valkey-server, and neither is on PATH. "
+        f"Install it with:\n  {install_line()}\nOr set CHORDAL_URL to a Redis that is already running.",
+        code="CH-1015",
+    )
+
+
+def refuse_if_old(program: str) -> None:
+    banner = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace").stdout
+    if (version := re.search(r"v=((\d+)[\d.]*)", banner)) and int(version[2]) < OLDEST:
+        raise Unavailable(
+            f"local mode needs Redis {OLDEST}.0 or later, and {program} is {version[1]}. "
+            f"Upgrade it, or install a newer one with:\n  {CONDA_LINE}",
+            code="CH-1015",
+        )
+
+
+def install_line() -> str:
+    if sys.platform == "darwin":
+        return INSTALL_LINES["brew"]
+    folders = os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/sbin"])
+    return next(
+        (line for tool, line in INSTALL_LINES.items() if shutil.which(tool, path=folders)), CONDA_LINE
+    )
