@@ -1,4 +1,4 @@
-# One image for workers, the reconciler and Flower. docs/deploy.md shows how to add your steps to it.
+# One image for workers, the reconciler and Flower. docs/how-to/deploy-with-compose.md shows how to add your steps to it.
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

@@ -1,9 +1,9 @@
-# A fleet on one host. Put REDIS_PASSWORD and CHORDAL_FLOWER_AUTH in .env first: see docs/deploy.md.
+# A fleet on one host. Put REDIS_PASSWORD and CHORDAL_FLOWER_AUTH in .env first: see docs/how-to/deploy-with-compose.md.
 name: chordal
 
 x-environment: &environment
   CHORDAL_URL: redis://redis:6379/0
-  CHORDAL_REDIS_PASSWORD: ${REDIS_PASSWORD:?put a password in .env, as docs/deploy.md shows}
+  CHORDAL_REDIS_PASSWORD: ${REDIS_PASSWORD:?put a password in .env, as docs/how-to/deploy-with-compose.md shows}
   CHORDAL_STORE: ${STORE_URL:-/var/lib/chordal/store}
   CHORDAL_WITNESS: /var/lib/chordal/witness
   CHORDAL_NAMESPACE: ${CHORDAL_NAMESPACE:-default}
@@ -104,7 +104,7 @@ services:
     command: [chordal, flower, --address, 0.0.0.0, --port, "5555"]
     environment:
       <<: *environment
-      CHORDAL_FLOWER_AUTH: ${CHORDAL_FLOWER_AUTH:?put user:password in .env, as docs/deploy.md shows}
+      CHORDAL_FLOWER_AUTH: ${CHORDAL_FLOWER_AUTH:?put user:password in .env, as docs/how-to/deploy-with-compose.md shows}
     ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
     healthcheck:
       <<: *healthcheck

@@ -1,4 +1,4 @@
-# docs/deploy.md walks through an installation.
+# docs/how-to/deploy-on-kubernetes.md walks through an installation.
 
 # Your image: the one from the Dockerfile, with your steps added.
 image:
@@ -13,7 +13,7 @@ secret:
   redisPasswordKey: redis-password
   flowerAuthKey: flower-auth  # user:password
 
-# Chordal's settings, by their names in docs/settings.md. Give `webhook` through `envFrom`, as it is a secret.
+# Chordal's settings, by their names in docs/reference/settings.md. Give `webhook` through `envFrom`, as it is a secret.
 settings:
   namespace: default
   lease: 15

@@ -40,7 +40,7 @@ def folders_by_code():
 
 
 def listed_in(page):
-    return re.findall(rf"^\| ({CODE}) \|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
+    return re.findall(rf"^\| ({CODE}) \|", (ROOT / "docs" / "reference" / page).read_text(), re.MULTILINE)
 
 
 def test_the_reference_lists_exactly_the_codes_in_the_source():
@@ -64,7 +64,7 @@ def test_no_code_of_our_own_has_two_meanings():
 
 
 def test_what_the_docs_import_from_chordal_is_there():
-    pages = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")])
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")])
     imported = {
         name for names in re.findall(r"from chordal import ([\w, ]+)", pages) for name in names.split(", ")
     }

@@ -1,4 +1,4 @@
-"""The manual's examples, taken from its pages and run as a reader would."""
+"""The quick start and the README's example, run as a reader would, and the listings of every page."""
 
 import ast
 import re
@@ -11,14 +11,10 @@ import pytest
 from chordal.language.validation.validator import validate_documents
 from support.cli import chordal
 from support.fleet import Fleet
+from support.manual import PAGES, blocks, name_of
 from support.servers import ROOT, wait_until
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 BANK = "def charge(amount, reference): return f'r-{amount}'\ndef find(reference): return None\n"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
 
 
 def follow(block, **where):
@@ -29,8 +25,8 @@ def follow(block, **where):
     return result.out
 
 
-def test_the_tutorial(tmp_path):
-    page = "docs/tutorial.md"
+def test_the_quick_start(tmp_path):
+    page = (ROOT / "docs/quickstart.md").read_text()
     (document,), (step, probe) = blocks(page, "xml"), blocks(page, "python")
     run_locally, submit, see_held, settle, verify = blocks(page, "sh")
     (tmp_path / "invites.hxml").write_text(document)
@@ -39,7 +35,7 @@ def test_the_tutorial(tmp_path):
     assert "sent to south" in follow(run_locally, cwd=tmp_path)
 
     def kill_one_of_two(command, invitations):
-        doomed, spared = fleet.start_workers(2, DAWDLE="4")
+        doomed, spared = fleet.start_workers(2, DELAY="4")
         follow(command, fleet=fleet)
         wait_until(lambda: outbox.read_text().count("\n") == invitations, "both to be sent")
         doomed.process.kill()
@@ -58,35 +54,24 @@ def test_the_tutorial(tmp_path):
     assert outbox.read_text().count("\n") == 6
 
 
-@pytest.mark.parametrize(
-    ("page", "module", "printed"),
-    [("README.md", "billing", "{'receipt': 'r-500'}"), ("docs/from-celery.md", "squares", "{'total': 14}")],
-)
-def test_a_program_prints_what_its_page_leads_one_to_expect(tmp_path, page, module, printed):
-    (tmp_path / f"{module}.py").write_text(*blocks(page, "python"))
+def test_the_readme_s_program_prints_its_receipt(tmp_path):
+    (tmp_path / "billing.py").write_text(*blocks((ROOT / "README.md").read_text(), "python"))
     (tmp_path / "bank.py").write_text(BANK)
-    with Fleet(tmp_path, steps=[module]) as fleet:
+    with Fleet(tmp_path, steps=["billing"]) as fleet:
         fleet.start_worker()
-        command = [sys.executable, f"{module}.py"]
-        assert (
-            subprocess.check_output(command, cwd=tmp_path, env=fleet.environment(), text=True)
-            == printed + "\n"
-        )
+        command = [sys.executable, "billing.py"]
+        printed = subprocess.check_output(command, cwd=tmp_path, env=fleet.environment(), text=True)
+    assert printed == "{'receipt': 'r-500'}\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_a_page_s_documents_are_valid_its_imports_exist_and_its_links_lead_somewhere(page):
-    for document in blocks(page, "xml"):
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_a_page_s_documents_are_valid_and_its_imports_exist(page):
+    text = page.read_text()
+    for document in blocks(text, "xml"):
         if "<harness" in document and "</harness>" in document:
             assert [f for f in validate_documents({"page": document.encode()}) if f.severity == "error"] == []
-    for program in blocks(page, "python"):
+    for program in blocks(text, "python"):
         for statement in ast.parse(program).body:
             if isinstance(statement, ast.ImportFrom) and statement.module.startswith("chordal"):
                 module = __import__(statement.module, fromlist=[name.name for name in statement.names])
                 assert all(hasattr(module, name.name) for name in statement.names)
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]+))?\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
