@@ -180,7 +180,7 @@ def test_a_password_in_the_url_is_kept():
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "settings.md").read_text()
+    page = (ROOT / "docs" / "reference" / "settings.md").read_text()
     assert [name for name in Settings.__struct_fields__ if f"| `{name}` |" not in page] == []
 
 
