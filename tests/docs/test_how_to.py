@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from support.manual import blocks
 from support.cli import chordal
 from support.fleet import Fleet
+from support.manual import blocks
 from support.servers import ROOT
 
 GUIDES = {page.stem: page.read_text().split("\n## ")[0] for page in sorted(ROOT.glob("docs/how-to/*.md"))}

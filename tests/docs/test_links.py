@@ -36,4 +36,6 @@ def test_every_link_and_anchor_resolves(page):
 def test_the_index_lists_every_page():
     index = ROOT / "docs" / "README.md"
     listed = {index, *(path for path, _ in links(index))}
-    assert {path.resolve() for path in ROOT.glob("docs/**/*.md")} - {path.resolve() for path in listed} == set()
+    assert {path.resolve() for path in ROOT.glob("docs/**/*.md")} - {
+        path.resolve() for path in listed
+    } == set()

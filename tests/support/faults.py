@@ -71,7 +71,7 @@ class PayingFleet(Fleet):
         shutil.copy(self.redis.folder / "dump.rdb", self.folder / "backup.rdb")
 
     def restore(self):
-        """As docs/guarantees.md says."""
+        """As docs/how-to/back-up-and-restore.md says."""
         self.redis.kill()
         shutil.rmtree(self.redis.folder / "appendonlydir")
         shutil.copy(self.folder / "backup.rdb", self.redis.folder / "dump.rdb")
