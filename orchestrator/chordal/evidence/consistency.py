@@ -27,7 +27,7 @@ from chordal_shared.model.lifecycle import (
 )
 from chordal_shared.model.operation_id import is_loop_member
 from chordal_shared.model.plan import FORWARD
-from chordal_shared.model.records import Halt, Operation, Result
+from chordal_shared.model.records import Halt, Operation, RunResult
 
 ReportProblem = Callable[[str, str], None]
 """Takes the file at fault, and what is wrong."""
@@ -116,7 +116,7 @@ class ConsistencyCheck:
             self._report(RECORDS, f"it has {self._top_level} of the workflow's {len(graph.nodes)} nodes")
         if self._submissions != 1:
             self._report(EVENTS, f"the run is submitted {self._submissions} times")
-        result = view.get(RESULT, Result)
+        result = view.get(RESULT, RunResult)
         if result is None or self._outcome is None:
             self._report(EVENTS if result else RECORDS, "the run never ends")
             return

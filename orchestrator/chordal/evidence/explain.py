@@ -26,7 +26,7 @@ from chordal_shared.model.facts import OwnFacts, own_facts
 from chordal_shared.model.fields import RESULT, is_operation
 from chordal_shared.model.lifecycle import FAILED, PENDING
 from chordal_shared.model.operation_id import is_in_iteration_of, loop_member_suffix
-from chordal_shared.model.records import Operation, Result
+from chordal_shared.model.records import Operation, RunResult
 from chordal_shared.suggestions import did_you_mean
 
 _MOST_UPSTREAM = 50
@@ -102,7 +102,7 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
         view.id, at.id, at.node.id, op.visible_state, why, plan.fingerprint, plan.graph_fingerprint
     )
     if output is not None:
-        stored = (view.get(RESULT, Result) or Result("")).outputs.get(output)
+        stored = (view.get(RESULT, RunResult) or RunResult("")).outputs.get(output)
         found.output, found.digest = output, digest_of(stored, view.erased) if stored else None
     found.step, found.execution = at.node.impl, execution_fingerprint(at.node, op)
     found.code, found.inputs = op.code_digest, op.inputs_digest

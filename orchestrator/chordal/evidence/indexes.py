@@ -38,7 +38,7 @@ from chordal_shared.model.events import (
 from chordal_shared.model.facts import artifacts_written
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import MOVE_NAMES
-from chordal_shared.model.records import BLOB_MARK, Head, Operation, Result
+from chordal_shared.model.records import BLOB_MARK, Head, Operation, RunResult
 
 _PER_OPERATION = ("execution", "environment", "cache", "artifact")
 _WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), OfferedEvent.NAME})
@@ -89,7 +89,7 @@ class Indexer:
         self._emit(EFFECTS, encode_lines(effects))
         return found
 
-    def manifest(self, run_id: str, result: Result) -> Manifest:
+    def manifest(self, run_id: str, result: RunResult) -> Manifest:
         """Returns the run's manifest, without its list of files."""
         plan, head = self._program.plan, self._head
         combined = {name: "sha256:" + hashed.hexdigest() for name, hashed in self._hashes.items()}

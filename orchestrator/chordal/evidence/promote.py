@@ -22,7 +22,7 @@ from chordal_shared.model.events import FactsEvent
 from chordal_shared.model.facts import artifacts_written, own_facts
 from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import SUCCEEDED
-from chordal_shared.model.records import Result, blob_digest
+from chordal_shared.model.records import RunResult, blob_digest
 from chordal_shared.policy import Policy
 from chordal_shared.settings import mask_url
 from chordal_shared.store.folder import make_folder
@@ -133,7 +133,7 @@ def _last_written(view: BundleView, output: str) -> tuple[str, str]:
 
 
 def _content(view: BundleView, request: PromotionRequest) -> bytes:
-    stored = (view.get(RESULT, Result) or Result("")).outputs[request.output]
+    stored = (view.get(RESULT, RunResult) or RunResult("")).outputs[request.output]
     graph = view.sparse_program.plan.graphs[0]
     sink, name = graph.outputs[request.output]
     kind = next(port.type for port in graph.nodes[sink].inputs if port.name == name)

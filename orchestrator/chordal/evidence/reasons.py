@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from chordal.history.view import RunView
-from chordal.rules.graph.joins import EdgeState, Gate, judge_links, resolve_edges
+from chordal.rules.graph.joins import EdgeState, Readiness, evaluate, resolve_edges
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Snapshot, Transaction
@@ -84,7 +84,9 @@ class Explainer:
         reasons, subject = list[str](), "it"
         while True:
             closed = self._links(at, *_CLOSED)
-            if (halt := self._halt(at)) and (not closed or judge_links(self._tx, at).gate is not Gate.DEAD):
+            if (halt := self._halt(at)) and (
+                not closed or evaluate(self._tx, at).readiness is not Readiness.UNREACHABLE
+            ):
                 return [*reasons, f"{subject} was never reached: {halt}"]
             causes = "; ".join(self._edges(at, *_CLOSED)) or "no path leads to it"
             last = f"{subject} was never reached: {causes}"

@@ -42,7 +42,7 @@ from chordal_shared.ledger import blobs, ended, plans, runs, summaries
 from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.model.events import EventLine, decode_entries
 from chordal_shared.model.fields import HEAD, RESULT
-from chordal_shared.model.records import NO_VALUE, Result
+from chordal_shared.model.records import NO_VALUE, RunResult
 from chordal_shared.store.store import Store
 
 log = logging.getLogger("chordal.sealer")
@@ -72,7 +72,7 @@ def seal(engine: Engine, run_id: str) -> bool:
             engine.store.reopen()
             manifest = _store_bundle(store, source)
             engine.store.reopen()
-            if _drop(engine, source, msgspec.json.decode(result, type=Result), manifest):
+            if _drop(engine, source, msgspec.json.decode(result, type=RunResult), manifest):
                 return True
     return False
 
@@ -183,7 +183,7 @@ def _keep_if_another_run(store: Store, path: str, manifest: Manifest) -> None:
                 shutil.copyfileobj(old, kept, CHUNK)
 
 
-def _drop(engine: Engine, source: "LiveSource", result: Result, manifest: Manifest) -> bool:
+def _drop(engine: Engine, source: "LiveSource", result: RunResult, manifest: Manifest) -> bool:
     summary = summarize_sealed(source.head, result, manifest)
     return summaries.replace_run(engine.ledger, source.run_id, source.head.plan, source.length, summary)
 

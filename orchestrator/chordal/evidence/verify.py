@@ -37,7 +37,7 @@ from chordal.history.sealed.view import BundleView, value_text
 from chordal_shared.errors import Refused
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import HEAD, RESULT
-from chordal_shared.model.records import Head, Result
+from chordal_shared.model.records import Head, RunResult
 from chordal_shared.store.store import Corrupt, Missing
 
 _MOST_PROBLEMS = 100
@@ -192,7 +192,7 @@ def _check_derived(
         if hasher.file != manifest.files.get(name, FileHasher().file):
             found.add_problem(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
     with _blaming(found, files.MANIFEST):
-        expected = indexer.manifest(manifest.run, view.get(RESULT, Result) or Result(""))
+        expected = indexer.manifest(manifest.run, view.get(RESULT, RunResult) or RunResult(""))
         for field in ("workflow", "submitted", "ended", "fingerprints", "outputs", "first_run", "refers_to"):
             if getattr(manifest, field) != getattr(expected, field):
                 found.add_problem(files.MANIFEST, f"its `{field}` is not what the events and records give")

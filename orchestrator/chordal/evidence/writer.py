@@ -23,7 +23,7 @@ from chordal.history.sealed.format import (
 from chordal.rules.graph_index import Program
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import RESULT
-from chordal_shared.model.records import Head, Result
+from chordal_shared.model.records import Head, RunResult
 
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 
@@ -82,7 +82,7 @@ def write_bundle(source: BundleSource, writer: BundleWriter) -> Manifest:
     """Writes every file. An archive takes one at a time, so the indexes wait in temporary files."""
     _write_documents(source, writer)
     writer.write(files.PLAN, source.plan())
-    results: list[Result] = []
+    results: list[RunResult] = []
     with ExitStack() as cleanup:
         aside = {
             name: cleanup.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY)) for name in files.INDEXES
@@ -113,8 +113,8 @@ def _events(source: BundleSource, indexer: Indexer) -> Iterator[bytes]:
         yield encode_lines(batch)
 
 
-def _records(source: BundleSource, indexer: Indexer, results: list[Result]) -> Iterator[bytes]:
+def _records(source: BundleSource, indexer: Indexer, results: list[RunResult]) -> Iterator[bytes]:
     for batch in source.records():
         indexer.add_records(batch)
-        results += [msgspec.json.decode(line.value, type=Result) for line in batch if line.field == RESULT]
+        results += [msgspec.json.decode(line.value, type=RunResult) for line in batch if line.field == RESULT]
         yield encode_lines(batch)

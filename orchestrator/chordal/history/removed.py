@@ -11,7 +11,7 @@ from chordal.rules.graph_index import Program
 from chordal_shared.errors import NotFound
 from chordal_shared.model.fields import HEAD, RESULT
 from chordal_shared.model.plan import PLAN_FORMAT, Graph, Plan
-from chordal_shared.model.records import Head, Result, Sealed
+from chordal_shared.model.records import Head, RunResult, Sealed
 
 
 class RemovedView(RunView):
@@ -36,7 +36,7 @@ class RemovedView(RunView):
     def fields(self, names: Sequence[str]) -> list[str | None]:
         summary = self._summary
         known = {
-            RESULT: Result(summary.outcome, failed_items=summary.failed_items),
+            RESULT: RunResult(summary.outcome, failed_items=summary.failed_items),
             HEAD: Head(summary.workflow, "", summary.identity, self.id, by=summary.by),
         }
         return [msgspec.json.encode(known[name]).decode() if name in known else None for name in names]

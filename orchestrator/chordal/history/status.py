@@ -12,7 +12,7 @@ from chordal_shared import values
 from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, HALT, PAUSE, RESULT, TALLIES, tally_field
 from chordal_shared.model.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
 from chordal_shared.model.plan import Graph
-from chordal_shared.model.records import Error, Halt, Lineage, Result
+from chordal_shared.model.records import Error, Halt, Lineage, RunResult
 
 MOST_ERRORS = 100
 SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
@@ -36,7 +36,7 @@ class Summary(msgspec.Struct, frozen=True):
     outcome: str
     progress: Progress
     errors: int
-    result: Result | None
+    result: RunResult | None
     failed_items: int
     """The iterations that failed in loops that `continue` or `break`. A run can succeed with them."""
 
@@ -82,7 +82,7 @@ class _NodeState(msgspec.Struct, gc=False):
 
 
 _decode_state = msgspec.json.Decoder(_NodeState).decode
-_decode_result = msgspec.json.Decoder(Result).decode
+_decode_result = msgspec.json.Decoder(RunResult).decode
 
 
 def summarize(texts: Sequence[str | None]) -> Summary:
@@ -164,7 +164,7 @@ def _node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
     return states
 
 
-def _typed_outputs(view: RunView, graph: Graph, result: Result | None) -> dict[str, Any]:
+def _typed_outputs(view: RunView, graph: Graph, result: RunResult | None) -> dict[str, Any]:
     outputs = view.values(result.outputs if result else None)
     sinks = {graph.outputs[name][0] for name in outputs}
     types = {(sink, port.name): port.type for sink in sinks for port in graph.nodes[sink].inputs}

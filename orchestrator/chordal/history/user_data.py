@@ -16,7 +16,7 @@ from chordal_shared import identities
 from chordal_shared.model import fields
 from chordal_shared.model.events import EVENT_TYPES, EventLine, MoveEvent
 from chordal_shared.model.prior_results import PriorResult, Recorded
-from chordal_shared.model.records import BLOB_MARK, Error, Halt, Head, Operation, Result, Signal
+from chordal_shared.model.records import BLOB_MARK, Error, Halt, Head, Operation, RunResult, Signal
 
 ERASED = "$erased"
 ERASED_MARK = b'{"$erased"'
@@ -27,7 +27,7 @@ Layout: TypeAlias = "dict[str, Role | Layout]"
 # The classes that hold users' data, by how the names of their fields in a run's hash begin.
 _RECORD_TYPES = {
     fields.HEAD: Head,
-    fields.RESULT: Result,
+    fields.RESULT: RunResult,
     fields.ERRORS: Error,
     fields.HALT: Halt,
     fields.SOURCE_HALT: Halt,

@@ -6,10 +6,10 @@ from chordal.history.sealed.format import Manifest
 from chordal.history.unreadable import reading_run
 from chordal_shared.ledger import runs, summaries
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.model.records import EvidenceState, Head, Result, Sealed
+from chordal_shared.model.records import EvidenceState, Head, RunResult, Sealed
 
 
-def summarize_sealed(head: Head, result: Result, manifest: Manifest) -> Sealed:
+def summarize_sealed(head: Head, result: RunResult, manifest: Manifest) -> Sealed:
     return Sealed(
         head.identity,
         head.workflow,
