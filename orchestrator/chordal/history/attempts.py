@@ -81,18 +81,3 @@ def attempt_spans(view: RunView) -> Iterator[AttemptSpan]:
             span.start, span.end = now, (now := now + seconds)
             yield span
     yield from map(AttemptSpan.begun_by, tracker.running.values())
-
-
-# OLD
-from types import SimpleNamespace  # noqa: E402
-from typing import Any  # noqa: E402
-
-from chordal_shared.model.events import decode_entries  # noqa: E402
-
-Attempt = Any
-
-
-def attempts_in(log: Iterable[str]) -> Iterator[Any]:
-    view: Any = SimpleNamespace(events=lambda: decode_entries(enumerate(log)))
-    for span in attempt_spans(view):
-        yield SimpleNamespace(**msgspec.structs.asdict(span) | {"error": span.error and {"code": span.error}})

@@ -8,7 +8,7 @@ import msgspec
 from chordal.history.view import RunView
 from chordal_shared.model.events import EventLine, FactsEvent, LogEvent
 from chordal_shared.model.facts import as_fields
-from chordal_shared.model.operation_id import node_of as node_of
+from chordal_shared.model.operation_id import node_of
 
 EVENT_FIELDS = frozenset(
     {"node", "operation", "event", "from", "to", "attempt", "time", "worker", "task", "errorClass"}
@@ -52,9 +52,3 @@ def logs(view: RunView) -> Iterator[Log]:
 
 def as_log(event: dict[str, Any]) -> Log | None:
     return msgspec.convert(event, Log) if event.get("event") == LogEvent.NAME else None
-
-
-def events_of(entry: str) -> Iterator[dict[str, Any]]:  # OLD
-    from chordal_shared.model.events import decode_entries
-
-    return map(describe, decode_entries([(0, entry)]))

@@ -20,21 +20,21 @@ class LiveView(RunView):
 
     def __init__(self, engine: Engine, run_id: str) -> None:
         super().__init__(run_id)
-        self.engine = engine
+        self._engine = engine
         self._ledger = engine.ledger
 
     @property
     def program(self) -> Program:
         with self._reading_plan():
-            return self.engine.plans.program(self.head.plan)
+            return self._engine.plans.program(self.head.plan)
 
     def plan_text(self) -> bytes:
         with self._reading_plan():
-            return self.engine.plans.text(self.head.plan)
+            return self._engine.plans.text(self.head.plan)
 
     def documents(self) -> list[bytes]:
         with self._reading_plan():
-            return self.engine.plans.documents(self.head.plan)
+            return self._engine.plans.documents(self.head.plan)
 
     def times(self) -> tuple[float | None, float | None]:
         times = runs.times(self._ledger, self.id)
@@ -61,7 +61,7 @@ class LiveView(RunView):
 
     def blob(self, digest: str) -> bytes:
         try:
-            return self.engine.blobs.get(self.id, digest)
+            return self._engine.blobs.get(self.id, digest)
         except Unavailable:
             self._require_live()
             raise

@@ -67,18 +67,6 @@ class RunView(ABC):
         """The program, for a reader that only looks nodes up and so need not decode a large plan whole."""
         return self.program
 
-    @property
-    def standing(self) -> EvidenceState | None:  # OLD
-        return self.evidence
-
-    def log(self, start: int = 0) -> Iterator[str]:  # OLD
-        from itertools import groupby
-
-        for _, group in groupby(self.events(start), lambda line: line.write):
-            lines = list(group)
-            events = [(e.operation, e.event, e.attempt, e.detail)[: 3 + bool(e.detail)] for e in lines]
-            yield msgspec.json.encode((lines[0].time, lines[0].worker, lines[0].task, events)).decode()
-
     @cached_property
     def head(self) -> Head:
         head = self.get(HEAD, Head)

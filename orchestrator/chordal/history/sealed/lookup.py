@@ -13,7 +13,6 @@ from chordal.history.sealed.bundle import Bundle, OtherFormat, archive_path, sup
 from chordal.history.sealed.format import Damaged
 from chordal.history.sealed.summary import difference, summary_of
 from chordal.history.sealed.view import BundleView
-from chordal.history.view import RunView
 from chordal_shared.errors import ChordalError, NotFound, Unavailable
 from chordal_shared.model.records import EvidenceState, Sealed
 from chordal_shared.store.store import Missing, Store
@@ -79,11 +78,3 @@ def _difference(engine: Engine, run_id: str, summary: Sealed, bundle: Bundle) ->
         if bundle.identity not in (None, summary.identity):
             return "it was submitted with another plan or other inputs"
     return None
-
-
-def sealed_view(engine: Engine, run_id: str) -> "RunView":  # OLD
-    from chordal.history.removed import RemovedView
-
-    summary = require_summary(engine, run_id)
-    is_removed = summary.evidence == "removed"
-    return RemovedView(run_id, summary) if is_removed else find_view(engine, run_id, summary)
