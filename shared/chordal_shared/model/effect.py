@@ -29,7 +29,7 @@ class EffectState(Enum):
     """Where an effect stands. Each value says what is known."""
 
     INTENDED = "the request may be on its way"
-    UNKNOWN = "nobody knows, and the reconciler is finding out"
+    UNKNOWN = "nobody knows, and a probe or a resend is finding out"
     HELD = "nobody knows, and a person has been asked"
     UNUSABLE = "it happened, and a person must supply its result"
     COMMITTED = "it happened"
@@ -52,7 +52,7 @@ class EffectEvent(Enum):
     ATTESTED = "a person attests that the worker is gone"
     RESOLVED_COMMITTED = "resolve --committed"
     RESOLVED_ABSENT = "resolve --absent"
-    RESOLVED_FAILED = "resolve --failed"
+    RESOLVED_FAILED = "resolve --failed, which fails the step"
 
 
 _State, _Event = EffectState, EffectEvent

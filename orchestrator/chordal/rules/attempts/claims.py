@@ -318,6 +318,3 @@ def _leave_for_another_worker(tx: Transaction, at: OperationRef, node: Node) -> 
     else:
         op.missing_step = node.impl
         tx.offer(at, op)
-
-
-node_of = node_to_run  # ALIAS

@@ -149,6 +149,3 @@ def _conflict(claimed: Claim, ending: Ending, slot: str) -> Conflict:
     call = claimed.call
     key = identities.idempotency_key(call.key_seed)
     return Conflict(call.run_id, call.operation, call.attempt, key, slot, ending.outputs)
-
-
-weigh_report_after_sealing = apply_report_after_sealing  # ALIAS

@@ -1,4 +1,4 @@
-"""The reconciler: what follows when nobody knows whether an attempt had its effect.
+"""What follows when nobody knows whether an attempt had its effect.
 
 `chordal_shared.model.effect` has the states of an effect and the table of their transitions. These rules
 decide which event has happened and what to do next. This is how a payment is recovered after a kill:

@@ -309,12 +309,3 @@ def _hold(
     op.effect = effect.after(EffectEvent.CANNOT_TELL, held=why, next=None)
     if ask_after is not None:
         _plan(tx, ref, op, "ask", ask_after)
-
-
-follow_up, living_sender, restored_slot = recheck, senders.living_sender, senders.restored_slot  # ALIAS
-settle_committed, settle_absent = settlement.settle_committed, settlement.settle_absent  # ALIAS
-about_to_commit = senders.about_to_commit  # ALIAS
-
-
-def settle_failed(tx: Transaction, ref: OperationRef, op: Operation, by: str, reason: str) -> None:  # ALIAS
-    settlement.resolve(tx, ref, op, "failed", None, by, reason)

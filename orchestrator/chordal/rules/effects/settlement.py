@@ -24,7 +24,7 @@ def settle_committed(
     outputs: dict[str, Raw] | None,
     by: str,
     attempt: int,
-    event: EffectEvent = EffectEvent.RESOLVED_COMMITTED,
+    event: EffectEvent,
 ) -> None:
     """Succeeds the operation. A sender that has yet to report may still do so without a conflict."""
     effect = effect_of(op)
@@ -44,7 +44,7 @@ def settle_absent(
     ref: OperationRef,
     op: Operation,
     by: str,
-    event: EffectEvent = EffectEvent.RESOLVED_ABSENT,
+    event: EffectEvent,
     failure: Failure | None = None,
 ) -> None:
     """Runs the step again if its worker was lost. If it had failed, that failure stands."""
