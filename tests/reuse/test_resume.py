@@ -169,7 +169,7 @@ def test_an_effect_whose_receipt_came_after_the_run_ended_is_held(client, book):
     first = client.submit(pay_then_ship(book))
     ended(first, "failed")
     late = Conflict(first.id, "pay", 1, book.entries("request")[0]["key"], "a frozen slot")
-    client.engine.act("", lambda tx: tx.outbox.conflicts.append(late))
+    client.engine.apply_rule("", lambda tx: tx.outbox.conflicts.append(late))
     book.set()
 
     ended(first.resume(), "held")

@@ -1,12 +1,13 @@
 """Looks in the cache as a worker would, with this process's copy of the steps and its environment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
+from chordal.engine.engine import Engine
 from chordal_shared.cache.cache import Cache, CacheLookup
 from chordal_shared.cache.keys import code_key
 from chordal_shared.model.attempt import Call
+from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import load_steps
 from chordal_shared.store.store import Store
 
@@ -14,9 +15,7 @@ from chordal_shared.store.store import Store
 class CacheReader:
     """`connect` is called only if the settings name no store, so that a dry run may need no Redis."""
 
-    def __init__(self, settings: Any, steps: Sequence[str], connect: Any = None) -> None:
-        if connect is None:  # OLD
-            settings, connect = settings.settings, partial(getattr, settings, "engine")  # OLD
+    def __init__(self, settings: Settings, steps: Sequence[str], connect: Callable[[], Engine]) -> None:
         self._registry = load_steps([steps] if isinstance(steps, str) else steps, settings)
         self._store = cache(lambda: Store(settings.store) if settings.store else connect().store.open())
 

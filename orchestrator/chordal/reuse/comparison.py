@@ -110,6 +110,3 @@ def _fields(view: RunView, op: Operation) -> dict[str, Any]:
         "error code": op.failure.code if op.failure else None,
         "route": op.chosen,
     }
-
-
-Verdict = ReplayVerdict  # OLD

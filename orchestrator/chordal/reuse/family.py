@@ -30,8 +30,6 @@ def join(tx: Transaction, earlier: tuple[str, ...]) -> None:
 
 def risk_in_family(engine: Engine, run_id: str) -> str | None:
     """Why starting afresh could repeat an effect of another member, though this run's record shows none."""
-    if hasattr(run_id, "id") and hasattr(engine, "engine"):  # OLD
-        engine, run_id = engine.engine, run_id.id  # OLD
     members = members_of(engine, read_run(engine, run_id, lambda view: view.head.first_run))
     if run_id not in members:
         return None
@@ -48,28 +46,3 @@ def _risk_in(view: RunView) -> str | None:
     if view.evidence == "removed":
         return "its evidence has been removed"
     return EffectsLeft(view).risk if view.get(RESULT, Result) else "it has not ended yet"
-
-
-# OLD BELOW
-from typing import Any  # noqa: E402
-
-
-def family_field(first_run: str) -> str:
-    return FAMILY + first_run
-
-
-class Continuation:
-    def __init__(self, client: Any, source: str, kind: Any, *, document: Any = None, **options: Any) -> None:
-        from chordal.reuse import continuation
-
-        prepared = None if document is None else client.documents.prepare(document)
-        self._client = client
-        self._new = continuation.Continuation(
-            client.engine, source, kind, by=client.by, prepared=prepared, **options
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._new, name)
-
-    def start(self, run_id: str | None = None) -> Any:
-        return self._client.run(self._new.submit(self._client.admission, run_id))

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from chordal.history.view import RunView
-from chordal.reuse.prior_results import locate_if_reachable
+from chordal.reuse.prior_results import reachable
 from chordal.rules.actions import event_ports
 from chordal.rules.digests import duplicate_digests, item_bodies
 from chordal.rules.graph_index import Program
@@ -67,7 +67,7 @@ def forget_results(priors: dict[str, PriorResult], program: Program, rerun: Coll
     """Drops the results of the nodes and operations in `rerun`. Effects are never forgotten."""
     nodes = {node.id for node in _nodes_of(program)}
     for name in rerun:
-        if name not in nodes and locate_if_reachable(program, name) is None:
+        if name not in nodes and reachable(program, name) is None:
             raise Refused(f"there is no node {name!r} to run again{did_you_mean(name, nodes)}")
         named = {operation: prior for operation, prior in priors.items() if is_named_by(operation, name)}
         if named and all(prior.effect for prior in named.values()):
@@ -88,11 +88,7 @@ def renamed_effects(priors: Mapping[str, PriorResult], before: Program, program:
     refusals = {}
     for operation, prior in priors.items():
         effect = prior.effect
-        if (
-            effect
-            and (was := locate_if_reachable(before, operation))
-            and not locate_if_reachable(program, operation)
-        ):
+        if effect and (was := reachable(before, operation)) and not reachable(program, operation):
             other = was.node.id if (was.node.id, effect.impl) in ids else newcomers.get(effect.impl)
             if other is not None:
                 refusals[operation] = (
@@ -125,7 +121,7 @@ def _to_be_undone(priors: Mapping[str, PriorResult], program: Program) -> dict[s
         name
         for name, prior in priors.items()
         if (effect := prior.effect or prior.applied)
-        and (left_in_place.covers_of(at) if (at := locate_if_reachable(program, name)) else effect.covered)
+        and (left_in_place.covers_of(at) if (at := reachable(program, name)) else effect.covered)
     ]
     items = {item_field(COVERED_EARLIER, position): name for position, name in enumerate(operations, 1)}
     return {COVERED_EARLIER: len(operations), **items}
@@ -135,11 +131,7 @@ def _effect_items(effects: Mapping[str, PriorEffect], source: SourceRun) -> dict
     items: dict[str, dict[int, str]] = defaultdict(dict)
     nodes = defaultdict(set)
     for operation, effect in effects.items():
-        if (
-            effect.doubt is None
-            and source.has(operation)
-            and (at := locate_if_reachable(source.program, operation))
-        ):
+        if effect.doubt is None and source.has(operation) and (at := reachable(source.program, operation)):
             for body, item in zip(item_bodies(at), effect.items, strict=False):
                 items[body.frame.attempt_id][body.frame.index] = item
                 nodes[body.frame.attempt_id].add(at.node.id)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -39,8 +39,6 @@ class Replay:
     """A replay that has not been started. `source` is a run's id or a bundle's folder, and is only read."""
 
     def __init__(self, engine: Engine, source: str | os.PathLike[str]) -> None:
-        self._client: Any = engine  # OLD
-        engine = getattr(engine, "engine", engine)  # OLD
         self._engine = engine
         self._bundle = with_values(_verified(source, engine)) if is_folder(source) else None
         self.source = self._bundle.id if self._bundle else check_run_id(str(source))
@@ -65,12 +63,6 @@ class Replay:
             fields = self._read(partial(self._copy_record, new_id))
             staging.start_run(engine, admission, new_id, prepared, inputs, head, fields, lambda tx: None)
         return new_id
-
-    def start(self, run_id: str | None = None) -> Any:  # OLD
-        return self._client.run(self.submit(self._client.admission, self._client.by, run_id))  # OLD
-
-    def judge(self, run: Any) -> ReplayVerdict:  # OLD
-        return self.compare(run.id)  # OLD
 
     def compare(self, run_id: str) -> ReplayVerdict:
         """Compares the replay, which must have ended, with its source."""

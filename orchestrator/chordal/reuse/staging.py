@@ -80,8 +80,3 @@ def start_run(
         if not runs.exists(engine.ledger, run_id):
             blobs.discard(engine.ledger, run_id)
         raise
-
-
-# OLD BELOW
-def prepared_from(engine: Engine, view: RunView) -> Prepared:
-    return Prepared(view.program.plan, tuple(view.documents()))

@@ -8,14 +8,12 @@ from functools import cached_property, lru_cache
 
 import msgspec
 
+from chordal_shared.model.fields import HALT
 from chordal_shared.model.operation_id import ScopeKind, attempt_id, parse_prefix, split_id
-from chordal_shared.model.operation_id import key_id as key_id
 from chordal_shared.model.operation_id import stable_id as stable_id
 from chordal_shared.model.plan import FORWARD, Graph, Link, Node, Plan
-from chordal_shared.model.records import Operation, halt_field
+from chordal_shared.model.records import Operation
 
-UNDO = ":undo/"
-CALL = ":call/"
 _CACHED_SCOPES = 4096
 
 
@@ -111,7 +109,6 @@ class Frame:
         "nodes",
         "owner",
         "prefix",
-        "stem",
     )
 
     def __init__(
@@ -124,10 +121,10 @@ class Frame:
         index: int = 0,
     ) -> None:
         self.kind, self.prefix, self.owner, self.index = kind, prefix, owner, index
-        self.attempt_id = self.stem = attempt_id
+        self.attempt_id = attempt_id
         self.graph_index = graph_index
         self.nodes = graph_index.graph.nodes
-        self.halt_field = halt_field(attempt_id) if kind in ("graph", "iteration") else None
+        self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
         self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.frame.is_covered)
         self.home: Frame = owner.frame.home if owner and kind != "graph" else self
 
@@ -158,8 +155,6 @@ class OperationRef(msgspec.Struct, frozen=True):
     def attempt_id(self, op: Operation) -> str:
         """Names the current attempt of a loop or a subworkflow."""
         return attempt_id(self.id, op.attempt)
-
-    stem = attempt_id
 
 
 class Program:
