@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, Protocol
 import msgspec
 
 from chordal.rules import waits
+from chordal.rules.artifacts import apply_addresses
 from chordal.rules.digests import digest_of
 from chordal.rules.effects import intents, reconciliation, senders
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
 from chordal.rules.limits import permits
-from chordal.rules.operations.artifacts import apply_addresses
 from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.operations.halts import halt_over, halt_stopping
 from chordal.rules.reuse import replay
