@@ -17,7 +17,7 @@ from chordal.cli.values import read_json_object
 from support.cli import chordal
 from support.shop import STEPS, one, paying, paying_each, saved
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 
 
 def invalid(folder):

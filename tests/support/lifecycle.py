@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
+from chordal_shared.model.deferred import DeferredEntry
+from chordal_shared.model.fields import tally_field
 from chordal_shared.model.lifecycle import ENDED, LEGAL_MOVES, SETTLED
-from chordal_shared.model.offers import DeferredTask
-from chordal_shared.model.records import tally_field
 
 
 def moves_by_operation(run):
@@ -35,7 +35,7 @@ def assert_sound(run):
     assert (progress.ready, progress.running, progress.waiting, progress.held) == (0, 0, 0, 0)
     assert progress.done + progress.failed == progress.total
     assert run.read(lambda view: view.fields([tally_field("chores")])) in ([None], ["0"])
-    timers = map(DeferredTask.parse, ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1))
+    timers = map(DeferredEntry.parse, ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1))
     assert [timer for timer in timers if timer.run == run.id] == []
     assert run._session.inbox(run.id) == []
 

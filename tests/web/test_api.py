@@ -160,7 +160,7 @@ def test_with_redis_down_it_says_so_and_then_carries_on(tmp_path):
 
 
 def test_every_endpoint_is_documented():
-    page = (ROOT / "docs" / "api.md").read_text()
+    page = (ROOT / "docs" / "reference" / "api.md").read_text()
     named = [f"`{method} {path}`" for path, methods in ENDPOINTS.items() for method in methods]
     assert [name for name in named if name not in page] == []
 

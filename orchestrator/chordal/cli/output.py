@@ -81,6 +81,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], inden
         print(indent + "  ".join(cells).rstrip())
 
 
+def show_table(items: Sequence[T], headings: Sequence[str], row_of: Callable[[T], Any], if_none: str) -> None:
+    show(items, (lambda _: print_table(headings, map(row_of, items))) if items else if_none)
+
+
 def print_details(rows: Iterable[Sequence[object]]) -> None:
     print_table([], rows, indent="  ")
 

@@ -170,11 +170,13 @@ class Server:
         return own_temporary_path(f"{found.st_dev}:{found.st_ino}").with_suffix(".sock")
 
     def _is_listening(self) -> bool:
-        with suppress(ConnectionError, FileNotFoundError):
-            with suppress(TimeoutError, BlockingIOError):  # Too busy to accept, but there.
-                self._connect().close()
-            return True
-        return False
+        try:
+            with self._connect():
+                return True
+        except (TimeoutError, BlockingIOError):
+            return True  # Too busy to accept, but there.
+        except (ConnectionError, FileNotFoundError):
+            return False
 
     def _has_users(self) -> bool:
         with self._lock("users") as users:
@@ -192,15 +194,12 @@ class Server:
                 return
             time.sleep(0.002)
 
-    def _connect(self) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
-        try:
+    @contextmanager
+    def _connect(self) -> Iterator[socket.socket]:
+        with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(1)
             connection.connect(str(self.socket_path))
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+            yield connection
 
     def _ping(self) -> bytes:
         try:

@@ -102,7 +102,7 @@ def test_the_reconciler_serves_them_too(fleet):
 
 def test_the_alerts_and_the_manual_name_real_metrics(site):
     served = {name.removesuffix("_bucket") for name, *_ in scrape(site)}
-    manual = (ROOT / "docs" / "monitoring.md").read_text()
+    manual = (ROOT / "docs" / "reference" / "monitoring.md").read_text()
     assert set(re.findall(r"chordal_\w+", ALERTS.read_text() + manual)) <= served | {"chordal_step_seconds"}
     assert [name for name in served if name not in manual and "step_seconds" not in name] == []
 

@@ -8,9 +8,18 @@ from typing import Any
 import click
 
 from chordal.cli.options import fleet_command, open_client, outcome_option, wants_json, workflow_option
-from chordal.cli.output import echo, echo_err, local_time, one_line, print_json, print_table, short_json
+from chordal.cli.output import (
+    echo,
+    echo_err,
+    local_time,
+    one_line,
+    print_json,
+    short_json,
+    show_table,
+)
 from chordal.cli.status_report import outcome_text, print_status
 from chordal.history.event_log import EVENT_FIELDS, Log, as_log
+from chordal.history.listing import Listed
 from chordal_shared.model.facts import NOTES
 
 limit_option = click.option(
@@ -33,16 +42,8 @@ def runs(limit: int, **filters: Any) -> None:
     """List runs, newest first."""
     found = open_client().runs(limit=limit + 1 if limit else None, **filters)
     page = found[: limit or None]
-    if wants_json():
-        print_json(page)
-    elif page:
-        rows = (
-            (one.run, one.workflow, outcome_text(one.outcome, one.failed_items), local_time(one.submitted))
-            for one in page
-        )
-        print_table(["run", "workflow", "outcome", "submitted"], rows)
-    else:
-        echo("No runs match." if any(filters.values()) else "There are no runs.")
+    if_none = "No runs match." if any(filters.values()) else "There are no runs."
+    show_table(page, ["run", "workflow", "outcome", "submitted"], _run_row, if_none)
     if len(found) > len(page):
         echo_err(f"There are more: add --before={shlex.quote(page[-1].run)}")
 
@@ -111,12 +112,12 @@ def history(run_id: str | None, limit: int) -> None:
     """List what operators did, in the fleet or to one run, newest first."""
     client = open_client()
     actions = client.history(run_id and client.run(run_id).id, limit=limit or None)
-    if wants_json():
-        print_json(actions)
-    elif actions:
-        print_table(["time", "by", "action", "run", "subject", "reason"], map(_action_row, actions))
-    else:
-        echo("No action is on record.")
+    headings = ["time", "by", "action", "run", "subject", "reason"]
+    show_table(actions, headings, _action_row, "No action is on record.")
+
+
+def _run_row(run: Listed) -> list[object]:
+    return [run.run, run.workflow, outcome_text(run.outcome, run.failed_items), local_time(run.submitted)]
 
 
 def _action_row(action: dict[str, Any]) -> list[object]:

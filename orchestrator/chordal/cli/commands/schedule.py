@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from chordal.cli.options import PATH, common_options, open_client, wants_json
-from chordal.cli.output import echo, print_json, print_table, show
+from chordal.cli.output import echo, print_table, show, show_table
 from chordal.cli.values import input_options, read_inputs
 from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime
 from chordal.maintenance.schedules.timetable import Timetable
@@ -68,15 +68,11 @@ def list_schedules(name: str | None) -> None:
     found = [each for each in open_client().schedules() if name in (None, each.name)]
     if name is not None and not found:
         raise NotFound(f"there is no schedule {name!r}")
-    if wants_json():
-        print_json(found)
-    elif not found:
-        echo("There are no schedules.")
-    else:
-        print_table(["name", "workflow", "cron", "zone", "next", "last", "problem"], map(_row, found))
-        if name is not None and found[0].firings:
-            echo()
-            print_table(["time", "outcome", "detail"], (_firing(found[0], f) for f in found[0].firings))
+    headings = ["name", "workflow", "cron", "zone", "next", "last", "problem"]
+    show_table(found, headings, _row, "There are no schedules.")
+    if name is not None and found[0].firings and not wants_json():
+        echo()
+        print_table(["time", "outcome", "detail"], (_firing(found[0], f) for f in found[0].firings))
 
 
 def _add_action(verb: str, done: str, summary: str) -> None:

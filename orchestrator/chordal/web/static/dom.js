@@ -49,6 +49,11 @@ export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED"
 export const localTime = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 export const empty = (text) => h("p.empty", null, text);
 export const card = (title, body, ...tools) => h("section.panel", null, h("header", null, h("h2", null, title), tools), body);
+export const chip = (label, pressed, onclick) => h("button.chip", { "aria-pressed": String(Boolean(pressed)), onclick }, label);
+
+// Each of `buttons` is [label, enabled, onclick]. There is no footer if none is enabled.
+export const pager = (...buttons) => buttons.some(([, enabled]) => enabled) &&
+  h("footer", null, buttons.map(([label, enabled, onclick]) => h("button.action", { disabled: !enabled, onclick }, label)));
 
 export function duration(seconds) {
   for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {

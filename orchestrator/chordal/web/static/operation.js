@@ -1,7 +1,7 @@
 // The panel for one operation: its values and error, each attempt with its log, and a loop's iterations.
 
 import { getOfRun, poll } from "./api.js";
-import { duration, empty, facts, failure, fill, h, number, paint, pill, values, word } from "./dom.js";
+import { chip, duration, empty, facts, failure, fill, h, number, pager, paint, pill, values, word } from "./dom.js";
 
 const FILTERS = ["", "FAILED", "HELD", "RUNNING", "WAITING", "SUCCEEDED"];
 const PAGE = 40;
@@ -49,18 +49,14 @@ function about(op, page) {
 }
 
 function memberList(found, filter, page, change) {
-  const chip = (state) => h("button.chip", {
-    "aria-pressed": String(state === filter.state), onclick: () => change({ state, start: 0 }),
-  }, state ? word(state) : `all ${number(found.total)}`);
+  const filterChip = (state) => chip(state ? word(state) : `all ${number(found.total)}`, state === filter.state, () => change({ state, start: 0 }));
   const tile = ({ operation, state }) => h(`button.tile.${state}`, {
     title: `${operation}: ${word(state)}`, onclick: () => page.pick(operation),
   }, operation.match(/\[(\d+)\]\/[^/]*$/)?.[1] ?? operation.split("/").pop());
   return [
-    h("div.chips", null, FILTERS.map(chip)),
+    h("div.chips", null, FILTERS.map(filterChip)),
     found.operations.length > 0 ? h("div.tiles", null, found.operations.map(tile)) : empty("None."),
-    (filter.start || found.next) && h("footer", null,
-      h("button.action", { disabled: !filter.start, onclick: () => change({ start: 0 }) }, "First"),
-      h("button.action", { disabled: !found.next, onclick: () => change({ start: found.next }) }, "Next")),
+    pager(["First", filter.start, () => change({ start: 0 })], ["Next", found.next, () => change({ start: found.next })]),
   ];
 }
 

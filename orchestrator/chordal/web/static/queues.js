@@ -1,7 +1,7 @@
 // What waits for a person: unsettled effects, and decisions.
 
 import { get, poll, runLink } from "./api.js";
-import { empty, facts, failure, fill, h, localTime, paint, pill, updateList, values } from "./dom.js";
+import { empty, facts, failure, fill, h, localTime, pager, paint, pill, updateList, values } from "./dom.js";
 import { actionForm, choice, portField, portTexts, reasonField } from "./forms.js";
 
 const PAGE = 25;
@@ -77,9 +77,7 @@ function queuePage(main, queue, title, lead, nothing) {
     updateList(list, page[queue.name], queue.keyOf, queue.draw);
     paint(footer, [list.children.length === 0, start, page.next], ([none]) => [
       none && start === 0 && h("div.panel", null, empty(nothing)),
-      (start || page.next) && h("footer", null,
-        h("button.action", { disabled: start === 0, onclick: turnTo(start - PAGE) }, "Previous"),
-        h("button.action", { disabled: !page.next, onclick: turnTo(page.next) }, "Next")),
+      pager(["Previous", start, turnTo(start - PAGE)], ["Next", page.next, turnTo(page.next)]),
     ]);
   }, 2000);
   document.addEventListener("acted", refresh);

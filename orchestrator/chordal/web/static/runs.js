@@ -1,7 +1,7 @@
 // The list of runs. Its filters live in the address, so a filtered list can be bookmarked.
 
 import { get, poll, runLink } from "./api.js";
-import { empty, failedItems, fill, h, localTime, paint, pill } from "./dom.js";
+import { chip, empty, failedItems, fill, h, localTime, pager, paint, pill } from "./dom.js";
 
 const OUTCOMES = ["", "running", "held", "paused", "succeeded", "failed", "compensated", "cancelled"];
 
@@ -18,19 +18,11 @@ export function runsPage(main) {
     refresh();
   }
 
-  const chip = (outcome) => h("button.chip", {
-    "aria-pressed": String(outcome === (query.outcome ?? "")), onclick: () => change({ outcome }),
-  }, outcome || "all");
-
   const row = (run) => h("tr", null,
     h("td.id", null, h("a", { href: runLink(run.run) }, run.run)),
     h("td", null, h("button.link.plain", { onclick: () => change({ workflow: run.workflow }) }, run.workflow)),
     h("td", { title: run.problem }, pill(run.outcome), " ", failedItems(run)),
     h("td.muted", null, localTime(run.submitted)));
-
-  const pager = (next) => (next || query.before) && h("footer", null,
-    h("button.action", { disabled: !query.before, onclick: () => change({ before: earlier.pop() }) }, "Newer"),
-    h("button.action", { disabled: !next, onclick: () => (earlier.push(query.before), change({ before: next })) }, "Older"));
 
   const search = h("input", {
     type: "search", placeholder: "Find a run by id or workflow", "aria-label": "Find a run", value: query.search,
@@ -42,11 +34,9 @@ export function runsPage(main) {
     const { outcome, workflow, failed_items, search, before } = query;
     const filtered = outcome || workflow || failed_items || search;
     paint(chips, [outcome, workflow, failed_items], () => [
-      OUTCOMES.map(chip),
-      h("button.chip", {
-        "aria-pressed": String(Boolean(failed_items)), onclick: () => change({ failed_items: failed_items ? "" : "true" }),
-      }, "with failed items"),
-      workflow && h("button.chip", { "aria-pressed": "true", onclick: () => change({ workflow: "" }) }, `${workflow} ×`),
+      OUTCOMES.map((each) => chip(each || "all", each === (outcome ?? ""), () => change({ outcome: each }))),
+      chip("with failed items", failed_items, () => change({ failed_items: failed_items ? "" : "true" })),
+      workflow && chip(`${workflow} ×`, true, () => change({ workflow: "" })),
     ]);
     const page = await get("/runs", { outcome, workflow, failed_items, search, before });
     if (!current()) return;
@@ -56,7 +46,8 @@ export function runsPage(main) {
         : h("table.rows", null,
           h("thead", null, h("tr", null, ["Run", "Workflow", "Outcome", "Submitted"].map((name) => h("th", null, name)))),
           h("tbody", null, page.runs.map(row))),
-      pager(page.next),
+      pager(["Newer", before, () => change({ before: earlier.pop() })],
+        ["Older", page.next, () => (earlier.push(query.before), change({ before: page.next }))]),
     ]);
   }, 2000);
 }
