@@ -64,13 +64,11 @@ def _was_forgotten(engine: Engine, run_id: str) -> bool:
     """Asks the store, but only if the ledger was restored or is local mode's, which is easily deleted."""
     engine.store.check_before_submitting()
     ledger = engine.ledger
-    if not (ledger.epoch or ledger.settings.local):
+    if engine.reinstate is None or not (ledger.epoch or ledger.settings.local):
         return False
-    from chordal.evidence.reinstate import reinstate_if_stored
-
     # Without the store it is still safe: until `attest` has reinstated every run, each effect is probed.
     with suppress(Unavailable):
-        return reinstate_if_stored(engine, run_id)
+        return engine.reinstate(engine, run_id)
     return False
 
 

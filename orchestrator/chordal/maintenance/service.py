@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from chordal.engine.engine import Engine
-from chordal.maintenance.monitoring.duties import reporting_duties
+from chordal.maintenance.monitoring.reporting import reporting_tasks
 from chordal.maintenance.rerouting import Rerouter
 from chordal.maintenance.schedules.watch import ScheduleWatch
 from chordal.maintenance.sealer import Sealer
@@ -28,7 +28,7 @@ _SHORTEST_TIMEOUT = 2.0
 
 class Service:
     def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+        self.engine, self._ledger = engine, engine.ledger
         self.witness = Witness(engine.ledger)
         self.stopping = threading.Event()
         self.swept_at = time.monotonic()
@@ -40,10 +40,10 @@ class Service:
 
     def periodic_tasks(self) -> list[PeriodicTask]:
         tasks: list[PeriodicTask] = [self._ping, self._leave_mark, Rerouter(self.engine).reroute]
-        if self.engine.ledger.settings.sweep:
+        if self._ledger.settings.sweep:
             tasks += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
             tasks.append(ScheduleWatch(self.engine).fire_schedules)
-        return tasks + reporting_duties(self.engine)
+        return tasks + reporting_tasks(self.engine)
 
     duties = periodic_tasks  # OLD
 
@@ -66,36 +66,30 @@ class Service:
 
     def _ping(self) -> float:
         """Watches for outages. No lease could be renewed in one, so none lapses for a lease after it."""
-        fleet.ping(self.engine.ledger)
+        fleet.ping(self._ledger)
         now = time.monotonic()
-        if (
-            now - self._last_ping > self._lease / 2
-            or self.engine.ledger.connection.failed_at > self._last_ping
-        ):
+        if now - self._last_ping > self._lease / 2 or self._ledger.connection.failed_at > self._last_ping:
             # The others' connections may have stalled, and that takes a moment to find out.
             self._connected_since = self._outage_ended = now + max(_SHORTEST_TIMEOUT - self._lease / 2, 0)
         self._last_ping = now
         return self._tick
 
-    def _has_been_connected(self, since: float) -> bool:
+    def _is_connected(self, since: float) -> bool:
+        """Whether Redis is answering, and a lease has passed since that time."""
         now = time.monotonic()
-        unbroken = self.engine.ledger.connection.failed_at < self._last_ping > now - self._lease / 2
+        unbroken = self._ledger.connection.failed_at < self._last_ping > now - self._lease / 2
         return unbroken and now - since >= self._lease
 
     def _fire_timers(self) -> float:
         # A step that ended in time during an outage gets a lease in which to say so.
-        wait = self._sweeper.fire_timers(
-            may_time_out=lambda: self._has_been_connected(since=self._outage_ended)
-        )
+        wait = self._sweeper.fire_timers(may_time_out=lambda: self._is_connected(since=self._outage_ended))
         self.swept_at = time.monotonic()
         return _TIMER_POLL if wait is None else min(wait, _TIMER_POLL)
 
     def _recover(self) -> float:
         self.witness.report()
-        now = self.engine.ledger.now()  # First, so that an outage cannot slip in after the check for one.
-        self._sweeper.recover_leases(
-            trust_silence=self._has_been_connected(since=self._connected_since), as_of=now
-        )
+        now = self._ledger.now()  # First, so that an outage cannot slip in after the check for one.
+        self._sweeper.recover_leases(trust_silence=self._is_connected(since=self._connected_since), as_of=now)
         self._sweeper.resend_lost_offers()
         return self._tick
 

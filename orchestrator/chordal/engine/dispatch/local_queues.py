@@ -45,14 +45,8 @@ def serving(ledger: Ledger, workers: Sequence[WorkerInfo], run_id: str | None) -
     """Those of the workers that would serve the run, with their queues under the shared names."""
     if not any(command_of(worker.queues[0]) for worker in workers):
         return list(workers)
-    own = {
-        None,
-        *(
-            command
-            for command, followed in followed_runs.by_command(ledger).items()
-            if followed.run == run_id
-        ),
-    }
+    commands = followed_runs.by_command(ledger)
+    own = {None, *(command for command, followed in commands.items() if followed.run == run_id)}
     return [
         replace(worker, queues=tuple(map(shared_queue, worker.queues)))
         for worker in workers
