@@ -13,7 +13,7 @@ from chordal_shared.settings import BadSetting, Settings
 
 EFFECT_DENIED = "CH-4201"
 Classification = Literal["public", "internal", "confidential", "restricted"]
-_RANK = {level: rank for rank, level in enumerate(get_args(Classification))}
+_RANK = {level: index for index, level in enumerate(get_args(Classification))}
 _ISOLATING_STEPS = {"process": ("chordal.shell", "chordal.container"), "container": ("chordal.container",)}
 _ADAPTER_EFFECTS = {
     "chordal.file": "files",
@@ -23,7 +23,7 @@ _FINDINGS_SHOWN = 10
 
 
 class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A misspelt key is an error, since ignoring it could allow what it was meant to deny."""
+    """A table of the policy's file. A misspelt key is an error, or it could allow what it meant to deny."""
 
 
 class Principal(_Table, frozen=True):
@@ -32,8 +32,8 @@ class Principal(_Table, frozen=True):
     permissions: tuple[str, ...] = ()
 
 
-class Effects(_Table, frozen=True):
-    """Patterns over `network`, `files` and `service:NAME`. What is not allowed is denied."""
+class EffectRules(_Table, frozen=True):
+    """Which effects are allowed, as patterns over `network`, `files` and `service:NAME`. No other is."""
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
@@ -48,7 +48,7 @@ class Policy(_Table, frozen=True):
     """For each level, patterns of the steps that give it on these workers."""
     clearance: Classification = "restricted"
     downgrade: Literal["warn", "deny"] = "warn"
-    effects: Effects | None = None
+    effects: EffectRules | None = None
     promotions: tuple[str, ...] | None = None
     """Patterns of the destinations that outputs may be promoted to. None allows any."""
     secret_stores: dict[str, str] = {}
@@ -108,7 +108,7 @@ def downgrades(node: Node, graph: Graph) -> list[str]:
     return [
         f"artifact {name!r} is {level}, but node {node.id!r}, which reads it, is {own or 'not classified'}"
         for name, direction in node.artifacts
-        if direction != "out" and _rank(level := graph.artifacts[name].classification) > _rank(own)
+        if direction != "out" and rank(level := graph.artifacts[name].classification) > rank(own)
     ]
 
 
@@ -142,7 +142,7 @@ def _denied_permission(security: Security, policy: Policy) -> str | None:
 def _denied_data(node: Node, graph: Graph, security: Security, policy: Policy) -> str | None:
     levels = {f"artifact {name!r}": graph.artifacts[name].classification for name, _ in node.artifacts}
     for what, level in {f"node {node.id!r}": security.classification, **levels}.items():
-        if _rank(level) > _rank(policy.clearance):
+        if rank(level) > rank(policy.clearance):
             return f"{what} is {level}, and this worker is cleared only for {policy.clearance} data"
     return next(iter(downgrades(node, graph)), None) if policy.downgrade == "deny" else None
 
@@ -166,7 +166,8 @@ def _denied_effect(node: Node, policy: Policy) -> str | None:
     return None
 
 
-def _rank(level: str | None) -> int:
+def rank(level: str | None) -> int:
+    """A number that is higher for a more secret classification. None counts as public."""
     return _RANK.get(level or "public", len(_RANK))
 
 

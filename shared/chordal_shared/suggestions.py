@@ -1,4 +1,4 @@
-"""What a mistyped name may have meant."""
+"""The spelling of names: what a mistyped one may have meant, and how a document writes one."""
 
 from collections.abc import Iterable
 
@@ -13,3 +13,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """The end of a message, which is empty if no name is close."""
     close = closest(name, known)
     return f" (did you mean {close!r}?)" if close else ""
+
+
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.title() for word in rest)

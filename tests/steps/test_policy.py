@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from chordal_shared.errors import Refused
 from chordal_shared.model.plan import Artifact, Plan, Security
-from chordal_shared.policy import Effects, Policy, Principal, check_effects, check_node, load_policy
+from chordal_shared.policy import EffectRules, Policy, Principal, check_effects, check_node, load_policy
 from chordal_shared.settings import BadSetting, load_settings
 from chordal_shared.steps.definition import step
 from support.performing import call_of, perform
@@ -69,7 +69,7 @@ def test_a_refused_step_is_never_called():
     ],
 )
 def test_effects_fail_closed_in_subworkflows_too(effects, allowed):
-    policy = Policy(effects=Effects(allow=("files", "service:*"), deny=("service:bank",)))
+    policy = Policy(effects=EffectRules(allow=("files", "service:*"), deny=("service:bank",)))
     call = call_of("work", effects=effects)
     plan = Plan(1, (replace(call.graph, nodes={}), call.graph), "", "")
     check_effects(plan, Policy())
@@ -87,7 +87,7 @@ def test_the_policy_comes_from_chordal_toml_or_its_own_file(tmp_path, monkeypatc
     assert load_policy(load_settings()) == Policy(principals={"clerk": Principal()})
     (tmp_path / "own.toml").write_bytes(b"\xef\xbb\xbf[effects]\r\nallow = ['files']\r\n")
     monkeypatch.setenv("CHORDAL_POLICY", "own.toml")
-    assert load_policy(load_settings()) == Policy(effects=Effects(allow=("files",)))
+    assert load_policy(load_settings()) == Policy(effects=EffectRules(allow=("files",)))
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,6 @@ def test_a_missing_or_misspelt_policy_is_an_error(tmp_path, text):
     ],
 )
 def test_an_adapter_cannot_hide_what_it_touches(impl, effects, allowed):
-    policy = Policy(effects=Effects(allow=("*",), deny=("network",), undeclared="allow"))
+    policy = Policy(effects=EffectRules(allow=("*",), deny=("network",), undeclared="allow"))
     call = call_of(impl, effects=effects)
     assert (check_node(call.node, call.graph, policy) is None) == allowed

@@ -9,34 +9,25 @@ from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from lxml import etree
 
-from chordal.authoring import writer
-from chordal.authoring.operators import (
-    Condition,
-    Expr,
-    Output,
-    as_condition,
-    as_expression,
-    as_mixed_text,
-    has_marks,
-    plain,
-)
+from chordal.authoring import operators, writer
+from chordal.authoring.operators import Condition, Expr, Output, as_condition
 from chordal.authoring.options import checked, require, several
 from chordal.authoring.parts import (
     NOTHING,
-    Classification,
     Defaults,
     Environment,
     Limit,
     LoopOptions,
-    Options,
+    NodeOptions,
     Port,
     Retry,
     Security,
 )
-from chordal.authoring.writer import Element, add, condition, duration, element
-from chordal.language.document.model import EdgeType
+from chordal.authoring.writer import XmlElement, add, condition, duration, element
+from chordal.language.document.elements import EdgeType
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
+from chordal_shared.policy import Classification
 
 if TYPE_CHECKING:
     from chordal.authoring.mistakes import Draft
@@ -50,7 +41,7 @@ Part = TypeVar("Part", "Node", Output)
 
 
 class Node:
-    """`a >> b` adds a control edge; either side may be a list. `a["port"]` is an output."""
+    """A node of a `Workflow`. `a >> b` adds a control edge, also for lists, and `a["port"]` is an output."""
 
     def __init__(self, workflow: "Workflow", id: str, outputs: Mapping[str, Port]) -> None:
         self.workflow = workflow
@@ -65,9 +56,8 @@ class Node:
 
     def __getitem__(self, port: str) -> Output:
         if port not in self._outputs:
-            raise Refused(
-                f"node '{self.id}' has no output {port!r}; it has {', '.join(self._outputs) or 'none'}"
-            )
+            known = ", ".join(self._outputs) or "none"
+            raise Refused(f"node '{self.id}' has no output {port!r}; it has {known}")
         return Output(self.id, port, self._outputs[port].type, self.workflow.id)
 
     def __rshift__(self, following: Following) -> Following:
@@ -94,7 +84,7 @@ def _each(nodes: object, place: str) -> list[Node | str]:
 
 
 class Workflow:
-    """Wherever a node is asked for, its id will do, even before it is added.
+    """A workflow being built. Wherever a node is asked for, its id will do, even before it is added.
 
     The result is validated like any other document, when it is planned or submitted.
     """
@@ -112,13 +102,13 @@ class Workflow:
         self._escaped: list[tuple[str, str, str]] = []
 
     def to_bytes(self) -> bytes:
-        """Raises `InvalidDocument` for a mistake that validation would only warn of."""
+        """The document. Raises `InvalidDocument` for a mistake that validation would only warn of."""
         draft = self.draft()
         draft.check()
         return draft.source
 
     def draft(self) -> "Draft":
-        """For the planner, which checks the document as it analyses it."""
+        """The document, unchecked. It is for the planner, which checks it as it analyses it."""
         from chordal.authoring.mistakes import Draft
 
         root = element("harness", self._attributes)
@@ -133,7 +123,7 @@ class Workflow:
         return Draft(f"Workflow({self.id!r})", document, tuple(self._escaped))
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Raises `InvalidDocument`, and writes nothing, unless the document is valid."""
+        """Writes the document. Raises `InvalidDocument`, and writes nothing, unless it is valid."""
         from chordal.language.findings import InvalidDocument, errors_in
         from chordal.language.validation.validator import validate_documents
 
@@ -143,14 +133,16 @@ class Workflow:
             raise InvalidDocument(findings)
         Path(path).write_bytes(draft.source)
 
-    def task(self, id: str, impl: Step, **options: Unpack[Options]) -> Node:
+    def task(self, id: str, impl: Step, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "task", options, impl)
 
-    def transform(self, id: str, impl: Step, **options: Unpack[Options]) -> Node:
+    def transform(self, id: str, impl: Step, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "transform", options, impl)
 
-    def inference(self, id: str, impl: Step | None = None, *, model: str, **options: Unpack[Options]) -> Node:
-        """`model` is the id of a resource of that type."""
+    def inference(
+        self, id: str, impl: Step | None = None, *, model: str, **options: Unpack[NodeOptions]
+    ) -> Node:
+        """Adds a node that asks a model. `model` is the id of a resource of that type."""
         others = options.get("resources") or {}
         require(others, Mapping, "a dict", f"node '{id}': resources")
         if others.get("model", model) != model:
@@ -158,21 +150,21 @@ class Workflow:
         options["resources"] = {"model": model, **others}
         return self._node(id, "inference", options, impl)
 
-    def source(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
-        """With no `impl`, its outputs are the run's inputs."""
+    def source(self, id: str, impl: Step | None = None, **options: Unpack[NodeOptions]) -> Node:
+        """Adds a source. With no `impl`, its outputs are the run's inputs."""
         return self._node(id, "source", options, impl)
 
-    def sink(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
-        """Its inputs are the run's outputs."""
+    def sink(self, id: str, impl: Step | None = None, **options: Unpack[NodeOptions]) -> Node:
+        """Adds a sink, whose inputs are the run's outputs."""
         return self._node(id, "sink", options, impl)
 
-    def human(self, id: str, impl: Step | None = None, **options: Unpack[Options]) -> Node:
+    def human(self, id: str, impl: Step | None = None, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "human", options, impl)
 
-    def parallel(self, id: str, **options: Unpack[Options]) -> Node:
+    def parallel(self, id: str, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "parallel", options)
 
-    def barrier(self, id: str, **options: Unpack[Options]) -> Node:
+    def barrier(self, id: str, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "barrier", options)
 
     def decision(
@@ -180,9 +172,9 @@ class Workflow:
         id: str,
         cases: Mapping[Condition, Node | str],
         otherwise: Node | str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[NodeOptions],
     ) -> Node:
-        """The first case that holds is chosen."""
+        """Adds a decision, which chooses the first case that holds."""
         require(cases, Mapping, "a dict of conditions and nodes", f"decision '{id}': cases")
         written, tests = element("cases"), set[str]()
         for when, target in cases.items():
@@ -202,22 +194,16 @@ class Workflow:
         *,
         until: Condition | None = None,
         event: str | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[NodeOptions],
     ) -> Node:
-        ends = {
-            "duration": duration(seconds, f"wait '{id}'"),
-            "until": condition(until, "until"),
-            "event": event,
-        }
-        written = element("wait", ends)
-        return self._node(id, "wait", options, own=written)
+        ends = {"duration": duration(seconds, f"wait '{id}'"), "until": condition(until, "until")}
+        return self._node(id, "wait", options, own=element("wait", {**ends, "event": event}))
 
     def subworkflow(
-        self, id: str, href: str, *, digest: str | None = None, **options: Unpack[Options]
+        self, id: str, href: str, *, digest: str | None = None, **options: Unpack[NodeOptions]
     ) -> Node:
-        return self._node(
-            id, "subworkflow", options, own=element("subworkflow", {"href": href, "digest": digest})
-        )
+        written = element("subworkflow", {"href": href, "digest": digest})
+        return self._node(id, "subworkflow", options, own=written)
 
     def for_each(
         self,
@@ -228,16 +214,12 @@ class Workflow:
         max_iterations: int,
         **options: Unpack[LoopOptions],
     ) -> Node:
-        """A loop over an output follows that output's node, unless something else leads to the loop."""
+        """Adds a loop over items. It follows the node that gives them, unless something else leads to it."""
         if isinstance(over, Output):
             self._collections[id] = self._own(over)
-        require(
-            over,
-            str | Expr | list | tuple | range,
-            "an output, an expression or a list",
-            f"loop '{id}': over",
-        )
-        collection = (Expr(over) if isinstance(over, str) else as_expression(over)).written
+        kinds = str | Expr | list | tuple | range
+        require(over, kinds, "an output, an expression or a list", f"loop '{id}': over")
+        collection = (Expr(over) if isinstance(over, str) else operators.as_expression(over)).written
         return self._loop(id, {"kind": "forEach", "over": collection}, body, max_iterations, options)
 
     def repeat(self, id: str, count: int, body: Node | str, **options: Unpack[LoopOptions]) -> Node:
@@ -252,9 +234,8 @@ class Workflow:
         max_iterations: int,
         **options: Unpack[LoopOptions],
     ) -> Node:
-        return self._loop(
-            id, {"kind": "while", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
-        )
+        kind = {"kind": "while", "while": condition(test, f"loop '{id}'")}
+        return self._loop(id, kind, body, max_iterations, options)
 
     def repeat_until(
         self,
@@ -265,9 +246,8 @@ class Workflow:
         max_iterations: int,
         **options: Unpack[LoopOptions],
     ) -> Node:
-        return self._loop(
-            id, {"kind": "until", "while": condition(test, f"loop '{id}'")}, body, max_iterations, options
-        )
+        kind = {"kind": "until", "while": condition(test, f"loop '{id}'")}
+        return self._loop(id, kind, body, max_iterations, options)
 
     def edge(
         self,
@@ -279,13 +259,9 @@ class Workflow:
         from_port: str | None = None,
         to_port: str | None = None,
     ) -> None:
-        ends = {
-            "from": self._id_of(source),
-            "to": self._lead_to(target),
-            "type": None if type == "control" else type,
-        }
-        ports = {"fromPort": from_port, "toPort": to_port}
-        add(self._sections["edges"], "edge", {**ends, **ports, "condition": condition(when, "when")})
+        ends = {"from": self._id_of(source), "to": self._lead_to(target)}
+        kind = {"type": None if type == "control" else type, "fromPort": from_port, "toPort": to_port}
+        add(self._sections["edges"], "edge", {**ends, **kind, "condition": condition(when, "when")})
 
     def resource(
         self,
@@ -298,12 +274,9 @@ class Workflow:
         credential: str | None = None,
         store: str | None = None,
     ) -> str:
-        """`credential` is the name of a secret in `store`, never the secret itself. Returns the id."""
-        written = add(
-            self._sections["resources"],
-            "resource",
-            {"id": id, "type": type, "provider": provider, "uri": uri},
-        )
+        """Declares a resource and returns its id. `credential` names a secret in `store`, never holds it."""
+        attributes = {"id": id, "type": type, "provider": provider, "uri": uri}
+        written = add(self._sections["resources"], "resource", attributes)
         writer.add_properties(written, properties or {})
         if credential or store:
             add(written, "credential", {"ref": credential, "store": store})
@@ -320,14 +293,10 @@ class Workflow:
         classification: Classification | None = None,
         properties: Mapping[str, Any] | None = None,
     ) -> str:
-        """`uri` may hold `${ }`, to give each item of a loop its own file. Returns the id."""
-        details = {
-            "uri": _address(uri),
-            "mediaType": media_type,
-            "digest": digest,
-            "classification": classification,
-        }
-        written = add(self._sections["artifacts"], "artifact", {"id": id, "type": type, **details})
+        """Declares an artifact and returns its id. `${ }` in `uri` gives each item of a loop its own file."""
+        attributes = {"id": id, "type": type, "uri": writer.address(uri), "mediaType": media_type}
+        attributes |= {"digest": digest, "classification": classification}
+        written = add(self._sections["artifacts"], "artifact", attributes)
         writer.add_properties(written, properties or {})
         return id
 
@@ -340,7 +309,7 @@ class Workflow:
         return node if isinstance(node, str) else self._own(node).id
 
     def _own(self, part: Part) -> Part:
-        """Another workflow's node would be taken for the one here that has the same id."""
+        """Refuses another workflow's node, which would be taken for the one here that has the same id."""
         if (part.workflow.id if isinstance(part, Node) else part.workflow) not in (self.id, None):
             raise Refused(f"{part!r} belongs to another workflow than '{self.id}'")
         return part
@@ -360,9 +329,14 @@ class Workflow:
         return self._node(id, "loop", options, own=written)
 
     def _node(
-        self, id: str, type: str, options: Options, impl: Step | None = None, own: Element | None = None
+        self,
+        id: str,
+        type: str,
+        options: NodeOptions,
+        impl: Step | None = None,
+        own: XmlElement | None = None,
     ) -> Node:
-        options = checked(options, Options, f"node '{id}'")
+        options = checked(options, NodeOptions, f"node '{id}'")
         if id in self._ids:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
         try:
@@ -370,9 +344,8 @@ class Workflow:
             outputs = _output_ports(options.get("outputs", ()))
             if impl is None and type not in ("inference", "task", "transform"):
                 _refuse_unused(type, inputs, options)
-            written = _write_node(
-                {"id": id, "type": type, "impl": _step_name(impl)}, inputs, outputs, options, own
-            )
+            attributes = {"id": id, "type": type, "impl": _step_name(impl)}
+            written = writer.node(attributes, inputs, outputs, options, own)
             for name, port in inputs.items():
                 self._connect(id, name, port)
             for earlier in _each(options.get("after", ()), "after"):
@@ -391,38 +364,21 @@ class Workflow:
             self._escaped.append((node, name, writer.literal(port.value)))
 
 
-def _write_node(
-    attributes: dict[str, Any],
-    inputs: Mapping[str, Port],
-    outputs: Mapping[str, Port],
-    options: Options,
-    own: Element | None,
-) -> Element:
-    written = element("node", attributes | _node_attributes(options))
-    if description := options.get("description"):
-        add(written, "description", text=description)
-    writer.add_ports(written, "input", inputs)
-    writer.add_ports(written, "output", outputs)
-    writer.add_policies(written, options)
-    written.extend([] if own is None else [own])
-    writer.add_security(written, options)
-    writer.add_extension(written, options)
-    return written
-
-
 def _input_port(name: str, given: Any) -> Port:
     port = given if isinstance(given, Port) else Port(given)
     if port.when is not None and not isinstance(port.value, Output):
         raise Refused(f"input {name!r}: a port's `when` needs another node's output as its value")
-    if not (isinstance(port.value, str) and has_marks(port.value)):
+    if not (isinstance(port.value, str) and operators.has_marks(port.value)):
         return port
     if "${" in port.value:
-        raise Refused(f"input {name!r}: {plain(port.value)!r} is a plain string; wrap it in Expr(...)")
-    return replace(port, value=as_mixed_text(port.value))
+        raise Refused(
+            f"input {name!r}: {operators.plain(port.value)!r} is a plain string; wrap it in Expr(...)"
+        )
+    return replace(port, value=operators.as_mixed_text(port.value))
 
 
-def _refuse_unused(type: str, inputs: Mapping[str, Port], options: Options) -> None:
-    """For a node that calls no step. An input that reads another node at least waits for it."""
+def _refuse_unused(type: str, inputs: Mapping[str, Port], options: NodeOptions) -> None:
+    """Refuses what a node with no step would never use. An input that reads a node at least waits for it."""
     directions = set(options.get("artifacts", {}).values())
     # A person can read a file with no step.
     if options.get("resources") or directions - ({"in"} if type == "human" else set()):
@@ -433,32 +389,13 @@ def _refuse_unused(type: str, inputs: Mapping[str, Port], options: Options) -> N
 
 
 def _output_ports(outputs: Mapping[str, str | Port | None] | Sequence[str]) -> dict[str, Port]:
-    types = (
-        outputs if isinstance(outputs, Mapping) else dict.fromkeys(several(outputs, str, "a name", "outputs"))
-    )
-    ports = {name: port if isinstance(port, Port) else Port(type=port) for name, port in types.items()}
+    if not isinstance(outputs, Mapping):
+        outputs = dict.fromkeys(several(outputs, str, "a name", "outputs"))
+    ports = {name: port if isinstance(port, Port) else Port(type=port) for name, port in outputs.items()}
     for name, port in ports.items():
         if port.value is not NOTHING or port.when is not None:
             raise Refused(f"output {name!r} takes no value and no `when`; for its type write Port(type=...)")
     return ports
-
-
-def _address(uri: str | PathLike[str] | Expr | None) -> str | None:
-    if isinstance(uri, PathLike):
-        uri = fspath(uri)
-    if isinstance(uri, str) and has_marks(uri):
-        uri = as_mixed_text(uri)
-    return uri.written if isinstance(uri, Expr) else uri
-
-
-def _node_attributes(options: Options) -> dict[str, Any]:
-    name, join = options.get("name"), options.get("join")
-    policy = {"joinPolicy": "quorum", "quorum": join} if isinstance(join, int) else {"joinPolicy": join}
-    return {
-        "name": plain(name) if isinstance(name, str) else name,
-        "idempotent": options.get("idempotent"),
-        **policy,
-    }
 
 
 def _step_name(impl: Step | None) -> str | None:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.findings import Findings, InvalidDocument, quote
 from chordal.language.validation.analysis import Analysis, analyse, collector_paused
-from chordal.language.validation.pitfalls import Pitfalls
+from chordal.language.validation.text_warnings import TextWarnings
 
 REFUSED_WARNINGS = ("CH-2102", "CH-2103", "CH-2116", "CH-2117", "CH-2118", "CH-2119", "CH-2120", "CH-2121")
 _ANY_SIZE = DocumentLimits(max_document_bytes=sys.maxsize, max_nodes=sys.maxsize)
@@ -29,9 +29,9 @@ class Draft(NamedTuple):
 
     def refuse_mistakes(self, analysis: Analysis, report: Findings) -> None:
         """As `check`, for a document that has just been analysed."""
-        pitfalls = Pitfalls(analysis.index, analysis.formulas, report)
+        warnings = TextWarnings(analysis.index, analysis.expressions, report)
         for node, port, text in self.escaped:
-            if found := pitfalls.name_in(text, analysis.formulas.variables.get(node, ())):
+            if found := warnings.name_in(text, analysis.expressions.variables.get(node, ())):
                 message = (
                     f"node '{node}', input '{port}': a plain string is not an expression, so {quote(found)} "
                     "stays mere text; wrap it in Expr(...), where $${ is a literal ${"

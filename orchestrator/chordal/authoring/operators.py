@@ -179,15 +179,15 @@ Condition = str | Expr
 """The `${ }` may be left off."""
 
 
-def as_condition(value: object, user: str) -> Expr:
-    """Text is the source of an expression here. `user` names what asks for the condition."""
+def as_condition(value: object, needed_by: str) -> Expr:
+    """A condition as an expression. Text is its source here, and not a string."""
     if isinstance(value, str | Expr):
         return value if isinstance(value, Expr) else Expr(value)
     advice = (
         "; Python has already worked this out, as it does for `is` and `in`, so write x == None or "
         "x.is_in([...]), with brackets round each comparison"
     )
-    raise Refused(f"{user} needs a condition, not {describe(value)}{advice * isinstance(value, bool)}")
+    raise Refused(f"{needed_by} needs a condition, not {describe(value)}{advice * isinstance(value, bool)}")
 
 
 def as_expression(value: object) -> Expr:

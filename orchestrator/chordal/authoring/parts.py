@@ -2,22 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from chordal.authoring.operators import Condition
 from chordal_shared.durations import Duration
-
-if TYPE_CHECKING:
-    from chordal.authoring.builder import Node
-
-Classification = Literal["public", "internal", "confidential", "restricted"]
+from chordal_shared.policy import Classification
 
 NOTHING: Any = object()
 
 
 @dataclass(frozen=True)
 class Port:
-    """`value` is a literal, an `Expr`, or an `Output`: a data edge, taken only `when` that holds."""
+    """A port in full. `value` is a literal, an `Expr`, or an `Output`: a data edge, taken `when` it holds."""
 
     value: Any = NOTHING
     type: str | None = None
@@ -56,12 +52,18 @@ class Environment:
 
 @dataclass(frozen=True)
 class Security:
-    """`permissions` are pairs of action and resource."""
+    """Who a node runs as, and what it may do. `permissions` are pairs of action and resource."""
 
     principal: str | None = None
     classification: Classification | None = None
     isolation: str | None = None
     permissions: Sequence[tuple[str, str]] = ()
+
+
+class AddedNode(Protocol):
+    """A `Node`, as a workflow's methods return it."""
+
+    id: str
 
 
 class Defaults(TypedDict, total=False):
@@ -76,13 +78,13 @@ class Defaults(TypedDict, total=False):
     environment: Environment
 
 
-class Options(Defaults, total=False):
+class NodeOptions(Defaults, total=False):
     """What any node takes. `outputs` is a list of names, or maps each name to a type or a `Port`."""
 
     inputs: Mapping[str, Any]
     outputs: Mapping[str, str | Port | None] | Sequence[str]
     config: Mapping[str, Any]
-    after: "Node | str | Sequence[Node | str]"
+    after: AddedNode | str | Sequence[AddedNode | str]
     when: Condition
     join: Literal["all", "any"] | int
     idempotent: bool
@@ -95,7 +97,7 @@ class Options(Defaults, total=False):
     description: str
 
 
-class LoopOptions(Options, total=False):
+class LoopOptions(NodeOptions, total=False):
     var: str
     index_var: str
     max_concurrency: int

@@ -4,20 +4,23 @@ import base64
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
+from os import PathLike, fspath
 from typing import Any
 
 from lxml import etree
 
+from chordal.authoring import operators
 from chordal.authoring.operators import Condition, Expr, Output, as_condition, decimal, has_marks, plain
 from chordal.authoring.options import require, several
-from chordal.authoring.parts import NOTHING, Defaults, Options, Port, Retry
-from chordal.language.document.model import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
+from chordal.authoring.parts import NOTHING, Defaults, NodeOptions, Port, Retry
+from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
 from chordal.language.findings import quote
 from chordal_shared import values
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
 
-Element = etree._Element
+XmlElement = etree._Element
+Ports = Mapping[str, Port]
 
 _TYPES = (
     (bool, "boolean"),
@@ -30,20 +33,20 @@ _TYPES = (
 )
 
 
-def element(tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None) -> Element:
-    """Attributes that are None are left out."""
+def element(tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None) -> XmlElement:
+    """A new element, without the attributes that are None."""
     made = etree.Element(f"{{{HARNESS_NAMESPACE}}}{tag}", nsmap={None: HARNESS_NAMESPACE})  # type: ignore[dict-item]
     return _fill(made, attributes, text)
 
 
 def add(
-    parent: Element, tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None
-) -> Element:
+    parent: XmlElement, tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None
+) -> XmlElement:
     namespace, name = (CHORDAL_NAMESPACE, tag[2:]) if tag.startswith("c:") else (HARNESS_NAMESPACE, tag)
     return _fill(etree.SubElement(parent, f"{{{namespace}}}{name}"), attributes, text)
 
 
-def _fill(made: Element, attributes: Mapping[str, Any] | None, text: str | None) -> Element:
+def _fill(made: XmlElement, attributes: Mapping[str, Any] | None, text: str | None) -> XmlElement:
     name, value = "text", text
     try:
         made.text = text and plain(text)
@@ -82,21 +85,47 @@ def _spelt(value: Any) -> str:
         raise Refused(f"a workflow cannot hold this {error}") from None
 
 
-def condition(value: Condition | None, user: str) -> str | None:
-    return None if value is None else as_condition(value, user).written
+def condition(value: Condition | None, needed_by: str) -> str | None:
+    return None if value is None else as_condition(value, needed_by).written
 
 
 def duration(value: Duration | None, place: str) -> str | None:
     if value is None:
         return None
     if isinstance(value, bool) or (seconds := usable_seconds(value)) is None:
-        raise Refused(
-            f"{place} must be seconds or a timedelta, and not negative; got {values.describe(value)}"
-        )
+        shown = values.describe(value)
+        raise Refused(f"{place} must be seconds or a timedelta, and not negative; got {shown}")
     return f"PT{decimal(seconds)}S"
 
 
-def add_properties(parent: Element, properties: Mapping[str, Any]) -> None:
+def address(uri: str | PathLike[str] | Expr | None) -> str | None:
+    if isinstance(uri, PathLike):
+        uri = fspath(uri)
+    if isinstance(uri, str) and has_marks(uri):
+        uri = operators.as_mixed_text(uri)
+    return uri.written if isinstance(uri, Expr) else uri
+
+
+def node(
+    attributes: dict[str, Any], inputs: Ports, outputs: Ports, options: NodeOptions, own: XmlElement | None
+) -> XmlElement:
+    """A `<node>`. `own` is the element that belongs to its type, such as `<loop>`."""
+    name, join = options.get("name"), options.get("join")
+    given = {"name": plain(name) if isinstance(name, str) else name, "idempotent": options.get("idempotent")}
+    policy = {"joinPolicy": "quorum", "quorum": join} if isinstance(join, int) else {"joinPolicy": join}
+    written = element("node", attributes | given | policy)
+    if description := options.get("description"):
+        add(written, "description", text=description)
+    _add_ports(written, "input", inputs)
+    _add_ports(written, "output", outputs)
+    _add_policies(written, options)
+    written.extend([] if own is None else [own])
+    add_security(written, options)
+    add_extension(written, options)
+    return written
+
+
+def add_properties(parent: XmlElement, properties: Mapping[str, Any]) -> None:
     require(properties, Mapping, "a dict", "properties")
     for name, value in properties.items():
         if value is None:
@@ -106,7 +135,7 @@ def add_properties(parent: Element, properties: Mapping[str, Any]) -> None:
         add(parent, "property", {"name": name, "value": literal(value)})
 
 
-def add_ports(node: Element, direction: str, ports: Mapping[str, Port]) -> None:
+def _add_ports(node: XmlElement, direction: str, ports: Ports) -> None:
     holder = add(node, direction + "s") if ports else node
     for name, port in ports.items():
         place = f"{direction} {name!r}"
@@ -126,7 +155,7 @@ def add_ports(node: Element, direction: str, ports: Mapping[str, Port]) -> None:
 
 
 def _port_literal(value: Any, port_type: str | None, place: str) -> str:
-    """A port reads a literal by its type, so only a string may come out as something else."""
+    """A literal's text. The port reads it by its type, so only a string may come out as something else."""
     text = literal(value)
     if isinstance(value, str | bytes | date) or (port_type == "string" and value is not None):
         return text
@@ -148,7 +177,7 @@ def _type_of(port: Port) -> str | None:
     return "json" if value is not port.value and found in ("boolean", "integer", "number") else found
 
 
-def add_policies(node: Element, options: Options) -> None:
+def _add_policies(node: XmlElement, options: NodeOptions) -> None:
     """Everything between a node's ports and the element that belongs to its type."""
     if config := options.get("config"):
         add_properties(add(node, "config"), config)
@@ -161,30 +190,26 @@ def add_policies(node: Element, options: Options) -> None:
     if (retry := options.get("retry")) is not None:
         _add_retry(node, Retry(retry) if isinstance(retry, int) else retry)
     if options.get("timeout") is not None or options.get("on_timeout"):
-        add(
-            node,
-            "timeout",
-            {"duration": duration(options.get("timeout"), "timeout"), "onTimeout": options.get("on_timeout")},
-        )
+        seconds = duration(options.get("timeout"), "timeout")
+        add(node, "timeout", {"duration": seconds, "onTimeout": options.get("on_timeout")})
 
 
-def _add_retry(node: Element, retry: Retry) -> None:
+def _add_retry(node: XmlElement, retry: Retry) -> None:
     require(retry.multiplier or 0, int | float, "a number", "multiplier")
-    attributes = {
+    attributes: dict[str, Any] = {
         "maxAttempts": retry.max_attempts,
         "backoff": retry.backoff,
         "initialDelay": duration(retry.initial_delay, "initial_delay"),
         "maxDelay": duration(retry.max_delay, "max_delay"),
         "multiplier": None if retry.multiplier is None else decimal(retry.multiplier),
         "jitter": retry.jitter,
-        "retryOn": None
-        if retry.on is None
-        else " ".join(several(retry.on, str, "an error class's name", "on")),
     }
+    if retry.on is not None:
+        attributes["retryOn"] = " ".join(several(retry.on, str, "an error class's name", "on"))
     add(node, "retry", attributes)
 
 
-def add_security(parent: Element, options: Defaults) -> None:
+def add_security(parent: XmlElement, options: Defaults) -> None:
     if security := options.get("security"):
         names = ("principal", "classification", "isolation")
         written = add(parent, "security", {name: getattr(security, name) for name in names})
@@ -195,7 +220,7 @@ def add_security(parent: Element, options: Defaults) -> None:
             add(written, "permission", {"action": action, "resource": resource})
 
 
-def add_extension(parent: Element, options: Defaults) -> None:
+def add_extension(parent: XmlElement, options: Defaults) -> None:
     if not options.keys() & Defaults.__annotations__.keys() - {"security"}:
         return
     tag = f"{{{HARNESS_NAMESPACE}}}extension"
@@ -220,7 +245,7 @@ def _key(key: Any) -> str | None:
     return condition(decimal(key) if is_number else key, "a limit's key")
 
 
-def _add_effects(parent: Element, effects: Sequence[str]) -> None:
+def _add_effects(parent: XmlElement, effects: Sequence[str]) -> None:
     for effect in several(effects, str, "text", "effects"):
         if effect.startswith("service:"):
             add(parent, "c:service", {"name": effect.removeprefix("service:")})

@@ -1,18 +1,19 @@
-"""What validation has to say, and the report that collects it."""
+"""Validation's errors and warnings, and the report that collects them."""
 
 from collections.abc import Collection, Sequence
 from typing import Literal, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
-from chordal.language.document.positions import locate
-from chordal.language.validation.credentials import mask
+from chordal.language.credentials import mask
+from chordal.language.positions import locate
 from chordal_shared.errors import Refused
 from chordal_shared.suggestions import closest
 
 Severity = Literal["error", "warning"]
 Where = int | tuple[int, int]
-"""An element's place, or a line and column."""
+"""An element's `TagIndex`, or a line and column."""
 
 _LISTED_ERRORS = 20
 _SHOWN_CHARACTERS = 120
@@ -20,8 +21,8 @@ _SHOWN_CHARACTERS = 120
 _SUGGESTION_BUDGET = 50_000
 
 
-class Finding(msgspec.Struct, frozen=True):
-    """`stopped` marks the finding after which the rest of the document went unchecked."""
+class DocumentFinding(msgspec.Struct, frozen=True):
+    """One error or warning. `stopped` marks the one after which the rest of the document went unchecked."""
 
     code: str
     severity: Severity
@@ -42,14 +43,14 @@ class Finding(msgspec.Struct, frozen=True):
         return f"{self.code}  {self.file}:{self.line}:{self.column}  {self.severity}: {self.explanation}"
 
 
-def errors_in(findings: Sequence[Finding]) -> list[Finding]:
+def errors_in(findings: Sequence[DocumentFinding]) -> list[DocumentFinding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
 class InvalidDocument(Refused):
-    """`code` is that of the first error; `findings` has the warnings too."""
+    """The document has errors. `code` is that of the first; `findings` has the warnings too."""
 
-    def __init__(self, findings: Sequence[Finding]) -> None:
+    def __init__(self, findings: Sequence[DocumentFinding]) -> None:
         errors = errors_in(findings)
         lines = [f"{errors[0].file} is not a valid workflow:", *map(str, errors[:_LISTED_ERRORS])]
         if len(errors) > _LISTED_ERRORS:
@@ -58,7 +59,7 @@ class InvalidDocument(Refused):
         self.findings = tuple(findings)
 
 
-class Stopped(Exception):
+class AnalysisStopped(Exception):
     """Analysis cannot go on. The report says why."""
 
 
@@ -83,64 +84,48 @@ class Findings:
         self.file = mask(file)
         self.has_errors = False
         self._source = source
-        self._found: dict[tuple[Where, str, str], Finding] = {}
+        self._found: dict[tuple[Where, str, str], DocumentFinding] = {}
         self._budget = _SUGGESTION_BUDGET
 
     def error(
         self, code: str, at: Where, message: str, value: str | None = None, choices: Collection[str] = ()
     ) -> None:
+        """Reports an error about `value`, and suggests the closest of `choices` in its place."""
         self.has_errors = True
-        self._add(code, "error", at, message, value, choices)
+        self._add(code, "error", at, message, value, self._closest(value, choices))
 
     def warn(
         self, code: str, at: Where, message: str, value: str | None = None, choices: Collection[str] = ()
     ) -> None:
-        self._add(code, "warning", at, message, value, choices)
+        self._add(code, "warning", at, message, value, self._closest(value, choices))
 
     def stop(self, code: str, at: Where, message: str) -> NoReturn:
         self.has_errors = True
-        self._add(code, "error", at, message, None, (), stopped=True)
-        raise Stopped
+        self._add(code, "error", at, message, None, None)
+        self._found[at, code, message] = replace(self._found[at, code, message], stopped=True)
+        raise AnalysisStopped
 
     def stop_too_deep(self, at: Where, subject: str, limit: int) -> NoReturn:
-        self.stop(
-            "CH-2003", at, f"{subject} nested more than {limit} deep; CHORDAL_MAX_DEPTH raises the limit"
-        )
+        message = f"{subject} nested more than {limit} deep; CHORDAL_MAX_DEPTH raises the limit"
+        self.stop("CH-2003", at, message)
 
-    def findings(self) -> list[Finding]:
-        """In the order of the document."""
+    def findings(self) -> list[DocumentFinding]:
+        """The findings with their lines and columns, in the order of the document."""
         positions = locate(self._source, {at for at, _, _ in self._found if isinstance(at, int)})
         placed = []
         for (at, _, _), finding in self._found.items():
             line, column = positions.get(at, (1, 1)) if isinstance(at, int) else at
-            placed.append(msgspec.structs.replace(finding, line=line, column=column))
+            placed.append(replace(finding, line=line, column=column))
         return sorted(placed, key=lambda finding: (finding.line, finding.column))
 
     def _add(
-        self,
-        code: str,
-        severity: Severity,
-        at: Where,
-        message: str,
-        value: str | None,
-        choices: Collection[str],
-        stopped: bool = False,
+        self, code: str, severity: Severity, at: Where, message: str, value: str | None, meant: str | None
     ) -> None:
-        suggestion = self._closest(value, choices) if value and choices else None
-        self._found[at, code, message] = Finding(
-            code,
-            severity,
-            self.file,
-            0,
-            0,
-            _printable(mask(message)),
-            value and _shorten(value),
-            suggestion,
-            stopped,
-        )
+        shown, value = _printable(mask(message)), value and _shorten(value)
+        self._found[at, code, message] = DocumentFinding(code, severity, self.file, 0, 0, shown, value, meant)
 
-    def _closest(self, value: str, choices: Collection[str]) -> str | None:
-        if self._budget <= 0 or len(value) > 255:
+    def _closest(self, value: str | None, choices: Collection[str]) -> str | None:
+        if not (value and choices) or self._budget <= 0 or len(value) > 255:
             return None
         self._budget -= len(choices)
         wanted = value.lower()

@@ -83,11 +83,11 @@ def test_our_structure_table_agrees_with_the_official_schema(example):
 
 
 def test_every_code_that_validation_uses_has_a_title_and_is_documented():
-    package = ROOT / "orchestrator" / "chordal"
-    files = [
-        file for part in ("document", "validation", "planning") for file in (package / part).glob("*.py")
-    ]
-    text = "".join(file.read_text() for file in files if file.name not in ("codes.py", "signing.py"))
+    language = ROOT / "orchestrator" / "chordal" / "language"
+    files = [ROOT / "shared" / "chordal_shared" / "steps" / "retries.py"]
+    for part in ("document", "validation", "planning"):
+        files += (language / part).glob("*.py")
+    text = "".join(file.read_text() for file in files if file.name != "signing.py")
     assert set(re.findall(r'"((?:HX|CH)-\d{4})"', text)) == set(TITLES)
     documented = (ROOT / "docs" / "validation.md").read_text()
     assert [code for code in TITLES if f"| {code} |" not in documented] == []

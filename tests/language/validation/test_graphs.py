@@ -16,7 +16,7 @@ def test_batched_reachability_agrees_with_a_search_from_each_node(monkeypatch):
     chance = random.Random(2)
     for _ in range(10):
         successors = random_graph(chance, 80, acyclic=True)
-        dag = graphs.Dag(successors, graphs.topological_order(successors))
+        dag = graphs.AcyclicGraph(successors, graphs.topological_order(successors))
         expected = {(name, other) for name in successors for other in graphs.reachable(successors, [name])}
         assert dag.connected((name, other) for name in successors for other in successors) == expected
 

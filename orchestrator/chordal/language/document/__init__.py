@@ -1,1 +1,1 @@
-"""HarnessXML text: reading it, writing it and signing it."""
+"""Reading and signing HarnessXML. Start at `elements`, which declares all that a document may hold."""

@@ -23,7 +23,7 @@ _LONGEST_DURATION = 365_000 * 86_400
 
 
 class BadAttribute(Exception):
-    """`stand_in`, if any, takes the value's place, so that one mistake gives one finding."""
+    """An attribute's text is wrong. A `stand_in` takes its place, so that one mistake gives one finding."""
 
     def __init__(
         self, wanted: str, *, code: str = "HX-1001", choices: Sequence[str] = (), stand_in: Any = None
@@ -46,17 +46,9 @@ def matching(pattern: re.Pattern[str], wanted: str, code: str = "HX-1001") -> Re
     return read
 
 
-_identifier = matching(
-    _IDENTIFIER, "at most 255 ASCII letters, digits, '_', '.' and '-', starting with a letter or '_'"
-)
-
-
-@functools.lru_cache(maxsize=4096)
-def identifier(text: str) -> str:
-    """Cached, so that a name which recurs is checked once and stored once."""
-    return str(_identifier(text))
-
-
+_IDENTIFIER_RULE = "at most 255 ASCII letters, digits, '_', '.' and '-', starting with a letter or '_'"
+# Cached, so that a name which recurs is checked once and stored once.
+identifier = functools.lru_cache(maxsize=4096)(matching(_IDENTIFIER, _IDENTIFIER_RULE))
 spec_version = matching(_SPEC_VERSION, "1.0 or a later 1.x", "HX-1002")
 child_version = matching(_SPEC_VERSION, "1.0 or a later 1.x")
 queue_name = matching(

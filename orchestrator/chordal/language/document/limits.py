@@ -1,22 +1,19 @@
 """How much a document may ask of the reader."""
 
-from typing import TYPE_CHECKING
-
 import msgspec
 
-if TYPE_CHECKING:
-    from chordal_shared.settings import Settings
+from chordal_shared.settings import Settings
 
 
 class DocumentLimits(msgspec.Struct, frozen=True):
-    """`max_depth` bounds the nesting of elements, expressions, loops and subworkflows."""
+    """The largest document to accept. `max_depth` is for elements, expressions, loops and subworkflows."""
 
     max_document_bytes: int = 64 * 1024 * 1024
     max_nodes: int = 200_000
     max_depth: int = 64
 
     @classmethod
-    def of(cls, settings: "Settings") -> "DocumentLimits":
+    def of(cls, settings: Settings) -> "DocumentLimits":
         return cls(settings.max_document_bytes, settings.max_nodes, settings.max_depth)
 
 

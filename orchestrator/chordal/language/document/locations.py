@@ -29,11 +29,9 @@ def resolve(reference: str, location: str | None) -> str:
 
 
 def as_path(location: str) -> str:
-    return (
-        _unescape(re.sub("^file:(//(localhost)?)?", "", location))
-        if location.startswith("file:")
-        else location
-    )
+    if not location.startswith("file:"):
+        return location
+    return _unescape(re.sub("^file:(//(localhost)?)?", "", location))
 
 
 def canonical(location: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads bytes into a `Document` in one streaming pass, checking the structure on the way."""
+"""Reads a document's bytes into its elements in one streaming pass, checking the structure on the way."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,11 +8,11 @@ import msgspec
 from lxml import etree
 
 from chordal.language.document.datatypes import WHITESPACE, BadAttribute
+from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESPACE, DocumentElement, TagIndex
 from chordal.language.document.limits import DocumentLimits
-from chordal.language.document.model import CHORDAL_NAMESPACE, HARNESS_NAMESPACE, Document, TagIndex
-from chordal.language.document.positions import locate_byte
-from chordal.language.document.structure import EXTENSION, HARNESS, NODE, OUR_EXTENSION, Child, ElementSchema
+from chordal.language.document.schema import EXTENSION, HARNESS, NODE, OUR_EXTENSION, Child, ElementSchema
 from chordal.language.findings import Findings, quote
+from chordal.language.positions import locate_byte
 
 _DECLARED_ENCODING = re.compile(rb"""(?:\xef\xbb\xbf)?<\?xml[^>]{0,200}?encoding\s*+=\s*+["']([^"']{0,60})""")
 _PROLOGUE = re.compile(rb"(?:[^<]++|<\?.*?\?>|<!--.*?-->)*+", re.DOTALL)
@@ -23,15 +23,11 @@ _ROOT = f"{{{HARNESS_NAMESPACE}}}harness"
 _CODES_WHEN_MISSING = {"specVersion": "HX-1002", "node": "HX-1102", "case": "HX-2206"}
 
 
-def read_document(source: bytes, report: Findings, limits: DocumentLimits) -> Document:
-    """Raises `Stopped`, with the reason in the report, when there is no document to go on with."""
-    if len(source) > limits.max_document_bytes:
-        report.stop(
-            "CH-2001",
-            (1, 1),
-            f"the document is larger than {limits.max_document_bytes:,} bytes; "
-            "CHORDAL_MAX_DOCUMENT_BYTES raises the limit",
-        )
+def read_document(source: bytes, report: Findings, limits: DocumentLimits) -> DocumentElement:
+    """Reads the document. Raises `AnalysisStopped`, with the reason in the report, if it cannot."""
+    if len(source) > (most := limits.max_document_bytes):
+        message = f"the document is larger than {most:,} bytes; CHORDAL_MAX_DOCUMENT_BYTES raises the limit"
+        report.stop("CH-2001", (1, 1), message)
     _check_encoding(source, report)
     reader = _Reader(source, report, limits)
     parser = etree.XMLParser(target=reader, encoding="utf-8", no_network=True, huge_tree=True)  # type: ignore[arg-type]
@@ -68,11 +64,11 @@ def _split_tag(tag: str) -> tuple[str, str]:
     return namespace[1:], name
 
 
-class _Open(msgspec.Struct, gc=False):
+class _OpenElement(msgspec.Struct, gc=False):
     """An element whose end tag is still to come. `last` is the rank of its latest child."""
 
     tag: str
-    shape: ElementSchema
+    schema: ElementSchema
     child: Child | None
     at: TagIndex
     fields: dict[str, Any] = {}
@@ -88,8 +84,8 @@ class _Reader:
         self.source = source
         self.report = report
         self.limits = limits
-        self.document: Document | None = None
-        self.stack: list[_Open] = []
+        self.document: DocumentElement | None = None
+        self.stack: list[_OpenElement] = []
         self.elements = 0
         self.nodes = 0
         self.skipping = 0
@@ -109,11 +105,11 @@ class _Reader:
         if not stack:
             return self._start_root(tag, attributes, at)
         parent = stack[-1]
-        child = parent.shape.children.get(tag)
+        child = parent.schema.children.get(tag)
         if child is None:
             self._refuse_element(tag, parent, at)
             return self._skip(at)
-        shape, _, rank, repeats = child
+        schema, _, rank, repeats = child
         if not repeats and tag in parent.seen:
             self._fault("HX-1001", at, f"<{_split_tag(tag)[1]}> may appear only once here", tag)
             return self._skip(at)
@@ -122,25 +118,24 @@ class _Reader:
         else:
             parent.last = rank
         parent.seen[tag] = None
-        if shape is NODE:
+        if schema is NODE:
             self._count_node(at)
-        elif shape is EXTENSION and attributes.get("namespace", "").strip() == CHORDAL_NAMESPACE:
-            shape = OUR_EXTENSION
-        element = _Open(tag, shape, child, at)
+        elif schema is EXTENSION and attributes.get("namespace", "").strip() == CHORDAL_NAMESPACE:
+            schema = OUR_EXTENSION
+        element = _OpenElement(tag, schema, child, at)
         stack.append(element)
-        if shape.needed_attributes or attributes:
+        if schema.required_attributes or attributes:
             self._read_attributes(element, attributes)
 
     def data(self, text: str) -> None:
         element = self.stack[-1]
-        if element.shape.text is None:
+        if element.schema.text is None:
             if not text.strip(WHITESPACE) or self.skipping:
                 return
             if element.text is None:
                 stray = text.strip(WHITESPACE)
-                self._fault(
-                    "HX-1001", element.at, f"{self._name()} cannot hold the text {quote(stray)}", stray
-                )
+                message = f"{self._name()} cannot hold the text {quote(stray)}"
+                self._fault("HX-1001", element.at, message, stray)
                 element.text = []
         elif element.text is None:
             element.text = [text]
@@ -152,11 +147,11 @@ class _Reader:
             self.skipping -= 1
             return
         element = self.stack[-1]
-        shape = element.shape
-        for needed in shape.needed_children:
-            if needed not in element.seen:
-                self._missing(element, _split_tag(needed)[1], "<{}>")
-        value = shape.build(element.at, **element.fields) if shape.build else self._text_value(element)
+        schema = element.schema
+        for required in schema.required_children:
+            if required not in element.seen:
+                self._missing(element, _split_tag(required)[1], "<{}>")
+        value = schema.build(element.at, **element.fields) if schema.build else self._text_value(element)
         self.stack.pop()
         if element.child is None:
             self.document = value
@@ -181,7 +176,7 @@ class _Reader:
             found = f"<{name}> in " + (f"the namespace {quote(namespace)}" if namespace else "no namespace")
             message = f'the root must be <harness xmlns="{HARNESS_NAMESPACE}">, but is {found}'
             self.report.stop("HX-1002" if other_major else "HX-1001", at, message)
-        self.stack.append(_Open(tag, HARNESS, None, at))
+        self.stack.append(_OpenElement(tag, HARNESS, None, at))
         self._read_attributes(self.stack[0], attributes)
 
     def _skip(self, at: TagIndex) -> None:
@@ -191,14 +186,12 @@ class _Reader:
 
     def _count_node(self, at: TagIndex) -> None:
         self.nodes += 1
-        if self.nodes > self.limits.max_nodes:
-            message = (
-                f"there are more than {self.limits.max_nodes:,} nodes; CHORDAL_MAX_NODES raises the limit"
-            )
+        if self.nodes > (most := self.limits.max_nodes):
+            message = f"there are more than {most:,} nodes; CHORDAL_MAX_NODES raises the limit"
             self.report.stop("CH-2002", at, message)
 
-    def _read_attributes(self, element: _Open, attributes: Mapping[str, str]) -> None:
-        known, fields = element.shape.attributes, element.fields
+    def _read_attributes(self, element: _OpenElement, attributes: Mapping[str, str]) -> None:
+        known, fields = element.schema.attributes, element.fields
         for name, text in attributes.items():
             try:
                 field, read = known[name]
@@ -211,39 +204,39 @@ class _Reader:
                 self._fault(bad.code, element.at, message, text, bad.choices, attributes)
                 if field is not None and bad.stand_in is not None:
                     fields[field] = bad.stand_in
-        for name in element.shape.needed_attributes:
+        for name in element.schema.required_attributes:
             if name not in attributes:
                 self._missing(element, name, "the attribute '{}'")
 
-    def _text_value(self, element: _Open) -> Any:
-        if element.shape.text is None:
+    def _text_value(self, element: _OpenElement) -> Any:
+        if element.schema.text is None:
             return None
         text = "".join(element.text or ())
         try:
-            return element.shape.text(text)
+            return element.schema.text(text)
         except BadAttribute as bad:
             self._fault(bad.code, element.at, f"{quote(text)} in {self._name()} {bad}", text)
 
-    def _missing(self, element: _Open, name: str, form: str) -> None:
+    def _missing(self, element: _OpenElement, name: str, form: str) -> None:
         code = _CODES_WHEN_MISSING.get(name, "HX-1001")
         self._fault(code, element.at, f"{self._name()} needs {form.format(name)}")
 
-    def _refuse_attribute(self, element: _Open, name: str, attributes: Mapping[str, str]) -> None:
+    def _refuse_attribute(self, element: _OpenElement, name: str, attributes: Mapping[str, str]) -> None:
         if name in _SCHEMA_HINTS:
             return
         namespace, local = _split_tag(name)
         if namespace in ("", HARNESS_NAMESPACE):
             message = f"{self._name()} has no attribute {quote(name)}"
-            self._fault("HX-1003", element.at, message, name, [*element.shape.attributes], attributes)
+            self._fault("HX-1003", element.at, message, name, [*element.schema.attributes], attributes)
         else:
             message = f"{quote(local)} from {quote(namespace)} is not allowed on {self._name()}"
             self._fault("HX-1001", element.at, message, local, (), attributes)
 
-    def _refuse_element(self, tag: str, parent: _Open, at: TagIndex) -> None:
+    def _refuse_element(self, tag: str, parent: _OpenElement, at: TagIndex) -> None:
         namespace, name = _split_tag(tag)
-        known = [_split_tag(other)[1] for other in parent.shape.children]
-        in_ours = any(element.shape is OUR_EXTENSION for element in self.stack)
-        if parent.shape is EXTENSION:
+        known = [_split_tag(other)[1] for other in parent.schema.children]
+        in_ours = any(element.schema is OUR_EXTENSION for element in self.stack)
+        if parent.schema is EXTENSION:
             if namespace in ("", HARNESS_NAMESPACE):
                 self._fault("HX-1001", at, f"<{name}> in an <extension> needs a namespace of its own", name)
             elif namespace == CHORDAL_NAMESPACE:
@@ -257,8 +250,8 @@ class _Reader:
             origin = f"the namespace {quote(namespace)}" if namespace else "no namespace"
             self._fault("HX-1006", at, f"<{name}> is in {origin}, so it must be inside <extension>", name)
 
-    def _refuse_order(self, tag: str, parent: _Open, rank: int, at: TagIndex) -> None:
-        later = next(seen for seen in parent.seen if parent.shape.children[seen].rank > rank)
+    def _refuse_order(self, tag: str, parent: _OpenElement, rank: int, at: TagIndex) -> None:
+        later = next(seen for seen in parent.seen if parent.schema.children[seen].rank > rank)
         name = _split_tag(tag)[1]
         self._fault("HX-1001", at, f"<{name}> must come before <{_split_tag(later)[1]}>", name)
 
@@ -274,8 +267,8 @@ class _Reader:
         choices: Sequence[str] = (),
         attributes: Mapping[str, str] | None = None,
     ) -> None:
-        """Names the nearest element that has an id, which may be among attributes not yet read."""
-        if any(element.shape is OUR_EXTENSION for element in self.stack):
+        """Reports an error under the nearest id, which may be among `attributes` that are not yet read."""
+        if any(element.schema is OUR_EXTENSION for element in self.stack):
             code = "CH-2010"
         for element in reversed(self.stack):
             unread = attributes.get("id") if attributes and element is self.stack[-1] else None

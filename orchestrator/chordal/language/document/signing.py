@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from xml.parsers import expat
 
-from chordal.language.document.model import HARNESS_NAMESPACE
+from chordal.language.document.elements import HARNESS_NAMESPACE
 from chordal.language.findings import quote
 from chordal_shared.errors import ChordalError, Refused
 
@@ -42,23 +42,17 @@ class KeyPair(NamedTuple):
 
 
 def generate_key() -> KeyPair:
+    from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-    from cryptography.hazmat.primitives.serialization import (
-        Encoding,
-        NoEncryption,
-        PrivateFormat,
-        PublicFormat,
-    )
 
     key = Ed25519PrivateKey.generate()
-    return KeyPair(
-        key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()),
-        key.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo),
-    )
+    private = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+    public = key.public_key().public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo)
+    return KeyPair(private, public)
 
 
 def read_trusted_keys(entries: Iterable[str]) -> dict[str, bytes]:
-    """Each entry is `ID=FILE`, or a file whose name without its suffix is the key's id."""
+    """Public keys by id. An entry is `ID=FILE`, or a file whose name without its suffix is the id."""
     trusted = {}
     for entry in entries:
         key_id, named, path = entry.partition("=")
@@ -85,7 +79,7 @@ def sign(source: bytes, private_key: bytes, key_id: str) -> bytes:
 
 def check_signature(source: bytes, trusted: Mapping[str, bytes], required: bool) -> str | None:
     """The id of the key that signed it, or None if it is unsigned and may be. Raises `BadSignature`."""
-    spans = _outline(source)
+    spans = _path_to_signature(source)
     if len(spans) < len(_PATH):
         if required:
             raise BadSignature("the document is not signed, and signatures are required; see `chordal sign`")
@@ -160,7 +154,7 @@ class _PastMetadata(Exception):
     pass
 
 
-def _outline(source: bytes) -> list[_Span]:
+def _path_to_signature(source: bytes) -> list[_Span]:
     """The elements on the way to the signature, as far as they exist. Only the metadata is read."""
     spans: list[_Span] = []
     stack: list[_Span | None] = []
@@ -199,7 +193,7 @@ def _outline(source: bytes) -> list[_Span]:
 
 def _make_room(source: bytes) -> tuple[bytes, bytes, bytes]:
     """The text before the signature's place, the namespace prefix to use there, and the text after it."""
-    spans = _outline(source)
+    spans = _path_to_signature(source)
     holder, depth = spans[-1], len(spans)
     if depth == len(_PATH):
         return source[: holder.start], spans[-2].prefix, source[holder.end :]

@@ -1,1 +1,1 @@
-"""The expression language: text to a tree, and a tree to a value."""
+"""The `${ }` language: `parser` turns text into a tree, and `evaluation` a tree into a value."""

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import Any, TypeGuard
 
 import msgspec
 
@@ -23,8 +23,8 @@ _TYPE_NAMES = {
 }
 
 
-class Misuse(Exception):
-    """An operation was given a value that it has no meaning for."""
+class BadOperand(Exception):
+    """An operator or a function was given a value that it has no meaning for."""
 
 
 def describe(value: Any) -> str:
@@ -32,26 +32,26 @@ def describe(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), type(value).__name__)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[Number]:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def as_boolean(value: Any, user: str) -> bool:
+def as_boolean(value: Any, needed_by: str) -> bool:
     if isinstance(value, bool):
         return value
-    raise Misuse(f"'{user}' needs a boolean, not {describe(value)}")
+    raise BadOperand(f"'{needed_by}' needs a boolean, not {describe(value)}")
 
 
-def as_number(value: Any, user: str) -> Number:
-    if isinstance(value, int | float) and not isinstance(value, bool):
+def as_number(value: Any, needed_by: str) -> Number:
+    if is_number(value):
         return value
-    raise Misuse(f"'{user}' needs a number, not {describe(value)}")
+    raise BadOperand(f"'{needed_by}' needs a number, not {describe(value)}")
 
 
-def as_string(value: Any, user: str) -> str:
+def as_string(value: Any, needed_by: str) -> str:
     if isinstance(value, str):
         return value
-    raise Misuse(f"'{user}' needs a string, not {describe(value)}")
+    raise BadOperand(f"'{needed_by}' needs a string, not {describe(value)}")
 
 
 def as_text(value: Any) -> str:
@@ -59,7 +59,7 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if value is None:
-        raise Misuse("null cannot be written into text; give a fallback with ??")
+        raise BadOperand("null cannot be written into text; give a fallback with ??")
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
         return str(int(value))
     return msgspec.json.encode(value).decode()
@@ -77,7 +77,7 @@ def _ordering(symbol: str, compare: Operator) -> Operator:
     def apply(left: Any, right: Any) -> Any:
         if (is_number(left) and is_number(right)) or (isinstance(left, str) and isinstance(right, str)):
             return compare(left, right)
-        raise Misuse(f"'{symbol}' cannot compare {describe(left)} with {describe(right)}")
+        raise BadOperand(f"'{symbol}' cannot compare {describe(left)} with {describe(right)}")
 
     return apply
 
@@ -87,9 +87,9 @@ def _arithmetic(symbol: str, calculate: Operator) -> Operator:
         if not (is_number(left) and is_number(right)):
             if symbol == "+" and isinstance(left, str) and isinstance(right, str):
                 return left + right
-            raise Misuse(f"'{symbol}' cannot combine {describe(left)} with {describe(right)}")
+            raise BadOperand(f"'{symbol}' cannot combine {describe(left)} with {describe(right)}")
         if right == 0 and symbol in "/%":
-            raise Misuse("division by zero")
+            raise BadOperand("division by zero")
         result = calculate(left, right)
         if result.bit_length() > _MAX_INTEGER_BITS if isinstance(result, int) else not math.isfinite(result):
             raise OverflowError
@@ -118,27 +118,27 @@ def _round(value: Any) -> int:
     return -whole if value < 0 else whole
 
 
-def _sized(value: Any, user: str) -> Sized:
+def _sized(value: Any, needed_by: str) -> Sized:
     if isinstance(value, str | list | dict):
         return value
-    raise Misuse(f"'{user}' needs a string, an array or a map, not {describe(value)}")
+    raise BadOperand(f"'{needed_by}' needs a string, an array or a map, not {describe(value)}")
 
 
-def _member(item: Any, collection: Any, user: str) -> bool:
-    if isinstance(_sized(collection, user), list):
+def _member(item: Any, collection: Any, needed_by: str) -> bool:
+    if isinstance(_sized(collection, needed_by), list):
         return any(equal(item, element) for element in collection)
-    return as_string(item, user) in collection
+    return as_string(item, needed_by) in collection
 
 
 def _contains(collection: Any, item: Any) -> bool:
     if not isinstance(collection, str | list):
-        raise Misuse(f"'contains()' needs a string or an array, not {describe(collection)}")
+        raise BadOperand(f"'contains()' needs a string or an array, not {describe(collection)}")
     return _member(item, collection, "contains()")
 
 
 def _has(mapping: Any, key: Any) -> bool:
     if not isinstance(mapping, dict):
-        raise Misuse(f"'has()' needs a map, not {describe(mapping)}")
+        raise BadOperand(f"'has()' needs a map, not {describe(mapping)}")
     return as_string(key, "has()") in mapping
 
 

@@ -44,6 +44,8 @@ class TooDeep(Malformed):
 
 
 class Names(Protocol):
+    """What the parser asks of its caller, which knows the document."""
+
     def reference(self, name: str) -> Tree: ...
 
     def declaration(self, kind: str, argument: Tree) -> Tree: ...
@@ -85,7 +87,7 @@ def without_spacing(text: str) -> list[str | list[str]]:
 
 
 def parse_value(text: str, names: Names, max_depth: int) -> Tree | str:
-    """Text with no `${ }` in it comes back as a string, for the caller to give it a type."""
+    """The tree of an attribute. One with no `${ }` stays a string, for the caller to give it a type."""
     if "${" not in text:
         return text
     if plain := _LONE_WITHOUT_STRINGS.fullmatch(text):
@@ -116,12 +118,12 @@ def parse_condition(text: str, names: Names, max_depth: int) -> Tree:
 class _Parser:
     """Precedence climbing. A run of operators of one level becomes one flat node."""
 
-    __slots__ = ("compared", "names", "room", "tokens")
+    __slots__ = ("compared", "depth_left", "names", "tokens")
 
     def __init__(self, text: str, names: Names, max_depth: int) -> None:
         self.tokens: list[str] = [_END, *_TOKEN.findall(text)[::-1]]
         self.names = names
-        self.room = max_depth
+        self.depth_left = max_depth
         self.compared: Tree | None = None
 
     def whole(self) -> Tree:
@@ -182,11 +184,11 @@ class _Parser:
             return ["const", _ESCAPE.sub(r"\1", token[1:-1]) if "\\" in token else token[1:-1]]
         elif token not in _PREFIXES and token not in ("(", "["):
             raise Malformed(f"expected a value, but found {token!r:.40}")
-        self.room -= 1
-        if self.room < 0:
+        self.depth_left -= 1
+        if self.depth_left < 0:
             raise TooDeep
         tree = self._nested(token)
-        self.room += 1
+        self.depth_left += 1
         return tree
 
     def _nested(self, token: str) -> Tree:

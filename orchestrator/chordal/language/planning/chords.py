@@ -7,8 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from chordal.rules.transaction import BATCH
-from chordal_shared.model.plan import FORWARD, Graph, Loop, Node
+from chordal_shared.model.plan import BATCH, FORWARD, Graph, Loop, Node
 
 MANY_UNMEASURED = 64
 """Of more siblings than this, most wait until their step has been timed, and so join no chord."""
@@ -19,7 +18,7 @@ Join = TypeVar("Join", bound=Hashable)
 
 
 class PlannedChord(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`body` is a join, or a loop whose iterations are the header. `only_if` is what a plan cannot tell."""
+    """A chord that a run will form. `body` is a join or a loop; `only_if` is what a plan cannot tell."""
 
     workflow: str
     header: list[str]
@@ -46,15 +45,15 @@ def form_chords(
 
 
 def planned_chords(graph: Graph) -> list[PlannedChord]:
-    """Those that a run forms however its steps are timed, if it gets that far and they are not quick."""
-    found = list(_Foresight(graph).chords())
+    """The chords that a run forms however its steps are timed, if it gets that far and none is quick."""
+    found = list(_ChordFinder(graph).chords())
     found += filter(None, (_of_loop(graph, node, node.loop) for node in graph.nodes.values() if node.loop))
     order = {node_id: position for position, node_id in enumerate(graph.nodes)}
     return sorted(found, key=lambda chord: order[chord.body])
 
 
 def _of_loop(graph: Graph, node: Node, loop: Loop) -> PlannedChord | None:
-    """Only a loop whose iterations all start at once is one."""
+    """The loop's chord, if all of its iterations start at once."""
     widest = min(loop.max_concurrency, loop.max_iterations, BATCH)
     if widest < 2 or not _is_sent_when_ready(graph.nodes[loop.body]):
         return None
@@ -75,7 +74,7 @@ def _is_sent_when_ready(node: Node) -> bool:
     return node.impl is not None and node.type != "human" and node.guard is None and not node.limits
 
 
-class _Foresight:
+class _ChordFinder:
     """Finds the steps that one write makes ready: those that wait for the same nodes that take time."""
 
     def __init__(self, graph: Graph) -> None:

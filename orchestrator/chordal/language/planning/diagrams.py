@@ -7,36 +7,26 @@ from typing import NamedTuple
 from chordal_shared.model.plan import FORWARD, Expression, Graph, Node, Plan
 
 _LONGEST_LABEL = 60
-_MERMAID_SHAPES = {
-    "decision": "{%s}",
-    "loop": "{{%s}}",
-    "parallel": "[/%s\\]",
-    "barrier": "[\\%s/]",
-    "subworkflow": "[[%s]]",
-    "source": "([%s])",
-    "sink": "([%s])",
-    "wait": "(%s)",
-    "human": "[/%s/]",
+# Each pair is for Mermaid, then for DOT.
+_SHAPES = {
+    "decision": ("{%s}", "diamond"),
+    "loop": ("{{%s}}", "hexagon"),
+    "parallel": ("[/%s\\]", "trapezium"),
+    "barrier": ("[\\%s/]", "invtrapezium"),
+    "subworkflow": ("[[%s]]", "box3d"),
+    "source": ("([%s])", "oval"),
+    "sink": ("([%s])", "oval"),
+    "wait": ("(%s)", "octagon"),
+    "human": ("[/%s/]", "parallelogram"),
 }
-_DOT_SHAPES = {
-    "decision": "diamond",
-    "loop": "hexagon",
-    "parallel": "trapezium",
-    "barrier": "invtrapezium",
-    "subworkflow": "box3d",
-    "source": "oval",
-    "sink": "oval",
-    "wait": "octagon",
-    "human": "parallelogram",
+_LINES = {
+    "control": ("-->", ""),
+    "case": ("-->", ""),
+    "data": ("==>", ", penwidth=2"),
+    "error": ("-.->", ", style=dashed, color=red"),
+    "compensation": ("-.->", ", style=dashed, color=darkorange"),
 }
-_MERMAID_ARROWS = {"control": "-->", "case": "-->", "data": "==>"}
-_DOT_STYLES = {
-    "control": "",
-    "case": "",
-    "data": ", penwidth=2",
-    "error": ", style=dashed, color=red",
-    "compensation": ", style=dashed, color=darkorange",
-}
+_BOX, _DASHED = ("[%s]", "box"), ("-.->", ", style=dashed")
 
 
 class _Arrow(NamedTuple):
@@ -52,12 +42,12 @@ def mermaid(plan: Plan) -> str:
     for number, graph in enumerate(plan.graphs):
         lines += [f"  subgraph g{number}[{_mermaid_text([graph.id])}]"] * bool(number)
         for node in graph.nodes.values():
-            shape = _MERMAID_SHAPES.get(node.type, "[%s]")
+            shape, _ = _SHAPES.get(node.type, _BOX)
             lines.append(f"  {ids[number][node.id]}{shape % _mermaid_text(_caption(node))}")
         lines += ["  end"] * bool(number)
     for arrow in _all_arrows(plan, ids):
         label = f"|{_mermaid_text([arrow.label])}|" if arrow.label else ""
-        lines.append(f"  {arrow.source} {_MERMAID_ARROWS.get(arrow.kind, '-.->')}{label} {arrow.target}")
+        lines.append(f"  {arrow.source} {_LINES.get(arrow.kind, _DASHED)[0]}{label} {arrow.target}")
     return "\n".join(lines) + "\n"
 
 
@@ -67,11 +57,11 @@ def dot(plan: Plan) -> str:
     for number, graph in enumerate(plan.graphs):
         lines += [f"  subgraph cluster_{number} {{", f"  label={_dot_text([graph.id])};"] * bool(number)
         for node in graph.nodes.values():
-            shape = _DOT_SHAPES.get(node.type, "box")
+            _, shape = _SHAPES.get(node.type, _BOX)
             lines.append(f"  {ids[number][node.id]} [label={_dot_text(_caption(node))}, shape={shape}];")
         lines += ["  }"] * bool(number)
     for arrow in _all_arrows(plan, ids):
-        style = _DOT_STYLES.get(arrow.kind, ", style=dashed")
+        _, style = _LINES.get(arrow.kind, _DASHED)
         lines.append(f"  {arrow.source} -> {arrow.target} [label={_dot_text([arrow.label])}{style}];")
     return "\n".join([*lines, "}\n"])
 
@@ -108,15 +98,12 @@ def _arrows(graph: Graph) -> Iterator[_Arrow]:
     for node in graph.nodes.values():
         for link in node.links:
             if link.kind in FORWARD:
-                ports = (
-                    link.to_port if link.from_port == link.to_port else f"{link.from_port} to {link.to_port}"
-                )
-                name = "after" if link.kind == "dependency" else ports or ""
+                ports = " to ".join(filter(None, dict.fromkeys((link.from_port, link.to_port))))
+                name = "after" if link.kind == "dependency" else ports
                 yield _Arrow(link.source, node.id, link.kind, _labelled(name, link.condition))
         for case in node.cases:
-            yield _Arrow(
-                node.id, case.target, "case", case.condition.source if case.condition else "otherwise"
-            )
+            label = case.condition.source if case.condition else "otherwise"
+            yield _Arrow(node.id, case.target, "case", label)
         for route in node.handlers:
             yield _Arrow(node.id, route.target, "error", _labelled("on error", route.condition))
         for route in node.compensators:

@@ -10,8 +10,8 @@ from chordal_shared.steps.registry import Registry, check_builtin
 from chordal_shared.steps.retries import check_retry
 
 
-class PlannedOperation(msgspec.Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """`inspected` is false if the step's code was not at hand, so the guarantee is the document's."""
+class PlannedOperation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One node of the outline. Unless its code was `inspected`, the guarantee is the document's."""
 
     workflow: str
     node: str
@@ -57,9 +57,7 @@ def width(plan: Plan) -> int:
 
 def _operation(graph: Graph, node: Node, registry: Registry) -> PlannedOperation:
     after = list(dict.fromkeys(link.source for link in node.links))
-    planned = PlannedOperation(
-        workflow=graph.id, node=node.id, type=node.type, after=after, loops=node.owners
-    )
+    planned = PlannedOperation(graph.id, node.id, node.type, after, node.owners)
     if node.impl is None:
         return planned
     check_builtin(node)

@@ -1,20 +1,19 @@
 """Gives each node the nearest `<security>`: its own, its loops', its document's, or its caller's."""
 
 from collections.abc import Iterable, Sequence
-from typing import get_args
 
-from chordal.language.document import model
+from chordal.language.document.elements import SecurityElement
 from chordal.language.validation.analysis import Analysis
 from chordal_shared.model.plan import Security
-from chordal_shared.policy import Classification
+from chordal_shared.policy import rank
 
 
 def securities(analysis: Analysis, caller: Security | None) -> dict[str, Security]:
-    """`caller` is that of the node which runs this document as a subworkflow."""
+    """Each node's security. `caller` is that of the node which runs this document as a subworkflow."""
     nodes, owners = analysis.index.nodes, analysis.flow.owners
     declared = {name: _read(node.security) for name, node in nodes.items() if node.security}
     if declared:
-        for name in filter(owners.__contains__, analysis.flow.dag.order):
+        for name in filter(owners.__contains__, analysis.flow.graph.order):
             if around := [declared[loop] for loop in owners[name] if loop in declared]:
                 declared[name] = _over(declared.get(name), _all_of(around))
     document = analysis.index.document.security
@@ -24,7 +23,7 @@ def securities(analysis: Analysis, caller: Security | None) -> dict[str, Securit
     return {name: _over(declared.get(name), outer) for name in nodes}
 
 
-def _read(element: model.Security) -> Security:
+def _read(element: SecurityElement) -> Security:
     permissions = tuple((each.action, each.resource) for each in element.permissions)
     return Security(element.principal, element.classification, element.isolation, permissions)
 
@@ -42,10 +41,9 @@ def _over(inner: Security | None, outer: Security | None) -> Security:
 
 def _all_of(loops: Sequence[Security]) -> Security:
     """A body that serves several loops answers to all of them."""
-    levels = {loop.classification for loop in loops}
     return Security(
         _together(loop.principal for loop in loops),
-        next((level for level in reversed(get_args(Classification)) if level in levels), None),
+        max(filter(None, (loop.classification for loop in loops)), key=rank, default=None),
         _together(loop.isolation for loop in loops),
         tuple(dict.fromkeys(permission for loop in loops for permission in loop.permissions)),
     )

@@ -8,11 +8,11 @@ from chordal_shared.identities import DIGEST_ALGORITHMS
 
 
 class CannotLoad(Exception):
-    """The message leaves out where the parent lies, since it becomes part of the plan."""
+    """A subworkflow cannot be used. The message becomes part of the plan, so it names no location."""
 
 
 def fetch(location: str, parent: str | None, max_bytes: int) -> bytes:
-    """Reads one byte past the limit, so that the reader can refuse what is too large."""
+    """A subworkflow's bytes, up to one past the limit, so that the reader can refuse what is too large."""
     if is_url(location):
         return _fetch_url(location, max_bytes + 1)
     if parent and is_url(parent):

@@ -8,25 +8,27 @@ import msgspec
 
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.reader import read_document
-from chordal.language.findings import Findings, Stopped
+from chordal.language.findings import AnalysisStopped, Findings
+from chordal.language.validation.control_flow import ControlFlow
 from chordal.language.validation.declarations import check_declarations
-from chordal.language.validation.expressions import Formulas
+from chordal.language.validation.dependencies import ReadDependencies
+from chordal.language.validation.expressions import ExpressionCompiler
 from chordal.language.validation.extensions import check_extensions
-from chordal.language.validation.flow import Flow
 from chordal.language.validation.graphs import reachable
 from chordal.language.validation.index import Index
-from chordal.language.validation.pitfalls import Pitfalls
+from chordal.language.validation.output_warnings import OutputWarnings
 from chordal.language.validation.roles import check_roles
-from chordal.language.validation.timing import Timing
-from chordal.language.validation.usage import Usage
+from chordal.language.validation.text_warnings import TextWarnings
 from chordal.language.validation.wiring import check_wiring
 
 
 class Analysis(msgspec.Struct, frozen=True):
+    """What the stages of validation have worked out about one document."""
+
     index: Index
-    flow: Flow
-    formulas: Formulas
-    timing: Timing
+    flow: ControlFlow
+    expressions: ExpressionCompiler
+    dependencies: ReadDependencies
 
 
 Check = Callable[[Analysis, Findings], None]
@@ -36,28 +38,28 @@ Check = Callable[[Analysis, Findings], None]
 def analyse(
     source: bytes, location: str | None, report: Findings, limits: DocumentLimits, check: Check | None = None
 ) -> Analysis | None:
-    """None if analysis had to stop. Otherwise the result is sound only if the report has no errors."""
+    """Applies every rule, and returns None if it had to stop. A result is sound only with no errors."""
     try:
         index = Index(read_document(source, report, limits), report)
         check_declarations(index, report)
         check_extensions(index, report)
         edges = check_wiring(index, report)
-        flow = Flow(index, edges, report, limits)
+        flow = ControlFlow(index, edges, report, limits)
         check_roles(index, edges, flow, report)
-    except Stopped:
+    except AnalysisStopped:
         return None
-    formulas = Formulas(index, flow, location, report, limits)
-    Pitfalls(index, formulas, report).check()
-    Usage(index, flow, formulas, report).check()
+    expressions = ExpressionCompiler(index, flow, location, report, limits)
+    TextWarnings(index, expressions, report).check()
+    OutputWarnings(index, flow, expressions, report).check()
     check_retries(index, flow, {name for name in flow.owners if not index.nodes[name].idempotent}, report)
-    analysis = Analysis(index, flow, formulas, Timing(flow, formulas.reads, report))
+    analysis = Analysis(index, flow, expressions, ReadDependencies(flow, expressions.reads, report))
     if check and not report.has_errors:
         check(analysis, report)
     return analysis
 
 
-def check_retries(index: Index, flow: Flow, unrepeatable: set[str], report: Findings) -> set[str]:
-    """Adds the loops that hold a node which must not run twice, and warns of the retries that this voids."""
+def check_retries(index: Index, flow: ControlFlow, unrepeatable: set[str], report: Findings) -> set[str]:
+    """Warns of loops whose `<retry>` is void. Returns `unrepeatable` with the loops that hold them."""
     holders = reachable(flow.owners, unrepeatable)
     for name in holders:
         if (node := index.nodes[name]).retry and node.idempotent:
@@ -68,7 +70,7 @@ def check_retries(index: Index, flow: Flow, unrepeatable: set[str], report: Find
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large document makes millions of objects and no garbage; scanning them doubles the time."""
+    """Pauses the garbage collector, whose scans of a large document's objects double the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

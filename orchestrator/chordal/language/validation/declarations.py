@@ -1,13 +1,11 @@
-"""The rules that a node, a resource or an artifact can be checked against with no graph."""
+"""Checks each node, resource and artifact by itself, with no regard to the edges."""
 
-from collections.abc import Iterable, Sequence
-
-from chordal.language.document.model import CONTROL_TYPES, Element, Loop, Node, Property
-from chordal.language.document.structure import CLASSIFICATIONS
+from chordal.language.credentials import SHORTEST, is_credential, may_be_credential
+from chordal.language.document.elements import CONTROL_TYPES, Element, LoopElement, NodeElement, Properties
 from chordal.language.findings import Findings, quote
-from chordal.language.validation.credentials import SHORTEST, is_credential, may_be_credential
 from chordal.language.validation.index import Index
 from chordal_shared.model.plan import FAILED_INDEXES, RESULTS
+from chordal_shared.policy import rank
 from chordal_shared.steps.retries import forbidden_retry
 
 _OWN_ELEMENTS = (
@@ -21,12 +19,11 @@ _INSTANT_TYPES = ("decision", "parallel", "barrier")
 
 def check_declarations(index: Index, report: Findings) -> None:
     for resource in index.document.resources:
-        _check_properties(resource.properties, f"resource '{resource.id}'", report)
-        _check_secret(resource, f"resource '{resource.id}'", "uri", resource.uri or "", report)
+        owner = f"resource '{resource.id}'"
+        _check_properties(resource.properties, owner, report)
+        _check_secret(resource, owner, "uri", resource.uri or "", report)
         if resource.credential and is_credential(resource.credential.ref):
-            _check_secret(
-                resource.credential, f"resource '{resource.id}'", "ref", resource.credential.ref, report
-            )
+            _check_secret(resource.credential, owner, "ref", resource.credential.ref, report)
     for artifact in index.document.artifacts:
         _check_properties(artifact.properties, f"artifact '{artifact.id}'", report)
         _check_secret(artifact, f"artifact '{artifact.id}'", "uri", artifact.uri or "", report)
@@ -37,7 +34,7 @@ def check_declarations(index: Index, report: Findings) -> None:
         _check_node(node, index, report)
 
 
-def _check_node(node: Node, index: Index, report: Findings) -> None:
+def _check_node(node: NodeElement, index: Index, report: Findings) -> None:
     if node.type in CONTROL_TYPES or node.cases or node.loop or node.subworkflow or node.wait:
         _check_control(node, index, report)
     if node.outputs and _gives_nothing(node) and not any(port.default for port in node.outputs):
@@ -53,18 +50,18 @@ def _check_node(node: Node, index: Index, report: Findings) -> None:
         _check_properties(node.config, f"node '{node.id}'", report)
     for ports in (node.inputs, node.outputs):
         for port in ports:
-            for formula in (port.value, port.default):
-                if formula:
-                    _check_secret(port, f"node '{node.id}'", port.name, formula.text, report)
+            for attribute in (port.value, port.default):
+                if attribute:
+                    _check_secret(port, f"node '{node.id}'", port.name, attribute.text, report)
 
 
-def _gives_nothing(node: Node) -> bool:
+def _gives_nothing(node: NodeElement) -> bool:
     if node.wait:
         return node.wait.event is None
     return node.type in _INSTANT_TYPES or (node.type == "sink" and not node.impl)
 
 
-def _check_control(node: Node, index: Index, report: Findings) -> None:
+def _check_control(node: NodeElement, index: Index, report: Findings) -> None:
     for node_type, name, code in _OWN_ELEMENTS:
         element = getattr(node, name)
         if element is None and node.type == node_type:
@@ -89,23 +86,20 @@ def _check_control(node: Node, index: Index, report: Findings) -> None:
         _check_loop(node, node.loop, index, report)
 
 
-def _check_loop(node: Node, loop: Loop, index: Index, report: Findings) -> None:
+def _check_loop(node: NodeElement, loop: LoopElement, index: Index, report: Findings) -> None:
     given = {"over": loop.over, "while": loop.condition, "count": loop.count}
     needed = {"forEach": "over", "while": "while", "until": "while", "times": "count"}.get(loop.kind)
+    subject = f"loop '{node.id}' is of kind {loop.kind}"
     for name, value in given.items():
         if name == needed and value is None:
-            report.error("HX-2207", loop.at, f"loop '{node.id}' is of kind {loop.kind}, so it needs '{name}'")
+            report.error("HX-2207", loop.at, f"{subject}, so it needs '{name}'")
         elif needed not in (name, None) and value is not None:
-            report.warn(
-                "CH-2102", loop.at, f"loop '{node.id}' is of kind {loop.kind}, which ignores '{name}'"
-            )
+            report.warn("CH-2102", loop.at, f"{subject}, which ignores '{name}'")
     if loop.kind == "times" and (loop.count or 0) > loop.max_iterations > 0:
         message = f"loop '{node.id}': count {loop.count} is more than maxIterations {loop.max_iterations}"
         report.error("HX-2208", loop.at, message, str(loop.count))
     if needed == "while" and loop.max_concurrency > 1:
-        message = (
-            f"loop '{node.id}' is of kind {loop.kind}, which runs in sequence whatever maxConcurrency says"
-        )
+        message = f"{subject}, which runs in sequence whatever maxConcurrency says"
         report.warn("CH-2102", loop.at, message, str(loop.max_concurrency))
     if loop.var == loop.index_var:
         report.error("CH-2004", loop.at, f"loop '{node.id}' calls both its variables '{loop.var}'", loop.var)
@@ -128,7 +122,7 @@ def _check_loop(node: Node, loop: Loop, index: Index, report: Findings) -> None:
             report.warn("CH-2103", port.at, message, port.name, [other.name for other in body.outputs])
 
 
-def _check_policies(node: Node, report: Findings) -> None:
+def _check_policies(node: NodeElement, report: Findings) -> None:
     if node.retry and (failure := forbidden_retry(node)):
         report.error(failure.code, node.retry.at, failure.message)
     if node.timeout and node.timeout.on_timeout == "retry" and not (node.retry and node.idempotent):
@@ -147,7 +141,7 @@ def _check_policies(node: Node, report: Findings) -> None:
                 report.warn("CH-2102", policy.at, f"<{name}> has no effect on the {node.type} '{node.id}'")
 
 
-def _check_resources(node: Node, index: Index, report: Findings) -> None:
+def _check_resources(node: NodeElement, index: Index, report: Findings) -> None:
     roles: set[str] = set()
     types: set[str] = set()
     for use in node.resource_refs:
@@ -163,12 +157,12 @@ def _check_resources(node: Node, index: Index, report: Findings) -> None:
         report.error("HX-2501", node.at, f"inference node '{node.id}' needs a <resourceRef> to a model")
 
 
-def _check_artifacts(node: Node, index: Index, report: Findings) -> None:
+def _check_artifacts(node: NodeElement, index: Index, report: Findings) -> None:
     labels = [security.classification for security in (node.security, index.document.security) if security]
     clearance = next(filter(None, labels), None)
     for use in node.artifact_refs:
         if artifact := index.artifacts.get(use.ref):
-            if use.direction != "out" and _rank(artifact.classification) > _rank(clearance):
+            if use.direction != "out" and rank(artifact.classification) > rank(clearance):
                 message = (
                     f"node '{node.id}' is {clearance or 'unclassified'}, "
                     f"but reads the {artifact.classification} artifact '{use.ref}'"
@@ -179,17 +173,12 @@ def _check_artifacts(node: Node, index: Index, report: Findings) -> None:
             report.error("HX-2003", use.at, message, use.ref, index.artifacts)
 
 
-def _rank(classification: str | None) -> int:
-    return CLASSIFICATIONS.index(classification or "public")
-
-
-def _check_properties(properties: Sequence[Property], owner: str, report: Findings) -> None:
+def _check_properties(properties: Properties, owner: str, report: Findings) -> None:
     seen = set()
     for item in properties:
         if item.name in seen:
-            report.warn(
-                "CH-2105", item.at, f"{owner} sets '{item.name}' twice; the last one counts", item.name
-            )
+            message = f"{owner} sets '{item.name}' twice; the last one counts"
+            report.warn("CH-2105", item.at, message, item.name)
         seen.add(item.name)
         _check_secret(item, owner, item.name, item.value, report)
 
@@ -204,5 +193,5 @@ def _check_secret(element: Element, owner: str, name: str, text: str, report: Fi
         report.warn("HX-3501", element.at, f"{owner}: '{name}' may hold a credential; if so, {advice}", "***")
 
 
-def as_mapping(properties: Iterable[Property]) -> dict[str, str]:
+def as_mapping(properties: Properties) -> dict[str, str]:
     return {item.name: item.value for item in properties}

@@ -7,21 +7,21 @@ from typing import Literal
 
 import msgspec
 
+from chordal.language.credentials import may_be_credential
+from chordal.language.document.elements import EdgeElement, ExpressionText, NodeElement, PortElement, TagIndex
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.locations import resolve
-from chordal.language.document.model import Artifact, Edge, Formula, Node, Port, TagIndex
-from chordal.language.expressions.evaluation import Tree
+from chordal.language.expressions.evaluation import Tree, outputs_read
 from chordal.language.expressions.parser import Malformed, TooDeep, parse_condition, parse_value, split
 from chordal.language.findings import Findings, quote
-from chordal.language.validation.credentials import may_be_credential
+from chordal.language.validation.control_flow import ControlFlow
 from chordal.language.validation.extensions import limits_of
-from chordal.language.validation.flow import Flow
-from chordal.language.validation.index import Index, our_extension
+from chordal.language.validation.index import Index
 from chordal.language.validation.names import Resolver
 from chordal_shared.model.plan import Expression
 from chordal_shared.values import BadValue, parse_text
 
-Moment = Literal["start", "between iterations", "while waiting", "end", "unwinding"]
+Moment = Literal["start", "between iterations", "while waiting", "end", "compensation"]
 
 _GAP = re.compile("\ufdd0([0-9]+)\ufdd0")
 """Stands for a value while an artifact's uri is resolved against the document."""
@@ -36,7 +36,7 @@ class Read(msgspec.Struct, gc=False):
     moment: Moment
     at: TagIndex
     subject: str
-    edge: Edge | None
+    edge: EdgeElement | None
 
 
 class Parsed(msgspec.Struct, gc=False):
@@ -47,23 +47,23 @@ class Parsed(msgspec.Struct, gc=False):
     subject: str
 
 
-class Formulas:
-    """A limit's key and an artifact's uri can serve many nodes, so those are kept here and not in place."""
+class ExpressionCompiler:
+    """Fills in `compiled` throughout a document, and lists what it has `parsed` and what that `reads`.
+
+    A limit's key and an artifact's uri can serve many nodes, so they go to `limit_keys` and `addresses`.
+    """
 
     def __init__(
-        self, index: Index, flow: Flow, location: str | None, report: Findings, limits: DocumentLimits
+        self, index: Index, flow: ControlFlow, location: str | None, report: Findings, limits: DocumentLimits
     ) -> None:
         self.reads: list[Read] = []
         self.parsed: list[Parsed] = []
         self.limit_keys: dict[tuple[str, str], Expression | None] = {}
         self.addresses: dict[str, dict[str, Expression]] = {}
-        self._artifacts, self._location = index.artifacts, location
-        self._flow = flow
-        self._report = report
+        self._index, self._flow, self._location, self._report = index, flow, location, report
         self._max_depth = limits.max_depth
         self._names = Resolver(index, location, report)
         self.variables = _visible_variables(index, flow)
-        self._defaults = our_extension(index.document.extensions)
         for node in index.nodes.values():
             self._compile_node(node)
         for edge in index.document.edges:
@@ -76,7 +76,7 @@ class Formulas:
                 )
                 report.warn("CH-2102", node.config[0].at, message)
 
-    def _compile_node(self, node: Node) -> None:
+    def _compile_node(self, node: NodeElement) -> None:
         for port in node.inputs:
             if port.value:
                 self._compile_port(node, port, port.value)
@@ -86,33 +86,37 @@ class Formulas:
             if port.default:
                 self._literal(node, port, port.default, port.default.text)
             if port.value:
-                self._compile(node, Formula(port.value.text), port.at, f"output '{port.name}'", "unwinding")
+                self._compile(
+                    node, ExpressionText(port.value.text), port.at, f"output '{port.name}'", "compensation"
+                )
                 message = (
                     f"node '{node.id}': the value of output '{port.name}' is ignored; only inputs take one"
                 )
                 self._report.warn("CH-2102", port.at, message, port.name)
         if node.guard and node.guard.when:
-            self._compile(node, node.guard.when, node.guard.at, "the guard", "start", condition=True)
+            self._compile(node, node.guard.when, node.guard.at, "the guard")
         for case in node.cases.cases if node.cases else ():
             if case.when:
-                self._compile(node, case.when, case.at, f"the case for '{case.to}'", "start", condition=True)
+                self._compile(node, case.when, case.at, f"the case for '{case.to}'")
         if node.wait and node.wait.until:
-            self._compile(node, node.wait.until, node.wait.at, "until", "while waiting", condition=True)
-        if node.loop:
-            self._compile_loop(node)
+            self._compile(node, node.wait.until, node.wait.at, "until", "while waiting")
+        if node.loop and node.loop.condition:
+            self._compile(node, node.loop.condition, node.loop.at, "while", "between iterations")
+        if node.loop and node.loop.over:
+            self._compile_items(node, node.loop.over, node.loop.at)
         for use in node.artifact_refs if node.step else ():
-            if (artifact := self._artifacts.get(use.ref)) and artifact.uri and "${" in artifact.uri:
-                self._compile_address(node, artifact, artifact.uri)
-        if self._defaults or node.extensions:
-            for limit in limits_of(node, self._defaults):
+            if (artifact := self._index.artifacts.get(use.ref)) and artifact.uri and "${" in artifact.uri:
+                self._compile_address(node, artifact.id, artifact.uri, artifact.at)
+        if self._index.defaults or node.extensions:
+            for limit in limits_of(node, self._index.defaults):
                 if limit.key:
-                    key = Formula(limit.key.text)
-                    self._compile(node, key, limit.at, f"the key of limit '{limit.name}'", "start")
+                    key = ExpressionText(limit.key.text)
+                    self._compile(node, key, limit.at, f"the key of limit '{limit.name}'")
                     self.limit_keys[node.id, limit.name] = key.compiled
 
-    def _compile_address(self, node: Node, artifact: Artifact, uri: str) -> None:
-        part = f"the uri of artifact '{artifact.id}'"
-        if self._compile(node, Formula(uri), artifact.at, part, "start") is None:
+    def _compile_address(self, node: NodeElement, artifact: str, uri: str, at: TagIndex) -> None:
+        part = f"the uri of artifact '{artifact}'"
+        if self._compile(node, ExpressionText(uri), at, part) is None:
             return
         pieces = split(uri)
         gapped = "".join(f"\ufdd0{index}\ufdd0" if index % 2 else piece for index, piece in enumerate(pieces))
@@ -121,7 +125,7 @@ class Formulas:
             len(pieces) > 1 and not _FIXED_START.match(resolved[0])
         ):
             message = f"{part}, {quote(uri)}, may have ${{ }} only in its path, and no '..' after one"
-            self._report.error("CH-2007", artifact.at, message, uri)
+            self._report.error("CH-2007", at, message, uri)
             return
         tree: Tree = ["text"]
         for index, text in enumerate(resolved):
@@ -130,96 +134,90 @@ class Formulas:
                 tree.append(self._names.as_written(value))
             else:
                 tree.append(["const", text])
-        self.addresses.setdefault(node.id, {})[artifact.id] = Expression(uri, tree)
+        self.addresses.setdefault(node.id, {})[artifact] = Expression(uri, tree)
 
-    def _compile_loop(self, node: Node) -> None:
-        assert node.loop
-        loop = node.loop
-        if loop.condition:
-            self._compile(node, loop.condition, loop.at, "while", "between iterations", condition=True)
-        if loop.over:
-            loop.over.text = loop.over.text.strip()
-            tree = self._compile(node, loop.over, loop.at, "over", "start")
-            if isinstance(tree, str) or (tree and tree[0] == "text"):
-                message = (
-                    f"loop '{node.id}': over={quote(loop.over.text)} is text, not an array; use one ${{ }}"
-                )
-                self._report.warn("HX-4106", loop.at, message, loop.over.text)
+    def _compile_items(self, loop: NodeElement, over: ExpressionText, at: TagIndex) -> None:
+        over.text = over.text.strip()
+        tree = self._compile(loop, over, at, "over")
+        if isinstance(tree, str) or (tree and tree[0] == "text"):
+            message = f"loop '{loop.id}': over={quote(over.text)} is text, not an array; use one ${{ }}"
+            self._report.warn("HX-4106", at, message, over.text)
 
-    def _compile_port(self, node: Node, port: Port, value: Formula) -> None:
-        tree = self._compile(node, value, port.at, f"input '{port.name}'", "start")
+    def _compile_port(self, node: NodeElement, port: PortElement, value: ExpressionText) -> None:
+        tree = self._compile(node, value, port.at, f"input '{port.name}'")
         if isinstance(tree, str):
             self._literal(node, port, value, tree)
         elif tree and port.type == "string" and (written := self._names.as_written(tree)) is not tree:
             value.compiled = Expression(value.text, written)
 
-    def _compile_edge(self, edge: Edge, condition: Formula, source: Node) -> None:
-        moment: Moment = "unwinding" if edge.type == "compensation" else "end"
+    def _compile_edge(self, edge: EdgeElement, condition: ExpressionText, source: NodeElement) -> None:
+        moment: Moment = "compensation" if edge.type == "compensation" else "end"
         in_iteration = edge.type in ("error", "compensation") or (
-            edge.target in self._flow.idle
+            edge.target in self._flow.not_top_level
             and self._flow.owners.get(edge.target) == self._flow.owners.get(source.id)
         )
         variables = self.variables.get(source.id, ()) if in_iteration else ()
         subject = f"{edge.label}, the condition"
         self._names.enter(source, variables, edge.at, subject)
-        self._parse(condition, edge.at, subject, condition=True)
-        if edge.target in self._flow.dag.position:
-            self.reads += [
-                Read(source.id, name, moment, edge.at, subject, edge) for name in self._names.reads
-            ]
+        tree = self._parse(condition, edge.at, subject)
+        if edge.target in self._index.nodes:
+            self.reads += [Read(source.id, name, moment, edge.at, subject, edge) for name in _nodes(tree)]
 
     def _compile(
-        self, node: Node, formula: Formula, at: TagIndex, part: str, moment: Moment, condition: bool = False
+        self, node: NodeElement, text: ExpressionText, at: TagIndex, part: str, moment: Moment = "start"
     ) -> Tree | str | None:
         subject = f"node '{node.id}', {part}"
         self._names.enter(node, self.variables.get(node.id, ()), at, subject)
-        tree = self._parse(formula, at, subject, condition)
-        for name in self._names.reads:
+        tree = self._parse(text, at, subject)
+        for name in _nodes(tree):
             self.reads.append(Read(node.id, name, moment, at, subject, None))
         return tree
 
-    def _parse(self, formula: Formula, at: TagIndex, subject: str, condition: bool) -> Tree | str | None:
-        text = formula.text
+    def _parse(self, attribute: ExpressionText, at: TagIndex, subject: str) -> Tree | str | None:
+        text, most = attribute.text, self._max_depth
+        parse = parse_condition if attribute.is_condition else parse_value
         try:
-            tree = (parse_condition if condition else parse_value)(text, self._names, self._max_depth)
+            tree = parse(text, self._names, most)
         except TooDeep:
-            message = (
-                f"{subject} is nested more than {self._max_depth} deep; CHORDAL_MAX_DEPTH raises the limit"
-            )
+            message = f"{subject} is nested more than {most} deep; CHORDAL_MAX_DEPTH raises the limit"
             self._report.error("HX-3101", at, message, text)
         except Malformed as problem:
             self._report.error("HX-3101", at, f"{subject}: in {quote(text)}, {problem}", text)
         else:
-            formula.compiled = Expression(text, ["const", tree] if isinstance(tree, str) else tree)
+            attribute.compiled = Expression(text, ["const", tree] if isinstance(tree, str) else tree)
             if not isinstance(tree, str):
                 self.parsed.append(Parsed(tree, at, subject))
             return tree
         return None
 
-    def _literal(self, node: Node, port: Port, formula: Formula, text: str) -> None:
+    def _literal(self, node: NodeElement, port: PortElement, attribute: ExpressionText, text: str) -> None:
         try:
-            formula.compiled = Expression(formula.text, ["const", parse_text(text, port.type)])
+            attribute.compiled = Expression(attribute.text, ["const", parse_text(text, port.type)])
         except BadValue as bad:
             shown = "***" if may_be_credential(port.name, text) else text
             message = f"node '{node.id}', port '{port.name}': {quote(shown)}{bad.place[5:]} {bad.problem}"
             self._report.error("CH-2006", port.at, message, shown)
 
 
-def _visible_variables(index: Index, flow: Flow) -> dict[str, Collection[str]]:
+def _nodes(tree: Tree | str | None) -> Collection[str]:
+    return {node: None for node, _ in outputs_read(tree)} if isinstance(tree, list) else ()
+
+
+def _visible_variables(index: Index, flow: ControlFlow) -> dict[str, Collection[str]]:
     """A loop's variables reach its members, their members, and whatever undoes any of them."""
-    heirs = defaultdict(list)
+    inner = defaultdict(list)
     pending = []
     for member, owners in flow.owners.items():
         for owner in owners:
-            heirs[owner].append(member)
+            inner[owner].append(member)
             if loop := index.nodes[owner].loop:
                 pending += [(member, loop.var), (member, loop.index_var)]
     for action, edges in flow.compensations.items():
-        heirs[action] += [edge.target for edge in edges]
+        inner[action] += [edge.target for edge in edges]
     visible: dict[str, set[str]] = defaultdict(set)
     while pending:
         node, variable = pending.pop()
         if variable not in visible[node]:
             visible[node].add(variable)
-            pending += [(heir, variable) for heir in heirs.get(node, ())]
+            pending += [(heir, variable) for heir in inner.get(node, ())]
     return dict(visible)

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from chordal.language.document.model import CHORDAL_NAMESPACE, Extension, Limit, Node
+from chordal.language.document.elements import CHORDAL_NAMESPACE, ExtensionElement, LimitElement, NodeElement
 from chordal.language.findings import Findings, quote
 from chordal.language.validation.index import Index, our_extension
 
 
 def check_extensions(index: Index, report: Findings) -> None:
     document = index.document
-    bounds: dict[str, Limit] = {}
+    bounds: dict[str, LimitElement] = {}
     _check_holder(document.extensions, "the document", bounds, report)
     for node in document.nodes:
         if node.extensions:
@@ -25,7 +25,7 @@ def check_extensions(index: Index, report: Findings) -> None:
                     report.error("CH-2010", extension.at, message)
 
 
-def _check_required(extensions: Sequence[Extension], report: Findings) -> None:
+def _check_required(extensions: Sequence[ExtensionElement], report: Findings) -> None:
     for extension in extensions:
         name = extension.namespace
         if name == CHORDAL_NAMESPACE:
@@ -38,7 +38,7 @@ def _check_required(extensions: Sequence[Extension], report: Findings) -> None:
 
 
 def _check_holder(
-    extensions: Sequence[Extension], owner: str, bounds: dict[str, Limit], report: Findings
+    extensions: Sequence[ExtensionElement], owner: str, bounds: dict[str, LimitElement], report: Findings
 ) -> None:
     _check_required(extensions, report)
     ours = [extension for extension in extensions if extension.namespace == CHORDAL_NAMESPACE]
@@ -51,7 +51,7 @@ def _check_holder(
         names.add(limit.name)
 
 
-def _problem_with(limit: Limit, first: Limit, repeated: bool) -> str | None:
+def _problem_with(limit: LimitElement, first: LimitElement, repeated: bool) -> str | None:
     if repeated:
         return "is given twice"
     if limit.concurrency is None and limit.rate is None:
@@ -63,7 +63,7 @@ def _problem_with(limit: Limit, first: Limit, repeated: bool) -> str | None:
     return None
 
 
-def _check_node(node: Node, extension: Extension, report: Findings) -> None:
+def _check_node(node: NodeElement, extension: ExtensionElement, report: Findings) -> None:
     if node.step is None and node.type not in ("task", "transform", ""):
         message = (
             f"the {node.type} '{node.id}' calls no step, so it cannot have a {CHORDAL_NAMESPACE} extension"
@@ -74,11 +74,11 @@ def _check_node(node: Node, extension: Extension, report: Findings) -> None:
         report.error("CH-2011", extension.cache.at, f"node '{node.id}' {reason}, so it cannot be cached")
 
 
-def may_be_cached(node: Node) -> bool:
+def may_be_cached(node: NodeElement) -> bool:
     return node.idempotent and node.type != "human"
 
 
-def limits_of(node: Node, defaults: Extension | None) -> Sequence[Limit]:
+def limits_of(node: NodeElement, defaults: ExtensionElement | None) -> Sequence[LimitElement]:
     """The document's limits, with the node's own added or laid over them by name."""
     own = our_extension(node.extensions) if node.extensions else None
     if node.step is None or not (defaults or own):

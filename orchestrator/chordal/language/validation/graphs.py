@@ -12,7 +12,7 @@ _SOURCES_PER_SWEEP = 16_384
 
 
 def topological_order(successors: Successors) -> list[str]:
-    """Leaves out the nodes that are on a cycle or behind one."""
+    """Each node before its successors, without the nodes that are on a cycle or behind one."""
     waiting = dict.fromkeys(successors, 0)
     for targets in successors.values():
         for target in targets:
@@ -81,7 +81,9 @@ def cycle_through(successors: Successors, component: Mapping[str, str], source: 
     return " -> ".join(path if len(path) <= 12 else [*path[:6], f"({len(path) - 10:,} more)", *path[-4:]])
 
 
-class Dag:
+class AcyclicGraph:
+    """A graph in topological order, which can say for many pairs at once whether a path joins them."""
+
     def __init__(self, successors: Successors, order: list[str]) -> None:
         self.successors = successors
         self.order = order

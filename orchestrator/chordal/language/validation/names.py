@@ -1,13 +1,13 @@
 """Resolves the names in an expression. Config and declarations are folded in as constants."""
 
 import re
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container
 from typing import Any
 
 import msgspec
 
+from chordal.language.document.elements import ArtifactElement, NodeElement, ResourceElement, TagIndex
 from chordal.language.document.locations import resolve
-from chordal.language.document.model import Artifact, Node, Resource, TagIndex
 from chordal.language.expressions.evaluation import Tree
 from chordal.language.expressions.parser import FUNCTION_NAMES
 from chordal.language.findings import Findings, quote
@@ -38,7 +38,7 @@ def _typed(text: str) -> Any:
 
 
 class Resolver:
-    """Serves a whole document. `enter` moves it to the next expression."""
+    """Resolves names for the parser, throughout one document. `enter` moves it to the next expression."""
 
     def __init__(self, index: Index, location: str | None, report: Findings) -> None:
         self._index = index
@@ -57,17 +57,15 @@ class Resolver:
         self._configs: dict[str, dict[str, str]] = {}
         self._declarations: dict[str, dict[str, dict[str, str | None]]] = {}
 
-    def enter(self, node: Node, variables: Collection[str], at: TagIndex, subject: str) -> None:
+    def enter(self, node: NodeElement, variables: Collection[str], at: TagIndex, subject: str) -> None:
         self._node = node
         self._variables = variables
         self._at = at
         self._subject = subject
         self._spellings: dict[int, tuple[Tree, str]] = {}
-        self.reads: dict[str, None] = {}
 
     def reference(self, name: str) -> Tree:
         if not self._variables and (port := self._ports.get(name)) and not name.startswith("config."):
-            self.reads[port[0]] = None
             return ["out", *port]
         if self._variables and (match := longest_match(name, self._variables)):
             if longest_match(name, self._ports):
@@ -82,7 +80,6 @@ class Resolver:
             return tree
         if match := longest_match(name, self._ports):
             if port := self._ports[match[0]]:
-                self.reads[port[0]] = None
                 return self._with_keys(["out", *port], match[1], name)
             self._fail("HX-3103", f"{quote(name)} can be read as more than one node and port", name)
         elif is_config:
@@ -93,20 +90,16 @@ class Resolver:
 
     def declaration(self, kind: str, argument: Tree) -> Tree:
         if kind not in self._declarations:
-            index = self._index
-            elements: Mapping[str, Artifact | Resource] = (
-                index.artifacts if kind == "artifact" else index.resources
-            )
-            self._declarations[kind] = {name: self._exposed(element) for name, element in elements.items()}
+            elements = self._index.artifacts if kind == "artifact" else self._index.resources
+            self._declarations[kind] = {name: self._exposed(elements[name]) for name in elements}
         declared = self._declarations[kind]
         if argument[0] != "const":
             return ["lookup", kind, declared, argument]
         if (name := str(argument[1])) not in declared:
             self._fail("HX-3103", f"there is no {kind} {quote(name)}", name, declared)
         elif "uri" not in declared[name] and kind == "artifact" and self._index.artifacts[name].uri:
-            self._fail(
-                "HX-3103", f"the uri of artifact {quote(name)} holds ${{ }}, so only a step knows it", name
-            )
+            problem = f"the uri of artifact {quote(name)} holds ${{ }}, so only a step knows it"
+            self._fail("HX-3103", problem, name)
         return ["const", declared.get(name)]
 
     def unknown_function(self, name: str) -> None:
@@ -126,7 +119,7 @@ class Resolver:
             return ["??", *map(self.as_written, tree[1:])]
         return tree
 
-    def has_read_config(self, node: Node) -> bool:
+    def has_read_config(self, node: NodeElement) -> bool:
         return node.id in self._configs
 
     def _properties(self) -> dict[str, str]:
@@ -183,14 +176,12 @@ class Resolver:
             problem = f"has no output {quote('.'.join(node[1]))}" if node[1] else "is a node; name an output"
             self._fail("HX-3103", f"'{node[0]}' {problem}{hint}", name, outputs)
         else:
-            choices = self._ports if "." in name else self._variables
-            self._fail(
-                "HX-3103", f"{quote(name)} names no node's output and no variable{hint}", name, choices
-            )
+            problem = f"{quote(name)} names no node's output and no variable{hint}"
+            self._fail("HX-3103", problem, name, self._ports if "." in name else self._variables)
 
-    def _exposed(self, element: Artifact | Resource) -> dict[str, str | None]:
+    def _exposed(self, element: ArtifactElement | ResourceElement) -> dict[str, str | None]:
         attributes = {"id": element.id, "type": element.type, "name": element.name, "uri": element.uri}
-        if isinstance(element, Resource):
+        if isinstance(element, ResourceElement):
             attributes["provider"] = element.provider
         else:
             uri = element.uri

@@ -11,10 +11,10 @@ import msgspec
 
 from chordal.language.codes import TITLES
 from chordal.language.document.locations import is_url
-from chordal.language.findings import Finding, errors_in
+from chordal.language.findings import DocumentFinding, errors_in
 
 
-def as_text(findings: Sequence[Finding]) -> str:
+def as_text(findings: Sequence[DocumentFinding]) -> str:
     """A line for each finding, then a count."""
     errors = len(errors_in(findings))
     counts = [_counted(errors, "error"), _counted(len(findings) - errors, "warning")]
@@ -22,7 +22,7 @@ def as_text(findings: Sequence[Finding]) -> str:
     return "\n".join([*map(str, findings), summary])
 
 
-def as_json(findings: Sequence[Finding]) -> str:
+def as_json(findings: Sequence[DocumentFinding]) -> str:
     valid = not errors_in(findings)
     evidence = "declared" if valid else "rejected"
     return json.dumps(
@@ -30,7 +30,7 @@ def as_json(findings: Sequence[Finding]) -> str:
     )
 
 
-def as_sarif(findings: Sequence[Finding]) -> str:
+def as_sarif(findings: Sequence[DocumentFinding]) -> str:
     codes = sorted({finding.code for finding in findings})
     rules = [{"id": code, "shortDescription": {"text": TITLES[code]}} for code in codes]
     run = {
@@ -46,7 +46,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count > 1)}" if count else ""
 
 
-def _sarif_result(finding: Finding, rule: int) -> dict[str, Any]:
+def _sarif_result(finding: DocumentFinding, rule: int) -> dict[str, Any]:
     region = {"startLine": finding.line, "startColumn": finding.column}
     return {
         "ruleId": finding.code,

@@ -2,48 +2,38 @@
 
 from collections.abc import Mapping
 
+from chordal.language.document.elements import SubworkflowElement
 from chordal.language.document.limits import DEFAULT_LIMITS, DocumentLimits
 from chordal.language.document.locations import canonical, resolve
-from chordal.language.document.model import Subworkflow, TagIndex
-from chordal.language.findings import Finding, Findings, quote
+from chordal.language.findings import DocumentFinding, Findings, quote
 from chordal.language.validation.analysis import Check, analyse, collector_paused
 from chordal.language.validation.graphs import components, cycle_through
 
 
 def validate_documents(
     files: Mapping[str, bytes], limits: DocumentLimits = DEFAULT_LIMITS, check: Check | None = None
-) -> list[Finding]:
-    """`files` maps each path or URL to its bytes. Recursion is looked for among these files alone."""
+) -> list[DocumentFinding]:
+    """The findings of each file, given by its path or URL. Recursion is looked for among these alone."""
     reports = {name: Findings(name, source) for name, source in files.items()}
-    calls: list[tuple[str, str, str, TagIndex]] = []
     names = {canonical(name): name for name in files}
+    uses: list[tuple[str, str, SubworkflowElement]] = []
     with collector_paused():
         for name, source in files.items():
-            for call in _subworkflows(source, name, reports[name], limits, check):
-                if (callee := names.get(canonical(resolve(call.href, name)))) is not None:
-                    calls.append((name, callee, call.href, call.at))
-        _check_recursion(calls, reports)
+            analysis = analyse(source, name, reports[name], limits, check)
+            for node in analysis.index.document.nodes if analysis else ():
+                if (use := node.subworkflow) and (child := canonical(resolve(use.href, name))) in names:
+                    uses.append((name, names[child], use))
+            del analysis  # Before the next is made, and before the collector is back to scan it.
+        children: dict[str, list[str]] = {name: [] for name in files}
+        for parent, child in dict.fromkeys(each[:2] for each in uses):
+            children[parent].append(child)
+        component = components(children)
+        for parent, child, use in uses:
+            if component[parent] == component[child]:
+                report_recursion(reports[parent], use, cycle_through(children, component, parent, child))
         return [finding for report in reports.values() for finding in report.findings()]
 
 
-def _subworkflows(
-    source: bytes, name: str, report: Findings, limits: DocumentLimits, check: Check | None
-) -> list[Subworkflow]:
-    analysis = analyse(source, name, report, limits, check)
-    return (
-        [node.subworkflow for node in analysis.index.document.nodes if node.subworkflow] if analysis else []
-    )
-
-
-def _check_recursion(calls: list[tuple[str, str, str, TagIndex]], reports: Mapping[str, Findings]) -> None:
-    successors: dict[str, list[str]] = {name: [] for name in reports}
-    for caller, callee in dict.fromkeys(call[:2] for call in calls):
-        successors[caller].append(callee)
-    component = components(successors)
-    for caller, callee, href, at in calls:
-        if component[caller] == component[callee]:
-            report_recursion(reports[caller], at, href, cycle_through(successors, component, caller, callee))
-
-
-def report_recursion(report: Findings, at: TagIndex, href: str, cycle: str) -> None:
-    report.error("HX-3002", at, f"the subworkflow {quote(href)} leads back to this document: {cycle}", href)
+def report_recursion(report: Findings, use: SubworkflowElement, cycle: str) -> None:
+    message = f"the subworkflow {quote(use.href)} leads back to this document: {cycle}"
+    report.error("HX-3002", use.at, message, use.href)

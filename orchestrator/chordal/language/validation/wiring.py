@@ -4,21 +4,23 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from chordal.language.document.model import Edge, Element, Node, Port
+from chordal.language.document.elements import EdgeElement, Element, NodeElement, PortElement
 from chordal.language.findings import Findings, quote
 from chordal.language.validation.index import Index
 from chordal_shared.model.plan import FORWARD
 
 _TYPE_PARTS = re.compile(r"[<>,]|[^<>,]+")
+Feeds = dict[tuple[str, str], EdgeElement]
+"""The data edge into each input, by node and port."""
 
 
-def check_wiring(index: Index, report: Findings) -> list[Edge]:
-    """Returns the edges whose two ends exist."""
+def check_wiring(index: Index, report: Findings) -> list[EdgeElement]:
+    """Checks the edges, inputs and joins. Returns the edges whose two ends exist."""
     document, nodes = index.document, index.nodes
     if document.entry is not None:
         _check_name(document.entry, "the entry", document, index, report)
     edges = []
-    fed: dict[tuple[str, str], Edge] = {}
+    fed: Feeds = {}
     for edge in document.edges:
         if edge.source in nodes and edge.target in nodes:
             edges.append(edge)
@@ -49,18 +51,16 @@ def _check_name(name: str, subject: str, element: Element, index: Index, report:
         report.error("HX-2001", element.at, f"{subject} {quote(name)} is not a node", name, index.nodes)
 
 
-def _check_targets(node: Node, index: Index, report: Findings) -> None:
+def _check_targets(node: NodeElement, index: Index, report: Findings) -> None:
     for case in node.cases.in_order() if node.cases else ():
         _check_name(case.to, f"decision '{node.id}': the target", case, index, report)
     if node.loop and node.loop.body:
         _check_name(node.loop.body.ref, f"loop '{node.id}': the body", node.loop.body, index, report)
 
 
-def _check_data_edge(edge: Edge, fed: dict[tuple[str, str], Edge], index: Index, report: Findings) -> None:
+def _check_data_edge(edge: EdgeElement, fed: Feeds, index: Index, report: Findings) -> None:
     if not (edge.from_port and edge.to_port):
-        missing = [
-            name for name, port in (("fromPort", edge.from_port), ("toPort", edge.to_port)) if not port
-        ]
+        missing = ["fromPort"] * (not edge.from_port) + ["toPort"] * (not edge.to_port)
         report.error("HX-2301", edge.at, f"{edge.label} carries data, so it needs {' and '.join(missing)}")
     produced = index.outputs.get((edge.source, edge.from_port or ""))
     consumed = index.inputs.get((edge.target, edge.to_port or ""))
@@ -81,10 +81,7 @@ def _check_data_edge(edge: Edge, fed: dict[tuple[str, str], Edge], index: Index,
             f"but input '{consumed.name}' takes {quote(consumed.type)}"
         )
         report.error("HX-3201", edge.at, message, produced.type)
-    producer = index.nodes[edge.source]
-    if (producer.guard or (producer.timeout and producer.timeout.on_timeout == "skip")) and (
-        index.feeds_required_input(edge)
-    ):
+    if index.nodes[edge.source].may_be_skipped and index.feeds_required_input(edge):
         message = (
             f"{edge.label}: if '{edge.source}' is skipped, the required input '{consumed.name}' has no value "
             "and its node fails; give the input a default"
@@ -92,12 +89,12 @@ def _check_data_edge(edge: Edge, fed: dict[tuple[str, str], Edge], index: Index,
         report.warn("HX-4101", edge.at, message, consumed.name)
 
 
-def _names(ports: Sequence[Port]) -> list[str]:
+def _names(ports: Sequence[PortElement]) -> list[str]:
     return [port.name for port in ports[:1000]]
 
 
 def accepts(wanted: str, given: str) -> bool:
-    """`json` takes any type, `number` takes `integer`, and both hold inside `array<>` and `map<>` too."""
+    """Whether one type takes another: `json` takes any, and `number` takes `integer`, at any depth."""
     if wanted == given:
         return True
     parts = _TYPE_PARTS.findall(given)[::-1]
@@ -113,7 +110,7 @@ def accepts(wanted: str, given: str) -> bool:
     return not parts
 
 
-def _check_redundancy(edges: list[Edge], fed: dict[tuple[str, str], Edge], report: Findings) -> None:
+def _check_redundancy(edges: list[EdgeElement], fed: Feeds, report: Findings) -> None:
     carrying = {(edge.source, edge.target) for edge in fed.values()}
     for edge in edges if carrying else ():
         if edge.type == "control" and not edge.condition and (edge.source, edge.target) in carrying:
@@ -121,7 +118,7 @@ def _check_redundancy(edges: list[Edge], fed: dict[tuple[str, str], Edge], repor
             report.warn("CH-2107", edge.at, message)
 
 
-def _check_input(node: Node, port: Port, edge: Edge | None, report: Findings) -> None:
+def _check_input(node: NodeElement, port: PortElement, edge: EdgeElement | None, report: Findings) -> None:
     if edge and port.value:
         message = f"node '{node.id}': input '{port.name}' has a value and is also fed by {edge.label}"
         report.error("HX-2102", port.at, message, port.name)
@@ -133,7 +130,7 @@ def _check_input(node: Node, port: Port, edge: Edge | None, report: Findings) ->
             report.error("HX-2101", port.at, message, port.name)
 
 
-def _check_quorum(node: Node, incoming: int, report: Findings) -> None:
+def _check_quorum(node: NodeElement, incoming: int, report: Findings) -> None:
     if node.quorum is None:
         report.error("HX-2401", node.at, f"node '{node.id}' has joinPolicy=\"quorum\", so it needs 'quorum'")
     elif node.quorum > incoming:

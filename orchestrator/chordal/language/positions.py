@@ -1,4 +1,7 @@
-"""Lines and columns. lxml knows no column, and gives the line where a start tag ends, so expat is asked."""
+"""Finds the line and column of an element.
+
+lxml knows no column, and gives the line where a start tag ends, so expat is asked.
+"""
 
 import codecs
 import contextlib
@@ -10,7 +13,7 @@ class _AllFound(Exception):
     pass
 
 
-def locate(source: bytes, places: Collection[int]) -> dict[int, tuple[int, int]]:
+def locate(source: bytes, tags: Collection[int]) -> dict[int, tuple[int, int]]:
     """The line and column, both from 1, of the `<` that opens each element."""
     found: dict[int, tuple[int, int]] = {}
     parser = expat.ParserCreate("utf-8")
@@ -19,14 +22,14 @@ def locate(source: bytes, places: Collection[int]) -> dict[int, tuple[int, int]]
     def start(tag: str, attributes: object) -> None:
         nonlocal count
         count += 1
-        if count in places:
+        if count in tags:
             found[count] = (parser.CurrentLineNumber, parser.CurrentColumnNumber + 1)
-            if len(found) == len(places):
+            if len(found) == len(tags):
                 raise _AllFound
 
     parser.ordered_attributes = True
     parser.StartElementHandler = start
-    if places:
+    if tags:
         with contextlib.suppress(_AllFound, expat.ExpatError):
             parser.Parse(source.removeprefix(codecs.BOM_UTF8), True)
     return found

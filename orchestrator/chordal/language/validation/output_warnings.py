@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
-from chordal.language.document.model import Edge, Formula, Node
-from chordal.language.expressions.evaluation import Tree, subtrees
+from chordal.language.document.elements import EdgeElement, ExpressionText, NodeElement
+from chordal.language.expressions.evaluation import Tree, outputs_read, subtrees
 from chordal.language.findings import Findings
-from chordal.language.validation.expressions import Formulas
-from chordal.language.validation.flow import Flow
+from chordal.language.validation.control_flow import ControlFlow
+from chordal.language.validation.expressions import ExpressionCompiler
 from chordal.language.validation.graphs import reachable
 from chordal.language.validation.index import Index
 from chordal_shared.model.plan import FAILED_INDEXES, RESULTS
@@ -18,9 +18,11 @@ Source = tuple[str, ...]
 """Where a value comes from: `out`, node and port, or `var` and name, then keys; or `const` and a list."""
 
 
-class Usage:
-    def __init__(self, index: Index, flow: Flow, formulas: Formulas, report: Findings) -> None:
-        self._index, self._flow, self._formulas, self._report = index, flow, formulas, report
+class OutputWarnings:
+    def __init__(
+        self, index: Index, flow: ControlFlow, expressions: ExpressionCompiler, report: Findings
+    ) -> None:
+        self._index, self._flow, self._expressions, self._report = index, flow, expressions, report
 
     def check(self) -> None:
         nodes = self._index.nodes.values()
@@ -38,7 +40,8 @@ class Usage:
     @cached_property
     def _read(self) -> set[Source]:
         """Every output that an expression or a data edge reads."""
-        read = {source[:3] for parsed in self._formulas.parsed for source in _sources(parsed.tree)}
+        parsed = self._expressions.parsed
+        read: set[Source] = {("out", *out) for each in parsed for out in outputs_read(each.tree)}
         return read.union(*self._delivered.values())
 
     @cached_property
@@ -51,11 +54,12 @@ class Usage:
         return delivered
 
     def _is_read(self, node: str, port: str) -> bool:
-        loops = reachable(self._flow.owners, [node]) - {node}
-        collected = [("out", loop, name) for loop in loops for name in (port, RESULTS)]
+        collected = [
+            ("out", loop, name) for loop in self._flow.loops_around(node) for name in (port, RESULTS)
+        ]
         return not self._read.isdisjoint([("out", node, port), *collected])
 
-    def _check_answer(self, node: Node) -> None:
+    def _check_answer(self, node: NodeElement) -> None:
         unread = [port for port in node.outputs if not self._is_read(node.id, port.name)]
         for port in unread:
             if port.type == "boolean" or (port.type is None and len(unread) == len(node.outputs)):
@@ -77,45 +81,42 @@ class Usage:
             for name, edges in flow.incoming.items()
             if any(edge.condition or edge.type == "error" for edge in edges)
         ]
-        return reachable(flow.dag.successors, [*gated, *flow.choosers, *flow.handlers])
+        return reachable(flow.graph.successors, [*gated, *flow.chosen_by, *flow.handlers])
 
     def _check_bypasses(self) -> None:
-        """An `all` join starts on any one control edge, so another that arrives as well overrules a no."""
-        rivals = [
+        """Warns of an edge that overrules a person's no, since an `all` join needs only one control edge."""
+        bypasses = [
             (approval.source, other)
             for approval in self._index.document.edges
             if approval.condition and approval.type == "control" and self._rests_on_answer(approval)
             for other in self._flow.incoming.get(approval.target, ())
             if other.type == "control" and not other.condition
         ]
-        if not rivals:
+        if not bypasses:
             return
-        earlier = self._flow.dag.connected(
-            (other.source, asker) for asker, other in rivals if other.source not in self._flow.handlers
+        earlier = self._flow.graph.connected(
+            (other.source, asker) for asker, other in bypasses if other.source not in self._flow.handlers
         )
-        for asker, other in rivals:
-            if (
-                other.source == asker
-                or (other.source, asker) in earlier
-                or other.source not in self._optional
-            ):
+        for asker, other in bypasses:
+            source = other.source
+            if source == asker or (source, asker) in earlier or source not in self._optional:
                 message = (
                     f"{other.label} starts '{other.target}' whatever the answer to '{asker}' is, since a "
                     f"join needs only one control edge; lead it to '{asker}' instead, or use a quorum"
                 )
                 self._report.warn("CH-2116", other.at, message, other.source)
 
-    def _rests_on_answer(self, edge: Edge) -> bool:
+    def _rests_on_answer(self, edge: EdgeElement) -> bool:
         """Whether the edge leaves a human node, and is all that keeps work from being done after a no."""
         asker, target = (self._index.nodes.get(name) for name in (edge.source, edge.target))
         if not (asker and target and asker.type == "human" and target.join_policy == "all"):
             return False
         guard = target.guard.when if target.guard else None
-        if any(source[:2] == ("out", asker.id) for source in _read_by(guard)):
+        if any(source[:2] == ("out", asker.id) for source in _passed_by(guard)):
             return False
         return bool(target.type != "sink" or target.impl)
 
-    def _check_addresses(self, body: Node) -> None:
+    def _check_addresses(self, body: NodeElement) -> None:
         read = {use.ref for use in body.artifact_refs if use.direction != "out"}
         for use in body.artifact_refs:
             uri = artifact.uri if (artifact := self._index.artifacts.get(use.ref)) else None
@@ -126,21 +127,20 @@ class Usage:
                 )
                 self._report.warn("CH-2122", use.at, message, use.ref)
 
-    def _why_gaps(self, node: Node, taken: Collection[Source] = ()) -> str | None:
+    def _why_gaps(self, node: NodeElement, taken: Collection[Source] = ()) -> str | None:
         """Why the loop's arrays may leave out an item before the last, and `taken` would not say which."""
         loop = node.loop
         if loop is None or loop.body is None or (body := self._index.nodes.get(loop.body.ref)) is None:
             return None
-        knows_failed = ("out", node.id, FAILED_INDEXES) in taken and not self._is_collected(
-            node, FAILED_INDEXES
-        )
-        if (loop.on_item_failure == "continue" and not knows_failed) or (
-            loop.on_item_failure == "break" and loop.max_concurrency > 1
-        ):
+        reads_failed = ("out", node.id, FAILED_INDEXES) in taken
+        knows_failed = reads_failed and not self._is_collected(node, FAILED_INDEXES)
+        if loop.on_item_failure == "continue" and not knows_failed:
             return "failed"
-        return "skipped" if body.guard or (body.timeout and body.timeout.on_timeout == "skip") else None
+        if loop.on_item_failure == "break" and loop.max_concurrency > 1:
+            return "failed"
+        return "skipped" if body.may_be_skipped else None
 
-    def _check_pairing(self, node: Node, loops: dict[str, Node]) -> None:
+    def _check_pairing(self, node: NodeElement, loops: dict[str, NodeElement]) -> None:
         taken = self._inputs_of(node)
         arrays = {
             source: _collection(loop)
@@ -161,38 +161,38 @@ class Usage:
                 )
                 self._report.warn("CH-2117", node.at, message, f"{array[1]}.{array[2]}")
 
-    def _is_collected(self, loop: Node, port: str) -> bool:
+    def _is_collected(self, loop: NodeElement, port: str) -> bool:
         return bool(loop.loop and loop.loop.body and (loop.loop.body.ref, port) in self._index.outputs)
 
-    def _inputs_of(self, node: Node) -> list[Source]:
+    def _inputs_of(self, node: NodeElement) -> list[Source]:
         """A body that takes its loop's index can pair any array with that loop's items."""
-        taken = [source for port in node.inputs for source in _read_by(port.value)]
+        taken = [source for port in node.inputs for source in _passed_by(port.value)]
         for owner in (self._index.nodes[name] for name in self._flow.owners.get(node.id, ())):
             if owner.loop and ("var", owner.loop.index_var) in taken:
-                taken += _read_by(owner.loop.over)
+                taken += _passed_by(owner.loop.over)
         return [*taken, *self._delivered.get(node.id, ())]
 
 
-def _collection(loop: Node) -> list[Source]:
-    return _read_by(loop.loop.over) if loop.loop else []
+def _collection(loop: NodeElement) -> list[Source]:
+    return _passed_by(loop.loop.over) if loop.loop else []
 
 
-def _read_by(formula: Formula | None) -> list[Source]:
-    return list(_sources(formula.compiled.tree, whole=True)) if formula and formula.compiled else []
+def _passed_by(attribute: ExpressionText | None) -> list[Source]:
+    return list(_sources(attribute.compiled.tree)) if attribute and attribute.compiled else []
 
 
-def _sources(tree: Tree, *, whole: bool = False) -> Iterator[Source]:
-    """What an expression reads. With `whole`, constant lists count, and what is only measured does not."""
+def _sources(tree: Tree) -> Iterator[Source]:
+    """What an expression passes on. Constant lists count, and what a function only measures does not."""
     keys: list[str] = []
     while tree[0] == "key":
         tree, keys = tree[1], [*tree[2:], *keys]
     if tree[0] in ("out", "var"):
         yield (*tree, *keys)
-    elif whole and isinstance(constant := _constant(tree), list):
+    elif isinstance(constant := _constant(tree), list):
         yield from [("const", repr(constant))] if constant else ()
-    elif not (whole and tree[0] == "call"):
+    elif tree[0] != "call":
         for part in subtrees(tree):
-            yield from _sources(part, whole=whole)
+            yield from _sources(part)
 
 
 def _constant(tree: Tree) -> Any:

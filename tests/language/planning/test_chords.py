@@ -42,7 +42,7 @@ def chords(monkeypatch):
         return {(chord.body, len(chord.header)) for chord in shown}, formed
 
     with RedisServer(appendonly="no") as server:
-        link = Ledger.open(Settings(url=server.url, durability="relaxed")).link
+        link = Ledger.open(Settings(url=server.url, durability="relaxed")).connection
         yield both
 
 
