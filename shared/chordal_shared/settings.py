@@ -37,7 +37,7 @@ HttpUrl = Annotated[
     Annotated[str, Meta(pattern=r"\Ahttps?://\S")] | None,
     Meta(description="a URL that starts with http:// or https://"),
 ]
-Crew = Annotated[
+LocalWorkersId = Annotated[
     Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")] | None, Meta(description="nothing; local mode sets it")
 ]
 Durability = Annotated[Literal["strict", "relaxed", "stated"], Meta(description="strict, relaxed or stated")]
@@ -65,7 +65,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lease: Lease = 15.0
     durability: Durability = "strict"
     local: Switch = False
-    crew: Crew = None
+    crew: LocalWorkersId = None
     witness: str = ""
     start_method: StartMethod = None
     sweep: Switch = True
@@ -112,7 +112,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return {_variable(name): _as_text(value) for name, value in asdict(self).items()}
 
     def __repr__(self) -> str:
-        shown = (f"{name}={_masked(name, value)!r}" for name, value in asdict(self).items())
+        shown = (f"{name}={value!r}" for name, value in self.__rich_repr__())
         return f"Settings({', '.join(shown)})"
 
     def __rich_repr__(self) -> list[tuple[str, Any]]:
@@ -176,7 +176,7 @@ def _given(flags: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
 
 
 def _meant_by(name: str) -> str | None:
-    """Only a near miss is refused: Kubernetes, and users' own scripts, also make `CHORDAL_*` variables."""
+    """The setting that a name nearly is. Any other may be Kubernetes', or a user's own script's."""
     if name in ("uri", "redis", "redis_url", "broker_url"):
         return "url"
     known, stem = Settings.__struct_fields__, re.sub(r"_(url|dir|path|file|seconds)$", "", name)
@@ -201,18 +201,14 @@ def _read_file() -> dict[str, Any]:
 def _convert(field: FieldInfo, value: Any, origin: str) -> Any:
     if get_origin(field.type) is tuple and isinstance(value, str):
         value = [part.strip() for part in value.split(",") if part.strip()]
-    texts = [
-        each for each in (value if isinstance(value, list | tuple) else [value]) if isinstance(each, str)
-    ]
-    problem = next(filter(None, (_flaw_in(field, text) for text in texts)), None)
+    items = value if isinstance(value, list | tuple) else [value]
+    problem = next(filter(None, (_flaw_in(field, item) for item in items if isinstance(item, str))), None)
     if problem is None:
         try:
             return msgspec.convert(value, field.type, strict=False)
         except msgspec.ValidationError as error:
-            wanted = [
-                meta.description for meta in getattr(field.type, "__metadata__", ()) if meta.description
-            ]
-            problem = f"Expected {wanted[0]}" if wanted else str(error)
+            wanted = [meta.description for meta in getattr(field.type, "__metadata__", ())]
+            problem = f"Expected {wanted[0]}" if any(wanted) else str(error)
     raise BadSetting(f"{origin}: {field.name} cannot be {_masked(field.name, value)!r}. {problem}.")
 
 
@@ -256,7 +252,7 @@ def _masked(name: str, value: Any) -> Any:
 
 
 def _with_password(url: str | None, password: str | None) -> str | None:
-    """A password from a secret store may hold any character, so a template cannot put it in a URL."""
+    """Puts the password in the URL. It may hold any character, so a template could not."""
     if not url or not password:
         return url
     from urllib.parse import quote

@@ -386,9 +386,9 @@ def test_each_call_from_a_step_has_a_key_of_its_own():
 def test_reading_a_contract_imports_no_client_library():
     script = """
 import sys
-from chordal_shared.steps.registry import builtin_contract
+from chordal_shared.steps.registry import Registry
 for name in ("http", "postgres", "file", "s3", "smtp"):
-    assert builtin_contract("chordal." + name, {})
+    assert Registry(allow=["*"]).get("chordal." + name).contract_for({})
 print(sorted({"httpx", "psycopg", "botocore", "smtplib"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

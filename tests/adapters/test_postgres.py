@@ -11,7 +11,7 @@ import pytest
 
 from chordal_shared.errors import StepError
 from chordal_shared.steps.definition import step
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters import postgres
 from chordal_workers.adapters.postgres.parameters import parameters_of
 from chordal_workers.adapters.postgres.statements import parse
@@ -270,7 +270,7 @@ def test_a_server_on_another_host_must_prove_who_it_is(server, db, tmp_path, mon
 )
 def test_only_this_host_or_a_stated_mode_goes_unverified(monkeypatch, place, variables, mode):
     monkeypatch.setattr(os, "environ", variables)
-    assert parameters_of(Resource(credential=place)).get("sslmode") == mode
+    assert parameters_of(ResolvedResource(credential=place)).get("sslmode") == mode
 
 
 def test_a_uri_may_list_several_hosts(server, db):

@@ -7,7 +7,7 @@ import pytest
 
 from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Artifact, Resource
-from chordal_workers.backends.inference.dialects import dialect_of
+from chordal_workers.backends.inference.apis import api_of
 from support.performing import outputs_of, perform
 from support.remotes import http_server
 
@@ -318,7 +318,7 @@ def test_a_dropped_connection_leaves_the_effect_unknown():
 
 def test_a_key_for_another_provider_has_no_default_address():
     with pytest.raises(StepError, match="needs a uri"):
-        dialect_of(model("mistral", None))
+        api_of(model("mistral", None))
 
 
 def test_a_node_without_a_model_is_declined():

@@ -8,7 +8,7 @@ from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import BadStep, step
 from chordal_shared.steps.error_classes import classify, register_error_class
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.steps.verdicts import Absent
 
 
@@ -53,7 +53,7 @@ def test_keys_depend_on_the_operation_and_parts_but_not_on_the_attempt():
 
 
 def test_a_hand_built_context_gives_resources_notes_and_calls():
-    ctx = Context(resources={"bank": Resource(id="acme", credential="open sesame")})
+    ctx = Context(resources={"bank": ResolvedResource(id="acme", credential="open sesame")})
     inner = step("inner")(lambda ctx, n: {"n": n + 1, "key": ctx.idempotency_key, "unit": ctx.config["unit"]})
     ctx.note(target="acme")
     result = ctx.call(inner, "first", {"n": 1}, {"unit": "kg"})

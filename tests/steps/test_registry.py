@@ -5,7 +5,7 @@ import pytest
 from chordal_shared.model.attempt import Contract
 from chordal_shared.settings import Settings
 from chordal_shared.steps.definition import BadStep
-from chordal_shared.steps.registry import builtin_contract, load_steps
+from chordal_shared.steps.registry import Registry, load_steps
 
 HEADER = "from chordal_shared.steps.definition import step\n"
 FLEET = "unix:///never-opened.sock"
@@ -100,7 +100,8 @@ def test_the_code_digest_is_of_the_file_as_it_was_loaded(tmp_path):
 
 
 def test_only_built_in_steps_have_a_contract_without_a_worker():
-    assert (builtin_contract("chordal.shell", {}), builtin_contract("billing.charge", {})) == (
+    registry = Registry(allow=["*"])
+    assert (registry.get("chordal.shell").contract_for({}), registry.get("billing.charge")) == (
         Contract(),
         None,
     )

@@ -217,7 +217,7 @@ class Workflow:
         """Adds a loop over items. It follows the node that gives them, unless something else leads to it."""
         if isinstance(over, Output):
             self._collections[id] = self._own(over)
-        kinds = str | Expr | list | tuple | range
+        kinds = (str, Expr, list, tuple, range)
         require(over, kinds, "an output, an expression or a list", f"loop '{id}': over")
         collection = (Expr(over) if isinstance(over, str) else operators.as_expression(over)).written
         return self._loop(id, {"kind": "forEach", "over": collection}, body, max_iterations, options)

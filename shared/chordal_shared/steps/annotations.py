@@ -10,37 +10,43 @@ from types import SimpleNamespace
 from typing import Any
 
 
-def scope_of(function: Callable[..., Any]) -> dict[str, Any]:
-    """The global names of the module in which the function's annotations were written."""
+def unwrapped(function: Callable[..., Any]) -> Any:
+    """The function that its author wrote, under any decorators and partials."""
     function = inspect.unwrap(function)
     while isinstance(function, functools.partial):
         function = inspect.unwrap(function.func)
+    return function
+
+
+def globals_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The global names of the module in which the function's annotations were written."""
+    function = unwrapped(function)
     found = getattr(function, "__globals__", None)
     return found or vars(sys.modules[getattr(function, "__module__", None) or "builtins"])
 
 
-def resolve(annotation: Any, scope: Mapping[str, Any]) -> Any:
+def resolve(annotation: Any, globalns: Mapping[str, Any]) -> Any:
     """The type that an annotation names. Raises whatever evaluating it raises."""
-    return hints_of(SimpleNamespace(__annotations__={"hint": annotation}), scope)["hint"]
+    return hints_of(SimpleNamespace(__annotations__={"hint": annotation}), globalns)["hint"]
 
 
-def hints_of(holder: Any, scope: Mapping[str, Any]) -> dict[str, Any]:
+def hints_of(holder: Any, globalns: Mapping[str, Any]) -> dict[str, Any]:
     """As `typing.get_type_hints`, but it also makes the imports that were left to type checkers."""
-    names = dict(scope)
+    names = dict(globalns)
     while True:
         try:
             return typing.get_type_hints(holder, names, include_extras=True)
         except NameError as error:
-            statement = dict(_imports_in(scope)).get(error.name or "")
+            statement = dict(_imports_in(globalns)).get(error.name or "")
             if statement is None or error.name in names:
                 raise
             exec(statement, names)
 
 
-def _imports_in(scope: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _imports_in(globalns: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Each name that the module imports under an `if`, with a statement that imports it alone."""
     try:
-        module = ast.parse(inspect.getsource(sys.modules[scope["__name__"]]))
+        module = ast.parse(inspect.getsource(sys.modules[globalns["__name__"]]))
     except (KeyError, OSError, TypeError):
         return
     for statement in (each for block in module.body if isinstance(block, ast.If) for each in block.body):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal
+from urllib.parse import unquote, urlsplit
 
 from chordal_shared import identities
 from chordal_shared.errors import Fault
@@ -95,7 +96,7 @@ class ArtifactHandle:
             self._refuse_lost_change()
 
     def current_digest(self) -> str | None:
-        """Of what is at `uri` now, be that a file or a folder. None if nothing is."""
+        """The digest of the file or folder that is at `uri` now. None if nothing is."""
         filesystem, source = self._locate()
         found = []
         for path in sorted(filesystem.find(source)):
@@ -127,11 +128,11 @@ class ArtifactHandle:
     def _locate(self) -> tuple[Any, str]:
         if self.uri is None:
             raise FileNotFoundError(f"artifact {self.id!r} has no uri")
-        if self.uri.startswith("file:"):
-            from urllib.parse import unquote, urlsplit
+        import fsspec
 
-            return _url_to_fs(unquote(urlsplit(self.uri).path))
-        return _url_to_fs(self.uri)
+        url = unquote(urlsplit(self.uri).path) if self.uri.startswith("file:") else self.uri
+        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
+        return filesystem, path
 
     def _scratch(self) -> Path:
         if self._folder is None:
@@ -160,13 +161,6 @@ class ArtifactHandle:
         if expected and found != expected.lower():
             raise Fault("HX-4105", f"artifact {self.id!r} at {self.uri} has digest {found}, not {expected}")
         return {"id": self.id, "uri": self.uri, "access": access, "digest": found, "size": size}
-
-
-def _url_to_fs(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    return filesystem, path
 
 
 def _replace_durably(draft: Path, target: Path) -> None:

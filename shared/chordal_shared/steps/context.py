@@ -10,10 +10,11 @@ import msgspec
 
 from chordal_shared import identities
 from chordal_shared.steps.definition import Step
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_shared.values import encode_as, to_json
 
 if TYPE_CHECKING:
-    from chordal_shared.steps.artifacts import Artifact
+    from chordal_shared.steps.artifacts import ArtifactHandle
 
 T = TypeVar("T")
 STEP_LOGGER = "chordal.step"
@@ -29,14 +30,14 @@ class Context:
     run_id: str
     node: str
     operation: str
-    """The node at its place in loops and subworkflows; the same for every attempt."""
+    """The operation's id: the node within its loops and subworkflows. It is the same for every attempt."""
     iteration_path: tuple[int, ...]
     attempt: int
     fence: int
     """Rises with every claim of the operation."""
     config: Mapping[str, str]
-    resources: Mapping[str, Resource] = NOTHING
-    artifacts: Mapping[str, "Artifact"] = NOTHING
+    resources: Mapping[str, ResolvedResource] = NOTHING
+    artifacts: Mapping[str, "ArtifactHandle"] = NOTHING
     _notes: Mapping[str, bytes] = NOTHING
     _key_seed: str
     _key: str | None = None
@@ -53,8 +54,8 @@ class Context:
         fence: int = 1,
         config: Mapping[str, str] = NOTHING,
         idempotency_key: str | None = None,
-        resources: Mapping[str, Resource] = NOTHING,
-        artifacts: Mapping[str, "Artifact"] = NOTHING,
+        resources: Mapping[str, ResolvedResource] = NOTHING,
+        artifacts: Mapping[str, "ArtifactHandle"] = NOTHING,
         outputs: Mapping[str, str | None] = NOTHING,
         cancelled: bool = False,
     ) -> None:
@@ -113,31 +114,26 @@ class Context:
     def log(self) -> logging.Logger:
         return logging.getLogger(STEP_LOGGER)
 
-    def resource(self, role: str) -> Resource:
+    def resource(self, role: str) -> ResolvedResource:
         """The resource that the node refers to with this role, or with this id."""
         by_id = {resource.id: resource for resource in self.resources.values()}
         return self._find("resource", role, {**by_id, **self.resources})
 
-    def artifact(self, id: str) -> "Artifact":
+    def artifact(self, id: str) -> "ArtifactHandle":
         return self._find("artifact", id, self.artifacts)
 
     def note(self, /, **facts: Any) -> None:
         """Keep JSON facts with this attempt's evidence, under any names."""
-        from chordal_shared.values import encode_as, to_json
-
         notes = dict(self._notes)
         for name, fact in facts.items():
-            notes[to_json(name, "string", place="ctx.note")] = encode_as(
-                fact, None, place=f"ctx.note[{name!r}]"
-            )
+            text = encode_as(fact, None, place=f"ctx.note[{name!r}]")
+            notes[to_json(name, "string", place="ctx.note")] = text
         self._notes = notes
 
     @property
     def facts(self) -> dict[str, Any] | None:
         """A copy of what `note` has recorded."""
-        return (
-            {name: msgspec.json.decode(text) for name, text in self._notes.items()} if self._notes else None
-        )
+        return {name: msgspec.json.decode(text) for name, text in self._notes.items()} or None
 
     def call(
         self,

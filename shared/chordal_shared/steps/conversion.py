@@ -25,14 +25,14 @@ _SEQUENCES = (list, tuple, deque)
 
 
 class Conversion:
-    """Raises one of pydantic's errors, or a `NameError`, if the type cannot be checked.
+    """Builds values of one type. `globalns` has the names that its annotation can see.
 
-    `scope` has the names that the annotation can see.
+    Making one raises an error of pydantic's, or a `NameError`, if the type cannot be checked.
     """
 
-    def __init__(self, hint: Any, scope: Mapping[str, Any]) -> None:
+    def __init__(self, hint: Any, globalns: Mapping[str, Any]) -> None:
         self._name = hint.__name__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
-        self._scope = scope
+        self._globals = globalns
         self._typed_dicts: dict[str, Any] = {}
         # Inside a tuple, because pydantic takes no config for a class that could have its own.
         self._adapter = TypeAdapter[tuple[Any]](
@@ -42,12 +42,11 @@ class Conversion:
         self._adapter.rebuild()
 
     def build(self, value: Any, port_type: str | None, *, place: str) -> Any:
-        """Raises `BadValue` if the value is not of the port's type, or cannot be made one of this type."""
+        """The value as this type. Raises `BadValue` if it is not of the port's type, or does not fit."""
         given, text = values.from_json(value, port_type, place=place), msgspec.json.encode([value])
         try:
-            built = (
-                self._from_json(text, given) if given == value else self._from_typed(given, text, port_type)
-            )
+            is_plain = given == value
+            built = self._from_json(text, given) if is_plain else self._from_typed(given, text, port_type)
             # Python holds True equal to 1.
             if built != given or b"true" in text or b"false" in text:
                 _refuse_guesses(given, built)
@@ -87,7 +86,7 @@ class Conversion:
             return variables.get(hint) or (_either(hint.__constraints__) if hint.__constraints__ else hint)
         if isinstance(hint, typing.ForwardRef):
             # All that is left unresolved is an alias that refers to itself.
-            alias = cache(lambda: Conversion(resolve(hint, self._scope), self._scope))
+            alias = cache(lambda: Conversion(resolve(hint, self._globals), self._globals))
             return Annotated[Any, AfterValidator(lambda value: alias()._from_python(value))]
         if origin is typing.Literal or origin is abc.Callable:
             return hint

@@ -14,6 +14,7 @@ from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import ChordalError
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
+from chordal_shared.steps.annotations import unwrapped
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -42,7 +43,8 @@ class Step(Generic[P, R]):
         self.name = name
         self.probe_function: Callable[..., Any] | None = None
         self.target_function: Callable[..., str] | None = None
-        self.check_function: Callable[[Node], object] | None = None
+        self.check: Callable[[Node], object] | None = None
+        """For a built-in step: refuses a node before its run starts, with no I/O."""
         self._contract = contract
         self._rule = rule
         Step.defined.append(self)
@@ -80,11 +82,6 @@ class Step(Generic[P, R]):
         self.target_function = function
         return function
 
-    def check(self, function: Callable[[Node], object]) -> Callable[[Node], object]:
-        """Name the function by which a built-in step refuses a node before the run starts. It does no I/O."""
-        self.check_function = function
-        return function
-
     def contract_for(self, config: Mapping[str, str]) -> Contract:
         """What the step promises for a node with this config. A `contract=` function has the last word."""
         return self._contract if self._rule is None else self._rule(config)
@@ -95,7 +92,7 @@ class Step(Generic[P, R]):
 
     @functools.cached_property
     def code_digest(self) -> str:
-        """Covers the whole source files that define the step and its probe, but not what they import."""
+        """The digest of the source files that define the step and its probe, without what they import."""
         hasher = hashlib.sha256()
         for function in filter(None, (self.function, self.probe_function)):
             hasher.update(hashlib.sha256(_source(function)).digest())
@@ -138,9 +135,7 @@ def _seconds(step_name: str, what: str, duration: Duration) -> float:
 
 
 def _source(function: Callable[..., Any]) -> bytes:
-    function = inspect.unwrap(function)
-    while isinstance(function, functools.partial):
-        function = inspect.unwrap(function.func)
+    function = unwrapped(function)
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     if code is None:
         return repr(function).encode()

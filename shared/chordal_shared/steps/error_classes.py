@@ -21,19 +21,12 @@ _BUILT_IN = {
     "requests.ConnectionError": "unavailable",
 }
 _STATUSES = {
-    400: "invalid_input",
-    401: "unauthorized",
-    403: "unauthorized",
-    404: "not_found",
-    408: "timeout",
-    410: "not_found",
-    413: "invalid_input",
-    422: "invalid_input",
+    **dict.fromkeys((400, 413, 422), "invalid_input"),
+    **dict.fromkeys((401, 403), "unauthorized"),
+    **dict.fromkeys((404, 410), "not_found"),
+    **dict.fromkeys((408, 504), "timeout"),
+    **dict.fromkeys((502, 503, 529), "unavailable"),
     429: "rate_limit",
-    502: "unavailable",
-    503: "unavailable",
-    504: "timeout",
-    529: "unavailable",
 }
 _registered: dict[type[BaseException], str | Callable[[Any], str | None]] = {}
 
@@ -67,6 +60,6 @@ def classify(error: BaseException) -> str:
     return class_of_status(getattr(getattr(error, "response", error), "status_code", None))
 
 
-def class_of_status(status: object) -> str:
+def class_of_status(status: object, otherwise: str = "internal") -> str:
     """The error class of an HTTP status."""
-    return _STATUSES.get(status, "internal") if isinstance(status, int) else "internal"
+    return _STATUSES.get(status, otherwise) if isinstance(status, int) else otherwise

@@ -7,15 +7,16 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.errors import Refused, StepError
-from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
+from chordal_shared.settings import Settings
+from chordal_shared.steps.annotations import unwrapped
 from chordal_shared.steps.builtin import BUILTIN_PREFIX as BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.retries import check_retry
@@ -25,15 +26,9 @@ from chordal_shared.suggestions import did_you_mean
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-    from chordal_shared.cache.code import Code
-    from chordal_shared.cache.keys import CodeKey
-    from chordal_shared.settings import Settings
-
 AnyStep = Step[..., Any]
-
-
-class CodeChanged(Exception):
-    """The process may be running other code than its files now hold."""
+_made: dict[ModuleType, list[AnyStep]] = {}
+"""The steps that were made while each module was imported."""
 
 
 class Registry:
@@ -46,7 +41,6 @@ class Registry:
         self._steps: dict[str, AnyStep] = {}
         self._allow = tuple(allow)
         self.loaded_at = time.time()
-        self._code: dict[str, tuple[Code, CodeKey]] = {}
         for step in steps:
             self.add(step)
 
@@ -56,32 +50,19 @@ class Registry:
             raise BadStep(f"two steps are named {step.name!r}: {_origin(first)} and {_origin(step)}")
 
     def get(self, name: str) -> AnyStep | None:
-        """Raises `BadStep` if an installed step cannot be imported."""
+        """The step of this name, if it is served. Raises `BadStep` if an installed one cannot be imported."""
         step = self._steps.get(name)
         if step is None and self._allows(name) and name in _installed():
             step = self._steps[name] = _load_installed(name)
         return step
 
-    def code_key(self, name: str) -> "CodeKey":
-        """What the cache knows a step's code by. It is worked out when first needed."""
-        from chordal_shared.cache.code import Code
-        from chordal_shared.cache.keys import CodeKey, digest_of
-
-        if name not in self._code:
-            step = self._steps[name]
-            code = Code(_files_that_make(step))
-            self._code[name] = (
-                code,
-                CodeKey(digest_of((step.code_digest, code.modules)), digest_of(code.versions)),
-            )
-        code, key = self._code[name]
-        if path := code.changed_since(self.loaded_at):
-            raise CodeChanged(f"{path.name} has changed since this worker loaded its steps; restart it")
-        return key
-
     def source_files(self, name: str) -> list[Path]:
         """The file of a loaded step's function, and of any other module that made a step of it."""
-        return _files_that_make(self._steps[name])
+        step = self._steps[name]
+        modules = [home := sys.modules.get(unwrapped(step.function).__module__)]
+        if home is None or not any(value is step for value in vars(home).values()):
+            modules += [module for module in _made if step in _steps_in(module)]
+        return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
 
     def names(self) -> list[str]:
         return sorted({*self._steps, *filter(self._allows, _installed())})
@@ -101,7 +82,7 @@ class Registry:
         return any(fnmatchcase(name, p) or fnmatchcase(name, BUILTIN_PREFIX + p) for p in self._allow)
 
 
-def load_steps(specs: Sequence[str], settings: "Settings") -> Registry:
+def load_steps(specs: Sequence[str], settings: Settings) -> Registry:
     """Serve every step that the given modules or files define or import."""
     registry = Registry(allow=("*",) if settings.local or settings.url is None else settings.allow)
     for spec in specs:
@@ -118,21 +99,14 @@ def is_builtin(impl: str) -> bool:
     return impl.startswith(BUILTIN_PREFIX) and impl in _installed()
 
 
-def builtin_contract(impl: str, config: Mapping[str, str]) -> Contract | None:
-    """What a built-in step promises under this config, or None if `impl` is not one."""
-    if is_builtin(impl):
-        return _load_installed(impl).contract_for(config)
-    return None
-
-
 def check_builtin(node: Node) -> None:
     """Refuses a node that its built-in step could never carry out, whatever its inputs' values."""
     if node.impl is None or not is_builtin(node.impl):
         return
     step = _load_installed(node.impl)
     try:
-        if step.check_function:
-            step.check_function(node)
+        if step.check:
+            step.check(node)
     except StepError as error:
         raise Refused(f"node {node.id!r} ({node.impl}): {error.message}", code=error.code) from None
     check_retry(node, step_is_idempotent=step.contract_for(node.config).idempotent)
@@ -141,21 +115,6 @@ def check_builtin(node: Node) -> None:
 def _steps_in(module: ModuleType) -> list[AnyStep]:
     """Steps bound to a name in the module, and steps made while it was imported, named or not."""
     return [*(value for value in vars(module).values() if isinstance(value, Step)), *_made.get(module, ())]
-
-
-_made: dict[ModuleType, list[AnyStep]] = {}
-
-
-def _files_that_make(step: AnyStep) -> list[Path]:
-    """The file of its function. If some other module made a step of that function, its file too."""
-    function = inspect.unwrap(step.function)
-    while isinstance(function, functools.partial):
-        function = inspect.unwrap(function.func)
-    home = sys.modules.get(function.__module__)
-    modules = [home]
-    if home is None or not any(value is step for value in vars(home).values()):
-        modules += [module for module in _made if step in _steps_in(module)]
-    return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
 
 
 def _import(spec: str) -> ModuleType:

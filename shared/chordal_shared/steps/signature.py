@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.model.plan import Port
-from chordal_shared.steps.annotations import hints_of, resolve, scope_of
+from chordal_shared.steps.annotations import globals_of, hints_of, resolve
 from chordal_shared.steps.context import Context
 from chordal_shared.suggestions import did_you_mean
 from chordal_shared.values import from_json
@@ -30,15 +30,17 @@ class Signature:
     def __init__(self, function: Callable[..., Any], *, partial: bool = False) -> None:
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind in _BY_KEYWORD]
-        scope = scope_of(function)
-        self.context = next((each.name for each in named if _is_context(each, scope)), None)
-        self._parameters = {each.name: _Parameter(each, scope) for each in named if each.name != self.context}
+        globalns = globals_of(function)
+        self.context = next((each.name for each in named if _is_context(each, globalns)), None)
+        self._parameters = {
+            each.name: _Parameter(each, globalns) for each in named if each.name != self.context
+        }
         self._names = frozenset(self._parameters)
         self._required = {e.name for e in named if e.default is e.empty and e.name != self.context}
         self._positional = [
             e.name for e in parameters if e.kind is e.POSITIONAL_ONLY and e.default is e.empty
         ]
-        self._rest = next((_Parameter(e, scope) for e in parameters if e.kind is e.VAR_KEYWORD), None)
+        self._rest = next((_Parameter(e, globalns) for e in parameters if e.kind is e.VAR_KEYWORD), None)
         self._partial = partial
 
     def bind(
@@ -101,8 +103,8 @@ class Signature:
 class _Parameter:
     """Gives values the type that a parameter is annotated with."""
 
-    def __init__(self, parameter: inspect.Parameter, scope: dict[str, Any]) -> None:
-        self._parameter, self._scope = parameter, scope
+    def __init__(self, parameter: inspect.Parameter, globalns: dict[str, Any]) -> None:
+        self._parameter, self._globals = parameter, globalns
         self._takes_anything = parameter.annotation in _ANYTHING
         self._conversions: dict[str, Conversion] = {}
 
@@ -123,12 +125,12 @@ class _Parameter:
         from chordal_shared.steps.conversion import Conversion
 
         try:
-            hint = resolve(self._parameter.annotation, self._scope)
+            hint = resolve(self._parameter.annotation, self._globals)
             if typing.get_origin(hint) is typing.Unpack:
-                hint = hints_of(typing.get_args(hint)[0], self._scope).get(port, Any)
+                hint = hints_of(typing.get_args(hint)[0], self._globals).get(port, Any)
                 while typing.get_origin(hint) in (typing.Required, typing.NotRequired):
                     (hint,) = typing.get_args(hint)
-            return Conversion(hint, self._scope)
+            return Conversion(hint, self._globals)
         except Exception as error:  # An annotation is the user's code, and may raise anything.
             reason = str(error).partition("\n")[0]
             raise Mismatch(
@@ -141,9 +143,9 @@ def parameter_name(port: str) -> str:
     return name + "_" if keyword.iskeyword(name) else name
 
 
-def _is_context(parameter: inspect.Parameter, scope: dict[str, Any]) -> bool:
+def _is_context(parameter: inspect.Parameter, globalns: dict[str, Any]) -> bool:
     hint = parameter.annotation
     if parameter.name != "ctx" and isinstance(hint, str):
         with suppress(Exception):  # It is reported if an input comes for the parameter.
-            hint = resolve(hint, scope)
+            hint = resolve(hint, globalns)
     return parameter.name == "ctx" or hint is Context

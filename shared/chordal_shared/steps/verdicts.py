@@ -30,3 +30,6 @@ class Indeterminate:
     """The remote system cannot say yet."""
 
     detail: str = ""
+
+
+ProbeResult = Committed | Absent | Conflicting | Indeterminate

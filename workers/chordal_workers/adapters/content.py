@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.options import refuse_unused
-from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.adapters.templates import placeholders
 
 
@@ -29,11 +29,6 @@ def to_store(inputs: Mapping[str, Any], path: str, *other_inputs: str, is_base64
         raise bad_input("the input 'content' has no value")
     refuse_unused(inputs, ["content", *other_inputs, *placeholders(path)])
     return to_bytes("content", inputs["content"], is_base64=is_base64)
-
-
-def as_input(value: Any) -> tuple[Any, bool | None]:
-    """Content from Python as a call's JSON input, and its config `base64`."""
-    return (base64.b64encode(value).decode(), True) if isinstance(value, bytes) else (value, None)
 
 
 def to_json(value: object) -> bytes:

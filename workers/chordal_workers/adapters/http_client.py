@@ -9,8 +9,8 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.proxies import proxy_for
-from chordal_shared.steps.resources import Resource
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.tls import verifying_context
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def send(
         yield response
 
 
-def credential_header(resource: Resource, default: str = "bearer") -> dict[str, str]:
+def credential_header(resource: ResolvedResource, default: str = "bearer") -> dict[str, str]:
     """The credential, sent as the resource's property `auth` says."""
     if resource.credential is None:
         return {}

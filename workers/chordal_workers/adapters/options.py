@@ -1,39 +1,53 @@
-"""An adapter's config, which is text, as typed options; and the resource that it works on."""
+"""A built-in step's config, which is text, as typed options; and the checks that come before its effect."""
 
 import importlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
 from chordal_shared.errors import StepError
 from chordal_shared.model.attempt import Contract
+from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.resources import Resource
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_shared.steps.definition import Step
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import bad_input
 
-Setting = str | float | bool | timedelta | None
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-class Options(msgspec.Struct, rename="camel", kw_only=True):
-    """A field that is a dict gathers the config names that start with its own and a dot."""
+class StepOptions(msgspec.Struct, rename="camel", kw_only=True):
+    """A node's config. A field that is a dict gathers the names that start with its own and a dot."""
 
     resource: str | None = None
     """The resource's role. It may be left out if the node has one resource."""
 
     def __post_init__(self) -> None:
-        for name, spelled in zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True):
+        for name, key in zip(self.__struct_fields__, self.__struct_encode_fields__, strict=True):
             value = getattr(self, name)
             if isinstance(value, timedelta) and value <= timedelta():
-                raise bad_input(
-                    f"config {spelled!r} must be longer than zero, not {value.total_seconds():g} s"
-                )
+                raise bad_input(f"config {key!r} must be longer than zero, not {value.total_seconds():g} s")
 
     @property
     def contract(self) -> Contract:
-        raise NotImplementedError
+        """What the step promises about its effect under these options."""
+        return Contract()
+
+    def check(self, node: Node) -> None:
+        """Refuses a node that could never work, before its run starts. It does no I/O."""
+
+    @classmethod
+    def for_attempt(cls, ctx: Context, outputs: tuple[str, ...]) -> Self:
+        """Reads the config, and refuses an output port that could not be filled after the effect."""
+        options = cls.read(ctx.config)
+        for port in ctx.outputs:
+            if port not in outputs:
+                raise bad_input(f"this adapter has no output {port!r}; it has {', '.join(outputs)}")
+        return options
 
     @classmethod
     def contract_for(cls, config: Mapping[str, str]) -> Contract:
@@ -42,7 +56,7 @@ class Options(msgspec.Struct, rename="camel", kw_only=True):
         except StepError:
             return Contract()  # The step will refuse this config, and so do nothing.
 
-    def resource_in(self, ctx: Context) -> Resource:
+    def resource_in(self, ctx: Context) -> ResolvedResource:
         if self.resource is not None:
             try:
                 return ctx.resource(self.resource)
@@ -50,9 +64,8 @@ class Options(msgspec.Struct, rename="camel", kw_only=True):
                 raise bad_input(str(error)) from None
         if len(ctx.resources) != 1:
             roles = ", ".join(map(repr, ctx.resources)) or "none"
-            raise bad_input(
-                f"the node needs one <resourceRef>, or a role in config 'resource' (it has {roles})"
-            )
+            problem = f"the node needs one <resourceRef>, or a role in config 'resource' (it has {roles})"
+            raise bad_input(problem)
         return next(iter(ctx.resources.values()))
 
     @classmethod
@@ -76,9 +89,15 @@ class Options(msgspec.Struct, rename="camel", kw_only=True):
             raise bad_input(f"{where}: {problem}") from None
 
 
-def as_config(**settings: Setting) -> dict[str, str]:
-    """Python keywords as a document would spell them: `dedup_window=60` is `dedupWindow="60"`."""
-    return {_camel(name): _text(value) for name, value in settings.items() if value is not None}
+def builtin_step(name: str, options: type[StepOptions]) -> Callable[[Callable[P, T]], Step[P, T]]:
+    """As `@step`, for a step whose options give its contract and check its nodes."""
+
+    def define(function: Callable[P, T]) -> Step[P, T]:
+        made = Step(function, name, Contract(), options.contract_for)
+        made.check = lambda node: options.read(node.config).check(node)
+        return made
+
+    return define
 
 
 def seconds(duration: timedelta | None) -> float | None:
@@ -90,15 +109,8 @@ def refuse_unused(inputs: Iterable[str], used: Iterable[str]) -> None:
         raise bad_input(f"this adapter, as it is configured, has no use for the input {unused[0]!r}")
 
 
-def check_outputs(ctx: Context, *offered: str) -> None:
-    """A port that could never be filled is refused before the effect, not found out after it."""
-    for port in ctx.outputs:
-        if port not in offered:
-            raise bad_input(f"this adapter has no output {port!r}; it has {', '.join(offered)}")
-
-
 def wants(ctx: Context, output: str) -> bool:
-    """A call from inside a step declares no ports, and gets every output."""
+    """Whether the output is worth making. A call from inside a step declares no ports, and gets them all."""
     return output in ctx.outputs or not ctx.outputs
 
 
@@ -106,9 +118,8 @@ def require_extra(module: str, extra: str) -> None:
     try:
         importlib.import_module(module)
     except ImportError as error:
-        raise bad_input(
-            f"this worker lacks {module} ({error}); install Chordal with its '{extra}' extra"
-        ) from None
+        advice = f"install Chordal with its '{extra}' extra"
+        raise bad_input(f"this worker lacks {module} ({error}); {advice}") from None
 
 
 def split_uri(uri: str | None, *schemes: str, one_host: bool = True) -> SplitResult:
@@ -123,14 +134,3 @@ def split_uri(uri: str | None, *schemes: str, one_host: bool = True) -> SplitRes
         wanted = " or ".join(f"{scheme}://…" for scheme in schemes)
         raise bad_input(f"the resource's uri must be {wanted}, not {uri!r:.200}")
     return parts
-
-
-def _camel(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(word.title() for word in rest)
-
-
-def _text(value: Setting) -> str:
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

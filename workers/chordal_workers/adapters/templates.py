@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 _NOT_ONE_NAME = re.compile(r"[/\\\x00-\x1f\x7f]")

@@ -3,7 +3,7 @@
 import functools
 import ssl
 
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,1 +1,1 @@
-"""Built-in steps that need no Python: commands, containers and models."""
+"""Built-in steps that need no Python: `shell`, `container` and `inference`. They build on `adapters`."""

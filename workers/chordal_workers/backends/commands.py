@@ -1,6 +1,5 @@
 """What the shell and container backends share: arguments, variables, artifacts and results."""
 
-import os
 import re
 import shlex
 import shutil
@@ -14,21 +13,22 @@ import msgspec
 from chordal_shared.errors import EffectUnknown, Failure, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.values import BadValue, decode, encode, parse_text
-from chordal_workers.adapters.options import Options
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.options import StepOptions
 from chordal_workers.adapters.templates import fill, placeholders
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.failures import BAD_RESULT, Unusable
 from chordal_workers.attempt.results import safe_message
-from chordal_workers.backends.processes import Finished
+from chordal_workers.backends.processes import CommandResult, worker_environment
 from chordal_workers.backends.scripts import plain_values, whole_scripts
 
 COMMAND_FAILED = "CH-4210"
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_STATUS = re.compile(r"0|[1-9][0-9]{0,2}")
 _OWN_OUTPUTS = {"stdout", "exitCode"}
 
 
-class CommandOptions(Options, kw_only=True):
+class CommandOptions(StepOptions, kw_only=True):
     command: str = ""
     env: dict[str, str] = {}  # noqa: RUF012
     credential: dict[str, str] = {}  # noqa: RUF012
@@ -45,10 +45,27 @@ class CommandOptions(Options, kw_only=True):
             if not _VARIABLE.fullmatch(name):
                 raise bad_input(f"{name!r} cannot name an environment variable")
         for status, meaning in self.exit.items():
-            if not re.fullmatch(r"0|[1-9][0-9]{0,2}", status) or not re.fullmatch(
-                r"(declined )?\S+", meaning
-            ):
+            if not (_STATUS.fullmatch(status) and re.fullmatch(r"(declined )?\S+", meaning)):
                 raise bad_input(f"config 'exit.{status}' = {meaning!r}: write exit.75 = 'transient', say")
+
+    def check(self, node: Node) -> None:
+        names = [*(port.name for port in node.inputs), *(f"artifact.{name}" for name, _ in node.artifacts)]
+        words = self.words()
+        scripts = _code_in(words, names)
+        templates = [word for index, word in enumerate(words) if index not in scripts]
+        for template in (*templates, *self.env.values()):
+            fill(template, dict.fromkeys(names, ""))
+        if self.stdin is not None and self.stdin not in names:
+            raise bad_input(f"config 'stdin' names {self.stdin!r}, which is not an input")
+
+    def words(self) -> list[str]:
+        try:
+            if re.match(r'\s*\[\s*"', self.command):
+                return msgspec.json.decode(self.command, type=list[str])
+            return shlex.split(self.command)
+        except (ValueError, msgspec.DecodeError) as error:
+            problem = f"config 'command' {self.command!r:.200} is not a list of words: {error}"
+            raise bad_input(problem) from None
 
 
 class Command:
@@ -68,7 +85,7 @@ class Command:
         return bool(self._ctx.outputs.keys() - {"exitCode"})
 
     def arguments(self) -> list[str]:
-        words = _split(self._options.command)
+        words = self._options.words()
         scripts = _code_in(words, self._values)
         for index, harmless in plain_values(words).items():
             if index not in scripts:
@@ -81,10 +98,9 @@ class Command:
     def variables(self) -> dict[str, str]:
         ctx = self._ctx
         declared = ctx.plan_node.environment.variables if ctx.plan_node.environment else ()
+        environment = worker_environment() if declared else {}
         return {
-            **{
-                n: os.environ[n] for n in declared if n in os.environ and not n.upper().startswith("CHORDAL_")
-            },
+            **{name: environment[name] for name in declared if name in environment},
             "STEP_RUN_ID": ctx.run_id,
             "STEP_NODE": ctx.node,
             "STEP_ATTEMPT": str(ctx.attempt),
@@ -115,7 +131,7 @@ class Command:
         value = self._ctx.json_inputs[name]
         return value.encode() if isinstance(value, str) else encode(value)
 
-    def conclude(self, program: str, finished: Finished) -> dict[str, Any]:
+    def conclude(self, program: str, finished: CommandResult) -> dict[str, Any]:
         self._ctx.note(exit_status=finished.status)
         _check_status(program, finished, self._options.exit)
         try:
@@ -154,22 +170,6 @@ class Command:
                 artifact.publish(path)
 
 
-def check_command(node: Node, options: CommandOptions) -> list[str]:
-    """The command's words. Refuses what no values of the node's inputs could put right."""
-    names = [*(port.name for port in node.inputs), *(f"artifact.{name}" for name, _ in node.artifacts)]
-    words = _split(options.command)
-    scripts = _code_in(words, names)
-    blanks = dict.fromkeys(names, "")
-    for template in (
-        *(word for index, word in enumerate(words) if index not in scripts),
-        *options.env.values(),
-    ):
-        fill(template, blanks)
-    if options.stdin is not None and options.stdin not in names:
-        raise bad_input(f"config 'stdin' names {options.stdin!r}, which is not an input")
-    return words
-
-
 def _code_in(words: list[str], names: Container[str]) -> set[int]:
     """The positions of scripts. Neither they nor the program's name may take a value."""
 
@@ -187,15 +187,6 @@ def _code_in(words: list[str], names: Container[str]) -> set[int]:
     return scripts
 
 
-def _split(command: str) -> list[str]:
-    try:
-        if re.match(r'\s*\[\s*"', command):
-            return msgspec.json.decode(command, type=list[str])
-        return shlex.split(command)
-    except (ValueError, msgspec.DecodeError) as error:
-        raise bad_input(f"config 'command' {command!r:.200} is not a list of words: {error}") from None
-
-
 def _stage_artifacts(ctx: AttemptContext, folder: Path) -> dict[str, Path]:
     """A file for each artifact that the config names: a checked copy to read, or a place to write."""
     named = " ".join(ctx.config.values())
@@ -208,23 +199,21 @@ def _stage_artifacts(ctx: AttemptContext, folder: Path) -> dict[str, Path]:
     return files
 
 
-def _check_status(program: str, finished: Finished, meanings: dict[str, str]) -> None:
+def _check_status(program: str, finished: CommandResult, meanings: dict[str, str]) -> None:
     status = finished.status
     meaning = meanings.get(str(status), "ok" if status == 0 else "internal")
     if meaning == "ok":
         return
-    how = (
-        f"exited with status {status}"
-        if status >= 0
-        else f"was ended by a signal ({signal.strsignal(-status)})"
-    )
-    message = f"{program!r} {how}: {finished.complaint}".removesuffix(": ")
+    how = f"exited with status {status}"
+    if status < 0:
+        how = f"was ended by a signal ({signal.strsignal(-status)})"
+    message = f"{program!r} {how}: {finished.last_errors}".removesuffix(": ")
     if meaning.startswith("declined"):
         raise StepError(message, error_class=meaning.partition(" ")[2] or "internal", code=COMMAND_FAILED)
     raise EffectUnknown(message, error_class=meaning, code=COMMAND_FAILED)
 
 
-def _read_outputs(ctx: AttemptContext, finished: Finished) -> dict[str, Any]:
+def _read_outputs(ctx: AttemptContext, finished: CommandResult) -> dict[str, Any]:
     limit = ctx.settings.max_value_bytes
     if len(finished.stdout) > limit:
         message = f"standard output is longer than {limit} bytes; write it to an artifact"

@@ -11,12 +11,12 @@ from msgspec import Meta
 from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
-from chordal_shared.steps.definition import step
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
+from chordal_workers.adapters.errors import bad_input, nothing_done
+from chordal_workers.adapters.options import builtin_step
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
-from chordal_workers.backends.commands import Command, CommandOptions, check_command
-from chordal_workers.backends.container_engine import ContainerEngine, engine_environment, find_engine
+from chordal_workers.backends.commands import Command, CommandOptions
+from chordal_workers.backends.container_engine import ContainerEngine, find_engine
 
 _ARTIFACTS = Path("/chordal")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
@@ -40,19 +40,41 @@ class ContainerOptions(CommandOptions, kw_only=True):
     memory: Annotated[str, Meta(pattern=r"\A[0-9]+[bkmg]?\Z")] | None = None
     cpus: Annotated[float, Meta(gt=0, le=10_000)] | None = None
 
+    def check(self, node: Node) -> None:
+        super().check(node)
+        self.image_for(node)
+        self.limits_for(node)
 
-@step("chordal.container")
+    def image_for(self, node: Node) -> str:
+        declared = node.environment and node.environment.image
+        if declared and self.image and declared != self.image:
+            raise bad_input(f"config 'image' is {self.image!r}, but the node declares {declared!r}")
+        image = self.image or declared
+        if not image or not _IMAGE.fullmatch(image):
+            raise bad_input(f"config 'image' must name an image, not {image!r:.200}")
+        return image
+
+    def limits_for(self, node: Node) -> list[str]:
+        if not _NETWORK.fullmatch(self.network):
+            raise bad_input(f"config 'network' must be none, bridge or a named network, not {self.network!r}")
+        if self.network != "none" and node.effects is not None and set(node.effects) <= {"files"}:
+            raise bad_input(f"config 'network' is {self.network!r}, but the node declares no network effect")
+        limits = {"network": self.network, "memory": self.memory, "cpus": self.cpus, "workdir": self.cwd}
+        return [f"--{flag}={value}" for flag, value in limits.items() if value is not None]
+
+
+@builtin_step("chordal.container", ContainerOptions)
 def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     options = ContainerOptions.read(ctx.config)
-    image = _image(ctx.plan_node, options)
+    image = options.image_for(ctx.plan_node)
     name = f"chordal-{ctx.idempotency_key[:12]}-{os.urandom(6).hex()}"
-    environment = engine_environment()
+    environment = processes.worker_environment()  # A registry's credential helper may read any variable.
     with tempfile.TemporaryDirectory(prefix="chordal-", ignore_cleanup_errors=True) as folder:
         command = Command(ctx, options, Path(folder), seen_at=_ARTIFACTS)
         credentials = command.credentials()
         flags = [
             *("--rm", "--interactive", "--init", f"--name={name}", *_CONFINEMENT),
-            *_limits(ctx.plan_node, options),
+            *options.limits_for(ctx.plan_node),
             *(_checked_mount(label, text, ctx.settings) for label, text in options.mount.items()),
             *(f"--env={key}={value}" for key, value in command.variables().items()),
             *map(_pass_by_name, credentials),
@@ -75,24 +97,6 @@ def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
         return command.conclude(image, finished)
 
 
-@container.check
-def _check(node: Node) -> None:
-    options = ContainerOptions.read(node.config)
-    check_command(node, options)
-    _image(node, options)
-    _limits(node, options)
-
-
-def _image(node: Node, options: ContainerOptions) -> str:
-    declared = node.environment and node.environment.image
-    if declared and options.image and declared != options.image:
-        raise bad_input(f"config 'image' is {options.image!r}, but the node declares {declared!r}")
-    image = options.image or declared
-    if not image or not _IMAGE.fullmatch(image):
-        raise bad_input(f"config 'image' must name an image, not {image!r:.200}")
-    return image
-
-
 def _obtain(ctx: AttemptContext, engine: str, image: str, environment: dict[str, str]) -> str:
     """The image's id. Fetching it first tells "nothing ran" from a failure of the command."""
     inspect = [engine, "image", "inspect", "--format={{.Id}}", image]
@@ -101,23 +105,8 @@ def _obtain(ctx: AttemptContext, engine: str, image: str, environment: dict[str,
         pulled = processes.run(ctx, [engine, "pull", "--quiet", image], environment)
         found = processes.run(ctx, inspect, environment) if pulled.status == 0 else pulled
     if found.status != 0:
-        raise nothing_done(f"the image {image!r} could not be fetched: {found.complaint}", "unavailable")
+        raise nothing_done(f"the image {image!r} could not be fetched: {found.last_errors}", "unavailable")
     return found.stdout.decode().strip()
-
-
-def _limits(node: Node, options: ContainerOptions) -> list[str]:
-    if not _NETWORK.fullmatch(options.network):
-        raise bad_input(f"config 'network' must be none, bridge or a named network, not {options.network!r}")
-    effects = node.effects
-    if options.network != "none" and effects is not None and set(effects) <= {"files"}:
-        raise bad_input(f"config 'network' is {options.network!r}, but the node declares no network effect")
-    limits = {
-        "network": options.network,
-        "memory": options.memory,
-        "cpus": options.cpus,
-        "workdir": options.cwd,
-    }
-    return [f"--{flag}={value}" for flag, value in limits.items() if value is not None]
 
 
 def _checked_mount(label: str, text: str, settings: Settings) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from chordal_shared.errors import StepError
-from chordal_workers.adapters.outcomes import nothing_done
+from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
 
@@ -61,7 +61,7 @@ _known: dict[str, ContainerEngine] = {}
 
 
 def find_engine(ctx: AttemptContext) -> ContainerEngine:
-    """Each process asks the engine about itself once."""
+    """The worker's container engine. Each process asks it about itself once."""
     wanted = [ctx.settings.container_engine] if ctx.settings.container_engine else ["docker", "podman"]
     program = next(filter(None, map(shutil.which, wanted)), None)
     if program is None:
@@ -72,24 +72,18 @@ def find_engine(ctx: AttemptContext) -> ContainerEngine:
     return _known[program]
 
 
-def engine_environment() -> dict[str, str]:
-    """All but Chordal's own variables, since a registry's credential helper may read any."""
-    return {name: value for name, value in os.environ.items() if not name.upper().startswith("CHORDAL_")}
-
-
 def _describe(ctx: AttemptContext, program: str) -> ContainerEngine:
-    said = processes.run(ctx, [program, "info", "--format={{json .}}"], engine_environment())
+    said = processes.run(ctx, [program, "info", "--format={{json .}}"], processes.worker_environment())
     try:
         info = msgspec.json.decode(said.stdout, type=_Info)
     except msgspec.DecodeError as error:
-        info = _Info(server_errors=[said.complaint or f"its reply to `info` cannot be read ({error})"])
+        info = _Info(server_errors=[said.last_errors or f"its reply to `info` cannot be read ({error})"])
     # Some versions of Docker exit with 0 when they cannot reach the daemon.
     if said.status != 0 or info.server_errors:
-        why = "; ".join(info.server_errors or [said.complaint])
+        why = "; ".join(info.server_errors or [said.last_errors])
         raise nothing_done(f"the container engine {program} does not answer: {why}", "unavailable")
     if info.host:
-        return ContainerEngine(
-            program, True, info.host.security.rootless, info.host.security.selinux_enabled, False
-        )
+        security = info.host.security
+        return ContainerEngine(program, True, security.rootless, security.selinux_enabled, False)
     options = {option.partition(",")[0].removeprefix("name=") for option in info.security_options or ()}
     return ContainerEngine(program, False, "rootless" in options, "selinux" in options, "userns" in options)

@@ -11,12 +11,11 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from chordal_shared.errors import EffectUnknown
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
+from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.attempt.capture import Log
 from chordal_workers.attempt.context import AttemptContext
 
@@ -24,18 +23,23 @@ _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _STOPPING_PATIENCE = 30.0
 _CHUNK = 1 << 16
 _QUOTED = 500
+_START_ERRORS = {errno.ENOENT: "not_found", errno.EACCES: "unauthorized"}
 
 Sink = Callable[[bytes], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class CommandResult(NamedTuple):
     status: int
     """Negative if a signal ended the command."""
     stdout: bytes
     """At most one chunk past the limit on a value."""
-    complaint: str
+    last_errors: str
     """The end of its standard error."""
+
+
+def worker_environment() -> dict[str, str]:
+    """The worker's variables without Chordal's own, which may hold its secrets."""
+    return {name: value for name, value in os.environ.items() if not name.upper().startswith("CHORDAL_")}
 
 
 def run(
@@ -47,8 +51,8 @@ def run(
     cwd: str | None = None,
     keep_stdout: bool = True,
     remove: Sequence[str] = (),
-) -> Finished:
-    """Standard error goes to the attempt's log, as does standard output unless it is kept."""
+) -> CommandResult:
+    """Runs a command. Standard error goes to the attempt's log, as does standard output unless kept."""
     if any("\0" in text for text in (*argv, *env.values())):
         raise bad_input("an argument or variable holds a NUL character, which no command can be given")
     keep = [] if ctx.lock_fd is None else [ctx.lock_fd]
@@ -62,11 +66,9 @@ def run(
     out = collect if keep_stdout else _as_text(sys.stdout.write)
     answer = _supervise(job, stdin, out, _as_text(sys.stderr.write, errors.write))
     if "error" in answer:
-        error_class = {errno.ENOENT: "not_found", errno.EACCES: "unauthorized"}.get(
-            answer["errno"], "internal"
-        )
+        error_class = _START_ERRORS.get(answer["errno"], "internal")
         raise nothing_done(f"{argv[0]!r} could not be started: {answer['error']}", error_class)
-    return Finished(answer["status"], bytes(stdout), errors.text()[-_QUOTED:].strip())
+    return CommandResult(answer["status"], bytes(stdout), errors.text()[-_QUOTED:].strip())
 
 
 def _supervise(job: dict[str, Any], stdin: bytes, out: Sink, err: Sink) -> dict[str, Any]:

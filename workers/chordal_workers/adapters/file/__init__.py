@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from chordal_shared.steps.context import Context
-from chordal_workers.adapters.answer import Answer, Output
-from chordal_workers.adapters.content import as_input
+from chordal_workers.adapters.calls import CallResult, OptionValue, ResultField, as_config, as_input
 from chordal_workers.adapters.file.step import file_step
-from chordal_workers.adapters.options import Setting, as_config
 
 __all__ = ["Written", "file_step", "write"]
 
 
-class Written(Answer):
-    path = Output[str]("path")
-    digest = Output[str]("digest")
-    size = Output[int]("size")
+class Written(CallResult):
+    path = ResultField[str]()
+    digest = ResultField[str]()
+    size = ResultField[int]()
 
 
 def write(
@@ -26,7 +24,7 @@ def write(
     *,
     values: Mapping[str, Any] | None = None,
     resource: str | None = None,
-    **more: Setting,
+    **more: OptionValue,
 ) -> Written:
     """Create a file, as the step's call `name`. `values` fills the `{placeholders}` of `path`."""
     content, is_base64 = as_input(content)

@@ -11,27 +11,22 @@ from urllib.parse import unquote
 from chordal_shared import identities
 from chordal_shared.errors import StepError
 from chordal_shared.model.attempt import Contract
-from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate, ProbeResult
 from chordal_workers.adapters import content
+from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.file.publication import RECEIPTS, Barred, NotCreated, Publication
-from chordal_workers.adapters.options import Options, check_outputs, split_uri
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
+from chordal_workers.adapters.options import StepOptions, builtin_step, split_uri
 from chordal_workers.adapters.templates import fill_path
 
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _CLASSES = {
-    errno.EACCES: "unauthorized",
-    errno.EPERM: "unauthorized",
-    errno.EROFS: "unauthorized",
-    errno.ENAMETOOLONG: "invalid_input",
-    errno.ENOTDIR: "invalid_input",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "unauthorized"),
+    **dict.fromkeys((errno.ENAMETOOLONG, errno.ENOTDIR), "invalid_input"),
 }
 
 
-class FileOptions(Options, kw_only=True):
+class FileOptions(StepOptions, kw_only=True):
     path: str
     base64: bool = False
     patience: timedelta = timedelta(seconds=300)
@@ -41,11 +36,11 @@ class FileOptions(Options, kw_only=True):
         return Contract(probe=True, fences=True, patience=self.patience.total_seconds())
 
 
-@step("chordal.file", contract=FileOptions.contract_for)
+@builtin_step("chordal.file", FileOptions)
 def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
-    check_outputs(ctx, "path", "digest", "size")
-    publication, data = _prepare(ctx, inputs)
-    ctx.note(target=_target(ctx, inputs))
+    options = FileOptions.for_attempt(ctx, outputs=("path", "digest", "size"))
+    publication, data = _prepare(ctx, options, inputs)
+    ctx.note(target=str(publication.target))
     try:
         publication.create(ctx.fence, data, ctx.about_to_commit)
     except Barred:
@@ -56,8 +51,8 @@ def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
 
 
 @file_step.probe(fences=True)
-def find_file(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
-    publication, data = _prepare(ctx, inputs)
+def find_file(ctx: Context, **inputs: Any) -> ProbeResult:
+    publication, data = _prepare(ctx, FileOptions.read(ctx.config), inputs)
     if publication.bar(ctx.fence):
         return Committed(_outputs(publication, data))
     if os.path.lexists(publication.target):
@@ -71,12 +66,10 @@ def find_file(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting |
 
 @file_step.target
 def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
-    root, relative = _place(ctx, inputs)
-    return str(root / relative)
+    return str(Path(*_location(ctx, FileOptions.read(ctx.config), inputs)))
 
 
-def _place(ctx: Context, inputs: Mapping[str, Any]) -> tuple[Path, Path]:
-    options = FileOptions.read(ctx.config)
+def _location(ctx: Context, options: FileOptions, inputs: Mapping[str, Any]) -> tuple[Path, Path]:
     uri = split_uri(options.resource_in(ctx).uri, "file", one_host=False)
     if uri.netloc not in ("", "localhost") or not uri.path.startswith("/") or uri.query or uri.fragment:
         raise bad_input(f"the resource's uri must be file:///FOLDER, not {uri.geturl()!r:.200}")
@@ -88,10 +81,9 @@ def _place(ctx: Context, inputs: Mapping[str, Any]) -> tuple[Path, Path]:
     return Path(unquote(uri.path)), Path(path)
 
 
-def _prepare(ctx: Context, inputs: Mapping[str, Any]) -> tuple[Publication, bytes]:
-    options = FileOptions.read(ctx.config)
+def _prepare(ctx: Context, options: FileOptions, inputs: Mapping[str, Any]) -> tuple[Publication, bytes]:
     data = content.to_store(inputs, options.path, is_base64=options.base64)
-    root, relative = _place(ctx, inputs)
+    root, relative = _location(ctx, options, inputs)
     # It is not made here: a volume that is not mounted must not look like an empty one.
     if not os.path.isdir(root):
         raise nothing_done(f"the resource's folder {root} does not exist on this worker", "not_found")
@@ -108,15 +100,7 @@ def _nothing_written(target: Path, error: OSError) -> StepError:
     if isinstance(error, FileExistsError):
         return nothing_done(f"{target} exists, and this operation did not write it", "invalid_input")
     if error.filename2 and error.errno in _NO_LINKS:
-        return nothing_done(
-            f"{target} was not written, as its file system makes no hard links: {error.strerror}",
-            "invalid_input",
-        )
-    return nothing_done(
-        f"{target} was not written: {error.strerror}", _CLASSES.get(error.errno or 0, "unavailable")
-    )
-
-
-@file_step.check
-def _check(node: Node) -> None:
-    FileOptions.read(node.config)
+        message = f"{target} was not written, as its file system makes no hard links: {error.strerror}"
+        return nothing_done(message, "invalid_input")
+    error_class = _CLASSES.get(error.errno or 0, "unavailable")
+    return nothing_done(f"{target} was not written: {error.strerror}", error_class)

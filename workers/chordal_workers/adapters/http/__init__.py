@@ -5,19 +5,17 @@ from datetime import timedelta
 from typing import Any
 
 from chordal_shared.steps.context import Context
-from chordal_workers.adapters import content
-from chordal_workers.adapters.answer import Answer, Output
+from chordal_workers.adapters.calls import CallResult, OptionValue, ResultField, as_config, as_input
 from chordal_workers.adapters.http.options import Method
 from chordal_workers.adapters.http.step import http_step
-from chordal_workers.adapters.options import Setting, as_config
 
 __all__ = ["Response", "http_step", "request"]
 
 
-class Response(Answer):
-    status = Output[int]("status")
-    headers = Output[dict[str, str]]("headers")
-    body = Output[Any]("body", "its reply's body was too large, cut off or malformed, or ")
+class Response(CallResult):
+    status = ResultField[int]()
+    headers = ResultField[dict[str, str]]()
+    body = ResultField[Any]("its reply's body was too large, cut off or malformed, or ")
 
 
 def request(
@@ -34,10 +32,10 @@ def request(
     dedup_window: float | timedelta | None = None,
     lookup: str | None = None,
     settle: float | timedelta | None = None,
-    **more: Setting,
+    **more: OptionValue,
 ) -> Response:
     """Send a request as the step's call `name`. `values` fills `{placeholders}` in `path` and `lookup`."""
-    body, is_base64 = content.as_input(body)
+    body, is_base64 = as_input(body)
     parts = {"query": query, "headers": headers, "body": body}
     inputs = {**(values or {}), **{part: value for part, value in parts.items() if value is not None}}
     config = as_config(

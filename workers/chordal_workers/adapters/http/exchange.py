@@ -4,11 +4,11 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from chordal_shared.errors import EffectUnknown
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.adapters.http.options import HttpOptions
-from chordal_workers.adapters.http.outgoing import Outgoing
+from chordal_workers.adapters.http.requests import HttpRequest
 from chordal_workers.adapters.http_client import NotSent, credential_header, send
-from chordal_workers.adapters.outcomes import nothing_done
 
 if TYPE_CHECKING:
     import httpx
@@ -17,8 +17,8 @@ MAX_REDIRECTS = 5
 _HARMLESS = ("accept", "accept-encoding", "user-agent")
 
 
-class Reply(NamedTuple):
-    """`problem` says why `body` is not whole. The status still tells what became of the request."""
+class HttpReply(NamedTuple):
+    """A reply. If its body is not whole, `problem` says why; the status still tells what happened."""
 
     status: int
     headers: dict[str, str]
@@ -27,7 +27,9 @@ class Reply(NamedTuple):
     problem: str | None = None
 
 
-def exchange(request: Outgoing, resource: Resource, options: HttpOptions, *, follow: bool) -> Reply:
+def exchange(
+    request: HttpRequest, resource: ResolvedResource, options: HttpOptions, *, follow: bool
+) -> HttpReply:
     import httpx
 
     headers = {"accept-encoding": "identity", **request.headers, **credential_header(resource)}
@@ -40,21 +42,17 @@ def exchange(request: Outgoing, resource: Resource, options: HttpOptions, *, fol
                     return _read(response, options)
             hop, redirects_left = onward, redirects_left - 1
     except NotSent as error:
-        raise nothing_done(f"{describe(request)} was not sent: {error}", "unavailable") from None
+        raise nothing_done(f"{request} was not sent: {error}", "unavailable") from None
     except httpx.HTTPError as error:
         error_class = "timeout" if isinstance(error, httpx.TimeoutException) else "transient"
-        message = f"{describe(request)} got no answer: {error}"
+        message = f"{request} got no answer: {error}"
         if options.reads:
             raise nothing_done(message, error_class) from None
         raise EffectUnknown(message, error_class=error_class) from None
 
 
-def describe(request: Outgoing) -> str:
-    return f"{request.method} {request.url.partition('?')[0]}"
-
-
-def _redirected(request: Outgoing, response: "httpx.Response") -> Outgoing | None:
-    """Once a redirect leaves the origin, the credential and the document's headers stay behind for good."""
+def _redirected(request: HttpRequest, response: "httpx.Response") -> HttpRequest | None:
+    """The next request, if any. Off the origin, it carries no credential and no header of the document."""
     if response.next_request is None:
         return None
     last, url = response.request.url, response.next_request.url
@@ -63,10 +61,10 @@ def _redirected(request: Outgoing, response: "httpx.Response") -> Outgoing | Non
     headers = request.headers
     if (url.scheme, url.netloc) != (last.scheme, last.netloc):
         headers = {name: headers[name] for name in _HARMLESS if name in headers}
-    return Outgoing(request.method, str(url), headers)
+    return HttpRequest(request.method, str(url), headers)
 
 
-def _read(response: "httpx.Response", options: HttpOptions) -> Reply:
+def _read(response: "httpx.Response", options: HttpOptions) -> HttpReply:
     import httpx
 
     body, problem = bytearray(), None
@@ -84,4 +82,4 @@ def _read(response: "httpx.Response", options: HttpOptions) -> Reply:
             raise
         problem = f"broke off: {error}"
     headers = {name: value for name, value in response.headers.items() if name != "set-cookie"}
-    return Reply(response.status_code, headers, bytes(body), response.encoding or "utf-8", problem)
+    return HttpReply(response.status_code, headers, bytes(body), response.encoding or "utf-8", problem)

@@ -6,15 +6,15 @@ from typing import Annotated, Literal
 import msgspec
 
 from chordal_shared.model.attempt import Contract
-from chordal_workers.adapters.options import Options, seconds
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.options import StepOptions, seconds
 from chordal_workers.adapters.templates import placeholders
 
 Method = Literal["GET", "HEAD", "OPTIONS", "POST", "PUT", "PATCH", "DELETE"]
 Statuses = Annotated[str, msgspec.Meta(pattern=r"^\s*([2-5]\d\d(\s+|$))*$")]
 
 
-class HttpOptions(Options, kw_only=True):
+class HttpOptions(StepOptions, kw_only=True):
     method: Method = "GET"
     path: str = ""
     header: dict[str, str] = {}  # noqa: RUF012

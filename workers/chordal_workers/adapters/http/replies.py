@@ -6,37 +6,25 @@ from typing import Any
 
 from chordal_shared import values
 from chordal_shared.errors import KEY_REUSED, EffectUnknown
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
-from chordal_workers.adapters.http.exchange import Reply
+from chordal_shared.steps.error_classes import class_of_status
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate, ProbeResult
+from chordal_workers.adapters.errors import nothing_done
+from chordal_workers.adapters.http.exchange import HttpReply
 from chordal_workers.adapters.http.options import HttpOptions, listed
 from chordal_workers.adapters.http_client import retry_after
-from chordal_workers.adapters.outcomes import nothing_done
 
-_CLASSES = {
-    401: "unauthorized",
-    403: "unauthorized",
-    404: "not_found",
-    407: "unauthorized",
-    408: "timeout",
-    409: "transient",
-    410: "not_found",
-    423: "transient",
-    425: "transient",
-    429: "rate_limit",
-    502: "unavailable",
-    503: "unavailable",
-    504: "timeout",
-}
+_OWN_CLASSES = {407: "unauthorized", **dict.fromkeys((409, 423, 425, 529), "transient")}
 
 
-def succeeded(reply: Reply, options: HttpOptions) -> bool:
+def succeeded(reply: HttpReply, options: HttpOptions) -> bool:
     by_default = 200 <= reply.status < 300 and not listed(reply.status, options.refusal_status)
     return by_default or listed(reply.status, options.accept_status)
 
 
-def failure(reply: Reply, options: HttpOptions, message: str) -> Exception:
+def failure(reply: HttpReply, options: HttpOptions, message: str) -> Exception:
     status = reply.status
-    error_class = _CLASSES.get(status, "transient" if status >= 500 else "invalid_input")
+    otherwise = "transient" if status >= 500 else "invalid_input"
+    error_class = _OWN_CLASSES.get(status) or class_of_status(status, otherwise)
     delay = retry_after(reply.headers)
     refusal = nothing_done(message, error_class, delay)
     if options.reads or listed(status, options.refusal_status):
@@ -53,8 +41,8 @@ def failure(reply: Reply, options: HttpOptions, message: str) -> Exception:
     return EffectUnknown(message, error_class=error_class, retry_after=delay)
 
 
-def body_of(reply: Reply, form: str) -> Any:
-    """Raises ValueError if the body cannot be had in that form."""
+def body_of(reply: HttpReply, form: str) -> Any:
+    """The body as JSON, text or base64. Raises ValueError if it cannot be had in that form."""
     if reply.problem:
         raise ValueError(reply.problem)
     if form == "base64":
@@ -72,7 +60,7 @@ def body_of(reply: Reply, form: str) -> Any:
         raise ValueError("is not JSON") from None
 
 
-def verdict(reply: Reply, field: str | None) -> Committed | Absent | Conflicting | Indeterminate:
+def verdict(reply: HttpReply, field: str | None) -> ProbeResult:
     """Judge a look-up. A `Committed` holds the record that was found."""
     if reply.status == 404 and field is None:
         return _absent(reply, "the look-up answered 404")
@@ -97,7 +85,7 @@ def verdict(reply: Reply, field: str | None) -> Committed | Absent | Conflicting
     return Committed(found[0]) if found else _absent(reply, "the look-up found no match")
 
 
-def _absent(reply: Reply, detail: str) -> Absent | Indeterminate:
+def _absent(reply: HttpReply, detail: str) -> Absent | Indeterminate:
     if reply.headers.get("age", "").strip("0"):
         return Indeterminate(
             f"{detail}, but from a cache, which may have stored that before the request landed"
@@ -105,7 +93,7 @@ def _absent(reply: Reply, detail: str) -> Absent | Indeterminate:
     return Absent(detail)
 
 
-def _says_key_was_reused(reply: Reply) -> bool:
+def _says_key_was_reused(reply: HttpReply) -> bool:
     """Stripe says so in the body of a 400, where others answer 422."""
     with suppress(ValueError, LookupError, TypeError):
         return reply.status == 400 and bool(body_of(reply, "json")["error"]["type"] == "idempotency_error")

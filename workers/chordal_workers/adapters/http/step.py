@@ -3,30 +3,27 @@
 from collections.abc import Mapping
 from typing import Any
 
-from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
+from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate, ProbeResult
 from chordal_workers.adapters import content
-from chordal_workers.adapters.http import outgoing, replies
-from chordal_workers.adapters.http.exchange import Reply, describe, exchange
+from chordal_workers.adapters.errors import nothing_done
+from chordal_workers.adapters.http import replies, requests
+from chordal_workers.adapters.http.exchange import HttpReply, exchange
 from chordal_workers.adapters.http.options import HttpOptions
-from chordal_workers.adapters.options import check_outputs, wants
-from chordal_workers.adapters.outcomes import nothing_done
+from chordal_workers.adapters.options import builtin_step, wants
 from chordal_workers.attempt.redaction import SECRETS
 
 
-@step("chordal.http", contract=HttpOptions.contract_for)
+@builtin_step("chordal.http", HttpOptions)
 def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
-    options = HttpOptions.read(ctx.config)
+    options = HttpOptions.for_attempt(ctx, outputs=("status", "headers", "body"))
     resource = options.resource_in(ctx)
-    check_outputs(ctx, "status", "headers", "body")
-    request = outgoing.build(options, resource.uri, inputs, ctx.idempotency_key)
+    request = requests.build(options, resource.uri, inputs, ctx.idempotency_key)
     if options.lookup:  # A look-up that cannot be built must fail now, not when it is needed.
-        outgoing.build_lookups(options, resource.uri, inputs, ctx.idempotency_key)
-    ctx.note(target=describe(request))
+        requests.build_lookups(options, resource.uri, inputs, ctx.idempotency_key)
+    ctx.note(target=str(request))
     reply = exchange(request, resource, options, follow=options.method in ("GET", "HEAD"))
-    answered = f"{describe(request)} answered {reply.status}"
+    answered = f"{request} answered {reply.status}"
     if not replies.succeeded(reply, options):
         raise replies.failure(reply, options, answered + _excerpt(reply))
     try:
@@ -40,16 +37,16 @@ def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
 
 
 @http_step.probe()
-def look_up(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
+def look_up(ctx: Context, **inputs: Any) -> ProbeResult:
     options = HttpOptions.read(ctx.config)
     if options.lookup is None:
         return Indeterminate("the node has no config 'lookup'")
     resource = options.resource_in(ctx)
     verdicts: list[Absent | Indeterminate] = []
-    for request in outgoing.build_lookups(options, resource.uri, inputs, ctx.idempotency_key):
+    for request in requests.build_lookups(options, resource.uri, inputs, ctx.idempotency_key):
         verdict = replies.verdict(exchange(request, resource, options, follow=False), options.lookup_field)
         if isinstance(verdict, Committed):
-            found = Reply(
+            found = HttpReply(
                 200, {"content-type": "application/json"}, content.to_json(verdict.outputs), "utf-8"
             )
             return Committed(_outputs(ctx, options, found))
@@ -68,12 +65,12 @@ def look_up(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | I
 @http_step.target
 def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
     options = HttpOptions.read(ctx.config)
-    values = {**inputs, outgoing.KEY: ctx.idempotency_key}
-    url = outgoing.url(options.resource_in(ctx).uri, options.path, values, {})
-    return describe(outgoing.Outgoing(options.method, url, {}))
+    values = {**inputs, requests.KEY: ctx.idempotency_key}
+    url = requests.url(options.resource_in(ctx).uri, options.path, values, {})
+    return str(requests.HttpRequest(options.method, url, {}))
 
 
-def _outputs(ctx: Context, options: HttpOptions, reply: Reply) -> dict[str, Any]:
+def _outputs(ctx: Context, options: HttpOptions, reply: HttpReply) -> dict[str, Any]:
     outputs: dict[str, Any] = {"status": reply.status, "headers": reply.headers}
     if wants(ctx, "body"):
         form = {"binary": "base64", "string": "text"}.get(ctx.outputs.get("body") or "", options.response)
@@ -81,11 +78,6 @@ def _outputs(ctx: Context, options: HttpOptions, reply: Reply) -> dict[str, Any]
     return outputs
 
 
-def _excerpt(reply: Reply) -> str:
+def _excerpt(reply: HttpReply) -> str:
     text = reply.headers.get("location") or reply.body.decode(errors="replace")
     return f": {' '.join(SECRETS.clean(text, 300).split())}" if text else ""
-
-
-@http_step.check
-def _check(node: Node) -> None:
-    HttpOptions.read(node.config)

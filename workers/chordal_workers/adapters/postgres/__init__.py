@@ -7,18 +7,17 @@ from typing import Any
 from uuid import UUID
 
 from chordal_shared.steps.context import Context
-from chordal_workers.adapters.answer import Answer, Output
-from chordal_workers.adapters.options import Setting, as_config
+from chordal_workers.adapters.calls import CallResult, OptionValue, ResultField, as_config
 from chordal_workers.adapters.postgres.step import postgres_step
 
 __all__ = ["Result", "execute", "postgres_step"]
 
 
-class Result(Answer):
+class Result(CallResult):
     """What the last statement gave."""
 
-    rows = Output[list[dict[str, Any]]]("rows")
-    row_count = Output[int]("rowCount")
+    rows = ResultField[list[dict[str, Any]]]()
+    row_count = ResultField[int]()
 
 
 def execute(
@@ -29,7 +28,7 @@ def execute(
     *,
     resource: str | None = None,
     read_only: bool | None = None,
-    **more: Setting,
+    **more: OptionValue,
 ) -> Result:
     """Run statements in one transaction, as the step's call `name`. `values` binds each `:parameter`."""
     inputs = {parameter: _as_input(value) for parameter, value in (values or {}).items()}

@@ -9,8 +9,8 @@ from typing import Any
 import psycopg
 
 from chordal_shared.errors import EffectUnknown, StepError
-from chordal_shared.steps.resources import Resource
-from chordal_workers.adapters.outcomes import nothing_done
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.adapters.postgres.parameters import parameters_of
 
 Connection = psycopg.Connection[tuple[Any, ...]]
@@ -45,8 +45,8 @@ _REFUSALS = (
 
 
 @contextmanager
-def connect(resource: Resource, *, read_only: bool = False) -> Iterator[Connection]:
-    """Whatever has not been committed when the block ends never will be, so its errors did nothing."""
+def connect(resource: ResolvedResource, *, read_only: bool = False) -> Iterator[Connection]:
+    """Connects. What is not committed when the block ends never will be, so its errors did nothing."""
     parameters = parameters_of(resource)
     try:
         connection = psycopg.connect(

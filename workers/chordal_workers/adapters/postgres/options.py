@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 import msgspec
 
 from chordal_shared.model.attempt import Contract
-from chordal_workers.adapters.options import Options
+from chordal_shared.model.plan import Node
+from chordal_workers.adapters.options import StepOptions
+from chordal_workers.adapters.postgres.statements import parse
 
 
-class PostgresOptions(Options, kw_only=True):
+class PostgresOptions(StepOptions, kw_only=True):
     sql: str
     read_only: bool = False
     isolation: Literal["read committed", "repeatable read", "serializable"] | None = None
@@ -25,3 +27,6 @@ class PostgresOptions(Options, kw_only=True):
             return Contract()
         # Idempotent, because a second attempt finds the first one's receipt and runs nothing.
         return Contract(probe=True, fences=True, transactional=True, patience=self.patience.total_seconds())
+
+    def check(self, node: Node) -> None:
+        parse(self.sql)

@@ -8,9 +8,9 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.options import split_uri
-from chordal_workers.adapters.outcomes import bad_input
 
 _DEFAULTS = {
     "connect_timeout": 10,
@@ -20,7 +20,7 @@ _DEFAULTS = {
 }
 
 
-def parameters_of(resource: Resource) -> dict[str, Any]:
+def parameters_of(resource: ResolvedResource) -> dict[str, Any]:
     given = _given(resource)
     if ca_file := resource.properties.get("caFile"):
         given.setdefault("sslrootcert", ca_file)
@@ -28,7 +28,7 @@ def parameters_of(resource: Resource) -> dict[str, Any]:
 
 
 def _verification(given: dict[str, Any]) -> dict[str, str]:
-    """libpq's own default, `prefer`, takes any certificate, or none."""
+    """Asks for a verified certificate, since libpq's own default, `prefer`, takes any, or none."""
     mode = _setting(given, "sslmode") or (None if _is_on_this_host(given) else "verify-full")
     if mode != "verify-full":
         return {}
@@ -56,7 +56,7 @@ def _setting(given: dict[str, Any], name: str) -> str:
     return str(given.get(name) or os.environ.get(f"PG{name.upper()}", ""))
 
 
-def _given(resource: Resource) -> dict[str, Any]:
+def _given(resource: ResolvedResource) -> dict[str, Any]:
     secret = resource.credential
     if secret and (resource.uri is None or secret.startswith(("postgresql://", "postgres://"))):
         return _parse(secret.strip(), f"the credential of resource {resource.id!r}")
@@ -66,7 +66,7 @@ def _given(resource: Resource) -> dict[str, Any]:
 
 
 def _parse(text: str, place: str) -> dict[str, Any]:
-    """Its text is never quoted, nor is libpq's complaint, as either may show the password."""
+    """Reads a connection string. Neither it nor libpq's error is quoted, as both may show the password."""
     problem = bad_input(
         f"{place} is not a connection string; in a URI, escape '@', '/' and '%' in the password"
     )

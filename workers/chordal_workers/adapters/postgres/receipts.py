@@ -32,7 +32,7 @@ _RECORD = sql.SQL("UPDATE {} SET digest = $2, outputs = $3 WHERE key = $1")
 
 
 class Receipt(NamedTuple):
-    """`digest` and `outputs` are None until the effect commits."""
+    """One key's row. `digest` and `outputs` are None until the effect commits."""
 
     barred: int
     digest: str | None
@@ -40,7 +40,7 @@ class Receipt(NamedTuple):
 
 
 class Receipts:
-    """Finds the table, or creates it. Make this outside a transaction."""
+    """The table of receipts, which is created if it is missing. Make this outside a transaction."""
 
     def __init__(self, connection: Connection, name: str) -> None:
         self._connection = connection

@@ -8,7 +8,7 @@ from typing import Any
 import psycopg
 from psycopg.types.string import TextLoader
 
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.postgres.connection import Connection
 
 _CONVERTED = {"bool", "int2", "int4", "int8", "float4", "float8", "json", "jsonb", "timestamp", "timestamptz"}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 
 _TOKEN = re.compile(
     r"""

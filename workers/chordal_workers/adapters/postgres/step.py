@@ -3,20 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
-from chordal_workers.adapters.options import check_outputs, refuse_unused, require_extra, split_uri
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_shared.steps.verdicts import ProbeResult
+from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.options import builtin_step, refuse_unused, require_extra, split_uri
 from chordal_workers.adapters.postgres.options import PostgresOptions
 from chordal_workers.adapters.postgres.statements import parse
 
 
-@step("chordal.postgres", contract=PostgresOptions.contract_for)
+@builtin_step("chordal.postgres", PostgresOptions)
 def postgres_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
-    options = PostgresOptions.read(ctx.config)
-    check_outputs(ctx, "rows", "rowCount")
+    options = PostgresOptions.for_attempt(ctx, outputs=("rows", "rowCount"))
     statements = parse(options.sql)
     names = {name for statement in statements for name in statement.names}
     if missing := sorted(names - inputs.keys()):
@@ -26,15 +23,16 @@ def postgres_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     require_extra("psycopg", "postgres")
     from chordal_workers.adapters.postgres import transaction
 
-    return (transaction.read if options.read_only else transaction.write)(ctx, options, statements, inputs)
+    request = transaction.SqlRequest(ctx, options, inputs)
+    return request.read(statements) if options.read_only else request.write(statements)
 
 
 @postgres_step.probe(fences=True)
-def find_receipt(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
+def find_receipt(ctx: Context, **inputs: Any) -> ProbeResult:
     require_extra("psycopg", "postgres")
     from chordal_workers.adapters.postgres import transaction
 
-    return transaction.probe(ctx, PostgresOptions.read(ctx.config), inputs)
+    return transaction.SqlRequest(ctx, PostgresOptions.read(ctx.config), inputs).probe()
 
 
 @postgres_step.target
@@ -44,8 +42,3 @@ def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
         return f"PostgreSQL resource {resource.id}"
     uri = split_uri(resource.uri, "postgresql", "postgres", one_host=False)
     return f"{uri.scheme}://{uri.netloc}{uri.path}"
-
-
-@postgres_step.check
-def _check(node: Node) -> None:
-    parse(PostgresOptions.read(node.config).sql)

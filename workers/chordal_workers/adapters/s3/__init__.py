@@ -4,19 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from chordal_shared.steps.context import Context
-from chordal_workers.adapters.answer import Answer, Output
-from chordal_workers.adapters.content import as_input
-from chordal_workers.adapters.options import Setting, as_config
+from chordal_workers.adapters.calls import CallResult, OptionValue, ResultField, as_config, as_input
 from chordal_workers.adapters.s3.step import s3_step
 
 __all__ = ["Stored", "put", "s3_step"]
 
 
-class Stored(Answer):
-    uri = Output[str]("uri")
-    etag = Output[str]("etag")
-    digest = Output[str]("digest")
-    size = Output[int]("size")
+class Stored(CallResult):
+    uri = ResultField[str]()
+    etag = ResultField[str]()
+    digest = ResultField[str]()
+    size = ResultField[int]()
 
 
 def put(
@@ -28,7 +26,7 @@ def put(
     values: Mapping[str, Any] | None = None,
     if_match: str | None = None,
     resource: str | None = None,
-    **more: Setting,
+    **more: OptionValue,
 ) -> Stored:
     """Create an object, or replace the one whose ETag is `if_match`, as the step's call `name`."""
     content, is_base64 = as_input(content)

@@ -1,4 +1,4 @@
-"""A conditional put that signs the object with its key, and the look that reads the signature."""
+"""A conditional PUT that marks the object with its idempotency key, and the look-up that reads the mark."""
 
 import base64
 import functools
@@ -13,9 +13,9 @@ from botocore import exceptions
 
 from chordal_shared import identities
 from chordal_shared.errors import EffectUnknown
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
+from chordal_workers.adapters.errors import bad_input, nothing_done
 
 _NOT_SENT = (
     exceptions.EndpointConnectionError,
@@ -53,16 +53,16 @@ class Put(NamedTuple):
         return f"s3://{self.bucket}/{self.name}"
 
     @property
-    def signature(self) -> dict[str, str]:
+    def mark(self) -> dict[str, str]:
         return {"chordal-key": self.key, "chordal-digest": identities.digest(self.data)}
 
     def outputs(self, reply: dict[str, Any]) -> dict[str, Any]:
-        digest = self.signature["chordal-digest"]
+        digest = self.mark["chordal-digest"]
         return {"uri": self.uri, "etag": reply["ETag"].strip('"'), "digest": digest, "size": len(self.data)}
 
 
 @contextmanager
-def connect(resource: Resource, timeout: float) -> Iterator[Any]:
+def connect(resource: ResolvedResource, timeout: float) -> Iterator[Any]:
     config = botocore.config.Config(
         # A retry inside botocore would hide a lost reply behind a later refusal.
         retries={"total_max_attempts": 1},
@@ -86,7 +86,7 @@ def connect(resource: Resource, timeout: float) -> Iterator[Any]:
 
 
 def put(client: Any, request: Put, before_sending: Callable[[], None]) -> dict[str, Any]:
-    # Some compatible stores ignore a PUT's condition. If the store refuses the look, the PUT will say why.
+    # Some compatible stores ignore a PUT's condition. If the store refuses the look-up, the PUT will say why.
     with _not_sent(request, exceptions.BotoCoreError), suppress(exceptions.ClientError):
         if outputs := _unless_free(client, request):
             return outputs
@@ -106,7 +106,7 @@ def put(client: Any, request: Put, before_sending: Callable[[], None]) -> dict[s
     raise nothing_done(message, _REFUSALS.get(code) or _CLASSES.get(status, "invalid_input"))
 
 
-def look(client: Any, request: Put) -> Committed | Absent | Conflicting:
+def look_up(client: Any, request: Put) -> Committed | Absent | Conflicting:
     try:
         found = client.head_object(Bucket=request.bucket, Key=request.name)
     except exceptions.ClientError as error:
@@ -114,7 +114,7 @@ def look(client: Any, request: Put) -> Committed | Absent | Conflicting:
             raise
         return Absent() if request.replaces is None else Conflicting(f"{request.uri} has been deleted")
     metadata = {name.lower(): value for name, value in found["Metadata"].items()}
-    if request.signature.items() <= metadata.items():
+    if request.mark.items() <= metadata.items():
         return Committed(request.outputs(found))
     if found["ETag"].strip('"') == request.replaces:
         return Absent()
@@ -123,6 +123,7 @@ def look(client: Any, request: Put) -> Committed | Absent | Conflicting:
 
 def _send(client: Any, request: Put) -> Any:
     condition = {"IfNoneMatch": "*"} if request.replaces is None else {"IfMatch": f'"{request.replaces}"'}
+    md5 = hashlib.md5(request.data, usedforsecurity=False).digest()
     try:
         with _not_sent(request, *_NOT_SENT):
             return client.put_object(
@@ -130,10 +131,8 @@ def _send(client: Any, request: Put) -> Any:
                 Key=request.name,
                 Body=request.data,
                 ContentType=request.media_type,
-                ContentMD5=base64.b64encode(
-                    hashlib.md5(request.data, usedforsecurity=False).digest()
-                ).decode(),
-                Metadata=request.signature,
+                ContentMD5=base64.b64encode(md5).decode(),
+                Metadata=request.mark,
                 **condition,
             )
     except exceptions.BotoCoreError as error:
@@ -157,7 +156,7 @@ def _not_sent(request: Put, *errors: type[Exception]) -> Iterator[None]:
 
 def _unless_free(client: Any, request: Put) -> dict[str, Any] | None:
     """The outputs if the object is ours, or None if it may be written. Raises if it is another's."""
-    verdict = look(client, request)
+    verdict = look_up(client, request)
     if isinstance(verdict, Conflicting):
         raise nothing_done(verdict.detail, "invalid_input")
     return dict(verdict.outputs) if isinstance(verdict, Committed) else None
@@ -167,7 +166,7 @@ def _status(error: Any) -> int:
     return int(error.response["ResponseMetadata"]["HTTPStatusCode"])
 
 
-def _keys(resource: Resource) -> dict[str, str]:
+def _keys(resource: ResolvedResource) -> dict[str, str]:
     if resource.credential is None:
         return {}
     secret = resource.credential.strip()

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from chordal_shared.model.plan import Node
+from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import step
-from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
+from chordal_shared.steps.verdicts import Absent, Indeterminate, ProbeResult
 from chordal_workers.adapters import content
-from chordal_workers.adapters.options import check_outputs, require_extra, split_uri
-from chordal_workers.adapters.outcomes import bad_input
-from chordal_workers.adapters.s3.options import S3Options
+from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.options import StepOptions, builtin_step, require_extra, split_uri
 from chordal_workers.adapters.templates import fill_path
 
 if TYPE_CHECKING:
@@ -20,10 +19,24 @@ if TYPE_CHECKING:
 _ETAG = re.compile(r'"?([\w.+/=-]+)"?', re.ASCII)
 
 
-@step("chordal.s3", contract=S3Options.contract_for)
+class S3Options(StepOptions, kw_only=True):
+    path: str
+    content_type: str | None = None
+    base64: bool = False
+    timeout: timedelta = timedelta(seconds=60)
+    settle: timedelta | None = None
+    patience: timedelta = timedelta(seconds=300)
+
+    @property
+    def contract(self) -> Contract:
+        # The ledger is the fence: the probe says Absent only if no attempt has sent its PUT, or still can.
+        patience = max(self.patience, self.settle or self.patience)
+        return Contract(probe=True, fences=True, patience=patience.total_seconds())
+
+
+@builtin_step("chordal.s3", S3Options)
 def s3_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
-    options = S3Options.read(ctx.config)
-    check_outputs(ctx, "uri", "etag", "digest", "size")
+    options = S3Options.for_attempt(ctx, outputs=("uri", "etag", "digest", "size"))
     request = _request(ctx, options, inputs)
     ctx.note(target=request.uri)
     from chordal_workers.adapters.s3 import objects
@@ -33,13 +46,13 @@ def s3_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
 
 
 @s3_step.probe(fences=True)
-def find_object(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting | Indeterminate:
+def find_object(ctx: Context, **inputs: Any) -> ProbeResult:
     options = S3Options.read(ctx.config)
     request = _request(ctx, options, inputs)
     from chordal_workers.adapters.s3 import objects
 
     with objects.connect(options.resource_in(ctx), options.timeout.total_seconds()) as client:
-        verdict = objects.look(client, request)
+        verdict = objects.look_up(client, request)
     if isinstance(verdict, Absent) and ctx.reached_commit:
         return Indeterminate(
             f"{request.uri} was about to be written and is not there; a reader may have taken it"
@@ -49,10 +62,10 @@ def find_object(ctx: Context, **inputs: Any) -> Committed | Absent | Conflicting
 
 @s3_step.target
 def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
-    return "s3://{}/{}".format(*_place(ctx, S3Options.read(ctx.config), inputs))
+    return "s3://{}/{}".format(*_location(ctx, S3Options.read(ctx.config), inputs))
 
 
-def _place(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> tuple[str, str]:
+def _location(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> tuple[str, str]:
     uri = split_uri(options.resource_in(ctx).uri, "s3")
     if uri.query or uri.fragment:
         raise bad_input(f"the resource's uri must be s3://BUCKET/PREFIX, not {uri.geturl()!r:.200}")
@@ -68,9 +81,8 @@ def _request(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> "Pu
 
     data = content.to_store(inputs, options.path, "ifMatch", is_base64=options.base64)
     media_type = options.content_type or content.media_type(inputs["content"], is_base64=options.base64)
-    return Put(
-        *_place(ctx, options, inputs), data, media_type, ctx.idempotency_key, _etag(inputs.get("ifMatch"))
-    )
+    bucket, name = _location(ctx, options, inputs)
+    return Put(bucket, name, data, media_type, ctx.idempotency_key, _etag(inputs.get("ifMatch")))
 
 
 def _etag(value: object) -> str | None:
@@ -79,8 +91,3 @@ def _etag(value: object) -> str | None:
     if not isinstance(value, str) or not (match := _ETAG.fullmatch(value)):
         raise bad_input(f"the input 'ifMatch' must be one ETag, not {value!r:.200}")
     return match[1]
-
-
-@s3_step.check
-def _check(node: Node) -> None:
-    S3Options.read(node.config)

@@ -4,16 +4,15 @@ import base64
 from collections.abc import Mapping, Sequence
 
 from chordal_shared.steps.context import Context
-from chordal_workers.adapters.answer import Answer, Output
-from chordal_workers.adapters.options import Setting, as_config
+from chordal_workers.adapters.calls import CallResult, OptionValue, ResultField, as_config
 from chordal_workers.adapters.smtp.step import smtp_step
 
 __all__ = ["Sent", "send", "smtp_step"]
 
 
-class Sent(Answer):
-    message_id = Output[str]("messageId")
-    reply = Output[str]("reply")
+class Sent(CallResult):
+    message_id = ResultField[str]()
+    reply = ResultField[str]()
 
 
 def send(
@@ -30,7 +29,7 @@ def send(
     reply_to: str | None = None,
     attachments: Mapping[str, bytes] | None = None,
     resource: str | None = None,
-    **more: Setting,
+    **more: OptionValue,
 ) -> Sent:
     """Send a mail, as the step's call `name`. `attachments` maps file names to their contents."""
     lists = {"to": to, "cc": cc, "bcc": bcc}

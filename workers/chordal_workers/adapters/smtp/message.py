@@ -11,7 +11,7 @@ from email.message import EmailMessage
 from typing import Any, NamedTuple, cast
 
 from chordal_workers.adapters import content
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 
 FIELDS = ("from", "to", "cc", "bcc", "replyTo", "subject", "text", "html", "attachments")
 _POLICY = email.policy.SMTP.clone(cte_type="7bit", refold_source="none")

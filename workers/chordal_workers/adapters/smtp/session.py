@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing, suppress
 from urllib.parse import unquote
 
 from chordal_shared.errors import EffectUnknown, StepError
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import split_uri
-from chordal_workers.adapters.outcomes import bad_input, nothing_done
 from chordal_workers.adapters.smtp.message import Mail
 from chordal_workers.adapters.tls import verifying_context
 
@@ -22,8 +22,8 @@ _DOMAIN = re.compile(
 _NOT_A_HOST_NAME = re.compile(r"^localhost|\.(arpa|local|localdomain)$", re.IGNORECASE)
 
 
-def deliver(mail: Mail, resource: Resource, timeout: float, accept_timeout: float) -> str:
-    """The server's words of acceptance."""
+def deliver(mail: Mail, resource: ResolvedResource, timeout: float, accept_timeout: float) -> str:
+    """Sends the mail, and returns the server's words of acceptance."""
     with ExitStack() as stack:
         try:
             server = stack.enter_context(closing(_connect(resource, timeout)))
@@ -36,7 +36,7 @@ def deliver(mail: Mail, resource: Resource, timeout: float, accept_timeout: floa
         return _finish(server, accept_timeout)
 
 
-def _connect(resource: Resource, timeout: float) -> smtplib.SMTP:
+def _connect(resource: ResolvedResource, timeout: float) -> smtplib.SMTP:
     uri = split_uri(resource.uri, "smtp", "smtps")
     tls = resource.properties.get("tls", "required")
     if tls != "required" and (tls != "none" or uri.scheme == "smtps" or resource.credential is not None):
@@ -72,7 +72,7 @@ def _own_address(server: smtplib.SMTP) -> str:
     return f"[IPv6:{address}]" if ":" in address else f"[{address}]"
 
 
-def _secure(server: smtplib.SMTP, resource: Resource) -> None:
+def _secure(server: smtplib.SMTP, resource: ResolvedResource) -> None:
     server.ehlo_or_helo_if_needed()
     if not isinstance(server, smtplib.SMTP_SSL) and resource.properties.get("tls") != "none":
         if not server.has_extn("starttls"):

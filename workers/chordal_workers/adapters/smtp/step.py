@@ -7,13 +7,11 @@ from typing import Any
 import msgspec
 
 from chordal_shared.model.attempt import Contract
-from chordal_shared.model.plan import Node
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import step
-from chordal_workers.adapters.options import Options, check_outputs, refuse_unused, split_uri
+from chordal_workers.adapters.options import StepOptions, builtin_step, refuse_unused, split_uri
 
 
-class SmtpOptions(Options, kw_only=True):
+class SmtpOptions(StepOptions, kw_only=True):
     sender: str | None = msgspec.field(default=None, name="from")
     to: str | None = None
     subject: str | None = None
@@ -29,12 +27,11 @@ class SmtpOptions(Options, kw_only=True):
         return {name: value for name, value in given if value is not None}
 
 
-@step("chordal.smtp", contract=SmtpOptions.contract_for)
+@builtin_step("chordal.smtp", SmtpOptions)
 def smtp_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     from chordal_workers.adapters.smtp import message, session
 
-    options = SmtpOptions.read(ctx.config)
-    check_outputs(ctx, "messageId", "reply")
+    options = SmtpOptions.for_attempt(ctx, outputs=("messageId", "reply"))
     refuse_unused(inputs, message.FIELDS)
     mail = message.compose(options.fields(inputs), ctx.idempotency_key)
     ctx.note(target=_target(ctx, inputs))
@@ -50,8 +47,3 @@ def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
     options = SmtpOptions.read(ctx.config)
     host = split_uri(options.resource_in(ctx).uri, "smtp", "smtps").hostname
     return f"mail to {', '.join(message.recipients(options.fields(inputs))):.200} through {host}"
-
-
-@smtp_step.check
-def _check(node: Node) -> None:
-    SmtpOptions.read(node.config)

@@ -2,12 +2,11 @@
 
 import base64
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from chordal_shared.model.plan import Port
 from chordal_shared.values import encode
-from chordal_workers.adapters.outcomes import bad_input
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends.inference.schemas import Schema, answer_schema
 
@@ -20,15 +19,13 @@ _MEDIA = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Attachment:
+class Attachment(NamedTuple):
     name: str
     media_type: str
     base64: str
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(NamedTuple):
     system: str
     parts: list[str | Attachment]
     schema: Schema | None
@@ -42,7 +39,7 @@ def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
     system = [ctx.config.get("systemPrompt", "")]
     if schema:
         shape = encode(schema).decode()
-        system.append(f"Answer with one JSON object and nothing else. It must fit this schema:\n{shape}")
+        system.append(f"ModelAnswer with one JSON object and nothing else. It must fit this schema:\n{shape}")
     parts: list[str | Attachment] = [ctx.config["prompt"]] if ctx.config.get("prompt") else []
     files = {name: value for name, value in inputs.items() if isinstance(value, bytes)}
     if plain := {name: value for name, value in ctx.json_inputs.items() if name not in files}:

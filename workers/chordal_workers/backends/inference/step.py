@@ -1,6 +1,7 @@
 """Asking the model, and checking its answer against the node's ports."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,21 +14,21 @@ from chordal_shared.errors import EffectUnknown, Failure, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.error_classes import class_of_status, classify
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.values import BadValue, decode, encode, parse_text
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http_client import NotSent, retry_after, send
-from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.failures import Unusable
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import safe_message
-from chordal_workers.backends.inference.dialects import Answer, Request, Tuning, dialect_of
+from chordal_workers.backends.inference.apis import ModelAnswer, ModelOptions, ModelRequest, api_of
 from chordal_workers.backends.inference.prompt import asks_for_json, build_prompt
 from chordal_workers.backends.inference.schemas import Schema, strict
 
 NO_ANSWER = "CH-4220"
 BAD_ANSWER = "CH-4221"
-_UNDERSTOOD = {"systemPrompt", "prompt", "responseFormat", *Tuning.__struct_encode_fields__}
+_UNDERSTOOD = {"systemPrompt", "prompt", "responseFormat", *ModelOptions.__struct_encode_fields__}
 _TIMEOUT = httpx.Timeout(600, connect=30)
 _FENCED = re.compile(r"(?s)```(?:json)?(.*)```")
 _TURNED_AWAY = (503, 529)
@@ -39,12 +40,13 @@ _ABOUT_STRUCTURE = re.compile(
 @step("chordal.inference")
 def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     resource = _model_resource(ctx)
-    dialect, tuning, prompt = dialect_of(resource), _tuning(ctx, resource), build_prompt(ctx, inputs)
+    api, source = api_of(resource), f"the properties of resource {resource.id!r} and the node's config"
+    options, prompt = _options({**resource.properties, **ctx.config}, source), build_prompt(ctx, inputs)
     if unsent := sorted(ctx.config.keys() - _UNDERSTOOD):
         ctx.log.warning("config %s is not sent to the model", ", ".join(map(repr, unsent)))
-    reply = _ask(ctx, dialect.requests(resource, tuning, prompt), resource)
+    reply = _ask(ctx, api.requests(resource, options, prompt), resource)
     try:
-        answer = dialect.answer(decode(reply))
+        answer = api.answer(decode(reply))
     except (LookupError, TypeError, AttributeError, BadValue):
         raise _unusable(f"the endpoint's reply is not a model's answer: {_quote(reply)}") from None
     ctx.note(model=answer.model, usage=answer.usage)
@@ -56,16 +58,15 @@ def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
         raise _unusable(safe_message(error.within(f"the answer of model {answer.model!r}"))) from None
 
 
-@inference.check
 def _check(node: Node) -> None:
     asks_for_json(node.config.get("responseFormat"), node.outputs)
-    try:
-        msgspec.convert({"model": "", **node.config}, Tuning, strict=False)
-    except msgspec.ValidationError as error:
-        raise bad_input(f"config: {error}") from None
+    _options({"model": "", **node.config}, "config")
 
 
-def _model_resource(ctx: AttemptContext) -> Resource:
+inference.check = _check
+
+
+def _model_resource(ctx: AttemptContext) -> ResolvedResource:
     models = [resource for resource in ctx.resources.values() if resource.type == "model"]
     if "model" not in ctx.resources and len(models) != 1:
         message = f"node {ctx.node!r} needs a resource with the role 'model', or just one of type model"
@@ -73,16 +74,14 @@ def _model_resource(ctx: AttemptContext) -> Resource:
     return ctx.resources.get("model") or models[0]
 
 
-def _tuning(ctx: AttemptContext, resource: Resource) -> Tuning:
+def _options(given: Mapping[str, str], source: str) -> ModelOptions:
     try:
-        return msgspec.convert({**resource.properties, **ctx.config}, Tuning, strict=False)
+        return msgspec.convert(given, ModelOptions, strict=False)
     except msgspec.ValidationError as error:
-        raise bad_input(
-            f"the properties of resource {resource.id!r} and the node's config: {error}"
-        ) from None
+        raise bad_input(f"{source}: {error}") from None
 
 
-def _ask(ctx: AttemptContext, requests: list[Request], resource: Resource) -> bytes:
+def _ask(ctx: AttemptContext, requests: list[ModelRequest], resource: ResolvedResource) -> bytes:
     """Go on to the next request for as long as the server refuses the structure that one asks for."""
     for request in requests:
         ctx.note(requested_model=request.body["model"], prompt_digest=identities.digest(encode(request.body)))
@@ -95,22 +94,19 @@ def _ask(ctx: AttemptContext, requests: list[Request], resource: Resource) -> by
     raise _failure(response, reply)
 
 
-def _send(request: Request, resource: Resource, limit: int) -> tuple[httpx.Response, bytes]:
+def _send(request: ModelRequest, resource: ResolvedResource, limit: int) -> tuple[httpx.Response, bytes]:
     host, ca_file = urlsplit(request.url).netloc, resource.properties.get("caFile")
-    headers = {"content-type": "application/json", **request.headers}
+    headers, body = {"content-type": "application/json", **request.headers}, encode(request.body)
     reply = bytearray()
     try:
-        with send(
-            "POST", request.url, headers, encode(request.body), ca_file=ca_file, timeout=_TIMEOUT
-        ) as response:
+        with send("POST", request.url, headers, body, ca_file=ca_file, timeout=_TIMEOUT) as response:
             for chunk in response.iter_bytes():
                 reply += chunk
                 if len(reply) > limit:
                     raise _unusable(f"the reply from {host} is longer than {limit} bytes")
     except NotSent as error:
-        raise StepError(
-            f"{host} cannot be reached: {error}", error_class="unavailable", code=NO_ANSWER
-        ) from None
+        message = f"{host} cannot be reached: {error}"
+        raise StepError(message, error_class="unavailable", code=NO_ANSWER) from None
     except httpx.HTTPError as error:
         raise EffectUnknown(f"{host} gave no answer: {error!r}", classify(error), code=NO_ANSWER) from None
     return response, bytes(reply)
@@ -135,14 +131,14 @@ def _is_out_of_credit(reply: bytes) -> bool:
     return False
 
 
-def _from_text(ctx: AttemptContext, answer: Answer) -> dict[str, Any]:
+def _from_text(ctx: AttemptContext, answer: ModelAnswer) -> dict[str, Any]:
     name, port_type = next(iter(ctx.outputs.items()), ("text", None))
     if not answer.text.strip():
         raise BadValue("is empty", answer.text)
     return {name: parse_text(answer.text, port_type, place="")}
 
 
-def _from_json(ctx: AttemptContext, answer: Answer, schema: Schema) -> dict[str, Any]:
+def _from_json(ctx: AttemptContext, answer: ModelAnswer, schema: Schema) -> dict[str, Any]:
     fenced = _FENCED.fullmatch(answer.text.strip())
     outputs = decode(fenced[1] if fenced else answer.text)
     if not isinstance(outputs, dict):

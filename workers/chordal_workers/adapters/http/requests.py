@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from chordal_workers.adapters import content
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http.options import HttpOptions
 from chordal_workers.adapters.http_client import HEADER_NAME, HEADER_VALUE
 from chordal_workers.adapters.options import refuse_unused, split_uri
-from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.adapters.templates import as_text, fill, fill_path, placeholders
 
 KEY = "idempotencyKey"
@@ -19,14 +19,17 @@ _PARTS = ("body", "query", "headers")
 _escape = partial(quote, safe="")
 
 
-class Outgoing(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     url: str
     headers: dict[str, str]
     body: bytes | None = None
 
+    def __str__(self) -> str:
+        return f"{self.method} {self.url.partition('?')[0]}"
 
-def build(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str) -> Outgoing:
+
+def build(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str) -> HttpRequest:
     values = _with_key(options, inputs, key)
     query, body = _query_and_body(options, inputs)
     headers = _headers(options, values)
@@ -37,24 +40,24 @@ def build(options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key:
     data = None
     if body is not None:
         headers["content-type"], data = _encode(options, body)
-    return Outgoing(options.method, url(uri, options.path, values, query), _checked(headers), data)
+    return HttpRequest(options.method, url(uri, options.path, values, query), _checked(headers), data)
 
 
 def build_lookups(
     options: HttpOptions, uri: str | None, inputs: Mapping[str, Any], key: str
-) -> list[Outgoing]:
-    """One for each spelling of the key, since some servers store the header's quotes and some drop them."""
+) -> list[HttpRequest]:
+    """The probe's requests: one for each spelling of the key, as some servers keep its quotes."""
     values = _with_key(options, inputs, key)
     headers = {**_headers(options, values), "accept": "application/json", "cache-control": "no-cache"}
     unconditional = _checked({name: value for name, value in headers.items() if not name.startswith("if-")})
     urls = (
         url(uri, options.lookup or "", {**values, KEY: each}, {}) for each in (key, _as_sent(options, key))
     )
-    return [Outgoing("GET", each, unconditional) for each in dict.fromkeys(urls)]
+    return [HttpRequest("GET", each, unconditional) for each in dict.fromkeys(urls)]
 
 
 def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mapping[str, Any]) -> str:
-    """The template goes after the uri's own path, so it cannot name another host."""
+    """The request's URL. The template goes after the uri's own path, so it cannot name another host."""
     base = split_uri(uri, "https", "http")
     if base.username is not None:
         raise bad_input("the resource's uri holds a user name; use <credential> with the property auth=basic")

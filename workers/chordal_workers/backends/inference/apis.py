@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 from urllib.parse import SplitResult, parse_qs, quote
 
 import msgspec
 
-from chordal_shared.steps.resources import Resource
+from chordal_shared.steps.resources import ResolvedResource
+from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http_client import credential_header
 from chordal_workers.adapters.options import split_uri
-from chordal_workers.adapters.outcomes import bad_input
 from chordal_workers.backends.inference.prompt import Attachment, Prompt
 from chordal_workers.backends.inference.schemas import Schema, strict
 
@@ -26,8 +25,8 @@ _AZURE_SERVERLESS = ".models.ai.azure.com"
 _JSON_WEB_TOKEN = re.compile(r"eyJ[\w-]+\.[\w-]+\.[\w-]+")
 
 
-class Tuning(msgspec.Struct, rename="camel"):
-    """The resource's properties, with the node's config laid over them."""
+class ModelOptions(msgspec.Struct, rename="camel"):
+    """What to ask the model for: the resource's properties, with the node's config laid over them."""
 
     model: str
     max_tokens: Annotated[int, msgspec.Meta(gt=0)] | None = None
@@ -35,15 +34,13 @@ class Tuning(msgspec.Struct, rename="camel"):
     structured_output: Structure = "schema"
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class ModelRequest(NamedTuple):
     url: str
     headers: dict[str, str]
     body: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Answer:
+class ModelAnswer(NamedTuple):
     model: str
     text: str
     stopped: str | None
@@ -51,34 +48,35 @@ class Answer:
     usage: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Dialect:
-    request: Callable[[Resource, Tuning, Prompt], Request]
+class ModelApi(NamedTuple):
+    request: Callable[[ResolvedResource, ModelOptions, Prompt], ModelRequest]
     structures: Callable[[Schema], dict[Structure, dict[str, Any]]]
     """What each structure that it has adds to the request's body."""
-    answer: Callable[[dict[str, Any]], Answer]
+    answer: Callable[[dict[str, Any]], ModelAnswer]
 
-    def requests(self, resource: Resource, tuning: Tuning, prompt: Prompt) -> list[Request]:
+    def requests(
+        self, resource: ResolvedResource, options: ModelOptions, prompt: Prompt
+    ) -> list[ModelRequest]:
         """The ways to ask, the best first. Which of them a server takes depends on the model."""
-        plain = self.request(resource, tuning, prompt)
+        plain = self.request(resource, options, prompt)
         added = self.structures(prompt.schema) if prompt.schema else {}
         names = get_args(Structure)
-        allowed = names[names.index(tuning.structured_output) :]
-        return [*(replace(plain, body=plain.body | added[name]) for name in allowed if name in added), plain]
+        allowed = names[names.index(options.structured_output) :]
+        return [*(plain._replace(body=plain.body | added[name]) for name in allowed if name in added), plain]
 
 
-def dialect_of(resource: Resource) -> Dialect:
+def api_of(resource: ResolvedResource) -> ModelApi:
     provider = (resource.provider or "").lower()
     api = resource.properties.get("api", "anthropic" if provider == "anthropic" else "openai")
-    if api not in _DIALECTS:
+    if api not in _APIS:
         raise bad_input(f"resource {resource.id!r}: property 'api' must be openai or anthropic, not {api!r}")
     # Another provider's key must never go to a default address.
     if resource.uri is None and provider != api:
         raise bad_input(f"resource {resource.id!r} needs a uri, unless its provider is openai or anthropic")
-    return _DIALECTS[api]
+    return _APIS[api]
 
 
-def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Request:
+def _openai_request(resource: ResolvedResource, options: ModelOptions, prompt: Prompt) -> ModelRequest:
     uri = split_uri(resource.uri or "https://api.openai.com/v1", "https", "http")
     provider, version = (resource.provider or "").lower(), parse_qs(uri.query).get("api-version", [""])[0]
     host = uri.hostname or ""
@@ -86,9 +84,8 @@ def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Reque
     azure = azure and not host.endswith(_AZURE_SERVERLESS)
     base = uri.path.rstrip("/").removesuffix("/chat/completions")
     if azure and base in ("", "/openai"):
-        base = (
-            f"/openai/deployments/{quote(tuning.model, safe='')}" if version[:1].isdigit() else "/openai/v1"
-        )
+        deployment = quote(options.model, safe="")
+        base = f"/openai/deployments/{deployment}" if version[:1].isdigit() else "/openai/v1"
     texts = [part for part in prompt.parts if isinstance(part, str)]
     content = "\n\n".join(texts) if texts == prompt.parts else list(map(_openai_part, prompt.parts))
     system = [{"role": "system", "content": prompt.system}] if prompt.system else []
@@ -98,15 +95,15 @@ def _openai_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Reque
     else:
         is_newer = provider == "openai" or host == "api.openai.com"
     body = {
-        "model": tuning.model,
+        "model": options.model,
         "messages": [*system, {"role": "user", "content": content}],
-        "max_completion_tokens" if is_newer else "max_tokens": tuning.max_tokens,
-        "temperature": tuning.temperature,
+        "max_completion_tokens" if is_newer else "max_tokens": options.max_tokens,
+        "temperature": options.temperature,
     }
     # Azure takes its own keys in a header of their own, and Entra ID's tokens as bearer tokens.
     is_azure_key = azure and not _JSON_WEB_TOKEN.fullmatch((resource.credential or "").strip())
     headers = credential_header(resource, "header:api-key" if is_azure_key else "bearer")
-    return Request(_at(uri, f"{base}/chat/completions"), headers, _given(body))
+    return ModelRequest(_at(uri, f"{base}/chat/completions"), headers, _given(body))
 
 
 def _openai_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
@@ -127,34 +124,29 @@ def _openai_part(part: str | Attachment) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _openai_answer(reply: dict[str, Any]) -> Answer:
+def _openai_answer(reply: dict[str, Any]) -> ModelAnswer:
     choice, usage = reply["choices"][0], reply.get("usage") or {}
     message = choice.get("message") or {}  # Azure leaves out one that it has filtered.
     content = message.get("content") or []
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     refused = message.get("refusal") or any(block["type"] == "refusal" for block in blocks)
-    return Answer(
-        reply["model"],
-        _text(blocks),
-        _unless_whole(
-            "refusal" if refused else "error" if choice.get("error") else choice.get("finish_reason")
-        ),
-        {"input_tokens": usage.get("prompt_tokens"), "output_tokens": usage.get("completion_tokens")},
-    )
+    reason = "refusal" if refused else "error" if choice.get("error") else choice.get("finish_reason")
+    tokens = {"input_tokens": usage.get("prompt_tokens"), "output_tokens": usage.get("completion_tokens")}
+    return ModelAnswer(reply["model"], _text(blocks), _unless_whole(reason), tokens)
 
 
-def _anthropic_request(resource: Resource, tuning: Tuning, prompt: Prompt) -> Request:
+def _anthropic_request(resource: ResolvedResource, options: ModelOptions, prompt: Prompt) -> ModelRequest:
     uri = split_uri(resource.uri or "https://api.anthropic.com", "https", "http")
     base = uri.path.rstrip("/").removesuffix("/messages").removesuffix("/v1")
     body = {
-        "model": tuning.model,
-        "max_tokens": tuning.max_tokens or 4096,
+        "model": options.model,
+        "max_tokens": options.max_tokens or 4096,
         "system": prompt.system or None,
         "messages": [{"role": "user", "content": list(map(_anthropic_part, prompt.parts))}],
-        "temperature": tuning.temperature,
+        "temperature": options.temperature,
     }
     headers = {"anthropic-version": "2023-06-01", **credential_header(resource, "header:x-api-key")}
-    return Request(_at(uri, f"{base}/v1/messages"), headers, _given(body))
+    return ModelRequest(_at(uri, f"{base}/v1/messages"), headers, _given(body))
 
 
 def _anthropic_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
@@ -170,14 +162,11 @@ def _anthropic_part(part: str | Attachment) -> dict[str, Any]:
     return {"type": kind, "source": {"type": "base64", "media_type": part.media_type, "data": part.base64}}
 
 
-def _anthropic_answer(reply: dict[str, Any]) -> Answer:
+def _anthropic_answer(reply: dict[str, Any]) -> ModelAnswer:
     usage = reply.get("usage") or {}
-    return Answer(
-        reply["model"],
-        _text(reply["content"]),
-        _unless_whole(reply.get("stop_reason")),
-        {name: usage.get(name) for name in ("input_tokens", "output_tokens")},
-    )
+    tokens = {name: usage.get(name) for name in ("input_tokens", "output_tokens")}
+    text = _text(reply["content"])
+    return ModelAnswer(reply["model"], text, _unless_whole(reply.get("stop_reason")), tokens)
 
 
 def _text(blocks: list[dict[str, Any]]) -> str:
@@ -199,7 +188,7 @@ def _given(body: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in body.items() if value is not None}
 
 
-_DIALECTS = {
-    "openai": Dialect(_openai_request, _openai_structures, _openai_answer),
-    "anthropic": Dialect(_anthropic_request, _anthropic_structures, _anthropic_answer),
+_APIS = {
+    "openai": ModelApi(_openai_request, _openai_structures, _openai_answer),
+    "anthropic": ModelApi(_anthropic_request, _anthropic_structures, _anthropic_answer),
 }
