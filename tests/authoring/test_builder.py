@@ -131,7 +131,7 @@ def test_a_mistake_in_building_is_named(mistake, message):
 
 
 def test_the_guides_workflow_is_the_same_in_xml_and_in_python():
-    guide = (ROOT / "docs" / "workflows.md").read_text()
+    guide = (ROOT / "docs" / "how-to" / "write-a-workflow.md").read_text()
     written = plan_document(re.search(r"```xml\n(.*?)```", guide, re.DOTALL)[1].encode())
     scope = {}
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], scope)

@@ -89,5 +89,5 @@ def test_every_code_that_validation_uses_has_a_title_and_is_documented():
         files += (language / part).glob("*.py")
     text = "".join(file.read_text() for file in files if file.name != "signing.py")
     assert set(re.findall(r'"((?:HX|CH)-\d{4})"', text)) == set(TITLES)
-    documented = (ROOT / "docs" / "validation.md").read_text()
+    documented = (ROOT / "docs" / "reference" / "validation.md").read_text()
     assert [code for code in TITLES if f"| {code} |" not in documented] == []
