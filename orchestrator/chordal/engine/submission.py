@@ -100,11 +100,12 @@ def create_run(
         run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
         runs.require_unknown(write, run_id, _Taken)
         require_upgraded(write)
-        plans.pin(write, packed.key)
         runs.mark_submitted(write, run_id)
         engine.local_routing.assign(write, run_id)
         if first is not None:
             first(tx, write)
+        # The last guard, so that the plan is not uploaded for a write that would be refused anyway.
+        plans.pin(write, packed.key)
         actions.submit(tx, run.head)
 
     while True:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from chordal import NotFound, Refused, ScheduledTime, Workflow
+from chordal.engine.admission import Admission
 from chordal.maintenance.schedules.watch import ScheduleWatch
 from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
 from chordal_shared.policy import load_policy
@@ -226,6 +227,13 @@ def test_each_time_is_one_run_wherever_a_sweeper_dies_or_another_cuts_in(bench, 
     assert sorted(bench.runs()) == [f"hourly-2030060{1 + h // 24}T{h % 24:02}0000Z" for h in range(1, 41)]
     assert bench.firings() == [(hour, "started") for hour in range(21, 41)]
     assert bench.ledger.connection.call("HGET", bench.plans()[0], "runs") == "41"
+
+
+def test_a_schedule_that_is_removed_as_it_fires_leaves_no_plan_behind(bench, monkeypatch):
+    bench.client.add_schedule("hourly", waiting(), "0 * * * *", zone="UTC")
+    monkeypatch.setattr(Admission, "check", lambda *_: bench.client.remove_schedule("hourly"))
+    bench.sweep(1)
+    assert (bench.client.schedules(), bench.runs(), bench.plans()) == ([], [], [])
 
 
 def test_a_schedule_outlives_its_file_its_sealed_runs_and_a_killed_sweeper(fleet):
