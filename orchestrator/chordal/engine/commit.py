@@ -71,10 +71,6 @@ def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dic
     return not is_refused
 
 
-def index_entry(run_id: str, operation: str) -> str:  # OLD
-    return f"{run_id}\n{operation}"
-
-
 def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     shared = {field: text for field, text in texts.items() if field[0] == SHARED_MARK}
     return shared, {field: text for field, text in texts.items() if field not in shared}

@@ -102,7 +102,6 @@ class Engine:
         self.durations = StepDurations(ledger)
         self.latencies = Latencies()
         self.local_routing = LocalRouting(ledger)
-        self.membership = self.local_routing  # OLD
         self.reinstate: Callable[[Engine, str], bool] | None = None
         """Looks in the store for a run that the ledger has forgotten. Whoever submits runs must set it."""
         self._snapshots = lru_cache(_REMEMBERED_RUNS)(lambda run_id, epoch: self.new_snapshot(run_id))

@@ -119,13 +119,10 @@ def listed(ledger: Ledger) -> list[Schedule]:
 
 
 def remove(ledger: Ledger, name: str, by: str) -> None:
-    _change(
-        ledger,
-        name,
-        "remove",
-        by,
-        lambda old, write: plans.unpin(ledger, write, old.terms.plan, ScheduleChanged),
-    )
+    def removed(old: Schedule, write: Write) -> None:
+        plans.unpin(ledger, write, old.terms.plan, ScheduleChanged)
+
+    _change(ledger, name, "remove", by, removed)
 
 
 def pause(ledger: Ledger, name: str, by: str) -> None:
@@ -211,6 +208,3 @@ def _first_time(ledger: Ledger, spec: ScheduleSpec) -> int:
     if first is None:
         raise Refused(f"cron expression {spec.cron!r} names no time that will come", code=BAD_SCHEDULE)
     return first
-
-
-checked_terms = checked_spec  # OLD
