@@ -6,7 +6,7 @@ from chordal import Workflow
 from chordal.authoring.builder import Expr
 from support.fleet import Fleet
 
-STEPS = Path(__file__).parents[1] / "fleet" / "steps_that_record.py"
+STEPS = Path(__file__).parents[1] / "engine" / "steps_that_record.py"
 
 
 class RecordingFleet(Fleet):

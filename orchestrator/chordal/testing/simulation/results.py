@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from chordal.history.status import Status
 from chordal_shared.model.lifecycle import COMPENSATED, FAILED, PENDING, READY, RETRYING, SETTLED
+from chordal_shared.model.operation_id import parse_prefix, split_id
 
 SKIPPED_CHECKS = (
     "A simulation runs no steps. It does not check principals, permissions, isolation or signatures, "
@@ -36,7 +37,7 @@ def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         old, new = event.get("from"), event.get("to")
         if new is None:
             continue
-        if event["operation"].rpartition("/")[0].endswith(":undo"):
+        if _is_compensator(event["operation"]):
             if new not in SETTLED:
                 continue
             old = PENDING
@@ -46,6 +47,11 @@ def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
             move["errorClass"] = event["errorClass"]
         trace.append(move)
     return trace
+
+
+def _is_compensator(operation: str) -> bool:
+    prefix = split_id(operation)[0]
+    return bool(prefix) and parse_prefix(prefix).kind == "undo"
 
 
 def warnings_in(events: Iterable[dict[str, Any]]) -> list[str]:

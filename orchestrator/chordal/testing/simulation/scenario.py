@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chordal.rules.graph_index import OperationRef, Program, stable_id
+from chordal.rules.graph_index import OperationRef, Program
 from chordal.testing.simulation.answers import (
     Answer,
     BadScenario,
@@ -18,6 +18,7 @@ from chordal.testing.simulation.answers import (
     Timeout,
     as_answer,
 )
+from chordal_shared.model.operation_id import stable_id
 from chordal_shared.suggestions import did_you_mean
 from chordal_shared.values import MAX_DEPTH
 
@@ -80,7 +81,7 @@ class Scenario:
         program = self._program
         try:
             at = program.locate(name)
-            return [(program.shapes.index(at.frame.graph_index), at.node.id)]
+            return [(program.graph_indexes.index(at.frame.graph_index), at.node.id)]
         except (LookupError, ValueError, RecursionError):
             graphs = program.plan.graphs
             if found := [(number, name) for number, graph in enumerate(graphs) if name in graph.nodes]:
