@@ -288,13 +288,13 @@ class Story:
 
     def _cancel(self, person):
         with suppress(Refused):
-            person.act(RUN, lambda tx: actions.cancel(tx, "person", None, compensate=False))
+            person.apply_rule(RUN, lambda tx: actions.cancel(tx, "person", None, compensate=False))
 
     def _resolve(self, person):
         for entry in self.link.call("ZRANGE", self.keys.index("effects"), 0, -1):
             gives_up = self.fate(looks=8, gives_up=1) == "gives_up"
             with suppress(Refused):
-                person.act(RUN, partial(self._resolution, entry.partition("\n")[2], gives_up))
+                person.apply_rule(RUN, partial(self._resolution, entry.partition("\n")[2], gives_up))
 
     def _resolution(self, operation, gives_up, tx):
         """The person looks at the remote system and tells the truth, but knows nothing of the workers."""
@@ -331,7 +331,7 @@ class Story:
         for operation, op in self.run.read(lambda view: sorted(view.operations(), key=lambda pair: pair[0])):
             held = reconciliation.is_unsettled(op) and op.effect.held
             if held and (not self.contract.probe or op.effect.status == "committed"):
-                self.people[0].act(RUN, partial(self._resolution, operation, False))
+                self.people[0].apply_rule(RUN, partial(self._resolution, operation, False))
 
     def _check(self):
         self.fleet.now += SETTLE

@@ -222,7 +222,7 @@ def test_a_receipt_that_a_loop_nests_too_deep_is_committed_and_fails_only_its_re
 @pytest.mark.parametrize("chore", ["notify", "close"])
 def test_a_receipt_is_committed_whatever_follows_and_a_run_that_cannot_unwind_ends(scene, monkeypatch, chore):
     run = scene.start(booking()[0])
-    monkeypatch.setitem(runner.CHORES, chore, lambda *_: 1 / 0)
+    monkeypatch.setitem(runner.RULES, chore, lambda *_: 1 / 0)
     scene.play()
     status = run.status()
     assert (status.outcome, status.nodes["pay"], set(codes(run))) == ("failed", "SUCCEEDED", {"CH-4166"})
@@ -237,7 +237,7 @@ def test_a_run_that_cannot_unwind_does_not_end_while_an_effect_is_open(scene, mo
     run = scene.start(flow)
     paying = scene.take()
     claims = paying.commit_and_claim()
-    monkeypatch.setitem(runner.CHORES, "notify", lambda *_: 1 / 0)
+    monkeypatch.setitem(runner.RULES, "notify", lambda *_: 1 / 0)
     scene.serve(scene.take())
     for _ in range(5):
         scene.skip_to_next_timer()
@@ -266,7 +266,7 @@ def test_a_report_that_cannot_be_written_whole_still_counts(scene, report, outco
 def test_a_run_that_is_damaged_in_redis_ends_and_holds_up_no_other(scene, what):
     damaged = scene.start(reader(), "damaged", text="a")
     sound = scene.start(booking()[0], "sound")
-    plan = scene.keys.plan(scene.client.engine.memory(damaged.id).head.plan)
+    plan = scene.keys.plan(scene.client.engine.cached_snapshot(damaged.id).head.plan)
     commands = {
         "record": ("HSET", scene.keys.run(damaged.id), "read", "{"),
         "plan": ("DEL", plan),

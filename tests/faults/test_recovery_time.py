@@ -17,17 +17,17 @@ PLAIN_STEPS = SimpleNamespace(terms=lambda node: StepTerms(Contract(), None))
 
 
 class Survivor:
-    """Another host's background duties, each done exactly when it asks to be."""
+    """Another host's background tasks, each done exactly when it asks to be."""
 
     def __init__(self, fleet):
         self._fleet = fleet
-        duties = service.Service(fleet.engine("survivor")).duties()
-        self._agenda = [(fleet.now, place, duty) for place, duty in enumerate(duties)]
+        tasks = service.Service(fleet.engine("survivor")).periodic_tasks()
+        self._agenda = [(fleet.now, place, task) for place, task in enumerate(tasks)]
 
     def work_until(self, condition):
         while not condition():
-            self._fleet.now, place, duty = heapq.heappop(self._agenda)
-            heapq.heappush(self._agenda, (self._fleet.now + max(duty(), 0.001), place, duty))
+            self._fleet.now, place, task = heapq.heappop(self._agenda)
+            heapq.heappush(self._agenda, (self._fleet.now + max(task(), 0.001), place, task))
 
 
 @pytest.mark.parametrize("lease", [{}, {"lease": 2.0}], ids=["default", "short"])

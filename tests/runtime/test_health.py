@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from chordal.maintenance.heartbeat import signs_of_life
+from chordal.maintenance.heartbeat import read_heartbeats
 from support.operating import OperatedFleet, single
 from support.servers import wait_until
 
@@ -17,7 +17,7 @@ def fleet(tmp_path):
 
 
 def health(fleet):
-    return [sign.healthy for sign in signs_of_life(fleet.settings)]
+    return [sign.healthy for sign in read_heartbeats(fleet.settings)]
 
 
 def becomes(fleet, *expected):

@@ -4,7 +4,7 @@ import operator
 import random
 
 from chordal import Client, Refused
-from chordal.engine.assignment import TaskMessage
+from chordal.engine.assignment import Join, TaskMessage
 from chordal.engine.engine import Engine
 from chordal.engine.executor import Executor, State
 from chordal.engine.recovery import recover_assignment
@@ -14,9 +14,8 @@ from chordal.rules.operations.endings import fail_attempt
 from chordal.testing.simulation import Ok
 from chordal.testing.simulation.stubs import OpenCatalog, report_of
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.model.deferred import task_from
+from chordal_shared.model.deferred import DeferredEntry, task_from
 from chordal_shared.model.lifecycle import ENDED
-from chordal_shared.model.offers import DeferredTask
 
 MOST_MOVES = 20_000
 
@@ -131,10 +130,12 @@ class Crowd:
         executor.assignment.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
 
     def _sweep(self, due):
-        chores = [DeferredTask.parse(entry) for entry in self.rng.sample(due, self.rng.randint(1, len(due)))]
+        entries = [
+            DeferredEntry.parse(entry) for entry in self.rng.sample(due, self.rng.randint(1, len(due)))
+        ]
         try_once = self.rng.random() < 0.5
         # With no time at all, what follows is left in the ledger for a later pass.
-        self.sweeper.pursue(self.sweeper._do(chores), seconds=0 if try_once else None)
+        self.sweeper.run_deferred(self.sweeper._do(entries), seconds=0 if try_once else None)
 
     def _decide(self, operation):
         def rule(tx):
@@ -147,7 +148,7 @@ class Crowd:
                 else:
                     actions.decide(tx, operation, answer.outputs, "tester", None)
 
-        self.client.engine.act(self.run.id, rule, seconds=self.rng.choice([0, 60]))
+        self.client.engine.apply_rule(self.run.id, rule, seconds=self.rng.choice([0, 60]))
 
     def _do_extra(self, _):
         try:
@@ -159,9 +160,7 @@ class Crowd:
         first = self.link.call("ZRANGE", self.sweeper.ledger.keys.timers, 0, 0, "WITHSCORES")
         if first:
             self.now = max(self.now, float(first[1]) / 1000 + 0.001)
-            chore = DeferredTask.parse(first[0])
-            stands_in_for_a_chord = chore.name in ("judge", "tend")
-            assert stands_in_for_a_chord or chore.is_follow_up or self.run.summary().outcome not in ENDED, (
-                chore
-            )
+            entry = DeferredEntry.parse(first[0])
+            may_outlast_the_run = isinstance(entry.task, Join) or entry.is_follow_up
+            assert may_outlast_the_run or self.run.summary().outcome not in ENDED, entry
         return bool(first)

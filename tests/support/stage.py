@@ -42,7 +42,9 @@ class Stage(VirtualFleet):
 
     def resolve(self, resolution, operation="pay"):
         options = {"attempt": None, "by": "tester", "reason": "looked"}
-        self.client.engine.act("run", lambda tx: actions.resolve(tx, operation, resolution, {}, **options))
+        self.client.engine.apply_rule(
+            "run", lambda tx: actions.resolve(tx, operation, resolution, {}, **options)
+        )
 
     def restore(self):
         self.ledger.recall(10**6)

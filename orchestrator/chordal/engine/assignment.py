@@ -32,10 +32,10 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import StepError, Unavailable
 from chordal_shared.ledger import assignments, blobs, offers
 from chordal_shared.ledger.write import AssignmentChanged, Reply, Restored, RunGone, Write
-from chordal_shared.model.deferred import AdvanceLoop, EvaluateJoin
+from chordal_shared.model.deferred import FLEET, AdvanceLoop, DeferredEntry, EvaluateJoin
 from chordal_shared.model.fields import PAUSE
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import DeferredTask, Line, Offer, Ticket
+from chordal_shared.model.offers import Line, Offer, Ticket
 
 Join = EvaluateJoin | AdvanceLoop
 """What the body of a chord does."""
@@ -72,7 +72,7 @@ class Assignment:
         """The Celery task that the run's log names for these writes."""
         self.offer: Offer | None = None
         self.tickets: deque[Ticket] = deque()
-        self.follow_ups: list[DeferredTask] = []
+        self.follow_ups: list[DeferredEntry] = []
         self.running: list[Claim] = []
         """The claims whose steps or calls have begun and have not ended."""
         self.last_reply = Reply()
@@ -95,7 +95,11 @@ class Assignment:
         """Takes what the message points at. False if that is gone."""
         if message.join:
             self.offer = Offer(message.id, message.run, message.line, [])
-            self._held, self._join, self._run = _Held.JOIN, message.join, self.engine.memory(message.run)
+            self._held, self._join, self._run = (
+                _Held.JOIN,
+                message.join,
+                self.engine.cached_snapshot(message.run),
+            )
             return True
         write = self.engine.ledger.write()
         if message.pooled:
@@ -126,7 +130,7 @@ class Assignment:
                     recover_assignment(self.engine, self.slot, only_if_lapsed=False)
                 else:
                     self._drop()
-                self._run = self.engine.memory(self._run.id)
+                self._run = self.engine.cached_snapshot(self._run.id)
             except RunGone:
                 self._report_after_sealing(reports)
                 break
@@ -211,9 +215,9 @@ class Assignment:
             self.offer = offer = offers.decode_offer(reply.taken)
             self.tickets, self._held = deque(offer.tickets), _Held.POOLED if offer.pooled else _Held.LEASED
             if self.follow_ups:
-                self.engine.pursue(self.follow_ups)
+                self.engine.run_deferred(self.follow_ups)
                 self.follow_ups = []
-            self._run = self.engine.memory(offer.run)
+            self._run = self.engine.cached_snapshot(offer.run)
             self._run.look_ahead([operation for operation, _ in offer.tickets])
 
     def _drop(self) -> None:
@@ -232,7 +236,7 @@ class Assignment:
         self.follow_ups = done.chores
         if done.chores:
             self.follow_ups = [entry for entry in done.chores if entry.run == self._run.id]
-            self.engine.pursue(entry for entry in done.chores if entry.run != self._run.id)
+            self.engine.run_deferred(entry for entry in done.chores if entry.run != self._run.id)
         return done
 
     def _commit_and_claim(
@@ -358,8 +362,8 @@ class Assignment:
         for claim, report in reports:
             if claim.call.contract.guarded:
                 record = late_reports.apply_report_after_sealing
-                self.engine.act("", lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
-        self.engine.pursue(self.follow_ups)
+                self.engine.apply_rule(FLEET, lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
+        self.engine.run_deferred(self.follow_ups)
         self.follow_ups = []
         recover_assignment(self.engine, self.slot, only_if_lapsed=False)
 
@@ -384,5 +388,5 @@ def _offer_again(tx: Transaction, tickets: deque[Ticket]) -> None:
             tx.offer(tx.place(operation), op)
 
 
-def _only_loops(follow_ups: list[DeferredTask]) -> bool:
-    return bool(follow_ups) and all(entry.name == AdvanceLoop.name for entry in follow_ups)
+def _only_loops(follow_ups: list[DeferredEntry]) -> bool:
+    return bool(follow_ups) and all(isinstance(entry.task, AdvanceLoop) for entry in follow_ups)

@@ -309,7 +309,7 @@ class Executor:
 
     def _go_on_to_pool(self) -> WaitForOffer | None:
         pool, reply = self._task.pool, self.assignment.last_reply
-        if pool and reply.linger:
+        if pool and reply.is_idle_waiter:
             self.state = State.WAITING
             return WaitForOffer(pool.queue)
         if not reply.asked_pool and self._next_pool(self.clock()):
@@ -323,7 +323,7 @@ class Executor:
         if self.assignment.take_pooled(self._task.pool, may_wait=may_wait):
             self.state = State.COMMITTING
         else:
-            self.state = State.EMPTY if self.assignment.last_reply.linger else State.IDLE
+            self.state = State.EMPTY if self.assignment.last_reply.is_idle_waiter else State.IDLE
 
 
 def _may_halt(claim: Claim, report: Report) -> bool:

@@ -23,7 +23,6 @@ from chordal_shared.model.offers import Ticket
 log = logging.getLogger("chordal.engine")
 
 Reports = Sequence[tuple[Claim, Report]]
-decode_offer = offers.decode_offer  # OLD
 _BATCHES_GIVEN_BACK = 4
 
 
@@ -157,5 +156,5 @@ def _try(engine: Engine, run_id: str, rule: Rule[object]) -> Exception | None:
     except Exception as error:
         log.warning("run %r: a write failed: %r", run_id, error)
         return error
-    engine.pursue(follow_ups, seconds=0.25)
+    engine.run_deferred(follow_ups, seconds=0.25)
     return None

@@ -16,7 +16,8 @@ from chordal.maintenance.sweeper import Sweeper
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.slots import declare_gone
-from chordal_shared.model.offers import DeferredTask, Line, Offer
+from chordal_shared.model.deferred import DeferredEntry
+from chordal_shared.model.offers import Line, Offer
 from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
@@ -32,8 +33,8 @@ def connect_to_memory() -> Connection:
 class VirtualEngine(Engine):
     """Does deferred tasks to the end, so that a result never depends on the machine's speed."""
 
-    def pursue(self, chores: Iterable[DeferredTask], *, seconds: float | None = None) -> None:
-        super().pursue(chores)
+    def run_deferred(self, entries: Iterable[DeferredEntry], *, seconds: float | None = None) -> None:
+        super().run_deferred(entries)
 
 
 class VirtualFleet:

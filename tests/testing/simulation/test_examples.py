@@ -90,7 +90,9 @@ def test_a_refund_that_fails_does_not_stop_the_releases():
 def test_the_tests_in_the_manual_pass(monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "simulation.md").read_text(), re.DOTALL):
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / "how-to" / "test-a-workflow.md").read_text(), re.DOTALL
+    ):
         exec(code, names)
     tests = [test for name, test in names.items() if name.startswith("test_")]
     assert [test() for test in tests] == [None, None]

@@ -58,7 +58,7 @@ class Keeper:
         with suppress(Unavailable):
             withdraw(self._ledger, self._worker.name)
             for _ in range(_LAST_LOOKS):  # A killed slot closes its files a moment before it has ended.
-                self._service.witness.testify()
+                self._service.witness.report()
                 time.sleep(0.02)
 
     def _renew(self) -> float:

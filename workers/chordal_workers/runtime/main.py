@@ -18,11 +18,11 @@ import msgspec
 from celery.signals import worker_ready
 
 from chordal.engine.dispatch import celery_internals, kombu_internals
-from chordal.engine.dispatch.local_queues import crew_queue
+from chordal.engine.dispatch.local_queues import command_queue
 from chordal.engine.logs import set_up_logging
 from chordal.language.document.datatypes import BadAttribute, queue_name
 from chordal.language.document.signing import read_trusted_keys
-from chordal.maintenance.monitoring.duties import require_extras
+from chordal.maintenance.monitoring.reporting import require_extras
 from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
 from chordal.witness.processes import Location, container_ends_with_this_process
 from chordal_shared.errors import Unavailable
@@ -47,7 +47,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     set_up_logging(settings)
     require_extras(settings)
     _check_queues(queues)
-    queues = tuple(crew_queue(queue, settings.crew) for queue in queues)
+    queues = tuple(command_queue(queue, settings.crew) for queue in queues)
     _check_host(settings)
     ledger = Ledger.open(settings)
     initial = ProcessState.capture()
@@ -129,7 +129,7 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
     store.join()
     # Before any message is taken, so that a restore is noticed before anything is sent.
     store.check_mark()
-    Witness(ledger).testify()
+    Witness(ledger).report()
     announce(ledger, worker)
 
 

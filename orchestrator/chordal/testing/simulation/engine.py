@@ -40,6 +40,6 @@ class ScriptedEngine(VirtualEngine):
         return done
 
     def apply(self, run_id: str, rule: Callable[[Transaction], T]) -> T:
-        done = self.transact(self.memory(run_id), lambda tx, _: rule(tx))
-        self.pursue(done.chores)
+        done = self.transact(self.cached_snapshot(run_id), lambda tx, _: rule(tx))
+        self.run_deferred(done.chores)
         return done.result
