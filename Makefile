@@ -1,6 +1,7 @@
 # Every target sets up what it needs. PYTHON=... chooses the interpreter; ARGS=... goes to the command.
 # Paths here are relative, because make cannot handle a space in one.
-RUN = PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
+# Tests start thousands of processes, and each would compile the source anew where Python writes no bytecode.
+RUN = .venv/bin/python -m compileall -q shared orchestrator workers && PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo check test lint bench chaos families interleavings redis
@@ -25,7 +26,7 @@ lint: .venv/.has-lint ## Check style, types and the direction of imports
 
 bench: .venv/.has-bench redis ## Run the benchmarks
 	@sh scripts/ensure-peers.sh
-	PATH="$$PWD/.venv/bin:$$PATH:$$PWD/.tools/bin" .venv/bin/python benchmarks/run.py $(ARGS)
+	PATH="$$PATH:$$PWD/.tools/bin"; $(RUN) benchmarks/run.py $(ARGS)
 
 chaos: .venv/.has-test redis ## Run workflows under random kills and check every effect
 	$(RUN) tests/chaos/soak.py $(ARGS)
