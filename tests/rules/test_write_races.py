@@ -10,7 +10,7 @@ from chordal.testing.simulation import Ok
 from chordal.testing.simulation.stubs import OpenCatalog
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.attempt import Report
-from chordal_shared.model.offers import DeferredTask
+from chordal_shared.model.deferred import CloseGraph, DeferredEntry
 from chordal_shared.settings import Settings
 from support.documents import document, gives, node
 from support.interleaving import Crowd, body_of
@@ -54,7 +54,7 @@ def test_a_deferred_task_that_somebody_else_has_done_is_dropped(crowd, tmp_path)
     (tmp_path / "w.hxml").write_bytes(document(subworkflow(tmp_path, "child", node("a", impl="x"))))
     run = crowd.client.submit(tmp_path / "w.hxml")
     crowd.play(run)
-    crowd.sweeper.pursue([DeferredTask.parse(DeferredTask.text(run.id, "close", ("child/",)) + "7")])
+    crowd.sweeper.run_deferred([DeferredEntry.parse(CloseGraph("child/").text(run.id) + "7")])
     assert_sound(run)
 
 
@@ -66,7 +66,7 @@ def test_a_loop_forgets_the_items_of_a_write_that_was_never_committed(crowd):
     )
     run = crowd.client.submit(document(*parts))
     crowd.executors[1:] = []
-    tx = Transaction(crowd.executors[0].assignment.engine.memory(run.id))
+    tx = Transaction(crowd.executors[0].assignment.engine.cached_snapshot(run.id))
     claim = claims.claim(tx, ("a", 0), "w:0", OpenCatalog())
     attempts.conclude(tx, claim, Report("returned", {"v": b'["lost"]'}), "w:0", has_lease=True)
     work_through(tx)

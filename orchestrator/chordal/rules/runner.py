@@ -1,7 +1,8 @@
 """Pairs each deferred task with its rule, and does the tasks that a transaction has queued."""
 
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from functools import partial
+from typing import TypeVarTuple
 
 from chordal.rules import containment, waits
 from chordal.rules.attempts import calls, reports
@@ -14,43 +15,45 @@ from chordal_shared.model import deferred
 from chordal_shared.model.deferred import DeferredTask
 from chordal_shared.model.plan import BATCH
 
-P = ParamSpec("P")
+Fields = TypeVarTuple("Fields")
 _FULL = 4 * BATCH
 
 RULES: dict[str, Callable[..., None]] = {}
 """The rule for each stored name."""
 
 
-def _pair(task: Callable[P, DeferredTask], rule: Callable[Concatenate[Transaction, P], None]) -> None:
-    """The signature has mypy check that the task's fields are the rule's arguments."""
-    RULES[task.name] = rule  # type: ignore[attr-defined]
+def _rule_for(
+    task: Callable[[*Fields], DeferredTask],
+) -> Callable[[Callable[[Transaction, *Fields], None]], None]:
+    """Registers a rule. It takes two calls, so that mypy checks the rule's arguments against the fields."""
+    return partial(RULES.__setitem__, task.name)  # type: ignore[attr-defined]
 
 
-_pair(deferred.OpenGraph, progress.open_graph)
-_pair(deferred.NotifyMoreTargets, progress.notify_targets)
-_pair(deferred.EvaluateJoin, progress.evaluate_join)
-_pair(deferred.CloseGraph, progress.close_graph)
-_pair(deferred.AdvanceLoop, loops.advance_loop)
-_pair(deferred.AdvanceIteration, loops.advance_iteration)
-_pair(deferred.RetryOperation, starting.retry)
-_pair(deferred.StopChildren, stopping.stop_children)
-_pair(deferred.CancelLosers, stopping.cancel_losers)
-_pair(deferred.AdvanceCompensation, compensation.advance_compensation)
-_pair(deferred.RecordCompensator, compensation.record_compensator)
-_pair(deferred.TimeOutAttempt, reports.time_out)
-_pair(deferred.NotifyCaller, calls.called)
-_pair(deferred.RecheckEffect, reconciliation.recheck)
-_pair(deferred.FreeHeldPermits, reconciliation.free_permits)
-_pair(deferred.EndTimedWait, waits.end_timed_wait)
-_pair(deferred.WakeWaiters, waits.wake_waiters)
-_pair(deferred.RecheckWait, waits.recheck_wait)
-_pair(deferred.EndReplay, replay.end_replay)
-_pair(deferred.AcceptPermit, permits.accept)
-_pair(deferred.ForfeitPermits, permits.forfeit)
-_pair(deferred.GrantPermits, allowances.grant_permits)
-_pair(deferred.CountStart, allowances.count_start)
-_pair(deferred.ReturnTimedPermits, allowances.return_permits)
-_pair(deferred.AbandonRun, containment.abandon_run)
+_rule_for(deferred.OpenGraph)(progress.open_graph)
+_rule_for(deferred.NotifyMoreTargets)(progress.notify_targets)
+_rule_for(deferred.EvaluateJoin)(progress.evaluate_join)
+_rule_for(deferred.CloseGraph)(progress.close_graph)
+_rule_for(deferred.AdvanceLoop)(loops.advance_loop)
+_rule_for(deferred.AdvanceIteration)(loops.advance_iteration)
+_rule_for(deferred.RetryOperation)(starting.retry)
+_rule_for(deferred.StopChildren)(stopping.stop_children)
+_rule_for(deferred.CancelLosers)(stopping.cancel_losers)
+_rule_for(deferred.AdvanceCompensation)(compensation.advance_compensation)
+_rule_for(deferred.RecordCompensator)(compensation.record_compensator)
+_rule_for(deferred.TimeOutAttempt)(reports.time_out)
+_rule_for(deferred.NotifyCaller)(calls.called)
+_rule_for(deferred.RecheckEffect)(reconciliation.recheck)
+_rule_for(deferred.FreeHeldPermits)(reconciliation.free_permits)
+_rule_for(deferred.EndTimedWait)(waits.end_timed_wait)
+_rule_for(deferred.WakeWaiters)(waits.wake_waiters)
+_rule_for(deferred.RecheckWait)(waits.recheck_wait)
+_rule_for(deferred.EndReplay)(replay.end_replay)
+_rule_for(deferred.AcceptPermit)(permits.accept)
+_rule_for(deferred.ForfeitPermits)(permits.forfeit)
+_rule_for(deferred.GrantPermits)(allowances.grant_permits)
+_rule_for(deferred.CountStart)(allowances.count_start)
+_rule_for(deferred.ReturnTimedPermits)(allowances.return_permits)
+_rule_for(deferred.AbandonRun)(containment.abandon_run)
 
 
 def work_through(tx: Transaction) -> None:
@@ -70,7 +73,3 @@ def work_through(tx: Transaction) -> None:
             tx.is_partial = True
             tx.do_in_later_write(task)
         tx.leave()
-
-
-# OLD
-CHORES = RULES

@@ -207,7 +207,9 @@ def test_slots_that_interleave_agree_with_the_simulation(seed, link, tmp_path):
 def test_a_run_ends_soundly_through_races_timeouts_pauses_cancels_and_lost_slots(seed, link, tmp_path):
     def disturb(crowd, run):
         rng = crowd.rng
-        resume = partial(crowd.client.engine.act, run.id, lambda tx: actions.resume(tx, "tester", None))
+        resume = partial(
+            crowd.client.engine.apply_rule, run.id, lambda tx: actions.resume(tx, "tester", None)
+        )
         cancel = [partial(run.cancel, compensate=rng.random() < 0.5)] * (rng.random() < 0.3)
         return [crowd.lose_a_slot, run.pause, crowd.lose_a_slot, *cancel, resume][rng.randrange(3) :]
 
