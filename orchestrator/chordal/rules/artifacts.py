@@ -8,7 +8,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from chordal.language.document.locations import as_path, is_url
-from chordal.language.expressions.evaluation import Scope, evaluate
+from chordal.language.expressions.evaluation import Bindings, evaluate
 from chordal.language.expressions.operations import as_text
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.transaction import Transaction
@@ -23,7 +23,7 @@ _NOT_IN_A_NAME = re.compile(r"[/\\\x00-\x1f\x7f]")
 _PERCENT_ENCODED = ("file:", "http:", "https:")
 
 
-def resolve_addresses(node: Node, scope: Scope) -> dict[str, str]:
+def resolve_addresses(node: Node, scope: Bindings) -> dict[str, str]:
     """The expanded URIs, under names that no port can have. They count among the operation's inputs."""
     return {_input_name(name): _expand(name, address, scope) for name, address in node.addresses.items()}
 
@@ -36,7 +36,7 @@ def apply_addresses(node: Node, graph: Graph, inputs: dict[str, Any]) -> Graph:
     return replace(graph, artifacts=graph.artifacts | expanded) if expanded else graph
 
 
-def reserve_addresses(tx: Transaction, at: OperationRef, scope: Scope) -> None:
+def reserve_addresses(tx: Transaction, at: OperationRef, scope: Bindings) -> None:
     """Notes where the operation will write. Raises `Fault` if it would overwrite what another writes."""
     expanded = resolve_addresses(at.node, scope)
     read = {name for name, direction in at.node.artifacts if direction != "out"}
@@ -81,7 +81,7 @@ def _input_name(artifact: str) -> str:
     return f"uri of {artifact}"
 
 
-def _expand(artifact: str, address: Expression, scope: Scope) -> str:
+def _expand(artifact: str, address: Expression, scope: Bindings) -> str:
     """Fills in a URI. A value fills one name of the path, or part of one, and adds or climbs no level."""
     parts = [evaluate(Expression(address.source, tree), scope) for tree in address.tree[1:]]
     start: str = parts[0]
