@@ -68,12 +68,6 @@ class Publisher(Protocol):
         """`about` is a pooled offer that the wakes may be named after."""
 
 
-class _Bridged(DeferredEntry):  # OLD
-    @property
-    def name(self) -> str:
-        return self.task.name
-
-
 class CommitResult(Generic[T]):
     """What the rule returned, and what came of its write. `chores` are the follow-ups still to be done."""
 
@@ -81,7 +75,7 @@ class CommitResult(Generic[T]):
 
     def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
         self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.chores: list[Any] = [_Bridged.parse(text) for text in reply.chores]
+        self.chores = [DeferredEntry.parse(text) for text in reply.chores]
 
 
 def whoami() -> str:
@@ -118,7 +112,7 @@ class Engine:
         run: RunSnapshot,
         rule: Rule[T],
         *,
-        chores: Sequence[Any] = (),
+        chores: Sequence[DeferredEntry] = (),
         chorded: str | None = None,
         task: str | None = None,
         most_in_a_slice: int = MOST_IN_A_SLICE,
@@ -208,11 +202,6 @@ class Engine:
         if waiting:
             with suppress(Unavailable):
                 timers.make_due(self.ledger, [entry.text for batch in waiting for entry in batch])
-
-    act, act_and_write, memory = apply_rule, apply_with_write, cached_snapshot  # OLD
-
-    def pursue(self, chores: Iterable[Any], *, seconds: float | None = None) -> None:  # OLD
-        self.run_deferred((_Bridged.parse(chore[-1]) for chore in chores), seconds=seconds)
 
     def send(self, reply: Reply, offers: Sequence[Offer] = (), about: Offer | None = None) -> None:
         """Publishes the messages that an applied write calls for."""

@@ -19,8 +19,6 @@ class Latencies:
         self.unshared: dict[str, list[float]] = {}
         self._due_at = 0.0
 
-    untold = property(lambda self: self.unshared)  # OLD
-
     def observe(self, step: str, seconds: float) -> None:
         counts = self.unshared.get(step) or self.unshared.setdefault(step, [0] * (len(BUCKETS) + 1))
         counts[bisect_left(BUCKETS, seconds)] += 1

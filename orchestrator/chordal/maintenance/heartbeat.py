@@ -83,6 +83,3 @@ def _remove_abandoned(folder: Path) -> None:
 def _is_locked(path: Path) -> bool:
     with path.open("rb") as file:
         return is_locked(file.fileno(), fcntl.lockf)
-
-
-signs_of_life = read_heartbeats  # OLD

@@ -34,9 +34,6 @@ _NICENESS = 10
 _PARTING_SECONDS = 2.0
 
 
-backlog = ended.backlog  # OLD
-
-
 def try_to_seal(engine: Engine, run_id: str) -> bool:
     """Seals the run if it can. Trouble is left for a later pass, and is not the run's failure."""
     with suppress(Unavailable), passing_over(run_id):

@@ -45,8 +45,6 @@ class Service:
             tasks.append(ScheduleWatch(self.engine).fire_schedules)
         return tasks + reporting_tasks(self.engine)
 
-    duties = periodic_tasks  # OLD
-
     def start(self, *more: PeriodicTask) -> None:
         self.witness.watch_for_restores()
         for task in (*self.periodic_tasks(), *more):

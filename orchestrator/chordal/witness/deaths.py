@@ -34,8 +34,7 @@ from chordal.witness.locks import (
 from chordal.witness.processes import Location
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.slots import declare_alive
-from chordal_shared.ledger.slots import declare_gone as declare_gone  # OLD
+from chordal_shared.ledger.slots import declare_alive, declare_gone
 from chordal_shared.ledger.workers import has_heartbeat
 from chordal_shared.settings import Settings
 from chordal_shared.store.fleet import FleetStore
@@ -166,8 +165,6 @@ class Witness:
         self._tidy(files, alive, gone)
         declare_alive(self._ledger, sorted(alive))
         return gone
-
-    testify = report  # OLD
 
     def _files(self) -> dict[str, _LockState]:
         files = {}

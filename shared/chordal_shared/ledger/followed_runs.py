@@ -20,15 +20,17 @@ class FollowedRun(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def by_command(ledger: Ledger) -> dict[str, FollowedRun]:
-    flat = ledger.connection.call("HGETALL", ledger.keys.crews)
+    flat = ledger.connection.call("HGETALL", ledger.keys.followed_runs)
     return {command: msgspec.json.decode(text, type=FollowedRun) for command, text in pairs(flat)}
 
 
 def update(write: Write, command: str, followed: FollowedRun | None) -> None:
     """None removes the command's record."""
-    write.set_fields(write.keys.crews, {command: msgspec.json.encode(followed).decode() if followed else ""})
+    write.set_fields(
+        write.keys.followed_runs, {command: msgspec.json.encode(followed).decode() if followed else ""}
+    )
 
 
 def forget(ledger: Ledger, *commands: str) -> None:
     if commands:
-        ledger.connection.call("HDEL", ledger.keys.crews, *commands)
+        ledger.connection.call("HDEL", ledger.keys.followed_runs, *commands)

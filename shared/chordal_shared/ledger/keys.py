@@ -37,7 +37,7 @@ class Keys:
         # `notices-aside` and `untraced-aside`, streams: entries of those two that were refused twice
         self.schedules = prefix + "schedules"  # hash: schedules by name
         self.schedules_due = prefix + "schedules-due"  # zset: their names by when to look at them
-        self.crews = prefix + "crews"  # hash: in local mode, the run that each command follows
+        self.followed_runs = prefix + "crews"  # hash: in local mode, the run that each command follows
         self.marking = prefix + "marking"  # string: somebody has just left a mark in the store
 
     def run(self, run_id: str) -> str:

@@ -1,20 +1,15 @@
 """Builds one atomic write for `write.lua`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import msgspec
 
 from chordal_shared.ledger.keys import Keys
-from chordal_shared.model.offers import DeferredTask, Line, Offer
-from chordal_shared.model.records import HEAD, tally_field
 
 # Lua cannot unpack much more than 8,000 values.
 _MOST_FIELDS = 2000
-_MOST_WAKES = 4
-LINGER_SECONDS = 0.05
-_encode = msgspec.json.Encoder().encode
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -32,7 +27,6 @@ class Reply(msgspec.Struct, gc=False):
     taken: str | None = None
     asked_pool: bool = False
     is_idle_waiter: bool = msgspec.field(default=False, name="linger")
-    linger = property(lambda self: self.is_idle_waiter)  # OLD
 
 
 class Rejected(Exception):
@@ -113,16 +107,6 @@ class Write:
         self.guards.append(("scored", self.key(key), member, int(overdue)))
         self.rejections.append((otherwise, member))
 
-    def require_run(self, run_id: str) -> None:
-        self.require_field(self.keys.run(run_id), HEAD, True, RunGone)
-
-    def require_assignment(self, slot: str, held: bool) -> None:
-        self.require_field(self.keys.assignments, slot, held, AssignmentChanged)
-
-    def require_lapsed(self, slot: str) -> None:
-        self.guards.append(("scored", self.key(self.keys.leases), slot, 1))
-        self.rejections.append((AssignmentChanged, slot))
-
     def set_fields(self, key: str, values: Mapping[str, str]) -> None:
         """Sets fields of a hash. An empty value removes its field."""
         if not all(values.values()):
@@ -136,90 +120,6 @@ class Write:
         """Puts the member in a sorted set, with the time that is `seconds` from now as its score."""
         self.commands.append(("at", self.key(key), min(int(seconds * 1000), 2**46), member))
 
-    def log(self, run_id: str, actor: str, task: str | None, events: Sequence[object]) -> None:
-        rest = _encode((actor, task, events))[1:].decode()
-        self.commands.append(("log", self.key(self.keys.log(run_id)), rest))
-
-    def append(self, run_id: str, list_field: str, value: str) -> None:
-        key = self.keys.shared if list_field[0] == "!" else self.keys.run(run_id)
-        self.commands.append(("append", self.key(key), list_field, value))
-
-    def count(
-        self, run_id: str, field: str, amount: int, threshold: int, chore: str, delay: float | None
-    ) -> None:
-        """Records `chore` if the count reaches `threshold`: as a follow-up, or a timer after `delay`."""
-        run, timers = self.key(self.keys.run(run_id)), self.key(self.keys.timers)
-        wait = self.lease_ms if delay is None else int(delay * 1000)
-        self.commands.append(("count", run, field, amount, threshold, timers, chore, wait, delay is not None))
-
-    def follow_up(self, run_id: str, chore: str) -> None:
-        """The writer does it next; a sweeper does if a lease passes first."""
-        run = self.key(self.keys.run(run_id)) if run_id else 0
-        self.commands.append(("follow_up", run, self.key(self.keys.timers), chore, self.lease_ms))
-
-    def do_chore(self, chore: DeferredTask, counted_in: str) -> None:
-        self.guards.append(("scored", self.key(self.keys.timers), chore.entry, 0))
-        self.rejections.append((DeferredTaskGone, chore.entry))
-        self.command("ZREM", self.keys.timers, chore.entry)
-        if chore.is_follow_up and counted_in:
-            self.command("HINCRBY", self.keys.run(counted_in), tally_field("chores"), -1)
-
     def take_due(self, key: str, most: int, seconds: float) -> None:
+        """Has the reply list a sorted set's due members, and puts them off for `seconds`."""
         self.commands.append(("due", self.key(key), most, int(seconds * 1000)))
-
-    def offer(self, offer: Offer) -> None:
-        keys, line = self.keys, offer.line
-        self.command("HSET", keys.offers, offer.id, _encode(offer).decode())
-        self.command("SADD", keys.load(line.queue), *offer.load_members)
-        self.schedule(keys.pool(line) if offer.pooled else keys.sent(line), 0, offer.id)
-
-    def wake(self, line: Line) -> None:
-        keys, key = self.keys, self.key
-        self.command("SADD", keys.lines, line.name)
-        pool, wakes = key(keys.pool(line)), key(keys.wakes(line))
-        idle_waiter, wake_up = key(keys.idle_waiter(line.queue)), key(keys.wake_up(line.queue))
-        self.commands.append(("wake", pool, wakes, idle_waiter, wake_up, line.name, _MOST_WAKES))
-
-    def received(self, waiting_in: str, message_id: str, line: Line) -> None:
-        self.commands.append(
-            ("received", self.key(waiting_in), message_id, self.key(self.keys.passed), line.name)
-        )
-
-    def take(self, offer_id: str, line: Line, slot: str) -> None:
-        self.received(self.keys.sent(line), offer_id, line)
-        self.commands.append(("take", offer_id, *self._taking(line, slot)))
-
-    def take_pooled(self, line: Line, slot: str) -> None:
-        self.commands.append(("take_pooled", self.key(self.keys.pool(line)), *self._taking(line, slot)))
-
-    def linger(self, line: Line, queues: tuple[str, ...]) -> None:
-        idle_waiter, wake_up = (
-            self.key(self.keys.idle_waiter(line.queue)),
-            self.key(self.keys.wake_up(line.queue)),
-        )
-        messages = [self.key(name) for name in self.keys.all_messages(queues)]
-        self.commands.append(
-            ("become_idle_waiter", idle_waiter, wake_up, line.name, int(LINGER_SECONDS * 1000), *messages)
-        )
-
-    def hold(self, slot: str, offer: Offer, *, first: bool) -> None:
-        self.command("HSET", self.keys.assignments, slot, _encode(offer).decode())
-        if first:
-            self.schedule(self.keys.leases, self.lease_ms / 1000, slot)
-            self.command("SADD", self.keys.load(offer.line.queue), slot)
-
-    def release(self, slot: str, queue: str) -> None:
-        self.command("HDEL", self.keys.assignments, slot)
-        self.command("ZREM", self.keys.leases, slot)
-        self.command("SREM", self.keys.load(queue), slot)
-
-    def _taking(self, line: Line, slot: str) -> tuple[Any, ...]:
-        keys, key = self.keys, self.key
-        return (
-            key(keys.offers),
-            key(keys.assignments),
-            key(keys.leases),
-            key(keys.load(line.queue)),
-            slot,
-            self.lease_ms,
-        )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from chordal_shared.ledger import followed_runs
-from chordal_shared.ledger.followed_runs import FollowedRun as FollowedRun
+from chordal_shared.ledger.followed_runs import FollowedRun
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.ledger.write import Write
@@ -84,6 +84,3 @@ class LocalRouting:
         if self.command and run_id == self.run:
             for offer in offers:
                 move(offer, self.command)
-
-
-crew_queue, assignments, dismiss = command_queue, followed_runs.by_command, followed_runs.forget  # OLD
