@@ -17,8 +17,8 @@ ATTRIBUTES = (
 )
 PATTERNS = {
     ast.Attribute: ATTRIBUTES,
-    ast.Import: r"redis\b",
-    ast.ImportFrom: r"^from redis|\b(Keys|Script)\b",
+    ast.Import: r"^import (hi)?redis\b",
+    ast.ImportFrom: r"^from (redis|chordal_shared\.ledger\S* import .*\b(Keys|Script))\b",
 }
 
 
@@ -36,5 +36,11 @@ def test_no_module_outside_the_ledger_speaks_redis():
 
 
 def test_each_kind_of_raw_use_is_recognised():
-    uses = ["import redis", "self._ledger.keys", "engine.ledger.connection.call", "write.command"]
+    uses = [
+        "import redis",
+        "from chordal_shared.ledger.keys import Keys",
+        "self._ledger.keys",
+        "engine.ledger.connection.call",
+        "write.command",
+    ]
     assert [use for line in uses for use in raw_uses(line)] == uses
