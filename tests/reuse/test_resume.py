@@ -318,7 +318,7 @@ def test_a_family_has_one_live_run(client, book):
     book.set()
     racers = [first.continuation("resume") for _ in range(6)]
     for racer in racers:
-        racer.check()
+        racer.continuation.check()
 
     with ThreadPoolExecutor(6) as pool:
         results = [pool.submit(racer.start) for racer in racers]

@@ -25,7 +25,7 @@ from chordal_shared.errors import Refused
 from chordal_shared.model.fields import RESULT, SIGNAL
 from chordal_shared.model.operation_id import ancestry_of, node_of
 from chordal_shared.model.prior_results import PriorResult
-from chordal_shared.model.records import Head, Lineage, Result, Signal
+from chordal_shared.model.records import Head, Lineage, RunResult, Signal
 
 T = TypeVar("T")
 _CONFLICTS_NAMED = 5
@@ -187,7 +187,7 @@ def _check_source(view: RunView, kind: str, *, needs_failure: bool) -> None:
 
 
 def _ended(view: RunView) -> RunView:
-    if view.get(RESULT, Result) is None:
+    if view.get(RESULT, RunResult) is None:
         name = shlex.quote(view.id)
         raise Refused(
             f"run {view.id!r} has not ended, and runs that share keys go one at a time. "

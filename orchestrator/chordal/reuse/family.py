@@ -11,7 +11,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import runs
 from chordal_shared.model.fields import FAMILY, RESULT
-from chordal_shared.model.records import Result
+from chordal_shared.model.records import RunResult
 
 
 def members_of(engine: Engine, first_run: str) -> tuple[str, ...]:
@@ -45,4 +45,4 @@ def risk_in_family(engine: Engine, run_id: str) -> str | None:
 def _risk_in(view: RunView) -> str | None:
     if view.evidence == "removed":
         return "its evidence has been removed"
-    return EffectsLeft(view).risk if view.get(RESULT, Result) else "it has not ended yet"
+    return EffectsLeft(view).risk if view.get(RESULT, RunResult) else "it has not ended yet"

@@ -95,7 +95,7 @@ class MemorySnapshot:
     def gone_at(self, slot: str) -> float | None:
         return None
 
-    def is_in_a_hand(self) -> bool:
+    def has_assignments(self) -> bool:
         return False
 
     def seen_alive(self, slot: str) -> bool:

@@ -30,7 +30,7 @@ from chordal_shared.model.fields import HALT, PRIOR_RESULT, RECORDED, RESULT, SO
 from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, SUCCEEDED
 from chordal_shared.model.operation_id import is_call, stable_id, step_of
 from chordal_shared.model.prior_results import Recorded
-from chordal_shared.model.records import Halt, Head, Lineage, Operation, Result
+from chordal_shared.model.records import Halt, Head, Lineage, Operation, RunResult
 
 T = TypeVar("T")
 
@@ -95,7 +95,7 @@ def _verified(folder: str | os.PathLike[str], engine: Engine) -> BundleView:
 
 
 def _ended(view: RunView) -> RunView:
-    if view.get(RESULT, Result) is None:
+    if view.get(RESULT, RunResult) is None:
         raise Refused(f"run {view.id!r} has not ended, so it cannot be replayed or compared", code="CH-1040")
     return view
 

@@ -10,7 +10,6 @@ import msgspec
 
 from chordal_shared.model.fields import HALT
 from chordal_shared.model.operation_id import ScopeKind, attempt_id, parse_prefix, split_id
-from chordal_shared.model.operation_id import stable_id as stable_id
 from chordal_shared.model.plan import FORWARD, Graph, Link, Node, Plan
 from chordal_shared.model.records import Operation
 
@@ -162,7 +161,7 @@ class Program:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.graph_indexes = self.shapes = [GraphIndex(graph) for graph in plan.graphs]
+        self.graph_indexes = [GraphIndex(graph) for graph in plan.graphs]
         self.root = Frame("graph", "", "", self.graph_indexes[0], None)
         self.frame = lru_cache(_CACHED_SCOPES)(self._scope_of)
         """The scope that a prefix names."""

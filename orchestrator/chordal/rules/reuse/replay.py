@@ -13,7 +13,7 @@ from chordal_shared.model.deferred import EndReplay
 from chordal_shared.model.fields import FAILING, PARKED, RECORDED, RESULT, SOURCE_HALT, tally_field
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, READY, SKIPPED
 from chordal_shared.model.prior_results import Recorded
-from chordal_shared.model.records import Halt, Operation, Result
+from chordal_shared.model.records import Halt, Operation, RunResult
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
 
 _LOOK_AGAIN = 0.1
@@ -115,7 +115,7 @@ def diverged(tx: Transaction, at: OperationRef) -> Fault:
 
 def end_replay(tx: Transaction) -> None:
     """Once nothing is left but what the source never finished, the replay stops, as the source did."""
-    if tx.peek(RESULT, Result):
+    if tx.peek(RESULT, RunResult):
         return
     if any(tx.peek_count(tally_field(name)) for name in ("ready", "running", "chores")):
         tx.set_timer(_LOOK_AGAIN, EndReplay())
