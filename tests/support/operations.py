@@ -53,7 +53,7 @@ class Operation:
 
     def run_bare(self, fence=1):
         """Without an attempt runner, which owns its process's output, so that threads can race."""
-        resource = resources.Resource(
+        resource = resources.ResolvedResource(
             uri=self.resource.uri, properties=self.resource.properties, credential=self.credential
         )
         context = Context(
