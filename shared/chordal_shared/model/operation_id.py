@@ -53,15 +53,16 @@ def parse_prefix(prefix: str) -> Prefix:
     attempt, index = prefix[:-1], ""
     if attempt.endswith("]"):
         attempt, _, index = attempt[:-1].rpartition("[")
-    mark = attempt.rfind("#")
-    owner = attempt[:mark] if mark > attempt.rfind("/") else attempt
+    owner = attempt
+    if "#" in attempt and (mark := attempt.rfind("#")) > attempt.rfind("/"):
+        owner = attempt[:mark]
     return Prefix("iteration", owner, attempt, int(index)) if index else Prefix("graph", owner, attempt)
 
 
 def split_id(operation: str) -> tuple[str, str]:
     """The prefix and the name: `each[3]/pay` gives `each[3]/` and `pay`."""
-    cut = operation.rfind("/") + 1
-    return operation[:cut], operation[cut:]
+    outer, slash, name = operation.rpartition("/")
+    return outer + slash, name
 
 
 def scopes_of(operation: str) -> list[Prefix]:
