@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from chordal_shared.model.facts import NOTES
-from chordal_shared.steps.registry import BUILTIN_PREFIX
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_workers.attempt.redaction import SECRETS
 
 if TYPE_CHECKING:
