@@ -12,6 +12,7 @@ from chordal.engine.assignment import TaskMessage
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.submission import checked_inputs, create_run
+from chordal.evidence.reinstate import reinstate_if_stored
 from chordal.maintenance.sweeper import Sweeper
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
@@ -50,6 +51,7 @@ class VirtualFleet:
         self._connection = connection or connect_to_memory()
         self.client = Client(settings=settings, by=by)
         self.client.engine = self.engine(by)
+        self.client.engine.reinstate = reinstate_if_stored
         self.ledger = self.client.engine.ledger
         self.sweeper = Sweeper(self.engine("sweeper"))
 
