@@ -73,9 +73,8 @@ def after_failed_task(tx: Transaction, task: DeferredTask, failure: Failure) -> 
         tx.do_in_later_write(task)  # Under a halt it has less to work out, and the graph needs it to close.
 
 
-def put_off(tx: Transaction, task: DeferredTask | str, args: tuple[object, ...] = ()) -> None:
+def put_off(tx: Transaction, task: DeferredTask) -> None:
     """Tries the task again after a lease."""
-    task = deferred.task_from(task, args) if isinstance(task, str) else task  # OLD
     tx.set_timer(tx.run.settings.lease, task)
 
 
@@ -105,13 +104,7 @@ def abandon_run(tx: Transaction) -> None:
         return
     running, held = (tx.read_field(tally_field(name), int) for name in ("running", "held"))
     # An operation whose record is damaged is counted as running for ever.
-    if (
-        not tx.read_field(PAUSE, bool)
-        or held
-        or (
-            running and (getattr(tx.run, "is_in_a_hand", None) or getattr(tx.run, "has_assignments"))()  # noqa: B009
-        )
-    ):
+    if not tx.read_field(PAUSE, bool) or held or (running and tx.run.has_assignments()):
         tx.set(PAUSE, True)
         tx.set_timer(_LOOK_AGAIN, deferred.AbandonRun())
     else:

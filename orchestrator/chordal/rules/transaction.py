@@ -39,11 +39,10 @@ from msgspec import Raw
 from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
-from chordal_shared.model.deferred import DeferredTask, task_from
-from chordal_shared.model.events import EVENT_TYPES, Event, FactsEvent, MoveEvent, RecordedEvent
+from chordal_shared.model.deferred import DeferredTask
+from chordal_shared.model.events import Event, FactsEvent, MoveEvent, RecordedEvent
 from chordal_shared.model.fields import SHARED_MARK, item_field
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
-from chordal_shared.model.plan import BATCH as BATCH  # OLD
 from chordal_shared.model.records import BLOB_MARK, Conflict, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
@@ -84,6 +83,7 @@ class Snapshot(Protocol):
     def now(self) -> float: ...
     def gone_at(self, slot: str) -> float | None: ...
     def seen_alive(self, slot: str) -> bool: ...
+    def has_assignments(self) -> bool: ...
 
 
 class Arrival(msgspec.Struct, gc=False):
@@ -92,25 +92,6 @@ class Arrival(msgspec.Struct, gc=False):
     task: DeferredTask | None = None
     amount: int = 0
     threshold: int = 0
-
-    @property
-    def chore(self) -> tuple[Any, ...]:
-        assert self.task
-        return self.task.name, *self.task.stored()[1]
-
-
-class _OldAgenda:
-    def __init__(self, pending: deque[DeferredTask]) -> None:
-        self._pending, self.clear = pending, pending.clear
-
-    def __bool__(self) -> bool:
-        return bool(self._pending)
-
-    def __contains__(self, item: tuple[str, tuple[Any, ...]]) -> bool:
-        return task_from(*item) in self._pending
-
-    def popleft(self) -> tuple[str, tuple[Any, ...]]:
-        return self._pending.popleft().stored()
 
 
 class Outbox(msgspec.Struct):
@@ -126,10 +107,6 @@ class Outbox(msgspec.Struct):
     metrics: Counter[str] = msgspec.field(default_factory=Counter)
     notices: list[tuple[str, str]] = []
     ended: bool = False
-
-    @property
-    def follow_ups(self) -> list[tuple[str, str, tuple[Any, ...]]]:
-        return [(run, *task.stored()) for run, task in self.later_tasks]
 
 
 class Transaction:
@@ -273,10 +250,8 @@ class Transaction:
         for field in fields:
             self.reads.setdefault(field, self.run.texts[field])
 
-    def move(self, at: OperationRef, op: Operation, state: str, detail: MoveEvent | Any = None) -> None:
+    def move(self, at: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None) -> None:
         """Changes the operation's state, and records that in the run's log."""
-        if isinstance(detail, dict):
-            detail = MoveEvent(**detail)
         # A sub-call is no node: it may be sent again after it has failed.
         name = f"call-{state.lower()}" if op.sub_call else MOVE_NAMES[op.state, state]
         if self.seconds and op.state == RUNNING and (seconds := self.seconds.pop(at.id, None)) is not None:
@@ -288,13 +263,6 @@ class Transaction:
     def record(self, operation: str, event: Event | FactsEvent, attempt: int = 0) -> None:
         """Adds an event to the run's log. `operation` is empty for the run itself."""
         self.events.append((operation, event.NAME, attempt, event))
-
-    def note(self, operation: str, what: str, attempt: int = 0, /, **detail: Any) -> None:
-        if what == "offered":
-            detail["batch"] = detail.pop("slice")
-        self.record(
-            operation, FactsEvent.of(detail) if what == "facts" else EVENT_TYPES[what](**detail), attempt
-        )
 
     def offer(self, at: OperationRef, op: Operation) -> None:
         """Offers the operation to the workers, once the write has committed."""
@@ -314,19 +282,6 @@ class Transaction:
 
     def cancel_timer(self, task: DeferredTask, run: str | None = None) -> None:
         self.outbox.timers[task.text(self.run.id if run is None else run)] = None
-
-    @property
-    def agenda(self) -> _OldAgenda:
-        return _OldAgenda(self.pending)
-
-    def then(self, chore: str, *args: Any) -> None:
-        self.do_in_this_write(task_from(chore, args))
-
-    def afterwards(self, chore: str, *args: Any, run: str | None = None) -> None:
-        self.do_in_later_write(task_from(chore, args), run)
-
-    def after(self, seconds: float | None, chore: str, *args: Any, run: str | None = None) -> None:
-        self.outbox.timers[task_from(chore, args).text(self.run.id if run is None else run)] = seconds
 
     def arrive(self, counter: str, threshold: int, total: int, task: DeferredTask) -> None:
         """Adds one to a shared count that cannot pass `total`. The task follows once it is at `threshold`."""
@@ -351,16 +306,6 @@ class Transaction:
             self.run.refresh((counter,))
         return self._known_count(counter)
 
-    count = peek_count
-
-    @property
-    def crowded(self) -> bool:
-        return self.is_partial
-
-    @crowded.setter
-    def crowded(self, value: bool) -> None:
-        self.is_partial = value
-
     def append(self, list_field: str, item: object) -> None:
         """Adds an item to a list, without conflict. It can be read from the next write on."""
         self.outbox.appends.append((list_field, item))
@@ -376,8 +321,6 @@ class Transaction:
         digest = identities.digest(text)
         if fault := self.blobs_tried.get(digest):
             raise fault
-        if self.blobs_tried is _NONE_TRIED and hasattr(self.run, "put_blob"):  # OLD
-            self.run.put_blob(text)
         self.blobs[digest] = text
         return Raw(msgspec.json.encode({"$blob": digest}))
 

@@ -151,11 +151,3 @@ def _decided_value(condition: Expression, scope: _SettledReader) -> bool | None:
         return holds(condition, scope)
     except (_Unsettled, Fault):
         return None
-
-
-# OLD
-def signal_field(event: str) -> str:
-    return SIGNAL + event
-
-
-__all__ = ["Signal"]

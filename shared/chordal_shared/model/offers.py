@@ -1,6 +1,6 @@
 """Offers of work, and the queue lanes that they wait in."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
@@ -73,26 +73,3 @@ class Offer(msgspec.Struct, omit_defaults=True, gc=False):
     def load_members(self) -> list[str]:
         more = int(self.id.partition("+")[2] or 0)
         return [self.id, *(f"{self.id[:12]}{number}" for number in range(1, more + 1))]
-
-
-class DeferredTask(NamedTuple):
-    """A rule to apply later. `entry` is its text in the ledger's timers; `run` is empty for the fleet's."""
-
-    run: str
-    name: str
-    args: list[Any]
-    entry: str
-
-    @staticmethod
-    def text(run: str, name: str, args: tuple[Any, ...]) -> str:
-        return msgspec.json.encode((run, name, args)).decode()
-
-    @classmethod
-    def parse(cls, entry: str) -> "DeferredTask":
-        run, name, args = msgspec.json.decode(entry[: entry.rindex("]") + 1])
-        return cls(run, name, args, entry)
-
-    @property
-    def is_follow_up(self) -> bool:
-        """A follow-up is due at once and carries a serial number; a timer does not."""
-        return not self.entry.endswith("]")

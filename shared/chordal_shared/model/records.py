@@ -3,32 +3,18 @@
 A stored value is JSON text, or `{"$blob": DIGEST}` where the text is too large to keep in place.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Raw, field
 
 from chordal_shared.errors import QUOTES_VALUES, Failure
-from chordal_shared.model.effect import Effect as Effect
-from chordal_shared.model.events import Given as Given
-from chordal_shared.model.fields import ERRORS as ERRORS
-from chordal_shared.model.fields import FAILED_ITEMS as FAILED_ITEMS
-from chordal_shared.model.fields import HALT
-from chordal_shared.model.fields import HEAD as HEAD
-from chordal_shared.model.fields import PAUSE as PAUSE
-from chordal_shared.model.fields import RESULT as RESULT
-from chordal_shared.model.fields import TALLIES as TALLIES
-from chordal_shared.model.fields import is_operation as is_operation
-from chordal_shared.model.fields import item_field as item_field
-from chordal_shared.model.fields import tally_field as tally_field
+from chordal_shared.model.effect import Effect
+from chordal_shared.model.events import Given
 from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
 
 BLOB_MARK = b'{"$blob"'
 NO_VALUE = Raw()
-
-
-def halt_field(stem: str) -> str:
-    return HALT + stem
 
 
 def blob_digest(stored: Raw) -> str | None:
@@ -153,102 +139,6 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """The latest call of this attempt whose effect became unknown."""
     ending: Ending | None = None
 
-    @property  # OLD
-    def accompanied(self) -> Any:
-        return self.loss_excused
-
-    @accompanied.setter
-    def accompanied(self, value: Any) -> None:
-        self.loss_excused = value
-
-    @property  # OLD
-    def alone(self) -> Any:
-        return self.runs_alone
-
-    @alone.setter
-    def alone(self, value: Any) -> None:
-        self.runs_alone = value
-
-    @property  # OLD
-    def excused(self) -> Any:
-        return self.excused_attempts
-
-    @excused.setter
-    def excused(self, value: Any) -> None:
-        self.excused_attempts = value
-
-    @property  # OLD
-    def withheld(self) -> Any:
-        return self.lost_race
-
-    @withheld.setter
-    def withheld(self, value: Any) -> None:
-        self.lost_race = value
-
-    @property  # OLD
-    def needs(self) -> Any:
-        return self.missing_step
-
-    @needs.setter
-    def needs(self, value: Any) -> None:
-        self.missing_step = value
-
-    @property  # OLD
-    def keyed(self) -> Any:
-        return self.used_key
-
-    @keyed.setter
-    def keyed(self, value: Any) -> None:
-        self.used_key = value
-
-    @property  # OLD
-    def length(self) -> Any:
-        return self.item_count
-
-    @length.setter
-    def length(self, value: Any) -> None:
-        self.item_count = value
-
-    @property  # OLD
-    def last(self) -> Any:
-        return self.last_successes
-
-    @last.setter
-    def last(self, value: Any) -> None:
-        self.last_successes = value
-
-    @property  # OLD
-    def tried(self) -> Any:
-        return self.unsuccessful
-
-    @tried.setter
-    def tried(self, value: Any) -> None:
-        self.unsuccessful = value
-
-    @property  # OLD
-    def shown(self) -> Any:
-        return self.shown_state
-
-    @shown.setter
-    def shown(self, value: Any) -> None:
-        self.shown_state = value
-
-    @property  # OLD
-    def unwinder(self) -> Any:
-        return self.compensated_graph
-
-    @unwinder.setter
-    def unwinder(self, value: Any) -> None:
-        self.compensated_graph = value
-
-    @property  # OLD
-    def answered(self) -> Any:
-        return self.failed_as
-
-    @answered.setter
-    def answered(self, value: Any) -> None:
-        self.failed_as = value
-
     @property
     def visible_state(self) -> str:
         return self.shown_state or (PENDING if self.state == UNREACHED else self.state)
@@ -324,7 +214,6 @@ class RunResult(Record, frozen=True):
     failed_items: int = 0
 
 
-Result = RunResult  # OLD
 EvidenceState = Literal["finalized", "verified", "removed"]
 
 

@@ -44,7 +44,6 @@ class Readiness(Enum):
     WAIT = "wait"
     START = "start"
     UNREACHABLE = "unreachable"
-    DEAD = UNREACHABLE  # OLD
 
 
 class Evaluation(NamedTuple):
@@ -54,10 +53,6 @@ class Evaluation(NamedTuple):
     """That of an edge's condition, with which the node fails as it starts."""
     failed_sources: tuple[str, ...] = ()
     """The failed nodes whose error edges lead here."""
-
-    @property  # OLD
-    def gate(self) -> Readiness:
-        return self.readiness
 
 
 _START = Evaluation(Readiness.START)
@@ -253,7 +248,3 @@ def _all_readiness(forward: set[EdgeState], control: set[EdgeState]) -> Readines
     if EdgeState.OPEN in forward:
         return Readiness.WAIT
     return Readiness.START if EdgeState.SATISFIED in forward else Readiness.UNREACHABLE
-
-
-# OLD
-Gate, judge_links = Readiness, evaluate

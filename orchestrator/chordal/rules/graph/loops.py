@@ -289,12 +289,3 @@ def _end_loop(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, star
         return
     op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)
     end_halted(tx, at, op, reason)
-
-
-# OLD
-def started_field(a: str) -> str:
-    return ITERATIONS_STARTED + a
-
-
-def iteration_counter(a: str) -> str:
-    return ITERATIONS_ENDED + a

@@ -224,11 +224,3 @@ def _outcome(tx: Transaction, halt: Halt | None) -> str:
     ):
         return "failed"
     return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"
-
-
-# OLD
-def join_counter(operation: str) -> str:
-    return JOIN_ARRIVALS + operation
-
-
-__all__ = ["RESTORED", "UNDONE"]

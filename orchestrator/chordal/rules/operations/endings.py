@@ -1,7 +1,6 @@
 """How an operation ends, or is retried. Every ending goes through `finish`."""
 
 import random
-from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -159,7 +158,7 @@ def backoff(retry: Retry, attempt: int, seed: str) -> float:
 
 
 def finish(
-    tx: Transaction, at: OperationRef, op: Operation, state: str, detail: MoveEvent | Any = None
+    tx: Transaction, at: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None
 ) -> None:
     """Settles an operation, and queues the task that tells its scope."""
     node, was_running = at.node, op.state == RUNNING

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
-from chordal_shared.model.fields import COVERED, COVERED_EARLIER, ERRORS, NOT_UNDONE
+from chordal_shared.model.fields import COVERED, ERRORS, NOT_UNDONE
 from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
 from chordal_shared.model.plan import BATCH
 from chordal_shared.model.records import Error, Operation
@@ -85,8 +85,3 @@ def may_have_effect(at: OperationRef, op: Operation) -> bool:
 
 def _report(tx: Transaction, at: OperationRef, op: Operation, message: str) -> None:
     tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, Failure("CH-4104", message)))
-
-
-# OLD
-INHERITED = COVERED_EARLIER
-__all__ = ["NOT_UNDONE"]

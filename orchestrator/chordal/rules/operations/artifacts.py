@@ -1,1 +1,0 @@
-from chordal.rules.artifacts import apply_addresses as apply_addresses  # OLD
