@@ -45,7 +45,7 @@ class Crowd:
         self.rng, self.link, self.settings, self.answer = random.Random(seed), link, settings, answer
         self.now, self.busy, self.playing = 1e9, set(), False
         self.messages, self.bodies, self.calls, self.extras = [], {}, [], []
-        self.riders = set()
+        self.batched = set()
         self.executors = [self._executor(f"w:{number}") for number in range(slots)]
         self.sweeper = self._engine("sweeper")
         self.client = Client(settings=settings, by="tester")
@@ -121,7 +121,7 @@ class Crowd:
         at, call = step.claim.at, step.claim.call
         self.calls.append(call)
         if step.claim.batched:
-            self.riders.add(at.id)
+            self.batched.add(at.id)
         if self.rng.random() < 0.1:
             self.now += 0.06
             Watchdog(executor, operator.call).time_passed()

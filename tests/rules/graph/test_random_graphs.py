@@ -54,7 +54,7 @@ def play(seed, link, drawn, script, disturb=lambda crowd, run: []):
         crowd.extras.insert(crowd.rng.randint(0, len(crowd.extras)), partial(run.signal, "go"))
     crowd.play(run)
     assert_sound(run)
-    History(run, drawn, crowd.riders).check()
+    History(run, drawn, crowd.batched).check()
     guarded = Counter(call.operation for call in crowd.calls if not call.node.idempotent)
     assert set(guarded.values()) <= {1}
     return run, crowd.calls
@@ -63,8 +63,8 @@ def play(seed, link, drawn, script, disturb=lambda crowd, run: []):
 class History:
     """Checks a run's log against the graph as it was drawn. A rider's claim is logged only with its end."""
 
-    def __init__(self, run, drawn, riders=()):
-        self.events, self.riders = run.trace(), riders
+    def __init__(self, run, drawn, batched=()):
+        self.events, self.batched = run.trace(), batched
         self.graphs = {name: each for each in everything(drawn) for name in each.names}
         self.records = run.read(lambda view: dict(view.operations()))
         self.started = {event["operation"] for event in self.events if event.get("to") == "READY"}
@@ -96,7 +96,7 @@ class History:
             self.active[operation.rpartition("[")[0]] -= 1
 
     def _check_not_halted(self, operation):
-        scope = "" if operation in self.riders else operation
+        scope = "" if operation in self.batched else operation
         while scope and not scope.rpartition("/")[0].endswith(":undo"):
             inner, scope = scope, scope.rpartition("/")[0]
             scope = scope.rpartition("[")[0] if scope.endswith("]") else scope
