@@ -33,9 +33,9 @@ class MeddledLedger(Ledger):
         self.crowd.meddle()
         return super().apply(write, **options)
 
-    def fields(self, key, names):
+    def fields(self, key, names, **options):
         self.crowd.meddle()
-        return super().fields(key, names)
+        return super().fields(key, names, **options)
 
 
 class Crowd:
