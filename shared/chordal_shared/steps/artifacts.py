@@ -177,6 +177,3 @@ def _replace_durably(draft: Path, target: Path) -> None:
     finally:
         partial.unlink(missing_ok=True)
     sync_folder(target.parent)
-
-
-Artifact = ArtifactHandle

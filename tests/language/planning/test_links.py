@@ -1,4 +1,7 @@
+import os
 import random
+import subprocess
+import sys
 
 from chordal.language.findings import InvalidDocument
 from chordal.language.planning.planner import plan_document
@@ -273,3 +276,20 @@ def test_a_long_line_with_distant_reads_needs_no_recursion():
     parts = [node(f"n{n}", gives(), guard(f"n{n // 2}.v") * bool(n)) for n in range(size)]
     nodes = planned(*parts, *[edge(f"n{n}", f"n{n + 1}") for n in range(size - 1)])
     assert nodes["n4999"].awaits == ("n2499",)
+
+
+def test_a_plan_is_the_same_in_every_process():
+    script = """
+from chordal import Workflow
+from chordal.language.planning.planner import plan_document
+
+flow = Workflow("shared-body")
+rate = flow.task("rate", "rate", outputs=["value"])
+body = flow.task("body", "body", inputs={"rate": rate["value"]})
+for name in "abcde":
+    flow.repeat(name, 2, body)
+print(plan_document(flow.to_bytes()).plan.fingerprint)
+"""
+    seeds = [os.environ | {"PYTHONHASHSEED": seed} for seed in "12"]
+    first, second = (subprocess.check_output([sys.executable, "-c", script], env=each) for each in seeds)
+    assert first == second

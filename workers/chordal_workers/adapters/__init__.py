@@ -10,7 +10,7 @@ So an adapter never retries, nor lets its library retry: that would hide a lost 
 It builds its request from the config, the inputs and the idempotency key alone, so that every attempt and
 the probe mean the same request.
 
-To add one, start from `file`, the shortest. Declare its config as a `StepOptions` with a `contract`, decorate
-its function with `builtin_step`, and list it in `pyproject.toml` under `chordal.steps`. Planning imports that
-module, so import a client library only when the step runs. Its package exports a function for Python steps.
+To add one, start from `file`. Declare its config as a `StepOptions` with a `contract`, decorate its function
+with `builtin_step`, and list it in `pyproject.toml` under `chordal.steps`. Planning imports that module, so
+import a client library only when the step runs. Its package exports a function for Python steps to call.
 """

@@ -2,12 +2,14 @@
 
 import base64
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 
+from chordal_shared.model.attempt import Contract
 from chordal_workers.adapters.errors import bad_input
-from chordal_workers.adapters.options import refuse_unused
+from chordal_workers.adapters.options import StepOptions, refuse_unused
 from chordal_workers.adapters.templates import placeholders
 
 
@@ -23,14 +25,6 @@ def to_bytes(name: str, value: object, *, is_base64: bool = False) -> bytes:
     return value.encode() if isinstance(value, str) else to_json(value)
 
 
-def to_store(inputs: Mapping[str, Any], path: str, *other_inputs: str, is_base64: bool) -> bytes:
-    """The `content` input of a file or an object."""
-    if inputs.get("content") is None:
-        raise bad_input("the input 'content' has no value")
-    refuse_unused(inputs, ["content", *other_inputs, *placeholders(path)])
-    return to_bytes("content", inputs["content"], is_base64=is_base64)
-
-
 def to_json(value: object) -> bytes:
     return msgspec.json.encode(value, order="sorted")
 
@@ -39,3 +33,21 @@ def media_type(value: object, *, is_base64: bool = False) -> str:
     if is_base64 or isinstance(value, bytes):
         return "application/octet-stream"
     return "text/plain; charset=utf-8" if isinstance(value, str) else "application/json"
+
+
+class StoreOptions(StepOptions, kw_only=True):
+    """The options of an adapter that stores the input `content` at a path below its resource's uri."""
+
+    path: str
+    base64: bool = False
+    patience: timedelta = timedelta(seconds=300)
+
+    @property
+    def contract(self) -> Contract:
+        return Contract(probe=True, fences=True, patience=self.patience.total_seconds())
+
+    def data(self, inputs: Mapping[str, Any], *other_inputs: str) -> bytes:
+        if inputs.get("content") is None:
+            raise bad_input("the input 'content' has no value")
+        refuse_unused(inputs, ["content", *other_inputs, *placeholders(self.path)])
+        return to_bytes("content", inputs["content"], is_base64=self.base64)

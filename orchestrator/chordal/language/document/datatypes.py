@@ -34,9 +34,6 @@ class BadAttribute(Exception):
         self.stand_in = stand_in
 
 
-BadValue = BadAttribute
-
-
 def matching(pattern: re.Pattern[str], wanted: str, code: str = "HX-1001") -> Reader:
     def read(text: str) -> str:
         if pattern.fullmatch(text):

@@ -132,8 +132,8 @@ class ControlFlow:
 
     def _may_enter_body(self, edge: EdgeElement, implicit: list[AnyEdge]) -> bool:
         loops = self.loops_around_body(edge.target)
-        if edge.type == "data":
-            implicit += [ImplicitEdge(edge.source, loop, edge.at) for loop in loops]
+        if edge.type == "data":  # Sorted, since this order reaches the plan's bytes.
+            implicit += [ImplicitEdge(edge.source, loop, edge.at) for loop in sorted(loops)]
         elif edge.source not in loops:
             message = (
                 f"{edge.label}: '{edge.target}' is a loop's body, so point the {edge.type} edge at the loop"

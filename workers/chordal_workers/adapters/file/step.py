@@ -3,20 +3,18 @@
 import errno
 import os
 from collections.abc import Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from chordal_shared import identities
 from chordal_shared.errors import StepError
-from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate, ProbeResult
-from chordal_workers.adapters import content
+from chordal_workers.adapters.content import StoreOptions
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.file.publication import RECEIPTS, Barred, NotCreated, Publication
-from chordal_workers.adapters.options import StepOptions, builtin_step, split_uri
+from chordal_workers.adapters.options import builtin_step, split_uri
 from chordal_workers.adapters.templates import fill_path
 
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -26,19 +24,9 @@ _CLASSES = {
 }
 
 
-class FileOptions(StepOptions, kw_only=True):
-    path: str
-    base64: bool = False
-    patience: timedelta = timedelta(seconds=300)
-
-    @property
-    def contract(self) -> Contract:
-        return Contract(probe=True, fences=True, patience=self.patience.total_seconds())
-
-
-@builtin_step("chordal.file", FileOptions)
+@builtin_step("chordal.file", StoreOptions)
 def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
-    options = FileOptions.for_attempt(ctx, outputs=("path", "digest", "size"))
+    options = StoreOptions.for_attempt(ctx, outputs=("path", "digest", "size"))
     publication, data = _prepare(ctx, options, inputs)
     ctx.note(target=str(publication.target))
     try:
@@ -52,7 +40,7 @@ def file_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
 
 @file_step.probe(fences=True)
 def find_file(ctx: Context, **inputs: Any) -> ProbeResult:
-    publication, data = _prepare(ctx, FileOptions.read(ctx.config), inputs)
+    publication, data = _prepare(ctx, StoreOptions.read(ctx.config), inputs)
     if publication.bar(ctx.fence):
         return Committed(_outputs(publication, data))
     if os.path.lexists(publication.target):
@@ -66,10 +54,10 @@ def find_file(ctx: Context, **inputs: Any) -> ProbeResult:
 
 @file_step.target
 def _target(ctx: Context, inputs: Mapping[str, Any]) -> str:
-    return str(Path(*_location(ctx, FileOptions.read(ctx.config), inputs)))
+    return str(Path(*_location(ctx, StoreOptions.read(ctx.config), inputs)))
 
 
-def _location(ctx: Context, options: FileOptions, inputs: Mapping[str, Any]) -> tuple[Path, Path]:
+def _location(ctx: Context, options: StoreOptions, inputs: Mapping[str, Any]) -> tuple[Path, Path]:
     uri = split_uri(options.resource_in(ctx).uri, "file", one_host=False)
     if uri.netloc not in ("", "localhost") or not uri.path.startswith("/") or uri.query or uri.fragment:
         raise bad_input(f"the resource's uri must be file:///FOLDER, not {uri.geturl()!r:.200}")
@@ -81,8 +69,8 @@ def _location(ctx: Context, options: FileOptions, inputs: Mapping[str, Any]) -> 
     return Path(unquote(uri.path)), Path(path)
 
 
-def _prepare(ctx: Context, options: FileOptions, inputs: Mapping[str, Any]) -> tuple[Publication, bytes]:
-    data = content.to_store(inputs, options.path, is_base64=options.base64)
+def _prepare(ctx: Context, options: StoreOptions, inputs: Mapping[str, Any]) -> tuple[Publication, bytes]:
+    data = options.data(inputs)
     root, relative = _location(ctx, options, inputs)
     # It is not made here: a volume that is not mounted must not look like an empty one.
     if not os.path.isdir(root):

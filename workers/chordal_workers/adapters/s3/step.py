@@ -10,7 +10,7 @@ from chordal_shared.steps.context import Context
 from chordal_shared.steps.verdicts import Absent, Indeterminate, ProbeResult
 from chordal_workers.adapters import content
 from chordal_workers.adapters.errors import bad_input
-from chordal_workers.adapters.options import StepOptions, builtin_step, require_extra, split_uri
+from chordal_workers.adapters.options import builtin_step, require_extra, split_uri
 from chordal_workers.adapters.templates import fill_path
 
 if TYPE_CHECKING:
@@ -19,13 +19,10 @@ if TYPE_CHECKING:
 _ETAG = re.compile(r'"?([\w.+/=-]+)"?', re.ASCII)
 
 
-class S3Options(StepOptions, kw_only=True):
-    path: str
+class S3Options(content.StoreOptions, kw_only=True):
     content_type: str | None = None
-    base64: bool = False
     timeout: timedelta = timedelta(seconds=60)
     settle: timedelta | None = None
-    patience: timedelta = timedelta(seconds=300)
 
     @property
     def contract(self) -> Contract:
@@ -79,7 +76,7 @@ def _request(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> "Pu
     require_extra("botocore", "s3")
     from chordal_workers.adapters.s3.objects import Put
 
-    data = content.to_store(inputs, options.path, "ifMatch", is_base64=options.base64)
+    data = options.data(inputs, "ifMatch")
     media_type = options.content_type or content.media_type(inputs["content"], is_base64=options.base64)
     bucket, name = _location(ctx, options, inputs)
     return Put(bucket, name, data, media_type, ctx.idempotency_key, _etag(inputs.get("ifMatch")))
