@@ -17,7 +17,7 @@ from chordal_shared.errors import Refused, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
 from chordal_shared.steps.annotations import unwrapped
-from chordal_shared.steps.builtin import BUILTIN_PREFIX as BUILTIN_PREFIX
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.retries import check_retry
 from chordal_shared.steps.tracebacks import user_traceback

@@ -15,6 +15,3 @@ class ResolvedResource:
     uri: str | None = None
     properties: Mapping[str, str] = field(default_factory=dict)
     credential: str | None = field(default=None, repr=False)
-
-
-Resource = ResolvedResource

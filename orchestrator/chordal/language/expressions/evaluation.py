@@ -38,9 +38,6 @@ class Bindings(Protocol):
         """The value of a loop's variable."""
 
 
-Scope = Bindings
-
-
 def evaluate(expression: Expression, values: Bindings) -> Any:
     """The expression's value. It may be a constant of the plan, so the caller must not change it."""
     tree = expression.tree
