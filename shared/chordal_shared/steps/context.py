@@ -11,6 +11,7 @@ import msgspec
 from chordal_shared import identities
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.resources import ResolvedResource
+from chordal_shared.steps.signature import BaseContext, Signature
 from chordal_shared.values import encode_as, to_json
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ STEP_LOGGER = "chordal.step"
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 
 
-class Context:
+class Context(BaseContext):
     """Passed to a step or probe that has a parameter named `ctx`.
 
     Every argument has a default, so a unit test can call `charge(Context(), amount=5)`.
@@ -148,8 +149,6 @@ class Context:
         `StepError` if the call did nothing and `EffectUnknown` if nobody knows. Outside a worker the
         step is simply called, and nothing is recorded.
         """
-        from chordal_shared.steps.signature import Signature
-
         inner = copy.copy(self)
         inner.config, inner._outputs = config or NOTHING, NOTHING
         inner._key = inner._key_seed = self.key_for("call", name)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from chordal_shared.model.plan import Port
 from chordal_shared.steps.annotations import globals_of, hints_of, resolve
-from chordal_shared.steps.context import Context
 from chordal_shared.suggestions import did_you_mean
 from chordal_shared.values import from_json
 
@@ -18,6 +17,10 @@ if TYPE_CHECKING:
 
 _ANYTHING = (inspect.Parameter.empty, Any, object, "Any", "object")
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class BaseContext:
+    """A parameter that is annotated with a subclass gets the context, whatever its name."""
 
 
 class Mismatch(TypeError):
@@ -44,7 +47,7 @@ class Signature:
         self._partial = partial
 
     def bind(
-        self, context: Context | None, inputs: dict[str, Any], ports: tuple[Port, ...]
+        self, context: BaseContext | None, inputs: dict[str, Any], ports: tuple[Port, ...]
     ) -> dict[str, Any]:
         """Keyword arguments for JSON `inputs`. Raises `Mismatch` or `BadValue`."""
         arguments = self.match(inputs, ports)
@@ -148,4 +151,4 @@ def _is_context(parameter: inspect.Parameter, globalns: dict[str, Any]) -> bool:
     if parameter.name != "ctx" and isinstance(hint, str):
         with suppress(Exception):  # It is reported if an input comes for the parameter.
             hint = resolve(hint, globalns)
-    return parameter.name == "ctx" or hint is Context
+    return parameter.name == "ctx" or (isinstance(hint, type) and issubclass(hint, BaseContext))

@@ -8,8 +8,8 @@ from chordal.engine.durations import StepDurations
 from chordal.language.planning.chords import planned_chords
 from chordal.language.planning.planner import plan_document
 from chordal.testing.simulation import Ok
+from chordal_shared.ledger import offers as stored_offers
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import Write
 from chordal_shared.settings import Settings
 from support.documents import document, edge, node, tag
 from support.interleaving import Crowd
@@ -28,21 +28,21 @@ def into(target, sources):
 @pytest.fixture
 def chords(monkeypatch):
     """The plan's chords and the engine's, as the body and the size of the header."""
-    offers, offer = [], Write.offer
+    offers, offer = [], stored_offers.add
     monkeypatch.setattr(StepDurations, "seconds", lambda *_: 1.0)
-    monkeypatch.setattr(Write, "offer", lambda write, made: offers.append(made) or offer(write, made))
+    monkeypatch.setattr(stored_offers, "add", lambda write, made: offers.append(made) or offer(write, made))
 
     def both(*parts):
         source = document(*flat(parts))
         offers.clear()
-        crowd = Crowd(0, link, Settings(url="redis://unused"), lambda *_: Ok({}), slots=1)
+        crowd = Crowd(0, connection, Settings(url="redis://unused"), lambda *_: Ok({}), slots=1)
         crowd.play(crowd.client.submit(source))
         shown = planned_chords(plan_document(source).plan.graphs[0])
         formed = {(each.chord.join, each.chord.size) for each in offers if each.chord}
         return {(chord.body, len(chord.header)) for chord in shown}, formed
 
     with RedisServer(appendonly="no") as server:
-        link = Ledger.open(Settings(url=server.url, durability="relaxed")).connection
+        connection = Ledger.open(Settings(url=server.url, durability="relaxed")).connection
         yield both
 
 
