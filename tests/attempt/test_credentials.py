@@ -16,7 +16,7 @@ from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Resource
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Conflicting
-from chordal_workers.attempt.capture import LOG_LIMIT, Log
+from chordal_workers.attempt.capture import LOG_LIMIT, CapturedLog
 from chordal_workers.attempt.redaction import SECRETS
 from support.performing import Bench, outputs_of, perform
 
@@ -164,7 +164,7 @@ def test_cutting_a_long_log_leaves_no_piece_of_a_credential():
         text = "." * chance.randrange(40) + f"{SECRET}{'.' * chance.randrange(9)}" * chance.randrange(
             1500, 4000
         )
-        log, size = Log(), chance.choice([7, 500, 10**6])
+        log, size = CapturedLog(), chance.choice([7, 500, 10**6])
         for start in range(0, len(text), size):
             log.write(text[start : start + size])
         kept = log.text()

@@ -140,7 +140,7 @@ class Slot:
                         self._send(executor.wait_ended, woken=bool(woken))
 
     def _perform(self, attempt):
-        call = attempt.claim.call
+        call = attempt.claim.invocation
         yield
         if call.probing:
             report = self._probe(call)
@@ -164,7 +164,7 @@ class Slot:
         return Report("returned") if report.ending == "unusable" else report
 
     def _pay(self, attempt):
-        story, call = self.story, attempt.claim.call
+        story, call = self.story, attempt.claim.invocation
         fate = story.fate(returned=4, late=3, dropped=2, declined=1, unusable=1)
         # A window promises nothing to a request that is held up for most of it.
         is_held_up = call.contract.dedup_window and story.fleet.now > attempt.started + WINDOW / 4
@@ -324,7 +324,7 @@ class Story:
     def _send_again(self):
         offers = [decode_offer(text) for text in self.link.call("HVALS", self.keys.offers)]
         offers.sort(key=lambda offer: offer.tickets)
-        wakes = [(offer.line, "wake") for offer in offers if offer.pooled]
+        wakes = [(offer.queue_lane, "wake") for offer in offers if offer.pooled]
         self.fleet.send([offer for offer in offers if not offer.pooled], wakes, None)
 
     def _resolve_what_no_probe_can(self):

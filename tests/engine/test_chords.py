@@ -4,7 +4,7 @@ import json
 import pytest
 
 from chordal import Workflow
-from chordal_shared.model.offers import Line
+from chordal_shared.model.offers import QueueLane
 from support.recording import RecordingFleet, fan_as_loop, fan_of_nodes
 from support.servers import wait_until
 
@@ -14,7 +14,7 @@ EVERY_STEP = [*(f"b{i}" for i in range(WIDTH)), "join"]
 
 
 def broker_list(fleet):
-    return fleet.client.engine.ledger.keys.messages(Line("default", 1))
+    return fleet.client.engine.ledger.keys.messages(QueueLane("default", 1))
 
 
 def waiting_messages(fleet):

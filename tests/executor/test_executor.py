@@ -47,7 +47,7 @@ class OneSlot(VirtualFleet):
         ran = []
         while self.executor.state is not State.IDLE:
             if step := self.executor.advance():
-                ran.append(step.claim.at.id)
+                ran.append(step.claim.ref.id)
                 self.executor.attempt_ended(step, RETURNED)
         return ran
 

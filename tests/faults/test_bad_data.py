@@ -65,8 +65,8 @@ class Scene(VirtualFleet):
         return [path for path in (self.folder / "blobs").rglob("*") if path.is_file()]
 
     def _answer(self, claim):
-        self.called.append(claim.call.operation)
-        answer = self.answers.get(claim.call.node.impl, {})
+        self.called.append(claim.invocation.operation)
+        answer = self.answers.get(claim.invocation.node.impl, {})
         if isinstance(answer, Report):
             return answer
         return Report("returned", {name: values.encode(value) for name, value in answer.items()})
@@ -285,7 +285,7 @@ def test_a_run_ends_after_its_other_steps_when_a_running_payments_record_is_dama
     run = scene.start(flow)
     first, second = scene.take(), scene.take()
     (damaged,), (sound,) = first.commit_and_claim(), second.commit_and_claim()
-    scene.call("HSET", scene.keys.run(run.id), damaged.at.id, "{")
+    scene.call("HSET", scene.keys.run(run.id), damaged.ref.id, "{")
     if slot_dies:
         scene.bury(first.slot)
     else:

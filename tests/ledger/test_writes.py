@@ -9,11 +9,11 @@ from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Restored, Stale
 from chordal_shared.model.deferred import DeferredEntry, EvaluateJoin
-from chordal_shared.model.offers import Line, Offer
+from chordal_shared.model.offers import Offer, QueueLane
 from chordal_shared.settings import Settings
 from support.servers import RedisServer
 
-LINE = Line("default", 1)
+LINE = QueueLane("default", 1)
 JOIN = EvaluateJoin("join").text("r")
 
 
@@ -49,15 +49,15 @@ def test_a_write_repeated_after_a_lost_reply_takes_effect_once_and_gets_the_same
     monkeypatch.setattr(ledger.connection, "run", lambda *args: (once(*args), once(*args))[1])
     reply = apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 1, JOIN, None))
     assert reply.counts == [("@n", 1)]
-    assert reply.chores == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
+    assert reply.follow_ups == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
 
 
 def test_only_the_arrival_that_reaches_the_threshold_gets_the_follow_up(ledger):
     replies = [
         apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 3, JOIN, None)) for _ in range(3)
     ]
-    assert [len(reply.chores) for reply in replies] == [0, 0, 1]
-    follow_up = DeferredEntry.parse(replies[2].chores[0])
+    assert [len(reply.follow_ups) for reply in replies] == [0, 0, 1]
+    follow_up = DeferredEntry.parse(replies[2].follow_ups[0])
     assert (follow_up.run, follow_up.task.stored()) == ("r", ("judge", ("join",)))
     apply(ledger, lambda write: timers.finish(write, follow_up, "r"))
     with pytest.raises(DeferredTaskGone):

@@ -21,7 +21,7 @@ MOST_MOVES = 20_000
 
 
 def body_of(run, chord):
-    return TaskMessage(chord.id, chord.line, run=run.id, join=task_from(chord.chore, [chord.join]))
+    return TaskMessage(chord.id, chord.queue_lane, run=run.id, join=task_from(chord.task_name, [chord.join]))
 
 
 class MeddledLedger(Ledger):
@@ -58,7 +58,7 @@ class Crowd:
         return Executor(self._engine(slot), OpenCatalog(), lambda: self.now)
 
     def send(self, offers, wakes, about):
-        self.messages += [TaskMessage(offer.id, offer.line) for offer in offers]
+        self.messages += [TaskMessage(offer.id, offer.queue_lane) for offer in offers]
         self.messages += [TaskMessage(wake, line, pooled=True) for line, wake in wakes]
         self.bodies.update({offer.chord.id: offer.chord for offer in offers if offer.chord})
 
@@ -78,7 +78,7 @@ class Crowd:
     def lose_a_slot(self):
         idle = [executor for executor in self.executors if executor.assignment.slot not in self.busy]
         lost = self.rng.choice(idle) if idle else None
-        if lost and not any(claim.call.contract.guarded for claim, _ in lost.reports):
+        if lost and not any(claim.invocation.contract.guarded for claim, _ in lost.reports):
             self.executors[self.executors.index(lost)] = self._executor(lost.assignment.slot + "+")
             recover_assignment(self.client.engine, lost.assignment.slot, only_if_lapsed=False)
 
@@ -118,7 +118,7 @@ class Crowd:
     def _advance(self, executor):
         if (step := executor.advance()) is None:
             return
-        at, call = step.claim.at, step.claim.call
+        at, call = step.claim.ref, step.claim.invocation
         self.calls.append(call)
         if step.claim.batched:
             self.batched.add(at.id)
@@ -139,7 +139,7 @@ class Crowd:
 
     def _decide(self, operation):
         def rule(tx):
-            at, op = tx.place(operation), tx.read(operation)
+            at, op = tx.locate(operation), tx.read(operation)
             if op.waiting == "person":
                 inputs = {name: tx.value(value) for name, value in (op.received or {}).items()}
                 answer = self.answer(operation, op.attempt, inputs)

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from chordal_shared.errors import EffectUnknown, StepError
-from chordal_shared.model.attempt import Call, Contract
+from chordal_shared.model.attempt import Contract, Invocation
 from chordal_shared.model.plan import Graph, Node, Port
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import Registry
@@ -73,7 +73,7 @@ def call_of(
         resources={each.id: each for each in resources},
         artifacts={each.id: each for each, _ in artifacts},
     )
-    return Call("run-1", "work", node, graph, (), 1, 1, "seed", dict(inputs or {}), Contract(), probing)
+    return Invocation("run-1", "work", node, graph, (), 1, 1, "seed", dict(inputs or {}), Contract(), probing)
 
 
 def perform(step, inputs=None, *, settings=None, **options):

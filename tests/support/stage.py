@@ -66,7 +66,7 @@ def end(assignment, ending):
 
 
 def call(assignment):
-    return assignment.running[-1].call
+    return assignment.running[-1].invocation
 
 
 def open_call(assignment):

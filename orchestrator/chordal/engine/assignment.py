@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from chordal.engine.dispatch.local_queues import shared_queue
-from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, SLICE_SECONDS, quick_seconds
+from chordal.engine.dispatch.offers import BATCH_SECONDS, MOST_IN_A_BATCH, quick_seconds
 from chordal.engine.engine import CommitResult, Engine, Rule, T
 from chordal.engine.plans import OtherPlanFormat
 from chordal.engine.recovery import (
@@ -35,7 +35,7 @@ from chordal_shared.ledger.write import AssignmentChanged, Reply, Restored, RunG
 from chordal_shared.model.deferred import FLEET, AdvanceLoop, DeferredEntry, EvaluateJoin
 from chordal_shared.model.fields import PAUSE
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import Line, Offer, Ticket
+from chordal_shared.model.offers import Offer, QueueLane, Ticket
 
 Join = EvaluateJoin | AdvanceLoop
 """What the body of a chord does."""
@@ -45,7 +45,7 @@ class TaskMessage(NamedTuple):
     """A Celery message. It points at the offer `id`, at a queue lane's pool, or at a run's `join`."""
 
     id: str
-    line: Line
+    queue_lane: QueueLane
     pooled: bool = False
     run: str = ""
     join: Join | None = None
@@ -94,7 +94,7 @@ class Assignment:
     def take(self, message: TaskMessage) -> bool:
         """Takes what the message points at. False if that is gone."""
         if message.join:
-            self.offer = Offer(message.id, message.run, message.line, [])
+            self.offer = Offer(message.id, message.run, message.queue_lane, [])
             self._held, self._join, self._run = (
                 _Held.JOIN,
                 message.join,
@@ -103,18 +103,23 @@ class Assignment:
             return True
         write = self.engine.ledger.write()
         if message.pooled:
-            self._ask_pool(write, message.line, may_wait=True, wake_id=message.id)
+            self._ask_pool(write, message.queue_lane, may_wait=True, wake_id=message.id)
         else:
-            offers.take(write, message.id, message.line, self.slot)
+            offers.take(write, message.id, message.queue_lane, self.slot)
         return self._take(write)
 
-    def take_pooled(self, line: Line, *, may_wait: bool) -> bool:
+    def take_pooled(self, queue_lane: QueueLane, *, may_wait: bool) -> bool:
         """Takes the pool's first offer. If there is none, `may_wait` asks to be the queue's idle waiter."""
-        self._ask_pool(write := self.engine.ledger.write(), line, may_wait=may_wait)
+        self._ask_pool(write := self.engine.ledger.write(), queue_lane, may_wait=may_wait)
         return self._take(write)
 
     def commit_and_claim(
-        self, reports: Reports = (), *, keep: bool = False, give_back: bool = False, pool: Line | None = None
+        self,
+        reports: Reports = (),
+        *,
+        keep: bool = False,
+        give_back: bool = False,
+        pool: QueueLane | None = None,
     ) -> list[Claim]:
         """Commits the reports, does the follow-ups and claims the next steps, all in one write.
 
@@ -173,9 +178,10 @@ class Assignment:
 
     def about_to_commit(self, claim: Claim) -> None:
         """Records that the attempt's effect may come next. Raises `StepError` if it must not."""
-        call, refusal = claim.call, "it stopped short of its effect"
+        invocation, refusal = claim.invocation, "it stopped short of its effect"
         if not self._under_lease(
-            lambda tx, _: senders.about_to_commit(tx, call.operation, call.fence, self.slot), refusal
+            lambda tx, _: senders.about_to_commit(tx, invocation.operation, invocation.fence, self.slot),
+            refusal,
         ):
             raise StepError(f"{refusal}: this attempt has been given up", code="CH-4112")
 
@@ -203,11 +209,13 @@ class Assignment:
         self.engine.send(reply, about=self.offer)
         return self.offer is not None
 
-    def _ask_pool(self, write: Write, line: Line, *, may_wait: bool, wake_id: str | None = None) -> None:
-        offers.take_pooled(write, line, self.slot, wake_id)
+    def _ask_pool(
+        self, write: Write, queue_lane: QueueLane, *, may_wait: bool, wake_id: str | None = None
+    ) -> None:
+        offers.take_pooled(write, queue_lane, self.slot, wake_id)
         if may_wait and self.queues:
-            offers.become_idle_waiter(write, line, self.queues)
-        offers.wake(write, line)
+            offers.become_idle_waiter(write, queue_lane, self.queues)
+        offers.wake(write, queue_lane)
 
     def _receive(self, reply: Reply) -> None:
         self.last_reply = reply
@@ -223,24 +231,24 @@ class Assignment:
     def _drop(self) -> None:
         self.offer, self.tickets, self._held, self._join = None, deque(), _Held.NOTHING, None
 
-    def _transact(self, rule: Rule[T], most_in_a_slice: int = MOST_IN_A_SLICE) -> CommitResult[T]:
+    def _transact(self, rule: Rule[T], most_in_a_batch: int = MOST_IN_A_BATCH) -> CommitResult[T]:
         chord = self.offer.chord if self.offer else None
         done = self.engine.transact(
             self._run,
             rule,
-            chores=self.follow_ups,
+            deferred=self.follow_ups,
             chorded=chord.counter if chord else None,
             task=self.task_id,
-            most_in_a_slice=most_in_a_slice,
+            most_in_a_batch=most_in_a_batch,
         )
-        self.follow_ups = done.chores
-        if done.chores:
-            self.follow_ups = [entry for entry in done.chores if entry.run == self._run.id]
-            self.engine.run_deferred(entry for entry in done.chores if entry.run != self._run.id)
+        self.follow_ups = done.follow_ups
+        if done.follow_ups:
+            self.follow_ups = [entry for entry in done.follow_ups if entry.run == self._run.id]
+            self.engine.run_deferred(entry for entry in done.follow_ups if entry.run != self._run.id)
         return done
 
     def _commit_and_claim(
-        self, reports: Reports, keep: bool, give_back: bool, pool: Line | None
+        self, reports: Reports, keep: bool, give_back: bool, pool: QueueLane | None
     ) -> list[Claim]:
         leased = self.offer is not None and self._join is None
 
@@ -260,13 +268,13 @@ class Assignment:
             if holds and changed:
                 self._record(write, [*self.running, *claimed], tickets)
             elif leased and not holds:
-                assignments.release(write, self.slot, self.offer.line.queue)
+                assignments.release(write, self.slot, self.offer.queue_lane.queue)
                 # Its own follow-ups and messages come first, so that other slots are not kept waiting.
                 if pool and not (tx.ready or tx.is_partial):
                     self._ask_pool(write, pool, may_wait=True)
             return claimed, tickets
 
-        most = smaller_batch(self.tickets) if give_back and self.running else MOST_IN_A_SLICE
+        most = smaller_batch(self.tickets) if give_back and self.running else MOST_IN_A_BATCH
         # Slots contend for a loop's cursor, so its window is topped up once a batch, not once a step.
         put_off = self.follow_ups if self.tickets and not give_back and _only_loops(self.follow_ups) else []
         self.follow_ups = [] if put_off else self.follow_ups
@@ -313,16 +321,16 @@ class Assignment:
         assert self.offer is not None
         if tx.is_partial:
             return
-        left, spent, queue = [], 0.0, shared_queue(self.offer.line.queue)
-        for at, op in tx.ready:
-            is_the_join = self._join and at.id == self._join.operation
-            seconds = 0.0 if is_the_join else quick_seconds(self.engine.durations, at, op)
-            fits = len(tickets) < MOST_IN_A_SLICE and spent < SLICE_SECONDS
-            if seconds is not None and fits and queue_of(at, op) == queue:
-                tickets.append((at.id, op.fence))
+        left, spent, queue = [], 0.0, shared_queue(self.offer.queue_lane.queue)
+        for ref, op in tx.ready:
+            is_the_join = self._join and ref.id == self._join.operation
+            seconds = 0.0 if is_the_join else quick_seconds(self.engine.durations, ref, op)
+            fits = len(tickets) < MOST_IN_A_BATCH and spent < BATCH_SECONDS
+            if seconds is not None and fits and queue_of(ref, op) == queue:
+                tickets.append((ref.id, op.fence))
                 spent += seconds
             else:
-                left.append((at, op))
+                left.append((ref, op))
         tx.ready = left
 
     def _claim(self, tx: Transaction, tickets: deque[Ticket]) -> list[Claim]:
@@ -330,10 +338,10 @@ class Assignment:
         first = containment.claim(tx, tickets.popleft(), self.slot, self.catalog)
         if first is None:
             return []
-        claimed, op = [first], tx.edit(first.at.id)
+        claimed, op = [first], tx.edit(first.ref.id)
         if (
             tickets
-            and claims.may_share_commit(first.at, op, first.call.contract)
+            and claims.may_share_commit(first.ref, op, first.invocation.contract)
             and not tx.read_field(PAUSE, bool)
         ):
             while tickets and len(claimed) < attempts.MOST_IN_A_COMMIT:
@@ -346,11 +354,11 @@ class Assignment:
 
     def _record_as_only_one_running(self, tx: Transaction, claim: Claim) -> None:
         """Gives a step of a batch that has turned out slow a claim of its own, so that its loss counts."""
-        op = tx.read(claim.at.id)
-        if op and claim.batched and op.state == READY and op.fence + 1 == claim.call.fence:
-            claims.record_claim(tx, tx.edit(claim.at.id), claim, self.slot)
+        op = tx.read(claim.ref.id)
+        if op and claim.batched and op.state == READY and op.fence + 1 == claim.invocation.fence:
+            claims.record_claim(tx, tx.edit(claim.ref.id), claim, self.slot)
         elif op and op.loss_excused and op.holder == self.slot:
-            tx.edit(claim.at.id).loss_excused = False
+            tx.edit(claim.ref.id).loss_excused = False
 
     def _record(self, write: Write, claimed: list[Claim], tickets: deque[Ticket]) -> None:
         assert self.offer is not None
@@ -360,7 +368,7 @@ class Assignment:
     def _report_after_sealing(self, reports: Reports) -> None:
         blobs.discard(self.engine.ledger, self._run.id)
         for claim, report in reports:
-            if claim.call.contract.guarded:
+            if claim.invocation.contract.guarded:
                 record = late_reports.apply_report_after_sealing
                 self.engine.apply_rule(FLEET, lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
         self.engine.run_deferred(self.follow_ups)
@@ -369,7 +377,7 @@ class Assignment:
 
 
 def _ticket_of(claim: Claim) -> Ticket:
-    return claim.at.id, claim.call.fence - 1
+    return claim.ref.id, claim.invocation.fence - 1
 
 
 def _do_join(tx: Transaction, join: Join) -> None:
@@ -385,7 +393,7 @@ def _offer_again(tx: Transaction, tickets: deque[Ticket]) -> None:
         operation, fence = tickets.popleft()
         op = tx.read(operation)
         if op and claims.is_claimable(op, fence):
-            tx.offer(tx.place(operation), op)
+            tx.offer(tx.locate(operation), op)
 
 
 def _only_loops(follow_ups: list[DeferredEntry]) -> bool:

@@ -36,7 +36,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from chordal.engine.blobs import Blobs, Lost
 from chordal.engine.commit import add_offers, add_to_write, store_blobs
 from chordal.engine.dispatch.local_queues import LocalRouting
-from chordal.engine.dispatch.offers import MOST_IN_A_SLICE, make_offers
+from chordal.engine.dispatch.offers import MOST_IN_A_BATCH, make_offers
 from chordal.engine.durations import StepDurations
 from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
@@ -49,7 +49,7 @@ from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Rejected, Reply, Restored, RunGone, Stale, Write
 from chordal_shared.model.deferred import FLEET, DeferredEntry
-from chordal_shared.model.offers import Line, Offer
+from chordal_shared.model.offers import Offer, QueueLane
 from chordal_shared.settings import BadSetting
 from chordal_shared.store.fleet import FleetStore
 
@@ -64,18 +64,20 @@ _FLEET_TASKS_IN_A_WRITE = 16
 class Publisher(Protocol):
     """Sends offers on their way. It never raises: the ledger has them, and a sweeper sends them again."""
 
-    def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
+    def send(
+        self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
+    ) -> None:
         """`about` is a pooled offer that the wakes may be named after."""
 
 
 class CommitResult(Generic[T]):
-    """What the rule returned, and what came of its write. `chores` are the follow-ups still to be done."""
+    """What the rule returned, and what came of its write. `follow_ups` are still to be done."""
 
-    __slots__ = ("chores", "offers", "reply", "result", "tx")
+    __slots__ = ("follow_ups", "offers", "reply", "result", "tx")
 
     def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
         self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.chores = [DeferredEntry.parse(text) for text in reply.chores]
+        self.follow_ups = [DeferredEntry.parse(text) for text in reply.follow_ups]
 
 
 def whoami() -> str:
@@ -112,12 +114,12 @@ class Engine:
         run: RunSnapshot,
         rule: Rule[T],
         *,
-        chores: Sequence[DeferredEntry] = (),
+        deferred: Sequence[DeferredEntry] = (),
         chorded: str | None = None,
         task: str | None = None,
-        most_in_a_slice: int = MOST_IN_A_SLICE,
+        most_in_a_batch: int = MOST_IN_A_BATCH,
     ) -> CommitResult[T]:
-        """Applies `rule` and does `chores`, in one write. The caller does the follow-ups."""
+        """Applies `rule` and does the `deferred` tasks, in one write. The caller does the follow-ups."""
         failed: list[tuple[tuple[Any, ...], Failure]] = []
         blobs_tried: dict[str, Fault | None] = {}
         is_afresh = False
@@ -127,16 +129,16 @@ class Engine:
                 tx, write = Transaction(run, chorded), self.ledger.write()
                 tx.failed_parts, tx.blobs_tried = failed, blobs_tried
                 try:
-                    for chore in chores:
-                        timers.finish(write, chore, run.id)
+                    for entry in deferred:
+                        timers.finish(write, entry, run.id)
                         # Arrivals at one count each leave the same task, and once is enough.
-                        if chore.task not in tx.pending:
-                            tx.do_in_this_write(chore.task)
+                        if entry.task not in tx.pending:
+                            tx.do_in_this_write(entry.task)
                     result = rule(tx, write)
                     work_through(tx)
                     if tx.blobs and not store_blobs(tx, self.blobs.put, blobs_tried):
                         continue
-                    offers = make_offers(tx, self.durations, most_in_a_slice) if tx.ready else []
+                    offers = make_offers(tx, self.durations, most_in_a_batch) if tx.ready else []
                     if offers:
                         self.local_routing.route(run.id, offers)
                         add_offers(tx, write, offers)
@@ -150,15 +152,15 @@ class Engine:
                 except Stale:
                     run.has_changed(tx.reads)
                 except DeferredTaskGone as gone:
-                    chores = [chore for chore in chores if chore.text != gone.args[0]]
+                    deferred = [entry for entry in deferred if entry.text != gone.args[0]]
                 except (Rejected, Unavailable):
                     raise
                 except Exception as error:
                     # An old snapshot, or a task that is already done, can mislead a rule into any error.
-                    due = timers.due_at(self.ledger, [chore.text for chore in chores])
-                    undone = [chore for chore, when in zip(chores, due, strict=True) if when is not None]
-                    if run.has_changed(tx.reads) or len(undone) < len(chores):
-                        chores = undone
+                    due = timers.due_at(self.ledger, [entry.text for entry in deferred])
+                    undone = [entry for entry, when in zip(deferred, due, strict=True) if when is not None]
+                    if run.has_changed(tx.reads) or len(undone) < len(deferred):
+                        deferred = undone
                     elif isinstance(error, OSError | BadSetting):
                         raise Unavailable(f"this process cannot work on run {run.id!r}: {error}") from None
                     elif tx.part is None and isinstance(error, ChordalError | Fault):
@@ -187,7 +189,7 @@ class Engine:
         while True:
             with suppress(Restored):
                 done = self.transact(self.new_snapshot(run_id), rule)
-                self.run_deferred(done.chores, seconds=seconds)
+                self.run_deferred(done.follow_ups, seconds=seconds)
                 return done.result
 
     def run_deferred(self, entries: Iterable[DeferredEntry], *, seconds: float | None = None) -> None:
@@ -206,7 +208,7 @@ class Engine:
     def send(self, reply: Reply, offers: Sequence[Offer] = (), about: Offer | None = None) -> None:
         """Publishes the messages that an applied write calls for."""
         if offers or reply.wakes:
-            wakes = [(Line.named(line), message_id) for line, message_id in reply.wakes]
+            wakes = [(QueueLane.named(queue_lane), message_id) for queue_lane, message_id in reply.wakes]
             about = next((offer for offer in offers if offer.pooled), about)
             self.publisher.send([offer for offer in offers if not offer.pooled], wakes, about)
 
@@ -215,8 +217,8 @@ class Engine:
         run_id = entries[0].run
         try:
             return self.transact(
-                self.cached_snapshot(run_id), rule or (lambda *_: None), chores=entries
-            ).chores
+                self.cached_snapshot(run_id), rule or (lambda *_: None), deferred=entries
+            ).follow_ups
         except RunGone:
             with suppress(Unavailable):
                 timers.discard(self.ledger, [entry.text for entry in entries])

@@ -56,7 +56,7 @@ Rules for changing it
 
 Two budgets
 -----------
-A batch has `SLICE_SECONDS`. After that, the steps that it has not started go back for others to claim. A
+A batch has `BATCH_SECONDS`. After that, the steps that it has not started go back for others to claim. A
 Celery task has `QUANTUM`, in which it goes on to the quick steps that it makes ready and to further offers in
 its pool. A member of a chord goes on to nothing, as the chord's body is waiting for it.
 """
@@ -69,7 +69,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from chordal.engine.assignment import Assignment, TaskMessage
-from chordal.engine.dispatch.offers import SLICE_SECONDS
+from chordal.engine.dispatch.offers import BATCH_SECONDS
 from chordal.engine.engine import Engine
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import Catalog, Claim
@@ -77,7 +77,7 @@ from chordal.rules.operations.endings import may_halt
 from chordal_shared.errors import StepError, Unavailable
 from chordal_shared.ledger.queues import has_messages
 from chordal_shared.model.attempt import Report
-from chordal_shared.model.offers import Line, Offer
+from chordal_shared.model.offers import Offer, QueueLane
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -132,8 +132,10 @@ class RunningAttempt:
     @property
     def may_interrupt(self) -> bool:
         """Whether it, and each call that is open under it, can safely be stopped half-way."""
-        call, inner = self.claim.call, self.open_call
-        return (call.probing or call.contract.idempotent) and (inner is None or inner.may_interrupt)
+        invocation, inner = self.claim.invocation, self.open_call
+        return (invocation.probing or invocation.contract.idempotent) and (
+            inner is None or inner.may_interrupt
+        )
 
 
 class WaitForOffer(NamedTuple):
@@ -144,7 +146,7 @@ class WaitForOffer(NamedTuple):
 
 @dataclass(slots=True)
 class _CeleryTask:
-    pool: Line | None = None
+    pool: QueueLane | None = None
     is_chord_member: bool = False
     until: float = math.inf
     """When its quantum ends. Unless it is for a pool, the first begins once its own steps have run."""
@@ -179,7 +181,7 @@ class Executor:
             return False
         self._task = _CeleryTask(is_chord_member=bool(assignment.offer and assignment.offer.chord))
         if message.pooled:
-            self._task.pool, self._task.until = message.line, self.clock() + QUANTUM
+            self._task.pool, self._task.until = message.queue_lane, self.clock() + QUANTUM
         self.state = State.COMMITTING if assignment.has_work else State.EMPTY
         return True
 
@@ -202,13 +204,13 @@ class Executor:
         self._forget(attempt)
         if attempt.caller:
             attempt.caller.open_call = None
-            if not attempt.step.claim.call.probing:
+            if not attempt.step.claim.invocation.probing:
                 self.assignment.commit_and_claim([(attempt.claim, report)])
             return
         del self.steps[attempt]
         self.reports.append((attempt.claim, report))
         now = self.clock()
-        if self.unstarted and (now - self.batch_started > SLICE_SECONDS or _may_halt(attempt.claim, report)):
+        if self.unstarted and (now - self.batch_started > BATCH_SECONDS or _may_halt(attempt.claim, report)):
             self._unclaim()
         if self.unstarted:
             self.state = State.STARTING
@@ -248,10 +250,10 @@ class Executor:
 
     def step_checked(self, step: RunningAttempt, *, held: bool, wanted: bool) -> None:
         """Takes word of whether the slot still holds the step, and whether its run still wants it."""
-        now, call = self.clock(), step.claim.call
+        now, invocation = self.clock(), step.claim.invocation
         step.checked, step.cancelled = now - step.started, step.cancelled or not wanted
         # A guarded step goes on, since what it reports late may settle its effect.
-        if not held and (call.probing or not call.contract.guarded):
+        if not held and (invocation.probing or not invocation.contract.guarded):
             step.deadline = min(step.deadline, now)
 
     def give_back(self) -> None:
@@ -269,12 +271,12 @@ class Executor:
         if assignment.offer is not self._batch or not assignment.tickets:
             self._batch, self.batch_started = assignment.offer, now
         keep = self._may_go_on(now)
-        overran = bool(self.reports) and now - self.batch_started > SLICE_SECONDS
+        overran = bool(self.reports) and now - self.batch_started > BATCH_SECONDS
         pool = self._task.pool if keep and not assignment.sent_own_tasks else None
         self.unstarted.extend(self._commit(keep=keep, give_back=overran, pool=pool))
         return bool(self.unstarted)
 
-    def _commit(self, *, give_back: bool, keep: bool = False, pool: Line | None = None) -> list[Claim]:
+    def _commit(self, *, give_back: bool, keep: bool = False, pool: QueueLane | None = None) -> list[Claim]:
         reports, self.reports = self.reports, []
         try:
             return self.assignment.commit_and_claim(reports, keep=keep, give_back=give_back, pool=pool)
@@ -303,7 +305,7 @@ class Executor:
                 task.quanta, task.until = task.quanta + 1, now + QUANTUM
         return now < task.until and not (task.is_chord_member or self.draining)
 
-    def _next_pool(self, now: float) -> Line | None:
+    def _next_pool(self, now: float) -> QueueLane | None:
         pool = self._task.pool
         return pool if pool and self._may_go_on(now) and not self.assignment.sent_own_tasks else None
 
@@ -329,12 +331,12 @@ class Executor:
 def _may_halt(claim: Claim, report: Report) -> bool:
     """Whether the report may stop the run, after which nothing more may start."""
     if report.ending in ("declined", "raised") and report.failure:
-        return may_halt(claim.at, claim.call.attempt, report.failure)
+        return may_halt(claim.ref, claim.invocation.attempt, report.failure)
     return report.ending != "returned"
 
 
 def _time_allowed(claim: Claim) -> float:
-    if claim.call.probing:
+    if claim.invocation.probing:
         least, most = _PROBE_SECONDS
-        return min(max(claim.call.contract.patience, least), most)
-    return timeout.seconds if (timeout := claim.at.node.timeout) else math.inf
+        return min(max(claim.invocation.contract.patience, least), most)
+    return timeout.seconds if (timeout := claim.ref.node.timeout) else math.inf

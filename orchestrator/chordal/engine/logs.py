@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
-from chordal_shared.model.attempt import Call, Report
+from chordal_shared.model.attempt import Invocation, Report
 from chordal_shared.settings import Settings
 
 _attempts = logging.getLogger("chordal.attempt")
@@ -15,7 +15,7 @@ _FIELDS = ("run", "node", "operation", "attempt", "step", "probe", "ending", "se
 
 
 class JsonFormatter(logging.Formatter):
-    running: Callable[[], Call | None] = staticmethod(lambda: None)
+    running: Callable[[], Invocation | None] = staticmethod(lambda: None)
     """A slot sets this, so that whatever is logged during a step says which step."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -44,12 +44,13 @@ def set_up_logging(settings: Settings) -> None:
     logging.getLogger("chordal").setLevel(logging.WARNING if settings.local and not as_json else logging.INFO)
 
 
-def log_attempt(call: Call, report: Report) -> None:
+def log_attempt(invocation: Invocation, report: Report) -> None:
     """The report has had its credentials removed."""
     failure = report.failure
-    fields = {**_about(call), "ending": report.ending, "seconds": round(report.seconds, 6)}
+    fields = {**_about(invocation), "ending": report.ending, "seconds": round(report.seconds, 6)}
     fields.update(log=report.log or None)
-    text = f"run {call.run_id!r}: {'probe of ' * call.probing}{call.operation} attempt {call.attempt}"
+    what = f"{'probe of ' * invocation.probing}{invocation.operation}"
+    text = f"run {invocation.run_id!r}: {what} attempt {invocation.attempt}"
     if failure is None:
         _attempts.info("%s: %s", text, report.ending, extra=fields)
     else:
@@ -59,6 +60,11 @@ def log_attempt(call: Call, report: Report) -> None:
         )
 
 
-def _about(call: Call) -> dict[str, Any]:
-    about = {"run": call.run_id, "node": call.node.id, "operation": call.operation, "attempt": call.attempt}
-    return {**about, "step": call.node.impl, **({"probe": True} if call.probing else {})}
+def _about(invocation: Invocation) -> dict[str, Any]:
+    about = {
+        "run": invocation.run_id,
+        "node": invocation.node.id,
+        "operation": invocation.operation,
+        "attempt": invocation.attempt,
+    }
+    return {**about, "step": invocation.node.impl, **({"probe": True} if invocation.probing else {})}

@@ -46,7 +46,7 @@ def offer_unstarted_steps(
             raise AssignmentChanged
 
     with suppress(AssignmentChanged, Restored, RunGone):
-        engine.transact(engine.new_snapshot(offer.run), rule, most_in_a_slice=smaller_batch(offer.tickets))
+        engine.transact(engine.new_snapshot(offer.run), rule, most_in_a_batch=smaller_batch(offer.tickets))
 
 
 def is_assignment_wanted(engine: Engine, slot: str) -> bool:
@@ -75,7 +75,7 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
 
     def recover_all(tx: Transaction, write: Write) -> None:
         require_unchanged(write)
-        assignments.release(write, slot, offer.line.queue)
+        assignments.release(write, slot, offer.queue_lane.queue)
         attempts.recover(tx, slot, offer.tickets)
 
     def recover_one(ticket: Ticket, tx: Transaction, write: Write) -> None:
@@ -90,7 +90,7 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
                 if error := _try(engine, offer.run, partial(recover_one, ticket)):
                     _stop_run(engine, offer.run, ticket[0], error)
         require_unchanged(write := engine.ledger.write())
-        assignments.release(write, slot, offer.line.queue)
+        assignments.release(write, slot, offer.queue_lane.queue)
         engine.ledger.apply(write)
 
 
@@ -98,7 +98,7 @@ def return_assignment(engine: Engine, slot: str) -> None:
     """Offers it again as it is, for a slot that cannot read the run. A sweeper sends the message."""
     if held := assignments.read(engine.ledger, slot):
         assignments.require_unchanged(write := engine.ledger.write(), held)
-        assignments.release(write, slot, held.offer.line.queue)
+        assignments.release(write, slot, held.offer.queue_lane.queue)
         offers.add(write, replace(held.offer, pooled=False, chord=None))
         with suppress(AssignmentChanged, Restored):
             engine.ledger.apply(write)
@@ -129,10 +129,12 @@ def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> No
     def note(tx: Transaction, write: Write) -> None:
         outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
         tx.record(
-            claim.at.id, LateEvent(ending=report.ending, slot=slot, outputs=outputs), claim.call.attempt
+            claim.ref.id,
+            LateEvent(ending=report.ending, slot=slot, outputs=outputs),
+            claim.invocation.attempt,
         )
 
-    run_id, failure = claim.call.run_id, report.failure
+    run_id, failure = claim.invocation.run_id, report.failure
     if failure is not None:
         failure = replace(failure, message=as_text(str(failure.message)), traceback=None, retry_after=None)
     for given in (report, replace(report, log="", facts=None, failure=failure)):
@@ -140,7 +142,7 @@ def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> No
             return
     assert error is not None
     _try(engine, run_id, note)
-    _stop_run(engine, run_id, claim.at.id, error)
+    _stop_run(engine, run_id, claim.ref.id, error)
 
 
 def _stop_run(engine: Engine, run_id: str, subject: str, error: Exception) -> None:
@@ -150,7 +152,7 @@ def _stop_run(engine: Engine, run_id: str, subject: str, error: Exception) -> No
 def _try(engine: Engine, run_id: str, rule: Rule[object]) -> Exception | None:
     """Applies the rule, or returns its error if that will not pass."""
     try:
-        follow_ups = engine.transact(engine.new_snapshot(run_id), rule).chores
+        follow_ups = engine.transact(engine.new_snapshot(run_id), rule).follow_ups
     except (Rejected, Unavailable):
         raise
     except Exception as error:

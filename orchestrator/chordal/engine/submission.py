@@ -112,7 +112,7 @@ def create_run(
         run = engine.new_snapshot(run_id)
         run.program = engine.plans.remember(packed.key, prepared.program)
         try:
-            engine.run_deferred(engine.transact(run, rule).chores, seconds=0.1)
+            engine.run_deferred(engine.transact(run, rule).follow_ups, seconds=0.1)
             return
         except NotUpgraded:
             upgrade(engine.ledger)

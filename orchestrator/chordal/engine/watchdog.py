@@ -6,7 +6,7 @@ a step is to be interrupted. Like the executor it never sleeps or signals: its d
 
 import logging
 
-from chordal.engine.dispatch.offers import SLICE_SECONDS
+from chordal.engine.dispatch.offers import BATCH_SECONDS
 from chordal.engine.executor import Executor, RunningAttempt, Send
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.operations.halts import halt_over
@@ -33,7 +33,7 @@ class Watchdog:
     def time_passed(self) -> None:
         executor = self._executor
         now = executor.clock()
-        if now - executor.batch_started < SLICE_SECONDS:
+        if now - executor.batch_started < BATCH_SECONDS:
             return
         for step in tuple(executor.steps):
             seconds = now - step.started
@@ -49,12 +49,12 @@ class Watchdog:
         """Whether this slot still holds the operation, and whether its run still wants it."""
         assignment = self._executor.assignment
         try:
-            run = assignment.engine.new_snapshot(claim.call.run_id)
-            run.refresh([claim.at.id, *filter(None, (at.frame.halt_field for at in claim.at.outwards()))])
-            op = (tx := Transaction(run)).read(claim.at.id)
-            if op is None or op.holder != assignment.slot or op.fence != claim.call.fence:
+            run = assignment.engine.new_snapshot(claim.invocation.run_id)
+            run.refresh([claim.ref.id, *filter(None, (ref.scope.halt_field for ref in claim.ref.outwards()))])
+            op = (tx := Transaction(run)).read(claim.ref.id)
+            if op is None or op.holder != assignment.slot or op.fence != claim.invocation.fence:
                 return False, False
-            return True, not op.lost_race and not halt_over(tx, claim.at)
+            return True, not op.lost_race and not halt_over(tx, claim.ref)
         except Exception as error:  # The step may be about to return a receipt, so it goes on.
             log.warning("slot %s cannot tell whether its step is still wanted: %r", assignment.slot, error)
             return True, True

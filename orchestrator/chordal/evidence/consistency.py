@@ -73,14 +73,14 @@ class ConsistencyCheck:
             else:
                 self._other_event(event)
 
-    def add_operation(self, line: LineageLine, op: Operation, at: OperationRef) -> None:
-        name, node = line.operation, at.node
+    def add_operation(self, line: LineageLine, op: Operation, ref: OperationRef) -> None:
+        name, node = line.operation, ref.node
         logged = self._states.pop(name, None)
-        self._top_level += at.frame.owner is None
+        self._top_level += ref.scope.owner is None
         if op.state not in SETTLED:
             self._report(RECORDS, f"{name} is still {op.state}, though the run has ended")
         if logged is None:
-            self._check_unstarted(at, op)
+            self._check_unstarted(ref, op)
             return
         attempts = self._attempts.pop(name, 1) if op.attempt else self._attempts.pop(name, 0)
         if (logged, attempts) != (op.state, op.attempt):
@@ -92,7 +92,7 @@ class ConsistencyCheck:
         if op.outputs and logged not in _PRODUCTIVE:
             self._report(EVENTS, f"{name} has outputs, but no attempt of it succeeded")
         if op.effect is not None or not (node.idempotent or op.sub_call):
-            self._check_effect(at, op)
+            self._check_effect(ref, op)
         if op.chosen and logged in _PRODUCTIVE and self._routes.pop(name, None) != op.chosen:
             self._report(EVENTS, f"{name} chose {op.chosen}, and its events say otherwise")
         if op.reused and name not in self._reused:
@@ -101,8 +101,8 @@ class ConsistencyCheck:
             if self._decisions.get(name) != (line.outputs or {}):
                 self._report(EVENTS, f"the outputs of {name} are not those of a recorded decision")
         elif node.type == "sink" and op.received:
-            self._check_received(at, op)
-        if op.state == FAILED and self._outcome == "succeeded" and at.frame.owner is None:  # noqa: SIM102
+            self._check_received(ref, op)
+        if op.state == FAILED and self._outcome == "succeeded" and ref.scope.owner is None:  # noqa: SIM102
             if not (node.handlers or op.lost_race):
                 self._report(EVENTS, f"the run is said to have succeeded, but {name} failed with no handler")
 
@@ -165,13 +165,13 @@ class ConsistencyCheck:
             self._wrong(event, f"comes after {self._passed_over[name]} had started without it")
         if is_loop_member(name):
             return
-        at = self._program.locate(name)
-        node, frame = at.node, at.frame
-        if frame.kind != "graph" or node.quorum is not None:
+        ref = self._program.locate(name)
+        node, scope = ref.node, ref.scope
+        if scope.kind != "graph" or node.quorum is not None:
             return
         for link in node.links:
-            state = self._states.get(source := frame.prefix + link.source, PENDING)
-            if state in SUCCESSFUL or link.kind not in FORWARD or frame.nodes[link.source].owners:
+            state = self._states.get(source := scope.prefix + link.source, PENDING)
+            if state in SUCCESSFUL or link.kind not in FORWARD or scope.nodes[link.source].owners:
                 continue
             if any(other.kind == "error" for other in node.links):
                 return
@@ -221,41 +221,41 @@ class ConsistencyCheck:
         if new == RUNNING:
             self._begin(event)
 
-    def _check_unstarted(self, at: OperationRef, op: Operation) -> None:
+    def _check_unstarted(self, ref: OperationRef, op: Operation) -> None:
         """Only a loop's member has a state without events: that of its last successful iteration."""
         if op.state == UNREACHED and not op.outputs and not op.attempt:
             return
-        for owner in loops_round(at.frame, at.node):
-            loop = self._view.get(at.frame.prefix + owner, Operation)
+        for owner in loops_round(ref.scope, ref.node):
+            loop = self._view.get(ref.scope.prefix + owner, Operation)
             last = (
-                self._view.get((loop.last_successes or {}).get(at.node.id, ""), Operation) if loop else None
+                self._view.get((loop.last_successes or {}).get(ref.node.id, ""), Operation) if loop else None
             )
             if last and last.state in SUCCESSFUL and last.outputs == op.outputs and not op.attempt:
                 return
-        self._report(EVENTS, f"{at.id} is {op.state} in its record, but has no events")
+        self._report(EVENTS, f"{ref.id} is {op.state} in its record, but has no events")
 
-    def _check_effect(self, at: OperationRef, op: Operation) -> None:
+    def _check_effect(self, ref: OperationRef, op: Operation) -> None:
         effect, productive = op.effect, op.state in _PRODUCTIVE
         if effect is None:
-            if productive and at.node.impl and at.node.type != "human" and not op.reused:
-                self._report(RECORDS, f"{at.id} is not idempotent, and has no record of its effect")
+            if productive and ref.node.impl and ref.node.type != "human" and not op.reused:
+                self._report(RECORDS, f"{ref.id} is not idempotent, and has no record of its effect")
         elif effect.status in ("intended", "unknown"):
-            self._report(RECORDS, f"the effect of {at.id} is unsettled: it is {effect.status}")
+            self._report(RECORDS, f"the effect of {ref.id} is unsettled: it is {effect.status}")
         elif productive and effect.status != "committed":
-            self._report(RECORDS, f"{at.id} succeeded, but its effect is {effect.status}")
+            self._report(RECORDS, f"{ref.id} succeeded, but its effect is {effect.status}")
         elif effect.status == "failed":
-            self.notes.append(f"{effect.settled_by} gave up on the effect of {at.id}, which may exist")
+            self.notes.append(f"{effect.settled_by} gave up on the effect of {ref.id}, which may exist")
 
-    def _check_received(self, at: OperationRef, op: Operation) -> None:
-        for link in at.node.links:
+    def _check_received(self, ref: OperationRef, op: Operation) -> None:
+        for link in ref.node.links:
             got = (op.received or {}).get(link.to_port or "")
             if link.kind != "data" or got is None or link.to_port in op.undelivered:
                 continue
-            name = operation_of(at.frame, link.source)
+            name = operation_of(ref.scope, link.source)
             source = self._view.get(name, Operation)
             given = (source.outputs or {}).get(link.from_port or "") if source else None
             if (given is not None or link.required) and not self._same(got, given):
-                self._report(RECORDS, f"{at.id} has a {link.to_port!r} that {name} did not give")
+                self._report(RECORDS, f"{ref.id} has a {link.to_port!r} that {name} did not give")
 
     def _same(self, one: Raw, other: Raw | None) -> bool:
         if other is None:

@@ -112,11 +112,11 @@ def _changed_operations(a: BundleView, b: BundleView) -> Iterator[ChangedOperati
         old, new = lines.get(0), lines.get(1)
         if differs := _aspects(a, b, old, new) if old and new else ["presence"]:
             view = b if new else a
-            at = view.sparse_program.locate(operation)
-            item = _record(view, operation).item if at.frame.kind == "iteration" else None
+            ref = view.sparse_program.locate(operation)
+            item = _record(view, operation).item if ref.scope.kind == "iteration" else None
             shown = view.value(item) if item and not blob_digest(item) else None
             yield ChangedOperation(
-                operation, at.node.id, differs, (_state(old), _state(new)), at.iteration, shown
+                operation, ref.node.id, differs, (_state(old), _state(new)), ref.iteration, shown
             )
 
 

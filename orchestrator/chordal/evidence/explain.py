@@ -88,46 +88,46 @@ class Explanation(msgspec.Struct, omit_defaults=True):
 
 def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = False) -> Explanation:
     """Explains `subject`: an operation's id or, failing that, the name of one of the run's outputs."""
-    at = None if is_output else _locate(view, subject)
-    output = None if at else subject
-    at = at or _producer(view, subject)
-    op, plan = view.get(at.id, Operation), view.sparse_program.plan
-    stands_in = bool(at.node.owners) and at.frame.kind == "graph" and not (op and op.attempt)
+    ref = None if is_output else _locate(view, subject)
+    output = None if ref else subject
+    ref = ref or _producer(view, subject)
+    op, plan = view.get(ref.id, Operation), view.sparse_program.plan
+    stands_in = bool(ref.node.owners) and ref.scope.kind == "graph" and not (op and op.attempt)
     if stands_in:
-        why = [f"it runs within the loop {' and '.join(at.node.owners)}"]
+        why = [f"it runs within the loop {' and '.join(ref.node.owners)}"]
     else:
-        why = Explainer(view).why(at, op)
+        why = Explainer(view).why(ref, op)
     op = op or Operation()
     found = Explanation(
-        view.id, at.id, at.node.id, op.visible_state, why, plan.fingerprint, plan.graph_fingerprint
+        view.id, ref.id, ref.node.id, op.visible_state, why, plan.fingerprint, plan.graph_fingerprint
     )
     if output is not None:
         stored = (view.get(RESULT, RunResult) or RunResult("")).outputs.get(output)
         found.output, found.digest = output, digest_of(stored, view.erased) if stored else None
-    found.step, found.execution = at.node.impl, execution_fingerprint(at.node, op)
+    found.step, found.execution = ref.node.impl, execution_fingerprint(ref.node, op)
     found.code, found.inputs = op.code_digest, op.inputs_digest
     found.outputs = digests_of(op.outputs or op.received, view.erased)
     if effect := op.effect:
-        key = effect_key(namespace, view.head, at.id, op)
+        key = effect_key(namespace, view.head, ref.id, op)
         found.effect = {"key": key, "guarantee": effect.contract.guarantee, "status": effect.status}
         found.effect |= {"verdicts": effect.verdicts, "settled_by": effect.settled_by}
-    _add_history(found, [event for event in view.events(mentioning=at.id) if event.operation == at.id])
-    if stands_in or at.node.loop:
-        found.items = _items(view, at)
-    found.upstream = _upstream(view, at)
+    _add_history(found, [event for event in view.events(mentioning=ref.id) if event.operation == ref.id])
+    if stands_in or ref.node.loop:
+        found.items = _items(view, ref)
+    found.upstream = _upstream(view, ref)
     return found
 
 
 def _locate(view: RunView, operation: str) -> OperationRef | None:
     try:
-        at = view.sparse_program.locate(operation)
+        ref = view.sparse_program.locate(operation)
     except (LookupError, ValueError, RecursionError):
         return None
-    if at.frame.owner is not None and view.get(operation, Operation) is None:
+    if ref.scope.owner is not None and view.get(operation, Operation) is None:
         raise NotFound(
-            f"run {view.id!r} has no operation {operation!r}; explain {at.frame.owner.id!r} to see why"
+            f"run {view.id!r} has no operation {operation!r}; explain {ref.scope.owner.id!r} to see why"
         )
-    return at
+    return ref
 
 
 def _producer(view: RunView, output: str) -> OperationRef:
@@ -142,7 +142,7 @@ def _producer(view: RunView, output: str) -> OperationRef:
         graph.nodes[sink].links if op and port in (op.received or ()) and port not in op.undelivered else ()
     )
     source = next((link.source for link in links if link.kind == "data" and link.to_port == port), sink)
-    return root.place(operation_of(root, source))
+    return root.ref(operation_of(root, source))
 
 
 def _attempts(events: list[EventLine]) -> Iterator[ExplainedAttempt]:
@@ -188,14 +188,14 @@ def _add_facts(found: Explanation, facts: OwnFacts) -> None:
         found.cache = {"result": facts.cache, **parts}
 
 
-def _items(view: RunView, at: OperationRef) -> ItemSummary:
+def _items(view: RunView, ref: OperationRef) -> ItemSummary:
     """Sums up the iterations of a loop, or those of a loop's member."""
-    suffix = loop_member_suffix(at.node.loop.body if at.node.loop else at.node.id)
+    suffix = loop_member_suffix(ref.node.loop.body if ref.node.loop else ref.node.id)
 
     def is_item(operation: str) -> bool:
-        if at.node.loop:
-            return operation.endswith(suffix) and is_in_iteration_of(operation, at.id)
-        return operation.endswith(suffix) and operation.startswith(at.frame.prefix)
+        if ref.node.loop:
+            return operation.endswith(suffix) and is_in_iteration_of(operation, ref.id)
+        return operation.endswith(suffix) and operation.startswith(ref.scope.prefix)
 
     fates = {
         name: f"taken from {op.reused}" if op.reused else op.visible_state.lower()
@@ -216,12 +216,12 @@ def _upstream(view: RunView, start: OperationRef) -> list[Upstream]:
     """Lists what the operation read, breadth first, so that the nearest are those that are shown."""
     found: list[Upstream] = []
     refs, seen = [start], {start.id}
-    for at in refs:
-        for name in sources_of(at):
+    for ref in refs:
+        for name in sources_of(ref):
             if name not in seen and len(found) < _MOST_UPSTREAM:
                 seen.add(name)
                 refs.append(source := view.sparse_program.locate(name))
                 op = view.get(name, Operation) or Operation(PENDING)
                 execution = execution_fingerprint(source.node, op)
-                found.append(Upstream(name, at.id, op.visible_state, op.attempt, execution, op.reused))
+                found.append(Upstream(name, ref.id, op.visible_state, op.attempt, execution, op.reused))
     return found

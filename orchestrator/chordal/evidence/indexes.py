@@ -79,8 +79,8 @@ class Indexer:
             if BLOB_MARK in text:
                 self.blobs |= blobs_in(record.value, layout_of_field(record.field))
             if is_operation(record.field):
-                op, at = _decode_operation(text), self._program.locate(record.field)
-                found.append((line := self._lineage(at, op), op, at))
+                op, ref = _decode_operation(text), self._program.locate(record.field)
+                found.append((line := self._lineage(ref, op), op, ref))
                 if op.effect is not None:
                     effects.append(self._effect(line, op))
         lines = [line for line, _, _ in found]
@@ -121,13 +121,13 @@ class Indexer:
         elif event.event in (SubmittedEvent.NAME, EndedEvent.NAME):
             self._times[event.event] = event.time / 1000
 
-    def _lineage(self, at: OperationRef, op: Operation) -> LineageLine:
-        line = LineageLine(at.id, op.state, op.attempt, **self._noted.pop(at.id, {}))
-        if ports := op.received if at.node.type == "sink" else op.outputs:
+    def _lineage(self, ref: OperationRef, op: Operation) -> LineageLine:
+        line = LineageLine(ref.id, op.state, op.attempt, **self._noted.pop(ref.id, {}))
+        if ports := op.received if ref.node.type == "sink" else op.outputs:
             line.outputs = digests_of(ports, self._erased)
         if op.attempt:
-            line.execution = execution_fingerprint(at.node, op)
-            line.sources = [op.sub_call.caller] if op.sub_call else sources_of(at) or None
+            line.execution = execution_fingerprint(ref.node, op)
+            line.sources = [op.sub_call.caller] if op.sub_call else sources_of(ref) or None
         return line
 
     def _effect(self, line: LineageLine, op: Operation) -> EffectLine:

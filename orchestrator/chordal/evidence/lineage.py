@@ -6,7 +6,7 @@ import msgspec
 
 from chordal.history.user_data import ERASED
 from chordal.language.expressions.evaluation import subtrees
-from chordal.rules.graph_index import Frame, OperationRef
+from chordal.rules.graph_index import OperationRef, Scope
 from chordal_shared import identities
 from chordal_shared.model.plan import Expression, Node
 from chordal_shared.model.records import Operation
@@ -50,27 +50,27 @@ def _nodes_in(expression: Expression) -> list[str]:
     return [tree[1] for tree in trees if tree[0] == "out"]
 
 
-def operation_of(frame: Frame, node_id: str) -> str:
+def operation_of(scope: Scope, node_id: str) -> str:
     """The operation that stands for a node, as seen from a scope."""
-    owners = frame.nodes[node_id].owners
-    while frame.kind != "graph" and frame.owner:
-        if frame.kind == "undo" and frame.owner.node.id == node_id:
-            return frame.owner.id
-        if frame.kind == "iteration" and frame.owner.node.id in owners:
+    owners = scope.nodes[node_id].owners
+    while scope.kind != "graph" and scope.owner:
+        if scope.kind == "undo" and scope.owner.node.id == node_id:
+            return scope.owner.id
+        if scope.kind == "iteration" and scope.owner.node.id in owners:
             break
-        frame = frame.owner.frame
-    return frame.prefix + node_id
+        scope = scope.owner.scope
+    return scope.prefix + node_id
 
 
-def sources_of(at: OperationRef) -> list[str]:
+def sources_of(ref: OperationRef) -> list[str]:
     """Returns the operations that this one read.
 
     A loop's item comes from what the loop read, and a subworkflow's inputs from what its caller read.
     """
-    frame, names = at.frame, nodes_read(at.node)
-    if frame.owner is None:
+    scope, names = ref.scope, nodes_read(ref.node)
+    if scope.owner is None:
         return names
-    sources = [operation_of(frame, name) for name in names]
-    if frame.kind == "iteration" or at.node.type == "source":
-        sources += [source for source in sources_of(frame.owner) if source not in sources]
+    sources = [operation_of(scope, name) for name in names]
+    if scope.kind == "iteration" or ref.node.type == "source":
+        sources += [source for source in sources_of(scope.owner) if source not in sources]
     return sources

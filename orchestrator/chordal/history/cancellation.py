@@ -108,20 +108,20 @@ class EffectsLeft:
         outcome = outcome or ("incomplete" if is_marked or self.groups["left"] else "complete")
         return Cleanup(outcome, self.listed("undone"), self.listed("failed"), self.listed("left"))
 
-    def _sort(self, at: OperationRef, op: Operation) -> None:
-        groups, node = self.groups, at.node
+    def _sort(self, ref: OperationRef, op: Operation) -> None:
+        groups, node = self.groups, ref.node
         is_step = op.effect if op.sub_call else node.impl and node.type not in ("transform", "human")
         if op.state == CANCELLED:
-            groups["stopped" if op.attempt else "never_started"].add(at.id)
-        if is_in_compensator(at.id):
+            groups["stopped" if op.attempt else "never_started"].add(ref.id)
+        if is_in_compensator(ref.id):
             if op.state == FAILED and op.sub_call is None:
-                groups["failed"].add(at.id)
+                groups["failed"].add(ref.id)
         elif op.attempt and op.state == COMPENSATED:
-            groups["undone"].add(at.id)
-        elif is_step and (fate := _fate(op)) and not self._is_undone(self._caller_of(at.id)):
-            groups[fate].add(at.id)
+            groups["undone"].add(ref.id)
+        elif is_step and (fate := _fate(op)) and not self._is_undone(self._caller_of(ref.id)):
+            groups[fate].add(ref.id)
             if op.effect or not node.idempotent:
-                groups["at_risk"].add(at.id)
+                groups["at_risk"].add(ref.id)
 
     def _sort_inherited(self, name: str, prior: PriorResult, tried: dict[str, str]) -> None:
         effect = prior.effect or prior.applied
@@ -145,12 +145,12 @@ class EffectsLeft:
 
     def _is_undone(self, step: str, *, has_effect: bool = False) -> bool:
         """Whether it was compensated, itself or with a loop or subworkflow that it is in."""
-        at, op = self._program.locate(step), self._ops[step]
-        if not any(self._ops[cover.id].state == COMPENSATED for cover in left_in_place.covers_of(at)):
+        ref, op = self._program.locate(step), self._ops[step]
+        if not any(self._ops[cover.id].state == COMPENSATED for cover in left_in_place.covers_of(ref)):
             return False
         return (
             not (has_effect or op.effect or op.committed_call)
-            or left_in_place.hidden_by(at, self._ops) is None
+            or left_in_place.hidden_by(ref, self._ops) is None
         )
 
     def _left_by(self, error: Error) -> str | None:

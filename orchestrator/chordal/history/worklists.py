@@ -47,7 +47,7 @@ class UnsettledEffect(msgspec.Struct, frozen=True):
     age: float | None = None
     verdicts: tuple[str, ...] = ()
     held: str | None = None
-    """Why it waits for a person. None while the reconciler is still at work."""
+    """Why it waits for a person. None while a probe or a resend may still settle it."""
     cause: Failure | None = None
     senders: tuple[str, ...] = ()
     """The slots that may still send the request."""
@@ -86,7 +86,7 @@ def _as_effect(now: float, tx: Transaction, operation: str, op: Operation) -> Un
     effect = op.effect
     if effect is None or not is_unsettled(op):
         return None
-    node = tx.place(operation).node
+    node = tx.locate(operation).node
     outputs = "[--output NAME=VALUE]..." if op.sub_call else output_options(node.outputs)
     choice = f"--committed {outputs}".strip() + (" | --absent" if effect.status == "unknown" else "")
     return UnsettledEffect(
@@ -132,7 +132,7 @@ def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = 
     def as_question(tx: Transaction, operation: str, op: Operation) -> Question | None:
         if op.waiting != "person":
             return None
-        run, node = tx.run.id, tx.place(operation).node
+        run, node = tx.run.id, tx.locate(operation).node
         return Question(
             run=run,
             operation=operation,

@@ -14,7 +14,7 @@ from chordal.witness.survivors import surviving_workers
 from chordal_shared.ledger import offers, queues
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.ledger.write import RunGone
-from chordal_shared.model.offers import Line, Offer, queue_for_step
+from chordal_shared.model.offers import Offer, QueueLane, queue_for_step
 
 _BATCH = 200
 _LOCAL_WORKERS_LOOK_EVERY = 0.1
@@ -29,24 +29,28 @@ class Rerouter:
     def reroute(self) -> float:
         """Makes one pass, and returns the seconds until the next."""
         command = self._routing.command
-        lines = [line for line in queues.lanes(self._ledger) if command or command_of(line.queue)]
+        lines = [
+            queue_lane for queue_lane in queues.lanes(self._ledger) if command or command_of(queue_lane.queue)
+        ]
         workers = surviving_workers(self._ledger) if lines else []
         own = [worker for worker in workers if command_of(worker.queues[0]) == command]
-        for line in lines:
-            is_served, owner = _is_served(line.queue, workers), command_of(line.queue)
+        for queue_lane in lines:
+            is_served, owner = _is_served(queue_lane.queue, workers), command_of(queue_lane.queue)
             if owner and is_served:
                 continue
             if not command:
-                self._move(line, list(offers.waiting(self._ledger, line, self._of_other_runs)))
+                self._move(queue_lane, list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
             elif self._routing.run and owner != command:
-                self._fetch(line, is_served, can_serve=_is_served(command_queue(line.queue, command), own))
+                self._fetch(
+                    queue_lane, is_served, can_serve=_is_served(command_queue(queue_lane.queue, command), own)
+                )
             if owner and not any(command_of(worker.queues[0]) == owner for worker in workers):
-                queues.forget_if_empty(self._ledger, line)
+                queues.forget_if_empty(self._ledger, queue_lane)
         return _LOCAL_WORKERS_LOOK_EVERY if command else _OTHERS_LOOK_EVERY
 
-    def _fetch(self, line: Line, is_served: bool, *, can_serve: bool) -> None:
+    def _fetch(self, queue_lane: QueueLane, is_served: bool, *, can_serve: bool) -> None:
         found = []
-        for text, offer in offers.waiting(self._ledger, line, self._of_other_runs):
+        for text, offer in offers.waiting(self._ledger, queue_lane, self._of_other_runs):
             if offer.run == self._routing.run:
                 found.append((text, offer))
             else:
@@ -54,17 +58,17 @@ class Rerouter:
                 if not is_served:
                     self._free_permits(offer)
         if can_serve:
-            self._move(line, found)
+            self._move(queue_lane, found)
 
-    def _move(self, line: Line, found: list[tuple[str, Offer]]) -> None:
+    def _move(self, queue_lane: QueueLane, found: list[tuple[str, Offer]]) -> None:
         for first in range(0, len(found), _BATCH):
             batch, write = found[first : first + _BATCH], self._ledger.write()
-            offers.remove(write, line, batch)
+            offers.remove(write, queue_lane, batch)
             moved = [offer for _, offer in batch]
             for offer in moved:
                 move(offer, self._routing.command)
                 offers.add(write, offer)
-            offers.wake(write, moved[0].line)
+            offers.wake(write, moved[0].queue_lane)
             with suppress(offers.OfferGone):
                 self._engine.send(self._ledger.apply_anyway(write), moved)
 
@@ -73,7 +77,7 @@ class Rerouter:
 
         def rule(tx: Transaction) -> None:
             for operation, _ in offer.tickets:
-                if tx.place(operation).node.limits and (op := tx.read(operation)) and op.permits:
+                if tx.locate(operation).node.limits and (op := tx.read(operation)) and op.permits:
                     permits.forfeit(tx, operation, op.permits[0])
 
         with suppress(RunGone):

@@ -13,7 +13,7 @@ from chordal.engine.recovery import recover_assignment
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import assignments, offers, queues, timers
 from chordal_shared.model.deferred import DeferredEntry, TimeOutAttempt
-from chordal_shared.model.offers import Line
+from chordal_shared.model.offers import QueueLane
 
 log = logging.getLogger("chordal.sweeper")
 
@@ -25,7 +25,7 @@ class Sweeper:
     def __init__(self, engine: Engine) -> None:
         self.engine, self._ledger = engine, engine.ledger
         self._lease = engine.ledger.settings.lease
-        self._marks: dict[Line, tuple[float, float]] = {}
+        self._marks: dict[QueueLane, tuple[float, float]] = {}
         """For each queue lane, how far the broker had delivered, and when that was noted."""
 
     def fire_timers(self, *, may_time_out: Callable[[], bool] = lambda: True) -> float | None:
@@ -65,11 +65,11 @@ class Sweeper:
             if mark is None or self._resend(line, mark[0]) < _BATCH:
                 self._marks[line] = offers.delivered_until(self._ledger, line), time.monotonic()
 
-    def _resend(self, line: Line, until: float) -> int:
-        if lost := offers.take_lost(self._ledger, line, until, _BATCH):
+    def _resend(self, queue_lane: QueueLane, until: float) -> int:
+        if lost := offers.take_lost(self._ledger, queue_lane, until, _BATCH):
             self.engine.publisher.send(list(_readable(offers.decode_offer, filter(None, lost))), (), None)
-        if wakes := offers.replace_lost_wakes(self._ledger, line, until):
-            self.engine.publisher.send((), [(line, message_id) for _, message_id in wakes], None)
+        if wakes := offers.replace_lost_wakes(self._ledger, queue_lane, until):
+            self.engine.publisher.send((), [(queue_lane, message_id) for _, message_id in wakes], None)
         return len(lost)
 
 

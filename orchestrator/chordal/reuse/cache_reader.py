@@ -6,7 +6,7 @@ from functools import cache, partial
 from chordal.engine.engine import Engine
 from chordal_shared.cache.cache import Cache, CacheLookup
 from chordal_shared.cache.keys import code_key
-from chordal_shared.model.attempt import Call
+from chordal_shared.model.attempt import Invocation
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import load_steps
 from chordal_shared.store.store import Store
@@ -19,9 +19,9 @@ class CacheReader:
         self._registry = load_steps([steps] if isinstance(steps, str) else steps, settings)
         self._store = cache(lambda: Store(settings.store) if settings.store else connect().store.open())
 
-    def look_up(self, call: Call) -> CacheLookup:
-        step = self._registry.get(call.node.impl or "")
+    def look_up(self, invocation: Invocation) -> CacheLookup:
+        step = self._registry.get(invocation.node.impl or "")
         if step is None:
             return CacheLookup("its code is not known here; give --steps to find out")
-        call.contract = step.contract_for(call.node.config).under(call.node)
-        return Cache(self._store()).look_up(call, partial(code_key, self._registry, step.name))
+        invocation.contract = step.contract_for(invocation.node.config).under(invocation.node)
+        return Cache(self._store()).look_up(invocation, partial(code_key, self._registry, step.name))

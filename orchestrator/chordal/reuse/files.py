@@ -39,19 +39,19 @@ class NamedFiles:
         ended_at: Mapping[str, float],
     ) -> None:
         """Drops each result with a file that has changed since the last step to name that file ended."""
-        named = {at.id: set(self._named_by(at, op)) for at, op in steps}
+        named = {ref.id: set(self._named_by(ref, op)) for ref, op in steps}
         last_use: dict[str, float] = {}
         for operation, paths in named.items():
             for path in paths:
                 last_use[path] = max(last_use.get(path, 0.0), ended_at.get(operation, 0.0) + _LOG_PRECISION)
-        for at, op in steps:
-            prior = priors.get(name := stable_id(at.id))
+        for ref, op in steps:
+            prior = priors.get(name := stable_id(ref.id))
             # The cache checks its own, by content.
-            if prior and prior.successes and named[at.id] and not at.node.cache:
+            if prior and prior.successes and named[ref.id] and not ref.node.cache:
                 results = prior.successes
                 if op.reused is None:
                     results = tuple(each for each in results if each.run == self._run_id)
-                used = tuple(NamedFile(path, last_use[path]) for path in sorted(named[at.id]))
+                used = tuple(NamedFile(path, last_use[path]) for path in sorted(named[ref.id]))
                 priors[name] = replace(prior, successes=results, files=used)
         for name, prior in priors.items():
             if changed := next(
@@ -59,15 +59,15 @@ class NamedFiles:
             ):
                 priors[name] = replace(prior, successes=(), files=(), changed=changed)
 
-    def _named_by(self, at: OperationRef, op: Operation) -> Iterator[str]:
-        tx, node, graph = self._tx, at.node, at.frame.graph_index.graph
+    def _named_by(self, ref: OperationRef, op: Operation) -> Iterator[str]:
+        tx, node, graph = self._tx, ref.node, ref.scope.graph_index.graph
         values = [tx.value(stored) for stored in (op.outputs or {}).values()]
         if id(node) not in self._in_nodes:
             uris = [graph.artifacts[name].uri for name, _ in node.artifacts]
             self._in_nodes[id(node)] = self._files_in([*texts_of(node, graph), *uris])
         yield from self._in_nodes[id(node)]
         with suppress(Fault):
-            values += resolve_inputs(tx, at, op).values()
+            values += resolve_inputs(tx, ref, op).values()
         for value in values:
             yield from self._files_in(value)
 

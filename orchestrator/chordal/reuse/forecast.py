@@ -122,66 +122,66 @@ class _Forecaster:
         forecast, tx = Forecast(), Transaction(self._run)
         open_scopes = [self._run.program.root]
         for operation in self._operations:
-            at, op = tx.place(operation), self._run.records[operation]
-            if fate := self._fate(at, op):
+            ref, op = tx.locate(operation), self._run.records[operation]
+            if fate := self._fate(ref, op):
                 item = tx.value(op.item) if 0 < len(op.item) <= 200 else None
-                getattr(forecast, fate[0]).append(ForecastEntry(operation, at.node.id, fate[1], item))
-            elif op.waiting == "children" and at.node.subworkflow:
-                open_scopes.append(self._run.program.frame(subworkflow_prefix(at.attempt_id(op))))
+                getattr(forecast, fate[0]).append(ForecastEntry(operation, ref.node.id, fate[1], item))
+            elif op.waiting == "children" and ref.node.subworkflow:
+                open_scopes.append(self._run.program.scope(subworkflow_prefix(ref.attempt_id(op))))
             elif op.waiting == "children" and op.item_count is None:
-                forecast.follow.append(ForecastEntry(operation, at.node.id, "it may go round again"))
+                forecast.follow.append(ForecastEntry(operation, ref.node.id, "it may go round again"))
         forecast.follow += [
-            ForecastEntry(frame.prefix + node.id, node.id, "it comes after work that is still to be done")
-            for frame in open_scopes
-            for node in frame.nodes.values()
+            ForecastEntry(scope.prefix + node.id, node.id, "it comes after work that is still to be done")
+            for scope in open_scopes
+            for node in scope.nodes.values()
             if node.flows
             and (node.impl or node.loop or node.subworkflow or node.wait or node.type == "human")
-            if frame.prefix + node.id not in self._operations
+            if scope.prefix + node.id not in self._operations
         ]
         return forecast
 
     def _apply(self, rule: Callable[[Transaction], None]) -> None:
         for tx in self._run.apply(rule):
             self._operations.update(dict.fromkeys(tx.tallies_before))
-            self._ready += (at for at, _ in tx.ready)
+            self._ready += (ref for ref, _ in tx.ready)
             for event in tx.events:
                 if isinstance(detail := event[-1], ReusedEvent):
                     self._reasons[event[0]] = f"{detail.kind}: from run {detail.source!r}"
                 elif isinstance(detail, UnknownEvent):
                     self._reasons[event[0]] = detail.why or ""
 
-    def _try_step(self, at: OperationRef, tx: Transaction) -> None:
-        op = tx.read(at.id)
-        if op is None or op.state != READY or halt_over(tx, at):
+    def _try_step(self, ref: OperationRef, tx: Transaction) -> None:
+        op = tx.read(ref.id)
+        if op is None or op.state != READY or halt_over(tx, ref):
             return
         try:
-            inputs = resolve_inputs(tx, at, op)
+            inputs = resolve_inputs(tx, ref, op)
         except Fault as fault:
-            fail(tx, at, tx.edit(at.id), fault.failure)
+            fail(tx, ref, tx.edit(ref.id), fault.failure)
             return
-        why = _why_not_inherited(tx, at, op)
-        if at.node.cache and self._cache is not None:
-            claim = make_claim(tx, at, op, at.node, inputs, StepTerms(Contract(), None))
-            found = self._cache.look_up(claim.call)
+        why = _why_not_inherited(tx, ref, op)
+        if ref.node.cache and self._cache is not None:
+            claim = make_claim(tx, ref, op, ref.node, inputs, StepTerms(Contract(), None))
+            found = self._cache.look_up(claim.invocation)
             if entry := found.entry:
-                op = tx.edit(at.id)
-                begin_attempt(tx, at, op)
-                mark_reused(tx, at, op, "cache", entry.run)
-                succeed(tx, at, op, {name: tx.store(bytes(text)) for name, text in entry.outputs.items()})
+                op = tx.edit(ref.id)
+                begin_attempt(tx, ref, op)
+                mark_reused(tx, ref, op, "cache", entry.run)
+                succeed(tx, ref, op, {name: tx.store(bytes(text)) for name, text in entry.outputs.items()})
                 return
             why = f"cache miss: {found.why}"
-        elif at.node.cache and not passes_cache_by(tx.run.head, at.id):
+        elif ref.node.cache and not passes_cache_by(tx.run.head, ref.id):
             why += "; the cache may have it"
-        self._reasons[at.id] = why
+        self._reasons[ref.id] = why
 
-    def _fate(self, at: OperationRef, op: Operation) -> tuple[Action, str] | None:
-        why = self._reasons.get(at.id, "")
+    def _fate(self, ref: OperationRef, op: Operation) -> tuple[Action, str] | None:
+        why = self._reasons.get(ref.id, "")
         if op.state == FAILED and op.failure and op.failure.code == CONFLICT:
             return "conflict", op.failure.message
         if op.state == FAILED and op.reused:
             return (
                 "fail",
-                f"its failure stands, as a handler's effect took its place; --rerun {at.id} tries it",
+                f"its failure stands, as a handler's effect took its place; --rerun {ref.id} tries it",
             )
         if op.state == FAILED and op.failure and op.failure.code != "CH-4110":
             return "fail", f"{op.failure.code} {op.failure.message}"
@@ -194,10 +194,10 @@ class _Forecaster:
         return ("run", why) if op.state == READY else None
 
 
-def _why_not_inherited(tx: Transaction, at: OperationRef, op: Operation) -> str:
+def _why_not_inherited(tx: Transaction, ref: OperationRef, op: Operation) -> str:
     if tx.run.head.lineage is None:
         return "it is not cached"
-    prior = prior_of(tx, at.id)
+    prior = prior_of(tx, ref.id)
     if prior == PriorResult():
         return "it has not run yet"
     if prior.rerun:
@@ -206,7 +206,7 @@ def _why_not_inherited(tx: Transaction, at: OperationRef, op: Operation) -> str:
         return f"the file {prior.changed.path} has changed"
     if op.generation > prior.generation:
         return "its request has changed, and is made under a new key"
-    if prior.successes and at.node.cache:
+    if prior.successes and ref.node.cache:
         return "its files may have changed"
     if prior.successes:
         return "its inputs or its node have changed, or it comes after a step that ran again"

@@ -131,8 +131,8 @@ def _effect_items(effects: Mapping[str, PriorEffect], source: SourceRun) -> dict
     items: dict[str, dict[int, str]] = defaultdict(dict)
     nodes = defaultdict(set)
     for operation, effect in effects.items():
-        if effect.doubt is None and source.has(operation) and (at := reachable(source.program, operation)):
-            for body, item in zip(item_bodies(at), effect.items, strict=False):
-                items[body.frame.attempt_id][body.frame.index] = item
-                nodes[body.frame.attempt_id].add(at.node.id)
+        if effect.doubt is None and source.has(operation) and (ref := reachable(source.program, operation)):
+            for body, item in zip(item_bodies(ref), effect.items, strict=False):
+                items[body.scope.attempt_id][body.scope.index] = item
+                nodes[body.scope.attempt_id].add(ref.node.id)
     return {EFFECT_ITEMS + loop: EffectItems(items[loop], tuple(sorted(nodes[loop]))) for loop in items}

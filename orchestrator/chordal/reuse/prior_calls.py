@@ -20,8 +20,8 @@ def is_plain_call(op: Operation) -> bool:
     return op.sub_call is not None and op.effect is None
 
 
-def request_of(at: OperationRef, op: Operation) -> str:
-    return request_digest(step_digest(node_to_run(at, op), at.frame.graph_index.graph), op.inputs_digest)
+def request_of(ref: OperationRef, op: Operation) -> str:
+    return request_digest(step_digest(node_to_run(ref, op), ref.scope.graph_index.graph), op.inputs_digest)
 
 
 def keep_answers(
@@ -32,21 +32,21 @@ def keep_answers(
 ) -> None:
     """Adds the answers to a run's `calls`, given in the order that they ended. `fields` is its hash."""
     steps = defaultdict(list)
-    for at, op in calls:
-        steps[step_of(at.id)].append((at, op))
+    for ref, op in calls:
+        steps[step_of(ref.id)].append((ref, op))
     for step, made in steps.items():
         while made and not priors.get(made[-1][0].id, PriorResult()).effect:
             made.pop()
-        plain = [(at, op) for at, op in made if is_plain_call(op)]
+        plain = [(ref, op) for ref, op in made if is_plain_call(op)]
         if DIVERGED + step not in fields:
-            plain = [(at, op) for at, op in plain if not op.reused]
+            plain = [(ref, op) for ref, op in plain if not op.reused]
         elif any(op.effect and not op.reused for _, op in made):
             # It has asked for all its old effects and made a new one, so its new path is the one to keep.
-            priors.update({key_id(at.id): PriorResult() for at, _ in plain})
+            priors.update({key_id(ref.id): PriorResult() for ref, _ in plain})
         else:
             continue
-        for at, op in plain:
-            prior, request = priors.get(name := key_id(at.id)) or PriorResult(), request_of(at, op)
+        for ref, op in plain:
+            prior, request = priors.get(name := key_id(ref.id)) or PriorResult(), request_of(ref, op)
             if op.state == SUCCEEDED:
                 priors[name] = replace(prior, successes=(*prior.successes, Success(run, request, op.outputs)))
             elif request not in prior.failed_requests:

@@ -13,7 +13,7 @@ from chordal.reuse.prior_calls import is_plain_call, keep_answers, request_of
 from chordal.rules.attempts.claims import node_to_run
 from chordal.rules.digests import digest_of, is_answered_from_outside, result_fingerprint, step_digest
 from chordal.rules.graph.loops import members_of
-from chordal.rules.graph_index import Frame, GraphIndex, OperationRef, Program
+from chordal.rules.graph_index import GraphIndex, OperationRef, Program, Scope
 from chordal.rules.operations import left_in_place
 from chordal.rules.operations.invalidation import repeated_by_cache
 from chordal.rules.reuse.duplicates import item_digests
@@ -62,9 +62,9 @@ class PriorResultBuilder:
         self._ended_in_conflict = halt is not None and halt.kind == "conflict"
         self._ended_at = self._read_endings()
         self._forget_what_was_passed_over()
-        for at, op in self._attempted:
-            if not is_plain_call(op) and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
-                self._add(at, op)
+        for ref, op in self._attempted:
+            if not is_plain_call(op) and (ref.node.impl or op.sub_call or is_answered_from_outside(ref.node)):
+                self._add(ref, op)
         for name, prior in self.priors.items():
             if prior.may_renew or prior.rerun or prior.changed:
                 self.priors[name] = replace(prior, may_renew=False, rerun=False, changed=None)
@@ -72,7 +72,7 @@ class PriorResultBuilder:
         keep_answers(self.priors, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
         self._apply_compensations()
         self._keep_replaced_failures()
-        steps = [(at, op) for at, op in self._attempted if at.node.impl or at.node.type == "human"]
+        steps = [(ref, op) for ref, op in self._attempted if ref.node.impl or ref.node.type == "human"]
         NamedFiles(view.id, self._tx, now).forget_stale(self.priors, steps, self._ended_at)
 
     def add_late_receipt(self, run: str, operation: str) -> None:
@@ -80,8 +80,8 @@ class PriorResultBuilder:
         name, op = stable_id(operation), self._ops.get(operation)
         prior = self.priors.get(name) or PriorResult()
         if prior.effect is None:
-            at = self._view.program.locate(operation) if op and op.inputs_digest else None
-            effect = self._effect(at, op) if at and op else PriorEffect(run, "", None, "")
+            ref = self._view.program.locate(operation) if op and op.inputs_digest else None
+            effect = self._effect(ref, op) if ref and op else PriorEffect(run, "", None, "")
             self.priors[name] = replace(prior, effect=replace(effect, run=run, doubt="late"))
 
     def _read_endings(self) -> dict[str, float]:
@@ -97,24 +97,24 @@ class PriorResultBuilder:
         """Drops the results of branches that the run did not take: another may have written their files."""
         if not self.priors:
             return
-        tried = {stable_id(at.id) for at, _ in self._attempted}
+        tried = {stable_id(ref.id) for ref, _ in self._attempted}
         closed = {stable_id(name) for name, op in self._ops.items() if op.state in (SUCCEEDED, SKIPPED)}
         closed |= {stable_id(f.removeprefix(PASSED_OVER)) for f in self._texts if f.startswith(PASSED_OVER)}
         for name, prior in self.priors.items():
             if prior.successes and name not in tried and not is_call(name):
-                at = reachable(self._view.program, name)
-                if at is None or not (
-                    is_answered_from_outside(at.node) or closed.isdisjoint(ancestry_of(name))
+                ref = reachable(self._view.program, name)
+                if ref is None or not (
+                    is_answered_from_outside(ref.node) or closed.isdisjoint(ancestry_of(name))
                 ):
                     self.priors[name] = replace(prior, successes=(), files=())
 
-    def _add(self, at: OperationRef, op: Operation) -> None:
+    def _add(self, ref: OperationRef, op: Operation) -> None:
         """Adds what one operation did. A retried loop or subworkflow has several with one stable id."""
-        name = stable_id(at.id)
+        name = stable_id(ref.id)
         prior = self.priors.get(name) or PriorResult()
         is_later_attempt = name in self._generations
         is_new = op.reused in (None, "cache") and not repeated_by_cache(prior, op)
-        if is_new and at.node.type != "human":
+        if is_new and ref.node.type != "human":
             prior = replace(prior, successes=self._still_good(op, prior), files=())
         if prior.may_renew and op.generation > self._generations.get(name, prior.generation):
             prior = replace(prior, times_renewed=prior.times_renewed + 1, key_use=None, key_sent=False)
@@ -125,38 +125,38 @@ class PriorResultBuilder:
             self.priors[name] = prior
             return
         if op.used_key and (op.state in (SUCCEEDED, COMPENSATED) or op.maybe_applied):
-            prior = replace(prior, key_use=(self._view.id, request_of(at, op)))
+            prior = replace(prior, key_use=(self._view.id, request_of(ref, op)))
         # An attempt with no intent of its own, such as one refused as a conflict, changes no effect.
         untouched = prior.effect is not None and op.effect is None and op.attempt == 1
         if prior.effect and prior.effect.doubt == "partly undone" and op.effect and op.attempt == 1:
             untouched = op.effect.status == "failed"  # Giving it up does not say whether it was undone.
         if is_new and not untouched:
-            prior = self._after_attempts(at, op, replace(prior, effect=None, failure=None))
+            prior = self._after_attempts(ref, op, replace(prior, effect=None, failure=None))
         self.priors[name] = prior
 
-    def _after_attempts(self, at: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
+    def _after_attempts(self, ref: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
         """Adds the outcome of an operation that ran here. Its key changes only if nothing can have landed."""
         effect = op.effect
         if op.state in (SUCCEEDED, COMPENSATED):
-            if effect is not None or (at.node.compensators and at.node.type != "human" and at.node.impl):
-                return replace(prior, key_sent=True, effect=self._effect(at, op), applied=None)
-            prior = self._maybe_applied(at, op, prior)
+            if effect is not None or (ref.node.compensators and ref.node.type != "human" and ref.node.impl):
+                return replace(prior, key_sent=True, effect=self._effect(ref, op), applied=None)
+            prior = self._maybe_applied(ref, op, prior)
             # The loser of a race is left out, so that the winner wins again.
-            if op.lost_race or not (is_answered_from_outside(at.node) or self._is_of_last_attempt(at)):
+            if op.lost_race or not (is_answered_from_outside(ref.node) or self._is_of_last_attempt(ref)):
                 return prior
-            result = Success(self._view.id, self._fingerprint(at, op), op.outputs, op.cached_by)
+            result = Success(self._view.id, self._fingerprint(ref, op), op.outputs, op.cached_by)
             return replace(prior, successes=(result, *prior.successes))
         if effect is not None and not effect.is_proven_absent:
             if effect.contract.repeatable:
-                return self._maybe_applied(at, op, prior)
+                return self._maybe_applied(ref, op, prior)
             lacks_result = effect.status == "committed"
-            made = replace(self._effect(at, op), doubt="unusable" if lacks_result else "failed")
+            made = replace(self._effect(ref, op), doubt="unusable" if lacks_result else "failed")
             return replace(prior, key_sent=True, effect=made)
         if effect is None and op.maybe_applied:
-            return self._maybe_applied(at, op, prior)
+            return self._maybe_applied(ref, op, prior)
         if effect is None and (prior.key_sent or op.runs_alone or op.losses):
             return replace(prior, key_sent=True)
-        tried = request_of(at, op) if op.inputs_digest else prior.last_request
+        tried = request_of(ref, op) if op.inputs_digest else prior.last_request
         return replace(prior, generation=op.generation + 1, key_sent=False, last_request=tried)
 
     def _still_good(self, op: Operation, prior: PriorResult) -> tuple[Success, ...]:
@@ -168,68 +168,72 @@ class PriorResultBuilder:
             return ()
         return tuple(each for each in prior.successes if each.outputs and each.outputs != op.outputs)
 
-    def _maybe_applied(self, at: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
-        if op.effect is None and not (left_in_place.covers_of(at) and left_in_place.may_have_effect(at, op)):
+    def _maybe_applied(self, ref: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
+        if op.effect is None and not (
+            left_in_place.covers_of(ref) and left_in_place.may_have_effect(ref, op)
+        ):
             return replace(prior, key_sent=True)
         doubt: Literal["failed"] | None = None if op.state in (SUCCEEDED, COMPENSATED) else "failed"
-        return replace(prior, key_sent=True, applied=replace(self._effect(at, op), outputs=None, doubt=doubt))
+        return replace(
+            prior, key_sent=True, applied=replace(self._effect(ref, op), outputs=None, doubt=doubt)
+        )
 
-    def _is_of_last_attempt(self, at: OperationRef) -> bool:
+    def _is_of_last_attempt(self, ref: OperationRef) -> bool:
         """Whether no loop or subworkflow round it was tried again, which would have redone earlier steps."""
-        frames = (ref.frame for ref in at.outwards() if ref.frame.kind in ("graph", "iteration"))
+        frames = (outer.scope for outer in ref.outwards() if outer.scope.kind in ("graph", "iteration"))
         return all(
             f.owner is None or f.attempt_id == f.owner.attempt_id(self._ops[f.owner.id]) for f in frames
         )
 
-    def _effect(self, at: OperationRef, op: Operation) -> PriorEffect:
-        step = next((ref.node.impl for ref in at.outwards() if ref.node.impl), "")
+    def _effect(self, ref: OperationRef, op: Operation) -> PriorEffect:
+        step = next((outer.node.impl for outer in ref.outwards() if outer.node.impl), "")
         return PriorEffect(
             run=self._view.id,
-            step=step_digest(node_to_run(at, op), at.frame.graph_index.graph),
+            step=step_digest(node_to_run(ref, op), ref.scope.graph_index.graph),
             inputs=op.inputs_digest,
             impl=step,
-            items=item_digests(self._tx, self._caller_of(at, op)),
+            items=item_digests(self._tx, self._caller_of(ref, op)),
             outputs=op.outputs,
             contract=op.effect.contract if op.effect else None,
             target=op.effect.target if op.effect else None,
-            covered=bool(left_in_place.covers_of(at)),
+            covered=bool(left_in_place.covers_of(ref)),
         )
 
-    def _caller_of(self, at: OperationRef, op: Operation) -> OperationRef:
+    def _caller_of(self, ref: OperationRef, op: Operation) -> OperationRef:
         """The step behind a call, whose own id does not say in which attempt of a loop it was made."""
         while op.sub_call:
-            at, op = self._view.program.locate(op.sub_call.caller), self._ops[op.sub_call.caller]
-        return at
+            ref, op = self._view.program.locate(op.sub_call.caller), self._ops[op.sub_call.caller]
+        return ref
 
-    def _fingerprint(self, at: OperationRef, op: Operation) -> str:
-        node, graph = at.node, at.frame.graph_index.graph
+    def _fingerprint(self, ref: OperationRef, op: Operation) -> str:
+        node, graph = ref.node, ref.scope.graph_index.graph
         if node.type != "human":
             return result_fingerprint(node, graph, op.inputs_digest, ())
         inputs = digest_of(self._view.values(op.received))
-        return result_fingerprint(node, graph, inputs, item_digests(self._tx, at))
+        return result_fingerprint(node, graph, inputs, item_digests(self._tx, ref))
 
     def _apply_compensations(self) -> None:
         """Gives what was undone a new key, and puts in doubt what may have been."""
         begun = {
-            ref.frame.attempt_id
-            for at, op in self._attempted
+            outer.scope.attempt_id
+            for ref, op in self._attempted
             if op.state == SUCCEEDED or op.maybe_applied
-            for ref in at.outwards()
-            if ref.frame.kind == "undo"
+            for outer in ref.outwards()
+            if outer.scope.kind == "undo"
         }
         if not begun:
             return
         with_effects = {step_of(name) for name, prior in self.priors.items() if prior.effect}
         # True if it was undone, and False if it may have been. The last attempt that acted counts.
         fates: dict[str, bool | None] = {}
-        for at, op in self._attempted:
-            if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(at.id)) is not None):
-                actions = [ref.id for ref in at.outwards() if ref.id in begun]
-                is_compensator = is_in_compensator(at.id)
+        for ref, op in self._attempted:
+            if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(ref.id)) is not None):
+                actions = [outer.id for outer in ref.outwards() if outer.id in begun]
+                is_compensator = is_in_compensator(ref.id)
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
-                if undone and not is_compensator and stable_id(at.id) in with_effects:
-                    undone = left_in_place.hidden_by(at, self._ops) is None
-                fates[stable_id(at.id)] = undone if actions else None
+                if undone and not is_compensator and stable_id(ref.id) in with_effects:
+                    undone = left_in_place.hidden_by(ref, self._ops) is None
+                fates[stable_id(ref.id)] = undone if actions else None
         for name, prior in self.priors.items():
             if (fate := fates.get(step_of(name))) is not None:
                 left = None if fate or prior.effect is None else replace(prior.effect, doubt="partly undone")
@@ -247,22 +251,22 @@ class PriorResultBuilder:
 
     def _keep_replaced_failures(self) -> None:
         """Keeps a failure whose handler had an effect: a transfer paid by cheque must not be tried again."""
-        handled = [(at, op) for at, op in self._attempted if op.state == FAILED and at.node.handlers]
+        handled = [(ref, op) for ref, op in self._attempted if op.state == FAILED and ref.node.handlers]
         if not handled:
             return
         with_effects = {
             part for name, prior in self.priors.items() if prior.effect for part in ancestry_of(name)
         }
         fallbacks = cache(_fallbacks)
-        for at, op in handled:
-            name, frame = stable_id(at.id), at.frame
+        for ref, op in handled:
+            name, scope = stable_id(ref.id), ref.scope
             prior = self.priors.get(name) or PriorResult()
             others = (
-                _members_after(frame, at)
-                if frame.kind == "iteration"
-                else fallbacks(frame.graph_index, at.node.id)
+                _members_after(scope, ref)
+                if scope.kind == "iteration"
+                else fallbacks(scope.graph_index, ref.node.id)
             )
-            replaced = any(stable_id(frame.prefix + other) in with_effects for other in others)
+            replaced = any(stable_id(scope.prefix + other) in with_effects for other in others)
             if replaced and op.failure and prior.effect is None:
                 self.priors[name] = replace(prior, failure=prior.failure or (self._view.id, op.failure))
             else:
@@ -271,14 +275,14 @@ class PriorResultBuilder:
 
 def reachable(program: Program, operation: str) -> OperationRef | None:
     """Locates an operation, if some run of the plan could have it."""
-    at = program.find(operation)
-    for ref in at.outwards() if at else ():
-        frame = ref.frame
-        if frame.kind == "graph" and not ref.node.flows:
+    ref = program.find(operation)
+    for outer in ref.outwards() if ref else ():
+        scope = outer.scope
+        if scope.kind == "graph" and not outer.node.flows:
             return None
-        if frame.kind == "iteration" and frame.owner and frame.owner.node.id not in ref.node.owners:
+        if scope.kind == "iteration" and scope.owner and scope.owner.node.id not in outer.node.owners:
             return None
-    return at
+    return ref
 
 
 def _did_nothing(op: Operation) -> bool:
@@ -287,11 +291,11 @@ def _did_nothing(op: Operation) -> bool:
     return op.effect.is_proven_absent if op.effect else not (op.maybe_applied or op.runs_alone or op.losses)
 
 
-def _members_after(frame: Frame, failed: OperationRef) -> list[str]:
+def _members_after(scope: Scope, failed: OperationRef) -> list[str]:
     """The handlers that stand in for a failed item. None do where its failure fails the loop."""
-    loop = frame.owner.node.loop if frame.owner else None
+    loop = scope.owner.node.loop if scope.owner else None
     assert loop is not None
-    members = members_of(frame.nodes, loop)
+    members = members_of(scope.nodes, loop)
     return [] if loop.on_item_failure == "fail" else members[members.index(failed.node.id) + 1 :]
 
 

@@ -106,21 +106,21 @@ def _records_of(view: RunView) -> dict[str, Recorded]:
     callers = {step_of(field.removeprefix(PRIOR_RESULT)) for field, _ in view.all_fields() if is_call(field)}
     records = {}
     for name, op in ops.items():
-        at = locate(name)
+        ref = locate(name)
         if op.state == CANCELLED or op.lost_race:
             records[name] = Recorded(CANCELLED)
-        elif op.attempt and (at.node.impl or op.sub_call or is_answered_from_outside(at.node)):
+        elif op.attempt and (ref.node.impl or op.sub_call or is_answered_from_outside(ref.node)):
             unanswerable = op.reused not in (None, "cache") and stable_id(name) in callers
             records[name] = Recorded(
                 SUCCEEDED if op.state == COMPENSATED else op.state,
                 op.generation,
-                again=_may_run_again(at, op) and not unanswerable,
+                again=_may_run_again(ref, op) and not unanswerable,
                 outputs=op.outputs,
                 failure=op.failure,
-                request=request_of(at, op) if op.sub_call else None,
+                request=request_of(ref, op) if op.sub_call else None,
             )
     return records
 
 
-def _may_run_again(at: OperationRef, op: Operation) -> bool:
-    return not (op.effect or is_answered_from_outside(at.node) or reaches_outside(at))
+def _may_run_again(ref: OperationRef, op: Operation) -> bool:
+    return not (op.effect or is_answered_from_outside(ref.node) or reaches_outside(ref))

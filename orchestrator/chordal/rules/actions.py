@@ -69,12 +69,12 @@ def resume(tx: Transaction, by: str, reason: str | None) -> None:
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:
     """Sends an event, and returns whether this was its first signal. That one stands, for later waits too."""
-    plan, place = tx.run.program.plan, f"event {event!r}"
-    kept = _checked(tx, event_ports(plan, event), outputs, place)
+    plan, each = tx.run.program.plan, f"event {event!r}"
+    kept = _checked(tx, event_ports(plan, event), outputs, each)
     for node in _waiting_for(plan, event):
         # Two waits for one event may ask different things of the same output.
         ports = {port.name: port for port in node.outputs}
-        _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, place)
+        _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, each)
     field = SIGNAL + event
     if tx.read_field(field, Signal) is not None:
         return False
@@ -99,9 +99,9 @@ def _waiting_for(plan: Plan, event: str) -> list[Node]:
 
 def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str, shown: str | None) -> None:
     """Answers a `human` node. `shown` is the digest of what the person saw, if the caller knows it."""
-    at, op = find(tx, operation)
-    if at.node.type != "human":
-        raise Refused(f"{operation!r} is a {at.node.type} node, and only a human node takes a decision")
+    ref, op = find(tx, operation)
+    if ref.node.type != "human":
+        raise Refused(f"{operation!r} is a {ref.node.type} node, and only a human node takes a decision")
     if op is None or op.state != RUNNING or op.open_calls:
         raise Refused(
             f"{operation!r} is not waiting for a decision: it is {(op or Operation()).visible_state}"
@@ -109,9 +109,9 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     digest = shown_digest(op)
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
-    kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
+    kept = _checked(tx, output_ports(ref, outputs), outputs, repr(operation))
     tx.record(operation, events.DecisionEvent(by, digest, kept), op.attempt)
-    succeed(tx, at, tx.edit(operation), kept)
+    succeed(tx, ref, tx.edit(operation), kept)
 
 
 def shown_digest(op: Operation) -> str:
@@ -159,16 +159,16 @@ def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: s
     op = tx.read(operation)
     if op is not None and reconciliation.is_unsettled(op):
         tx.record(operation, events.AttestationEvent(slots, by, reason), op.attempt)
-        reconciliation.ask_after_attestation(tx, tx.place(operation), tx.edit(operation))
+        reconciliation.ask_after_attestation(tx, tx.locate(operation), tx.edit(operation))
 
 
 def find(tx: Transaction, operation: str) -> tuple[OperationRef, Operation | None]:
     """The operation's reference, and its record if it has one. Raises `NotFound` if the id fits no node."""
     try:
-        at = tx.place(operation)
+        ref = tx.locate(operation)
     except (LookupError, ValueError):
         raise NotFound(f"run {tx.run.id!r} has no operation {operation!r}") from None
-    return at, tx.read(operation)
+    return ref, tx.read(operation)
 
 
 def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> None:
@@ -195,9 +195,9 @@ def _unpause(tx: Transaction) -> bool:
 
 
 def _checked(
-    tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], place: str
+    tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], each: str
 ) -> dict[str, Raw]:
     try:
         return store_all(tx, values_for_outputs(ports, given))
     except (ValueError, Fault) as error:
-        raise Refused(f"{place}: {error}") from None
+        raise Refused(f"{each}: {error}") from None

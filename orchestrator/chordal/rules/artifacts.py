@@ -36,33 +36,33 @@ def apply_addresses(node: Node, graph: Graph, inputs: dict[str, Any]) -> Graph:
     return replace(graph, artifacts=graph.artifacts | expanded) if expanded else graph
 
 
-def reserve_addresses(tx: Transaction, at: OperationRef, scope: Bindings) -> None:
+def reserve_addresses(tx: Transaction, ref: OperationRef, scope: Bindings) -> None:
     """Notes where the operation will write. Raises `Fault` if it would overwrite what another writes."""
-    expanded = resolve_addresses(at.node, scope)
-    read = {name for name, direction in at.node.artifacts if direction != "out"}
-    for name in {name: None for name, direction in at.node.artifacts if direction != "in"}:
-        uri = expanded.get(_input_name(name), at.frame.graph_index.graph.artifacts[name].uri)
+    expanded = resolve_addresses(ref.node, scope)
+    read = {name for name, direction in ref.node.artifacts if direction != "out"}
+    for name in {name: None for name, direction in ref.node.artifacts if direction != "in"}:
+        uri = expanded.get(_input_name(name), ref.scope.graph_index.graph.artifacts[name].uri)
         if uri is None or uri.endswith("/"):
             continue
         address = uri if is_url(uri) else posixpath.normpath(as_path(uri))
         field = ARTIFACT_WRITER + identities.digest(address.encode())[-32:]
         writer = tx.read_field(field, str)
         if writer and not _is_from_an_earlier_attempt(tx, writer):
-            _check_overwrite(tx, at, name, uri, writer, updates=name in read or is_in_compensator(at.id))
-        tx.set(field, at.id)
+            _check_overwrite(tx, ref, name, uri, writer, updates=name in read or is_in_compensator(ref.id))
+        tx.set(field, ref.id)
 
 
 def _is_from_an_earlier_attempt(tx: Transaction, writer: str) -> bool:
     """Whether a loop or subworkflow round it has been retried since, and so starts afresh."""
     return any(
-        (op := tx.read(owner.id)) and owner.attempt_id(op) != at.frame.attempt_id
-        for at in tx.place(writer).outwards()
-        if at.frame.kind in ("graph", "iteration") and (owner := at.frame.owner) and owner.node.retry
+        (op := tx.read(owner.id)) and owner.attempt_id(op) != ref.scope.attempt_id
+        for ref in tx.locate(writer).outwards()
+        if ref.scope.kind in ("graph", "iteration") and (owner := ref.scope.owner) and owner.node.retry
     )
 
 
 def _check_overwrite(
-    tx: Transaction, at: OperationRef, name: str, uri: str, writer: str, *, updates: bool
+    tx: Transaction, ref: OperationRef, name: str, uri: str, writer: str, *, updates: bool
 ) -> None:
     other = tx.read(writer)
     if other is None or other.state not in SETTLED:

@@ -117,9 +117,9 @@ def _after_failed_claim(tx: Transaction, ticket: Ticket, failure: Failure) -> No
     if op is None or not claims.is_claimable(op, fence):
         return
     if op.state == READY:
-        fail(tx, tx.place(operation), tx.edit(operation), failure)
+        fail(tx, tx.locate(operation), tx.edit(operation), failure)
     else:
-        reconciliation.hold_unasked(tx, tx.place(operation), tx.edit(operation), failure)
+        reconciliation.hold_unasked(tx, tx.locate(operation), tx.edit(operation), failure)
 
 
 def _subject_of(task: DeferredTask) -> str:

@@ -40,14 +40,14 @@ def result_fingerprint(node: Node, graph: Graph, inputs: str | None, items: tupl
     return digest_of((declared, 0) if node.wait else (declared, inputs, 0))
 
 
-def item_bodies(at: OperationRef) -> list[OperationRef]:
+def item_bodies(ref: OperationRef) -> list[OperationRef]:
     """The body of each `forEach` iteration round an operation, innermost first."""
     return [
-        ref.frame.place(loop.body)
-        for ref in at.outwards()
-        if ref.frame.kind == "iteration"
-        and ref.frame.owner
-        and (loop := ref.frame.owner.node.loop)
+        outer.scope.ref(loop.body)
+        for outer in ref.outwards()
+        if outer.scope.kind == "iteration"
+        and outer.scope.owner
+        and (loop := outer.scope.owner.node.loop)
         and loop.kind == "forEach"
     ]
 

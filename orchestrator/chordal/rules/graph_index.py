@@ -90,7 +90,7 @@ class GraphIndex:
         return {port: name for name, port in self.graph.inputs.items()}
 
 
-class Frame:
+class Scope:
     """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
 
     Its operations share `prefix`. `owner` opened it, in the attempt that `attempt_id` names. `home` is the
@@ -124,10 +124,10 @@ class Frame:
         self.graph_index = graph_index
         self.nodes = graph_index.graph.nodes
         self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
-        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.frame.is_covered)
-        self.home: Frame = owner.frame.home if owner and kind != "graph" else self
+        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
+        self.home: Scope = owner.scope.home if owner and kind != "graph" else self
 
-    def place(self, node_id: str) -> "OperationRef":
+    def ref(self, node_id: str) -> "OperationRef":
         return OperationRef(self.prefix + node_id, self.nodes[node_id], self)
 
 
@@ -136,20 +136,20 @@ class OperationRef(msgspec.Struct, frozen=True):
 
     id: str
     node: Node
-    frame: Frame
+    scope: Scope
 
     def outwards(self) -> list["OperationRef"]:
         """This operation, then each that it lies in."""
         refs = [self]
-        while owner := refs[-1].frame.owner:
+        while owner := refs[-1].scope.owner:
             refs.append(owner)
         return refs
 
     @property
     def iteration(self) -> tuple[int, ...]:
-        if self.frame.owner is None:
+        if self.scope.owner is None:
             return ()
-        return tuple(at.frame.index for at in reversed(self.outwards()) if at.frame.kind == "iteration")
+        return tuple(ref.scope.index for ref in reversed(self.outwards()) if ref.scope.kind == "iteration")
 
     def attempt_id(self, op: Operation) -> str:
         """Names the current attempt of a loop or a subworkflow."""
@@ -162,8 +162,8 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.graph_indexes = [GraphIndex(graph) for graph in plan.graphs]
-        self.root = Frame("graph", "", "", self.graph_indexes[0], None)
-        self.frame = lru_cache(_CACHED_SCOPES)(self._scope_of)
+        self.root = Scope("graph", "", "", self.graph_indexes[0], None)
+        self.scope = lru_cache(_CACHED_SCOPES)(self._scope_of)
         """The scope that a prefix names."""
 
     def locate(self, operation: str) -> OperationRef:
@@ -171,10 +171,10 @@ class Program:
         if node := self.root.nodes.get(operation):
             return OperationRef(operation, node, self.root)
         prefix, name = split_id(operation)
-        frame = self.frame(prefix)
-        if frame.kind == "call" and frame.owner:
-            return OperationRef(operation, _as_sub_call(frame.owner.node), frame)
-        return OperationRef(operation, frame.nodes[name], frame)
+        scope = self.scope(prefix)
+        if scope.kind == "call" and scope.owner:
+            return OperationRef(operation, _as_sub_call(scope.owner.node), scope)
+        return OperationRef(operation, scope.nodes[name], scope)
 
     def find(self, operation: str) -> OperationRef | None:
         """As `locate`, but None if the id fits no node."""
@@ -187,18 +187,18 @@ class Program:
         """Whether it is the id of a node in any of the graphs, or could be an operation's."""
         return any(name in graph.nodes for graph in self.plan.graphs) or self.find(name) is not None
 
-    def _scope_of(self, prefix: str) -> Frame:
+    def _scope_of(self, prefix: str) -> Scope:
         if not prefix:
             return self.root
         parsed = parse_prefix(prefix)
         owner = self.locate(parsed.owner)
-        graph_index = owner.frame.graph_index
+        graph_index = owner.scope.graph_index
         if parsed.kind == "graph":
             child = owner.node.subworkflow
             if child is None or child.graph is None:
                 raise LookupError(owner.id)
             graph_index = self.graph_indexes[child.graph]
-        return Frame(parsed.kind, prefix, parsed.attempt_id, graph_index, owner, parsed.iteration)
+        return Scope(parsed.kind, prefix, parsed.attempt_id, graph_index, owner, parsed.iteration)
 
 
 def _as_sub_call(caller: Node) -> Node:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from chordal.language.expressions.evaluation import evaluate, holds
 from chordal.rules.artifacts import resolve_addresses
-from chordal.rules.graph_index import Frame, OperationRef
+from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Fault
@@ -19,75 +19,75 @@ from chordal_shared.model.records import Operation
 _NOTHING: Any = object()
 
 
-def loop_of(frame: Frame) -> tuple[OperationRef, Loop]:
+def loop_of(scope: Scope) -> tuple[OperationRef, Loop]:
     """The operation and the settings of the loop that an iteration belongs to."""
-    owner = frame.owner
+    owner = scope.owner
     assert owner is not None and owner.node.loop is not None
     return owner, owner.node.loop
 
 
-def loop_with_body(at: OperationRef) -> Loop | None:
+def loop_with_body(ref: OperationRef) -> Loop | None:
     """The loop whose iteration this operation is the body of, if it is one."""
-    loop = loop_of(at.frame)[1] if at.frame.kind == "iteration" else None
-    return loop if loop and loop.body == at.node.id else None
+    loop = loop_of(ref.scope)[1] if ref.scope.kind == "iteration" else None
+    return loop if loop and loop.body == ref.node.id else None
 
 
 class Reader:
     """Gives an expression its values. `loop` is for a loop's own condition, which sees its iterations."""
 
-    __slots__ = ("_frame", "_loop", "_tx")
+    __slots__ = ("_loop", "_scope", "_tx")
 
-    def __init__(self, tx: Transaction, frame: Frame, loop: OperationRef | None = None) -> None:
-        self._tx, self._frame, self._loop = tx, frame, loop
+    def __init__(self, tx: Transaction, scope: Scope, loop: OperationRef | None = None) -> None:
+        self._tx, self._scope, self._loop = tx, scope, loop
 
     def output(self, node: str, port: str) -> Any:
         stored = output_of(self.record(node), port)
         return None if stored is None else self._tx.value(stored)
 
     def variable(self, name: str) -> Any:
-        frame = self._frame
-        while frame.kind != "graph" and frame.owner:
-            if frame.kind == "iteration":
-                loop = loop_of(frame)[1]
+        scope = self._scope
+        while scope.kind != "graph" and scope.owner:
+            if scope.kind == "iteration":
+                loop = loop_of(scope)[1]
                 if name == loop.var and loop.kind == "forEach":
-                    body = self._tx.peek(frame.prefix + loop.body, Operation)
+                    body = self._tx.peek(scope.prefix + loop.body, Operation)
                     return self._tx.value(body.item) if body else None
                 if name in (loop.var, loop.index_var):
-                    return frame.index
-            frame = frame.owner.frame
+                    return scope.index
+            scope = scope.owner.scope
         return None
 
     def record(self, node_id: str) -> Operation | None:
         """The settled operation that stands for a node here."""
-        frame = self._frame
-        node = frame.nodes[node_id]
-        if self._loop and self._loop.node.id in loops_round(frame, node):
+        scope = self._scope
+        node = scope.nodes[node_id]
+        if self._loop and self._loop.node.id in loops_round(scope, node):
             return _last_success_in(self._tx, self._tx.read(self._loop.id), node_id)
-        while frame.kind != "graph" and frame.owner:
-            owner = frame.owner
-            if frame.kind == "undo" and owner.node.id == node_id:
+        while scope.kind != "graph" and scope.owner:
+            owner = scope.owner
+            if scope.kind == "undo" and owner.node.id == node_id:
                 action = self._tx.peek_settled(owner.id)
                 # The result of one that lost a race is still needed to undo it.
                 return replace(action, lost_race=False) if action and action.lost_race else action
-            if frame.kind == "iteration" and owner.node.id in node.owners:
-                return self._tx.peek_settled(frame.prefix + node_id)
-            if node.owners and owner.node.id in loops_round(frame, node):
-                inner = owner.id if frame.kind == "undo" else frame.prefix + loop_of(frame)[1].body
+            if scope.kind == "iteration" and owner.node.id in node.owners:
+                return self._tx.peek_settled(scope.prefix + node_id)
+            if node.owners and owner.node.id in loops_round(scope, node):
+                inner = owner.id if scope.kind == "undo" else scope.prefix + loop_of(scope)[1].body
                 return _last_success_in(self._tx, self._tx.peek_settled(inner), node_id)
-            frame = owner.frame
-        own = self._tx.peek_settled(frame.prefix + node_id) if node.flows or not node.owners else None
-        return own or last_success(self._tx, frame, node)
+            scope = owner.scope
+        own = self._tx.peek_settled(scope.prefix + node_id) if node.flows or not node.owners else None
+        return own or last_success(self._tx, scope, node)
 
 
-def loops_round(frame: Frame, node: Node) -> list[str]:
+def loops_round(scope: Scope, node: Node) -> list[str]:
     """The loops that run a node, directly or through other loops, latest first."""
     loops = list(reversed(node.owners))
     for loop in loops:
-        loops.extend(owner for owner in reversed(frame.nodes[loop].owners) if owner not in loops)
+        loops.extend(owner for owner in reversed(scope.nodes[loop].owners) if owner not in loops)
     return loops
 
 
-def last_success(tx: Transaction, home: Frame, member: Node) -> Operation | None:
+def last_success(tx: Transaction, home: Scope, member: Node) -> Operation | None:
     """The last successful operation of a loop's member, seen from outside its loops."""
     for loop in tx.peek_all_settled([home.prefix + loop for loop in loops_round(home, member)]):
         if last := _last_success_in(tx, loop, member.id):
@@ -106,32 +106,32 @@ def output_of(op: Operation | None, port: str | None) -> Raw | None:
 
 def is_taken(tx: Transaction, source: OperationRef, route: Route) -> bool:
     """Whether a route's condition holds. Raises `Fault` if it cannot be evaluated."""
-    return route.condition is None or holds(route.condition, Reader(tx, source.frame))
+    return route.condition is None or holds(route.condition, Reader(tx, source.scope))
 
 
-def sources_of(tx: Transaction, frame: Frame, links: Sequence[Link]) -> list[Operation | None]:
+def sources_of(tx: Transaction, scope: Scope, links: Sequence[Link]) -> list[Operation | None]:
     """Each link's source, if it has settled."""
-    if frame.kind == "graph":
-        return tx.peek_all_settled([frame.prefix + link.source for link in links])
-    reader = Reader(tx, frame)
+    if scope.kind == "graph":
+        return tx.peek_all_settled([scope.prefix + link.source for link in links])
+    reader = Reader(tx, scope)
     return [reader.record(link.source) for link in links]
 
 
-def resolve_inputs(tx: Transaction, at: OperationRef, op: Operation) -> dict[str, Any]:
+def resolve_inputs(tx: Transaction, ref: OperationRef, op: Operation) -> dict[str, Any]:
     """The values of an operation's inputs. Raises `Fault` if a required one has none."""
-    node = at.node
+    node = ref.node
     if not node.inputs and not node.addresses:
         return {}
     links = [link for link in node.links if link.kind == "data" and link.to_port not in op.undelivered]
     delivered = {
         link.to_port: output_of(source, link.from_port)
-        for link, source in zip(links, sources_of(tx, at.frame, links), strict=True)
+        for link, source in zip(links, sources_of(tx, ref.scope, links), strict=True)
     }
-    reader = Reader(tx, at.frame)
+    reader = Reader(tx, ref.scope)
     inputs = {}
     for port in node.inputs:
         stored = delivered.get(port.name)
-        value = _bound_value(tx, at, port, reader) if stored is None else tx.value(stored)
+        value = _bound_value(tx, ref, port, reader) if stored is None else tx.value(stored)
         if value is not _NOTHING:
             inputs[port.name] = value
     return inputs | resolve_addresses(node, reader) if node.addresses else inputs
@@ -147,7 +147,7 @@ def store_all(tx: Transaction, ports: dict[str, Any]) -> dict[str, Raw]:
     return {name: tx.store(text) for name, text in texts.items()}
 
 
-def _bound_value(tx: Transaction, at: OperationRef, port: Port, reader: Reader) -> Any:
+def _bound_value(tx: Transaction, ref: OperationRef, port: Port, reader: Reader) -> Any:
     if port.value is not None and (value := evaluate(port.value, reader)) is not None:
         return value
     if port.default is not None:
@@ -158,27 +158,27 @@ def _bound_value(tx: Transaction, at: OperationRef, port: Port, reader: Reader) 
         cause = f"{port.value.source} is null"
         if tx.run.head.simulated:
             message = f"input {port.name!r}: {cause}; a real run fails with HX-4101"
-            tx.record(at.id, events.WarningEvent(message))
+            tx.record(ref.id, events.WarningEvent(message))
             return None
     else:
         link = next(
-            (link for link in at.node.links if link.kind == "data" and link.to_port == port.name), None
+            (link for link in ref.node.links if link.kind == "data" and link.to_port == port.name), None
         )
         cause = f"{link.source!r} gave no output {link.from_port!r}" if link else "nothing feeds it"
     raise Fault("HX-4101", f"required input {port.name!r} has no value and no default: {cause}")
 
 
-def items_of(tx: Transaction, at: OperationRef, op: Operation) -> list[Any]:
+def items_of(tx: Transaction, ref: OperationRef, op: Operation) -> list[Any]:
     """The items of a `forEach`. They are cached by digest, since the write that read them may be rejected."""
     if op.items_digest is None:
-        return _evaluate_items(tx, at)
-    return tx.run.remember("items " + op.items_digest, lambda: _evaluate_items(tx, at))
+        return _evaluate_items(tx, ref)
+    return tx.run.remember("items " + op.items_digest, lambda: _evaluate_items(tx, ref))
 
 
-def _evaluate_items(tx: Transaction, at: OperationRef) -> list[Any]:
-    over = at.node.loop.over if at.node.loop else None
+def _evaluate_items(tx: Transaction, ref: OperationRef) -> list[Any]:
+    over = ref.node.loop.over if ref.node.loop else None
     assert over is not None
-    items = evaluate(over, Reader(tx, at.frame))
+    items = evaluate(over, Reader(tx, ref.scope))
     if not isinstance(items, list | tuple):
         raise Fault(
             "HX-4106", f"over={over.source} must be an array, and is {values.encode(items).decode():.80}"

@@ -21,11 +21,11 @@ def input_ports(graph: Graph) -> dict[str, Port]:
     return {name: sources[node][port] for name, (node, port) in graph.inputs.items()}
 
 
-def output_ports(at: OperationRef, given: Iterable[str]) -> dict[str, Port]:
+def output_ports(ref: OperationRef, given: Iterable[str]) -> dict[str, Port]:
     """The outputs that a person may give an operation. A call has no ports, so it takes whatever is given."""
-    if at.frame.kind == "call":
+    if ref.scope.kind == "call":
         return {name: Port(name, "any", required=False) for name in given}
-    return {port.name: port for port in at.node.outputs}
+    return {port.name: port for port in ref.node.outputs}
 
 
 def read_texts(ports: Mapping[str, Port], texts: Mapping[str, str], noun: str) -> dict[str, Any]:

@@ -13,10 +13,10 @@ from chordal.rules.reuse import replay
 from chordal.rules.transaction import Transaction
 from chordal_shared.model import deferred
 from chordal_shared.model.deferred import DeferredTask
-from chordal_shared.model.plan import BATCH
+from chordal_shared.model.plan import MOST_IN_A_WRITE
 
 Fields = TypeVarTuple("Fields")
-_FULL = 4 * BATCH
+_FULL = 4 * MOST_IN_A_WRITE
 
 RULES: dict[str, Callable[..., None]] = {}
 """The rule for each stored name."""

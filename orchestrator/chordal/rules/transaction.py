@@ -158,7 +158,7 @@ class Transaction:
             self.used_outbox = Outbox()
         return self.used_outbox
 
-    def place(self, operation: str) -> OperationRef:
+    def locate(self, operation: str) -> OperationRef:
         return self.run.program.locate(operation)
 
     def read_field(self, field: str, kind: type[T]) -> T | None:
@@ -250,23 +250,23 @@ class Transaction:
         for field in fields:
             self.reads.setdefault(field, self.run.texts[field])
 
-    def move(self, at: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None) -> None:
+    def move(self, ref: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None) -> None:
         """Changes the operation's state, and records that in the run's log."""
         # A sub-call is no node: it may be sent again after it has failed.
         name = f"call-{state.lower()}" if op.sub_call else MOVE_NAMES[op.state, state]
-        if self.seconds and op.state == RUNNING and (seconds := self.seconds.pop(at.id, None)) is not None:
+        if self.seconds and op.state == RUNNING and (seconds := self.seconds.pop(ref.id, None)) is not None:
             detail = detail or MoveEvent()
             detail.seconds = seconds
         op.state = state
-        self.events.append((at.id, name, op.attempt, detail) if detail else (at.id, name, op.attempt))
+        self.events.append((ref.id, name, op.attempt, detail) if detail else (ref.id, name, op.attempt))
 
     def record(self, operation: str, event: Event | FactsEvent, attempt: int = 0) -> None:
         """Adds an event to the run's log. `operation` is empty for the run itself."""
         self.events.append((operation, event.NAME, attempt, event))
 
-    def offer(self, at: OperationRef, op: Operation) -> None:
+    def offer(self, ref: OperationRef, op: Operation) -> None:
         """Offers the operation to the workers, once the write has committed."""
-        self.ready.append((at, op))
+        self.ready.append((ref, op))
 
     def do_in_this_write(self, task: DeferredTask) -> None:
         """Does the task before this write commits. If the write is full by then, it goes to a later one."""

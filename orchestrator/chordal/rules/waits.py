@@ -11,57 +11,57 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model import deferred
 from chordal_shared.model.fields import SIGNAL, waiters_field
-from chordal_shared.model.plan import BATCH, Expression
+from chordal_shared.model.plan import MOST_IN_A_WRITE, Expression
 from chordal_shared.model.records import Operation, Signal, Waiting
 
 RESUME = "resume"
 
 
-def begin_wait(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def begin_wait(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Has a `wait` node wait for its time, its event or its condition."""
-    wait = at.node.wait
+    wait = ref.node.wait
     assert wait is not None
     if wait.seconds is not None:
         op.waiting = "timer"
-        tx.set_timer(wait.seconds, deferred.EndTimedWait(at.id, op.fence))
+        tx.set_timer(wait.seconds, deferred.EndTimedWait(ref.id, op.fence))
     elif wait.event is not None:
         op.waiting = "event"
-        if not _take_signal(tx, at):
-            subscribe(tx, SIGNAL + wait.event, at)
+        if not _take_signal(tx, ref):
+            subscribe(tx, SIGNAL + wait.event, ref)
     else:
         op.waiting = "condition"
         for watched in wait.watches:
-            subscribe(tx, at.frame.home.prefix + watched, at)
+            subscribe(tx, ref.scope.home.prefix + watched, ref)
         # In a later write, so that a node that settles meanwhile is either seen or finds the subscription.
-        tx.do_in_later_write(deferred.RecheckWait(at.id))
+        tx.do_in_later_write(deferred.RecheckWait(ref.id))
 
 
-def ask_person(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def ask_person(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Puts a `human` node in the inbox."""
     op.holder, op.waiting = None, "person"
-    release_permits(tx, at, op)
-    tx.index("inbox", at.id, present=True)
+    release_permits(tx, ref, op)
+    tx.index("inbox", ref.id, present=True)
 
 
-def park(tx: Transaction, at: OperationRef, until: Waiting) -> Operation:
+def park(tx: Transaction, ref: OperationRef, until: Waiting) -> Operation:
     """Takes a ready operation out of circulation, until `recheck_wait` offers it again."""
-    op = tx.edit(at.id)
-    release_permits(tx, at, op)
+    op = tx.edit(ref.id)
+    release_permits(tx, ref, op)
     op.waiting = until
     op.fence += 1
     return op
 
 
-def subscribe(tx: Transaction, topic: str, at: OperationRef) -> None:
+def subscribe(tx: Transaction, topic: str, ref: OperationRef) -> None:
     """Has the operation rechecked whenever `WakeWaiters` is done for the topic."""
-    tx.append(waiters_field(topic), at.id)
+    tx.append(waiters_field(topic), ref.id)
 
 
 def wake_waiters(tx: Transaction, topic: str, done: int) -> None:
     """Rechecks the next batch of a topic's subscribers."""
     waiters = waiters_field(topic)
     length = tx.peek_count(waiters)
-    end = min(length, done + BATCH // 2)
+    end = min(length, done + MOST_IN_A_WRITE // 2)
     operations = tx.peek_items(waiters, done, end)
     tx.preload(operations)
     for operation in operations:
@@ -75,50 +75,50 @@ def recheck_wait(tx: Transaction, operation: str) -> None:
     """Lets a waiting operation go on, if what it waits for has come."""
     op = tx.read(operation)
     waiting = op.waiting if op else None
-    at = tx.place(operation)
+    ref = tx.locate(operation)
     if waiting == "event":
-        _take_signal(tx, at)
+        _take_signal(tx, ref)
     elif waiting == "condition":
-        _test_condition(tx, at)
+        _test_condition(tx, ref)
     elif waiting in ("resume", "step"):
         op = tx.edit(operation)
         op.waiting = None
-        permits.offer(tx, at, op)
+        permits.offer(tx, ref, op)
 
 
 def end_timed_wait(tx: Transaction, operation: str, fence: int) -> None:
     op = tx.read(operation)
     if op and op.waiting == "timer" and op.fence == fence:
-        succeed(tx, tx.place(operation), tx.edit(operation))
+        succeed(tx, tx.locate(operation), tx.edit(operation))
 
 
-def _take_signal(tx: Transaction, at: OperationRef) -> bool:
-    assert at.node.wait is not None and at.node.wait.event is not None
-    signal = tx.read_field(SIGNAL + at.node.wait.event, Signal)
+def _take_signal(tx: Transaction, ref: OperationRef) -> bool:
+    assert ref.node.wait is not None and ref.node.wait.event is not None
+    signal = tx.read_field(SIGNAL + ref.node.wait.event, Signal)
     if signal is not None:
         outputs = {
-            port.name: signal.outputs[port.name] for port in at.node.outputs if port.name in signal.outputs
+            port.name: signal.outputs[port.name] for port in ref.node.outputs if port.name in signal.outputs
         }
-        succeed(tx, at, tx.edit(at.id), outputs)
+        succeed(tx, ref, tx.edit(ref.id), outputs)
     return signal is not None
 
 
-def _test_condition(tx: Transaction, at: OperationRef) -> None:
-    wait = at.node.wait
+def _test_condition(tx: Transaction, ref: OperationRef) -> None:
+    wait = ref.node.wait
     assert wait is not None and wait.until is not None
-    records = tx.peek_all_settled([at.frame.home.prefix + watched for watched in wait.watches])
+    records = tx.peek_all_settled([ref.scope.home.prefix + watched for watched in wait.watches])
     unsettled = {name for name, record in zip(wait.watches, records, strict=True) if record is None}
     try:
         if (
-            _decided_value(wait.until, _SettledReader(tx, at, unsettled))
+            _decided_value(wait.until, _SettledReader(tx, ref, unsettled))
             if unsettled
-            else holds(wait.until, Reader(tx, at.frame))
+            else holds(wait.until, Reader(tx, ref.scope))
         ):
-            succeed(tx, at, tx.edit(at.id))
-        elif not unsettled and at.node.timeout is None:
+            succeed(tx, ref, tx.edit(ref.id))
+        elif not unsettled and ref.node.timeout is None:
             raise Fault("CH-4107", f"until={wait.until.source} is false, and nothing can change it any more")
     except Fault as fault:
-        fail(tx, at, tx.edit(at.id), fault.failure)
+        fail(tx, ref, tx.edit(ref.id), fault.failure)
 
 
 class _Unsettled(Exception):
@@ -128,12 +128,12 @@ class _Unsettled(Exception):
 class _SettledReader(Reader):
     """Reads only settled nodes. To take a value still to come for null could make a condition true."""
 
-    def __init__(self, tx: Transaction, at: OperationRef, unsettled: set[str]) -> None:
-        super().__init__(tx, at.frame)
+    def __init__(self, tx: Transaction, ref: OperationRef, unsettled: set[str]) -> None:
+        super().__init__(tx, ref.scope)
         self._unsettled = unsettled
 
     def output(self, node: str, port: str) -> Any:
-        if not self._unsettled.isdisjoint((node, *loops_round(self._frame, self._frame.nodes[node]))):
+        if not self._unsettled.isdisjoint((node, *loops_round(self._scope, self._scope.nodes[node]))):
             raise _Unsettled
         return super().output(node, port)
 

@@ -18,7 +18,7 @@ from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.slots import declare_gone
 from chordal_shared.model.deferred import DeferredEntry
-from chordal_shared.model.offers import Line, Offer
+from chordal_shared.model.offers import Offer, QueueLane
 from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
@@ -59,9 +59,13 @@ class VirtualFleet:
         """Makes an engine for one of the processes that a real fleet would have."""
         return VirtualEngine(Ledger(self._connection, self.settings, lambda: self.now), self, actor)
 
-    def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
-        self.messages.extend(TaskMessage(offer.id, offer.line) for offer in offers)
-        self.messages.extend(TaskMessage(message_id, line, pooled=True) for line, message_id in wakes)
+    def send(
+        self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
+    ) -> None:
+        self.messages.extend(TaskMessage(offer.id, offer.queue_lane) for offer in offers)
+        self.messages.extend(
+            TaskMessage(message_id, queue_lane, pooled=True) for queue_lane, message_id in wakes
+        )
 
     def submit(self, prepared: Prepared, run_id: str, inputs: Mapping[str, Any] | None = None) -> Run:
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", run_id)

@@ -60,7 +60,7 @@ class VirtualSlot:
         self._die_if_due()
         result = event(*args, **kwargs)
         if isinstance(result, RunningAttempt):
-            step = self._registry.get(result.claim.call.node.impl or "")
+            step = self._registry.get(result.claim.invocation.node.impl or "")
             if step and (code := getattr(inspect.unwrap(step.function), "__code__", None)):
                 self._step_files.add(code.co_filename)
         self._die_if_due()

@@ -13,7 +13,7 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import CacheKey, CodeKey, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
-from chordal_shared.model.attempt import Call
+from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
 from chordal_shared.store.store import Missing, Store
@@ -69,43 +69,49 @@ class Cache:
     def __init__(self, store: Store | None) -> None:
         self._store = store
 
-    def look_up(self, call: Call, code: Callable[[], CodeKey]) -> CacheLookup:
-        if call.contract.guarded or call.node.compensators or _changes_a_remote(call.node):
+    def look_up(self, invocation: Invocation, code: Callable[[], CodeKey]) -> CacheLookup:
+        if invocation.contract.guarded or invocation.node.compensators or _changes_a_remote(invocation.node):
             return CacheLookup("the step has an effect to account for, so it is never cached")
         if self._store is None:
             return CacheLookup("the fleet has no store to keep a cache in")
         try:
-            key = key_of(call, code())
+            key = key_of(invocation, code())
         except Exception as error:  # Each filesystem raises errors of its own.
             return CacheLookup(f"what it depends on could not be read: {error}")
-        if call.no_cache:
+        if invocation.no_cache:
             return CacheLookup("it was asked to run whatever the cache holds", key)
         try:
-            return self._find(self._store, call, key)
+            return self._find(self._store, invocation, key)
         except Exception as error:
             return CacheLookup(f"the cache could not be read: {error}", key)
 
     def keep(
-        self, call: Call, before: StateBefore, after: CacheKey, entry: CacheEntry, *, by_position: bool
+        self,
+        invocation: Invocation,
+        before: StateBefore,
+        after: CacheKey,
+        entry: CacheEntry,
+        *,
+        by_position: bool,
     ) -> str | None:
         """Stores a result, or returns why not. `after` is its key now that the step has run."""
         assert self._store is not None
-        key, written = before.key, self._written(self._store, call, before, after, entry)
+        key, written = before.key, self._written(self._store, invocation, before, after, entry)
         read = [{p: d for p, d in each.files.items() if p not in written} for each in (key, after)]
         if read[0] != read[1] or {**after.parts, "files": ""} != {**key.parts, "files": ""}:
             return f"{after.changes_since(key)} while the step ran"
-        outgoing = (name for name, direction in call.node.artifacts if direction != "in")
-        artifacts = {name: content_of(call.graph.artifacts[name]) for name in outgoing}
+        outgoing = (name for name, direction in invocation.node.artifacts if direction != "in")
+        artifacts = {name: content_of(invocation.graph.artifacts[name]) for name in outgoing}
         text = msgspec.json.encode(replace(entry, files=written, artifacts=artifacts, key=after))
-        name = _positioned(after, call) if by_position else after.digest
+        name = _positioned(after, invocation) if by_position else after.digest
         self._store.write(
             _path(ENTRIES, name), msgspec.json.encode(_Envelope(_checksum(name, text), Raw(text)))
         )
-        self._store.write(_latest_path(call), msgspec.json.encode(name))
+        self._store.write(_latest_path(invocation), msgspec.json.encode(name))
         return None
 
     def _written(
-        self, store: Store, call: Call, before: StateBefore, after: CacheKey, entry: CacheEntry
+        self, store: Store, invocation: Invocation, before: StateBefore, after: CacheKey, entry: CacheEntry
     ) -> dict[str, str]:
         """The files that the step wrote.
 
@@ -118,20 +124,20 @@ class Cache:
         for path, digest in after.files.items():
             if path in before.key.files and digest != before.key.files[path]:
                 with suppress(Missing):
-                    store.read(_written_path(call, path))
+                    store.read(_written_path(invocation, path))
                     written[path] = digest
             elif path in before.key.files and _modified(path) != before.modified[path]:
                 written[path] = digest
         for path in written.keys() & after.files.keys():
-            store.write(_written_path(call, path), b"true")
+            store.write(_written_path(invocation, path), b"true")
         return written
 
-    def _find(self, store: Store, call: Call, key: CacheKey) -> CacheLookup:
-        for name in (key.digest, _positioned(key, call)):
+    def _find(self, store: Store, invocation: Invocation, key: CacheKey) -> CacheLookup:
+        for name in (key.digest, _positioned(key, invocation)):
             with suppress(Missing):
-                return _checked(store.read(_path(ENTRIES, name)), name, call, key)
+                return _checked(store.read(_path(ENTRIES, name)), name, invocation, key)
         with suppress(ChordalError, msgspec.DecodeError):
-            name = msgspec.json.decode(store.read(_latest_path(call)), type=str)
+            name = msgspec.json.decode(store.read(_latest_path(invocation)), type=str)
             if earlier := read_entry(store.read(_path(ENTRIES, name))).key:
                 return CacheLookup(key.changes_since(earlier), key)
         return CacheLookup("the cache has no result of it", key)
@@ -147,7 +153,7 @@ def _changes_a_remote(node: Node) -> bool:
     return node.impl == "chordal.http" and node.config.get("method", "").upper() in ("PUT", "DELETE")
 
 
-def _checked(text: bytes, name: str, call: Call, key: CacheKey) -> CacheLookup:
+def _checked(text: bytes, name: str, invocation: Invocation, key: CacheKey) -> CacheLookup:
     try:
         envelope = msgspec.json.decode(text, type=_Envelope)
     except (msgspec.DecodeError, UnicodeError):
@@ -156,7 +162,9 @@ def _checked(text: bytes, name: str, call: Call, key: CacheKey) -> CacheLookup:
         return CacheLookup("its entry is damaged", key)
     entry = msgspec.json.decode(envelope.entry, type=CacheEntry)
     changed = [path for path, digest in entry.files.items() if files.digest_at(path) != digest]
-    changed += [a for a, digest in entry.artifacts.items() if content_of(call.graph.artifacts[a]) != digest]
+    changed += [
+        a for a, digest in entry.artifacts.items() if content_of(invocation.graph.artifacts[a]) != digest
+    ]
     if changed:
         return CacheLookup(f"{changed[0]}, which the step wrote, has changed or gone", key)
     return CacheLookup("hit", key, entry)
@@ -166,17 +174,17 @@ def _checksum(name: str, entry: bytes) -> str:
     return identities.digest(name.encode() + entry)
 
 
-def _positioned(key: CacheKey, call: Call) -> str:
+def _positioned(key: CacheKey, invocation: Invocation) -> str:
     """Names the entry of a step that asked where in the workflow it is."""
-    return digest_of((key.digest, stable_id(call.operation)))
+    return digest_of((key.digest, stable_id(invocation.operation)))
 
 
-def _latest_path(call: Call) -> str:
-    return _path(LATEST, digest_of((call.graph.id, stable_id(call.operation))))
+def _latest_path(invocation: Invocation) -> str:
+    return _path(LATEST, digest_of((invocation.graph.id, stable_id(invocation.operation))))
 
 
-def _written_path(call: Call, path: str) -> str:
-    return _path(LATEST, digest_of((call.graph.id, call.node.id, path)))
+def _written_path(invocation: Invocation, path: str) -> str:
+    return _path(LATEST, digest_of((invocation.graph.id, invocation.node.id, path)))
 
 
 def _modified(path: str) -> int | None:

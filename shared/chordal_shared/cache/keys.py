@@ -12,7 +12,7 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.code import Code
 from chordal_shared.cache.environment import environment_fingerprint
-from chordal_shared.model.attempt import Call
+from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.plan import Artifact, Graph, Node
 from chordal_shared.steps.artifacts import ArtifactHandle
 from chordal_shared.steps.registry import Registry
@@ -73,13 +73,13 @@ def _read_code(registry: Registry, name: str) -> tuple[Code, CodeKey]:
     return code, CodeKey(digest_of((step.code_digest, code.modules)), digest_of(code.versions))
 
 
-def key_of(call: Call, code: CodeKey) -> CacheKey:
+def key_of(invocation: Invocation, code: CodeKey) -> CacheKey:
     """Builds an attempt's key. It reads every file and input artifact that the attempt names."""
-    node, graph = call.node, call.graph
+    node, graph = invocation.node, invocation.graph
     listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
     named = {
-        **files.digests_of([call.inputs.get(name) for name in listings], names_only=True),
-        **files.digests_of([value for name, value in call.inputs.items() if name not in listings]),
+        **files.digests_of([invocation.inputs.get(name) for name in listings], names_only=True),
+        **files.digests_of([value for name, value in invocation.inputs.items() if name not in listings]),
         **files.digests_of(texts_of(node, graph)),
     }
     ports = [[(port.name, port.type) for port in side] for side in (node.inputs, node.outputs)]
@@ -90,7 +90,7 @@ def key_of(call: Call, code: CodeKey) -> CacheKey:
         "packages": code.packages,
         "config": digest_of((node.id, node.config, ports, resources, node.security)),
         # Not sorted: a step can see the order of a map's keys.
-        "inputs": identities.digest(msgspec.json.encode(call.inputs)),
+        "inputs": identities.digest(msgspec.json.encode(invocation.inputs)),
         "files": digest_of(named),
         "artifacts": digest_of([(each, way, way == "out" or content_of(each)) for each, way in artifacts]),
         "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),

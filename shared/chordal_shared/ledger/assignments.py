@@ -66,7 +66,7 @@ def hold(write: Write, slot: str, offer: Offer, *, first: bool) -> None:
     write.command("HSET", write.keys.assignments, slot, _encode(offer).decode())
     if first:
         write.schedule(write.keys.leases, write.lease_ms / 1000, slot)
-        write.command("SADD", write.keys.load(offer.line.queue), slot)
+        write.command("SADD", write.keys.load(offer.queue_lane.queue), slot)
 
 
 def release(write: Write, slot: str, queue: str) -> None:

@@ -8,7 +8,7 @@ from chordal_shared.ledger.write import Write
 _MARKING_TURN_MS = 900
 
 
-class Progress(NamedTuple):
+class WriteCounts(NamedTuple):
     """How far the ledger had got at some time."""
 
     writes: int
@@ -57,14 +57,14 @@ def share_store_url(ledger: Ledger, url: str) -> None:
     ledger.connection.call_even_if_full("HSET", ledger.keys.fleet, "store-url", url)
 
 
-def progress(ledger: Ledger) -> tuple[int, str, Progress]:
+def progress(ledger: Ledger) -> tuple[int, str, WriteCounts]:
     """The present `writes` and `news`, and the progress at the last mark."""
     counts = ("HMGET", ledger.keys.fleet, "writes", "effect-writes", "marked")
     last_action = ("XREVRANGE", ledger.keys.actions, "+", "-", "COUNT", 1)
     (count, effects, marked), action = ledger.connection.batch([counts, last_action])
     marked_writes, marked_at, marked_news = (marked or "0 0 -").split()
     news = f"{effects}/{action and action[0][0]}"
-    return int(count or 0), news, Progress(int(marked_writes), float(marked_at), marked_news)
+    return int(count or 0), news, WriteCounts(int(marked_writes), float(marked_at), marked_news)
 
 
 def take_marking_turn(ledger: Ledger) -> bool:
@@ -73,5 +73,5 @@ def take_marking_turn(ledger: Ledger) -> bool:
     return bool(ledger.connection.call_even_if_full("SET", key, 1, "NX", "PX", _MARKING_TURN_MS))
 
 
-def note_marked(ledger: Ledger, marked: Progress) -> None:
+def note_marked(ledger: Ledger, marked: WriteCounts) -> None:
     ledger.connection.call_even_if_full("HSET", ledger.keys.fleet, "marked", " ".join(map(str, marked)))

@@ -1,6 +1,6 @@
 """Every key of the ledger."""
 
-from chordal_shared.model.offers import LANES, Line, whole_queue
+from chordal_shared.model.offers import LANES, QueueLane, whole_queue
 
 FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
 LANE_SEPARATOR = "|"
@@ -72,17 +72,17 @@ class Keys:
         """string: a writer's last serial number and reply, which makes a repeated write harmless"""
         return f"{self.prefix}writer:{writer_id}"
 
-    def sent(self, line: Line) -> str:
+    def sent(self, queue_lane: QueueLane) -> str:
         """zset: unclaimed offers that have a message, by time sent"""
-        return f"{self.prefix}sent:{line.name}"
+        return f"{self.prefix}sent:{queue_lane.name}"
 
-    def pool(self, line: Line) -> str:
+    def pool(self, queue_lane: QueueLane) -> str:
         """zset: unclaimed pooled offers, by time offered"""
-        return f"{self.prefix}pool:{line.name}"
+        return f"{self.prefix}pool:{queue_lane.name}"
 
-    def wakes(self, line: Line) -> str:
+    def wakes(self, queue_lane: QueueLane) -> str:
         """zset: undelivered messages that wake a slot for the pool, by time sent"""
-        return f"{self.prefix}wakes:{line.name}"
+        return f"{self.prefix}wakes:{queue_lane.name}"
 
     def idle_waiter(self, queue: str) -> str:
         """string: the queue lane of the one slot that waits a moment for more pooled work"""
@@ -112,13 +112,15 @@ class Keys:
         """string: a suspect slot was just seen alive"""
         return f"{self.prefix}alive:{slot}"
 
-    def messages(self, line: Line) -> str:
+    def messages(self, queue_lane: QueueLane) -> str:
         """list: Celery's messages for the queue lane"""
-        return self.broker + line.queue + (f"{LANE_SEPARATOR}{line.lane}" if line.lane else "")
+        return (
+            self.broker + queue_lane.queue + (f"{LANE_SEPARATOR}{queue_lane.lane}" if queue_lane.lane else "")
+        )
 
     def bindings(self, queue: str) -> list[str]:
         """sets: Celery's notes that the queue exists"""
         return [f"{self.broker}_kombu.{kind}.{queue}" for kind in ("binding", "binding_permanent")]
 
     def all_messages(self, queues: tuple[str, ...]) -> list[str]:
-        return [self.messages(Line(queue, lane)) for queue in queues for lane in range(len(LANES))]
+        return [self.messages(QueueLane(queue, lane)) for queue in queues for lane in range(len(LANES))]

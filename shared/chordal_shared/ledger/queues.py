@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.model.offers import Line
+from chordal_shared.model.offers import QueueLane
 
 
 class QueueUsage(NamedTuple):
@@ -15,12 +15,12 @@ class QueueUsage(NamedTuple):
     busy: int
 
 
-def lanes(ledger: Ledger) -> list[Line]:
-    return [Line.named(name) for name in ledger.connection.call("SMEMBERS", ledger.keys.lines)]
+def lanes(ledger: Ledger) -> list[QueueLane]:
+    return [QueueLane.named(name) for name in ledger.connection.call("SMEMBERS", ledger.keys.lines)]
 
 
-def has_offers(ledger: Ledger, line: Line) -> bool:
-    return bool(ledger.connection.call("EXISTS", ledger.keys.sent(line), ledger.keys.pool(line)))
+def has_offers(ledger: Ledger, queue_lane: QueueLane) -> bool:
+    return bool(ledger.connection.call("EXISTS", ledger.keys.sent(queue_lane), ledger.keys.pool(queue_lane)))
 
 
 def has_messages(ledger: Ledger, queues: tuple[str, ...]) -> bool:
@@ -32,15 +32,15 @@ def load(ledger: Ledger, queue: str) -> int:
     return int(ledger.connection.call("SCARD", ledger.keys.load(queue)))
 
 
-def measure(ledger: Ledger, lines: Sequence[Line], now: float) -> QueueUsage:
+def measure(ledger: Ledger, lines: Sequence[QueueLane], now: float) -> QueueUsage:
     """Reads the lanes of one queue at one instant."""
     keys = ledger.keys
-    waiting = [key for line in lines for key in (keys.sent(line), keys.pool(line))]
+    waiting = [key for queue_lane in lines for key in (keys.sent(queue_lane), keys.pool(queue_lane))]
     commands = [
         ("ZINTER", 2, keys.leases, keys.load(lines[0].queue)),
         *(("ZCARD", key) for key in waiting),
         *(("ZRANGE", key, 0, 0, "WITHSCORES") for key in waiting),
-        *(("LLEN", keys.messages(line)) for line in lines),
+        *(("LLEN", keys.messages(queue_lane)) for queue_lane in lines),
     ]
     busy, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
     sizes, firsts = replies[: len(waiting)], replies[len(waiting) : -len(lines)]
@@ -48,12 +48,21 @@ def measure(ledger: Ledger, lines: Sequence[Line], now: float) -> QueueUsage:
     return QueueUsage(sum(sizes), max(now - oldest, 0.0), sum(replies[-len(lines) :]), len(busy))
 
 
-def forget_if_empty(ledger: Ledger, line: Line) -> None:
+def forget_if_empty(ledger: Ledger, queue_lane: QueueLane) -> None:
     """Removes every key of a queue lane that no worker will serve again, unless an offer waits in it."""
-    if has_offers(ledger, line):
+    if has_offers(ledger, queue_lane):
         return
     keys = ledger.keys
-    leftovers = keys.messages(line), keys.wakes(line), keys.wake_up(line.queue), *keys.bindings(line.queue)
-    tidy = [("UNLINK", *leftovers), ("HDEL", keys.passed, line.name), ("SREM", keys.lines, line.name)]
-    if ledger.connection.batch([*tidy, ("EXISTS", keys.sent(line), keys.pool(line))])[-1]:
-        ledger.connection.call("SADD", keys.lines, line.name)  # An offer came before its worker was up.
+    leftovers = (
+        keys.messages(queue_lane),
+        keys.wakes(queue_lane),
+        keys.wake_up(queue_lane.queue),
+        *keys.bindings(queue_lane.queue),
+    )
+    tidy = [
+        ("UNLINK", *leftovers),
+        ("HDEL", keys.passed, queue_lane.name),
+        ("SREM", keys.lines, queue_lane.name),
+    ]
+    if ledger.connection.batch([*tidy, ("EXISTS", keys.sent(queue_lane), keys.pool(queue_lane))])[-1]:
+        ledger.connection.call("SADD", keys.lines, queue_lane.name)  # An offer came before its worker was up.

@@ -20,7 +20,7 @@ class Reply(msgspec.Struct, gc=False):
     refused: str | None = None
     guard: int = 0
     epoch: int = 0
-    chores: list[str] = []
+    follow_ups: list[str] = msgspec.field(default_factory=list, name="chores")
     counts: list[tuple[str, int]] = []
     wakes: list[tuple[str, str]] = []
     due: list[str] = []

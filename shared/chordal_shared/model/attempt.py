@@ -47,7 +47,7 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return msgspec.structs.replace(self, idempotent=False)
 
 
-class Call(msgspec.Struct, gc=False):
+class Invocation(msgspec.Struct, gc=False):
     """One attempt to make, or to ask the probe about. `inputs` are JSON values."""
 
     run_id: str

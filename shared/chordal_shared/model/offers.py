@@ -20,7 +20,7 @@ def whole_queue(queue: str) -> str:
     return queue.partition("~")[0]
 
 
-class Line(NamedTuple):
+class QueueLane(NamedTuple):
     """One priority lane of a queue, in order of arrival. Workers take lanes as `LANES` lists them."""
 
     queue: str
@@ -31,7 +31,7 @@ class Line(NamedTuple):
         return f"{self.queue}|{self.lane}"
 
     @classmethod
-    def named(cls, name: str) -> "Line":
+    def named(cls, name: str) -> "QueueLane":
         queue, _, lane = name.partition("|")
         return cls(queue, int(lane))
 
@@ -42,9 +42,9 @@ class Chord(msgspec.Struct, frozen=True, gc=False):
     id: str
     size: int
     join: str
-    chore: str
+    task_name: str = msgspec.field(name="chore")
     counter: str
-    line: Line
+    queue_lane: QueueLane = msgspec.field(name="line")
     label: str
 
 
@@ -57,7 +57,7 @@ class Offer(msgspec.Struct, omit_defaults=True, gc=False):
 
     id: str
     run: str
-    line: Line
+    queue_lane: QueueLane = msgspec.field(name="line")
     tickets: list[Ticket]
     label: str = ""
     pooled: bool = False

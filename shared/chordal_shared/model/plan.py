@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 PLAN_FORMAT = 1
-BATCH = 500
+MOST_IN_A_WRITE = 500
 """How many operations one write may start or stop. The rest are left to deferred tasks."""
 
 NodeType = Literal[

@@ -135,7 +135,7 @@ class FleetStore:
         is_due = news != marked.news or abs(now - marked.time) > _MARK_AT_LEAST_EVERY
         if is_due and fleet.take_marking_turn(ledger):
             self.leave_mark()
-            fleet.note_marked(ledger, fleet.Progress(writes, now, news))
+            fleet.note_marked(ledger, fleet.WriteCounts(writes, now, news))
 
     def leave_mark(self) -> None:
         """Notes how far the ledger has got, so that a restore from an older backup can be noticed."""

@@ -5,7 +5,7 @@ import pytest
 from chordal.rules.graph import joins
 from chordal.testing import Fail, Ok
 from chordal.testing.simulation.engine import ScriptedEngine
-from chordal_shared.model.plan import BATCH
+from chordal_shared.model.plan import MOST_IN_A_WRITE
 from support.documents import data, edge, gives, node, takes
 from support.simulated import (
     Ran,
@@ -18,7 +18,7 @@ from support.simulated import (
     wait,
 )
 
-MANY = 4 * BATCH + 100
+MANY = 4 * MOST_IN_A_WRITE + 100
 NAMES = " ".join(f"n{i}" for i in range(MANY))
 
 
@@ -36,7 +36,7 @@ def bounded_writes(monkeypatch):
     monkeypatch.setattr(ScriptedEngine, "transact", measured)
     monkeypatch.setattr(joins, "resolve_edges", lambda *a: links_read.append(len(a[2])) or resolve_edges(*a))
     yield
-    assert max(sizes) <= 5 * BATCH + 10
+    assert max(sizes) <= 5 * MOST_IN_A_WRITE + 10
     assert sum(links_read) <= 12 * MANY
 
 

@@ -39,8 +39,8 @@ def seed(request, monkeypatch):
     if request.param % 2:
         monkeypatch.setattr(joins, "_FEW_SOURCES", 1)
         for name, module in list(sys.modules.items()):
-            if name.startswith("chordal.rules.") and hasattr(module, "BATCH"):
-                monkeypatch.setattr(module, "BATCH", 2)
+            if name.startswith("chordal.rules.") and hasattr(module, "MOST_IN_A_WRITE"):
+                monkeypatch.setattr(module, "MOST_IN_A_WRITE", 2)
     return request.param
 
 

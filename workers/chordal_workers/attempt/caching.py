@@ -8,20 +8,24 @@ from msgspec import Raw
 
 from chordal_shared.cache.cache import Cache, CacheEntry, StateBefore
 from chordal_shared.cache.keys import CacheKey, code_key, key_of
-from chordal_shared.model.attempt import Call, Report
+from chordal_shared.model.attempt import Invocation, Report
 from chordal_shared.steps.registry import Registry
 from chordal_shared.store.store import Store
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.facts import facts_of
 
 
-def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Callable[[], Report]) -> Report:
+def through_cache(
+    invocation: Invocation, context: AttemptContext, steps: Registry, run: Callable[[], Report]
+) -> Report:
     """Returns the cached result, or else calls `run` and keeps its result. The facts say which."""
     url, facts = context.settings.store, context.own_facts
     cache = Cache(Store(url) if url else None)
-    code = partial(code_key, steps, call.node.impl or "")
+    code = partial(code_key, steps, invocation.node.impl or "")
     # The step may change the values that it is given.
-    asked = msgspec.structs.replace(call, inputs=msgspec.json.decode(msgspec.json.encode(call.inputs)))
+    asked = msgspec.structs.replace(
+        invocation, inputs=msgspec.json.decode(msgspec.json.encode(invocation.inputs))
+    )
     found = cache.look_up(asked, code)
     if found.key is not None:
         facts.update(cache_key=found.key.digest, cache_parts=found.key.parts)
@@ -43,7 +47,12 @@ def through_cache(call: Call, context: AttemptContext, steps: Registry, run: Cal
 
 
 def _keep(
-    cache: Cache, call: Call, context: AttemptContext, before: StateBefore, after: CacheKey, report: Report
+    cache: Cache,
+    invocation: Invocation,
+    context: AttemptContext,
+    before: StateBefore,
+    after: CacheKey,
+    report: Report,
 ) -> str | None:
     if context.made_calls:
         return "the step made a call through an adapter"
@@ -51,5 +60,5 @@ def _keep(
         return "the attempt was told to stop, so its result may be incomplete"
     facts = {name: fact for name, fact in facts_of(context).items() if not name.startswith("cache")}
     outputs = {name: Raw(text) for name, text in (report.outputs or {}).items()}
-    entry = CacheEntry(call.run_id, call.operation, outputs, facts=facts)
-    return cache.keep(call, before, after, entry, by_position=context.knows_position)
+    entry = CacheEntry(invocation.run_id, invocation.operation, outputs, facts=facts)
+    return cache.keep(invocation, before, after, entry, by_position=context.knows_position)

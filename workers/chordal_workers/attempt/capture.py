@@ -22,7 +22,7 @@ _HALF = LOG_LIMIT // 2
 _WORKER_LOGGERS = {"celery", "kombu", "billiard", "chordal", "chordal_shared", "chordal_workers"}
 
 
-class Log:
+class CapturedLog:
     """The first and last of what an attempt wrote."""
 
     is_open = False
@@ -63,12 +63,12 @@ class Log:
         return SECRETS.clean(f"{head}\n[{gap} characters left out]\n{tail}", 2 * LOG_LIMIT)
 
 
-_logs: list[Log] = []
+_logs: list[CapturedLog] = []
 """Those of the running attempts, oldest first."""
-_own_log: ContextVar[Log | None] = ContextVar("log", default=None)
+_own_log: ContextVar[CapturedLog | None] = ContextVar("log", default=None)
 
 
-def _current_log() -> Log | None:
+def _current_log() -> CapturedLog | None:
     """The log of the attempt that is writing. A thread that a step has started gets the newest."""
     log = _own_log.get()
     return log if log is not None and log.is_open else next(iter(_logs[-1:]), None)
@@ -143,7 +143,7 @@ _step_logger.propagate = False
 _step_logger.addHandler(_handler)
 
 
-def begin(log: Log) -> Token[Log | None]:
+def begin(log: CapturedLog) -> Token[CapturedLog | None]:
     """Sends what this thread prints and logs to `log`, until `end` is called with the token."""
     if not _logs:
         if sys.stdout is not _stdout:
@@ -156,7 +156,7 @@ def begin(log: Log) -> Token[Log | None]:
     return _own_log.set(log)
 
 
-def end(log: Log, token: Token[Log | None]) -> None:
+def end(log: CapturedLog, token: Token[CapturedLog | None]) -> None:
     _own_log.reset(token)
     log.is_open = False
     _logs.remove(log)
@@ -167,7 +167,7 @@ def end(log: Log, token: Token[Log | None]) -> None:
 
 
 @contextmanager
-def descriptors(log: Log) -> Iterator[None]:
+def descriptors(log: CapturedLog) -> Iterator[None]:
     """Also captures what child processes and C libraries write to descriptors 1 and 2."""
     _mask_log_records()
     _flush_real_streams()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
-from chordal_shared.model.attempt import Call
+from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.plan import Node
 from chordal_shared.policy import Policy, downgrades
 from chordal_shared.settings import Settings
@@ -62,37 +62,39 @@ class AttemptContext(Context):
     knows_position = False
     """Whether the step has asked where in the workflow it is, so that its result may depend on that."""
 
-    def __init__(self, runner: _Runner, call: Call, host: Host, caller: "AttemptContext | None") -> None:
-        self._runner, self._call, self._host, self._caller = runner, call, host, caller
-        self._key_seed = call.key_seed
-        self.run_id = call.run_id
-        self.node = call.node.id
-        self.attempt = call.attempt
-        self.fence = call.fence
-        self.config = MappingProxyType(call.node.config)
+    def __init__(
+        self, runner: _Runner, invocation: Invocation, host: Host, caller: "AttemptContext | None"
+    ) -> None:
+        self._runner, self._invocation, self._host, self._caller = runner, invocation, host, caller
+        self._key_seed = invocation.key_seed
+        self.run_id = invocation.run_id
+        self.node = invocation.node.id
+        self.attempt = invocation.attempt
+        self.fence = invocation.fence
+        self.config = MappingProxyType(invocation.node.config)
         self.secrets: list[Secret] = []
         self.own_facts: dict[str, Any] = {}
         """What the worker found out. `note` is the step's, and cannot reach these."""
-        self.output = capture.Log()
+        self.output = capture.CapturedLog()
         self.over = False
         self._one_call_at_a_time = Lock()
 
     @property
     def operation(self) -> str:  # type: ignore[override]
         self.knows_position = True
-        return self._call.operation
+        return self._invocation.operation
 
     @property
     def iteration_path(self) -> tuple[int, ...]:  # type: ignore[override]
         self.knows_position = True
-        return self._call.iteration
+        return self._invocation.iteration
 
     @property
     def idempotency_key(self) -> str:
-        if self._call.shares_key and not self._is_built_in:
+        if self._invocation.shares_key and not self._is_built_in:
             raise StepError(
-                f"{self._call.operation} would send the idempotency key of an earlier call with another "
-                "request, and could be taken for a repeat of it; give each call its own name",
+                f"{self._invocation.operation} would send the idempotency key of an earlier call with "
+                "another request, and could be taken for a repeat of it; give each call its own name",
                 error_class="invalid_input",
                 code="CH-4113",
             )
@@ -106,25 +108,29 @@ class AttemptContext(Context):
     @property
     def _is_built_in(self) -> bool:
         """A built-in step always asks for the key, and its contract says what it makes of it."""
-        return (self._call.node.impl or "").startswith(BUILTIN_PREFIX)
+        return (self._invocation.node.impl or "").startswith(BUILTIN_PREFIX)
 
     def _note_key(self) -> None:
-        if not (self._call.node.type == "transform" or self._is_built_in or self._call.contract.guarded):
+        if not (
+            self._invocation.node.type == "transform"
+            or self._is_built_in
+            or self._invocation.contract.guarded
+        ):
             context: AttemptContext | None = self
             while context is not None:
                 context.used_key, context = True, context._caller
 
     @property
     def outputs(self) -> Mapping[str, str | None]:
-        return {port.name: port.type for port in self._call.node.outputs}
+        return {port.name: port.type for port in self._invocation.node.outputs}
 
     @property
     def plan_node(self) -> Node:
-        return self._call.node
+        return self._invocation.node
 
     @property
     def json_inputs(self) -> dict[str, Any]:
-        return self._call.inputs
+        return self._invocation.inputs
 
     @property
     def settings(self) -> Settings:
@@ -142,7 +148,7 @@ class AttemptContext(Context):
     @property
     def reached_commit(self) -> bool:
         """For a probe: False if no attempt in doubt got past `about_to_commit`, and none still can."""
-        return self._call.reached_commit
+        return self._invocation.reached_commit
 
     def about_to_commit(self) -> None:
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
@@ -185,12 +191,12 @@ class AttemptContext(Context):
             pass
 
     def resolve_resources(self, cleanup: ExitStack) -> None:
-        self.resources = {role: self._resolve(name) for role, name in self._call.node.resources}
+        self.resources = {role: self._resolve(name) for role, name in self._invocation.node.resources}
         if self.secrets:
             cleanup.enter_context(capture.descriptors(self.output))
 
     def _resolve(self, name: str) -> ResolvedResource:
-        declared = self._call.graph.resources[name]
+        declared = self._invocation.graph.resources[name]
         credential = None
         if (ref := declared.credential_ref) is not None:
             credential = resolve_credential(declared, ref, self.settings, self._runner.policy)
@@ -211,7 +217,7 @@ class AttemptContext(Context):
 
         from chordal_shared.steps.artifacts import ArtifactHandle
 
-        node, graph = self._call.node, self._call.graph
+        node, graph = self._invocation.node, self._invocation.graph
         self.artifacts = artifacts = dict[str, ArtifactHandle]()
         for name, direction in node.artifacts:
             both = name in artifacts and artifacts[name].direction != direction
@@ -223,7 +229,7 @@ class AttemptContext(Context):
             self.log.warning(warning)
         for artifact in artifacts.values():
             cleanup.callback(self._close, artifact)
-            if self._call.probing:
+            if self._invocation.probing:
                 artifact.digest = artifact.digest if artifact.direction != "inout" else None
             elif artifact.digest and artifact.uri and artifact.direction != "out":
                 self.fetch(artifact)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.errors import Failure
-from chordal_shared.model.attempt import Call, Report, Verdict
+from chordal_shared.model.attempt import Invocation, Report, Verdict
 from chordal_shared.policy import check_node, load_policy
 from chordal_shared.settings import Settings
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
@@ -56,20 +56,20 @@ class _PreparedStep:
         self.probe = step.probe_function
         self.probe_signature = self.probe and Signature(self.probe, partial=True)
 
-    def bind(self, call: Call, context: AttemptContext) -> dict[str, Any]:
+    def bind(self, invocation: Invocation, context: AttemptContext) -> dict[str, Any]:
         who = "the probe of step"
         try:
             if self.probe_signature is not None:
-                if call.probing:
-                    return self.probe_signature.bind(context, call.inputs, call.node.inputs)
+                if invocation.probing:
+                    return self.probe_signature.bind(context, invocation.inputs, invocation.node.inputs)
                 # A probe that does not fit must not come to light only when an effect is in doubt.
-                self.probe_signature.bind(context, call.inputs, call.node.inputs)
-            elif call.probing:
+                self.probe_signature.bind(context, invocation.inputs, invocation.node.inputs)
+            elif invocation.probing:
                 raise Mismatch("this worker's code has none")
             who = "step"
-            return self.signature.bind(context, call.inputs, call.node.inputs)
+            return self.signature.bind(context, invocation.inputs, invocation.node.inputs)
         except Mismatch as error:
-            message = f"{who} {self.name!r} does not fit node {call.node.id!r}: {error}"
+            message = f"{who} {self.name!r} does not fit node {invocation.node.id!r}: {error}"
             raise Declined(Failure(failures.BAD_SIGNATURE, message, structural=True)) from None
         except BadValue as error:
             failure = Failure(failures.BAD_INPUT, safe_message(error), "invalid_input", structural=True)
@@ -86,21 +86,21 @@ class AttemptRunner:
         self.interruption = InterruptionGate()
         self._prepare = cache(partial(_PreparedStep, registry))
 
-    def perform(self, call: Call, host: Host, caller: AttemptContext | None = None) -> Report:
+    def perform(self, invocation: Invocation, host: Host, caller: AttemptContext | None = None) -> Report:
         """Calls the step or its probe, and reports how that ended. `caller` is the maker of a `ctx.call`.
 
         It never raises for anything that a step does, and a probe always gives a verdict. A `committed`
         verdict whose outputs cannot be used has no `outputs`, and a `failure` that says why.
         """
         started = perf_counter()
-        context = AttemptContext(self, call, host, caller)
+        context = AttemptContext(self, invocation, host, caller)
         if caller is None:
             self.interruption.thread = get_ident()
         token = capture.begin(context.output)
         try:
-            report = self._attempt(call, context)
+            report = self._attempt(invocation, context)
         except BaseException as error:
-            report = _failed(call, context, error)
+            report = _failed(invocation, context, error)
         finally:
             context.over = True
             capture.end(context.output, token)
@@ -112,50 +112,50 @@ class AttemptRunner:
             report.facts = facts_of(context)
         return report
 
-    def _attempt(self, call: Call, context: AttemptContext) -> Report:
-        node = call.node
+    def _attempt(self, invocation: Invocation, context: AttemptContext) -> Report:
+        node = invocation.node
         name = node.impl or ""
         try:
             step = self._prepare(name)
-            if denial := check_node(node, call.graph, self.policy):
+            if denial := check_node(node, invocation.graph, self.policy):
                 raise Declined(denial)
-            arguments = step.bind(call, context)
+            arguments = step.bind(invocation, context)
         except Declined:
             raise
         except Exception as error:
             # A model's validator, say. The step itself has not started.
             raise Declined(failures.explain(error)[1]) from None
-        if node.environment and not call.probing:
+        if node.environment and not invocation.probing:
             context.own_facts["environment"] = environment_fingerprint(node.environment)
-        if node.cache and not call.probing:
+        if node.cache and not invocation.probing:
             from chordal_workers.attempt.caching import through_cache
 
-            start = partial(self._start, step, call, context, arguments)
-            return through_cache(call, context, self.registry, start)
-        return self._start(step, call, context, arguments)
+            start = partial(self._start, step, invocation, context, arguments)
+            return through_cache(invocation, context, self.registry, start)
+        return self._start(step, invocation, context, arguments)
 
     def _start(
-        self, step: _PreparedStep, call: Call, context: AttemptContext, arguments: dict[str, Any]
+        self, step: _PreparedStep, invocation: Invocation, context: AttemptContext, arguments: dict[str, Any]
     ) -> Report:
-        node = call.node
-        lock_fd = context.lock_fd if call.contract.guarded else None
+        node = invocation.node
+        lock_fd = context.lock_fd if invocation.contract.guarded else None
         if lock_fd is None and not node.resources and not node.artifacts:
-            return self._run(step, call, context, arguments)
+            return self._run(step, invocation, context, arguments)
         with ExitStack() as cleanup:
             if lock_fd is not None:
                 cleanup.enter_context(children_inherit(lock_fd))
             context.resolve_resources(cleanup)
             if node.artifacts:
                 context.open_artifacts(cleanup)
-            report = self._run(step, call, context, arguments)
-            if not call.probing:
+            report = self._run(step, invocation, context, arguments)
+            if not invocation.probing:
                 context.record_artifacts()
             return report
 
     def _run(
-        self, step: _PreparedStep, call: Call, context: AttemptContext, arguments: dict[str, Any]
+        self, step: _PreparedStep, invocation: Invocation, context: AttemptContext, arguments: dict[str, Any]
     ) -> Report:
-        if not call.probing:
+        if not invocation.probing:
             return Report("returned", _outputs(self._invoke(step.function, arguments), step, context))
         assert step.probe is not None
         verdict = self._invoke(step.probe, arguments)
@@ -201,9 +201,9 @@ def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[
     return encode_outputs(result, context.outputs, context.secrets, only_declared=step.built_in)
 
 
-def _failed(call: Call, context: AttemptContext, error: BaseException) -> Report:
+def _failed(invocation: Invocation, context: AttemptContext, error: BaseException) -> Report:
     ending, failure = failures.explain(error)
-    if not call.probing:
+    if not invocation.probing:
         return Report(ending, failure=failure)
     context.own_facts["detail"] = failure.message
     return Report("committed" if ending == "unusable" else "indeterminate", failure=failure)

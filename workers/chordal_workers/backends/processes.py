@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from chordal_shared.errors import EffectUnknown
 from chordal_workers.adapters.errors import bad_input, nothing_done
-from chordal_workers.attempt.capture import Log
+from chordal_workers.attempt.capture import CapturedLog
 from chordal_workers.attempt.context import AttemptContext
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
@@ -57,7 +57,7 @@ def run(
         raise bad_input("an argument or variable holds a NUL character, which no command can be given")
     keep = [] if ctx.lock_fd is None else [ctx.lock_fd]
     job = {"argv": argv, "env": env, "cwd": cwd, "keep": keep, "remove": remove}
-    stdout, errors = bytearray(), Log()
+    stdout, errors = bytearray(), CapturedLog()
 
     def collect(data: bytes) -> None:
         if len(stdout) <= ctx.settings.max_value_bytes:

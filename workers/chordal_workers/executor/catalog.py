@@ -5,7 +5,7 @@ import logging
 from chordal.rules.attempts.claims import StepTerms
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Fault, StepError
-from chordal_shared.model.attempt import Call
+from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
 from chordal_shared.steps.definition import BadStep
@@ -39,8 +39,10 @@ class StepCatalog:
         except Exception as error:
             raise Fault("CH-4114", f"the config does not suit step {step.name!r}: {error}") from None
 
-    def target(self, call: Call) -> str | None:
-        node = call.node
+    def target(self, invocation: Invocation) -> str | None:
+        node = invocation.node
         if (node.impl or "").startswith(BUILTIN_PREFIX):
-            return target_of(node, call.graph, call.inputs, identities.idempotency_key(call.key_seed))
+            return target_of(
+                node, invocation.graph, invocation.inputs, identities.idempotency_key(invocation.key_seed)
+            )
         return node.resources[0][1] if node.resources else None

@@ -34,7 +34,7 @@ class AttemptDriver:
 
     def perform(self, attempt: RunningAttempt, caller: AttemptContext | None = None) -> Report:
         """Calls the step or its probe, and tells the executor how that ended."""
-        report = self.runner.perform(attempt.claim.call, _AttemptHost(self, attempt), caller)
+        report = self.runner.perform(attempt.claim.invocation, _AttemptHost(self, attempt), caller)
         self.send(self.executor.attempt_ended, attempt, report)
         return report
 

@@ -55,7 +55,7 @@ class Slot:
         self._busy = threading.Event()
         self._checked_after = -1.0
         self._logs_every_attempt = engine.ledger.settings.log_format == "json"
-        JsonFormatter.running = lambda: next((step.claim.call for step in tuple(executor.steps)), None)
+        JsonFormatter.running = lambda: next((step.claim.invocation for step in tuple(executor.steps)), None)
         Witness(engine.ledger).watch_for_restores()
         signal.signal(signal.SIGUSR2, self._on_interrupt)
         self._when_idle_on_sigterm = signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -112,7 +112,7 @@ class Slot:
 
     def _refuse_restored_ledger(self, claim: Claim) -> None:
         """On a new connection, no effect is sent until the store has been asked, however long that takes."""
-        if not claim.call.contract.guarded:
+        if not claim.invocation.contract.guarded:
             return
         ledger = self._ledger
         self._checked_after = ledger.connection.failed_at
@@ -123,13 +123,13 @@ class Slot:
             os._exit(_FAILED)
 
     def _measure(self, claim: Claim, report: Report, summary: TaskSummary) -> None:
-        summary.add(claim.call, report)
-        if not claim.call.probing:
-            commit = _OWN_COMMIT if claim.call.contract.guarded else 0.0
-            self._engine.durations.observe(claim.at.node, report.seconds + commit)
-            self._engine.latencies.observe(claim.at.node.impl or "", report.seconds)
+        summary.add(claim.invocation, report)
+        if not claim.invocation.probing:
+            commit = _OWN_COMMIT if claim.invocation.contract.guarded else 0.0
+            self._engine.durations.observe(claim.ref.node, report.seconds + commit)
+            self._engine.latencies.observe(claim.ref.node.impl or "", report.seconds)
         if report.failure or self._logs_every_attempt:
-            log_attempt(claim.call, report)
+            log_attempt(claim.invocation, report)
 
     def _show_state(self) -> None:
         executor = self._executor
@@ -139,7 +139,7 @@ class Slot:
                 kill_at = step.deadline + (_CANCELLED_KILL_AFTER if step.cancelled else _KILL_AFTER)
             if executor.unstarted or executor.assignment.tickets:
                 blocking_since = step.started
-            if not (step.open_call or step.claim.call.contract.guarded):
+            if not (step.open_call or step.claim.invocation.contract.guarded):
                 stoppable_since = step.started
         started, busy = len(executor.reports) + 1, self._busy.is_set()
         self._entry.update(self._ledger.seen, kill_at, blocking_since, started, busy, stoppable_since)

@@ -85,8 +85,8 @@ class ConsumerMonitor:
             with suppress(Unavailable):
                 others = self._could_serve - self._wanted
                 self._wanted |= {
-                    line.queue
-                    for line in queues.lanes(self._ledger)
-                    if line.queue in others and queues.has_offers(self._ledger, line)
+                    queue_lane.queue
+                    for queue_lane in queues.lanes(self._ledger)
+                    if queue_lane.queue in others and queues.has_offers(self._ledger, queue_lane)
                 }
             time.sleep(_LOOK_EVERY)

@@ -21,7 +21,7 @@ from chordal.witness.processes import Location
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.model.deferred import task_from
-from chordal_shared.model.offers import Line
+from chordal_shared.model.offers import QueueLane
 from chordal_shared.steps.registry import Registry
 from chordal_workers.executor.slot import Slot
 from chordal_workers.executor.slot_table import SlotEntry, SlotTable
@@ -51,18 +51,18 @@ def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) ->
         return Slot(engine, registry, parent.info.queues, entry)
 
     def run_offer(task: Any, queue: str, lane: int) -> str:
-        summary = slot().serve(TaskMessage(task.request.id, Line(queue, lane)))
+        summary = slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane)))
         if summary is None and task.request.chord:
             raise Ignore  # Returning would count this copy as the member's part in the chord.
         return str(summary or TaskSummary())
 
     def run_pool(task: Any, queue: str, lane: int) -> str:
-        return str(slot().serve(TaskMessage(task.request.id, Line(queue, lane), pooled=True)))
+        return str(slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane), pooled=True)))
 
-    def run_join(task: Any, run_id: str, chore: str, join: str, queue: str, lane: int) -> str:
-        if not isinstance(body := task_from(chore, (join,)), Join):
-            raise ValueError(f"a chord's body cannot do {chore!r}")
-        return str(slot().serve(TaskMessage(task.request.id, Line(queue, lane), run=run_id, join=body)))
+    def run_join(task: Any, run_id: str, task_name: str, join: str, queue: str, lane: int) -> str:
+        if not isinstance(body := task_from(task_name, (join,)), Join):
+            raise ValueError(f"a chord's body cannot do {task_name!r}")
+        return str(slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane), run=run_id, join=body)))
 
     tasks: dict[str, Callable[..., str]] = {RUN_OFFER: run_offer, RUN_POOL: run_pool, RUN_JOIN: run_join}
     for name, function in tasks.items():

@@ -51,7 +51,7 @@ def _print_effects(found: list[UnsettledEffect]) -> None:
             "age": None if effect.age is None else duration(effect.age),
             "cause": effect.cause and f"{effect.cause.code} {effect.cause.message}",
             "verdicts": "; ".join(effect.verdicts) or "none",
-            "why": effect.held or "the reconciler is still at work on it",
+            "why": effect.held or "a probe or a resend may still settle it",
             "may still send": ", ".join(effect.senders),
         }
         print_details(row for row in rows.items() if row[1])

@@ -36,9 +36,11 @@ def command_of(queue: str) -> str | None:
 
 def move(offer: Offer, command: str | None) -> None:
     """Puts the offer, and the body of its chord, on the queues of a command, or on the shared ones."""
-    offer.line = offer.line._replace(queue=command_queue(offer.line.queue, command))
+    offer.queue_lane = offer.queue_lane._replace(queue=command_queue(offer.queue_lane.queue, command))
     if chord := offer.chord:
-        offer.chord = replace(chord, line=chord.line._replace(queue=command_queue(chord.line.queue, command)))
+        offer.chord = replace(
+            chord, line=chord.queue_lane._replace(queue=command_queue(chord.queue_lane.queue, command))
+        )
 
 
 def serving(ledger: Ledger, workers: Sequence[WorkerInfo], run_id: str | None) -> list[WorkerInfo]:

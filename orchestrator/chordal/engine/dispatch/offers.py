@@ -6,43 +6,43 @@ from collections import defaultdict
 from chordal.engine.durations import QUICK, StepDurations
 from chordal.language.planning.chords import MANY_UNMEASURED, form_chords, waits_for_all
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.operations.routing import line_of
+from chordal.rules.operations.routing import queue_lane_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.model.deferred import AdvanceLoop, EvaluateJoin
 from chordal_shared.model.fields import ITERATIONS_ENDED, JOIN_ARRIVALS
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import Chord, Line, Offer, Ticket
+from chordal_shared.model.offers import Chord, Offer, QueueLane, Ticket
 from chordal_shared.model.records import Operation
 
-SLICE_SECONDS = 0.05
+BATCH_SECONDS = 0.05
 """After this long, what a batch has not started goes back for others to claim."""
-MOST_IN_A_SLICE = 256
+MOST_IN_A_BATCH = 256
 _FEW = 8
 
 Ready = tuple[OperationRef, Operation]
 
 
-def quick_seconds(durations: StepDurations, at: OperationRef, op: Operation) -> float | None:
+def quick_seconds(durations: StepDurations, ref: OperationRef, op: Operation) -> float | None:
     """How long the step takes, if it is measured to be quick. A probe or a resend never is."""
-    seconds = durations.seconds(at.node) if op.state == READY else None
+    seconds = durations.seconds(ref.node) if op.state == READY else None
     return seconds if seconds is not None and seconds < QUICK else None
 
 
 def make_offers(
-    tx: Transaction, durations: StepDurations, most_in_a_slice: int = MOST_IN_A_SLICE
+    tx: Transaction, durations: StepDurations, most_in_a_batch: int = MOST_IN_A_BATCH
 ) -> list[Offer]:
     """Batches the quick steps. Each of the others gets a message of its own, in a chord if it can."""
-    quick: dict[Line, list[tuple[Ready, float]]] = defaultdict(list)
+    quick: dict[QueueLane, list[tuple[Ready, float]]] = defaultdict(list)
     unmeasured: dict[str | None, list[Ready]] = defaultdict(list)
     singles: list[Ready] = []
-    for at, op in tx.ready:
-        seconds = durations.seconds(at.node) if op.state == READY else QUICK
+    for ref, op in tx.ready:
+        seconds = durations.seconds(ref.node) if op.state == READY else QUICK
         if seconds is None:
-            unmeasured[at.node.impl].append((at, op))
+            unmeasured[ref.node.impl].append((ref, op))
         elif seconds < QUICK:
-            quick[line_of(at, op)].append(((at, op), seconds))
+            quick[queue_lane_of(ref, op)].append(((ref, op), seconds))
         else:
-            singles.append((at, op))
+            singles.append((ref, op))
     # What is put off waits in the pool. The slot that takes it offers it again, with what is known by then.
     put_off: list[Ready] = []
     for siblings in unmeasured.values():
@@ -51,38 +51,45 @@ def make_offers(
         put_off += siblings[now:]
     if tx.is_partial:
         singles, put_off = [], singles + put_off
-    for at, op in put_off:
-        quick[line_of(at, op)].append(((at, op), 0.0))
-    offers = [_offer(tx, at, line_of(at, op), [(at.id, op.fence)]) for at, op in singles]
+    for ref, op in put_off:
+        quick[queue_lane_of(ref, op)].append(((ref, op), 0.0))
+    offers = [_offer(tx, ref, queue_lane_of(ref, op), [(ref.id, op.fence)]) for ref, op in singles]
     if len(offers) > 1:
         _form_chords(
-            tx, [(at, offer) for (at, op), offer in zip(singles, offers, strict=True) if op.state == READY]
+            tx, [(ref, offer) for (ref, op), offer in zip(singles, offers, strict=True) if op.state == READY]
         )
-    for line, timed in quick.items():
-        offers += _batches(tx, line, timed, most_in_a_slice)
+    for queue_lane, timed in quick.items():
+        offers += _batches(tx, queue_lane, timed, most_in_a_batch)
     return offers
 
 
-def label_of(at: OperationRef) -> str:
-    return f"{at.frame.graph_index.graph.id}.{at.node.id}"
+def label_of(ref: OperationRef) -> str:
+    return f"{ref.scope.graph_index.graph.id}.{ref.node.id}"
 
 
 def _offer(
-    tx: Transaction, first: OperationRef, line: Line, tickets: list[Ticket], *, pooled: bool = False
+    tx: Transaction,
+    first: OperationRef,
+    queue_lane: QueueLane,
+    tickets: list[Ticket],
+    *,
+    pooled: bool = False,
 ) -> Offer:
-    return Offer(uuid.uuid4().hex, tx.run.id, line, tickets, label_of(first), pooled)
+    return Offer(uuid.uuid4().hex, tx.run.id, queue_lane, tickets, label_of(first), pooled)
 
 
-def _batches(tx: Transaction, line: Line, timed: list[tuple[Ready, float]], most: int) -> list[Offer]:
+def _batches(
+    tx: Transaction, queue_lane: QueueLane, timed: list[tuple[Ready, float]], most: int
+) -> list[Offer]:
     """Cuts steps into pooled offers. Each that was put off has no time, and counts in the queue's load."""
     batches: list[Offer] = []
     put_off: dict[int, int] = defaultdict(int)
-    spent = SLICE_SECONDS
-    for (at, op), seconds in timed:
-        if spent >= SLICE_SECONDS or len(batches[-1].tickets) >= most:
-            batches.append(_offer(tx, at, line, [], pooled=True))
+    spent = BATCH_SECONDS
+    for (ref, op), seconds in timed:
+        if spent >= BATCH_SECONDS or len(batches[-1].tickets) >= most:
+            batches.append(_offer(tx, ref, queue_lane, [], pooled=True))
             spent = 0.0
-        batches[-1].tickets.append((at.id, op.fence))
+        batches[-1].tickets.append((ref.id, op.fence))
         spent += seconds
         if not seconds:
             put_off[len(batches) - 1] += 1
@@ -95,33 +102,35 @@ def _form_chords(tx: Transaction, singles: list[tuple[OperationRef, Offer]]) -> 
     """Offers that are all that a join still waits for become the header of a chord."""
     joins: dict[str, tuple[OperationRef, str, int]] = {}
     feeding: list[tuple[int, str]] = []
-    for position, (at, _) in enumerate(singles):
-        for counter, join, chore, total in _joins_fed_by(tx, at):
+    for position, (ref, _) in enumerate(singles):
+        for counter, join, task_name, total in _joins_fed_by(tx, ref):
             feeding.append((position, counter))
-            joins[counter] = join, chore, total
+            joins[counter] = join, task_name, total
 
     def waits_only_for(counter: str, header: list[int]) -> bool:
         others = joins[counter][2] - len(header)
         return tx.peek_count(counter, others) == others
 
     for counter, header in form_chords(feeding, waits_only_for):
-        join, chore, _ = joins[counter]
-        chord = Chord(uuid.uuid4().hex, len(header), join.id, chore, counter, line_of(join), label_of(join))
+        join, task_name, _ = joins[counter]
+        chord = Chord(
+            uuid.uuid4().hex, len(header), join.id, task_name, counter, queue_lane_of(join), label_of(join)
+        )
         for index, position in enumerate(header):
             offer = singles[position][1]
             offer.chord, offer.index = chord, index
 
 
-def _joins_fed_by(tx: Transaction, at: OperationRef) -> list[tuple[str, OperationRef, str, int]]:
-    frame = at.frame
-    if frame.kind == "iteration" and frame.owner:
-        loop = tx.peek(frame.owner.id, Operation)
+def _joins_fed_by(tx: Transaction, ref: OperationRef) -> list[tuple[str, OperationRef, str, int]]:
+    scope = ref.scope
+    if scope.kind == "iteration" and scope.owner:
+        loop = tx.peek(scope.owner.id, Operation)
         return (
-            [(ITERATIONS_ENDED + frame.attempt_id, frame.owner, AdvanceLoop.name, loop.item_count or 0)]
+            [(ITERATIONS_ENDED + scope.attempt_id, scope.owner, AdvanceLoop.name, loop.item_count or 0)]
             if loop
             else []
         )
-    targets = map(frame.place, at.node.targets if frame.kind == "graph" else ())
+    targets = map(scope.ref, ref.node.targets if scope.kind == "graph" else ())
     return [
         (JOIN_ARRIVALS + join.id, join, EvaluateJoin.name, join.node.sources)
         for join in targets

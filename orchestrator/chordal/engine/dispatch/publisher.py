@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from chordal_shared.model.offers import Chord, Line, Offer
+from chordal_shared.model.offers import Chord, Offer, QueueLane
 from chordal_shared.settings import Settings
 
 log = logging.getLogger("chordal.dispatch")
@@ -27,7 +27,9 @@ class CeleryPublisher:
 
         return make_app(self._settings)
 
-    def send(self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None) -> None:
+    def send(
+        self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
+    ) -> None:
         if not offers and not wakes:
             return
         try:
@@ -40,7 +42,7 @@ class CeleryPublisher:
             self.app.close()
 
     def _publish(
-        self, offers: Sequence[Offer], wakes: Sequence[tuple[Line, str]], about: Offer | None
+        self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
     ) -> None:
         from chordal.engine.dispatch.app import RUN_OFFER, RUN_POOL
         from chordal.engine.dispatch.celery_internals import set_chord_size
@@ -51,30 +53,32 @@ class CeleryPublisher:
         bodies = {chord.id: self._body(chord, run) for chord, run in chords.values()}
         with self.app.producer_or_acquire() as producer, producer.batch(_BATCH):
             for offer in offers:
-                options = _options(offer.id, offer.line, offer.label, offer.run, offer.tickets[0][0])
+                options = _options(offer.id, offer.queue_lane, offer.label, offer.run, offer.tickets[0][0])
                 if chord_id := offer.chord and offer.chord.id:
                     options.update(group_id=chord_id, group_index=offer.index, chord=bodies[chord_id])
-                self.app.send_task(RUN_OFFER, offer.line, producer=producer, add_to_parent=False, **options)
-            for line, message_id in wakes:
+                self.app.send_task(
+                    RUN_OFFER, offer.queue_lane, producer=producer, add_to_parent=False, **options
+                )
+            for queue_lane, message_id in wakes:
                 label, run, first = (
                     (about.label, about.run, about.tickets[0][0]) if about else (RUN_POOL, "", "")
                 )
-                options = _options(message_id, line, label, run, first)
-                self.app.send_task(RUN_POOL, line, producer=producer, add_to_parent=False, **options)
+                options = _options(message_id, queue_lane, label, run, first)
+                self.app.send_task(RUN_POOL, queue_lane, producer=producer, add_to_parent=False, **options)
 
     def _body(self, chord: Chord, run_id: str) -> Any:
         from chordal.engine.dispatch.app import RUN_JOIN
 
-        options = _options(chord.id + "-join", chord.line, chord.label, run_id, chord.join)
-        arguments = (run_id, chord.chore, chord.join, *chord.line)
+        options = _options(chord.id + "-join", chord.queue_lane, chord.label, run_id, chord.join)
+        arguments = (run_id, chord.task_name, chord.join, *chord.queue_lane)
         return self.app.signature(RUN_JOIN, arguments, immutable=True, options=options)
 
 
-def _options(task_id: str, line: Line, label: str, run_id: str, operation: str) -> dict[str, Any]:
+def _options(task_id: str, queue_lane: QueueLane, label: str, run_id: str, operation: str) -> dict[str, Any]:
     return {
         "task_id": task_id,
-        "queue": line.queue,
-        "priority": line.lane,
+        "queue": queue_lane.queue,
+        "priority": queue_lane.lane,
         "shadow": label,
         "argsrepr": repr((run_id, operation)),
         "kwargsrepr": "{}",

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from chordal_shared.model.attempt import Call, Report
+from chordal_shared.model.attempt import Invocation, Report
 
 TROUBLE_MARKS = ("HELD ", "FAILED ", "UNKNOWN ")
 LONGEST_RESULT = 256 * 1024
@@ -19,16 +19,16 @@ class TaskSummary:
         self._troubles: list[str] = []
         self._runs: dict[str, None] = {}
 
-    def add(self, call: Call, report: Report) -> None:
-        self._runs[call.run_id] = None
+    def add(self, invocation: Invocation, report: Report) -> None:
+        self._runs[invocation.run_id] = None
         if report.ending == "returned":
             self._returned += 1
             return
-        word = _word_for(call, report)
+        word = _word_for(invocation, report)
         self._others[word] += 1
         if (mark := f"{word.upper()} ") in TROUBLE_MARKS:
             code = f" {report.failure.code}" if report.failure else ""
-            self._troubles.append(f"{mark}{call.operation}{code} in {call.run_id}")
+            self._troubles.append(f"{mark}{invocation.operation}{code} in {invocation.run_id}")
 
     def __str__(self) -> str:
         counts = Counter(succeeded=self._returned) + self._others
@@ -42,9 +42,9 @@ class TaskSummary:
         return " | ".join(filter(None, parts))
 
 
-def _word_for(call: Call, report: Report) -> str:
-    contract, ending = call.contract, report.ending
-    if call.probing:
+def _word_for(invocation: Invocation, report: Report) -> str:
+    contract, ending = invocation.contract, report.ending
+    if invocation.probing:
         return _PROBED.get(ending, "held")
     if ending == "unusable":
         return "failed" if contract.idempotent else "held"

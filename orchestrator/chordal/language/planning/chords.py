@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from chordal_shared.model.plan import BATCH, FORWARD, Graph, Loop, Node
+from chordal_shared.model.plan import FORWARD, MOST_IN_A_WRITE, Graph, Loop, Node
 
 MANY_UNMEASURED = 64
 """Of more siblings than this, most wait until their step has been timed, and so join no chord."""
@@ -54,7 +54,7 @@ def planned_chords(graph: Graph) -> list[PlannedChord]:
 
 def _of_loop(graph: Graph, node: Node, loop: Loop) -> PlannedChord | None:
     """The loop's chord, if all of its iterations start at once."""
-    widest = min(loop.max_concurrency, loop.max_iterations, BATCH)
+    widest = min(loop.max_concurrency, loop.max_iterations, MOST_IN_A_WRITE)
     if widest < 2 or not _is_sent_when_ready(graph.nodes[loop.body]):
         return None
     if loop.kind == "forEach":
@@ -93,7 +93,7 @@ class _ChordFinder:
 
     def chords(self) -> Iterator[PlannedChord]:
         for after, steps in self._together.items():
-            if 1 < len(steps) <= BATCH:
+            if 1 < len(steps) <= MOST_IN_A_WRITE:
                 yield from self._among(steps, after)
 
     def _among(self, steps: list[Node], after: frozenset[str]) -> Iterator[PlannedChord]:

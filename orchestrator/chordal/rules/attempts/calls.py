@@ -35,16 +35,16 @@ def open_call(
     tx: Transaction, running: list[Claim], request: Request, slot: str, catalog: Catalog
 ) -> tuple[Answer, Asked | None]:
     """Answers a `ctx.call` by the last of `running`, and says how far its name has now got."""
-    name, is_probing = request.name, running[0].call.probing
+    name, is_probing = request.name, running[0].invocation.probing
     caller = running[0 if is_probing else -1]
-    parent = tx.read(caller.at.id)
-    if parent is None or parent.holder != slot or parent.fence != caller.call.fence:
+    parent = tx.read(caller.ref.id)
+    if parent is None or parent.holder != slot or parent.fence != caller.invocation.fence:
         return StepError(f"call {name!r} was not made: this attempt has been given up", code="CH-4112"), None
-    operation = call_id(stable_id(running[-1].at.id), name)
+    operation = call_id(stable_id(running[-1].ref.id), name)
     try:
         inputs = store_all(tx, request.inputs)
-        frozen = SubCall(caller.at.id, request.impl, request.config, inputs, _occasion(tx, running[0]))
-        node = claims.node_to_run(tx.place(operation), Operation(sub_call=frozen))
+        frozen = SubCall(caller.ref.id, request.impl, request.config, inputs, _occasion(tx, running[0]))
+        node = claims.node_to_run(tx.locate(operation), Operation(sub_call=frozen))
         terms = catalog.terms(node)
     except Fault as fault:
         return StepError(fault.failure.message, code=fault.failure.code), None
@@ -60,13 +60,15 @@ def open_call(
             return _another_request(name), None
         asked = found
         first = tx.read(repeated_call_id(operation, asked.first_to_act)) if asked.first_to_act else None
-        shares_key = caller.call.shares_key or bool(first and not _is_same_request(first, frozen, digest))
+        shares_key = caller.invocation.shares_key or bool(
+            first and not _is_same_request(first, frozen, digest)
+        )
         operation = repeated_call_id(operation, asked.last)
-    at, lineage = tx.place(operation), tx.run.head.lineage
+    ref, lineage = tx.locate(operation), tx.run.head.lineage
     earlier = tx.read(operation)
-    record = earlier or (inherited_calls.first_record(tx, caller.at, at) if lineage else Operation())
-    claimed = claims.make_claim(tx, at, record, node, request.inputs, terms)
-    claimed.call.shares_key = shares_key
+    record = earlier or (inherited_calls.first_record(tx, caller.ref, ref) if lineage else Operation())
+    claimed = claims.make_claim(tx, ref, record, node, request.inputs, terms)
+    claimed.invocation.shares_key = shares_key
     if is_probing and not terms.contract.guarded:
         return claimed, None
     answer: Answer | None = None
@@ -97,7 +99,7 @@ def called(tx: Transaction, operation: str) -> None:
     caller.open_calls = tuple(call for call in caller.open_calls if call != operation)
     if caller.ending is not None and not caller.open_calls:
         ending, caller.ending, caller.waiting = caller.ending, None, None
-        end_attempt(tx, tx.place(op.sub_call.caller), caller, ending)
+        end_attempt(tx, tx.locate(op.sub_call.caller), caller, ending)
 
 
 def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog) -> bool:
@@ -106,20 +108,20 @@ def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: C
     earlier, op.failure, op.failed_as = op.effect, None, None
     claims.record_claim(tx, op, claimed, slot)
     caller = tx.edit(op.sub_call.caller)
-    caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.at.id), True
-    return not claimed.call.contract.guarded or claims.record_intent(tx, op, claimed, catalog, earlier)
+    caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.ref.id), True
+    return not claimed.invocation.contract.guarded or claims.record_intent(tx, op, claimed, catalog, earlier)
 
 
 def _occasion(tx: Transaction, step: Claim) -> str:
-    op = tx.read(step.at.id)
-    return digest_of((step.at.id, op.attempt - op.excused_attempts if op else 0))[:8]
+    op = tx.read(step.ref.id)
+    return digest_of((step.ref.id, op.attempt - op.excused_attempts if op else 0))[:8]
 
 
 def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
     """Whether a halt forbids new effects. A step that has an intent of its own is never cut short."""
-    step = tx.read(running[0].at.id)
-    has_intent = any(claim.call.contract.guarded for claim in running)
-    return not has_intent and step is not None and halt_stopping(tx, running[0].at, step) is not None
+    step = tx.read(running[0].ref.id)
+    has_intent = any(claim.invocation.contract.guarded for claim in running)
+    return not has_intent and step is not None and halt_stopping(tx, running[0].ref, step) is not None
 
 
 def _find_position(
@@ -146,7 +148,7 @@ def _find_position(
         asker = reconciliation.callers_of(tx, op)[-1]
         record = tx.read(asker) or Operation()
         # A retried loop or subworkflow starts afresh, but for the answers that may have led to an effect.
-        stands = asker == step.at.id or op.reused or record.committed_call or record.maybe_applied
+        stands = asker == step.ref.id or op.reused or record.committed_call or record.maybe_applied
         if stands and _is_same_request(op, frozen, inputs):
             break
         may_repeat_an_effect = may_repeat_an_effect or (op.state == SUCCEEDED and record.committed_call)

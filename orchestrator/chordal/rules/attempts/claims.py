@@ -23,7 +23,7 @@ from chordal.rules.reuse.results import passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
-from chordal_shared.model.attempt import Call, Contract
+from chordal_shared.model.attempt import Contract, Invocation
 from chordal_shared.model.deferred import RecheckWait, TimeOutAttempt
 from chordal_shared.model.effect import Effect
 from chordal_shared.model.events import MoveEvent
@@ -56,7 +56,7 @@ class Catalog(Protocol):
     def terms(self, node: Node) -> StepTerms | None:
         """None if it lacks the step. Raises `Fault` if the node's config does not suit it."""
 
-    def target(self, call: Call) -> str | None:
+    def target(self, invocation: Invocation) -> str | None:
         """What the call acts on, for a person who has to settle it."""
 
 
@@ -74,8 +74,8 @@ class Asked(NamedTuple):
 class Claim(msgspec.Struct, gc=False):
     """A slot's right to make one attempt. If it is `batched`, the ledger has no record of it yet."""
 
-    call: Call
-    at: OperationRef
+    invocation: Invocation
+    ref: OperationRef
     inputs_digest: str
     code_digest: str | None
     batched: bool = False
@@ -91,16 +91,16 @@ def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim
     op = tx.read(operation)
     if op is None or op.fence != fence or op.waiting:
         return None
-    at = tx.place(operation)
+    ref = tx.locate(operation)
     if op.state != READY:
-        return _claim_unknown(tx, at, slot, catalog) if reconciliation.awaits_slot(op) else None
-    if halt_stopping(tx, at, op):
-        finish(tx, at, tx.edit(operation), CANCELLED)
-    elif not _parked_for_pause(tx, at):
+        return _claim_unknown(tx, ref, slot, catalog) if reconciliation.awaits_slot(op) else None
+    if halt_stopping(tx, ref, op):
+        finish(tx, ref, tx.edit(operation), CANCELLED)
+    elif not _parked_for_pause(tx, ref):
         try:
-            return _claim_ready(tx, at, op, slot, catalog)
+            return _claim_ready(tx, ref, op, slot, catalog)
         except Fault as fault:
-            fail(tx, at, tx.edit(operation), fault.failure)
+            fail(tx, ref, tx.edit(operation), fault.failure)
     return None
 
 
@@ -109,9 +109,9 @@ def is_claimable(op: Operation, fence: int) -> bool:
     return op.fence == fence and not op.waiting and (op.state == READY or reconciliation.awaits_slot(op))
 
 
-def may_share_commit(at: OperationRef, op: Operation, contract: Contract) -> bool:
+def may_share_commit(ref: OperationRef, op: Operation, contract: Contract) -> bool:
     """Whether the step can simply be run again, with no need to account for each attempt."""
-    node = at.node
+    node = ref.node
     special = node.timeout or node.limits or node.compensators or node.type in ("human", "sink")
     return not (special or contract.guarded or op.runs_alone or op.losses or op.made_calls)
 
@@ -122,33 +122,35 @@ def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim |
     op = tx.read(operation)
     if op is None or op.fence != fence or op.state != READY or op.waiting:
         return None
-    at = tx.place(operation)
+    ref = tx.locate(operation)
     try:
-        terms = _terms(at, at.node, catalog)
-        if terms is None or not may_share_commit(at, op, terms.contract) or halt_over(tx, at):
+        terms = _terms(ref, ref.node, catalog)
+        if terms is None or not may_share_commit(ref, op, terms.contract) or halt_over(tx, ref):
             return None
-        batched_claim = make_claim(tx, at, op, at.node, resolve_inputs(tx, at, op), terms)
+        batched_claim = make_claim(tx, ref, op, ref.node, resolve_inputs(tx, ref, op), terms)
     except Fault:
         return None
-    batched_claim.call.attempt += 1
-    batched_claim.call.fence += 1
+    batched_claim.invocation.attempt += 1
+    batched_claim.invocation.fence += 1
     batched_claim.batched = True
     return batched_claim
 
 
 def record_claim(tx: Transaction, op: Operation, claimed: Claim, slot: str) -> None:
-    begin_attempt(tx, claimed.at, op)
+    begin_attempt(tx, claimed.ref, op)
     op.holder, op.effect, op.doubted_call = slot, None, None
     op.inputs_digest, op.code_digest = claimed.inputs_digest, claimed.code_digest
-    claimed.call.attempt, claimed.call.fence = op.attempt, op.fence
+    claimed.invocation.attempt, claimed.invocation.fence = op.attempt, op.fence
 
 
 def record_intent(
     tx: Transaction, op: Operation, claimed: Claim, catalog: Catalog, earlier: Effect | None
 ) -> bool:
     """Returns False if the request must not be sent yet. `earlier` is the last effect under the same key."""
-    call = claimed.call
-    may_send = intents.record_intent(tx, claimed.at, op, call.contract, catalog.target(call), earlier)
+    invocation = claimed.invocation
+    may_send = intents.record_intent(
+        tx, claimed.ref, op, invocation.contract, catalog.target(invocation), earlier
+    )
     claimed.window_end = senders.window_end(senders.effect_of(op))
     return may_send
 
@@ -162,159 +164,161 @@ def key_seed_in(namespace: str, head: Head, operation: str, generation: int) -> 
 
 
 def make_claim(
-    tx: Transaction, at: OperationRef, op: Operation, node: Node, inputs: dict[str, Any], terms: StepTerms
+    tx: Transaction, ref: OperationRef, op: Operation, node: Node, inputs: dict[str, Any], terms: StepTerms
 ) -> Claim:
     digest = digest_of(inputs)
     # The step may change what it is given, and plans and large values are shared.
     own = {k: _decode(_encode(v)) if isinstance(v, list | dict | tuple) else v for k, v in inputs.items()}
-    graph = apply_addresses(node, at.frame.graph_index.graph, own)
-    seed = key_seed(tx, at.id, op.generation)
+    graph = apply_addresses(node, ref.scope.graph_index.graph, own)
+    seed = key_seed(tx, ref.id, op.generation)
     if node.cache and replay.is_replay(tx):
         node = msgspec.structs.replace(node, cache=False)
-    call = Call(tx.run.id, at.id, node, graph, at.iteration, op.attempt, op.fence, seed, own, terms.contract)
-    call.no_cache = node.cache and passes_cache_by(tx.run.head, at.id)
-    return Claim(call, at, digest, terms.code_digest, False, op.permits)
+    invocation = Invocation(
+        tx.run.id, ref.id, node, graph, ref.iteration, op.attempt, op.fence, seed, own, terms.contract
+    )
+    invocation.no_cache = node.cache and passes_cache_by(tx.run.head, ref.id)
+    return Claim(invocation, ref, digest, terms.code_digest, False, op.permits)
 
 
-def node_to_run(at: OperationRef, op: Operation) -> Node:
+def node_to_run(ref: OperationRef, op: Operation) -> Node:
     """The operation's node, with the step and config of its call if it is one."""
     call = op.sub_call
-    return at.node if call is None else msgspec.structs.replace(at.node, impl=call.impl, config=call.config)
+    return ref.node if call is None else msgspec.structs.replace(ref.node, impl=call.impl, config=call.config)
 
 
-def _terms(at: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
+def _terms(ref: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
     terms = catalog.terms(node)
     if terms is not None and node.type == "human":
         # Its step only sends the notification; the decision is the effect.
         return StepTerms(_PLAIN, terms.code_digest)
     if terms is not None and not terms.contract.idempotent:
-        retried = next((place for place in at.outwards() if place.node.retry), None)
-        applies = retried and at.frame.kind != "call" and (retried.id == at.id or at.frame.kind != "undo")
+        retried = next((each for each in ref.outwards() if each.node.retry), None)
+        applies = retried and ref.scope.kind != "call" and (retried.id == ref.id or ref.scope.kind != "undo")
         if retried and applies and (failure := forbidden_retry(retried.node, node.impl)):
             raise Fault(failure.code, failure.message)
     return terms
 
 
 def _claim_ready(
-    tx: Transaction, at: OperationRef, op: Operation, slot: str, catalog: Catalog
+    tx: Transaction, ref: OperationRef, op: Operation, slot: str, catalog: Catalog
 ) -> Claim | None:
-    node = at.node
-    if (refusal := tx.run.refusal) and not _may_still_undo(at, refusal):
+    node = ref.node
+    if (refusal := tx.run.refusal) and not _may_still_undo(ref, refusal):
         raise refusal.with_traceback(None)
-    terms = _terms(at, node, catalog)
+    terms = _terms(ref, node, catalog)
     if terms is None:
-        _leave_for_another_worker(tx, at, node)
+        _leave_for_another_worker(tx, ref, node)
         return None
     if terms.contract.guarded and replay.is_replay(tx):
-        raise replay.diverged(tx, at)
-    inputs = resolve_inputs(tx, at, op)
+        raise replay.diverged(tx, ref)
+    inputs = resolve_inputs(tx, ref, op)
     received = store_all(tx, inputs) if node.type in ("sink", "human") else None
-    if node.limits and not permits.may_start(tx, at):
+    if node.limits and not permits.may_start(tx, ref):
         return None
-    op = tx.edit(at.id)
+    op = tx.edit(ref.id)
     op.received, earlier = received, op.effect
-    if terms.contract.guarded and at.frame.owner and not op.attempt and (before := _earlier_round(tx, at)):
+    if terms.contract.guarded and ref.scope.owner and not op.attempt and (before := _earlier_round(tx, ref)):
         op.fence = max(op.fence, before.fence)
         earlier = None if before.state == COMPENSATED else before.effect
         if earlier and earlier.status != "absent" and not terms.contract.repeatable:
-            _end_as_earlier_round(tx, at, op, before, digest_of(inputs))
+            _end_as_earlier_round(tx, ref, op, before, digest_of(inputs))
             return None
-    claimed = make_claim(tx, at, op, node, inputs, terms)
+    claimed = make_claim(tx, ref, op, node, inputs, terms)
     record_claim(tx, op, claimed, slot)
     if terms.contract.guarded and not record_intent(tx, op, claimed, catalog, earlier):
         return None
-    _start_timeout(tx, at, op, terms.contract)
+    _start_timeout(tx, ref, op, terms.contract)
     return claimed
 
 
-def _may_still_undo(at: OperationRef, refusal: Fault) -> bool:
+def _may_still_undo(ref: OperationRef, refusal: Fault) -> bool:
     """Whether it is a compensator, which a tightened policy judges by its own effects and not the plan's."""
-    return refusal.failure.code == EFFECT_DENIED and is_in_compensator(at.id)
+    return refusal.failure.code == EFFECT_DENIED and is_in_compensator(ref.id)
 
 
-def _earlier_round(tx: Transaction, at: OperationRef) -> Operation | None:
+def _earlier_round(tx: Transaction, ref: OperationRef) -> Operation | None:
     """The operation that had the same key in an earlier attempt of a retried loop or subworkflow."""
-    if not any(place.node.retry for place in at.outwards()[1:]):
+    if not any(each.node.retry for each in ref.outwards()[1:]):
         return None
-    field = LATEST_WITH_KEY + stable_id(at.id)
+    field = LATEST_WITH_KEY + stable_id(ref.id)
     before = tx.read(latest) if (latest := tx.read_field(field, str)) else None
-    tx.set(field, at.id)
+    tx.set(field, ref.id)
     return before
 
 
 def _end_as_earlier_round(
-    tx: Transaction, at: OperationRef, op: Operation, before: Operation, inputs: str
+    tx: Transaction, ref: OperationRef, op: Operation, before: Operation, inputs: str
 ) -> None:
     """Ends it as its earlier round did. The effect exists or may exist, so nothing is sent again."""
-    begin_attempt(tx, at, op)
+    begin_attempt(tx, ref, op)
     op.effect, op.inputs_digest, op.code_digest = before.effect, before.inputs_digest, before.code_digest
     if before.failure is not None:
         op.maybe_applied = True
-        fail(tx, at, op, before.failure)
+        fail(tx, ref, op, before.failure)
     elif inputs != before.inputs_digest:
         message = "it had its effect in an earlier attempt of its loop or subworkflow, with other inputs"
-        fail(tx, at, op, Failure("CH-4115", message, structural=True))
+        fail(tx, ref, op, Failure("CH-4115", message, structural=True))
     else:
-        succeed(tx, at, op, before.outputs)
+        succeed(tx, ref, op, before.outputs)
 
 
-def _claim_unknown(tx: Transaction, at: OperationRef, slot: str, catalog: Catalog) -> Claim | None:
-    op = tx.edit(at.id)
+def _claim_unknown(tx: Transaction, ref: OperationRef, slot: str, catalog: Catalog) -> Claim | None:
+    op = tx.edit(ref.id)
     assert op.effect is not None
     if senders.may_have_forgotten(tx, op):
-        intents.doubt_after_restore(tx, at, op, unsent=False)
+        intents.doubt_after_restore(tx, ref, op, unsent=False)
         return None
-    node, probing = node_to_run(at, op), op.effect.next == "ask"
+    node, probing = node_to_run(ref, op), op.effect.next == "ask"
     try:
         terms = catalog.terms(node)
     except Fault:
         terms = None
     if terms is None:
-        _leave_for_another_worker(tx, at, node)
+        _leave_for_another_worker(tx, ref, node)
         return None
     if probing:
         reconciliation.prepare_probe(tx, op)
         op.fence += 1
-    elif not _may_resend_now(tx, at) or not reconciliation.prepare_resend(tx, at, op, slot):
+    elif not _may_resend_now(tx, ref) or not reconciliation.prepare_resend(tx, ref, op, slot):
         return None
     else:
         op.excused_attempts += 1
-        tx.move(at, op, RETRYING, MoveEvent(excused="sent again within the dedup window"))
-        tx.move(at, op, READY)
-        begin_attempt(tx, at, op)
-        _start_timeout(tx, at, op, op.effect.contract)
+        tx.move(ref, op, RETRYING, MoveEvent(excused="sent again within the dedup window"))
+        tx.move(ref, op, READY)
+        begin_attempt(tx, ref, op)
+        _start_timeout(tx, ref, op, op.effect.contract)
     op.holder = slot
     frozen = op.sub_call
-    inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, at, op)
-    claimed = make_claim(tx, at, op, node, inputs, StepTerms(op.effect.contract, terms.code_digest))
-    claimed.call.probing, claimed.window_end = probing, senders.window_end(op.effect)
-    claimed.call.reached_commit = not op.effect.preparing
+    inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, ref, op)
+    claimed = make_claim(tx, ref, op, node, inputs, StepTerms(op.effect.contract, terms.code_digest))
+    claimed.invocation.probing, claimed.window_end = probing, senders.window_end(op.effect)
+    claimed.invocation.reached_commit = not op.effect.preparing
     return claimed
 
 
-def _may_resend_now(tx: Transaction, at: OperationRef) -> bool:
-    return not _parked_for_pause(tx, at) and (not at.node.limits or permits.may_start(tx, at))
+def _may_resend_now(tx: Transaction, ref: OperationRef) -> bool:
+    return not _parked_for_pause(tx, ref) and (not ref.node.limits or permits.may_start(tx, ref))
 
 
-def _start_timeout(tx: Transaction, at: OperationRef, op: Operation, contract: Contract) -> None:
-    if timeout := at.node.timeout:
-        grace = TIMEOUT_GRACE if contract.idempotent and at.node.type != "human" else 0.0
-        tx.set_timer(timeout.seconds + grace, TimeOutAttempt(at.id, op.attempt))
+def _start_timeout(tx: Transaction, ref: OperationRef, op: Operation, contract: Contract) -> None:
+    if timeout := ref.node.timeout:
+        grace = TIMEOUT_GRACE if contract.idempotent and ref.node.type != "human" else 0.0
+        tx.set_timer(timeout.seconds + grace, TimeOutAttempt(ref.id, op.attempt))
 
 
-def _parked_for_pause(tx: Transaction, at: OperationRef) -> bool:
+def _parked_for_pause(tx: Transaction, ref: OperationRef) -> bool:
     if paused := tx.read_field(PAUSE, bool):
-        waits.park(tx, at, "resume")
-        waits.subscribe(tx, waits.RESUME, at)
+        waits.park(tx, ref, "resume")
+        waits.subscribe(tx, waits.RESUME, ref)
     return bool(paused)
 
 
-def _leave_for_another_worker(tx: Transaction, at: OperationRef, node: Node) -> None:
-    op = tx.edit(at.id)
+def _leave_for_another_worker(tx: Transaction, ref: OperationRef, node: Node) -> None:
+    op = tx.edit(ref.id)
     if op.missing_step == node.impl:
         # This worker lists the step, but cannot load it.
-        waits.park(tx, at, "step")
-        tx.set_timer(_LOOK_FOR_STEP_AGAIN, RecheckWait(at.id))
+        waits.park(tx, ref, "step")
+        tx.set_timer(_LOOK_FOR_STEP_AGAIN, RecheckWait(ref.id))
     else:
         op.missing_step = node.impl
-        tx.offer(at, op)
+        tx.offer(ref, op)

@@ -21,11 +21,11 @@ from chordal_shared.model.records import Operation, SubCall
 Answer = dict[str, Any] | Exception | None
 
 
-def first_record(tx: Transaction, caller: OperationRef, at: OperationRef) -> Operation:
+def first_record(tx: Transaction, caller: OperationRef, ref: OperationRef) -> Operation:
     """A call's first record. One with no intent gets a new key when its caller does."""
     above, op = inheritance.prior_of(tx, caller.id), tx.read(caller.id)
     renewed = above.times_renewed + bool(above.may_renew and op and op.generation > above.generation)
-    prior = inheritance.prior_of(tx, at.id)
+    prior = inheritance.prior_of(tx, ref.id)
     if prior.fence or prior.effect:
         return Operation(fence=prior.fence, generation=prior.generation)
     return Operation(generation=above.times_undone + renewed)
@@ -33,40 +33,44 @@ def first_record(tx: Transaction, caller: OperationRef, at: OperationRef) -> Ope
 
 def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCall) -> Answer:
     """What the step is to get or see raised. None if the call is to be made."""
-    at, call, caller = claimed.at, claimed.call, running[0 if running[0].call.probing else -1]
-    step = step_digest(call.node, call.graph)
+    ref, invocation, caller = (
+        claimed.ref,
+        claimed.invocation,
+        running[0 if running[0].invocation.probing else -1],
+    )
+    step = step_digest(invocation.node, invocation.graph)
     try:
         if lineage_of(tx).kind == "replay":
-            return _replay(tx, running[0].at, claimed, frozen, request_digest(step, claimed.inputs_digest))
-        prior = inheritance.prior_of(tx, at.id)
+            return _replay(tx, running[0].ref, claimed, frozen, request_digest(step, claimed.inputs_digest))
+        prior = inheritance.prior_of(tx, ref.id)
         if prior.effect is None:
-            if call.contract.guarded:
-                duplicates.check_not_moved(tx, at, prior, step, claimed.inputs_digest)
-                _check_on_the_same_path(tx, running[0].at)
+            if invocation.contract.guarded:
+                duplicates.check_not_moved(tx, ref, prior, step, claimed.inputs_digest)
+                _check_on_the_same_path(tx, running[0].ref)
                 return None
-            return _earlier_result(tx, running[0].at, claimed, frozen, step)
-        op = first_record(tx, caller.at, at)
+            return _earlier_result(tx, running[0].ref, claimed, frozen, step)
+        op = first_record(tx, caller.ref, ref)
         op.sub_call = frozen
-        inheritance.take_effect(tx, at, op, prior.effect, step, claimed.inputs_digest)
+        inheritance.take_effect(tx, ref, op, prior.effect, step, claimed.inputs_digest)
     except Fault as fault:
-        failure = halt_in_conflict(tx, at, fault.failure).failure
+        failure = halt_in_conflict(tx, ref, fault.failure).failure
         if failure.code == CONFLICT:  # Its step may catch the error, or be stopped before it fails.
-            report_error(tx, at, Operation(), failure)
-        return StepError(f"{at.id} was not made: {failure.message}", code=failure.code)
-    tx.create(at.id)
-    tx.set(at.id, op)
+            report_error(tx, ref, Operation(), failure)
+        return StepError(f"{ref.id} was not made: {failure.message}", code=failure.code)
+    tx.create(ref.id)
+    tx.set(ref.id, op)
     if op.state == SUCCEEDED:
         return _values(tx, op.outputs)
-    parent = tx.edit(caller.at.id)
-    parent.open_calls = (*parent.open_calls, at.id)
-    return EffectUnknown(f"the effect of {at.id} is unknown, and is being reconciled")
+    parent = tx.edit(caller.ref.id)
+    parent.open_calls = (*parent.open_calls, ref.id)
+    return EffectUnknown(f"the effect of {ref.id} is unknown, and is being reconciled")
 
 
 def _earlier_result(
     tx: Transaction, step: OperationRef, claimed: Claim, frozen: SubCall, asked: str
 ) -> Answer:
     """Answers an idempotent call that came before one of its step's effects. Each result is given once."""
-    at, name = claimed.at, key_id(claimed.at.id)
+    ref, name = claimed.ref, key_id(claimed.ref.id)
     prior, request = inheritance.prior_of(tx, name), request_digest(asked, claimed.inputs_digest)
     if inheritance.prior_of(tx, step.id).rerun:
         tx.set(DIVERGED + stable_id(step.id), True)
@@ -79,7 +83,7 @@ def _earlier_result(
     for index, result in left:
         if result.fingerprint == request:
             tx.set(ANSWERS_GIVEN + name, (*given, index))
-            succeed(tx, at, _begin_reused_call(tx, claimed, frozen, result.run), result.outputs)
+            succeed(tx, ref, _begin_reused_call(tx, claimed, frozen, result.run), result.outputs)
             return _values(tx, result.outputs)
     if left and request not in prior.failed_requests:
         tx.set(DIVERGED + stable_id(step.id), True)
@@ -101,9 +105,9 @@ def _check_on_the_same_path(tx: Transaction, step: OperationRef) -> None:
 
 
 def _begin_reused_call(tx: Transaction, claimed: Claim, frozen: SubCall, source: str) -> Operation:
-    op = tx.create(claimed.at.id)
+    op = tx.create(claimed.ref.id)
     op.sub_call, op.inputs_digest = frozen, claimed.inputs_digest
-    begin_reuse(tx, claimed.at, op, source)
+    begin_reuse(tx, claimed.ref, op, source)
     return op
 
 
@@ -112,21 +116,21 @@ def _values(tx: Transaction, outputs: dict[str, Raw] | None) -> dict[str, Any]:
 
 
 def _replay(tx: Transaction, caller: OperationRef, claimed: Claim, frozen: SubCall, request: str) -> Answer:
-    at, source = claimed.at, lineage_of(tx).source
-    recorded = tx.peek(RECORDED + at.id, Recorded)
-    if recorded is None or (recorded.request != request and not claimed.call.contract.guarded):
+    ref, source = claimed.ref, lineage_of(tx).source
+    recorded = tx.peek(RECORDED + ref.id, Recorded)
+    if recorded is None or (recorded.request != request and not claimed.invocation.contract.guarded):
         # An idempotent call may differ from run to run, so the whole step is taken from the source instead.
         whole = tx.peek(RECORDED + caller.id, Recorded)
-        if whole is None or claimed.call.contract.guarded:
-            raise replay.diverged(tx, at)
+        if whole is None or claimed.invocation.contract.guarded:
+            raise replay.diverged(tx, ref)
         parent = tx.edit(caller.id)
         mark_reused(tx, caller, parent, "replay", source)
         replay.end_as_recorded(tx, caller, parent, whole)
-        return StepError(f"{at.id} was not made: this is a replay", code="CH-4112")
+        return StepError(f"{ref.id} was not made: this is a replay", code="CH-4112")
     if recorded.request != request:
-        raise replay.diverged(tx, at)
-    if tx.read(at.id) is None:
-        replay.end_as_recorded(tx, at, _begin_reused_call(tx, claimed, frozen, source), recorded)
+        raise replay.diverged(tx, ref)
+    if tx.read(ref.id) is None:
+        replay.end_as_recorded(tx, ref, _begin_reused_call(tx, claimed, frozen, source), recorded)
     if failure := recorded.failure:
         return StepError(failure.message, error_class=failure.error_class, code=failure.code)
     return _values(tx, recorded.outputs)

@@ -35,61 +35,61 @@ MOST_IN_A_COMMIT = 64
 
 def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_lease: bool) -> None:
     """Applies what a slot reports of an attempt or a probe. A batched claim is recorded only now."""
-    at, call = claimed.at, claimed.call
-    op = tx.read(at.id)
-    if claimed.batched and has_lease and op and op.state == READY and op.fence + 1 == call.fence:
-        op = tx.edit(at.id)
+    ref, invocation = claimed.ref, claimed.invocation
+    op = tx.read(ref.id)
+    if claimed.batched and has_lease and op and op.state == READY and op.fence + 1 == invocation.fence:
+        op = tx.edit(ref.id)
         record_claim(tx, op, claimed, slot)
     if report.log:
-        tx.record(at.id, LogEvent(report.log), call.attempt)
-    if report.facts and not call.probing:
-        tx.record(at.id, FactsEvent.of(report.facts), call.attempt)
+        tx.record(ref.id, LogEvent(report.log), invocation.attempt)
+    if report.facts and not invocation.probing:
+        tx.record(ref.id, FactsEvent.of(report.facts), invocation.attempt)
     ending = _ending(tx, claimed, report)
-    if op is None or op.holder != slot or op.fence != call.fence:
+    if op is None or op.holder != slot or op.fence != invocation.fence:
         if claimed.permits and op and op.state == CANCELLED:
             tx.set_timer(0.0, ReturnPermits(claimed.permits, True), run=FLEET)
         apply_late_report(tx, claimed, ending, slot)
         return
-    op = tx.edit(at.id)
+    op = tx.edit(ref.id)
     op.holder = None
-    if call.probing:
+    if invocation.probing:
         detail = ending.failure.message if ending.failure else (report.facts or {}).get("detail")
-        reconciliation.apply_verdict(tx, at, op, ending.kind, ending.outputs, detail)
+        reconciliation.apply_verdict(tx, ref, op, ending.kind, ending.outputs, detail)
     else:
         op.used_key = op.used_key or (report.keyed and op.sub_call is None)
         if report.cached_by:
-            mark_reused(tx, at, op, "cache", report.cached_by)
-        op.loss_excused, tx.seconds[at.id] = False, round(report.seconds, 6)
-        end_attempt(tx, at, op, ending)
+            mark_reused(tx, ref, op, "cache", report.cached_by)
+        op.loss_excused, tx.seconds[ref.id] = False, round(report.seconds, 6)
+        end_attempt(tx, ref, op, ending)
 
 
-def end_attempt(tx: Transaction, at: OperationRef, op: Operation, ending: Ending) -> None:
+def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Ending) -> None:
     """Succeeds, fails, retries or reconciles the operation, once none of its calls is open."""
     op.holder, kind = None, ending.kind
     if op.sub_call is not None and (kind == "declined" or (kind == "raised" and op.effect is None)):
         op.failed_as = "declined" if kind == "declined" else "raised"
     if op.permits and ending.failure and ending.failure.retry_after:
-        permits.hold_back(tx, at, op, ending.failure.retry_after)
+        permits.hold_back(tx, ref, op, ending.failure.retry_after)
     if op.open_calls:
         op.ending, op.waiting = ending, "calls"
     elif op.effect is not None:
-        reconciliation.after_attempt(tx, at, op, op.attempt, ending)
+        reconciliation.after_attempt(tx, ref, op, op.attempt, ending)
     elif op.sub_call is not None and kind != "returned":
-        fail(tx, at, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
-    elif at.node.type == "human" and (kind == "returned" or (kind == "lost" and not at.node.idempotent)):
-        waits.ask_person(tx, at, op)
+        fail(tx, ref, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
+    elif ref.node.type == "human" and (kind == "returned" or (kind == "lost" and not ref.node.idempotent)):
+        waits.ask_person(tx, ref, op)
     elif kind == "returned":
-        succeed(tx, at, op, ending.outputs)
+        succeed(tx, ref, op, ending.outputs)
     elif kind == "raised" and op.doubted_call and _is_blameless(tx.read(op.doubted_call)):
-        run_again(tx, at, op, "the call that it could not account for has been settled")
+        run_again(tx, ref, op, "the call that it could not account for has been settled")
     else:
         op.maybe_applied = op.maybe_applied or kind != "declined"
         if ending.failure is None:
-            after_loss(tx, at, op)
+            after_loss(tx, ref, op)
         elif kind == "unusable":
-            fail(tx, at, op, ending.failure)
+            fail(tx, ref, op, ending.failure)
         else:
-            fail_attempt(tx, at, op, ending.failure)
+            fail_attempt(tx, ref, op, ending.failure)
 
 
 def time_out(tx: Transaction, operation: str, attempt: int) -> None:
@@ -97,13 +97,13 @@ def time_out(tx: Transaction, operation: str, attempt: int) -> None:
     op = tx.read(operation)
     if op is None or op.state != RUNNING or op.attempt != attempt:
         return
-    at = tx.place(operation)
+    ref = tx.locate(operation)
     if op.waiting == "children":
-        halt(tx, at, at.attempt_id(op), Halt("timeout"))
+        halt(tx, ref, ref.attempt_id(op), Halt("timeout"))
     elif op.waiting in ("timer", "event", "condition", "person"):
-        fail_attempt(tx, at, tx.edit(operation), timeout_failure(at))
+        fail_attempt(tx, ref, tx.edit(operation), timeout_failure(ref))
     elif op.holder and not _is_probing(op):
-        end_attempt(tx, at, tx.edit(operation), Ending("overdue", failure=timeout_failure(at)))
+        end_attempt(tx, ref, tx.edit(operation), Ending("overdue", failure=timeout_failure(ref)))
 
 
 def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
@@ -115,19 +115,19 @@ def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
     tx.preload([operation for operation, _ in tickets])
     unrecorded = 0
     for operation, fence in dict(tickets).items():
-        op, at = tx.read(operation), tx.place(operation)
+        op, ref = tx.read(operation), tx.locate(operation)
         if op is None:
             continue
         if op.holder == slot:
             unrecorded = MOST_IN_A_COMMIT if op.loss_excused else unrecorded
-            _lose(tx, at, tx.edit(operation), slot)
+            _lose(tx, ref, tx.edit(operation), slot)
         elif is_claimable(op, fence):
             if unrecorded and op.state == READY:
                 unrecorded -= 1
                 op = tx.edit(operation)
                 op.runs_alone = True
                 tx.record(operation, LostEvent(slot, started="perhaps"), op.attempt)
-            tx.offer(at, op)
+            tx.offer(ref, op)
 
 
 def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], started: int) -> None:
@@ -139,7 +139,7 @@ def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], start
         if op and op.fence == fence and op.state == READY and not op.waiting:
             op = tx.edit(operation)
             op.fence += 1  # The slot's own ticket is void, or it would offer the step a second time.
-            tx.offer(tx.place(operation), op)
+            tx.offer(tx.locate(operation), op)
 
 
 def _is_blameless(call: Operation | None) -> bool:
@@ -149,14 +149,14 @@ def _is_blameless(call: Operation | None) -> bool:
     return call.failure.code == NEVER_ARRIVED
 
 
-def _lose(tx: Transaction, at: OperationRef, op: Operation, slot: str) -> None:
-    tx.record(at.id, LostEvent(slot), op.attempt)
+def _lose(tx: Transaction, ref: OperationRef, op: Operation, slot: str) -> None:
+    tx.record(ref.id, LostEvent(slot), op.attempt)
     tx.outbox.metrics["losses"] += 1
     if _is_probing(op):
         op.holder = None
-        reconciliation.after_lost_probe(tx, at, op)
+        reconciliation.after_lost_probe(tx, ref, op)
     else:
-        end_attempt(tx, at, op, Ending("lost"))
+        end_attempt(tx, ref, op, Ending("lost"))
 
 
 def _is_probing(op: Operation) -> bool:
@@ -164,13 +164,13 @@ def _is_probing(op: Operation) -> bool:
 
 
 def _ending(tx: Transaction, claimed: Claim, report: Report) -> Ending:
-    at, call, kind = claimed.at, claimed.call, report.ending
-    if call.probing:
+    ref, invocation, kind = claimed.ref, claimed.invocation, report.ending
+    if invocation.probing:
         kind = "unusable" if kind == "committed" and report.failure else kind
     elif kind == "interrupted" or (
-        at.node.timeout and report.seconds > at.node.timeout.seconds and not call.contract.guarded
+        ref.node.timeout and report.seconds > ref.node.timeout.seconds and not invocation.contract.guarded
     ):
-        return Ending("interrupted", failure=timeout_failure(at))
+        return Ending("interrupted", failure=timeout_failure(ref))
     try:
         outputs = {name: tx.store(text) for name, text in report.outputs.items()} if report.outputs else None
     except Fault as fault:

@@ -198,9 +198,9 @@ def recheck(tx: Transaction, operation: str, fence: int) -> None:
     """Offers the probe or the resend that is due, or stops waiting for an overdue attempt to return."""
     op = tx.read(operation)
     if op and op.fence == fence and awaits_slot(op):
-        tx.offer(tx.place(operation), op)
+        tx.offer(tx.locate(operation), op)
     elif op and op.fence == fence and is_unsettled(op) and effect_of(op).held is None:
-        after_sender_ended(tx, tx.place(operation), tx.edit(operation))
+        after_sender_ended(tx, tx.locate(operation), tx.edit(operation))
 
 
 def free_permits(tx: Transaction, operation: str, permit: str) -> None:
@@ -211,7 +211,7 @@ def free_permits(tx: Transaction, operation: str, permit: str) -> None:
     if op.holder or (op.effect and senders.living_sender(tx, op)):
         tx.set_timer(_LOOK_AT_SENDER, FreeHeldPermits(operation, permit))
     else:
-        release_permits(tx, tx.place(operation), tx.edit(operation))
+        release_permits(tx, tx.locate(operation), tx.edit(operation))
 
 
 def _commit_without_result(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:

@@ -68,7 +68,7 @@ def advance_compensation(tx: Transaction, prefix: str) -> None:
     tx.work += 1
     if cursor.remaining:
         entry = item_field(UNDO_LIST + cursor.prefix, cursor.remaining)
-        cursors = _advance_cursor(tx, prefix, cursor, tx.place(tx.peek(entry, str) or ""))
+        cursors = _advance_cursor(tx, prefix, cursor, tx.locate(tx.peek(entry, str) or ""))
     elif outer:
         cursors = [replace(outer.pop(), undone=cursor.any_undone, not_undone=cursor.any_not_undone)]
         tx.do_in_this_write(deferred.AdvanceCompensation(prefix))
@@ -92,17 +92,17 @@ def _check_what_is_left(tx: Transaction, state: CompensationState) -> Compensati
 
 def record_compensator(tx: Transaction, operation: str) -> None:
     """Notes how a compensator ended, and lets the walk go on."""
-    at, op = tx.place(operation), tx.peek_settled(operation)
-    action = at.frame.owner
+    ref, op = tx.locate(operation), tx.peek_settled(operation)
+    action = ref.scope.owner
     assert op is not None and op.compensated_graph is not None and action is not None
-    _show(tx, at, op.state, unless=FAILED)
+    _show(tx, ref, op.state, unless=FAILED)
     state = tx.read_field(COMPENSATION + op.compensated_graph, CompensationState)
     assert state is not None
     *outer, cursor = state.cursors
     if op.state == SUCCEEDED:
         cursor = replace(cursor, undone=True)
         tx.set(UNDONE, tx.read_field(UNDONE, bool) is not False)
-        if _rests_on_its_key(at, op) or _rests_on_its_key(action, tx.peek_settled(action.id)):
+        if _rests_on_its_key(ref, op) or _rests_on_its_key(action, tx.peek_settled(action.id)):
             for container in action.outwards()[1:]:
                 if container.node.retry:
                     tx.set(SPENT_KEYS + container.id, action.id)
@@ -116,14 +116,14 @@ def record_compensator(tx: Transaction, operation: str) -> None:
             error_class = op.failure.error_class if op.failure else "timeout"
             failure = Failure("HX-4110", f"{action.id} could not be undone: {cause}", error_class)
             tx.set(UNDONE, False)
-        report_error(tx, at, op, failure)
+        report_error(tx, ref, op, failure)
     tx.set(COMPENSATION + op.compensated_graph, CompensationState((*outer, cursor)))
     tx.do_in_this_write(deferred.AdvanceCompensation(op.compensated_graph))
 
 
-def _rests_on_its_key(at: OperationRef, op: Operation | None) -> bool:
+def _rests_on_its_key(ref: OperationRef, op: Operation | None) -> bool:
     """Whether a remote system may have seen an idempotency key of this operation, or of one inside it."""
-    node = at.node
+    node = ref.node
     may_hide_one = node.loop or node.subworkflow or (node.impl or "").startswith(BUILTIN_PREFIX)
     return bool(may_hide_one or (op and (op.used_key or op.effect or op.made_calls)))
 
@@ -158,22 +158,22 @@ def _advance_cursor(tx: Transaction, prefix: str, cursor: Cursor, action: Operat
 def _start_compensator(tx: Transaction, prefix: str, action: OperationRef, position: int) -> bool:
     """Returns whether it started. One that has run already, or whose edge's condition is false, does not."""
     route, failure = action.node.compensators[position], None
-    at = tx.place(undo_prefix(action.id) + route.target)
+    ref = tx.locate(undo_prefix(action.id) + route.target)
     try:
-        if tx.read_field(at.id, Operation) is not None or not is_taken(tx, at, route):
+        if tx.read_field(ref.id, Operation) is not None or not is_taken(tx, ref, route):
             return False
     except Fault as fault:
         failure = fault.failure
-    op = tx.create(at.id)
+    op = tx.create(ref.id)
     op.compensated_graph = prefix
     tx.added_operations += 1
-    start(tx, at, op, failure)
+    start(tx, ref, op, failure)
     return True
 
 
-def _show(tx: Transaction, at: OperationRef, state: str, *, unless: str) -> None:
+def _show(tx: Transaction, ref: OperationRef, state: str, *, unless: str) -> None:
     """Has the node's top-level record show this state, unless it shows the bad news `unless` already."""
-    if at.frame.kind != "graph":
-        summary = tx.edit(at.frame.home.prefix + at.node.id)
+    if ref.scope.kind != "graph":
+        summary = tx.edit(ref.scope.home.prefix + ref.node.id)
         if summary.shown_state != unless:
             summary.shown_state = state

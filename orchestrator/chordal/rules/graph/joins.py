@@ -59,14 +59,14 @@ _START = Evaluation(Readiness.START)
 Edges = list[tuple[Link, EdgeState]]
 
 
-def evaluate(tx: Transaction, at: OperationRef) -> Evaluation:
+def evaluate(tx: Transaction, ref: OperationRef) -> Evaluation:
     """Whether a node may start, going by those of its sources that have settled."""
-    node = at.node
-    if node.sources == 1 == len(node.links) and _follows_plainly(tx, at, node.links[0]):
+    node = ref.node
+    if node.sources == 1 == len(node.links) and _follows_plainly(tx, ref, node.links[0]):
         return _START
-    if node.sources > _FEW_SOURCES and _lacks_a_needed_source(tx, at):
+    if node.sources > _FEW_SOURCES and _lacks_a_needed_source(tx, ref):
         return Evaluation(Readiness.WAIT)
-    edges, failure = resolve_edges(tx, at, node.links)
+    edges, failure = resolve_edges(tx, ref, node.links)
     if not node.awaits and edges and all(edge is EdgeState.SATISFIED for _, edge in edges) and node.flows:
         readiness = (
             Readiness.START
@@ -75,7 +75,7 @@ def evaluate(tx: Transaction, at: OperationRef) -> Evaluation:
         )
         return Evaluation(readiness, failure=failure)
     readiness = _readiness(node, edges)
-    if readiness is Readiness.START and not _all_settled(tx, at.frame.prefix, node.awaits):
+    if readiness is Readiness.START and not _all_settled(tx, ref.scope.prefix, node.awaits):
         readiness = Readiness.WAIT
     failed_sources = tuple(
         link.source for link, edge in edges if link.kind == "error" and edge is EdgeState.SATISFIED
@@ -83,21 +83,21 @@ def evaluate(tx: Transaction, at: OperationRef) -> Evaluation:
     return Evaluation(readiness, undelivered(edges), failure, failed_sources)
 
 
-def _follows_plainly(tx: Transaction, at: OperationRef, link: Link) -> bool:
+def _follows_plainly(tx: Transaction, ref: OperationRef, link: Link) -> bool:
     """Whether its one link is plain and satisfied. This is by far the commonest case."""
-    if link.condition is not None or link.kind == "invariant" or at.frame.kind != "graph":
+    if link.condition is not None or link.kind == "invariant" or ref.scope.kind != "graph":
         return False
     return (
-        at.node.flows
-        and _edge(at, link, tx.peek_settled(at.frame.prefix + link.source)) is EdgeState.SATISFIED
+        ref.node.flows
+        and _edge(ref, link, tx.peek_settled(ref.scope.prefix + link.source)) is EdgeState.SATISFIED
     )
 
 
-def _lacks_a_needed_source(tx: Transaction, at: OperationRef) -> bool:
+def _lacks_a_needed_source(tx: Transaction, ref: OperationRef) -> bool:
     """A quick look that spares a wide join from being read in full at every further arrival."""
-    if at.node.quorum is None and at.node.id not in at.frame.graph_index.handlers:
+    if ref.node.quorum is None and ref.node.id not in ref.scope.graph_index.handlers:
         return False
-    return not _all_settled(tx, at.frame.prefix, at.frame.graph_index.inbound_edges(at.node).needed)
+    return not _all_settled(tx, ref.scope.prefix, ref.scope.graph_index.inbound_edges(ref.node).needed)
 
 
 def _all_settled(tx: Transaction, prefix: str, nodes: Iterable[str]) -> bool:
@@ -111,19 +111,19 @@ def undelivered(edges: Edges) -> tuple[str, ...]:
     )
 
 
-def resolve_edges(tx: Transaction, at: OperationRef, links: Sequence[Link]) -> tuple[Edges, Failure | None]:
+def resolve_edges(tx: Transaction, ref: OperationRef, links: Sequence[Link]) -> tuple[Edges, Failure | None]:
     """Each link's state, and the failure of the first condition that raised.
 
     Such a link counts as satisfied: it leads to a node that fails with that error.
     """
     edges, failure = [], None
-    for link, source in zip(links, sources_of(tx, at.frame, links), strict=True):
-        edge = _edge(at, link, source)
+    for link, source in zip(links, sources_of(tx, ref.scope, links), strict=True):
+        edge = _edge(ref, link, source)
         if edge is EdgeState.SATISFIED and link.condition is not None:
             try:
-                if not _all_settled(tx, at.frame.home.prefix, link.awaits):
+                if not _all_settled(tx, ref.scope.home.prefix, link.awaits):
                     edge = EdgeState.OPEN
-                elif not holds(link.condition, Reader(tx, at.frame)):
+                elif not holds(link.condition, Reader(tx, ref.scope)):
                     edge = EdgeState.NEGATIVE
             except Fault as fault:
                 failure = failure or fault.failure
@@ -135,7 +135,7 @@ def threshold(tx: Transaction, source: OperationRef, op: Operation, target: Oper
     """The count of arrivals at which `target` is to be evaluated, given how `source` has ended."""
     node = target.node
     if node.sources > _FEW_SOURCES:
-        if node.quorum is not None or node.id in target.frame.graph_index.handlers:
+        if node.quorum is not None or node.id in target.scope.graph_index.handlers:
             _count_at_wide_join(tx, source, target)
         return node.sources
     succeeded = op.state in SUCCESSFUL and not op.lost_race and op.chosen in (None, node.id)
@@ -144,7 +144,7 @@ def threshold(tx: Transaction, source: OperationRef, op: Operation, target: Oper
 
 def _count_at_wide_join(tx: Transaction, source: OperationRef, target: OperationRef) -> None:
     """Adds a source's edges to the counts that show when a wide join may be decided."""
-    node, inbound = target.node, target.frame.graph_index.inbound_edges(target.node)
+    node, inbound = target.node, target.scope.graph_index.inbound_edges(target.node)
 
     def count(prefix: str, enough: int) -> None:
         tx.arrive(prefix + target.id, max(enough, 1), 0, deferred.EvaluateJoin(target.id))
@@ -153,7 +153,7 @@ def _count_at_wide_join(tx: Transaction, source: OperationRef, target: Operation
     others = [(link, edge) for link, edge in edges if link.kind != "error"]
     if any(link.kind == "error" and edge is not EdgeState.NEGATIVE for link, edge in edges):
         count(fields.ERROR_EDGES_TAKEN, 1)
-    if node.id in target.frame.graph_index.handlers and (others or not edges):
+    if node.id in target.scope.graph_index.handlers and (others or not edges):
         count(fields.HANDLER_SOURCES_SETTLED, node.sources - inbound.failing)
     if node.quorum is None:
         return
@@ -172,14 +172,14 @@ def _is_plain(link: Link) -> bool:
     return link.condition is None and link.kind != "error"
 
 
-def _edge(at: OperationRef, link: Link, source: Operation | None) -> EdgeState:
+def _edge(ref: OperationRef, link: Link, source: Operation | None) -> EdgeState:
     if source is None:
         return EdgeState.OPEN
     state, kind = source.state, link.kind
     if state == UNREACHED or source.lost_race:
         return EdgeState.NEGATIVE
-    if kind != "case" and source.chosen not in (None, at.node.id):
-        rejected = any(case.target == at.node.id for case in at.frame.nodes[link.source].cases)
+    if kind != "case" and source.chosen not in (None, ref.node.id):
+        rejected = any(case.target == ref.node.id for case in ref.scope.nodes[link.source].cases)
         if rejected:
             return EdgeState.NEGATIVE
     if kind == "dependency":
@@ -187,7 +187,7 @@ def _edge(at: OperationRef, link: Link, source: Operation | None) -> EdgeState:
     if kind == "error":
         return EdgeState.SATISFIED if state == FAILED else EdgeState.NEGATIVE
     if kind == "case":
-        return EdgeState.SATISFIED if source.chosen == at.node.id else EdgeState.NEGATIVE
+        return EdgeState.SATISFIED if source.chosen == ref.node.id else EdgeState.NEGATIVE
     if state in SUCCESSFUL:
         return EdgeState.SATISFIED
     return EdgeState.BLOCKED if state == FAILED and not link.bypassed else EdgeState.NEGATIVE

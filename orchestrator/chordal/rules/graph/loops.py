@@ -19,7 +19,7 @@ from msgspec import Raw, json
 from chordal.language.expressions.evaluation import holds
 from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
-from chordal.rules.graph_index import Frame, OperationRef
+from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.inputs import Reader, is_taken, items_of, loop_of
 from chordal.rules.operations.endings import (
     end_halted,
@@ -35,7 +35,7 @@ from chordal_shared.model import deferred
 from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import FAILED, SUCCEEDED, SUCCESSFUL
 from chordal_shared.model.operation_id import iteration_prefix
-from chordal_shared.model.plan import BATCH, FAILED_INDEXES, RESULTS, Loop, Node
+from chordal_shared.model.plan import FAILED_INDEXES, MOST_IN_A_WRITE, RESULTS, Loop, Node
 from chordal_shared.model.records import Halt, Operation
 
 _READ_AT_ONCE = 2000
@@ -59,48 +59,50 @@ def advance_loop(tx: Transaction, operation: str) -> None:
     op = tx.read(operation)
     if op is None or op.waiting != "children":
         return
-    at = tx.place(operation)
-    loop, attempt_id = at.node.loop, at.attempt_id(op)
+    ref = tx.locate(operation)
+    loop, attempt_id = ref.node.loop, ref.attempt_id(op)
     assert loop is not None
     if loop.max_concurrency > 1:
         tx.preload([ITERATIONS_STARTED + attempt_id])  # Other slots move it too.
     started = iterations_started(tx, attempt_id)
     ended = tx.peek_count(ITERATIONS_ENDED + attempt_id, at_most=started)
     try:
-        stopped = own_halt(tx, attempt_id) or halt_over(tx, at)
-        allowed = started if stopped else _allowed(tx, at, op, loop, started, ended)
+        stopped = own_halt(tx, attempt_id) or halt_over(tx, ref)
+        allowed = started if stopped else _allowed(tx, ref, op, loop, started, ended)
         if allowed > started:
-            _start_iterations(tx, at, op, loop, range(started, min(allowed, started + BATCH)))
-            if allowed > started + BATCH:
+            _start_iterations(tx, ref, op, loop, range(started, min(allowed, started + MOST_IN_A_WRITE)))
+            if allowed > started + MOST_IN_A_WRITE:
                 tx.do_in_later_write(deferred.AdvanceLoop(operation))
             # The first window of a wide loop comes in batches. Topping it up later is ordinary work.
             tx.is_partial = (
-                tx.is_partial or allowed > started + BATCH or BATCH <= started < loop.max_concurrency
+                tx.is_partial
+                or allowed > started + MOST_IN_A_WRITE
+                or MOST_IN_A_WRITE <= started < loop.max_concurrency
             )
         elif ended == started:
-            _end_loop(tx, at, tx.edit(operation), loop, started)
+            _end_loop(tx, ref, tx.edit(operation), loop, started)
     except Fault as fault:
         # Only a sequential loop's condition or a result too large raises, so no iteration is in flight.
-        fail(tx, at, tx.edit(operation), fault.failure)
+        fail(tx, ref, tx.edit(operation), fault.failure)
 
 
 def advance_iteration(tx: Transaction, operation: str) -> None:
     """Follows up a member that has settled: starts the next handler, or counts the iteration as ended."""
-    at = tx.place(operation)
-    frame = at.frame
-    owner, loop = loop_of(frame)
+    ref = tx.locate(operation)
+    scope = ref.scope
+    owner, loop = loop_of(scope)
     op = tx.peek_settled(operation)
     assert op is not None
     if op.state == FAILED:
-        _halt_for_failure(tx, at, op, loop)
-    if (op.state == FAILED or at.node.id != loop.body) and _start_next_handler(tx, frame, loop):
+        _halt_for_failure(tx, ref, op, loop)
+    if (op.state == FAILED or ref.node.id != loop.body) and _start_next_handler(tx, scope, loop):
         return
     record = tx.peek(owner.id, Operation)
     length = (record.item_count if record else None) or 0
-    all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, frame.attempt_id)
+    all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, scope.attempt_id)
     threshold = length if all_at_once and not halt_over(tx, owner) else 1
-    started = tx.peek(ITERATIONS_STARTED + frame.attempt_id, int) or 0
-    tx.arrive(ITERATIONS_ENDED + frame.attempt_id, threshold, started, deferred.AdvanceLoop(owner.id))
+    started = tx.peek(ITERATIONS_STARTED + scope.attempt_id, int) or 0
+    tx.arrive(ITERATIONS_ENDED + scope.attempt_id, threshold, started, deferred.AdvanceLoop(owner.id))
 
 
 def fail_loop(tx: Transaction, operation: str, failure: Failure) -> None:
@@ -108,29 +110,29 @@ def fail_loop(tx: Transaction, operation: str, failure: Failure) -> None:
     op = tx.read(operation)
     if op is None or op.waiting != "children":
         return
-    at = tx.place(operation)
-    attempt_id = at.attempt_id(op)
+    ref = tx.locate(operation)
+    attempt_id = ref.attempt_id(op)
     started = iterations_started(tx, attempt_id)
     if tx.peek_count(ITERATIONS_ENDED + attempt_id) < started:
-        halt(tx, at, attempt_id, Halt("failed", failure, operation))
+        halt(tx, ref, attempt_id, Halt("failed", failure, operation))
     else:
         op = tx.edit(operation)
-        op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)
-        fail(tx, at, op, failure)
+        op.maybe_applied = op.maybe_applied or bool(started and ref.node.compensators)
+        fail(tx, ref, op, failure)
 
 
-def _allowed(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int, ended: int) -> int:
+def _allowed(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int, ended: int) -> int:
     """How many iterations may have been started by now."""
     if op.item_count is not None:
         return min(op.item_count, ended + loop.max_concurrency)
     if ended < started:
         return started
     if started:
-        op = tx.edit(at.id)
-        _Results(tx, at, op, loop, range(started - 1, started)).record_on(op)
+        op = tx.edit(ref.id)
+        _Results(tx, ref, op, loop, range(started - 1, started)).record_on(op)
     assert loop.condition is not None
     is_while = loop.kind == "while"
-    if (is_while or started) and holds(loop.condition, Reader(tx, at.frame, at)) != is_while:
+    if (is_while or started) and holds(loop.condition, Reader(tx, ref.scope, ref)) != is_while:
         return started
     if started >= loop.max_iterations:
         raise Fault(
@@ -140,13 +142,13 @@ def _allowed(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, start
     return started + 1
 
 
-def _start_iterations(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
-    attempt_id = at.attempt_id(op)
-    items = items_of(tx, at, op) if loop.kind == "forEach" else None
+def _start_iterations(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
+    attempt_id = ref.attempt_id(op)
+    items = items_of(tx, ref, op) if loop.kind == "forEach" else None
     tx.set(ITERATIONS_STARTED + attempt_id, indexes.stop)
     for index in indexes:
         prefix = iteration_prefix(attempt_id, index)
-        body = Frame("iteration", prefix, attempt_id, at.frame.graph_index, at, index).place(loop.body)
+        body = Scope("iteration", prefix, attempt_id, ref.scope.graph_index, ref, index).ref(loop.body)
         iteration, failure = tx.create(body.id), None
         if items is not None:
             try:
@@ -156,27 +158,27 @@ def _start_iterations(tx: Transaction, at: OperationRef, op: Operation, loop: Lo
         _start_member(tx, body, iteration, failure)
 
 
-def _start_member(tx: Transaction, at: OperationRef, op: Operation, failure: Failure | None) -> None:
-    if data := [link for link in at.node.links if link.kind == "data"]:
-        edges, condition_failure = resolve_edges(tx, at, data)
+def _start_member(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None) -> None:
+    if data := [link for link in ref.node.links if link.kind == "data"]:
+        edges, condition_failure = resolve_edges(tx, ref, data)
         op.undelivered, failure = undelivered(edges), failure or condition_failure
-    start(tx, at, op, failure)
+    start(tx, ref, op, failure)
 
 
-def _halt_for_failure(tx: Transaction, at: OperationRef, op: Operation, loop: Loop) -> None:
-    frame = at.frame
-    if at.node.id == loop.body:
+def _halt_for_failure(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop) -> None:
+    scope = ref.scope
+    if ref.node.id == loop.body:
         if loop.on_item_failure != "continue":
-            halt(tx, frame.owner, frame.attempt_id, Halt("item", op.failure, at.id))
-    elif not taken_handlers(tx, at):
-        halt(tx, frame.owner, frame.attempt_id, Halt("failed", op.failure, at.id))
+            halt(tx, scope.owner, scope.attempt_id, Halt("item", op.failure, ref.id))
+    elif not taken_handlers(tx, ref):
+        halt(tx, scope.owner, scope.attempt_id, Halt("failed", op.failure, ref.id))
 
 
-def _start_next_handler(tx: Transaction, frame: Frame, loop: Loop) -> bool:
-    for member in map(frame.place, members_of(frame.nodes, loop)):
+def _start_next_handler(tx: Transaction, scope: Scope, loop: Loop) -> bool:
+    for member in map(scope.ref, members_of(scope.nodes, loop)):
         op = tx.peek_settled(member.id)
         for route in taken_handlers(tx, member) if op and op.state == FAILED else ():
-            handler = frame.place(route.target)
+            handler = scope.ref(route.target)
             if tx.read(handler.id) is None and not halt_over(tx, handler):
                 failure = None
                 try:
@@ -202,7 +204,7 @@ def _settled_members(
 class _Results:
     """What the iterations in a range came to."""
 
-    def __init__(self, tx: Transaction, at: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
+    def __init__(self, tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
         self._tx = tx
         self.last_successes = dict(op.last_successes or {})
         self.unsuccessful = dict(op.unsuccessful or {})
@@ -210,16 +212,16 @@ class _Results:
         self.successes = 0
         self.first_failure: Halt | None = None
         self.handler_failure: Halt | None = None
-        produced = {port.name for port in at.frame.nodes[loop.body].outputs}
-        self.columns: dict[str, list[bytes]] = {p.name: [] for p in at.node.outputs if p.name in produced}
-        self._gather(at.attempt_id(op), loop.body, indexes)
-        for handler in members_of(at.frame.nodes, loop)[1:]:
-            for _, operation, record in _settled_members(tx, at.attempt_id(op), handler, self.failed):
+        produced = {port.name for port in ref.scope.nodes[loop.body].outputs}
+        self.columns: dict[str, list[bytes]] = {p.name: [] for p in ref.node.outputs if p.name in produced}
+        self._gather(ref.attempt_id(op), loop.body, indexes)
+        for handler in members_of(ref.scope.nodes, loop)[1:]:
+            for _, operation, record in _settled_members(tx, ref.attempt_id(op), handler, self.failed):
                 if record:
                     self._note_unsuccessful(handler, record)
                 if record and record.state in SUCCESSFUL:
                     self._note_success(handler, operation, record)
-                elif record and record.failure and not taken_handlers(tx, tx.place(operation)):
+                elif record and record.failure and not taken_handlers(tx, tx.locate(operation)):
                     self.handler_failure = Halt("failed", record.failure, operation)
 
     def record_on(self, loop: Operation) -> None:
@@ -252,10 +254,10 @@ class _Results:
             self.last_successes.update(record.last_successes)
 
 
-def _item_records(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int) -> bytes:
+def _item_records(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int) -> bytes:
     """The loop's `results`, as JSON: a record for every item, in order, whatever became of it."""
-    items = items_of(tx, at, op) if loop.kind == "forEach" else range(op.item_count or started)
-    bodies = [body for _, _, body in _settled_members(tx, at.attempt_id(op), loop.body, range(started))]
+    items = items_of(tx, ref, op) if loop.kind == "forEach" else range(op.item_count or started)
+    bodies = [body for _, _, body in _settled_members(tx, ref.attempt_id(op), loop.body, range(started))]
     records = []
     for index, item in enumerate(items):
         body = bodies[index] if index < started else None
@@ -269,23 +271,23 @@ def _item_records(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, 
     return json.encode(records)
 
 
-def _end_loop(tx: Transaction, at: OperationRef, op: Operation, loop: Loop, started: int) -> None:
-    results = _Results(tx, at, op, loop, range(started))
+def _end_loop(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int) -> None:
+    results = _Results(tx, ref, op, loop, range(started))
     results.record_on(op)
     tx.added_operations -= (op.item_count or started) - started
-    reason = results.handler_failure or own_halt(tx, at.attempt_id(op))
-    if reason is None and results.failed and not results.successes and not halt_over(tx, at):
+    reason = results.handler_failure or own_halt(tx, ref.attempt_id(op))
+    if reason is None and results.failed and not results.successes and not halt_over(tx, ref):
         reason = results.first_failure
     elif reason and reason.kind == "item" and loop.on_item_failure == "break":
         reason = None
-    if reason is None and not halt_over(tx, at):
+    if reason is None and not halt_over(tx, ref):
         outputs = {name: tx.store(b"[%b]" % b",".join(column)) for name, column in results.columns.items()}
-        own = {port.name for port in at.node.outputs} - outputs.keys()
+        own = {port.name for port in ref.node.outputs} - outputs.keys()
         if FAILED_INDEXES in own:
             outputs[FAILED_INDEXES] = tx.store(values.encode(results.failed))
         if RESULTS in own:
-            outputs[RESULTS] = tx.store(_item_records(tx, at, op, loop, started))
-        succeed(tx, at, op, outputs)
+            outputs[RESULTS] = tx.store(_item_records(tx, ref, op, loop, started))
+        succeed(tx, ref, op, outputs)
         return
-    op.maybe_applied = op.maybe_applied or bool(started and at.node.compensators)
-    end_halted(tx, at, op, reason)
+    op.maybe_applied = op.maybe_applied or bool(started and ref.node.compensators)
+    end_halted(tx, ref, op, reason)

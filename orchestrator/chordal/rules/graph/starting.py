@@ -27,25 +27,25 @@ from chordal_shared.model.records import Operation
 Inputs = dict[str, Any]
 
 
-def start(tx: Transaction, at: OperationRef, op: Operation, failure: Failure | None = None) -> None:
+def start(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None = None) -> None:
     """Makes an operation ready, and skips, fails, offers or runs it.
 
     `failure` is that of a condition on the way here, which fails the node without running it.
     """
-    tx.move(at, op, READY)
-    guard = at.node.guard
+    tx.move(ref, op, READY)
+    guard = ref.node.guard
     try:
-        if failure is None and guard is not None and not holds(guard, Reader(tx, at.frame)):
-            finish(tx, at, op, SKIPPED)
+        if failure is None and guard is not None and not holds(guard, Reader(tx, ref.scope)):
+            finish(tx, ref, op, SKIPPED)
             return
-        if failure is None and at.node.artifacts and at.node.impl:
-            reserve_addresses(tx, at, Reader(tx, at.frame))
+        if failure is None and ref.node.artifacts and ref.node.impl:
+            reserve_addresses(tx, ref, Reader(tx, ref.scope))
     except Fault as fault:
         failure = fault.failure
     if failure is None:
-        _launch(tx, at, op)
+        _launch(tx, ref, op)
     else:
-        fail(tx, at, op, failure)
+        fail(tx, ref, op, failure)
 
 
 def retry(tx: Transaction, operation: str, fence: int) -> None:
@@ -53,81 +53,81 @@ def retry(tx: Transaction, operation: str, fence: int) -> None:
     op = tx.read(operation)
     if op is None or op.state != RETRYING or op.fence != fence:
         return
-    at, op = tx.place(operation), tx.edit(operation)
-    if halt_stopping(tx, at, op):
-        finish(tx, at, op, CANCELLED)
+    ref, op = tx.locate(operation), tx.edit(operation)
+    if halt_stopping(tx, ref, op):
+        finish(tx, ref, op, CANCELLED)
     else:
-        tx.move(at, op, READY)
-        _launch(tx, at, op)
+        tx.move(ref, op, READY)
+        _launch(tx, ref, op)
 
 
-def _launch(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def _launch(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Takes over a prior result, or offers the step to the workers, or runs a node that has no step."""
-    node = at.node
+    node = ref.node
     if (lineage := tx.run.head.lineage) and not op.attempt:
         take_over = replay.take_over if lineage.kind == "replay" else inheritance.take_over
-        if take_over(tx, at, op):
+        if take_over(tx, ref, op):
             return
     if node.impl is not None:
-        permits.offer(tx, at, op)
+        permits.offer(tx, ref, op)
         return
-    begin_attempt(tx, at, op)
+    begin_attempt(tx, ref, op)
     try:
-        _WITHOUT_A_STEP.get(node.type, _lack_step)(tx, at, op, resolve_inputs(tx, at, op))
+        _WITHOUT_A_STEP.get(node.type, _lack_step)(tx, ref, op, resolve_inputs(tx, ref, op))
     except Fault as fault:
-        fail(tx, at, op, fault.failure)
+        fail(tx, ref, op, fault.failure)
     if op.waiting and node.timeout:
-        tx.set_timer(node.timeout.seconds, deferred.TimeOutAttempt(at.id, op.attempt))
+        tx.set_timer(node.timeout.seconds, deferred.TimeOutAttempt(ref.id, op.attempt))
 
 
-def _lack_step(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    raise Fault("CH-4101", f"the {at.node.type} node has no impl")
+def _lack_step(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    raise Fault("CH-4101", f"the {ref.node.type} node has no impl")
 
 
-def _pass(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    succeed(tx, at, op)
+def _pass(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    succeed(tx, ref, op)
 
 
-def _decide(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    op.chosen = next((case.target for case in at.node.cases if is_taken(tx, at, case)), None)
+def _decide(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    op.chosen = next((case.target for case in ref.node.cases if is_taken(tx, ref, case)), None)
     if op.chosen is None:
-        tried = ", ".join(case.condition.source for case in at.node.cases if case.condition)
+        tried = ", ".join(case.condition.source for case in ref.node.cases if case.condition)
         raise Fault("HX-4103", f"no case holds and there is no <otherwise>: tried {tried}")
-    succeed(tx, at, op)
+    succeed(tx, ref, op)
 
 
-def _source(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    home = at.frame.home
+def _source(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    home = ref.scope.home
     caller = tx.read(home.owner.id) if home.owner else None
     given = (caller.received or {}) if caller else tx.run.head.inputs
     outputs = {}
-    for port in at.node.outputs:
-        name = home.graph_index.input_names.get((at.node.id, port.name))
+    for port in ref.node.outputs:
+        name = home.graph_index.input_names.get((ref.node.id, port.name))
         if name is not None and name in given:
             outputs[port.name] = given[name]
-    succeed(tx, at, op, outputs)
+    succeed(tx, ref, op, outputs)
 
 
-def _sink(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _sink(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
     op.received = store_all(tx, inputs)
-    succeed(tx, at, op)
+    succeed(tx, ref, op)
 
 
-def _human(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _human(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
     op.received = store_all(tx, inputs)
-    waits.ask_person(tx, at, op)
+    waits.ask_person(tx, ref, op)
 
 
-def _wait(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    waits.begin_wait(tx, at, op)
+def _wait(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    waits.begin_wait(tx, ref, op)
 
 
-def _loop(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    loop = at.node.loop
+def _loop(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    loop = ref.node.loop
     assert loop is not None
     op.item_count = loop.count
     if loop.kind == "forEach":
-        items = items_of(tx, at, op)
+        items = items_of(tx, ref, op)
         op.item_count, op.items_digest = len(items), identities.digest(msgspec.json.encode(items))[-24:]
     if op.item_count is not None and op.item_count > loop.max_iterations:
         raise Fault(
@@ -135,11 +135,11 @@ def _loop(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> N
         )
     add_operations(tx, op.item_count or 0)
     op.last_successes, op.unsuccessful, op.waiting = None, None, "children"
-    tx.do_in_this_write(deferred.AdvanceLoop(at.id))
+    tx.do_in_this_write(deferred.AdvanceLoop(ref.id))
 
 
-def _subworkflow(tx: Transaction, at: OperationRef, op: Operation, inputs: Inputs) -> None:
-    child = at.node.subworkflow
+def _subworkflow(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+    child = ref.node.subworkflow
     assert child is not None
     if child.graph is None:
         raise Fault("HX-4109", child.problem or f"{child.href!r} could not be loaded")
@@ -148,12 +148,12 @@ def _subworkflow(tx: Transaction, at: OperationRef, op: Operation, inputs: Input
         op.received = store_all(tx, values_for_inputs(graph, inputs))
     except ValueError as error:
         raise Fault("HX-4101", f"subworkflow {child.href!r}: {error}") from None
-    if missing := [port.name for port in at.node.outputs if port.name not in graph.outputs]:
+    if missing := [port.name for port in ref.node.outputs if port.name not in graph.outputs]:
         offered = ", ".join(graph.outputs) or "none"
         raise Fault("HX-4101", f"subworkflow {child.href!r} has no output {missing[0]!r}; it has: {offered}")
     add_operations(tx, len(graph.nodes))
     op.waiting = "children"
-    tx.do_in_this_write(deferred.OpenGraph(subworkflow_prefix(at.attempt_id(op)), 0))
+    tx.do_in_this_write(deferred.OpenGraph(subworkflow_prefix(ref.attempt_id(op)), 0))
 
 
 def add_operations(tx: Transaction, more: int) -> None:

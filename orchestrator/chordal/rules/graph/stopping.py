@@ -9,7 +9,7 @@ from chordal_shared.model import deferred
 from chordal_shared.model.events import MoveEvent
 from chordal_shared.model.lifecycle import CANCELLED, RUNNING, SETTLED
 from chordal_shared.model.operation_id import iteration_prefix, subworkflow_prefix
-from chordal_shared.model.plan import BATCH
+from chordal_shared.model.plan import MOST_IN_A_WRITE
 from chordal_shared.model.records import Halt, Operation
 
 
@@ -20,49 +20,49 @@ def stop_children(tx: Transaction, container: str, done: int) -> None:
     tx.work += len(children) // 4
     for child in children:
         op = tx.peek(child, Operation) if tx.run.texts.get(child) or child in tx.writes else None
-        if op is not None and op.state not in SETTLED and halt_over(tx, at := tx.place(child)):
-            cancel(tx, at)
+        if op is not None and op.state not in SETTLED and halt_over(tx, ref := tx.locate(child)):
+            cancel(tx, ref)
     if more:
-        tx.do_in_later_write(deferred.StopChildren(container, done + BATCH))
-    elif container and tx.place(container).node.loop:
+        tx.do_in_later_write(deferred.StopChildren(container, done + MOST_IN_A_WRITE))
+    elif container and tx.locate(container).node.loop:
         tx.do_in_this_write(deferred.AdvanceLoop(container))
 
 
 def cancel_losers(tx: Transaction, join: str, done: int) -> None:
     """Cancels the next batch of the branches that an `any` join has started without."""
-    at = tx.place(join)
-    losers = [at.frame.prefix + loser for loser in at.node.losers[done : done + BATCH]]
+    ref = tx.locate(join)
+    losers = [ref.scope.prefix + loser for loser in ref.node.losers[done : done + MOST_IN_A_WRITE]]
     tx.preload(losers)
     for loser in losers:
         _cancel_loser(tx, loser)
-    if done + BATCH < len(at.node.losers):
-        tx.do_in_later_write(deferred.CancelLosers(join, done + BATCH))
+    if done + MOST_IN_A_WRITE < len(ref.node.losers):
+        tx.do_in_later_write(deferred.CancelLosers(join, done + MOST_IN_A_WRITE))
 
 
 def _cancel_loser(tx: Transaction, operation: str) -> None:
     op = tx.read(operation)
     if op is None or op.state in SETTLED:
         return
-    at, op = tx.place(operation), tx.edit(operation)
+    ref, op = tx.locate(operation), tx.edit(operation)
     op.lost_race = True
     if op.waiting == "children":
-        halt(tx, at, at.attempt_id(op), Halt("outrun"))
+        halt(tx, ref, ref.attempt_id(op), Halt("outrun"))
     else:
-        cancel(tx, at)
+        cancel(tx, ref)
 
 
-def cancel(tx: Transaction, at: OperationRef) -> None:
+def cancel(tx: Transaction, ref: OperationRef) -> None:
     """Cancels an operation. An attempt that may have an effect to account for is left to end by itself."""
-    op = tx.read(at.id)
+    op = tx.read(ref.id)
     if op is None or op.state in SETTLED:
         return
     if op.waiting == "children":
-        tx.do_in_this_write(deferred.StopChildren(at.id, 0))
+        tx.do_in_this_write(deferred.StopChildren(ref.id, 0))
         return
-    is_left_to_finish = op.committed_call and not halt_stopping(tx, at, op)
+    is_left_to_finish = op.committed_call and not halt_stopping(tx, ref, op)
     if is_left_to_finish or (op.state == RUNNING and _has_open_intent(tx, op)):
         return
-    _interrupt(tx, at)
+    _interrupt(tx, ref)
 
 
 def _has_open_intent(tx: Transaction, op: Operation) -> bool:
@@ -70,28 +70,30 @@ def _has_open_intent(tx: Transaction, op: Operation) -> bool:
     return op.effect is not None or any(call and _has_open_intent(tx, call) for call in calls)
 
 
-def _interrupt(tx: Transaction, at: OperationRef) -> None:
-    op = tx.edit(at.id)
+def _interrupt(tx: Transaction, ref: OperationRef) -> None:
+    op = tx.edit(ref.id)
     op.maybe_applied, op.ending = op.maybe_applied or op.holder is not None, None
     for call in op.open_calls:
-        _interrupt(tx, tx.place(call))
-    finish(tx, at, op, CANCELLED, MoveEvent(interrupted=op.holder) if op.holder else None)
+        _interrupt(tx, tx.locate(call))
+    finish(tx, ref, op, CANCELLED, MoveEvent(interrupted=op.holder) if op.holder else None)
 
 
 def _children(tx: Transaction, container: str, done: int) -> tuple[list[str], bool]:
     """The next batch of a container's operations, and whether more follow."""
     prefix = ""
     if container:
-        at, op = tx.place(container), tx.read(container)
+        ref, op = tx.locate(container), tx.read(container)
         if op is None or op.waiting != "children":
             return [], False
-        attempt_id = at.attempt_id(op)
-        if at.node.loop:
+        attempt_id = ref.attempt_id(op)
+        if ref.node.loop:
             started = iterations_started(tx, attempt_id)
-            members = members_of(at.frame.nodes, at.node.loop)
-            indexes = range(done, min(started, done + BATCH))
+            members = members_of(ref.scope.nodes, ref.node.loop)
+            indexes = range(done, min(started, done + MOST_IN_A_WRITE))
             children = [iteration_prefix(attempt_id, i) + member for i in indexes for member in members]
             return children, indexes.stop < started
         prefix = subworkflow_prefix(attempt_id)
-    order = tx.run.program.frame(prefix).graph_index.order
-    return [prefix + node for node in order[done : done + BATCH]], done + BATCH < len(order)
+    order = tx.run.program.scope(prefix).graph_index.order
+    return [prefix + node for node in order[done : done + MOST_IN_A_WRITE]], done + MOST_IN_A_WRITE < len(
+        order
+    )

@@ -41,67 +41,67 @@ _AFTER_ENDING = {
 }
 
 
-def begin_attempt(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def begin_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     op.attempt += 1
     op.fence += 1
-    tx.move(at, op, RUNNING)
+    tx.move(ref, op, RUNNING)
 
 
-def succeed(tx: Transaction, at: OperationRef, op: Operation, outputs: dict[str, Raw] | None = None) -> None:
+def succeed(tx: Transaction, ref: OperationRef, op: Operation, outputs: dict[str, Raw] | None = None) -> None:
     """Ends an operation as SUCCEEDED, with defaults for the outputs that it lacks."""
-    for port in at.node.outputs:
+    for port in ref.node.outputs:
         if port.default is not None and port.name not in (outputs or ()):
-            default = evaluate(port.default, Reader(tx, at.frame))
+            default = evaluate(port.default, Reader(tx, ref.scope))
             outputs = {**(outputs or {}), port.name: tx.store(msgspec.json.encode(default))}
     op.outputs = outputs or None
-    finish(tx, at, op, SUCCEEDED, MoveEvent(routed=op.chosen) if op.chosen else None)
+    finish(tx, ref, op, SUCCEEDED, MoveEvent(routed=op.chosen) if op.chosen else None)
 
 
-def fail(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
+def fail(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
     """Fails an operation for good, whatever its retry policy says."""
     if op.state == READY:
-        begin_attempt(tx, at, op)
+        begin_attempt(tx, ref, op)
     op.failure = msgspec.structs.replace(failure, traceback=None)
     if op.sub_call is None:
-        report_error(tx, at, op, failure)
-        failed_items.count_if_item(tx, at)
-    finish(tx, at, op, FAILED, MoveEvent(error=failure))
-    if at.frame.kind == "graph":
-        halt_unless_handled(tx, at, op)
+        report_error(tx, ref, op, failure)
+        failed_items.count_if_item(tx, ref)
+    finish(tx, ref, op, FAILED, MoveEvent(error=failure))
+    if ref.scope.kind == "graph":
+        halt_unless_handled(tx, ref, op)
 
 
-def fail_attempt(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
+def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
     """Retries, skips or fails an operation whose attempt has failed, as its policy says."""
-    charged, retry = op.attempt - op.excused_attempts, at.node.retry
-    if _on_timeout(at.node, failure) == "skip":
-        finish(tx, at, op, SKIPPED, MoveEvent(error=failure))
-    elif retry is None or op.lost_race or not _allows_retry(at.node, charged, failure):
-        fail(tx, at, op, failure)
-    elif at.node.impl is None and (undone := tx.read_field(SPENT_KEYS + at.id, str)):
+    charged, retry = op.attempt - op.excused_attempts, ref.node.retry
+    if _on_timeout(ref.node, failure) == "skip":
+        finish(tx, ref, op, SKIPPED, MoveEvent(error=failure))
+    elif retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure):
+        fail(tx, ref, op, failure)
+    elif ref.node.impl is None and (undone := tx.read_field(SPENT_KEYS + ref.id, str)):
         # A remote that ignores a repeated key would say that it had done what has since been undone.
         why = f"It is not retried, as {undone} was undone and would be sent under its old key; resume the run"
-        fail(tx, at, op, msgspec.structs.replace(failure, message=f"{failure.message}. {why}"))
+        fail(tx, ref, op, msgspec.structs.replace(failure, message=f"{failure.message}. {why}"))
     else:
-        delay = backoff(retry, charged + 1, f"{tx.run.id}\0{at.id}")
-        _schedule_retry(tx, at, op, max(delay, failure.retry_after or 0.0), MoveEvent(error=failure))
+        delay = backoff(retry, charged + 1, f"{tx.run.id}\0{ref.id}")
+        _schedule_retry(tx, ref, op, max(delay, failure.retry_after or 0.0), MoveEvent(error=failure))
 
 
-def end_halted(tx: Transaction, at: OperationRef, op: Operation, reason: Halt | None) -> None:
+def end_halted(tx: Transaction, ref: OperationRef, op: Operation, reason: Halt | None) -> None:
     """Ends the attempt of a loop or subworkflow that stopped early. `reason` is its own halt, if any."""
     if reason and reason.kind == "timeout":
-        fail_attempt(tx, at, op, timeout_failure(at))
+        fail_attempt(tx, ref, op, timeout_failure(ref))
     elif reason and (cause := reason.failure):
         message = f"{reason.operation} failed: {cause.code} {cause.message}"
-        fail_attempt(tx, at, op, Failure("CH-4110", message, cause.error_class, structural=cause.structural))
+        fail_attempt(tx, ref, op, Failure("CH-4110", message, cause.error_class, structural=cause.structural))
     else:
-        finish(tx, at, op, CANCELLED)
+        finish(tx, ref, op, CANCELLED)
 
 
-def may_halt(at: OperationRef, attempt: int, failure: Failure) -> bool:
+def may_halt(ref: OperationRef, attempt: int, failure: Failure) -> bool:
     """False if this failure is sure to leave the operation's siblings free to start."""
-    loop = loop_with_body(at)
+    loop = loop_with_body(ref)
     tolerated = loop is not None and loop.on_item_failure == "continue"
-    return not (_allows_retry(at.node, attempt, failure) or (tolerated and not at.node.handlers))
+    return not (_allows_retry(ref.node, attempt, failure) or (tolerated and not ref.node.handlers))
 
 
 def _allows_retry(node: Node, charged: int, failure: Failure) -> bool:
@@ -119,27 +119,27 @@ def _on_timeout(node: Node, failure: Failure) -> str | None:
     return node.timeout.action if node.timeout and failure.code == TIMED_OUT else None
 
 
-def run_again(tx: Transaction, at: OperationRef, op: Operation, why: str) -> None:
+def run_again(tx: Transaction, ref: OperationRef, op: Operation, why: str) -> None:
     """Retries at once after an attempt that was not the step's failure, and so is not charged to it."""
     op.excused_attempts += 1
-    _schedule_retry(tx, at, op, 0.0, MoveEvent(excused=why))
+    _schedule_retry(tx, ref, op, 0.0, MoveEvent(excused=why))
 
 
-def after_loss(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def after_loss(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Runs a step again after its worker was lost, unless that has happened too often."""
     if op.loss_excused:
         op.loss_excused, op.runs_alone = False, True
     else:
         op.losses += 1
     if op.losses < tx.run.settings.max_losses:
-        run_again(tx, at, op, "the worker was lost")
+        run_again(tx, ref, op, "the worker was lost")
         return
     message = f"its worker was lost {op.losses} times while it ran; the step may be killing its process"
-    fail(tx, at, op, Failure("CH-4102", message))
+    fail(tx, ref, op, Failure("CH-4102", message))
 
 
-def timeout_failure(at: OperationRef) -> Failure:
-    limit = f" of {at.node.timeout.seconds:g} s" if at.node.timeout else ""
+def timeout_failure(ref: OperationRef) -> Failure:
+    limit = f" of {ref.node.timeout.seconds:g} s" if ref.node.timeout else ""
     return Failure(TIMED_OUT, f"the attempt ran past its timeout{limit}", "timeout")
 
 
@@ -158,34 +158,34 @@ def backoff(retry: Retry, attempt: int, seed: str) -> float:
 
 
 def finish(
-    tx: Transaction, at: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None
+    tx: Transaction, ref: OperationRef, op: Operation, state: str, detail: MoveEvent | None = None
 ) -> None:
     """Settles an operation, and queues the task that tells its scope."""
-    node, was_running = at.node, op.state == RUNNING
-    _clear_attempt(tx, at, op)
-    tx.move(at, op, state, detail)
+    node, was_running = ref.node, op.state == RUNNING
+    _clear_attempt(tx, ref, op)
+    tx.move(ref, op, state, detail)
     if node.compensators or node.subworkflow:
-        _record_for_undo(tx, at, op, was_running=was_running)
-    if node.compensators or at.frame.is_covered:
-        left_in_place.note_ending(tx, at, op)
+        _record_for_undo(tx, ref, op, was_running=was_running)
+    if node.compensators or ref.scope.is_covered:
+        left_in_place.note_ending(tx, ref, op)
     if node.cache:
-        invalidation.note_cached(tx, at, op)
-    tx.do_in_this_write(_AFTER_ENDING[at.frame.kind](at.id))
+        invalidation.note_cached(tx, ref, op)
+    tx.do_in_this_write(_AFTER_ENDING[ref.scope.kind](ref.id))
 
 
-def report_error(tx: Transaction, at: OperationRef, op: Operation, failure: Failure) -> None:
-    tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, failure))
+def report_error(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
+    tx.append(ERRORS, Error(ref.id, ref.node.id, op.attempt, failure))
 
 
-def release_permits(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def release_permits(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Gives the operation's permits back to the fleet."""
     if not op.permits:
         return
-    tx.cancel_timer(deferred.ForfeitPermits(at.id, op.permits[0]))
+    tx.cancel_timer(deferred.ForfeitPermits(ref.id, op.permits[0]))
     started = op.state == RUNNING and op.waiting != "limit"
     if op.holder is None:
         tx.do_in_later_write(
-            deferred.ReturnTimedPermits(op.permits, started, tx.seconds.get(at.id)), run=FLEET
+            deferred.ReturnTimedPermits(op.permits, started, tx.seconds.get(ref.id)), run=FLEET
         )
     else:
         # The step is still running. Its slot gives them back sooner if it reports.
@@ -193,62 +193,62 @@ def release_permits(tx: Transaction, at: OperationRef, op: Operation) -> None:
     op.permits = ()
 
 
-def taken_handlers(tx: Transaction, at: OperationRef) -> list[Route]:
+def taken_handlers(tx: Transaction, ref: OperationRef) -> list[Route]:
     """The error edges that a failed operation takes."""
-    return [route for route in at.node.handlers if _leads_on(tx, at, route)]
+    return [route for route in ref.node.handlers if _leads_on(tx, ref, route)]
 
 
-def halt_unless_handled(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def halt_unless_handled(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Halts a failed operation's graph, unless a handler has run or still may."""
-    frame = at.frame
-    handlers = [tx.read_field(frame.prefix + route.target, Operation) for route in taken_handlers(tx, at)]
+    scope = ref.scope
+    handlers = [tx.read_field(scope.prefix + route.target, Operation) for route in taken_handlers(tx, ref)]
     if not op.lost_race and all(handler and handler.state == UNREACHED for handler in handlers):
-        halt(tx, frame.owner, frame.attempt_id, Halt("failed", op.failure, at.id))
+        halt(tx, scope.owner, scope.attempt_id, Halt("failed", op.failure, ref.id))
 
 
-def _leads_on(tx: Transaction, at: OperationRef, route: Route) -> bool:
+def _leads_on(tx: Transaction, ref: OperationRef, route: Route) -> bool:
     try:
-        return is_taken(tx, at, route)
+        return is_taken(tx, ref, route)
     except Fault:
         return True  # The handler fails with the condition's error.
 
 
 def _schedule_retry(
-    tx: Transaction, at: OperationRef, op: Operation, delay: float, detail: MoveEvent
+    tx: Transaction, ref: OperationRef, op: Operation, delay: float, detail: MoveEvent
 ) -> None:
-    _clear_attempt(tx, at, op)
+    _clear_attempt(tx, ref, op)
     detail.delay = round(delay, 3)
-    tx.move(at, op, RETRYING, detail)
+    tx.move(ref, op, RETRYING, detail)
     tx.outbox.metrics["retries"] += 1
-    if at.node.impl is None:
-        failed_items.forget_within(tx, at)
-    if op.lost_race or halt_stopping(tx, at, op):
-        finish(tx, at, op, CANCELLED)
+    if ref.node.impl is None:
+        failed_items.forget_within(tx, ref)
+    if op.lost_race or halt_stopping(tx, ref, op):
+        finish(tx, ref, op, CANCELLED)
     elif delay:
-        tx.set_timer(delay, deferred.RetryOperation(at.id, op.fence))
+        tx.set_timer(delay, deferred.RetryOperation(ref.id, op.fence))
     else:
-        tx.do_in_this_write(deferred.RetryOperation(at.id, op.fence))
+        tx.do_in_this_write(deferred.RetryOperation(ref.id, op.fence))
 
 
-def _clear_attempt(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def _clear_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Cancels the timers of the current attempt, and gives up what it holds."""
-    if at.node.timeout:
-        tx.cancel_timer(deferred.TimeOutAttempt(at.id, op.attempt))
+    if ref.node.timeout:
+        tx.cancel_timer(deferred.TimeOutAttempt(ref.id, op.attempt))
     if op.state == RETRYING:
-        tx.cancel_timer(deferred.RetryOperation(at.id, op.fence))
+        tx.cancel_timer(deferred.RetryOperation(ref.id, op.fence))
     elif op.waiting == "timer":
-        tx.cancel_timer(deferred.EndTimedWait(at.id, op.fence))
+        tx.cancel_timer(deferred.EndTimedWait(ref.id, op.fence))
     elif op.waiting == "person":
-        tx.index("inbox", at.id, present=False)
+        tx.index("inbox", ref.id, present=False)
     if op.permits:
-        release_permits(tx, at, op)
+        release_permits(tx, ref, op)
     op.holder = op.waiting = None
 
 
-def _record_for_undo(tx: Transaction, at: OperationRef, op: Operation, *, was_running: bool) -> None:
-    home = at.frame.home
-    if any(place.frame.kind == "undo" and place.frame.home.prefix == home.prefix for place in at.outwards()):
+def _record_for_undo(tx: Transaction, ref: OperationRef, op: Operation, *, was_running: bool) -> None:
+    home = ref.scope.home
+    if any(each.scope.kind == "undo" and each.scope.home.prefix == home.prefix for each in ref.outwards()):
         return
     # A subworkflow that was cut short has not compensated itself, as one that failed has.
-    if op.state == SUCCEEDED or (at.node.subworkflow and op.state == CANCELLED and was_running):
-        tx.append(UNDO_LIST + home.prefix, at.id)
+    if op.state == SUCCEEDED or (ref.node.subworkflow and op.state == CANCELLED and was_running):
+        tx.append(UNDO_LIST + home.prefix, ref.id)

@@ -6,10 +6,10 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.model.fields import FAILED_ITEMS, FAILED_ITEMS_WITHIN
 
 
-def count_if_item(tx: Transaction, at: OperationRef) -> None:
+def count_if_item(tx: Transaction, ref: OperationRef) -> None:
     """Counts a failed operation, if it is the body of a loop that tolerates failures."""
-    if (loop := loop_with_body(at)) and loop.on_item_failure != "fail":
-        _add(tx, at, 1)
+    if (loop := loop_with_body(ref)) and loop.on_item_failure != "fail":
+        _add(tx, ref, 1)
 
 
 def forget_within(tx: Transaction, container: OperationRef) -> None:
@@ -19,8 +19,8 @@ def forget_within(tx: Transaction, container: OperationRef) -> None:
         _add(tx, container, -count)
 
 
-def _add(tx: Transaction, at: OperationRef, amount: int) -> None:
+def _add(tx: Transaction, ref: OperationRef, amount: int) -> None:
     tx.add(FAILED_ITEMS, amount)
-    for container in at.outwards()[1:]:
+    for container in ref.outwards()[1:]:
         if container.node.retry:
             tx.add(FAILED_ITEMS_WITHIN + container.id, amount)

@@ -8,27 +8,27 @@ from chordal_shared.model.fields import HALT
 from chordal_shared.model.records import Halt, Operation
 
 
-def halt_over(tx: Transaction, at: OperationRef | None) -> Halt | None:
+def halt_over(tx: Transaction, ref: OperationRef | None) -> Halt | None:
     """The innermost halt that covers an operation. Compensation carries on under any halt."""
-    while at is not None and at.frame.kind != "undo":
-        frame = at.frame
-        halt = tx.read_field(frame.halt_field, Halt) if frame.halt_field else None
-        if halt is not None and (halt.kind != "item" or loop_with_body(at)):
+    while ref is not None and ref.scope.kind != "undo":
+        scope = ref.scope
+        halt = tx.read_field(scope.halt_field, Halt) if scope.halt_field else None
+        if halt is not None and (halt.kind != "item" or loop_with_body(ref)):
             return halt
-        at = frame.owner
+        ref = scope.owner
     return None
 
 
-def halt_stopping(tx: Transaction, at: OperationRef, op: Operation) -> Halt | None:
+def halt_stopping(tx: Transaction, ref: OperationRef, op: Operation) -> Halt | None:
     """The halt that stops this operation, if any.
 
     A step that has had an effect through a call is left to finish, since only a success can be undone. A
     person's cancellation stops it all the same, unless it is to be undone.
     """
-    reason = halt_over(tx, at)
+    reason = halt_over(tx, ref)
     if reason is None or not op.committed_call or reason.kind == "conflict":
         return reason
-    is_wanted = reason.kind != "cancelled" or (reason.compensate and at.node.compensators)
+    is_wanted = reason.kind != "cancelled" or (reason.compensate and ref.node.compensators)
     return None if is_wanted else reason
 
 

@@ -29,32 +29,32 @@ def member_number(tx: Transaction, run: str | None) -> int:
     return len(lineage.family) if run is None else lineage.family.index(run)
 
 
-def member_before(tx: Transaction, at: OperationRef) -> int:
+def member_before(tx: Transaction, ref: OperationRef) -> int:
     """The operation's `before`. For an operation of a graph, `note_turn` has worked it out already."""
-    if at.frame.kind != "graph":
-        _pass_on(tx, at)
-    return tx.read_field(MEMBER_BEFORE + at.id, int) or 0
+    if ref.scope.kind != "graph":
+        _pass_on(tx, ref)
+    return tx.read_field(MEMBER_BEFORE + ref.id, int) or 0
 
 
-def note_turn(tx: Transaction, at: OperationRef, *, is_passed_over: bool) -> None:
+def note_turn(tx: Transaction, ref: OperationRef, *, is_passed_over: bool) -> None:
     """Numbers an operation of a graph whose sources have settled, even if it is not going to run."""
     if _has_family(tx):
-        _pass_on(tx, at)
+        _pass_on(tx, ref)
         if is_passed_over:
-            tx.set(PASSED_OVER + at.id, True)
+            tx.set(PASSED_OVER + ref.id, True)
 
 
-def note_result(tx: Transaction, at: OperationRef, run: str | None) -> None:
+def note_result(tx: Transaction, ref: OperationRef, run: str | None) -> None:
     """Records that `run` made the operation's result. None stands for this run."""
-    for ref in at.outwards():
-        _raise_to(tx, MEMBER_AFTER + ref.id, member_number(tx, run))
+    for outer in ref.outwards():
+        _raise_to(tx, MEMBER_AFTER + outer.id, member_number(tx, run))
 
 
-def note_cached(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def note_cached(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Numbers a cached step that has ended. If it got the result that it had before, that is not new."""
     if _has_family(tx) and op.attempt and op.reused in (None, "cache"):
-        last = repeated_by_cache(tx.peek(PRIOR_RESULT + stable_id(at.id), PriorResult) or PriorResult(), op)
-        note_result(tx, at, last.run if last else None)
+        last = repeated_by_cache(tx.peek(PRIOR_RESULT + stable_id(ref.id), PriorResult) or PriorResult(), op)
+        note_result(tx, ref, last.run if last else None)
 
 
 def repeated_by_cache(prior: PriorResult, op: Operation) -> Success | None:
@@ -68,25 +68,25 @@ def _has_family(tx: Transaction) -> bool:
     return bool(lineage and lineage.family)
 
 
-def _pass_on(tx: Transaction, at: OperationRef) -> None:
-    fields = [MEMBER_AFTER + operation for operation in _predecessors(tx, at)]
-    if owner := at.frame.owner:
-        fields.append((MEMBER_AFTER if _follows_its_siblings(at, owner.node) else MEMBER_BEFORE) + owner.id)
+def _pass_on(tx: Transaction, ref: OperationRef) -> None:
+    fields = [MEMBER_AFTER + operation for operation in _predecessors(tx, ref)]
+    if owner := ref.scope.owner:
+        fields.append((MEMBER_AFTER if _follows_its_siblings(ref, owner.node) else MEMBER_BEFORE) + owner.id)
     tx.preload(fields)
     before = max((tx.read_field(field, int) or 0 for field in fields), default=0)
-    _raise_to(tx, MEMBER_BEFORE + at.id, before)
-    _raise_to(tx, MEMBER_AFTER + at.id, before)
+    _raise_to(tx, MEMBER_BEFORE + ref.id, before)
+    _raise_to(tx, MEMBER_AFTER + ref.id, before)
 
 
-def _predecessors(tx: Transaction, at: OperationRef) -> list[str]:
+def _predecessors(tx: Transaction, ref: OperationRef) -> list[str]:
     """The operations that it follows. `awaits` has those that its expressions or its members read."""
-    node, frame = at.node, at.frame
-    if frame.kind != "graph":
+    node, scope = ref.node, ref.scope
+    if scope.kind != "graph":
         return []
     names = {link.source for link in node.links}
     names.update(node.awaits, node.owners, *(link.awaits for link in node.links))
-    names.update(*(wait.watches for name in list(names) if (wait := frame.nodes[name].wait)))
-    operations = [frame.prefix + name for name in names]
+    names.update(*(wait.watches for name in list(names) if (wait := scope.nodes[name].wait)))
+    operations = [scope.prefix + name for name in names]
     if node.quorum is None:
         return operations
     return [
@@ -94,12 +94,12 @@ def _predecessors(tx: Transaction, at: OperationRef) -> list[str]:
     ]
 
 
-def _follows_its_siblings(at: OperationRef, owner: Node) -> bool:
+def _follows_its_siblings(ref: OperationRef, owner: Node) -> bool:
     """Whether it follows the rest of its loop, as a handler does. The items of a `forEach` never do."""
     loop = owner.loop
-    if loop is None or at.frame.kind != "iteration":
+    if loop is None or ref.scope.kind != "iteration":
         return False
-    return at.node.id != loop.body or (loop.kind != "forEach" and loop.max_concurrency == 1)
+    return ref.node.id != loop.body or (loop.kind != "forEach" and loop.max_concurrency == 1)
 
 
 def _raise_to(tx: Transaction, field: str, number: int) -> None:

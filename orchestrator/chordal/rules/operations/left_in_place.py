@@ -11,71 +11,71 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
 from chordal_shared.model.fields import COVERED, ERRORS, NOT_UNDONE
 from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
-from chordal_shared.model.plan import BATCH
+from chordal_shared.model.plan import MOST_IN_A_WRITE
 from chordal_shared.model.records import Error, Operation
 
 
-def note_ending(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def note_ending(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Lists a step that has ended, if it may turn out to be covered and not undone."""
     # A success that only its own compensator covers is accounted for when that runs.
-    if not (at.frame.is_covered if op.state == SUCCEEDED else op.maybe_applied):
+    if not (ref.scope.is_covered if op.state == SUCCEEDED else op.maybe_applied):
         return
-    if may_have_effect(at, op) and (covers := covers_of(at)):
-        tx.append(COVERED, at.id)
-        if covers[0].id == at.id and op.state != SUCCEEDED:
+    if may_have_effect(ref, op) and (covers := covers_of(ref)):
+        tx.append(COVERED, ref.id)
+        if covers[0].id == ref.id and op.state != SUCCEEDED:
             fate = (
                 "after a call of its own had its effect" if op.committed_call else "with its effect unknown"
             )
-            _report(tx, at, op, f"{at.id} ended {fate}, so it was possibly applied, and it was not undone")
+            _report(tx, ref, op, f"{ref.id} ended {fate}, so it was possibly applied, and it was not undone")
 
 
 def check(tx: Transaction, done: int) -> int | None:
     """Looks at the next batch, once all compensators have run. Returns how far it got, or None at the end."""
     length = tx.peek_count(COVERED)
-    operations = tx.peek_items(COVERED, done, min(length, done + BATCH))
+    operations = tx.peek_items(COVERED, done, min(length, done + MOST_IN_A_WRITE))
     for operation, op in zip(operations, tx.peek_all_settled(operations), strict=True):
-        at = tx.place(operation)
-        if op is not None and (why := _why_left(tx, at, op)):
+        ref = tx.locate(operation)
+        if op is not None and (why := _why_left(tx, ref, op)):
             tx.set(NOT_UNDONE, True)
-            if not at.node.compensators or op.state == SUCCEEDED:
-                _report(tx, at, op, f"{operation} was not undone: {why}")
-    return done + BATCH if done + BATCH < length else None
+            if not ref.node.compensators or op.state == SUCCEEDED:
+                _report(tx, ref, op, f"{operation} was not undone: {why}")
+    return done + MOST_IN_A_WRITE if done + MOST_IN_A_WRITE < length else None
 
 
-def _why_left(tx: Transaction, at: OperationRef, op: Operation) -> str | None:
-    records = {place.id: tx.peek_settled(place.id) or Operation() for place in at.outwards()}
-    covers = [place.id for place in covers_of(at)]
+def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
+    records = {each.id: tx.peek_settled(each.id) or Operation() for each in ref.outwards()}
+    covers = [each.id for each in covers_of(ref)]
     if any(records[cover].state == COMPENSATED for cover in covers):
-        hidden = hidden_by(at, records) if op.effect or op.committed_call else None
+        hidden = hidden_by(ref, records) if op.effect or op.committed_call else None
         return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
     unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
     return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
 
 
-def hidden_by(at: OperationRef, records: Mapping[str, Operation]) -> str | None:
+def hidden_by(ref: OperationRef, records: Mapping[str, Operation]) -> str | None:
     """What failed or lost a race between an operation and the compensated one round it, if anything."""
     failed = None
-    for place in at.outwards():
-        record, owner = records[place.id], place.frame.owner
+    for each in ref.outwards():
+        record, owner = records[each.id], each.scope.owner
         if record.state == COMPENSATED:
             break
-        if owner and place.frame.attempt_id != owner.attempt_id(records[owner.id]):
+        if owner and each.scope.attempt_id != owner.attempt_id(records[owner.id]):
             failed = None  # A later attempt of its loop or subworkflow has taken it up.
         elif record.state != SUCCEEDED or record.lost_race:
-            failed = failed or place.id
+            failed = failed or each.id
     return failed
 
 
-def covers_of(at: OperationRef) -> list[OperationRef]:
+def covers_of(ref: OperationRef) -> list[OperationRef]:
     """The operation and those round it, where they have a compensator. Nothing covers a compensator."""
-    refs = at.outwards()
-    if any(place.frame.kind == "undo" for place in refs):
+    refs = ref.outwards()
+    if any(each.scope.kind == "undo" for each in refs):
         return []
-    return [place for place in refs if place.node.compensators]
+    return [each for each in refs if each.node.compensators]
 
 
-def may_have_effect(at: OperationRef, op: Operation) -> bool:
-    node = at.node
+def may_have_effect(ref: OperationRef, op: Operation) -> bool:
+    node = ref.node
     if node.impl is None:
         return False
     return bool(
@@ -83,5 +83,5 @@ def may_have_effect(at: OperationRef, op: Operation) -> bool:
     )
 
 
-def _report(tx: Transaction, at: OperationRef, op: Operation, message: str) -> None:
-    tx.append(ERRORS, Error(at.id, at.node.id, op.attempt, Failure("CH-4104", message)))
+def _report(tx: Transaction, ref: OperationRef, op: Operation, message: str) -> None:
+    tx.append(ERRORS, Error(ref.id, ref.node.id, op.attempt, Failure("CH-4104", message)))

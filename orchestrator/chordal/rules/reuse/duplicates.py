@@ -19,58 +19,58 @@ from chordal_shared.model.records import Operation
 _ADVICE = "keep each item at its position and each node under its id, and add new items at the end"
 
 
-def item_digests(tx: Transaction, at: OperationRef) -> tuple[str, ...]:
+def item_digests(tx: Transaction, ref: OperationRef) -> tuple[str, ...]:
     """The digest of the item of each `forEach` round an operation, innermost first."""
-    bodies = (tx.peek(body.id, Operation) for body in item_bodies(at))
+    bodies = (tx.peek(body.id, Operation) for body in item_bodies(ref))
     return tuple(digest_of(tx.value(body.item)) if body and body.item else "" for body in bodies)
 
 
-def check_not_moved(tx: Transaction, at: OperationRef, prior: PriorResult, step: str, inputs: str) -> None:
+def check_not_moved(tx: Transaction, ref: OperationRef, prior: PriorResult, step: str, inputs: str) -> None:
     """Raises `Fault` if an operation with no effect on record could repeat another's."""
-    alike, items = [], item_digests(tx, at)
+    alike, items = [], item_digests(tx, ref)
     # What was already tried in this very place has not been moved here.
     if prior.last_request != request_digest(step, inputs):
-        alike = duplicate_digests(stable_id(at.id), step, inputs, items)
+        alike = duplicate_digests(stable_id(ref.id), step, inputs, items)
     for digest in alike:
         if duplicates := tx.peek(DUPLICATES + digest, tuple[str, ...]):
-            tx.run.remember(f"duplicates {digest} {items}", partial(_check_duplicates, tx, at, duplicates))
-    for body in item_bodies(at):
-        loop = body.frame.owner
+            tx.run.remember(f"duplicates {digest} {items}", partial(_check_duplicates, tx, ref, duplicates))
+    for body in item_bodies(ref):
+        loop = body.scope.owner
         assert loop is not None
         earlier = tx.peek(EFFECT_ITEMS + stable_id(loop.id), EffectItems)
-        if earlier and (at.node.id in earlier.nodes or at.frame.kind == "call" or not at.node.idempotent):
+        if earlier and (ref.node.id in earlier.nodes or ref.scope.kind == "call" or not ref.node.idempotent):
             tx.run.remember(f"items {loop.id}", partial(_check_items, tx, loop, earlier))
 
 
-def _check_duplicates(tx: Transaction, at: OperationRef, duplicates: tuple[str, ...]) -> None:
+def _check_duplicates(tx: Transaction, ref: OperationRef, duplicates: tuple[str, ...]) -> None:
     for duplicate in duplicates:
         prior = tx.peek(PRIOR_RESULT + duplicate, PriorResult)
         assert prior is not None and prior.effect is not None
-        if duplicate != stable_id(at.id) and not _keeps_its_place(tx, at, duplicate, prior.effect.items):
+        if duplicate != stable_id(ref.id) and not _keeps_its_place(tx, ref, duplicate, prior.effect.items):
             raise Fault(
                 CONFLICT, f"run {prior.effect.run!r} already made this effect, as {duplicate}; {_ADVICE}"
             )
 
 
-def _keeps_its_place(tx: Transaction, at: OperationRef, duplicate: str, items: tuple[str, ...]) -> bool:
+def _keeps_its_place(tx: Transaction, ref: OperationRef, duplicate: str, items: tuple[str, ...]) -> bool:
     """Whether the run accounts for the earlier effect, so that this one is a second that is really wanted."""
-    if (ref := tx.run.program.find(duplicate)) is None:
+    if (outer := tx.run.program.find(duplicate)) is None:
         return False
     own, whole = tx.peek_settled(duplicate), tx.peek_settled(step_of(duplicate))
     if own or whole:
         return any(op and (op.reused or op.effect) for op in (own, whole))
-    if is_call(duplicate) and step_of(duplicate) == step_of(stable_id(at.id)):
+    if is_call(duplicate) and step_of(duplicate) == step_of(stable_id(ref.id)):
         return False
     # It has not been reached yet, so only its items can speak for it.
-    for body, item in zip(item_bodies(ref), items, strict=False):
-        loop = body.frame.owner
+    for body, item in zip(item_bodies(outer), items, strict=False):
+        loop = body.scope.owner
         record = tx.peek(loop.id, Operation) if loop else None
         if loop and record and record.item_count is not None:
-            now = items_of(tx, loop, record)[body.frame.index : body.frame.index + 1]
+            now = items_of(tx, loop, record)[body.scope.index : body.scope.index + 1]
             if not now or digest_of(now[0]) != item:
                 return False
-    in_same_loop = bool(items) and ref.frame.attempt_id == at.frame.attempt_id
-    return (in_same_loop and items == item_digests(tx, at)) or not lineage_of(tx).forked
+    in_same_loop = bool(items) and outer.scope.attempt_id == ref.scope.attempt_id
+    return (in_same_loop and items == item_digests(tx, ref)) or not lineage_of(tx).forked
 
 
 def _check_items(tx: Transaction, loop: OperationRef, earlier: EffectItems) -> None:

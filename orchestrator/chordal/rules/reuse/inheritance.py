@@ -42,33 +42,33 @@ def prior_of(tx: Transaction, operation: str) -> PriorResult:
     return tx.peek(PRIOR_RESULT + stable_id(operation), PriorResult) or _NO_PRIOR
 
 
-def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
+def take_over(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
     """Ends or holds an operation by its prior result. False if it is to run as in any other run."""
-    node = at.node
-    prior = prior_of(tx, at.id)
+    node = ref.node
+    prior = prior_of(tx, ref.id)
     op.generation, op.fence = prior.generation, max(op.fence, prior.fence)
-    if _undone_in_this_run(tx, at):
+    if _undone_in_this_run(tx, ref):
         return False
-    before = invalidation.member_before(tx, at)
+    before = invalidation.member_before(tx, ref)
     if prior.failure:
-        begin_reuse(tx, at, op, prior.failure[0])
-        fail(tx, at, op, prior.failure[1])
+        begin_reuse(tx, ref, op, prior.failure[0])
+        fail(tx, ref, op, prior.failure[1])
         return True
     if node.impl is None and not is_answered_from_outside(node) and not prior.effect:
         return False
     try:
-        inputs = resolve_inputs(tx, at, op)
+        inputs = resolve_inputs(tx, ref, op)
     except Fault:
         return False
     try:
-        taken_from = _take_step(tx, at, op, prior, inputs, before)
+        taken_from = _take_step(tx, ref, op, prior, inputs, before)
     except Fault as fault:
-        fail(tx, at, op, halt_in_conflict(tx, at, fault.failure).failure)
+        fail(tx, ref, op, halt_in_conflict(tx, ref, fault.failure).failure)
         return True
     is_in_doubt = prior.effect is not None and prior.effect.doubt is not None
     # Whether a cached step's result is a new one is known only when it ends.
     if taken_from is not None or not node.cache:
-        invalidation.note_result(tx, at, None if is_in_doubt else taken_from)
+        invalidation.note_result(tx, ref, None if is_in_doubt else taken_from)
     return taken_from is not None
 
 
@@ -77,22 +77,22 @@ def latest_id_of(tx: Transaction, operation: str) -> str:
     return tx.read_field(TAKEN_BY + operation, str) or operation
 
 
-def _undone_in_this_run(tx: Transaction, at: OperationRef) -> bool:
+def _undone_in_this_run(tx: Transaction, ref: OperationRef) -> bool:
     """Whether an earlier attempt of a retried loop or subworkflow took it over, and then compensated it."""
-    refs = at.outwards()
+    refs = ref.outwards()
     if not (any(p.node.retry for p in refs[1:]) and any(p.node.compensators for p in refs)):
         return False
-    field = TAKEN_BY + stable_id(at.id)
+    field = TAKEN_BY + stable_id(ref.id)
     if earlier := tx.read_field(field, str):
-        records = (tx.read(ref.id) for ref in tx.place(earlier).outwards())
+        records = (tx.read(outer.id) for outer in tx.locate(earlier).outwards())
         if any(op and op.state == COMPENSATED for op in records):
             return True
-    tx.set(field, at.id)
+    tx.set(field, ref.id)
     return False
 
 
 def take_effect(
-    tx: Transaction, at: OperationRef, op: Operation, effect: PriorEffect, step: str, inputs: str
+    tx: Transaction, ref: OperationRef, op: Operation, effect: PriorEffect, step: str, inputs: str
 ) -> None:
     """Takes an effect over, or holds the operation if it is in doubt. Raises `Fault` if it has changed."""
     changed = (
@@ -103,18 +103,18 @@ def take_effect(
         raise Fault(CONFLICT, message)
     op.inputs_digest = inputs
     if effect.doubt is not None:
-        _hold_in_doubt(tx, at, op, effect, may_ask=not changed and effect.doubt == "failed")
+        _hold_in_doubt(tx, ref, op, effect, may_ask=not changed and effect.doubt == "failed")
         return
-    begin_reuse(tx, at, op, effect.run)
+    begin_reuse(tx, ref, op, effect.run)
     if effect.contract:
         by = f"{lineage_of(tx).kind} from {effect.run}"
         op.effect = Effect(effect.contract, "committed", op.attempt, effect.target, settled_by=by)
-    succeed(tx, at, op, effect.outputs)
+    succeed(tx, ref, op, effect.outputs)
 
 
-def note_absent(tx: Transaction, at: OperationRef, op: Operation) -> None:
+def note_absent(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Gives a new key to an inherited effect that turns out to have been undone."""
-    prior = prior_of(tx, at.id) if tx.run.head.lineage else _NO_PRIOR
+    prior = prior_of(tx, ref.id) if tx.run.head.lineage else _NO_PRIOR
     if prior.effect and prior.effect.doubt == "partly undone" and op.generation == prior.generation:
         op.generation += 1
 
@@ -133,37 +133,37 @@ def _result_to_take(
 
 
 def _take_step(
-    tx: Transaction, at: OperationRef, op: Operation, prior: PriorResult, inputs: dict[str, Any], before: int
+    tx: Transaction, ref: OperationRef, op: Operation, prior: PriorResult, inputs: dict[str, Any], before: int
 ) -> str | None:
     """Takes a step's effect or result over, and returns the run that made it. None if it is to run."""
-    node, graph = at.node, at.frame.graph_index.graph
+    node, graph = ref.node, ref.scope.graph_index.graph
     digest = digest_of(inputs)
     if node.type in ("sink", "human"):
         op.received = store_all(tx, inputs)
     if prior.effect:
-        op.committed_call = _has_committed_call(tx, at)
-        take_effect(tx, at, op, prior.effect, step_digest(node, graph), digest)
+        op.committed_call = _has_committed_call(tx, ref)
+        take_effect(tx, ref, op, prior.effect, step_digest(node, graph), digest)
         return prior.effect.run
-    fingerprint = result_fingerprint(node, graph, digest, duplicates.item_digests(tx, at))
+    fingerprint = result_fingerprint(node, graph, digest, duplicates.item_digests(tx, ref))
     if success := _result_to_take(tx, node, prior, fingerprint, before):
         op.inputs_digest = digest if node.impl else None
-        op.committed_call = _has_committed_call(tx, at)
-        begin_reuse(tx, at, op, success.run)
-        succeed(tx, at, op, success.outputs)
+        op.committed_call = _has_committed_call(tx, ref)
+        begin_reuse(tx, ref, op, success.run)
+        succeed(tx, ref, op, success.outputs)
         return success.run
     if node.impl is not None:
         step = step_digest(node, graph)
-        duplicates.check_not_moved(tx, at, prior, step, digest)
-        _check_key(at, op, prior, request_digest(step, digest))
+        duplicates.check_not_moved(tx, ref, prior, step, digest)
+        _check_key(ref, op, prior, request_digest(step, digest))
     return None
 
 
-def _has_committed_call(tx: Transaction, at: OperationRef) -> bool:
+def _has_committed_call(tx: Transaction, ref: OperationRef) -> bool:
     """Whether one of its calls has had an effect that a compensator may have to account for."""
-    return at.frame.is_covered and bool(tx.peek(PRIOR_CALLS + stable_id(at.id), tuple[str, ...]))
+    return ref.scope.is_covered and bool(tx.peek(PRIOR_CALLS + stable_id(ref.id), tuple[str, ...]))
 
 
-def _check_key(at: OperationRef, op: Operation, prior: PriorResult, request: str) -> None:
+def _check_key(ref: OperationRef, op: Operation, prior: PriorResult, request: str) -> None:
     """Refuses a changed request. Its old key would get the old answer, and a new one would act again."""
     if prior.key_use is None or prior.key_use[1] == request:
         return
@@ -171,21 +171,21 @@ def _check_key(at: OperationRef, op: Operation, prior: PriorResult, request: str
         raise Fault(
             CONFLICT,
             f"it used its idempotency key in run {prior.key_use[0]!r}, and its request has changed since; "
-            f"if a second request is wanted, `--rerun {at.node.id}` makes it under a new key",
+            f"if a second request is wanted, `--rerun {ref.node.id}` makes it under a new key",
         )
     op.generation += 1
 
 
 def _hold_in_doubt(
-    tx: Transaction, at: OperationRef, op: Operation, effect: PriorEffect, *, may_ask: bool
+    tx: Transaction, ref: OperationRef, op: Operation, effect: PriorEffect, *, may_ask: bool
 ) -> None:
     """Holds the operation. The old attempt may not be over, so only a fence or a person can free it."""
     known = effect.contract or Contract()
     contract = replace(
         known, idempotent=False, dedup_window=None, settle=None, probe=known.probe and may_ask, patience=0.0
     )
-    begin_attempt(tx, at, op)
+    begin_attempt(tx, ref, op)
     op.loss_excused = True  # No worker was lost, so this attempt is not counted as a loss.
     op.effect = Effect(contract, attempt=op.attempt, target=effect.target, in_doubt=1)
     why = _DOUBTS[effect.doubt or ""].format(effect.run)
-    reconciliation.inherit_doubt(tx, at, op, why, committed=effect.doubt == "unusable")
+    reconciliation.inherit_doubt(tx, ref, op, why, committed=effect.doubt == "unusable")

@@ -9,7 +9,7 @@ from chordal_shared.errors import Failure
 from chordal_shared.model.fields import COVERED_EARLIER, ERRORS, NOT_UNDONE, PRIOR_RESULT
 from chordal_shared.model.lifecycle import COMPENSATED, SUCCEEDED
 from chordal_shared.model.operation_id import is_call, split_id, step_of
-from chordal_shared.model.plan import BATCH
+from chordal_shared.model.plan import MOST_IN_A_WRITE
 from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Error, Operation
 
@@ -19,7 +19,7 @@ def check(tx: Transaction, done: int) -> int | None:
     length = tx.peek_count(COVERED_EARLIER) if tx.run.head.lineage else 0
     if done >= length:
         return None
-    end = min(length, done + BATCH)
+    end = min(length, done + MOST_IN_A_WRITE)
     names = tx.peek_items(COVERED_EARLIER, done, end)
     tx.preload([*names, *(PRIOR_RESULT + name for name in names)])
     for name in names:

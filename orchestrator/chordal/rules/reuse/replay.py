@@ -26,57 +26,57 @@ def is_replay(tx: Transaction) -> bool:
     return lineage is not None and lineage.kind == "replay"
 
 
-def reaches_outside(at: OperationRef) -> bool:
+def reaches_outside(ref: OperationRef) -> bool:
     """Whether the document shows that running its step may change something, even harmlessly."""
-    node = at.node
+    node = ref.node
     is_adapter = (node.impl or "").startswith(BUILTIN_PREFIX) and node.impl not in _COMMANDS
     return bool(
         not node.idempotent
         or is_adapter
         or node.effects
         or any(direction != "in" for _, direction in node.artifacts)
-        or any(ref.node.compensators or ref.frame.kind == "undo" for ref in at.outwards())
+        or any(outer.node.compensators or outer.scope.kind == "undo" for outer in ref.outwards())
     )
 
 
-def take_over(tx: Transaction, at: OperationRef, op: Operation) -> bool:
+def take_over(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
     """Ends an operation from the record, or parks it. False if it is to run as in any other run."""
-    node = at.node
+    node = ref.node
     from_outside = is_answered_from_outside(node)
     if node.impl is None and not from_outside:
         return False
-    recorded = tx.peek(RECORDED + at.id, Recorded)
-    may_run = not (from_outside or reaches_outside(at))
+    recorded = tx.peek(RECORDED + ref.id, Recorded)
+    may_run = not (from_outside or reaches_outside(ref))
     if recorded is None and may_run and tx.peek(SOURCE_HALT, Halt) is None:
         return False
     if recorded is None or recorded.state == CANCELLED:
         # The source never finished it. What stopped it there should stop it here.
-        _put_off(tx, at, PARKED)
+        _put_off(tx, ref, PARKED)
         return True
     op.generation = recorded.generation
     if recorded.again:
         return False
-    if recorded.state == FAILED and _ends_the_run(at):
+    if recorded.state == FAILED and _ends_the_run(ref):
         # A record fails at once, and would cut short steps that the source had time to finish.
-        _put_off(tx, at, FAILING)
+        _put_off(tx, ref, FAILING)
     else:
-        _take_record(tx, at, op, recorded)
+        _take_record(tx, ref, op, recorded)
     return True
 
 
-def _ends_the_run(at: OperationRef) -> bool:
+def _ends_the_run(ref: OperationRef) -> bool:
     return not any(
-        ref.node.handlers
-        or (ref.id != at.id and (ref.node.retry or ref.node.timeout))
-        or ref.frame.kind == "undo"
-        or (ref.node.loop and ref.node.loop.on_item_failure != "fail")
-        for ref in at.outwards()
+        outer.node.handlers
+        or (outer.id != ref.id and (outer.node.retry or outer.node.timeout))
+        or outer.scope.kind == "undo"
+        or (outer.node.loop and outer.node.loop.on_item_failure != "fail")
+        for outer in ref.outwards()
     )
 
 
-def _put_off(tx: Transaction, at: OperationRef, among: str) -> None:
-    park(tx, at, "step")
-    tx.append(among, at.id)
+def _put_off(tx: Transaction, ref: OperationRef, among: str) -> None:
+    park(tx, ref, "step")
+    tx.append(among, ref.id)
     tx.set_timer(_LOOK_AGAIN, EndReplay())
 
 
@@ -85,32 +85,32 @@ def _still_open(tx: Transaction, among: str) -> list[str]:
     return [name for name, op in zip(names, tx.peek_all_settled(names), strict=True) if op is None]
 
 
-def _take_record(tx: Transaction, at: OperationRef, op: Operation, recorded: Recorded) -> None:
-    node = at.node
+def _take_record(tx: Transaction, ref: OperationRef, op: Operation, recorded: Recorded) -> None:
+    node = ref.node
     try:
-        inputs = resolve_inputs(tx, at, op)
+        inputs = resolve_inputs(tx, ref, op)
         op.received = store_all(tx, inputs) if node.type in ("sink", "human") else None
     except Fault as fault:
-        fail(tx, at, op, fault.failure)
+        fail(tx, ref, op, fault.failure)
         return
     op.inputs_digest = digest_of(inputs) if node.impl else None
-    begin_reuse(tx, at, op, lineage_of(tx).source)
-    end_as_recorded(tx, at, op, recorded)
+    begin_reuse(tx, ref, op, lineage_of(tx).source)
+    end_as_recorded(tx, ref, op, recorded)
 
 
-def end_as_recorded(tx: Transaction, at: OperationRef, op: Operation, recorded: Recorded) -> None:
+def end_as_recorded(tx: Transaction, ref: OperationRef, op: Operation, recorded: Recorded) -> None:
     if recorded.state == FAILED and recorded.failure:
-        fail(tx, at, op, recorded.failure)
+        fail(tx, ref, op, recorded.failure)
     elif recorded.state == SKIPPED:
-        finish(tx, at, op, SKIPPED)
+        finish(tx, ref, op, SKIPPED)
     else:
-        succeed(tx, at, op, recorded.outputs)
+        succeed(tx, ref, op, recorded.outputs)
 
 
-def diverged(tx: Transaction, at: OperationRef) -> Fault:
+def diverged(tx: Transaction, ref: OperationRef) -> Fault:
     """Stops a replay that has come to something that it may not do and cannot look up."""
     message = f"run {lineage_of(tx).source!r} has no record of this effect or answer, and a replay makes none"
-    return halt_in_conflict(tx, at, Failure("CH-4121", message))
+    return halt_in_conflict(tx, ref, Failure("CH-4121", message))
 
 
 def end_replay(tx: Transaction) -> None:
@@ -129,11 +129,11 @@ def end_replay(tx: Transaction) -> None:
             op, recorded = tx.edit(name), tx.peek(RECORDED + name, Recorded)
             if recorded and op.state == READY:
                 op.waiting = None
-                _take_record(tx, tx.place(name), op, recorded)
+                _take_record(tx, tx.locate(name), op, recorded)
         tx.set_timer(_LOOK_AGAIN, EndReplay())
     elif parked and reason and not own_halt(tx, ""):
         halt(tx, None, "", reason)
     elif parked:
-        at = tx.place(parked[-1])
-        fail(tx, at, tx.edit(at.id), diverged(tx, at).failure)
+        ref = tx.locate(parked[-1])
+        fail(tx, ref, tx.edit(ref.id), diverged(tx, ref).failure)
         tx.set_timer(_LOOK_AGAIN, EndReplay())

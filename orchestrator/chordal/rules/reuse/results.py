@@ -18,15 +18,15 @@ def lineage_of(tx: Transaction) -> Lineage:
     return lineage
 
 
-def begin_reuse(tx: Transaction, at: OperationRef, op: Operation, source: str) -> None:
+def begin_reuse(tx: Transaction, ref: OperationRef, op: Operation, source: str) -> None:
     """Begins an attempt that stands for the one in run `source`. No worker has any part in it."""
-    begin_attempt(tx, at, op)
-    mark_reused(tx, at, op, lineage_of(tx).kind, source)
+    begin_attempt(tx, ref, op)
+    mark_reused(tx, ref, op, lineage_of(tx).kind, source)
 
 
-def mark_reused(tx: Transaction, at: OperationRef, op: Operation, kind: str, source: str) -> None:
+def mark_reused(tx: Transaction, ref: OperationRef, op: Operation, kind: str, source: str) -> None:
     op.reused, op.cached_by = kind, source if kind == "cache" else None
-    tx.record(at.id, ReusedEvent(kind, source), op.attempt)
+    tx.record(ref.id, ReusedEvent(kind, source), op.attempt)
 
 
 def passes_cache_by(head: Head, operation: str) -> bool:
@@ -36,7 +36,7 @@ def passes_cache_by(head: Head, operation: str) -> bool:
     return any(is_named_by(stable_id(operation), name) for name in head.no_cache)
 
 
-def halt_in_conflict(tx: Transaction, at: OperationRef, failure: Failure) -> Fault:
+def halt_in_conflict(tx: Transaction, ref: OperationRef, failure: Failure) -> Fault:
     """Stops the run with no handler or compensator: a handler could repeat the effect by other means."""
-    halt(tx, None, "", Halt("conflict", failure, at.id))
+    halt(tx, None, "", Halt("conflict", failure, ref.id))
     return Fault(failure.code, failure.message)

@@ -32,14 +32,14 @@ class ScriptedEngine(VirtualEngine):
             return result
 
         done = super().transact(run, without_offers, **options)
-        for at, op in ready:
-            self._on_ready(at, op)
+        for ref, op in ready:
+            self._on_ready(ref, op)
         for operation in done.tx.tallies_before:
             if (op := done.tx.writes[operation]).waiting in ("person", "event"):
-                self._on_ready(done.tx.place(operation), op)
+                self._on_ready(done.tx.locate(operation), op)
         return done
 
     def apply(self, run_id: str, rule: Callable[[Transaction], T]) -> T:
         done = self.transact(self.cached_snapshot(run_id), lambda tx, _: rule(tx))
-        self.run_deferred(done.chores)
+        self.run_deferred(done.follow_ups)
         return done.result

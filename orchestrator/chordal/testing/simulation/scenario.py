@@ -45,11 +45,11 @@ class Scenario:
         elif source is not None:
             self._add_text(*_text_of(source))
 
-    def script_for(self, at: OperationRef, attempt: int) -> Script | None:
+    def script_for(self, ref: OperationRef, attempt: int) -> Script | None:
         """A plain name means the top workflow's node, and a subworkflow's only if there is none."""
-        names = [stable_id(at.id)]
-        if at.frame.home.owner is None or at.node.id not in self._program.root.nodes:
-            names.append(at.node.id)
+        names = [stable_id(ref.id)]
+        if ref.scope.home.owner is None or ref.node.id not in self._program.root.nodes:
+            names.append(ref.node.id)
         keys = ((name, number) for name in names for number in (attempt, None))
         return next((self._scripts[key] for key in keys if key in self._scripts), None)
 
@@ -80,8 +80,8 @@ class Scenario:
     def _nodes_named(self, name: str, who: str) -> list[tuple[int, str]]:
         program = self._program
         try:
-            at = program.locate(name)
-            return [(program.graph_indexes.index(at.frame.graph_index), at.node.id)]
+            ref = program.locate(name)
+            return [(program.graph_indexes.index(ref.scope.graph_index), ref.node.id)]
         except (LookupError, ValueError, RecursionError):
             graphs = program.plan.graphs
             if found := [(number, name) for number, graph in enumerate(graphs) if name in graph.nodes]:

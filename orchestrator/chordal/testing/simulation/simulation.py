@@ -48,7 +48,7 @@ from chordal.testing.virtual import START, VirtualFleet
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import timers
-from chordal_shared.model.attempt import Call, Contract, Report
+from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.plan import Graph
@@ -104,7 +104,7 @@ class Simulation:
         self._serial = count()
         self._events = events or {}
         plan, self._notes = with_stand_ins(real.plan, self._scenario.scripted)
-        self._order = {id(g): {name: at for at, name in enumerate(g.nodes)} for g in plan.graphs}
+        self._order = {id(g): {name: ref for ref, name in enumerate(g.nodes)} for g in plan.graphs}
         head = Head(plan.graphs[0].id, "", "", _RUN_ID, by=ACTOR, simulated=True)
         prepared = Prepared(plan, real.documents)
         for event, given in self._events.items():
@@ -156,75 +156,75 @@ class Simulation:
         """`elapsed` is in milliseconds. The half keeps rounding from losing one."""
         self._elapsed, self._fleet.now = elapsed, START + (elapsed + 0.5) / 1000
 
-    def _on_ready(self, at: OperationRef, op: Operation) -> None:
+    def _on_ready(self, ref: OperationRef, op: Operation) -> None:
         if op.waiting:
-            if (at.id, op.fence) in self._asked:
+            if (ref.id, op.fence) in self._asked:
                 return
-            self._asked.add((at.id, op.fence))
+            self._asked.add((ref.id, op.fence))
         position = [
-            (place.frame.index, self._order[id(place.frame.graph_index.graph)][place.node.id])
-            for place in reversed(at.outwards())
+            (place.scope.index, self._order[id(place.scope.graph_index.graph)][place.node.id])
+            for place in reversed(ref.outwards())
         ]
-        heapq.heappush(self._ready, (position, next(self._serial), at, op))
+        heapq.heappush(self._ready, (position, next(self._serial), ref, op))
 
-    def _answer(self, at: OperationRef, op: Operation) -> None:
+    def _answer(self, ref: OperationRef, op: Operation) -> None:
         if op.waiting == "person":
-            self._ask_person(at, op)
+            self._ask_person(ref, op)
         elif op.waiting != "event":
-            self._run_step(at, op)
-        elif at.node.wait and at.node.wait.event not in self._events:
-            self._answer_wait(at, op, self._unscripted)
+            self._run_step(ref, op)
+        elif ref.node.wait and ref.node.wait.event not in self._events:
+            self._answer_wait(ref, op, self._unscripted)
 
-    def _run_step(self, at: OperationRef, op: Operation) -> None:
-        is_notice = at.node.type == "human"
-        script = Ok({}) if is_notice else self._scenario.script_for(at, op.attempt + 1) or Ok()
+    def _run_step(self, ref: OperationRef, op: Operation) -> None:
+        is_notice = ref.node.type == "human"
+        script = Ok({}) if is_notice else self._scenario.script_for(ref, op.attempt + 1) or Ok()
         at_once = isinstance(script, Ok | Fail) and not script.after
 
         def begin(tx: Transaction) -> Claim | None:
-            claim = claims.claim(tx, (at.id, op.fence), ACTOR, OpenCatalog())
+            claim = claims.claim(tx, (ref.id, op.fence), ACTOR, OpenCatalog())
             if claim and at_once:
-                _conclude(claim, self._report(as_answer(script, at.id), at), tx)
+                _conclude(claim, self._report(as_answer(script, ref.id), ref), tx)
             return claim
 
         claim = self._engine.apply(_RUN_ID, begin)
         if claim is None or is_notice:
             return
-        answer = self._called(script, at, claim.call)
+        answer = self._called(script, ref, claim.invocation)
         if not at_once:
             self._plan_report(claim, answer)
 
     def _plan_report(self, claim: Claim, answer: Answer) -> None:
-        at, delay = claim.at, _delay(answer, claim.at)
-        report, timeout = self._report(answer, at), at.node.timeout
-        if timeout and at.node.idempotent and (delay is None or delay > milliseconds(timeout.seconds)):
-            delay, report = milliseconds(timeout.seconds), Report("interrupted", failure=timeout_failure(at))
+        ref, delay = claim.ref, _delay(answer, claim.ref)
+        report, timeout = self._report(answer, ref), ref.node.timeout
+        if timeout and ref.node.idempotent and (delay is None or delay > milliseconds(timeout.seconds)):
+            delay, report = milliseconds(timeout.seconds), Report("interrupted", failure=timeout_failure(ref))
         self._plan(delay, partial(_conclude, claim, report))
 
-    def _ask_person(self, at: OperationRef, op: Operation) -> None:
-        def question(tx: Transaction) -> Call | None:
-            if not _still_waits(tx, at, op):
+    def _ask_person(self, ref: OperationRef, op: Operation) -> None:
+        def question(tx: Transaction) -> Invocation | None:
+            if not _still_waits(tx, ref, op):
                 return None
             inputs = {name: tx.value(value) for name, value in (op.received or {}).items()}
             terms = claims.StepTerms(Contract(), None)
-            return claims.make_claim(tx, at, op, at.node, inputs, terms).call
+            return claims.make_claim(tx, ref, op, ref.node, inputs, terms).invocation
 
         if call := question(Transaction(self._engine.new_snapshot(_RUN_ID))):
-            script = self._scenario.script_for(at, op.attempt) or self._unscripted
-            self._answer_wait(at, op, self._called(script, at, call))
+            script = self._scenario.script_for(ref, op.attempt) or self._unscripted
+            self._answer_wait(ref, op, self._called(script, ref, call))
 
-    def _answer_wait(self, at: OperationRef, op: Operation, answer: Answer) -> None:
-        report = self._report(answer, at)
+    def _answer_wait(self, ref: OperationRef, op: Operation, answer: Answer) -> None:
+        report = self._report(answer, ref)
 
         def rule(tx: Transaction) -> None:
-            if not _still_waits(tx, at, op):
+            if not _still_waits(tx, ref, op):
                 return
             if report.failure:
-                fail_attempt(tx, at, tx.edit(at.id), report.failure)
+                fail_attempt(tx, ref, tx.edit(ref.id), report.failure)
             else:
                 outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
-                succeed(tx, at, tx.edit(at.id), outputs)
+                succeed(tx, ref, tx.edit(ref.id), outputs)
 
-        self._plan(_delay(answer, at), rule)
+        self._plan(_delay(answer, ref), rule)
 
     def _plan_signal(self, prepared: Prepared, event: str, answer: Answer) -> None:
         actions.event_ports(prepared.plan, event)
@@ -241,32 +241,34 @@ class Simulation:
         if delay is not None:
             heapq.heappush(self._planned, (self._elapsed + delay, next(self._serial), rule))
 
-    def _called(self, script: Script, at: OperationRef, call: Call) -> Answer:
-        self.attempts.append(ScriptedAttempt(at.id, call.attempt, self._elapsed / 1000, call.inputs))
-        return ask(script, at, call) if callable(script) else as_answer(script, at.id)
+    def _called(self, script: Script, ref: OperationRef, invocation: Invocation) -> Answer:
+        self.attempts.append(
+            ScriptedAttempt(ref.id, invocation.attempt, self._elapsed / 1000, invocation.inputs)
+        )
+        return ask(script, ref, invocation) if callable(script) else as_answer(script, ref.id)
 
-    def _report(self, answer: Answer, at: OperationRef) -> Report:
-        defaults = default_outputs(at.node)
-        if at.node.type == "source" and at.frame.home.owner is None:
-            defaults.update(self._inputs.get(at.node.id, {}))
-        return report_of(answer, at, defaults)
+    def _report(self, answer: Answer, ref: OperationRef) -> Report:
+        defaults = default_outputs(ref.node)
+        if ref.node.type == "source" and ref.scope.home.owner is None:
+            defaults.update(self._inputs.get(ref.node.id, {}))
+        return report_of(answer, ref, defaults)
 
 
 def _conclude(claim: Claim, report: Report, tx: Transaction) -> None:
     reports.conclude(tx, claim, report, ACTOR, has_lease=True)
 
 
-def _still_waits(tx: Transaction, at: OperationRef, asked: Operation) -> bool:
-    op = tx.read(at.id)
+def _still_waits(tx: Transaction, ref: OperationRef, asked: Operation) -> bool:
+    op = tx.read(ref.id)
     return op is not None and (op.waiting, op.fence) == (asked.waiting, asked.fence)
 
 
-def _delay(answer: Answer, at: OperationRef) -> int | None:
+def _delay(answer: Answer, ref: OperationRef) -> int | None:
     if isinstance(answer, Ok | Fail):
         return milliseconds(answer.after)
     if isinstance(answer, Silence):
         return None
-    return milliseconds(at.node.timeout.seconds) if at.node.timeout else 0
+    return milliseconds(ref.node.timeout.seconds) if ref.node.timeout else 0
 
 
 def _checked_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

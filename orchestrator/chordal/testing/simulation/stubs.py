@@ -13,7 +13,7 @@ from chordal.rules.ports import unknown_port
 from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, as_answer
 from chordal_shared import identities, values
 from chordal_shared.errors import Failure, StepError
-from chordal_shared.model.attempt import Call, Contract, Report
+from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.signature import Mismatch, Signature
@@ -28,7 +28,7 @@ class OpenCatalog:
     def terms(self, node: Node) -> StepTerms:
         return StepTerms(Contract().under(node), None)
 
-    def target(self, call: Call) -> None:
+    def target(self, invocation: Invocation) -> None:
         return None
 
 
@@ -60,24 +60,24 @@ def _stand_in(node: Node, *, has_script: bool, at_top: bool) -> Node:
     return node
 
 
-def ask(function: Callable[..., Any], at: OperationRef, call: Call) -> Answer:
+def ask(function: Callable[..., Any], ref: OperationRef, invocation: Invocation) -> Answer:
     """Calls it as a worker would. Any exception but `StepError` is the test's own, and is let through."""
     context = Context(
-        run_id=call.run_id,
-        node=at.node.id,
-        operation=at.id,
-        iteration_path=at.iteration,
-        attempt=call.attempt,
-        fence=call.fence,
-        config=at.node.config,
-        idempotency_key=identities.idempotency_key(call.key_seed),
-        outputs={port.name: port.type for port in at.node.outputs},
+        run_id=invocation.run_id,
+        node=ref.node.id,
+        operation=ref.id,
+        iteration_path=ref.iteration,
+        attempt=invocation.attempt,
+        fence=invocation.fence,
+        config=ref.node.config,
+        idempotency_key=identities.idempotency_key(invocation.key_seed),
+        outputs={port.name: port.type for port in ref.node.outputs},
     )
     function = getattr(function, "function", function)
     try:
-        arguments = Signature(function, partial=True).bind(context, call.inputs, at.node.inputs)
+        arguments = Signature(function, partial=True).bind(context, invocation.inputs, ref.node.inputs)
     except (Mismatch, values.BadValue) as error:
-        raise BadScenario(f"the function for {at.id!r} cannot be called: {error}") from None
+        raise BadScenario(f"the function for {ref.id!r} cannot be called: {error}") from None
     try:
         result = function(**arguments)
         if inspect.iscoroutine(result):
@@ -88,18 +88,18 @@ def ask(function: Callable[..., Any], at: OperationRef, call: Call) -> Answer:
         return Fail(error.error_class, error.message)
     if hasattr(type(result), "model_dump"):
         result = values.dump_model(result)
-    return as_answer({} if result is None else result, f"the function for {at.id!r}")
+    return as_answer({} if result is None else result, f"the function for {ref.id!r}")
 
 
-def report_of(answer: Answer, at: OperationRef, defaults: Mapping[str, Any]) -> Report:
+def report_of(answer: Answer, ref: OperationRef, defaults: Mapping[str, Any]) -> Report:
     if isinstance(answer, Fail):
         return Report("declined", failure=Failure(StepError("").code, answer.message, answer.error_class))
     if not isinstance(answer, Ok):
-        return Report("declined", failure=timeout_failure(at))
+        return Report("declined", failure=timeout_failure(ref))
     try:
-        return Report("returned", _encoded(answer, at.node, defaults))
+        return Report("returned", _encoded(answer, ref.node, defaults))
     except ValueError as error:
-        raise BadScenario(f"the scenario for {at.id!r}: {error}") from None
+        raise BadScenario(f"the scenario for {ref.id!r}: {error}") from None
 
 
 def _encoded(answer: Ok, node: Node, defaults: Mapping[str, Any]) -> dict[str, bytes]:

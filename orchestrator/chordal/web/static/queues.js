@@ -35,7 +35,7 @@ function entry(item, state, about, form) {
 }
 
 const effectFacts = (effect) => [
-  h("p", null, effect.held ? effect.held[0].toUpperCase() + effect.held.slice(1) + "." : "The reconciler is still asking the remote system."),
+  h("p", null, effect.held ? effect.held[0].toUpperCase() + effect.held.slice(1) + "." : "The probe is still asking the remote system."),
   effect.cause && failure(effect.cause),
   facts([
     ["Target", effect.target],
