@@ -15,13 +15,13 @@ install --editable '.[test]' # Adds the newest test tools, and keeps what is the
 [ $# -gt 0 ] || set -- \
     tests/deploy/test_dependencies.py \
     tests/ledger/test_writes.py \
-    tests/operating/test_timetables.py \
-    tests/document/test_signing.py \
+    tests/maintenance/schedules/test_timetables.py \
+    tests/language/document/test_signing.py \
     tests/steps/test_definition.py \
     tests/settings \
     tests/adapters/test_http.py \
     tests/adapters/test_postgres.py \
-    tests/observability/test_traces.py \
+    tests/maintenance/monitoring/test_traces.py \
     tests/web/test_celery_pages.py::test_in_local_mode_it_uses_the_local_server \
-    tests/effects/test_demo.py
+    tests/docs/test_demo.py
 PATH="$scratch/bin:$PATH" python -m pytest -q -n auto --maxprocesses 4 --dist loadfile "$@"

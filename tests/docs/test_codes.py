@@ -6,26 +6,27 @@ import chordal
 
 ROOT = Path(__file__).parents[2]
 CODE = r"(?:HX|CH)-\d{4}"
-VALIDATION = {"document", "validation", "planning"}
+VALIDATION = {"language", "authoring"}
 
 # A code that turns up in a second folder has usually been taken twice. These mean the same in each.
 SHARED = {
     "CH-1004": {"engine", "ledger"},
-    "CH-1006": {"client", "rules", "simulation"},
-    "CH-1007": {"client", "reuse", "schedules"},
-    "CH-1013": {"store", "worker"},
+    "CH-1006": {"engine", "rules", "testing"},
+    "CH-1007": {"engine", "maintenance", "reuse"},
+    "CH-1013": {"runtime", "store"},
     "CH-1020": {"client", "reuse", "rules"},
-    "CH-1021": {"cli", "client", "rules", "runs"},
+    "CH-1021": {"cli", "client", "history", "rules"},
     "CH-1022": {"client", "rules"},
-    "CH-1606": {"observability", "web"},
+    "CH-1606": {"maintenance", "web"},
     "CH-4003": {"attempt", "rules"},
-    "CH-4101": {"client", "rules"},
-    "CH-4104": {"rules", "runs"},
-    "CH-4108": {"rules", "runs"},
+    "CH-4101": {"engine", "rules"},
+    "CH-4104": {"history", "rules"},
+    "CH-4108": {"history", "rules"},
     "CH-4110": {"reuse", "rules"},
-    "CH-4111": {"rules", "runs"},
-    "CH-4112": {"engine", "rules", "slot"},
-    "CH-4201": {"policy.py", "rules"},
+    "CH-4111": {"history", "rules"},
+    "CH-4112": {"engine", "rules"},
+    "CH-4113": {"attempt", "rules"},
+    "CH-5003": {"history", "maintenance"},
 }
 
 
