@@ -14,7 +14,7 @@ from chordal_shared.ledger.followed_runs import FollowedRun
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.ledger.write import Write
-from chordal_shared.model.offers import Offer
+from chordal_shared.model.offers import Offer, QueueLane
 
 _MARK = "~@"
 
@@ -36,11 +36,13 @@ def command_of(queue: str) -> str | None:
 
 def move(offer: Offer, command: str | None) -> None:
     """Puts the offer, and the body of its chord, on the queues of a command, or on the shared ones."""
-    offer.queue_lane = offer.queue_lane._replace(queue=command_queue(offer.queue_lane.queue, command))
+    offer.queue_lane = _moved(offer.queue_lane, command)
     if chord := offer.chord:
-        offer.chord = replace(
-            chord, line=chord.queue_lane._replace(queue=command_queue(chord.queue_lane.queue, command))
-        )
+        offer.chord = replace(chord, queue_lane=_moved(chord.queue_lane, command))
+
+
+def _moved(queue_lane: QueueLane, command: str | None) -> QueueLane:
+    return queue_lane._replace(queue=command_queue(queue_lane.queue, command))
 
 
 def serving(ledger: Ledger, workers: Sequence[WorkerInfo], run_id: str | None) -> list[WorkerInfo]:
