@@ -69,12 +69,12 @@ def resume(tx: Transaction, by: str, reason: str | None) -> None:
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:
     """Sends an event, and returns whether this was its first signal. That one stands, for later waits too."""
-    plan, each = tx.run.program.plan, f"event {event!r}"
-    kept = _checked(tx, event_ports(plan, event), outputs, each)
+    plan, subject = tx.run.program.plan, f"event {event!r}"
+    kept = _checked(tx, event_ports(plan, event), outputs, subject)
     for node in _waiting_for(plan, event):
         # Two waits for one event may ask different things of the same output.
         ports = {port.name: port for port in node.outputs}
-        _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, each)
+        _checked(tx, ports, {name: value for name, value in outputs.items() if name in ports}, subject)
     field = SIGNAL + event
     if tx.read_field(field, Signal) is not None:
         return False
@@ -103,9 +103,8 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     if ref.node.type != "human":
         raise Refused(f"{operation!r} is a {ref.node.type} node, and only a human node takes a decision")
     if op is None or op.state != RUNNING or op.open_calls:
-        raise Refused(
-            f"{operation!r} is not waiting for a decision: it is {(op or Operation()).visible_state}"
-        )
+        state = (op or Operation()).visible_state
+        raise Refused(f"{operation!r} is not waiting for a decision: it is {state}")
     digest = shown_digest(op)
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
@@ -129,7 +128,7 @@ def resolve(
     reason: str,
 ) -> None:
     """Settles an unknown effect on a person's word."""
-    at, op = find(tx, operation)
+    ref, op = find(tx, operation)
     effect = op.effect if op else None
     if op is None or effect is None or not reconciliation.is_unsettled(op):
         settled = (
@@ -148,10 +147,10 @@ def resolve(
     tx.record(operation, events.ResolutionEvent(resolution, by, reason), effect.attempt)
     kept = None
     if resolution == "committed":
-        kept = _checked(tx, output_ports(at, outputs), outputs, repr(operation))
+        kept = _checked(tx, output_ports(ref, outputs), outputs, repr(operation))
     elif resolution == "absent":
-        inheritance.note_absent(tx, at, op)
-    settlement.resolve(tx, at, op, resolution, kept, by, reason)
+        inheritance.note_absent(tx, ref, op)
+    settlement.resolve(tx, ref, op, resolution, kept, by, reason)
 
 
 def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: str) -> None:
@@ -164,10 +163,8 @@ def attest(tx: Transaction, operation: str, slots: list[str], by: str, reason: s
 
 def find(tx: Transaction, operation: str) -> tuple[OperationRef, Operation | None]:
     """The operation's reference, and its record if it has one. Raises `NotFound` if the id fits no node."""
-    try:
-        ref = tx.locate(operation)
-    except (LookupError, ValueError):
-        raise NotFound(f"run {tx.run.id!r} has no operation {operation!r}") from None
+    if (ref := tx.run.program.find(operation)) is None:
+        raise NotFound(f"run {tx.run.id!r} has no operation {operation!r}")
     return ref, tx.read(operation)
 
 
@@ -195,9 +192,9 @@ def _unpause(tx: Transaction) -> bool:
 
 
 def _checked(
-    tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], each: str
+    tx: Transaction, ports: Mapping[str, Port], given: Mapping[str, Any], subject: str
 ) -> dict[str, Raw]:
     try:
         return store_all(tx, values_for_outputs(ports, given))
     except (ValueError, Fault) as error:
-        raise Refused(f"{each}: {error}") from None
+        raise Refused(f"{subject}: {error}") from None

@@ -4,7 +4,8 @@ A `Program` is a plan with a `GraphIndex` for each graph. `Program.locate` turns
 which holds the node and the scope that it runs in. `chordal_shared.model.operation_id` describes the ids.
 """
 
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field
+from functools import cache, cached_property, lru_cache
 
 import msgspec
 
@@ -35,7 +36,7 @@ class GraphIndex:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._inbound: dict[str, InboundEdges] = {}
+        self.inbound_edges = cache(lambda node_id: InboundEdges(graph.nodes[node_id]))
 
     @cached_property
     def order(self) -> list[str]:
@@ -63,12 +64,6 @@ class GraphIndex:
     def handlers(self) -> frozenset[str]:
         return frozenset(route.target for node in self.graph.nodes.values() for route in node.handlers)
 
-    def inbound_edges(self, node: Node) -> InboundEdges:
-        edges = self._inbound.get(node.id)
-        if edges is None:
-            edges = self._inbound[node.id] = InboundEdges(node)
-        return edges
-
     @cached_property
     def undoable(self) -> bool:
         """Whether a compensator may run in it, at any depth."""
@@ -90,6 +85,7 @@ class GraphIndex:
         return {port: name for name, port in self.graph.inputs.items()}
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Scope:
     """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
 
@@ -97,35 +93,23 @@ class Scope:
     nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator.
     """
 
-    __slots__ = (
-        "attempt_id",
-        "graph_index",
-        "halt_field",
-        "home",
-        "index",
-        "is_covered",
-        "kind",
-        "nodes",
-        "owner",
-        "prefix",
-    )
+    kind: ScopeKind
+    prefix: str
+    attempt_id: str
+    graph_index: GraphIndex
+    owner: "OperationRef | None"
+    index: int = 0
+    nodes: dict[str, Node] = field(init=False)
+    halt_field: str | None = field(init=False)
+    is_covered: bool = field(init=False)
+    home: "Scope" = field(init=False)
 
-    def __init__(
-        self,
-        kind: ScopeKind,
-        prefix: str,
-        attempt_id: str,
-        graph_index: GraphIndex,
-        owner: "OperationRef | None",
-        index: int = 0,
-    ) -> None:
-        self.kind, self.prefix, self.owner, self.index = kind, prefix, owner, index
-        self.attempt_id = attempt_id
-        self.graph_index = graph_index
-        self.nodes = graph_index.graph.nodes
-        self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
-        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
-        self.home: Scope = owner.scope.home if owner and kind != "graph" else self
+    def __post_init__(self) -> None:
+        kind, owner = self.kind, self.owner
+        self.nodes = self.graph_index.graph.nodes
+        self.halt_field = HALT + self.attempt_id if kind in ("graph", "iteration") else None
+        self.is_covered = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
+        self.home = owner.scope.home if owner and kind != "graph" else self
 
     def ref(self, node_id: str) -> "OperationRef":
         return OperationRef(self.prefix + node_id, self.nodes[node_id], self)

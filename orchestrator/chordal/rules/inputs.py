@@ -161,9 +161,8 @@ def _bound_value(tx: Transaction, ref: OperationRef, port: Port, reader: Reader)
             tx.record(ref.id, events.WarningEvent(message))
             return None
     else:
-        link = next(
-            (link for link in ref.node.links if link.kind == "data" and link.to_port == port.name), None
-        )
+        feeds = (link for link in ref.node.links if link.kind == "data" and link.to_port == port.name)
+        link = next(feeds, None)
         cause = f"{link.source!r} gave no output {link.from_port!r}" if link else "nothing feeds it"
     raise Fault("HX-4101", f"required input {port.name!r} has no value and no default: {cause}")
 

@@ -96,9 +96,8 @@ def _take_signal(tx: Transaction, ref: OperationRef) -> bool:
     assert ref.node.wait is not None and ref.node.wait.event is not None
     signal = tx.read_field(SIGNAL + ref.node.wait.event, Signal)
     if signal is not None:
-        outputs = {
-            port.name: signal.outputs[port.name] for port in ref.node.outputs if port.name in signal.outputs
-        }
+        sent = signal.outputs
+        outputs = {port.name: sent[port.name] for port in ref.node.outputs if port.name in sent}
         succeed(tx, ref, tx.edit(ref.id), outputs)
     return signal is not None
 
@@ -109,11 +108,11 @@ def _test_condition(tx: Transaction, ref: OperationRef) -> None:
     records = tx.peek_all_settled([ref.scope.home.prefix + watched for watched in wait.watches])
     unsettled = {name for name, record in zip(wait.watches, records, strict=True) if record is None}
     try:
-        if (
-            _decided_value(wait.until, _SettledReader(tx, ref, unsettled))
-            if unsettled
-            else holds(wait.until, Reader(tx, ref.scope))
-        ):
+        if unsettled:
+            is_true = _decided_value(wait.until, _SettledReader(tx, ref, unsettled))
+        else:
+            is_true = holds(wait.until, Reader(tx, ref.scope))
+        if is_true:
             succeed(tx, ref, tx.edit(ref.id))
         elif not unsettled and ref.node.timeout is None:
             raise Fault("CH-4107", f"until={wait.until.source} is false, and nothing can change it any more")

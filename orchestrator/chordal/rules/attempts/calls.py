@@ -152,7 +152,7 @@ def _find_position(
         if stands and _is_same_request(op, frozen, inputs):
             break
         may_repeat_an_effect = may_repeat_an_effect or (op.state == SUCCEEDED and record.committed_call)
-    passed = (*(each for each in asked.passed if each != position), *range(asked.highest + 1, position))
+    passed = (*(lower for lower in asked.passed if lower != position), *range(asked.highest + 1, position))
     return Asked(position, max(asked.highest, position), passed, asked.first_to_act)
 
 

@@ -192,7 +192,7 @@ def _terms(ref: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
         # Its step only sends the notification; the decision is the effect.
         return StepTerms(_PLAIN, terms.code_digest)
     if terms is not None and not terms.contract.idempotent:
-        retried = next((each for each in ref.outwards() if each.node.retry), None)
+        retried = next((outer for outer in ref.outwards() if outer.node.retry), None)
         applies = retried and ref.scope.kind != "call" and (retried.id == ref.id or ref.scope.kind != "undo")
         if retried and applies and (failure := forbidden_retry(retried.node, node.impl)):
             raise Fault(failure.code, failure.message)
@@ -238,7 +238,7 @@ def _may_still_undo(ref: OperationRef, refusal: Fault) -> bool:
 
 def _earlier_round(tx: Transaction, ref: OperationRef) -> Operation | None:
     """The operation that had the same key in an earlier attempt of a retried loop or subworkflow."""
-    if not any(each.node.retry for each in ref.outwards()[1:]):
+    if not any(outer.node.retry for outer in ref.outwards()[1:]):
         return None
     field = LATEST_WITH_KEY + stable_id(ref.id)
     before = tx.read(latest) if (latest := tx.read_field(field, str)) else None

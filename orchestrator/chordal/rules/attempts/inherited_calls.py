@@ -33,11 +33,8 @@ def first_record(tx: Transaction, caller: OperationRef, ref: OperationRef) -> Op
 
 def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCall) -> Answer:
     """What the step is to get or see raised. None if the call is to be made."""
-    ref, invocation, caller = (
-        claimed.ref,
-        claimed.invocation,
-        running[0 if running[0].invocation.probing else -1],
-    )
+    ref, invocation = claimed.ref, claimed.invocation
+    caller = running[0 if running[0].invocation.probing else -1]
     step = step_digest(invocation.node, invocation.graph)
     try:
         if lineage_of(tx).kind == "replay":

@@ -43,7 +43,7 @@ def about_to_commit(tx: Transaction, operation: str, fence: int, slot: str) -> b
 def end_sender(tx: Transaction, op: Operation, attempt: int, *, may_land: bool) -> None:
     """Notes that an attempt is over. If it may have sent its request, that starts the time to settle."""
     effect = effect_of(op)
-    senders = tuple(each for each in effect.senders if each[0] != attempt or is_restored_slot(each[1]))
+    senders = tuple(sent for sent in effect.senders if sent[0] != attempt or is_restored_slot(sent[1]))
     op.effect = replace(effect, senders=senders, over_at=tx.run.now() if may_land else effect.over_at)
 
 

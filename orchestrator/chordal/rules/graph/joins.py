@@ -68,12 +68,8 @@ def evaluate(tx: Transaction, ref: OperationRef) -> Evaluation:
         return Evaluation(Readiness.WAIT)
     edges, failure = resolve_edges(tx, ref, node.links)
     if not node.awaits and edges and all(edge is EdgeState.SATISFIED for _, edge in edges) and node.flows:
-        readiness = (
-            Readiness.START
-            if node.entry or any(link.kind != "invariant" for link in node.links)
-            else Readiness.UNREACHABLE
-        )
-        return Evaluation(readiness, failure=failure)
+        is_led_to = node.entry or any(link.kind != "invariant" for link in node.links)
+        return Evaluation(Readiness.START if is_led_to else Readiness.UNREACHABLE, failure=failure)
     readiness = _readiness(node, edges)
     if readiness is Readiness.START and not _all_settled(tx, ref.scope.prefix, node.awaits):
         readiness = Readiness.WAIT
@@ -87,17 +83,15 @@ def _follows_plainly(tx: Transaction, ref: OperationRef, link: Link) -> bool:
     """Whether its one link is plain and satisfied. This is by far the commonest case."""
     if link.condition is not None or link.kind == "invariant" or ref.scope.kind != "graph":
         return False
-    return (
-        ref.node.flows
-        and _edge(ref, link, tx.peek_settled(ref.scope.prefix + link.source)) is EdgeState.SATISFIED
-    )
+    source = ref.scope.prefix + link.source
+    return ref.node.flows and _edge(ref, link, tx.peek_settled(source)) is EdgeState.SATISFIED
 
 
 def _lacks_a_needed_source(tx: Transaction, ref: OperationRef) -> bool:
     """A quick look that spares a wide join from being read in full at every further arrival."""
     if ref.node.quorum is None and ref.node.id not in ref.scope.graph_index.handlers:
         return False
-    return not _all_settled(tx, ref.scope.prefix, ref.scope.graph_index.inbound_edges(ref.node).needed)
+    return not _all_settled(tx, ref.scope.prefix, ref.scope.graph_index.inbound_edges(ref.node.id).needed)
 
 
 def _all_settled(tx: Transaction, prefix: str, nodes: Iterable[str]) -> bool:
@@ -144,7 +138,7 @@ def threshold(tx: Transaction, source: OperationRef, op: Operation, target: Oper
 
 def _count_at_wide_join(tx: Transaction, source: OperationRef, target: OperationRef) -> None:
     """Adds a source's edges to the counts that show when a wide join may be decided."""
-    node, inbound = target.node, target.scope.graph_index.inbound_edges(target.node)
+    node, inbound = target.node, target.scope.graph_index.inbound_edges(target.node.id)
 
     def count(prefix: str, enough: int) -> None:
         tx.arrive(prefix + target.id, max(enough, 1), 0, deferred.EvaluateJoin(target.id))
@@ -216,34 +210,30 @@ def _forward_readiness(node: Node, edges: Edges, *, is_handler: bool) -> Readine
     cases = {edge for link, edge in edges if link.kind == "case"}
     control = {edge for link, edge in edges if link.kind == "control"}
     forward = [edge for link, edge in edges if link.kind in FORWARD]
-    if (cases and not cases & {EdgeState.SATISFIED, EdgeState.OPEN}) or (
-        is_handler and not control and not cases
-    ):
+    if _are_all_refused(cases) or (is_handler and not control and not cases):
         return Readiness.UNREACHABLE
     if not forward:
         readiness = Readiness.START if cases or node.entry else Readiness.UNREACHABLE
     elif node.quorum is None:
         readiness = _all_readiness(set(forward), control)
+    elif (satisfied := forward.count(EdgeState.SATISFIED)) >= node.quorum:
+        readiness = Readiness.START
     else:
-        satisfied = forward.count(EdgeState.SATISFIED)
         possible = satisfied + forward.count(EdgeState.OPEN)
-        readiness = (
-            Readiness.START
-            if satisfied >= node.quorum
-            else Readiness.WAIT
-            if possible >= node.quorum
-            else Readiness.UNREACHABLE
-        )
-    return (
-        Readiness.WAIT
-        if readiness is Readiness.START and cases and EdgeState.SATISFIED not in cases
-        else readiness
-    )
+        readiness = Readiness.WAIT if possible >= node.quorum else Readiness.UNREACHABLE
+    if readiness is Readiness.START and cases and EdgeState.SATISFIED not in cases:
+        return Readiness.WAIT
+    return readiness
+
+
+def _are_all_refused(states: set[EdgeState]) -> bool:
+    """Whether there are such edges, and none of them can still be taken."""
+    return bool(states) and not states & {EdgeState.SATISFIED, EdgeState.OPEN}
 
 
 def _all_readiness(forward: set[EdgeState], control: set[EdgeState]) -> Readiness:
     # Data alone must not start a node whose control path was refused: it would pay a declined invoice.
-    if EdgeState.BLOCKED in forward or (control and not control & {EdgeState.SATISFIED, EdgeState.OPEN}):
+    if EdgeState.BLOCKED in forward or _are_all_refused(control):
         return Readiness.UNREACHABLE
     if EdgeState.OPEN in forward:
         return Readiness.WAIT

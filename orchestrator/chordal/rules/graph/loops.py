@@ -21,12 +21,7 @@ from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.inputs import Reader, is_taken, items_of, loop_of
-from chordal.rules.operations.endings import (
-    end_halted,
-    fail,
-    succeed,
-    taken_handlers,
-)
+from chordal.rules.operations.endings import end_halted, fail, succeed, taken_handlers
 from chordal.rules.operations.halts import halt, halt_over, own_halt
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
@@ -71,14 +66,10 @@ def advance_loop(tx: Transaction, operation: str) -> None:
         allowed = started if stopped else _allowed(tx, ref, op, loop, started, ended)
         if allowed > started:
             _start_iterations(tx, ref, op, loop, range(started, min(allowed, started + MOST_IN_A_WRITE)))
-            if allowed > started + MOST_IN_A_WRITE:
+            if has_more := allowed > started + MOST_IN_A_WRITE:
                 tx.do_in_later_write(deferred.AdvanceLoop(operation))
             # The first window of a wide loop comes in batches. Topping it up later is ordinary work.
-            tx.is_partial = (
-                tx.is_partial
-                or allowed > started + MOST_IN_A_WRITE
-                or MOST_IN_A_WRITE <= started < loop.max_concurrency
-            )
+            tx.is_partial = tx.is_partial or has_more or MOST_IN_A_WRITE <= started < loop.max_concurrency
         elif ended == started:
             _end_loop(tx, ref, tx.edit(operation), loop, started)
     except Fault as fault:

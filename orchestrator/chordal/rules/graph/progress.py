@@ -8,26 +8,11 @@ from chordal.rules.graph.starting import start
 from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.inputs import last_success
 from chordal.rules.operations import invalidation
-from chordal.rules.operations.endings import (
-    end_halted,
-    fail,
-    halt_unless_handled,
-    succeed,
-)
+from chordal.rules.operations.endings import end_halted, fail, halt_unless_handled, succeed
 from chordal.rules.operations.halts import halt_over, own_halt
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
-from chordal_shared.model import deferred, events
-from chordal_shared.model.fields import (
-    ERRORS,
-    FAILED_ITEMS,
-    JOIN_ARRIVALS,
-    NOT_UNDONE,
-    RESTORED,
-    RESULT,
-    TERMINALS_SETTLED,
-    UNDONE,
-)
+from chordal_shared.model import deferred, events, fields
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, UNREACHED
 from chordal_shared.model.plan import MOST_IN_A_WRITE
 from chordal_shared.model.records import Error, Halt, Operation, RunResult
@@ -57,7 +42,7 @@ def notify_targets(tx: Transaction, operation: str, done: int = 0) -> None:
             _start_if_ready(tx, target)
         elif not (tx.run.texts.get(target.id) or target.id in tx.writes):
             threshold = joins.threshold(tx, ref, op, target)
-            tx.arrive(JOIN_ARRIVALS + target.id, threshold, sources, deferred.EvaluateJoin(target.id))
+            tx.arrive(fields.JOIN_ARRIVALS + target.id, threshold, sources, deferred.EvaluateJoin(target.id))
     if _has_more(tx, len(node.targets), done):
         tx.do_in_later_write(deferred.NotifyMoreTargets(operation, done + MOST_IN_A_WRITE))
         return
@@ -66,7 +51,7 @@ def notify_targets(tx: Transaction, operation: str, done: int = 0) -> None:
     terminal_nodes = scope.graph_index.terminal_nodes
     if node.id in terminal_nodes:
         total = len(terminal_nodes)
-        tx.arrive(TERMINALS_SETTLED + scope.prefix, total, total, deferred.CloseGraph(scope.prefix))
+        tx.arrive(fields.TERMINALS_SETTLED + scope.prefix, total, total, deferred.CloseGraph(scope.prefix))
 
 
 def evaluate_join(tx: Transaction, operation: str) -> None:
@@ -91,25 +76,20 @@ def conclude_graph(tx: Transaction, prefix: str, *, half_undone: bool = False) -
     halt = own_halt(tx, scope.attempt_id)
     ref = scope.owner
     if ref is None:
-        if not (halt and tx.read_field(RESULT, RunResult)):  # An abandoned run has been ended already.
+        if not (halt and tx.read_field(fields.RESULT, RunResult)):  # An abandoned run has been ended already.
             end_run(tx, _result(tx, scope, halt), halt)
         return
     op = tx.edit(ref.id)
     if half_undone:
         # Neither a retry nor a skip may pass over what was left in place.
-        fail(
-            tx,
-            ref,
-            op,
-            Failure("HX-4110", "the subworkflow stopped, and could not undo all that it had done"),
-        )
+        message = "the subworkflow stopped, and could not undo all that it had done"
+        fail(tx, ref, op, Failure("HX-4110", message))
     elif halt or halt_over(tx, ref):
         end_halted(tx, ref, op, halt)
     else:
         outputs = _outputs(tx, scope)
-        succeed(
-            tx, ref, op, {port.name: outputs[port.name] for port in ref.node.outputs if port.name in outputs}
-        )
+        declared = {port.name: outputs[port.name] for port in ref.node.outputs if port.name in outputs}
+        succeed(tx, ref, op, declared)
 
 
 def _has_more(tx: Transaction, length: int, done: int) -> bool:
@@ -128,9 +108,8 @@ def _start_if_ready(tx: Transaction, ref: OperationRef) -> None:
     pointless = halt or (node.id in races and _has_lost_race(tx, ref, races[node.id]))
     evaluation = Evaluation(Readiness.UNREACHABLE) if pointless else joins.evaluate(tx, ref)
     if evaluation.readiness is not Readiness.WAIT and tx.run.head.lineage:
-        invalidation.note_turn(
-            tx, ref, is_passed_over=evaluation.readiness is Readiness.UNREACHABLE and not halt
-        )
+        is_passed_over = evaluation.readiness is Readiness.UNREACHABLE and not halt
+        invalidation.note_turn(tx, ref, is_passed_over=is_passed_over)
     if evaluation.readiness is Readiness.START:
         op = tx.create(ref.id)
         op.undelivered = evaluation.undelivered
@@ -158,20 +137,14 @@ def _settle_without_running(
     last = last_success(tx, ref.scope, ref.node) if owners else None
     if last is not None:
         # A loop's member stands for its last successful iteration.
-        op.state, op.outputs, op.received, op.last_successes = (
-            last.state,
-            last.outputs,
-            last.received,
-            last.last_successes,
-        )
+        op.state, op.last_successes = last.state, last.last_successes
+        op.outputs, op.received = last.outputs, last.received
     elif halt and halt.kind == "cancelled" and ref.node.flows:
         tx.move(ref, op, CANCELLED)
     else:
         op.state = UNREACHED
     if owners:
-        unsuccessful = {
-            member: state for loop in owners for member, state in (loop.unsuccessful or {}).items()
-        }
+        unsuccessful = {name: state for loop in owners for name, state in (loop.unsuccessful or {}).items()}
         op.shown_state = unsuccessful.get(ref.node.id) if last is None else None
         op.unsuccessful = unsuccessful if ref.node.loop and unsuccessful else None
     tx.do_in_this_write(deferred.NotifyTargets(ref.id))
@@ -189,13 +162,17 @@ def _outputs(tx: Transaction, scope: Scope) -> dict[str, Raw]:
 
 def _result(tx: Transaction, root: Scope, halt: Halt | None) -> RunResult:
     if halt and tx.run.epoch > tx.run.head.epoch:
-        _report_restore(tx)
-    failed_items = tx.peek_count(FAILED_ITEMS) if root.graph_index.has_items else 0
+        # A run that stopped early never asked about the effects that a restore may have hidden.
+        risk = "steps that this run did not reach may have had effects"
+        failure = Failure("CH-4116", f"the ledger was restored from a backup, so {risk}")
+        tx.append(fields.ERRORS, Error("", "", 0, failure))
+        tx.set(fields.RESTORED, True)
+    failed_items = tx.peek_count(fields.FAILED_ITEMS) if root.graph_index.has_items else 0
     return RunResult(_outcome(tx, halt), {} if halt else _outputs(tx, root), failed_items)
 
 
 def end_run(tx: Transaction, result: RunResult, halt: Halt | None) -> None:
-    tx.set(RESULT, result)
+    tx.set(fields.RESULT, result)
     tx.record("", events.EndedEvent(result.outcome))
     tx.outbox.ended = True
     tx.outbox.metrics["runs:" + result.outcome] += 1
@@ -206,24 +183,15 @@ def end_run(tx: Transaction, result: RunResult, halt: Halt | None) -> None:
         tx.outbox.notices.append(("failed_items", ""))
 
 
-def _report_restore(tx: Transaction) -> None:
-    """Warns that a run that stopped early never asked about the effects that a restore may have hidden."""
-    message = (
-        "the ledger was restored from a backup, so steps that this run did not reach may have had effects"
-    )
-    tx.append(ERRORS, Error("", "", 0, Failure("CH-4116", message)))
-    tx.set(RESTORED, True)
-
-
 def _outcome(tx: Transaction, halt: Halt | None) -> str:
     if halt is None:
         return "succeeded"
-    undone = tx.read_field(UNDONE, bool)
+    undone = tx.read_field(fields.UNDONE, bool)
     was_to_undo = halt.kind != "cancelled" or halt.compensate
     if (
         undone is False
         or halt.kind == "conflict"
-        or (was_to_undo and (tx.read_field(NOT_UNDONE, bool) or tx.read_field(RESTORED, bool)))
+        or (was_to_undo and (tx.read_field(fields.NOT_UNDONE, bool) or tx.read_field(fields.RESTORED, bool)))
     ):
         return "failed"
     return "cancelled" if halt.kind == "cancelled" else "compensated" if undone else "failed"

@@ -1,6 +1,5 @@
 """From ready to running: guards, and the nodes that need no worker."""
 
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -23,8 +22,6 @@ from chordal_shared.model.fields import tally_field
 from chordal_shared.model.lifecycle import CANCELLED, READY, RETRYING, SKIPPED
 from chordal_shared.model.operation_id import subworkflow_prefix
 from chordal_shared.model.records import Operation
-
-Inputs = dict[str, Any]
 
 
 def start(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None = None) -> None:
@@ -73,22 +70,39 @@ def _launch(tx: Transaction, ref: OperationRef, op: Operation) -> None:
         return
     begin_attempt(tx, ref, op)
     try:
-        _WITHOUT_A_STEP.get(node.type, _lack_step)(tx, ref, op, resolve_inputs(tx, ref, op))
+        _run_without_a_step(tx, ref, op)
     except Fault as fault:
         fail(tx, ref, op, fault.failure)
     if op.waiting and node.timeout:
         tx.set_timer(node.timeout.seconds, deferred.TimeOutAttempt(ref.id, op.attempt))
 
 
-def _lack_step(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
-    raise Fault("CH-4101", f"the {ref.node.type} node has no impl")
+def _run_without_a_step(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+    inputs = resolve_inputs(tx, ref, op)
+    match ref.node.type:
+        case "parallel" | "barrier":
+            succeed(tx, ref, op)
+        case "source":
+            succeed(tx, ref, op, _given_inputs(tx, ref))
+        case "sink":
+            op.received = store_all(tx, inputs)
+            succeed(tx, ref, op)
+        case "human":
+            op.received = store_all(tx, inputs)
+            waits.ask_person(tx, ref, op)
+        case "wait":
+            waits.begin_wait(tx, ref, op)
+        case "decision":
+            _decide(tx, ref, op)
+        case "loop":
+            _begin_loop(tx, ref, op)
+        case "subworkflow":
+            _begin_subworkflow(tx, ref, op, inputs)
+        case _:
+            raise Fault("CH-4101", f"the {ref.node.type} node has no impl")
 
 
-def _pass(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
-    succeed(tx, ref, op)
-
-
-def _decide(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _decide(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     op.chosen = next((case.target for case in ref.node.cases if is_taken(tx, ref, case)), None)
     if op.chosen is None:
         tried = ", ".join(case.condition.source for case in ref.node.cases if case.condition)
@@ -96,33 +110,17 @@ def _decide(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -
     succeed(tx, ref, op)
 
 
-def _source(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _given_inputs(tx: Transaction, ref: OperationRef) -> dict[str, msgspec.Raw]:
+    """The inputs of the run or the subworkflow that are this source's outputs."""
     home = ref.scope.home
     caller = tx.read(home.owner.id) if home.owner else None
     given = (caller.received or {}) if caller else tx.run.head.inputs
-    outputs = {}
-    for port in ref.node.outputs:
-        name = home.graph_index.input_names.get((ref.node.id, port.name))
-        if name is not None and name in given:
-            outputs[port.name] = given[name]
-    succeed(tx, ref, op, outputs)
+    input_names = home.graph_index.input_names
+    names = {port.name: input_names.get((ref.node.id, port.name)) for port in ref.node.outputs}
+    return {port: given[name] for port, name in names.items() if name is not None and name in given}
 
 
-def _sink(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
-    op.received = store_all(tx, inputs)
-    succeed(tx, ref, op)
-
-
-def _human(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
-    op.received = store_all(tx, inputs)
-    waits.ask_person(tx, ref, op)
-
-
-def _wait(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
-    waits.begin_wait(tx, ref, op)
-
-
-def _loop(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _begin_loop(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     loop = ref.node.loop
     assert loop is not None
     op.item_count = loop.count
@@ -138,7 +136,7 @@ def _loop(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> 
     tx.do_in_this_write(deferred.AdvanceLoop(ref.id))
 
 
-def _subworkflow(tx: Transaction, ref: OperationRef, op: Operation, inputs: Inputs) -> None:
+def _begin_subworkflow(tx: Transaction, ref: OperationRef, op: Operation, inputs: dict[str, Any]) -> None:
     child = ref.node.subworkflow
     assert child is not None
     if child.graph is None:
@@ -165,16 +163,3 @@ def add_operations(tx: Transaction, more: int) -> None:
             "CH-4106", f"the run would have {total:,} operations; CHORDAL_MAX_OPERATIONS allows {limit:,}"
         )
     tx.added_operations += more
-
-
-_WITHOUT_A_STEP: dict[str, Callable[[Transaction, OperationRef, Operation, Inputs], None]] = {
-    "parallel": _pass,
-    "barrier": _pass,
-    "decision": _decide,
-    "source": _source,
-    "sink": _sink,
-    "human": _human,
-    "wait": _wait,
-    "loop": _loop,
-    "subworkflow": _subworkflow,
-}

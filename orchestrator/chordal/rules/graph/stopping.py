@@ -34,21 +34,17 @@ def cancel_losers(tx: Transaction, join: str, done: int) -> None:
     losers = [ref.scope.prefix + loser for loser in ref.node.losers[done : done + MOST_IN_A_WRITE]]
     tx.preload(losers)
     for loser in losers:
-        _cancel_loser(tx, loser)
+        op = tx.read(loser)
+        if op is None or op.state in SETTLED:
+            continue
+        loser_ref, op = tx.locate(loser), tx.edit(loser)
+        op.lost_race = True
+        if op.waiting == "children":
+            halt(tx, loser_ref, loser_ref.attempt_id(op), Halt("outrun"))
+        else:
+            cancel(tx, loser_ref)
     if done + MOST_IN_A_WRITE < len(ref.node.losers):
         tx.do_in_later_write(deferred.CancelLosers(join, done + MOST_IN_A_WRITE))
-
-
-def _cancel_loser(tx: Transaction, operation: str) -> None:
-    op = tx.read(operation)
-    if op is None or op.state in SETTLED:
-        return
-    ref, op = tx.locate(operation), tx.edit(operation)
-    op.lost_race = True
-    if op.waiting == "children":
-        halt(tx, ref, ref.attempt_id(op), Halt("outrun"))
-    else:
-        cancel(tx, ref)
 
 
 def cancel(tx: Transaction, ref: OperationRef) -> None:
@@ -80,7 +76,7 @@ def _interrupt(tx: Transaction, ref: OperationRef) -> None:
 
 def _children(tx: Transaction, container: str, done: int) -> tuple[list[str], bool]:
     """The next batch of a container's operations, and whether more follow."""
-    prefix = ""
+    prefix, end = "", done + MOST_IN_A_WRITE
     if container:
         ref, op = tx.locate(container), tx.read(container)
         if op is None or op.waiting != "children":
@@ -89,11 +85,9 @@ def _children(tx: Transaction, container: str, done: int) -> tuple[list[str], bo
         if ref.node.loop:
             started = iterations_started(tx, attempt_id)
             members = members_of(ref.scope.nodes, ref.node.loop)
-            indexes = range(done, min(started, done + MOST_IN_A_WRITE))
+            indexes = range(done, min(started, end))
             children = [iteration_prefix(attempt_id, i) + member for i in indexes for member in members]
             return children, indexes.stop < started
         prefix = subworkflow_prefix(attempt_id)
     order = tx.run.program.scope(prefix).graph_index.order
-    return [prefix + node for node in order[done : done + MOST_IN_A_WRITE]], done + MOST_IN_A_WRITE < len(
-        order
-    )
+    return [prefix + node for node in order[done:end]], end < len(order)

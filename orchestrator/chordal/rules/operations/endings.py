@@ -8,14 +8,14 @@ from msgspec import Raw
 from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, loop_with_body
-from chordal.rules.operations import failed_items, invalidation, left_in_place
+from chordal.rules.operations import invalidation, left_in_place
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model import deferred
 from chordal_shared.model.deferred import FLEET
 from chordal_shared.model.events import MoveEvent
-from chordal_shared.model.fields import ERRORS, SPENT_KEYS, UNDO_LIST
+from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, FAILED_ITEMS_WITHIN, SPENT_KEYS, UNDO_LIST
 from chordal_shared.model.lifecycle import (
     CANCELLED,
     FAILED,
@@ -64,7 +64,8 @@ def fail(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) ->
     op.failure = msgspec.structs.replace(failure, traceback=None)
     if op.sub_call is None:
         report_error(tx, ref, op, failure)
-        failed_items.count_if_item(tx, ref)
+        if (loop := loop_with_body(ref)) and loop.on_item_failure != "fail":
+            _count_failed_items(tx, ref, 1)
     finish(tx, ref, op, FAILED, MoveEvent(error=failure))
     if ref.scope.kind == "graph":
         halt_unless_handled(tx, ref, op)
@@ -108,11 +109,8 @@ def _allows_retry(node: Node, charged: int, failure: Failure) -> bool:
     retry = node.retry
     if retry is None or charged >= retry.max_attempts or failure.structural:
         return False
-    return (
-        retry.retry_on is None
-        or failure.error_class in retry.retry_on
-        or _on_timeout(node, failure) == "retry"
-    )
+    is_listed = retry.retry_on is None or failure.error_class in retry.retry_on
+    return is_listed or _on_timeout(node, failure) == "retry"
 
 
 def _on_timeout(node: Node, failure: Failure) -> str | None:
@@ -184,9 +182,8 @@ def release_permits(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     tx.cancel_timer(deferred.ForfeitPermits(ref.id, op.permits[0]))
     started = op.state == RUNNING and op.waiting != "limit"
     if op.holder is None:
-        tx.do_in_later_write(
-            deferred.ReturnTimedPermits(op.permits, started, tx.seconds.get(ref.id)), run=FLEET
-        )
+        seconds = tx.seconds.get(ref.id)
+        tx.do_in_later_write(deferred.ReturnTimedPermits(op.permits, started, seconds), run=FLEET)
     else:
         # The step is still running. Its slot gives them back sooner if it reports.
         tx.set_timer(_LONGEST_STOP, deferred.ReturnPermits(op.permits, started), run=FLEET)
@@ -220,14 +217,24 @@ def _schedule_retry(
     detail.delay = round(delay, 3)
     tx.move(ref, op, RETRYING, detail)
     tx.outbox.metrics["retries"] += 1
-    if ref.node.impl is None:
-        failed_items.forget_within(tx, ref)
+    if ref.node.impl is None and (failed := tx.peek_count(FAILED_ITEMS_WITHIN + ref.id)):
+        # A loop or subworkflow that is tried again takes back its failed items.
+        tx.add(FAILED_ITEMS_WITHIN + ref.id, -failed)
+        _count_failed_items(tx, ref, -failed)
     if op.lost_race or halt_stopping(tx, ref, op):
         finish(tx, ref, op, CANCELLED)
     elif delay:
         tx.set_timer(delay, deferred.RetryOperation(ref.id, op.fence))
     else:
         tx.do_in_this_write(deferred.RetryOperation(ref.id, op.fence))
+
+
+def _count_failed_items(tx: Transaction, ref: OperationRef, amount: int) -> None:
+    """Counts iterations that failed without failing their loop, so that a success cannot hide them."""
+    tx.add(FAILED_ITEMS, amount)
+    for container in ref.outwards()[1:]:
+        if container.node.retry:
+            tx.add(FAILED_ITEMS_WITHIN + container.id, amount)
 
 
 def _clear_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
@@ -247,7 +254,7 @@ def _clear_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
 
 def _record_for_undo(tx: Transaction, ref: OperationRef, op: Operation, *, was_running: bool) -> None:
     home = ref.scope.home
-    if any(each.scope.kind == "undo" and each.scope.home.prefix == home.prefix for each in ref.outwards()):
+    if any(outer.scope.kind == "undo" and outer.scope.home.prefix == home.prefix for outer in ref.outwards()):
         return
     # A subworkflow that was cut short has not compensated itself, as one that failed has.
     if op.state == SUCCEEDED or (ref.node.subworkflow and op.state == CANCELLED and was_running):

@@ -89,9 +89,8 @@ def _predecessors(tx: Transaction, ref: OperationRef) -> list[str]:
     operations = [scope.prefix + name for name in names]
     if node.quorum is None:
         return operations
-    return [
-        operation for operation, op in zip(operations, tx.peek_all_settled(operations), strict=True) if op
-    ]
+    records = tx.peek_all_settled(operations)
+    return [operation for operation, op in zip(operations, records, strict=True) if op]
 
 
 def _follows_its_siblings(ref: OperationRef, owner: Node) -> bool:

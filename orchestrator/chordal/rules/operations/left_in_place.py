@@ -43,8 +43,8 @@ def check(tx: Transaction, done: int) -> int | None:
 
 
 def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
-    records = {each.id: tx.peek_settled(each.id) or Operation() for each in ref.outwards()}
-    covers = [each.id for each in covers_of(ref)]
+    records = {outer.id: tx.peek_settled(outer.id) or Operation() for outer in ref.outwards()}
+    covers = [outer.id for outer in covers_of(ref)]
     if any(records[cover].state == COMPENSATED for cover in covers):
         hidden = hidden_by(ref, records) if op.effect or op.committed_call else None
         return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
@@ -55,32 +55,29 @@ def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
 def hidden_by(ref: OperationRef, records: Mapping[str, Operation]) -> str | None:
     """What failed or lost a race between an operation and the compensated one round it, if anything."""
     failed = None
-    for each in ref.outwards():
-        record, owner = records[each.id], each.scope.owner
+    for outer in ref.outwards():
+        record, owner = records[outer.id], outer.scope.owner
         if record.state == COMPENSATED:
             break
-        if owner and each.scope.attempt_id != owner.attempt_id(records[owner.id]):
+        if owner and outer.scope.attempt_id != owner.attempt_id(records[owner.id]):
             failed = None  # A later attempt of its loop or subworkflow has taken it up.
         elif record.state != SUCCEEDED or record.lost_race:
-            failed = failed or each.id
+            failed = failed or outer.id
     return failed
 
 
 def covers_of(ref: OperationRef) -> list[OperationRef]:
     """The operation and those round it, where they have a compensator. Nothing covers a compensator."""
     refs = ref.outwards()
-    if any(each.scope.kind == "undo" for each in refs):
+    if any(outer.scope.kind == "undo" for outer in refs):
         return []
-    return [each for each in refs if each.node.compensators]
+    return [outer for outer in refs if outer.node.compensators]
 
 
 def may_have_effect(ref: OperationRef, op: Operation) -> bool:
     node = ref.node
-    if node.impl is None:
-        return False
-    return bool(
-        node.compensators or op.effect or op.committed_call or (node.type == "task" and node.effects != ())
-    )
+    may_touch = node.type == "task" and node.effects != ()
+    return node.impl is not None and bool(node.compensators or op.effect or op.committed_call or may_touch)
 
 
 def _report(tx: Transaction, ref: OperationRef, op: Operation, message: str) -> None:

@@ -54,7 +54,7 @@ def _check_duplicates(tx: Transaction, ref: OperationRef, duplicates: tuple[str,
 
 def _keeps_its_place(tx: Transaction, ref: OperationRef, duplicate: str, items: tuple[str, ...]) -> bool:
     """Whether the run accounts for the earlier effect, so that this one is a second that is really wanted."""
-    if (outer := tx.run.program.find(duplicate)) is None:
+    if (earlier := tx.run.program.find(duplicate)) is None:
         return False
     own, whole = tx.peek_settled(duplicate), tx.peek_settled(step_of(duplicate))
     if own or whole:
@@ -62,14 +62,14 @@ def _keeps_its_place(tx: Transaction, ref: OperationRef, duplicate: str, items: 
     if is_call(duplicate) and step_of(duplicate) == step_of(stable_id(ref.id)):
         return False
     # It has not been reached yet, so only its items can speak for it.
-    for body, item in zip(item_bodies(outer), items, strict=False):
+    for body, item in zip(item_bodies(earlier), items, strict=False):
         loop = body.scope.owner
         record = tx.peek(loop.id, Operation) if loop else None
         if loop and record and record.item_count is not None:
             now = items_of(tx, loop, record)[body.scope.index : body.scope.index + 1]
             if not now or digest_of(now[0]) != item:
                 return False
-    in_same_loop = bool(items) and outer.scope.attempt_id == ref.scope.attempt_id
+    in_same_loop = bool(items) and earlier.scope.attempt_id == ref.scope.attempt_id
     return (in_same_loop and items == item_digests(tx, ref)) or not lineage_of(tx).forked
 
 

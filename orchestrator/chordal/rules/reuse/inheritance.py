@@ -4,13 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.rules.digests import (
-    digest_of,
-    is_answered_from_outside,
-    request_digest,
-    result_fingerprint,
-    step_digest,
-)
+from chordal.rules import digests
 from chordal.rules.effects import reconciliation
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
@@ -54,7 +48,7 @@ def take_over(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
         begin_reuse(tx, ref, op, prior.failure[0])
         fail(tx, ref, op, prior.failure[1])
         return True
-    if node.impl is None and not is_answered_from_outside(node) and not prior.effect:
+    if node.impl is None and not digests.is_answered_from_outside(node) and not prior.effect:
         return False
     try:
         inputs = resolve_inputs(tx, ref, op)
@@ -80,7 +74,7 @@ def latest_id_of(tx: Transaction, operation: str) -> str:
 def _undone_in_this_run(tx: Transaction, ref: OperationRef) -> bool:
     """Whether an earlier attempt of a retried loop or subworkflow took it over, and then compensated it."""
     refs = ref.outwards()
-    if not (any(p.node.retry for p in refs[1:]) and any(p.node.compensators for p in refs)):
+    if not (any(outer.node.retry for outer in refs[1:]) and any(outer.node.compensators for outer in refs)):
         return False
     field = TAKEN_BY + stable_id(ref.id)
     if earlier := tx.read_field(field, str):
@@ -137,14 +131,14 @@ def _take_step(
 ) -> str | None:
     """Takes a step's effect or result over, and returns the run that made it. None if it is to run."""
     node, graph = ref.node, ref.scope.graph_index.graph
-    digest = digest_of(inputs)
+    digest = digests.digest_of(inputs)
     if node.type in ("sink", "human"):
         op.received = store_all(tx, inputs)
     if prior.effect:
         op.committed_call = _has_committed_call(tx, ref)
-        take_effect(tx, ref, op, prior.effect, step_digest(node, graph), digest)
+        take_effect(tx, ref, op, prior.effect, digests.step_digest(node, graph), digest)
         return prior.effect.run
-    fingerprint = result_fingerprint(node, graph, digest, duplicates.item_digests(tx, ref))
+    fingerprint = digests.result_fingerprint(node, graph, digest, duplicates.item_digests(tx, ref))
     if success := _result_to_take(tx, node, prior, fingerprint, before):
         op.inputs_digest = digest if node.impl else None
         op.committed_call = _has_committed_call(tx, ref)
@@ -152,9 +146,9 @@ def _take_step(
         succeed(tx, ref, op, success.outputs)
         return success.run
     if node.impl is not None:
-        step = step_digest(node, graph)
+        step = digests.step_digest(node, graph)
         duplicates.check_not_moved(tx, ref, prior, step, digest)
-        _check_key(ref, op, prior, request_digest(step, digest))
+        _check_key(ref, op, prior, digests.request_digest(step, digest))
     return None
 
 
