@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from chordal.cli.options import wants_json
-from chordal.cli.output import echo, echo_err, one_line, print_json
+from chordal.cli.output import echo_err, one_line, show
 from chordal.cli.status_report import how_to_carry_on
 from chordal.client.client import Client
 from chordal.client.selection import ActionResult
@@ -14,16 +13,14 @@ from chordal.witness.survivors import surviving_workers
 
 def print_results(results: Sequence[ActionResult], done: str | Mapping[str, str]) -> int:
     """Prints a line for each, and returns 1 if any was refused. `done` says what was done, or does by run."""
-    if wants_json():
-        print_json(results)
-    elif not results:
-        echo("Nothing matches.")
-    for result in () if wants_json() else results:
+    lines = []
+    for result in results:
         if result.refusal:
             outcome = f"refused: {result.code} {result.refusal}"
         else:
             outcome = done if isinstance(done, str) else done[result.run]
-        echo(one_line(f"{' '.join(filter(None, (result.run, result.operation)))}: {outcome}"))
+        lines.append(one_line(f"{' '.join(filter(None, (result.run, result.operation)))}: {outcome}"))
+    show(results, "\n".join(lines) or "Nothing matches.")
     return int(any(result.refusal for result in results))
 
 

@@ -36,9 +36,9 @@ def describe_forecast(forecast: "Forecast") -> str:
         found = getattr(forecast, action)
         if found or (action == "run" and not forecast.conflict):
             lines.append(f"{len(found):,} {heading}{':' if found else '.'}")
-        for each in found[:_MOST_LISTED]:
-            why = "" if action == "follow" else f"  {each.why}"
-            lines.append(one_line(f"  {each.operation}{why}"))
+        for entry in found[:_MOST_LISTED]:
+            why = "" if action == "follow" else f"  {entry.why}"
+            lines.append(one_line(f"  {entry.operation}{why}"))
         if len(found) > _MOST_LISTED:
             lines.append(f"  and {len(found) - _MOST_LISTED:,} more; --dry-run --json lists them all")
     return "\n".join(lines)

@@ -40,7 +40,7 @@ def take_over(client: Client, wanted: FollowedRun, *, new: bool) -> Run | None:
     ledger = client.engine.ledger
     with ExitStack() as locks:
         interrupted = list(_find_interrupted(client, wanted, locks))
-        same = [each for each in interrupted if each.followed.request == wanted.request]
+        same = [found for found in interrupted if found.followed.request == wanted.request]
         if same and not new:
             workers, _, run = same[0]
             client.engine.local_routing.assign(write := ledger.write(), run.id)
@@ -51,15 +51,13 @@ def take_over(client: Client, wanted: FollowedRun, *, new: bool) -> Run | None:
             else:
                 echo_err(f"Carrying on run {run.id!r}, which was interrupted. --new starts another.")
             return run
-        for each in () if new else interrupted:
-            if each.run.read(lambda view: any(op.effect for _, op in view.operations())):
-                raise _changed_since(each.run)
-        for each in interrupted:
-            if not each.run.summary().result:
-                echo_err(
-                    f"Run {each.run.id!r} is left unfinished. `{command('cancel', each.run.id)}` ends it."
-                )
-        followed_runs.forget(ledger, *(each.workers for each in interrupted))
+        for _, _, run in interrupted:
+            if not new and run.read(lambda view: any(op.effect for _, op in view.operations())):
+                raise _changed_since(run)
+        for _, _, run in interrupted:
+            if not run.summary().result:
+                echo_err(f"Run {run.id!r} is left unfinished. `{command('cancel', run.id)}` ends it.")
+        followed_runs.forget(ledger, *(found.workers for found in interrupted))
     return None
 
 

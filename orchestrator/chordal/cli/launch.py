@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, Literal
 import click
 
 from chordal.cli.forecast_report import describe_forecast, print_forecast
+from chordal.cli.local_workers import LocalWorkers
 from chordal.cli.options import CONCURRENCY, combined, current_settings, open_client, steps_option, wants_json
 from chordal.cli.output import echo, echo_err, print_json
-from chordal.cli.signals import CommandInterrupted, stop_on_signals
+from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.status_report import exit_status, print_status
 from chordal.history.commands import command, follow_or_cancel
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings
 
 if TYPE_CHECKING:
-    from chordal.cli.local_workers import LocalWorkers
     from chordal.client.client import Client
     from chordal.client.run import Run
     from chordal.engine.documents import Prepared
@@ -67,13 +67,11 @@ class Launcher:
         return current_settings()
 
     @cached_property
-    def workers(self) -> "LocalWorkers | None":
+    def workers(self) -> LocalWorkers | None:
         """Local mode's, whose Redis starts when this is first read. None if the settings name a fleet."""
         stop_on_signals()
         if self.settings.url is not None:
             return None
-        from chordal.cli.local_workers import LocalWorkers
-
         workers = LocalWorkers(self.settings, self.steps, self.concurrency)
         return click.get_current_context().with_resource(workers)
 
@@ -142,7 +140,7 @@ class Launcher:
 
 
 def follow_and_report(
-    client: "Client", run: "Run", workers: "LocalWorkers | None" = None, timeout: float | None = None
+    client: "Client", run: "Run", workers: LocalWorkers | None = None, timeout: float | None = None
 ) -> int:
     """Waits until the run ends or is held, prints its status, and returns the exit status."""
     try:

@@ -12,10 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
-from chordal.cli.options import (
-    import_steps,
-    open_client,
-)
+from chordal.cli.options import import_steps, open_client
 from chordal.local.command_lock import CommandLock
 from chordal.local.processes import new_log
 from chordal.local.stack import LocalStack

@@ -63,9 +63,8 @@ def print_json(value: Any, *, one_a_line: bool = False) -> None:
     """Prints JSON in ASCII, which is safe on any terminal. It takes msgspec structs, dates and bytes too."""
     if context := click.get_current_context(silent=True):
         context.ensure_object(Printed).json = True
-    print(
-        json.dumps(msgspec.to_builtins(value), indent=2 if sys.stdout.isatty() and not one_a_line else None)
-    )
+    indent = 2 if sys.stdout.isatty() and not one_a_line else None
+    print(json.dumps(msgspec.to_builtins(value), indent=indent))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
@@ -74,10 +73,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], inden
     lines += [["-" if cell is None else one_line(cell) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 60) for column in zip(*lines, strict=True)]
     for line in lines:
-        cells = (
-            _coloured(cell, cell) + " " * (width - len(cell))
-            for cell, width in zip(line, widths, strict=True)
-        )
+        columns = zip(line, widths, strict=True)
+        cells = (_coloured(cell, cell) + " " * (width - len(cell)) for cell, width in columns)
         print(indent + "  ".join(cells).rstrip())
 
 
@@ -126,6 +123,5 @@ def local_time(seconds: float) -> str:
 
 def _coloured(text: str, state: str | None) -> str:
     colour = _COLOURS.get(state.lower()) if state else None
-    return (
-        click.style(text, fg=colour) if colour and sys.stdout.isatty() and not os.getenv("NO_COLOR") else text
-    )
+    wants_colour = colour and sys.stdout.isatty() and not os.getenv("NO_COLOR")
+    return click.style(text, fg=colour) if wants_colour else text

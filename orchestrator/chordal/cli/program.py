@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -12,7 +13,6 @@ import click
 
 from chordal.cli.options import fleet_options
 from chordal.cli.output import Printed, echo_err, print_json
-from chordal.cli.signals import CommandInterrupted
 from chordal.cli.table import COMMANDS, SECTIONS
 from chordal_shared.errors import ChordalError
 from chordal_shared.suggestions import did_you_mean
@@ -24,13 +24,25 @@ TOOL_FAILED = 2
 PIPE_CLOSED = 141
 
 
+class CommandInterrupted(ChordalError):
+    """The user stopped the command. The message says what was left going."""
+
+    code = "CH-1030"
+    exit_status = 130
+
+
+def stop_on_signals() -> None:
+    """Makes SIGTERM act as Ctrl-C does, and Ctrl-C work in a command that a shell put in the background."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
 def plugins() -> dict[str, "EntryPoint"]:
     """Other packages' commands. None can take the place of a built-in one."""
     from importlib.metadata import entry_points
 
-    return {
-        point.name: point for point in entry_points(group="chordal.commands") if point.name not in COMMANDS
-    }
+    points = entry_points(group="chordal.commands")
+    return {point.name: point for point in points if point.name not in COMMANDS}
 
 
 class LazyGroup(click.Group):
@@ -148,12 +160,9 @@ def _require_text(arguments: Sequence[str]) -> None:
 
 def _report(problem: ChordalError, *, as_json: bool) -> None:
     if as_json:
-        findings = (
-            {"findings": problem.findings, "evidence": "rejected"} if hasattr(problem, "findings") else {}
-        )
-        print_json({"errors": [{"code": problem.code, "message": problem.message}], **findings})
-    echo_err(
-        problem.message
-        if isinstance(problem, CommandInterrupted)
-        else f"error {problem.code}: {problem.message}"
-    )
+        report: dict[str, Any] = {"errors": [{"code": problem.code, "message": problem.message}]}
+        if hasattr(problem, "findings"):
+            report.update(findings=problem.findings, evidence="rejected")
+        print_json(report)
+    prefix = "" if isinstance(problem, CommandInterrupted) else f"error {problem.code}: "
+    echo_err(prefix + problem.message)

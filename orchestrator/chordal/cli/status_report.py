@@ -32,11 +32,9 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
     if wants_json():
         print_json(status)
         return
-    echo(
-        f"run {status.run}: {outcome_text(status.outcome, status.failed_items)}"
-        + (f" (evidence: {status.evidence})" if client else ""),
-        state=status.outcome,
-    )
+    outcome = outcome_text(status.outcome, status.failed_items)
+    evidence = f" (evidence: {status.evidence})" if client else ""
+    echo(f"run {status.run}: {outcome}{evidence}", state=status.outcome)
     if status.lineage:
         echo(f"  a {status.lineage.kind} of {status.lineage.source}")
     _print_nodes(status.nodes, status.reused)
@@ -107,10 +105,8 @@ def _print_how_to_settle(client: "Client", status: "Status") -> None:
     held = (effect for effect in worklists.unsettled_effects(client.engine, status.run) if effect.held)
     echo("\nFind out from the remote system whether each held effect happened, then say so:")
     for effect in islice(held, _MOST_ERRORS):
-        echo(
-            f"  {effect.operation}, key {effect.key}"
-            + (f", at {one_line(effect.target)}" if effect.target else "")
-        )
+        target = f", at {one_line(effect.target)}" if effect.target else ""
+        echo(f"  {effect.operation}, key {effect.key}{target}")
         echo(f"    {effect.command}")
     if status.progress.held > _MOST_ERRORS:
         echo(f"`{command('effects', status.run)}` lists all {status.progress.held:,}.")

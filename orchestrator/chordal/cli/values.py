@@ -41,9 +41,8 @@ def split_pairs(pairs: Sequence[str], noun: str) -> dict[str, str]:
     for pair in pairs:
         name, equals, text = pair.partition("=")
         if not equals:
-            raise Refused(
-                f"--{noun} takes NAME=VALUE, and {values.describe(pair)} has no '='", code=BAD_VALUE
-            )
+            message = f"--{noun} takes NAME=VALUE, and {values.describe(pair)} has no '='"
+            raise Refused(message, code=BAD_VALUE)
         if name in texts:
             raise Refused(f"{noun} {name!r} is given twice", code=BAD_VALUE)
         texts[name] = text

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from chordal.client.run import Run
-from chordal.history.worklists import Iteration
-from chordal.rules.actions import Resolution, event_ports
+from chordal.rules.actions import event_ports
 from chordal.rules.ports import BAD_VALUE, output_ports, read_texts
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.model.plan import Port
@@ -22,26 +21,6 @@ def signal(run: Run, event: str, texts: Texts, outputs: Values = None) -> bool:
     return run.signal(event, merge_texts(ports, texts, outputs, "output"))
 
 
-def decide(
-    run: Run, node: str, texts: Texts, outputs: Values = None, iteration: Iteration = None, **options: Any
-) -> str:
-    operation = run.find_question(node, iteration)
-    return run.decide(operation, _outputs_of(run, operation, texts, outputs), **options)
-
-
-def resolve(
-    run: Run,
-    node: str,
-    resolution: Resolution,
-    texts: Texts,
-    outputs: Values = None,
-    iteration: Iteration = None,
-    **options: Any,
-) -> str:
-    operation = run.find_effect(node, iteration)
-    return run.resolve(operation, resolution, _outputs_of(run, operation, texts, outputs), **options)
-
-
 def merge_texts(ports: Mapping[str, Port], texts: Texts, values: Values, noun: str) -> dict[str, Any]:
     """Reads the texts, and adds them to the values. `noun` is `input` or `output`."""
     typed, values = read_texts(ports, texts, noun), values or {}
@@ -50,7 +29,8 @@ def merge_texts(ports: Mapping[str, Port], texts: Texts, values: Values, noun: s
     return {**values, **typed}
 
 
-def _outputs_of(run: Run, operation: str, texts: Texts, outputs: Values) -> dict[str, Any]:
+def outputs_of(run: Run, operation: str, texts: Texts, outputs: Values = None) -> dict[str, Any]:
+    """Returns the outputs to decide or resolve the operation with."""
     program = run.read(lambda view: view.program)
     try:
         ref = program.locate(operation)

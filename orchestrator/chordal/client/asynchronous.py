@@ -56,12 +56,8 @@ class AsyncRun:
             pause = min(pause * 1.5, POLL_SECONDS)
         return status
 
-    async def resume(self, *args: Any, **kwargs: Any) -> "AsyncRun":
-        return AsyncRun(await asyncio.to_thread(self.sync.resume, *args, **kwargs))
-
-    async def fork(self, *args: Any, **kwargs: Any) -> "AsyncRun":
-        return AsyncRun(await asyncio.to_thread(self.sync.fork, *args, **kwargs))
-
+    resume = _threaded_as(lambda run: AsyncRun(run), Run.resume)
+    fork = _threaded_as(lambda run: AsyncRun(run), Run.fork)
     summary = _threaded(Run.summary)
     status = _threaded(Run.status)
     poll = _threaded(Run.poll)

@@ -1,6 +1,5 @@
 """The calls that concern a whole fleet. Modules that few callers need are imported on first use."""
 
-import os
 import secrets
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +17,7 @@ from chordal.engine.submission import already_submitted, checked_inputs, create_
 from chordal.history import audit, worklists
 from chordal.history.listing import UNFINISHED, Listed, list_runs
 from chordal.history.worklists import Question, UnsettledEffect
+from chordal.maintenance.schedules import manager
 from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
 from chordal.rules.actions import Resolution
 from chordal_shared import identities
@@ -27,7 +27,7 @@ from chordal_shared.ledger.workers import WorkerInfo, live_workers
 from chordal_shared.model.records import Head
 
 if TYPE_CHECKING:
-    from chordal.client.evidence import Place
+    from chordal.client.evidence import StrPath
     from chordal.evidence.diff import Difference
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
@@ -87,7 +87,7 @@ class Client(Session):
         return make_forecast(prepared.plan, texts, head, self.settings, cache=cache)
 
     def replay(
-        self, source: str | os.PathLike[str], *, run_id: str | None = None, timeout: float | None = None
+        self, source: "StrPath", *, run_id: str | None = None, timeout: float | None = None
     ) -> "ReplayVerdict":
         """Runs the steps of an ended run, or of a bundle's folder, again with no effects, and compares."""
         from chordal.reuse.replay import Replay
@@ -188,8 +188,6 @@ class Client(Session):
         Adding the same again changes nothing; other terms under the same name need `replace`.
         Unless given, `missed` is `all` for a new schedule with such an input, and otherwise `latest`.
         """
-        from chordal.maintenance.schedules import manager
-
         prepared = self.documents.prepare(document)
         spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed)
         self.admission.check(prepared, 0)
@@ -198,28 +196,20 @@ class Client(Session):
         )
 
     def schedules(self) -> list[Schedule]:
-        from chordal.maintenance.schedules import manager
-
         return manager.listed(self.engine.ledger)
 
     def pause_schedule(self, name: str) -> None:
-        from chordal.maintenance.schedules import manager
-
         manager.pause(self.engine.ledger, name, self.by)
 
     def resume_schedule(self, name: str) -> None:
         """Lets a paused schedule go on. The times that passed meanwhile are not made up."""
-        from chordal.maintenance.schedules import manager
-
         manager.resume(self.engine.ledger, name, self.by)
 
     def remove_schedule(self, name: str) -> None:
         """Removes a schedule. The runs that it started carry on."""
-        from chordal.maintenance.schedules import manager
-
         manager.remove(self.engine.ledger, name, self.by)
 
-    def verify(self, source: "Place", keys: Collection["Place"] = ()) -> "Verification":
+    def verify(self, source: "StrPath", keys: Collection["StrPath"] = ()) -> "Verification":
         """Checks a run's bundle, by id or in a folder, which needs no Redis. `keys` are public key files."""
         from chordal.client import evidence
 
@@ -227,7 +217,7 @@ class Client(Session):
             return evidence.verify_folder(source, self.settings, keys)
         return evidence.verify_run(self, str(source), keys)
 
-    def diff(self, a: "Place", b: "Place") -> "Difference":
+    def diff(self, a: "StrPath", b: "StrPath") -> "Difference":
         """Compares two finished runs, each given by its id or by its bundle's folder."""
         from chordal.client import evidence
 

@@ -18,13 +18,7 @@ from chordal.evidence.verify import Verification, verify_bundle
 from chordal.history.conflicts import conflicts_of, open_conflicts
 from chordal.history.sealed.bundle import Bundle, archive_path
 from chordal.history.sealed.bundle import is_folder as is_folder
-from chordal.history.sealed.format import (
-    MANIFEST,
-    Damaged,
-    Manifest,
-    Promotion,
-    SecondReceipt,
-)
+from chordal.history.sealed.format import MANIFEST, Damaged, Manifest, Promotion, SecondReceipt
 from chordal.history.sealed.summary import set_evidence
 from chordal.history.sealed.view import BundleView
 from chordal_shared import identities
@@ -33,14 +27,14 @@ from chordal_shared.policy import load_policy
 from chordal_shared.settings import Settings
 from chordal_shared.store.store import Missing, Store
 
-Place = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 
 
-def verify_folder(folder: Place, settings: Settings, keys: Iterable[Place] = ()) -> Verification:
+def verify_folder(folder: StrPath, settings: Settings, keys: Iterable[StrPath] = ()) -> Verification:
     return verify_bundle(Bundle.in_folder(folder), _trusted(keys) or _trusted(settings.trusted_keys))
 
 
-def verify_run(client: Session, run_id: str, keys: Iterable[Place] = ()) -> Verification:
+def verify_run(client: Session, run_id: str, keys: Iterable[StrPath] = ()) -> Verification:
     """Verifies a run's bundle, adds the conflicts reported since, and records the result in the ledger."""
     trusted = _trusted(keys)
     try:
@@ -59,7 +53,7 @@ def verify_run(client: Session, run_id: str, keys: Iterable[Place] = ()) -> Veri
 
 
 def export_run(
-    client: Session, run_id: str, folder: Place, key: Place | None, key_id: str | None
+    client: Session, run_id: str, folder: StrPath, key: StrPath | None, key_id: str | None
 ) -> Manifest:
     signer, sign = read_signer(key, key_id and checked_text(key_id, "`key_id`")) if key else (None, None)
     bundle = bundle_of(client, run_id)
@@ -70,25 +64,23 @@ def export_run(
 
 
 def promote_output(
-    client: Session, run_id: str, output: str, destination: Place, *, overwrite: bool, raw: bool
+    client: Session, run_id: str, output: str, destination: StrPath, *, overwrite: bool, raw: bool
 ) -> Promotion:
-    output, place = (
-        checked_text(output, "the output"),
-        checked_text(os.fspath(destination), "the destination"),
-    )
+    output = checked_text(output, "the output")
+    target = checked_text(os.fspath(destination), "the destination")
     policy, checked = load_policy(client.settings), verify_run(client, run_id)
-    request = PromotionRequest(output, place, overwrite, raw, client.by, client.engine.ledger.now())
+    request = PromotionRequest(output, target, overwrite, raw, client.by, client.engine.ledger.now())
     return promote(BundleView(bundle_of(client, run_id)), checked, policy, request)
 
 
-def diff(client: Session, a: Place, b: Place) -> Difference:
+def diff(client: Session, a: StrPath, b: StrPath) -> Difference:
     bundles = [Bundle.in_folder(one) if is_folder(one) else bundle_of(client, str(one)) for one in (a, b)]
     for bundle in bundles:
         bundle.require_intact()
     return compare(*map(BundleView, bundles))
 
 
-def explain_folder(folder: Place, subject: str, *, is_output: bool) -> Explanation:
+def explain_folder(folder: StrPath, subject: str, *, is_output: bool) -> Explanation:
     view = BundleView.of_folder(folder)
     view.bundle.require_intact()
     return explain(view, subject, view.manifest.namespace, is_output=is_output)
@@ -98,7 +90,7 @@ def bundle_of(client: Session, run_id: str) -> Bundle:
     return any_bundle(client.engine, identities.check_run_id(run_id))
 
 
-def _trusted(keys: Iterable[Place]) -> Mapping[str, bytes]:
+def _trusted(keys: Iterable[StrPath]) -> Mapping[str, bytes]:
     if not (entries := [os.fspath(key) for key in ([keys] if isinstance(keys, str | os.PathLike) else keys)]):
         return {}
     from chordal.language.document.signing import read_trusted_keys

@@ -18,13 +18,7 @@ from chordal.engine.documents import Document, Prepared
 from chordal.history import audit, conflicts, event_log, worklists
 from chordal.history.commands import follow_or_cancel
 from chordal.history.runs import read_run
-from chordal.history.status import (
-    SUMMARY_FIELDS,
-    Status,
-    Summary,
-    read_status,
-    summarize,
-)
+from chordal.history.status import SUMMARY_FIELDS, Status, Summary, read_status, summarize
 from chordal.history.view import RunView
 from chordal.history.waiting import waiting_for
 from chordal.history.worklists import Iteration
@@ -43,7 +37,7 @@ from chordal_shared.model.records import Operation
 from chordal_shared.values import describe
 
 if TYPE_CHECKING:
-    from chordal.client.evidence import Place
+    from chordal.client.evidence import StrPath
     from chordal.evidence.explain import Explanation
     from chordal.evidence.retention import Collected
     from chordal.evidence.verify import Verification
@@ -105,10 +99,8 @@ class Run:
         return status
 
     def timeout_error(self, timeout: float | None) -> TimeoutError:
-        return TimeoutError(
-            f"run {self.id!r} has not ended after {timeout:g} s, and is still going. "
-            + follow_or_cancel(self.id)
-        )
+        message = f"run {self.id!r} has not ended after {timeout:g} s, and is still going."
+        return TimeoutError(f"{message} {follow_or_cancel(self.id)}")
 
     def trace(self) -> list[dict[str, Any]]:
         """Every event of the run, in order."""
@@ -139,7 +131,7 @@ class Run:
             raise NotFound(f"run {self.id!r} has no node or operation {name!r}")
 
     def export(
-        self, folder: "Place", *, sign: "Place | None" = None, key_id: str | None = None
+        self, folder: "StrPath", *, sign: "StrPath | None" = None, key_id: str | None = None
     ) -> "Manifest":
         """Writes the finished run's bundle to a new or empty folder. `sign` is a private key's file."""
         from chordal.client.evidence import export_run
@@ -160,7 +152,7 @@ class Run:
         return self.read(lambda view: explain(view, subject, namespace, is_output=is_output))
 
     def promote(
-        self, output: str, destination: "Place", *, overwrite: bool = False, raw: bool = False
+        self, output: str, destination: "StrPath", *, overwrite: bool = False, raw: bool = False
     ) -> "Promotion":
         """Verifies the run, then copies an output or an artifact to a file or URL, atomically."""
         from chordal.client.evidence import promote_output
@@ -316,9 +308,7 @@ class Run:
         """Takes a conflict off the list of unsettled effects. It stays on record, and in the run's errors."""
         reason = require_reason(reason)
         ledger = self._engine.ledger
-        candidates = (
-            found for found in worklists.conflicts(ledger, self.id) if attempt in (None, found.attempt)
-        )
+        candidates = (c for c in worklists.conflicts(ledger, self.id) if attempt in (None, c.attempt))
         found = worklists.the_one(candidates, operation, iteration, "open conflict")
         if found is None:
             raise Refused(f"{operation!r} has no open conflict in run {self.id!r}", code="CH-1021")

@@ -20,9 +20,8 @@ def complete_status(engine: Engine, status: Status) -> None:
     risk = None
     if found := conflicts.conflicts_of(engine.ledger, status.run):
         _add_conflicts(status, found)
-        risk = (
-            f"a new run could repeat the effect of {min(c.operation for c in found)!r}, which is in conflict"
-        )
+        first = min(conflict.operation for conflict in found)
+        risk = f"a new run could repeat the effect of {first!r}, which is in conflict"
     elif status.cancellation and status.cancellation.safe_to_rerun:
         from chordal.reuse.family import risk_in_family
 

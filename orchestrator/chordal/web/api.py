@@ -60,8 +60,8 @@ def endpoint(method: str, path: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         _, *parameters = inspect.signature(function).parameters.values()
         fields = [
-            (each.name, each.annotation, msgspec.NODEFAULT if each.default is each.empty else each.default)
-            for each in parameters
+            (p.name, p.annotation, msgspec.NODEFAULT if p.default is p.empty else p.default)
+            for p in parameters
         ]
         struct = msgspec.defstruct("Parameters", fields, forbid_unknown_fields=True)
         ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, struct)
@@ -82,7 +82,7 @@ def runs(
 ) -> Any:
     outcomes, wanted = list(filter(None, outcome.split(","))), search.casefold()
     listed = list_runs(request.client.engine.ledger, outcomes, workflow, before, failed_items=failed_items)
-    matches = (each for each in listed if wanted in each.run.casefold() or wanted in each.workflow.casefold())
+    matches = (row for row in listed if wanted in row.run.casefold() or wanted in row.workflow.casefold())
     page = _page("runs", matches, 0, limit)
     return {**page, "next": page["next"] and page["runs"][-1].run}
 
@@ -189,7 +189,9 @@ def decide(
     shown: str | None = None,
 ) -> Any:
     run = request.run
-    return _reply(run, operation=answers.decide(run, operation, texts, outputs, shown=shown))
+    operation = run.find_question(operation)
+    outputs = answers.outputs_of(run, operation, texts, outputs)
+    return _reply(run, operation=run.decide(operation, outputs, shown=shown))
 
 
 @endpoint("POST", "/runs/ID/resolve")
@@ -203,8 +205,9 @@ def resolve(
     attempt: int | None = None,
 ) -> Any:
     run = request.run
-    operation = answers.resolve(run, operation, resolution, texts, outputs, reason=reason, attempt=attempt)
-    return _reply(run, operation=operation)
+    operation = run.find_effect(operation)
+    outputs = answers.outputs_of(run, operation, texts, outputs)
+    return _reply(run, operation=run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt))
 
 
 @endpoint("POST", "/runs/ID/acknowledge")

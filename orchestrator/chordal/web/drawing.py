@@ -187,9 +187,8 @@ def _fold(levels: list[list[str]], nodes: dict[str, DrawnNode]) -> list[list[str
         for name in level:
             bands[-1][nodes[name].impl or nodes[name].type].append(name)
     size = -(-len(bands) // _MOST_BANDS)
-    return [
-        group for first in range(0, len(bands), size or 1) for group in _merge(bands[first : first + size])
-    ]
+    starts = range(0, len(bands), size or 1)
+    return [group for first in starts for group in _merge(bands[first : first + size])]
 
 
 def _merge(bands: list[dict[str, list[str]]]) -> list[list[str]]:

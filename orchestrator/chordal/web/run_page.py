@@ -88,9 +88,8 @@ def states(view: RunView, prefix: str) -> dict[str, Any]:
     for node, op in zip(singles, _read_states(view, [prefix + node.id for node in singles]), strict=True):
         found[node.id] = {"state": op.display_state, "attempt": op.attempt}
         if node.loop:
-            found[node.id].update(
-                _iterations(view, attempt_id(prefix + node.id, op.attempt), node.loop.body, op.length)
-            )
+            loop_attempt = attempt_id(prefix + node.id, op.attempt)
+            found[node.id].update(_iterations(view, loop_attempt, node.loop.body, op.length))
     # A compensator runs as an operation of the node that it undoes.
     compensators = {
         undo_prefix(prefix + node.id) + route.target: route.target
@@ -133,6 +132,7 @@ def operation(view: RunView, name: str) -> dict[str, Any]:
             events.append(event)
         elif len(related) < _MOST_VALUES:
             related[event["operation"]] = None
+    within = subworkflow_prefix(attempt_id(name, op.attempt)) if node.subworkflow and op.attempt else None
     return {
         **describe(node),
         "operation": name,
@@ -140,9 +140,7 @@ def operation(view: RunView, name: str) -> dict[str, Any]:
         "attempt": op.attempt,
         "waiting": op.waiting,
         "reused": op.reused,
-        "within": subworkflow_prefix(attempt_id(name, op.attempt))
-        if node.subworkflow and op.attempt
-        else None,
+        "within": within,
         "error": op.failure or (op.effect and op.effect.cause),
         "effect": op.effect and {"status": op.effect.status, "guarantee": op.effect.contract.guarantee},
         "inputs": _previews({"item": op.item} if op.item else op.received),
@@ -172,10 +170,8 @@ def _count(view: RunView, names: Sequence[str]) -> Counter[str]:
 
 
 def _iterations(view: RunView, loop_attempt: str, body: str, length: int | None) -> dict[str, Any]:
-    started, ended = (
-        int(text or 0)
-        for text in view.fields([ITERATIONS_STARTED + loop_attempt, ITERATIONS_ENDED + loop_attempt])
-    )
+    texts = view.fields([ITERATIONS_STARTED + loop_attempt, ITERATIONS_ENDED + loop_attempt])
+    started, ended = (int(text or 0) for text in texts)
     if started > _MOST_ITERATIONS_COUNTED and not _has_trouble(view):
         counts = +Counter(ENDED=ended, RUNNING=started - ended)
     else:
@@ -196,9 +192,8 @@ def _members_of(view: RunView, of: str) -> tuple[int, Callable[[int], str]]:
     if (loop := drawn_plan(view).node(of).loop) is None:
         raise NotFound(f"{of!r} is neither a loop nor a group of nodes")
     loop_attempt = attempt_id(of, _read_states(view, [of])[0].attempt)
-    return view.get(
-        ITERATIONS_STARTED + loop_attempt, int
-    ) or 0, lambda index: iteration_prefix(loop_attempt, index) + loop.body
+    started = view.get(ITERATIONS_STARTED + loop_attempt, int) or 0
+    return started, lambda index: iteration_prefix(loop_attempt, index) + loop.body
 
 
 def _events_near(view: RunView, name: str) -> Iterator[dict[str, Any]]:

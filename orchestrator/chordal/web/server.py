@@ -70,9 +70,8 @@ class WebApp(ReadOnlyFlower):
             user = self.access.admit(request)
         except Denied as denied:
             challenge = "Bearer" if self.access.token else 'Basic realm="Chordal", charset="UTF-8"'
-            return self.get_handler_delegate(
-                request, _DenialHandler, {"denied": denied, "challenge": challenge}
-            )
+            arguments = {"denied": denied, "challenge": challenge}
+            return self.get_handler_delegate(request, _DenialHandler, arguments)
         vars(request)["user"] = user
         request.headers["Authorization"] = self._admitted
         return super().find_handler(request, **kwargs)

@@ -46,13 +46,13 @@ def timeline(view: RunView, now: float) -> dict[str, Any]:
 
 def _bars(attempts: list[AttemptSpan], now: float, finest: float) -> list[Bar]:
     bars: list[Bar] = []
-    for each in attempts:
-        end = each.end or now
-        if not bars or not finest or each.start - bars[-1].start > finest:
-            bars.append(Bar(each.operation, each.number, each.state, each.start, end))
+    for span in attempts:
+        end = span.end or now
+        if not bars or not finest or span.start - bars[-1].start > finest:
+            bars.append(Bar(span.operation, span.number, span.state, span.start, end))
             continue
         bar = bars[-1]
         bar.end, bar.count = max(bar.end, end), bar.count + 1
-        if bar.state == "SUCCEEDED" != each.state:
-            bar.operation, bar.attempt, bar.state = each.operation, each.number, each.state
+        if bar.state == "SUCCEEDED" != span.state:
+            bar.operation, bar.attempt, bar.state = span.operation, span.number, span.state
     return bars

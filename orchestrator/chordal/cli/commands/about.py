@@ -76,9 +76,8 @@ def shell() -> None:
         import readline
 
         readline.set_completer(rlcompleter.Completer(names).complete)
-        readline.parse_and_bind(
-            "bind ^I rl_complete" if "libedit" in (readline.__doc__ or "") else "tab: complete"
-        )
+        is_libedit = "libedit" in (readline.__doc__ or "")
+        readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
     address = client.engine.ledger.connection.address
     banner = f"`client` is connected to {address}. Try client.runs(), or help(client)."
     code.interact(banner, local=names, exitmsg="")

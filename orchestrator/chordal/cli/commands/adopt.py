@@ -1,16 +1,7 @@
 """The command that hands a store to a new ledger."""
 
-from chordal.cli.options import (
-    fleet_command,
-    open_client,
-    required_reason_option,
-    wants_json,
-)
-from chordal.cli.output import (
-    echo,
-    plural,
-    print_json,
-)
+from chordal.cli.options import fleet_command, open_client, required_reason_option
+from chordal.cli.output import plural, show
 from chordal.engine.arguments import require_reason
 from chordal.evidence.reinstate import reinstate_runs
 from chordal.history import audit
@@ -34,24 +25,16 @@ def adopt(reason: str) -> None:
         ledger.apply_anyway(write)
     count = reinstate_runs(engine)
     is_unattested = bool(ledger.epoch) and slots.gone_at(ledger, restored_slot(ledger.epoch)) is None
-    if wants_json():
-        print_json(
-            {
-                "ledger": ledger.fleet_id,
-                "displaced": displaced,
-                "runs": count,
-                "awaits_attestation": is_unattested,
-            }
-        )
-        return
     instead = f", and no longer to {', '.join(displaced)}" if displaced else ""
-    echo(
+    text = (
         f"In namespace {ledger.settings.namespace!r} the store belongs to ledger {ledger.fleet_id}{instead}."
+        f"\n{plural(count, 'finished run')} taken over from the store's bundles."
     )
-    echo(f"{plural(count, 'finished run')} taken over from the store's bundles.")
     if is_unattested:
-        echo(
-            "This ledger does not know which effects the old one sent, so a run with a chosen id probes or "
+        text += (
+            "\nThis ledger does not know which effects the old one sent, so a run with a chosen id probes or "
             "holds each effect. Submit the unfinished runs again, and then run "
             "`chordal attest --restore --reason TEXT`."
         )
+    report = {"ledger": ledger.fleet_id, "displaced": displaced, "runs": count}
+    show({**report, "awaits_attestation": is_unattested}, text)

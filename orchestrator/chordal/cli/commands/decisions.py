@@ -41,7 +41,8 @@ def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int
     """
     client = open_client()
     run, texts = client.run(run_id), split_pairs(pairs, "output")
-    operation = answers.decide(run, node, texts, shown=shown, iteration=iteration or None)
+    operation = run.find_question(node, iteration or None)
+    operation = run.decide(operation, answers.outputs_of(run, operation, texts), shown=shown)
     print_results([ActionResult(run_id, operation)], "decided")
     note_if_no_worker(client, run_id)
 
@@ -51,7 +52,8 @@ def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int
 def inbox(run_id: str | None) -> None:
     """List the decisions that wait for a person, with what each shows and how to answer it."""
     client = open_client()
-    show(client.inbox(None if run_id is None else client.run(run_id).id), _print_questions)
+    questions = client.inbox(None if run_id is None else client.run(run_id).id)
+    show(questions, _print_questions if questions else "No decision is waiting.")
 
 
 def _print_questions(questions: list[Question]) -> None:
@@ -61,5 +63,3 @@ def _print_questions(questions: list[Question]) -> None:
         asked = ", ".join(f"{port.name}: {port.type or 'text'}" for port in question.outputs)
         print_details([*inputs, ("(asks for)", asked or "no values"), ("(shown)", question.shown)])
         echo(f"  {question.command}\n")
-    if not questions:
-        echo("No decision is waiting.")

@@ -7,19 +7,8 @@ from typing import Literal
 import click
 import msgspec
 
-from chordal.cli.options import (
-    PATH,
-    fleet_command,
-    import_steps,
-    open_client,
-    steps_option,
-)
-from chordal.cli.output import (
-    duration,
-    echo,
-    plural,
-    show,
-)
+from chordal.cli.options import PATH, fleet_command, import_steps, open_client, steps_option
+from chordal.cli.output import duration, echo, plural, show
 from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.engine.admission import FULL, check_steps

@@ -38,7 +38,7 @@ def effects(run_id: str | None, workflow: str | None, node: str | None, target: 
     found = matching(_select(client, run_id, workflow, target), node)
     if run_id and not found:
         client.run(run_id).require_node(node)
-    show(found, _print_effects)
+    show(found, _print_effects if found else "No effect is unsettled.")
 
 
 def _print_effects(found: list[UnsettledEffect]) -> None:
@@ -56,8 +56,6 @@ def _print_effects(found: list[UnsettledEffect]) -> None:
         }
         print_details(row for row in rows.items() if row[1])
         echo(f"  {effect.command}\n")
-    if not found:
-        echo("No effect is unsettled.")
 
 
 @fleet_command
@@ -105,9 +103,9 @@ def resolve(
     def settle(run: Run, name: str, attempt: int | None, iteration: Iteration = None) -> str:
         if is_conflict:
             return run.acknowledge(name, reason=reason, attempt=attempt, iteration=iteration)
-        return answers.resolve(
-            run, name, resolution, texts, reason=reason, attempt=attempt, iteration=iteration
-        )
+        operation = run.find_effect(name, iteration)
+        outputs = answers.outputs_of(run, operation, texts)
+        return run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt)
 
     if every:
         found = matching(_select(client, run_id, workflow, target), name, iteration or None)
@@ -161,6 +159,5 @@ def _select(
     found = client.effects(run_id)
     if run_id is not None and not found:
         client.run(run_id)
-    return [
-        e for e in found if workflow in (None, e.workflow) and (target is None or target in (e.target or ""))
-    ]
+    found = [effect for effect in found if workflow in (None, effect.workflow)]
+    return [effect for effect in found if target is None or target in (effect.target or "")]

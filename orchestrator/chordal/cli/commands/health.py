@@ -20,12 +20,9 @@ def health(namespace: str | None) -> int:
     """
     settings = load_settings(namespace=namespace)
     heartbeats = read_heartbeats(settings)
-    healthy = bool(heartbeats) and all(each.healthy for each in heartbeats)
-    lines = [
-        f"{each.role} {each.pid} is {'' if each.healthy else 'not '}{_JOBS[each.role]}" for each in heartbeats
-    ]
+    healthy = bool(heartbeats) and all(beat.healthy for beat in heartbeats)
+    lines = [f"{b.role} {b.pid} is {'' if b.healthy else 'not '}{_JOBS[b.role]}" for b in heartbeats]
     absent = f"no worker or reconciler of namespace {settings.namespace!r} runs on this host"
-    show(
-        {"healthy": healthy, "processes": [each._asdict() for each in heartbeats]}, "\n".join(lines) or absent
-    )
+    processes = [beat._asdict() for beat in heartbeats]
+    show({"healthy": healthy, "processes": processes}, "\n".join(lines) or absent)
     return int(not healthy)

@@ -8,15 +8,7 @@ from typing import Any
 import click
 
 from chordal.cli.options import fleet_command, open_client, outcome_option, wants_json, workflow_option
-from chordal.cli.output import (
-    echo,
-    echo_err,
-    local_time,
-    one_line,
-    print_json,
-    short_json,
-    show_table,
-)
+from chordal.cli.output import echo, echo_err, local_time, one_line, print_json, short_json, show_table
 from chordal.cli.status_report import outcome_text, print_status
 from chordal.history.event_log import EVENT_FIELDS, Log, as_log
 from chordal.history.listing import Listed
@@ -142,12 +134,10 @@ def _describe(event: dict[str, Any]) -> str:
         if name == "error":
             details.append(f"{value['code']} {value.get('class', 'internal')}: {value['message']}")
         elif name == NOTES:
-            details += [
-                f"notes.{key}={short_json(note)}" for key, note in value.items() if event.get(key) != note
-            ]
+            notes = {key: note for key, note in value.items() if event.get(key) != note}
+            details += [f"notes.{key}={short_json(note)}" for key, note in notes.items()]
         elif name not in EVENT_FIELDS:
             details.append(f"{name}={short_json(value)}")
     when = f"{local_time(event['time'])}.{round(event['time'] * 1000) % 1000:03}"
-    return one_line(
-        f"{when}  {event.get('operation', '(run)'):<20}  {what:<21}  {'  '.join(details)}".rstrip()
-    )
+    subject = event.get("operation", "(run)")
+    return one_line(f"{when}  {subject:<20}  {what:<21}  {'  '.join(details)}".rstrip())

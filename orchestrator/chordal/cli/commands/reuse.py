@@ -84,8 +84,8 @@ def _print_comparison(verdict: ReplayVerdict) -> None:
     if not matched:
         echo()
         differences = [
-            (each.operation or "(run)", each.field, short_json(each.source), short_json(each.replay))
-            for each in verdict.differences[:_MOST_DIFFERENCES]
+            (found.operation or "(run)", found.field, short_json(found.source), short_json(found.replay))
+            for found in verdict.differences[:_MOST_DIFFERENCES]
         ]
         print_table(["operation", "field", "source", "replay"], differences)
         if unshown := len(verdict.differences) - len(differences):

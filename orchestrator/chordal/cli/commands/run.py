@@ -9,9 +9,10 @@ import click
 
 from chordal.cli.forecast_report import print_forecast
 from chordal.cli.launch import Launcher, concurrency_option, follow_and_report, new_option
+from chordal.cli.local_workers import LocalWorkers
 from chordal.cli.options import PATH, current_settings, fleet_command, open_client, steps_option
 from chordal.cli.output import echo_err
-from chordal.cli.signals import CommandInterrupted, stop_on_signals
+from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.values import input_options, read_inputs
 from chordal.engine.sources import read_document
 from chordal_shared import identities
@@ -46,9 +47,8 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, **options: Any
         client = open_client()
         prepared = client.documents.prepare(file)
         inputs = read_inputs(prepared.plan, pairs, inputs_file)
-        return print_forecast(
-            client.dry_run(prepared, inputs, steps=launcher.steps, no_cache=launcher.no_cache)
-        )
+        forecast = client.dry_run(prepared, inputs, steps=launcher.steps, no_cache=launcher.no_cache)
+        return print_forecast(forecast)
     stop_on_signals()
     source = read_document(file, launcher.settings.max_document_bytes)
     if launcher.run_id is not None:
@@ -71,9 +71,8 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, **options: Any
     try:
         started = interrupted or client.submit(prepared, inputs, launcher.run_id, no_cache=launcher.no_cache)
     except KeyboardInterrupt:
-        raise CommandInterrupted(
-            "Interrupted while submitting. `chordal runs` shows whether the run exists."
-        ) from None
+        message = "Interrupted while submitting. `chordal runs` shows whether the run exists."
+        raise CommandInterrupted(message) from None
     return launcher.follow_or_detach(started)
 
 
@@ -103,8 +102,6 @@ def wait(run_id: str, timeout: float | None) -> int:
 @click.option("--crew", "inherited", type=(str, int), required=True, hidden=True)
 def carry(run_id: str, steps: Sequence[str], concurrency: int | None, inherited: tuple[str, int]) -> int:
     """Keep local workers going until a run ends or is held. `run --detach` starts this."""
-    from chordal.cli.local_workers import LocalWorkers
-
     stop_on_signals()
     workers = LocalWorkers(current_settings(), steps, concurrency, inherited)
     click.get_current_context().with_resource(workers)

@@ -40,12 +40,7 @@ def schedule() -> None:
 @click.option("--replace", is_flag=True, help="Change a schedule that exists.")
 @common_options
 def add(
-    name: str,
-    file: str,
-    pairs: Sequence[str],
-    inputs_file: str | None,
-    times: Sequence[str],
-    **terms: Any,
+    name: str, file: str, pairs: Sequence[str], inputs_file: str | None, times: Sequence[str], **terms: Any
 ) -> None:
     """Add a schedule. It keeps the workflow as the file has it now."""
     client = open_client()
@@ -65,7 +60,7 @@ def add(
 @common_options
 def list_schedules(name: str | None) -> None:
     """List the schedules, or show one with its recent firings."""
-    found = [each for each in open_client().schedules() if name in (None, each.name)]
+    found = [entry for entry in open_client().schedules() if name in (None, entry.name)]
     if name is not None and not found:
         raise NotFound(f"there is no schedule {name!r}")
     headings = ["name", "workflow", "cron", "zone", "next", "last", "problem"]
@@ -89,16 +84,16 @@ _add_action("pause", "paused", "Start no more of a schedule's runs.")
 _add_action("resume", "resumed", "Carry on from the next time. Those that went by are not made up.")
 
 
-def _row(each: Schedule) -> tuple[object, ...]:
-    last = next((firing.run or firing.outcome for firing in reversed(each.firings)), None)
-    following = "paused" if each.paused else _in_zone(each, each.next)
-    return each.name, each.terms.workflow, each.terms.cron, each.terms.zone, following, last, each.problem
+def _row(entry: Schedule) -> tuple[object, ...]:
+    last = next((firing.run or firing.outcome for firing in reversed(entry.firings)), None)
+    terms, following = entry.terms, "paused" if entry.paused else _in_zone(entry, entry.next)
+    return entry.name, terms.workflow, terms.cron, terms.zone, following, last, entry.problem
 
 
-def _firing(each: Schedule, firing: Firing) -> tuple[object, ...]:
-    span = f" (every time before {_in_zone(each, firing.before)})" if firing.before else ""
-    return _in_zone(each, firing.time), firing.outcome, firing.run or f"{firing.why}{span}"
+def _firing(entry: Schedule, firing: Firing) -> tuple[object, ...]:
+    span = f" (every time before {_in_zone(entry, firing.before)})" if firing.before else ""
+    return _in_zone(entry, firing.time), firing.outcome, firing.run or f"{firing.why}{span}"
 
 
-def _in_zone(each: Schedule, instant: int | None) -> str | None:
-    return Timetable(each.terms.cron, each.terms.zone).local(instant).isoformat(" ") if instant else None
+def _in_zone(entry: Schedule, instant: int | None) -> str | None:
+    return Timetable(entry.terms.cron, entry.terms.zone).local(instant).isoformat(" ") if instant else None

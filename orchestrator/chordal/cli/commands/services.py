@@ -10,9 +10,9 @@ from typing import NoReturn
 import click
 
 from chordal.cli.local_workers import FEWEST_SLOTS
-from chordal.cli.options import CONCURRENCY, current_settings, fleet_options, steps_option
+from chordal.cli.options import CONCURRENCY, current_settings, fleet_options, open_client, steps_option
 from chordal.cli.output import echo, echo_err
-from chordal.cli.signals import stop_on_signals
+from chordal.cli.program import stop_on_signals
 from chordal.local.processes import GuardedProcess
 from chordal.local.stack import LocalStack
 
@@ -76,16 +76,15 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
             settings = click.get_current_context().with_resource(LocalStack(settings)).settings
         for note in check_witness(settings):
             log.warning("%s", note)
-        engine = Engine(
-            Ledger.open(settings, patience=1.0), CeleryPublisher(settings), f"reconciler {whoami()}"
-        )
-        engine.ledger.check_access()
+        ledger = Ledger.open(settings, patience=1.0)
+        engine = Engine(ledger, CeleryPublisher(settings), f"reconciler {whoami()}")
+        ledger.check_access()
         engine.store.join()
         engine.store.check_mark()
         if metrics_port:
             from chordal.maintenance.monitoring.metrics import serve_metrics
 
-            serve_metrics(engine.ledger, metrics_address, metrics_port)
+            serve_metrics(ledger, metrics_address, metrics_port)
         service = Service(engine)
         click.get_current_context().call_on_close(service.stopping.set)
         heartbeat = Heartbeat(settings, "reconciler")
@@ -118,17 +117,17 @@ def up(steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int,
     stop_on_signals()
     with LocalStack(current_settings()) as stack, suppress(KeyboardInterrupt):
         stack.start_workers(steps, concurrency, queues, show_logs=True)
-        flower = None if no_flower else _start_flower(stack, port)
+        dashboard = None if no_flower else _start_flower(stack, port)
         try:
             from chordal_shared.ledger.ledger import Ledger
 
             serving = stack.await_worker(Ledger.open(stack.settings))
             echo(f"Chordal is up: {serving.slots} slots on {', '.join(serving.queues)}. Ctrl-C stops it.")
             sys.stdout.flush()
-            _watch(stack, flower)
+            _watch(stack, dashboard)
         finally:
-            if flower:
-                flower.kill()
+            if dashboard:
+                dashboard.kill()
 
 
 def _start_flower(stack: LocalStack, port: int) -> GuardedProcess:
@@ -144,3 +143,27 @@ def _watch(stack: LocalStack, flower: GuardedProcess | None) -> NoReturn:
             echo_err("Flower has stopped, and the workers carry on without it. --port gives it another port.")
             flower = None
         time.sleep(0.2)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), default=5555, show_default=True, help="0 picks one.")
+@click.option("--address", default="127.0.0.1", show_default=True, help="Any but loopback needs a login.")
+@click.option(
+    "--allow-host", "hosts", metavar="NAME", multiple=True, help="A name that a proxy serves it under."
+)
+@fleet_options
+def flower(port: int, address: str, hosts: tuple[str, ...]) -> None:
+    """Serve Flower, with pages for runs, a JSON API and Prometheus metrics.
+
+    The login is CHORDAL_FLOWER_AUTH=USER:PASSWORD, several separated by commas. With none, only this
+    machine is served, and the pages and the API need the token in the link that is printed.
+    """
+    from chordal.engine.logs import set_up_logging
+    from chordal.web.access import Access
+    from chordal.web.server import serve
+
+    settings = current_settings()
+    access = Access(settings.flower_auth, address, hosts)
+    client = open_client(settings)
+    set_up_logging(client.engine.ledger.settings)
+    serve(client, access, address, port, lambda link: print(f"Flower is at {link}", flush=True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
@@ -10,9 +9,8 @@ from chordal.cli.options import PATH, current_settings, offline_command, wants_j
 from chordal.cli.output import duration, echo, print_table
 from chordal.cli.status_report import exit_status, print_status
 from chordal.cli.values import input_options, read_inputs
-
-if TYPE_CHECKING:
-    from chordal.testing.simulation import Simulation
+from chordal.engine.documents import Documents
+from chordal.testing.simulation import Simulation
 
 
 @offline_command
@@ -26,11 +24,7 @@ if TYPE_CHECKING:
 @input_options
 @click.option("--trace", "with_trace", is_flag=True, help="List every change of state, at its virtual time.")
 def simulate(
-    file: str,
-    scenario: Path | None,
-    pairs: Sequence[str],
-    inputs_file: str | None,
-    with_trace: bool,
+    file: str, scenario: Path | None, pairs: Sequence[str], inputs_file: str | None, with_trace: bool
 ) -> int:
     """Run a workflow with scripted steps and a virtual clock. It needs no server.
 
@@ -38,9 +32,6 @@ def simulate(
 
     Exits 0 if the run succeeded; 1 if it did not, or is invalid; 2 if the scenario is wrong.
     """
-    from chordal.engine.documents import Documents
-    from chordal.testing.simulation import Simulation
-
     settings = current_settings()
     prepared = Documents(settings).prepare(file)
     inputs = read_inputs(prepared.plan, pairs, inputs_file)
@@ -55,7 +46,7 @@ def simulate(
     return exit_status(result.outcome)
 
 
-def _print_moves(simulation: "Simulation") -> None:
+def _print_moves(simulation: Simulation) -> None:
     events = simulation.run.trace()
     rows = (
         (
