@@ -16,7 +16,8 @@ import psutil
 import pytest
 import redis
 
-from chordal.local import LocalStack, installation
+from chordal.local import installation
+from chordal.local.stack import LocalStack
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings
 from support.servers import require, wait_until
@@ -47,7 +48,7 @@ time.sleep(100)
 
 COMMAND = """
 import sys, redis
-from chordal.local import LocalStack
+from chordal.local.stack import LocalStack
 from chordal_shared.settings import Settings
 with LocalStack(Settings(home=sys.argv[1])) as stack:
     if sys.argv[2:]:

@@ -2,7 +2,3 @@
 
 Start at `stack.py`. `server.py` explains how commands share one Redis.
 """
-
-from chordal.local.stack import LocalStack
-
-__all__ = ["LocalStack"]

@@ -48,6 +48,5 @@ def install_line() -> str:
     if sys.platform == "darwin":
         return INSTALL_LINES["brew"]
     folders = os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/sbin"])
-    return next(
-        (line for tool, line in INSTALL_LINES.items() if shutil.which(tool, path=folders)), CONDA_LINE
-    )
+    lines = (line for tool, line in INSTALL_LINES.items() if shutil.which(tool, path=folders))
+    return next(lines, CONDA_LINE)

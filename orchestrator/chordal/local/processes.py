@@ -88,5 +88,5 @@ def last_lines(log: Path, count: int = 30) -> str:
 def how_it_ended(status: int) -> str:
     """Describes an exit status, as `subprocess` gives it or as a shell does: 128 plus a signal's number."""
     number = -status if status < 0 else status - 128
-    names = {each.value: each.name for each in signal.Signals}
+    names = {known.value: known.name for known in signal.Signals}
     return f"was killed by {names[number]}" if number in names else f"exited with status {status}"

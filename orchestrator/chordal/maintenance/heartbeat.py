@@ -34,7 +34,6 @@ class Heartbeat:
         # Containers may have the same host name and the same process id.
         name = f"{_prefix(settings)}{role}@{os.getpid()}@{secrets.token_hex(4)}"
         self._file = KeptFile(folder / name, self._fill)
-        self._file.keep_for_life()
 
     def beat(self) -> None:
         self._until = time.time() + self._life

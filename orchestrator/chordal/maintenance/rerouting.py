@@ -29,21 +29,18 @@ class Rerouter:
     def reroute(self) -> float:
         """Makes one pass, and returns the seconds until the next."""
         command = self._routing.command
-        lines = [
-            queue_lane for queue_lane in queues.lanes(self._ledger) if command or command_of(queue_lane.queue)
-        ]
-        workers = surviving_workers(self._ledger) if lines else []
+        lanes = [lane for lane in queues.lanes(self._ledger) if command or command_of(lane.queue)]
+        workers = surviving_workers(self._ledger) if lanes else []
         own = [worker for worker in workers if command_of(worker.queues[0]) == command]
-        for queue_lane in lines:
+        for queue_lane in lanes:
             is_served, owner = _is_served(queue_lane.queue, workers), command_of(queue_lane.queue)
             if owner and is_served:
                 continue
             if not command:
                 self._move(queue_lane, list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
             elif self._routing.run and owner != command:
-                self._fetch(
-                    queue_lane, is_served, can_serve=_is_served(command_queue(queue_lane.queue, command), own)
-                )
+                can_serve = _is_served(command_queue(queue_lane.queue, command), own)
+                self._fetch(queue_lane, is_served, can_serve=can_serve)
             if owner and not any(command_of(worker.queues[0]) == owner for worker in workers):
                 queues.forget_if_empty(self._ledger, queue_lane)
         return _LOCAL_WORKERS_LOOK_EVERY if command else _OTHERS_LOOK_EVERY

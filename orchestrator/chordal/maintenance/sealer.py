@@ -68,7 +68,10 @@ class Sealer:
         for run_id in taken:
             try:
                 with passing_over(run_id, lambda problem: log.error("%s; it stays in Redis", problem)):
-                    self._seal(run_id)
+                    if self._is_large(run_id):
+                        self._seal_apart(run_id)
+                    else:
+                        seal(self._engine, run_id)
             except Unavailable as error:
                 if not failures:
                     log.warning("run %r stays in Redis until it can be sealed: %s", run_id, error)
@@ -85,12 +88,6 @@ class Sealer:
     def _memory_is_short(self) -> bool:
         info = read_info(self._ledger.connection, "memory")
         return 0 < _SHORT_OF_MEMORY * int(info.get("maxmemory", 0)) < int(info.get("used_memory", 0))
-
-    def _seal(self, run_id: str) -> None:
-        if self._is_large(run_id):
-            self._seal_apart(run_id)
-        else:
-            seal(self._engine, run_id)
 
     def _is_large(self, run_id: str) -> bool:
         try:

@@ -58,12 +58,12 @@ class Sweeper:
 
     def resend_lost_offers(self) -> None:
         """Sends again each offer that is unclaimed half a lease after the broker moved past its message."""
-        for line in queues.lanes(self._ledger):
-            mark = self._marks.get(line)
+        for lane in queues.lanes(self._ledger):
+            mark = self._marks.get(lane)
             if mark is not None and time.monotonic() - mark[1] < self._lease / 2:
                 continue
-            if mark is None or self._resend(line, mark[0]) < _BATCH:
-                self._marks[line] = offers.delivered_until(self._ledger, line), time.monotonic()
+            if mark is None or self._resend(lane, mark[0]) < _BATCH:
+                self._marks[lane] = offers.delivered_until(self._ledger, lane), time.monotonic()
 
     def _resend(self, queue_lane: QueueLane, until: float) -> int:
         if lost := offers.take_lost(self._ledger, queue_lane, until, _BATCH):

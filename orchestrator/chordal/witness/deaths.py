@@ -23,14 +23,7 @@ from typing import NamedTuple
 import msgspec
 
 from chordal.witness import processes
-from chordal.witness.locks import (
-    KeptFile,
-    is_locked,
-    is_on_local_disk,
-    make_folder,
-    prove_locks,
-    require_own,
-)
+from chordal.witness.locks import KeptFile, is_locked, is_on_local_disk, make_folder, prove_locks, require_own
 from chordal.witness.processes import Location
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.ledger import Ledger
@@ -91,12 +84,10 @@ def folder_of(ledger: Ledger) -> Path:
 class LockFile:
     """The file of a worker or a slot, which the process that makes this object keeps locked for life."""
 
-    def __init__(self, path: Path, place: Location, *, ends_container: bool = False) -> None:
-        self._place, self._ends_container = place, ends_container
+    def __init__(self, path: Path, location: Location, *, ends_container: bool = False) -> None:
+        self._location, self._ends_container = location, ends_container
         self._pid, self._seen = os.getpid(), 0
-        file = KeptFile(path, self._fill)
-        self.fd = file.fd
-        file.keep_for_life()
+        self.fd = KeptFile(path, self._fill).fd
 
     def note_seen(self, writes: int) -> None:
         """Records how far the ledger has got, by which a restore is noticed after this process has died."""
@@ -107,9 +98,8 @@ class LockFile:
 
     def _fill(self, fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        owner = LockOwner(
-            self._place, processes.start_of(self._pid), os.fstat(fd).st_ino, self._ends_container
-        )
+        started, inode = processes.start_of(self._pid), os.fstat(fd).st_ino
+        owner = LockOwner(self._location, started, inode, self._ends_container)
         with open(fd, "wb", closefd=False) as file:
             file.write(_HEAD.pack(self._pid, self._seen) + msgspec.json.encode(owner) + b"\n")
 
@@ -187,13 +177,11 @@ class Witness:
 
     def _has_lost_its_host(self, slot: str, files: dict[str, _LockState]) -> bool:
         """Whether the container or the kernel that ran the slot has ended."""
-        worker, owner = _worker_of(slot), files[slot].owner
+        worker, owner, here = _worker_of(slot), files[slot].owner, self._place
         if owner is None:
-            ended = self._place.local_disk
+            ended = here.local_disk
         else:
-            ended = self._place.follows_restart_of(owner.place) or self._has_ended_container(
-                files.get(worker)
-            )
+            ended = here.follows_restart_of(owner.place) or self._has_ended_container(files.get(worker))
         return ended and not has_heartbeat(self._ledger, worker)
 
     def _has_ended_container(self, worker: _LockState | None) -> bool:
@@ -235,6 +223,5 @@ def _read(path: Path) -> _LockState:
             pass
         pid, seen = _HEAD.unpack_from(text)
         line = text[_HEAD.size :].partition(b"\n")[0]
-        return _LockState(
-            pid, seen, msgspec.json.decode(line, type=LockOwner) if line else None, locked, os.fstat(fd)
-        )
+        owner = msgspec.json.decode(line, type=LockOwner) if line else None
+        return _LockState(pid, seen, owner, locked, os.fstat(fd))

@@ -80,8 +80,10 @@ class KeptFile:
         self.fd = os.open(os.devnull, os.O_RDWR)
         """Keeps its number when the file is made again."""
         self._failing = False
+        self._keep()
+        threading.Thread(target=self._keep_for_life, name="lock-file", daemon=True).start()
 
-    def keep(self) -> None:
+    def _keep(self) -> None:
         """Makes the file if need be. A failure is logged once, and is no reason to stop working."""
         try:
             if not self.is_in_place():
@@ -92,14 +94,10 @@ class KeptFile:
                 log.warning("CHORDAL_WITNESS: cannot keep %s, and will keep trying: %s", self._path, error)
             self._failing = True
 
-    def keep_for_life(self) -> None:
-        def repeat() -> None:
-            while True:
-                time.sleep(_KEEP_EVERY)
-                self.keep()
-
-        self.keep()
-        threading.Thread(target=repeat, name="lock-file", daemon=True).start()
+    def _keep_for_life(self) -> None:
+        while True:
+            time.sleep(_KEEP_EVERY)
+            self._keep()
 
     def is_in_place(self) -> bool:
         try:

@@ -113,9 +113,8 @@ def why_processes_are_hidden() -> str | None:
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return "/proc belongs to another PID namespace"
-        mounts, status = (
-            Path("/proc/self", name).read_text(errors="replace") for name in ("mounts", "status")
-        )
+        mounts = Path("/proc/self/mounts").read_text(errors="replace")
+        status = Path("/proc/self/status").read_text(errors="replace")
         Path("/proc/self/limits").read_bytes()
     except OSError:
         return "/proc cannot be read"

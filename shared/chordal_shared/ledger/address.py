@@ -44,14 +44,8 @@ class Address:
                 "CHORDAL_URL must look like redis://[:PASSWORD@]HOST:PORT/DB, rediss://..., unix://PATH or "
                 "sentinel://[:PASSWORD@]HOST:PORT,HOST:PORT/MASTER/DB, with odd characters percent-encoded"
             ) from None
-
-    @property
-    def may_fail_over(self) -> bool:
-        return self._master is not None
-
-    @property
-    def database(self) -> int:
-        return int(self._hosts[0].get("db", 0))
+        self.may_fail_over = self._master is not None
+        self.database = int(self._hosts[0].get("db", 0))
 
     def pool(self, timeout: float) -> redis.ConnectionPool:
         timeouts: dict[str, Any] = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
@@ -60,9 +54,9 @@ class Address:
             return redis.ConnectionPool(**{**options, **self._hosts[0]})
         from redis.sentinel import Sentinel, SentinelConnectionPool
 
-        places = [(host["host"], host["port"]) for host in self._hosts]
+        addresses = [(host["host"], host["port"]) for host in self._hosts]
         login = {name: value for name, value in self._hosts[0].items() if name not in ("host", "port")}
-        sentinels = Sentinel(places, sentinel_kwargs={"retry": options["retry"], **timeouts})
+        sentinels = Sentinel(addresses, sentinel_kwargs={"retry": options["retry"], **timeouts})
         return SentinelConnectionPool(self._master, sentinels, **options, **login)  # type: ignore[no-untyped-call]
 
     def broker(self) -> Broker:
@@ -79,9 +73,8 @@ class Address:
         if "path" in parts:
             return f"redis+socket://{login}{quote(parts['path'])}?virtual_host={db}"
         host = parts.get("host", "localhost")
-        return (
-            f"{self._scheme}://{login}{f'[{host}]' if ':' in host else host}:{parts.get('port', 6379)}/{db}"
-        )
+        host = f"[{host}]" if ":" in host else host
+        return f"{self._scheme}://{login}{host}:{parts.get('port', 6379)}/{db}"
 
 
 def _parse(url: str) -> dict[str, Any]:

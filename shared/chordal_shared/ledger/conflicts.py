@@ -19,9 +19,8 @@ def entry_of(run_id: str, operation: str, attempt: int) -> str:
 def entries_of_run(ledger: Ledger, run_id: str, most: int) -> list[str]:
     """Up to `most` open ones, and then as many that have been acknowledged."""
     keys = map(ledger.keys.index, (OPEN, ACKNOWLEDGED))
-    found = ledger.connection.batch(
-        [("ZRANGEBYLEX", key, *range_of(run_id), "LIMIT", 0, most) for key in keys]
-    )
+    reads = [("ZRANGEBYLEX", key, *range_of(run_id), "LIMIT", 0, most) for key in keys]
+    found = ledger.connection.batch(reads)
     return list(dict.fromkeys(found[0] + found[1]))
 
 
@@ -48,6 +47,5 @@ def overwrite(ledger: Ledger, conflict: Conflict) -> None:
 
 
 def _stored(conflict: Conflict) -> tuple[str, str]:
-    return entry_of(conflict.run, conflict.operation, conflict.attempt), msgspec.json.encode(
-        conflict
-    ).decode()
+    entry = entry_of(conflict.run, conflict.operation, conflict.attempt)
+    return entry, msgspec.json.encode(conflict).decode()

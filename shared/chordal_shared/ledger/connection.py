@@ -80,9 +80,8 @@ class Connection:
                     self._recover()
                 return self._exchange(commands, binary)
             except redis.RedisError as error:
-                if not _may_pass(error) or (
-                    optional and isinstance(error, redis.exceptions.NoPermissionError)
-                ):
+                is_forbidden = isinstance(error, redis.exceptions.NoPermissionError)
+                if not _may_pass(error) or (optional and is_forbidden):
                     raise
                 if isinstance(error, _DENIALS) and self.patience < math.inf:
                     raise self._denial(error) from None

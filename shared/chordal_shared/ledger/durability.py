@@ -5,7 +5,7 @@ import time
 import redis
 
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.connection import Connection
+from chordal_shared.ledger.connection import Connection, pairs
 
 _SAFE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
 _REWRITE_PATIENCE = 60.0
@@ -79,8 +79,7 @@ def _check_role(connection: Connection, info: dict[str, str], where: str) -> Non
 
 
 def _check_syncing(connection: Connection, info: dict[str, str], where: str, *, is_stated: bool) -> None:
-    reply = connection.call_if_allowed("CONFIG", "GET", "*append*") or []
-    config = dict(zip(reply[::2], reply[1::2], strict=True))
+    config = dict(pairs(connection.call_if_allowed("CONFIG", "GET", "*append*") or []))
     if info.get("aof_enabled") == "0":
         config["appendonly"] = "no"
     if unsafe := [name for name, safe in _SAFE.items() if config.get(name, safe) != safe]:

@@ -26,9 +26,8 @@ def by_command(ledger: Ledger) -> dict[str, FollowedRun]:
 
 def update(write: Write, command: str, followed: FollowedRun | None) -> None:
     """None removes the command's record."""
-    write.set_fields(
-        write.keys.followed_runs, {command: msgspec.json.encode(followed).decode() if followed else ""}
-    )
+    text = msgspec.json.encode(followed).decode() if followed else ""
+    write.set_fields(write.keys.followed_runs, {command: text})
 
 
 def forget(ledger: Ledger, *commands: str) -> None:

@@ -1,5 +1,7 @@
 """Every key of the ledger."""
 
+from collections.abc import Callable
+
 from chordal_shared.model.offers import LANES, QueueLane, whole_queue
 
 FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
@@ -9,6 +11,11 @@ LANE_SEPARATOR = "|"
 def broker_prefix(namespace: str) -> str:
     """What all of Celery's own keys begin with."""
     return f"chordal:{namespace}:celery:"
+
+
+def _by_id(prefix: str) -> Callable[[str], str]:
+    """Names the keys of a kind that has many, such as one for each run."""
+    return lambda id_: f"{prefix}{id_}"
 
 
 class Keys:
@@ -40,37 +47,27 @@ class Keys:
         self.followed_runs = prefix + "crews"  # hash: in local mode, the run that each command follows
         self.marking = prefix + "marking"  # string: somebody has just left a mark in the store
 
-    def run(self, run_id: str) -> str:
-        """hash: the run's operations, counters and other records"""
-        return f"{self.prefix}run:{run_id}"
+        # By run id.
+        self.run = _by_id(prefix + "run:")  # hash: the run's operations, counters and other records
+        self.log = _by_id(prefix + "log:")  # list: one entry of events for each write
+        self.blobs = _by_id(prefix + "blobs:")  # hash: values by digest, too large for a record, in no store
+        self.completion = _by_id(prefix + "bell:")  # stream: an entry at its end, for clients to block on
 
-    def log(self, run_id: str) -> str:
-        """list: one entry of events for each write"""
-        return f"{self.prefix}log:{run_id}"
+        # By slot.
+        self.gone = _by_id(prefix + "gone:")  # string: when its process and children were known to be gone
+        self.alive = _by_id(prefix + "alive:")  # string: a suspect slot was just seen alive
 
-    def blobs(self, run_id: str) -> str:
-        """hash: values by digest, too large for a record but not in the store"""
-        return f"{self.prefix}blobs:{run_id}"
+        # By queue.
+        self.idle_waiter = _by_id(prefix + "lingerer:")  # string: the queue lane of its one idle waiter
+        self.wake_up = _by_id(prefix + "nudge:")  # list: what that slot blocks on, for more pooled work
 
-    def staged(self, token: str) -> str:
-        """hash, expiring: what a resume, fork or replay will start with, until it becomes the run's hash"""
-        return f"{self.prefix}staged:{token}"
-
-    def completion(self, run_id: str) -> str:
-        """stream: gets an entry when the run ends, for clients to block on"""
-        return f"{self.prefix}bell:{run_id}"
-
-    def plan(self, key: str) -> str:
-        """hash: a plan, its documents, and how many runs use it"""
-        return f"{self.prefix}plan:{key}"
-
-    def index(self, name: str) -> str:
-        """zset, in text order: `RUN\\nOPERATION` for `effects`, `conflicts` and `inbox`"""
-        return f"{self.prefix}index:{name}"
-
-    def writer(self, writer_id: str) -> str:
-        """string: a writer's last serial number and reply, which makes a repeated write harmless"""
-        return f"{self.prefix}writer:{writer_id}"
+        # By a name or an id of their own.
+        self.staged = _by_id(prefix + "staged:")  # hash, expiring: what a resume, fork or replay starts with
+        self.plan = _by_id(prefix + "plan:")  # hash: a plan, its documents, and how many runs use it
+        self.index = _by_id(prefix + "index:")  # zset, in text order: operations that may need a person
+        self.writer = _by_id(prefix + "writer:")  # string: a writer's last serial number and reply
+        self.relaying = _by_id(prefix + "relaying:")  # string: the turn to call the webhook or send traces
+        self.duration = _by_id(prefix + "pace:")  # string: how long a step usually takes
 
     def sent(self, queue_lane: QueueLane) -> str:
         """zset: unclaimed offers that have a message, by time sent"""
@@ -84,39 +81,14 @@ class Keys:
         """zset: undelivered messages that wake a slot for the pool, by time sent"""
         return f"{self.prefix}wakes:{queue_lane.name}"
 
-    def idle_waiter(self, queue: str) -> str:
-        """string: the queue lane of the one slot that waits a moment for more pooled work"""
-        return f"{self.prefix}lingerer:{queue}"
-
-    def wake_up(self, queue: str) -> str:
-        """list: what that slot blocks on"""
-        return f"{self.prefix}nudge:{queue}"
-
     def load(self, queue: str) -> str:
         """set: unclaimed offers and busy slots; autoscalers read its size"""
         return f"{self.prefix}load:{whole_queue(queue)}"
 
-    def relaying(self, name: str) -> str:
-        """string: somebody has the turn to call the webhook, or to send traces"""
-        return f"{self.prefix}relaying:{name}"
-
-    def duration(self, key: str) -> str:
-        """string: how long a step usually takes"""
-        return f"{self.prefix}pace:{key}"
-
-    def gone(self, slot: str) -> str:
-        """string: when the slot's process and its children were known to be gone"""
-        return f"{self.prefix}gone:{slot}"
-
-    def alive(self, slot: str) -> str:
-        """string: a suspect slot was just seen alive"""
-        return f"{self.prefix}alive:{slot}"
-
     def messages(self, queue_lane: QueueLane) -> str:
         """list: Celery's messages for the queue lane"""
-        return (
-            self.broker + queue_lane.queue + (f"{LANE_SEPARATOR}{queue_lane.lane}" if queue_lane.lane else "")
-        )
+        suffix = f"{LANE_SEPARATOR}{queue_lane.lane}" if queue_lane.lane else ""
+        return self.broker + queue_lane.queue + suffix
 
     def bindings(self, queue: str) -> list[str]:
         """sets: Celery's notes that the queue exists"""

@@ -30,10 +30,8 @@ _decode_reply = msgspec.json.Decoder(Reply).decode
 
 
 class _Writer(threading.local):
-    def __init__(self) -> None:
-        self.id = secrets.token_hex(8)
-        self.serial = 0
-        self.pid = 0
+    id = ""
+    serial = pid = 0
 
 
 class Ledger:
@@ -93,10 +91,8 @@ class Ledger:
         read = ("HMGET", fleet, "format", "id", "epoch", "writes")
         version, fleet_id, epoch, writes = self.connection.call(*read)
         if fleet_id is None:
-            create = [
-                ("HSETNX", fleet, "format", LEDGER_FORMAT),
-                ("HSETNX", fleet, "id", secrets.token_hex(8)),
-            ]
+            initial = {"format": LEDGER_FORMAT, "id": secrets.token_hex(8)}
+            create = [("HSETNX", fleet, name, value) for name, value in initial.items()]
             version, fleet_id, epoch, writes = self.connection.batch([*create, read])[-1]
         self.check_format(version, (FIRST_LEDGER_FORMAT, LEDGER_FORMAT))
         return fleet_id, int(epoch or 0), int(writes or 0)
@@ -105,8 +101,7 @@ class Ledger:
         if version not in accepted:
             raise Unavailable(
                 f"namespace {self.settings.namespace!r} at {self.connection.address} "
-                f"has ledger format {version}, "
-                f"and this version of Chordal reads format {LEDGER_FORMAT}",
+                f"has ledger format {version}, and this version of Chordal reads format {LEDGER_FORMAT}",
                 code="CH-1004",
             )
 
@@ -127,7 +122,7 @@ class Ledger:
         request = _encode(
             (writer.serial, known_epoch, self.seen, now, write.guards, write.commands, write.exemption)
         )
-        keys = (self.keys.fleet, self.keys.writer(writer.id), *write.key_names)
+        keys = (self.keys.fleet, self.keys.writer(writer.id), *write.positions)
         reply = _decode_reply(self.connection.run(_WRITE, keys, request))
         if reply.refused == "epoch":
             self.epoch = reply.epoch

@@ -51,9 +51,8 @@ def take_pooled(write: Write, queue_lane: QueueLane, slot: str, wake_id: str | N
     """Takes the pool's oldest offer, if it has any. `wake_id` is the message that brought the slot."""
     if wake_id:
         _note_delivery(write, write.keys.wakes(queue_lane), wake_id, queue_lane)
-    write.commands.append(
-        ("take_pooled", write.key(write.keys.pool(queue_lane)), *_taking(write, queue_lane, slot))
-    )
+    pool = write.key(write.keys.pool(queue_lane))
+    write.commands.append(("take_pooled", pool, *_taking(write, queue_lane, slot)))
 
 
 def become_idle_waiter(write: Write, queue_lane: QueueLane, queues: tuple[str, ...]) -> None:
@@ -61,9 +60,8 @@ def become_idle_waiter(write: Write, queue_lane: QueueLane, queues: tuple[str, .
     keys, key = write.keys, write.key
     own = key(keys.idle_waiter(queue_lane.queue)), key(keys.wake_up(queue_lane.queue))
     messages = map(key, keys.all_messages(queues))
-    write.commands.append(
-        ("become_idle_waiter", *own, queue_lane.name, int(IDLE_WAIT_SECONDS * 1000), *messages)
-    )
+    wait_ms = int(IDLE_WAIT_SECONDS * 1000)
+    write.commands.append(("become_idle_waiter", *own, queue_lane.name, wait_ms, *messages))
 
 
 def wait_for_wake_up(ledger: Ledger, queue: str) -> bool:
@@ -97,9 +95,8 @@ def remove(write: Write, queue_lane: QueueLane, found: Sequence[tuple[str, Offer
 def delivered_until(ledger: Ledger, queue_lane: QueueLane) -> float:
     """A time, in milliseconds, up to which every message that was sent has left the broker."""
     now, keys = ledger.now() * 1000, ledger.keys
-    queued, last = ledger.connection.batch(
-        [("EXISTS", keys.messages(queue_lane)), ("HGET", keys.passed, queue_lane.name)]
-    )
+    reads = [("EXISTS", keys.messages(queue_lane)), ("HGET", keys.passed, queue_lane.name)]
+    queued, last = ledger.connection.batch(reads)
     return float(last or 0) - 1 if queued else now
 
 
@@ -125,9 +122,8 @@ def replace_lost_wakes(ledger: Ledger, queue_lane: QueueLane, until: float) -> l
 
 
 def _note_delivery(write: Write, undelivered: str, message_id: str, queue_lane: QueueLane) -> None:
-    write.commands.append(
-        ("received", write.key(undelivered), message_id, write.key(write.keys.passed), queue_lane.name)
-    )
+    key = write.key
+    write.commands.append(("received", key(undelivered), message_id, key(write.keys.passed), queue_lane.name))
 
 
 def _taking(write: Write, queue_lane: QueueLane, slot: str) -> tuple[Any, ...]:

@@ -35,7 +35,7 @@ def check_serving(connection: Connection, keys: Keys, database: int) -> None:
 
 
 def _commands(listed: str, keys: Keys) -> list[list[str]]:
-    return [[keys.run("") if word == "key" else word for word in each.split()] for each in listed.split(",")]
+    return [[keys.run("") if word == "key" else word for word in line.split()] for line in listed.split(",")]
 
 
 def _check(connection: Connection, keys: Keys, commands: list[list[str]]) -> None:

@@ -32,37 +32,28 @@ def load(ledger: Ledger, queue: str) -> int:
     return int(ledger.connection.call("SCARD", ledger.keys.load(queue)))
 
 
-def measure(ledger: Ledger, lines: Sequence[QueueLane], now: float) -> QueueUsage:
+def measure(ledger: Ledger, queue_lanes: Sequence[QueueLane], now: float) -> QueueUsage:
     """Reads the lanes of one queue at one instant."""
     keys = ledger.keys
-    waiting = [key for queue_lane in lines for key in (keys.sent(queue_lane), keys.pool(queue_lane))]
+    waiting = [key for lane in queue_lanes for key in (keys.sent(lane), keys.pool(lane))]
     commands = [
-        ("ZINTER", 2, keys.leases, keys.load(lines[0].queue)),
+        ("ZINTER", 2, keys.leases, keys.load(queue_lanes[0].queue)),
         *(("ZCARD", key) for key in waiting),
         *(("ZRANGE", key, 0, 0, "WITHSCORES") for key in waiting),
-        *(("LLEN", keys.messages(queue_lane)) for queue_lane in lines),
+        *(("LLEN", keys.messages(queue_lane)) for queue_lane in queue_lanes),
     ]
     busy, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
-    sizes, firsts = replies[: len(waiting)], replies[len(waiting) : -len(lines)]
+    sizes, firsts = replies[: len(waiting)], replies[len(waiting) : -len(queue_lanes)]
     oldest = min((float(first[1]) / 1000 for first in firsts if first), default=now)
-    return QueueUsage(sum(sizes), max(now - oldest, 0.0), sum(replies[-len(lines) :]), len(busy))
+    return QueueUsage(sum(sizes), max(now - oldest, 0.0), sum(replies[-len(queue_lanes) :]), len(busy))
 
 
 def forget_if_empty(ledger: Ledger, queue_lane: QueueLane) -> None:
     """Removes every key of a queue lane that no worker will serve again, unless an offer waits in it."""
     if has_offers(ledger, queue_lane):
         return
-    keys = ledger.keys
-    leftovers = (
-        keys.messages(queue_lane),
-        keys.wakes(queue_lane),
-        keys.wake_up(queue_lane.queue),
-        *keys.bindings(queue_lane.queue),
-    )
-    tidy = [
-        ("UNLINK", *leftovers),
-        ("HDEL", keys.passed, queue_lane.name),
-        ("SREM", keys.lines, queue_lane.name),
-    ]
+    keys, queue, name = ledger.keys, queue_lane.queue, queue_lane.name
+    leftovers = keys.messages(queue_lane), keys.wakes(queue_lane), keys.wake_up(queue), *keys.bindings(queue)
+    tidy = [("UNLINK", *leftovers), ("HDEL", keys.passed, name), ("SREM", keys.lines, name)]
     if ledger.connection.batch([*tidy, ("EXISTS", keys.sent(queue_lane), keys.pool(queue_lane))])[-1]:
-        ledger.connection.call("SADD", keys.lines, queue_lane.name)  # An offer came before its worker was up.
+        ledger.connection.call("SADD", keys.lines, name)  # An offer came before its worker was up.

@@ -78,14 +78,14 @@ def newest_first(ledger: Ledger, before: str | None) -> Iterator[dict[str, float
 
     It goes by rank from the oldest, which new runs do not shift. Removals do, so each page is found afresh.
     """
-    invocation, key = ledger.connection.call, ledger.keys.runs
-    end = invocation("ZCARD", key) if before is None else invocation("ZRANK", key, before)
+    call, key = ledger.connection.call, ledger.keys.runs
+    end = call("ZCARD", key) if before is None else call("ZRANK", key, before)
     if end is None:
         raise NotFound(f"there is no run {before!r} to list from")
     size = _FIRST_PAGE
-    while end and (flat := invocation("ZRANGE", key, start := max(end - size, 0), end - 1, "WITHSCORES")):
+    while end and (flat := call("ZRANGE", key, start := max(end - size, 0), end - 1, "WITHSCORES")):
         yield {run: float(score) / 1000 for run, score in zip(flat[-2::-2], flat[::-2], strict=True)}
-        rank = invocation("ZRANK", key, flat[0])
+        rank = call("ZRANK", key, flat[0])
         end, size = start if rank is None else rank, min(size * 4, _LARGEST_PAGE)
 
 

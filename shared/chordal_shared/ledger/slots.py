@@ -21,11 +21,11 @@ def silent(ledger: Ledger) -> set[str]:
 
 def declare_alive(ledger: Ledger, slots: Sequence[str]) -> None:
     """Notes, for a lease, that those of the slots that are suspects have just been seen."""
-    invocation, keys, lasts = ledger.connection.call, ledger.keys, int(ledger.settings.lease * 1000)
-    suspected = invocation("SMISMEMBER", keys.suspects, *slots) if slots else []
+    call, keys, lasts = ledger.connection.call, ledger.keys, int(ledger.settings.lease * 1000)
+    suspected = call("SMISMEMBER", keys.suspects, *slots) if slots else []
     for slot, is_suspect in zip(slots, suspected, strict=True):
-        if is_suspect and invocation("PTTL", keys.alive(slot)) < lasts / 2:
-            invocation("SET", keys.alive(slot), 1, "PX", lasts)
+        if is_suspect and call("PTTL", keys.alive(slot)) < lasts / 2:
+            call("SET", keys.alive(slot), 1, "PX", lasts)
 
 
 def seen_alive(ledger: Ledger, slot: str) -> bool:

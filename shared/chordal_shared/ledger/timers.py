@@ -28,12 +28,6 @@ def lag(ledger: Ledger) -> float:
     return max(ledger.now() - first, 0.0) if first else 0.0
 
 
-def due(ledger: Ledger, most: int) -> list[str]:
-    """Those that are due, left in place. Where there may be other sweepers, use `take_due`."""
-    now = int(ledger.now() * 1000)
-    return list(ledger.connection.call("ZRANGEBYSCORE", ledger.keys.timers, "-inf", now, "LIMIT", 0, most))
-
-
 def take_due(ledger: Ledger, most: int) -> list[str]:
     """Those that are due. Other sweepers pass them by for half a lease."""
     write = ledger.write()

@@ -24,7 +24,8 @@ def require_upgraded(write: Write) -> None:
 
 def upgrade(ledger: Ledger) -> None:
     """Raises the format. It refuses while an earlier worker is up, which could then record nothing."""
-    if earlier := [each.name for each in live_workers(ledger) if each.ledger_format == FIRST_LEDGER_FORMAT]:
+    workers = live_workers(ledger)
+    if earlier := [worker.name for worker in workers if worker.ledger_format == FIRST_LEDGER_FORMAT]:
         others = f" and {len(earlier) - 1} more" if len(earlier) > 1 else ""
         raise Unavailable(
             f"worker {earlier[0]}{others} of Chordal 0.1.0 would send other idempotency keys for a run that "

@@ -38,9 +38,8 @@ def announce(ledger: Ledger, worker: WorkerInfo) -> None:
 
 def withdraw(ledger: Ledger, *names: str) -> None:
     if names:
-        ledger.connection.batch(
-            [("ZREM", ledger.keys.workers_seen, *names), ("HDEL", ledger.keys.workers, *names)]
-        )
+        keys = ledger.keys
+        ledger.connection.batch([("ZREM", keys.workers_seen, *names), ("HDEL", keys.workers, *names)])
 
 
 def has_heartbeat(ledger: Ledger, name: str) -> bool:
@@ -50,8 +49,5 @@ def has_heartbeat(ledger: Ledger, name: str) -> bool:
 
 def live_workers(ledger: Ledger) -> list[WorkerInfo]:
     names = ledger.connection.call("ZRANGEBYSCORE", ledger.keys.workers_seen, ledger.now(), "+inf")
-    return [
-        msgspec.json.decode(text, type=WorkerInfo)
-        for text in ledger.fields(ledger.keys.workers, names)
-        if text
-    ]
+    texts = ledger.fields(ledger.keys.workers, names)
+    return [msgspec.json.decode(text, type=WorkerInfo) for text in texts if text]

@@ -60,7 +60,7 @@ class Restored(Rejected):
 class Write:
     """Guards and commands. Outside the ledger, they are added through each concept's module."""
 
-    __slots__ = ("_positions", "commands", "exemption", "guards", "keys", "lease_ms", "rejections")
+    __slots__ = ("commands", "exemption", "guards", "keys", "lease_ms", "positions", "rejections")
 
     def __init__(self, keys: Keys, lease: float) -> None:
         self.keys = keys
@@ -70,15 +70,11 @@ class Write:
         self.commands: list[tuple[Any, ...]] = []
         self.exemption: tuple[int, str] | tuple[()] = ()
         """A key and a field. If the field is there, the write is made even when Redis is full."""
-        self._positions: dict[str, int] = {}
+        self.positions: dict[str, int] = {}
 
     def key(self, name: str) -> int:
         """The key's position among the script's. The first two are the fleet's and the writer's."""
-        return self._positions.setdefault(name, len(self._positions) + 3)
-
-    @property
-    def key_names(self) -> list[str]:
-        return list(self._positions)
+        return self.positions.setdefault(name, len(self.positions) + 3)
 
     def allow_when_full(self) -> None:
         """For a write that adds little, and leads to room being made."""

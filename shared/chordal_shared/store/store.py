@@ -28,10 +28,6 @@ class Corrupt(Unavailable):
     code = "CH-1012"
 
 
-class _Taken(Unavailable):
-    """A file that was only to be created is already there."""
-
-
 class Store:
     """A folder or an fsspec URL. Paths are relative to it, with `/` between their parts.
 
@@ -63,12 +59,11 @@ class Store:
 
     def create(self, path: str, data: bytes) -> bool:
         """Write unless the file exists, and say which. In a folder or an object store, one racer wins."""
-        try:
-            with self._doing("create", path), self._backend.open_write(path, replace=False) as file:
+        with self._doing("create", path), suppress(FileExistsError):
+            with self._backend.open_write(path, replace=False) as file:
                 file.write(data)
-        except _Taken:
-            return False
-        return True
+            return True
+        return False
 
     @contextmanager
     def open_write(self, path: str, *, replace: bool = True) -> Iterator[BinaryIO]:
@@ -112,9 +107,8 @@ class Store:
     def unfinished(self) -> Iterator[str]:
         """The files of writes that are under way, or whose writers were killed."""
         with self._doing("list", "the files"):
-            yield from (
-                path for path in self._backend.find("") if path.rpartition("/")[2].startswith(PARTIAL)
-            )
+            found = self._backend.find("")
+            yield from (path for path in found if path.rpartition("/")[2].startswith(PARTIAL))
 
     def delete(self, path: str) -> None:
         """Remove a file, or a folder with all that it holds. It need not exist."""
@@ -136,13 +130,11 @@ class Store:
             raise self._explain(verb, path, error) from None
 
     def _explain(self, verb: str, path: str, error: Exception) -> Unavailable:
-        place = mask_url(self.url)
-        if isinstance(error, FileExistsError) and verb == "create":
-            return _Taken(path)
+        shown = mask_url(self.url)
         if isinstance(error, FileNotFoundError) and verb not in ("write", "create"):
-            return Missing(f"{path} is not in the store {place}")
-        reason = str(error).replace(self.url, place) or type(error).__name__
-        return Unavailable(f"cannot {verb} {path} in the store {place}: {reason}")
+            return Missing(f"{path} is not in the store {shown}")
+        reason = str(error).replace(self.url, shown) or type(error).__name__
+        return Unavailable(f"cannot {verb} {path} in the store {shown}: {reason}")
 
 
 class _Abandoned(Exception):

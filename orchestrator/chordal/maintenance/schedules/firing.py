@@ -69,19 +69,18 @@ class ScheduleStarter:
         schedule = replace(schedule, gaps=gaps)
         if gaps and gaps[0][0] < due:
             firing = Firing(due, "missed", why=WAS_PAUSED, before=timetable.after(gaps[0][1]))
-            self._pass_over(stored, schedule.after(firing, firing.before), firing)
+            self._pass_over(stored, schedule, firing, firing.before)
         elif wanted != due:
             firing = Firing(due, "missed", why=schedule.problem or "nothing was sweeping", before=wanted)
-            self._pass_over(stored, schedule.after(firing, wanted), firing)
+            self._pass_over(stored, schedule, firing, wanted)
         elif spec.overlap == "allow" or not self._is_going(schedule.last_run):
             self._start_or_report(stored, schedule, due, timetable.after(due))
         elif spec.overlap == "skip":
             firing = Firing(due, "skipped", why=f"run {schedule.last_run} had not ended")
-            self._pass_over(stored, schedule.after(firing, timetable.after(due)), firing)
+            self._pass_over(stored, schedule, firing, timetable.after(due))
         else:
-            self._ledger.apply_anyway(
-                self._put_off(stored, schedule, f"run {schedule.last_run} has not ended")
-            )
+            why = f"run {schedule.last_run} has not ended"
+            self._ledger.apply_anyway(self._put_off(stored, schedule, why))
 
     def _start_or_report(
         self, stored: StoredSchedule, schedule: Schedule, due: int, following: int | None
@@ -92,8 +91,7 @@ class ScheduleStarter:
         except ChordalError as error:
             why = f"{error.code} {error.message}"
             if error.code == _ID_TAKEN:
-                firing = Firing(due, "refused", why=why)
-                self._pass_over(stored, schedule.after(firing, following), firing)
+                self._pass_over(stored, schedule, Firing(due, "refused", why=why), following)
                 return
             write = self._put_off(stored, schedule, why)
             if not (schedule.problem or "").startswith(error.code):
@@ -116,12 +114,12 @@ class ScheduleStarter:
             self._engine, run_id, prepared, inputs, head, lambda _, write: stored.replace(write, moved_on)
         )
 
-    def _pass_over(self, stored: StoredSchedule, moved_on: Schedule, firing: Firing) -> None:
-        run_id = moved_on.run_id(firing.time)
-        stored.replace(write := self._ledger.write(), moved_on)
+    def _pass_over(self, stored: StoredSchedule, old: Schedule, firing: Firing, then: int | None) -> None:
+        run_id = old.run_id(firing.time)
+        stored.replace(write := self._ledger.write(), old.after(firing, then))
         streams.add_notice(write, f"schedule-{firing.outcome}", run_id)
         self._ledger.apply_anyway(write)
-        log.warning("schedule %r: run %s was %s: %s", moved_on.name, run_id, firing.outcome, firing.why)
+        log.warning("schedule %r: run %s was %s: %s", old.name, run_id, firing.outcome, firing.why)
 
     def _put_off(self, stored: StoredSchedule, schedule: Schedule, why: str) -> Write:
         write = self._ledger.write()

@@ -99,9 +99,10 @@ def add(
                 plans.unpin(ledger, write, old.terms.plan, ScheduleChanged)
         audit.record(write, "schedule add", by, name=name)
         try:
-            with suppress(ScheduleChanged):
-                ledger.apply_anyway(write)
-                return new
+            ledger.apply_anyway(write)
+            return new
+        except ScheduleChanged:
+            continue
         except NotUpgraded:
             upgrade(ledger)
         except PlanGone:
@@ -194,7 +195,7 @@ def _taking_up(old: Schedule, due: int, new: ScheduleSpec, prepared: Prepared, n
         return instant and time_inputs_at(new, prepared, timetable.moment(instant))
 
     second, wanted = after.after(first), period(before, due)
-    done = period(before, next((each.time for each in reversed(old.firings) if each.run), None))
+    done = period(before, next((firing.time for firing in reversed(old.firings) if firing.run), None))
     if period(after, first) == period(after, second):
         return first
     if done == period(after, first):
