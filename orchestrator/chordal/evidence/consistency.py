@@ -12,7 +12,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import loops_round
 from chordal_shared.model import events as kinds
 from chordal_shared.model.events import EventLine, MoveEvent
-from chordal_shared.model.fields import HALT, RESULT
+from chordal_shared.model.fields import HALT
 from chordal_shared.model.lifecycle import (
     COMPENSATED,
     FAILED,
@@ -27,7 +27,7 @@ from chordal_shared.model.lifecycle import (
 )
 from chordal_shared.model.operation_id import is_loop_member
 from chordal_shared.model.plan import FORWARD
-from chordal_shared.model.records import Halt, Operation, RunResult
+from chordal_shared.model.records import Halt, Operation
 
 ReportProblem = Callable[[str, str], None]
 """Takes the file at fault, and what is wrong."""
@@ -116,7 +116,7 @@ class ConsistencyCheck:
             self._report(RECORDS, f"it has {self._top_level} of the workflow's {len(graph.nodes)} nodes")
         if self._submissions != 1:
             self._report(EVENTS, f"the run is submitted {self._submissions} times")
-        result = view.get(RESULT, RunResult)
+        result = view.result()
         if result is None or self._outcome is None:
             self._report(EVENTS if result else RECORDS, "the run never ends")
             return
@@ -214,11 +214,11 @@ class ConsistencyCheck:
     def _move_call(self, event: EventLine, new: str) -> None:
         state = self._states.get(event.operation)
         self._states[event.operation] = new
-        if new == RUNNING and state in (None, *_PRODUCTIVE):
-            if state:
-                self._wrong(event, "repeats a call that had succeeded")
-            self._attempts[event.operation] = 0
         if new == RUNNING:
+            if state in _PRODUCTIVE:
+                self._wrong(event, "repeats a call that had succeeded")
+            if state in (None, *_PRODUCTIVE):
+                self._attempts[event.operation] = 0
             self._begin(event)
 
     def _check_unstarted(self, ref: OperationRef, op: Operation) -> None:
@@ -227,9 +227,7 @@ class ConsistencyCheck:
             return
         for owner in loops_round(ref.scope, ref.node):
             loop = self._view.get(ref.scope.prefix + owner, Operation)
-            last = (
-                self._view.get((loop.last_successes or {}).get(ref.node.id, ""), Operation) if loop else None
-            )
+            last = loop and self._view.get((loop.last_successes or {}).get(ref.node.id, ""), Operation)
             if last and last.state in SUCCESSFUL and last.outputs == op.outputs and not op.attempt:
                 return
         self._report(EVENTS, f"{ref.id} is {op.state} in its record, but has no events")

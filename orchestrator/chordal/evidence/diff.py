@@ -56,9 +56,8 @@ class Difference(msgspec.Struct, frozen=True):
 def compare(a: BundleView, b: BundleView) -> Difference:
     changed = sorted(_changed_operations(a, b), key=lambda one: (one.node, one.iteration, one.operation))
     found = {_IDENTITY_OF[aspect] for one in changed for aspect in one.differs}
-    found |= {
-        name for name in IDENTITIES[:2] if a.manifest.fingerprints[name] != b.manifest.fingerprints[name]
-    }
+    before, after = a.manifest.fingerprints, b.manifest.fingerprints
+    found |= {name for name in ("graph", "plan") if before[name] != after[name]}
     first = next((name for name in IDENTITIES if name in found), None)
     outcomes = a.manifest.outcome, b.manifest.outcome
     return Difference(
@@ -123,12 +122,9 @@ def _changed_operations(a: BundleView, b: BundleView) -> Iterator[ChangedOperati
 def _lineage(view: BundleView, side: int) -> Iterator[tuple[str, int, LineageLine]]:
     """Yields the lineage, without the records that only stand for a loop member's last iteration."""
     for line in view.bundle.lines(LINEAGE, LineageLine):
-        if (
-            line.attempt
-            or not view.sparse_program.locate(line.operation).node.owners
-            or is_in_loop(line.operation)
-        ):
-            yield line.operation, side, line
+        name = line.operation
+        if line.attempt or not view.sparse_program.locate(name).node.owners or is_in_loop(name):
+            yield name, side, line
 
 
 def _state(line: LineageLine | None) -> str | None:
@@ -151,9 +147,8 @@ def _aspects(a: BundleView, b: BundleView, old: LineageLine, new: LineageLine) -
 
 
 def _read(line: LineageLine) -> list[tuple[str, str]]:
-    return sorted(
-        {(one["id"], one["digest"]) for one in artifact_records(line.artifacts) if one["access"] == "read"}
-    )
+    records = artifact_records(line.artifacts)
+    return sorted({(record["id"], record["digest"]) for record in records if record["access"] == "read"})
 
 
 def _executed(view: BundleView, operation: str) -> dict[str, Any]:

@@ -1,25 +1,18 @@
 """Rewrites a sealed run without its values. Their digests stay, so the bundle can still be verified."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from chordal.evidence.writer import archive_writer, write_bundle
+from chordal.history import user_data
 from chordal.history.sealed.bundle import Bundle
 from chordal.history.sealed.format import EVENTS, MANIFEST, PLAN, RECORDS, Erasure, RecordLine, ValueLine
 from chordal.history.sealed.view import BundleView
-from chordal.history.user_data import (
-    ERASED,
-    Role,
-    digest_of,
-    layout_of,
-    layout_of_event,
-    layout_of_field,
-    parts_of,
-    rewrite,
-)
+from chordal.history.user_data import Role, layout_of, layout_of_event, layout_of_field, rewrite
 from chordal_shared import identities
 from chordal_shared.model.events import EventLine, FactsEvent
 from chordal_shared.model.facts import OwnFacts, own_facts
@@ -33,13 +26,12 @@ def erase_bundle(bundle: Bundle, by: str, reason: str | None, now: float, *, dry
     previous = identities.digest(bundle.read(MANIFEST))
     source = _ErasedSource(BundleView(bundle), Erasure(by, now, 0, 0, previous, reason))
     if dry_run:
-        for batches in (source.events(), source.records()):
-            for _ in batches:
-                pass
-        return source.erasure()
-    assert bundle.store is not None
-    with bundle.store.open_write(bundle.where) as file, archive_writer(file) as writer:
-        write_bundle(source, writer)
+        for _ in chain(source.events(), source.records()):
+            pass
+    else:
+        assert bundle.store is not None
+        with bundle.store.open_write(bundle.where) as file, archive_writer(file) as writer:
+            write_bundle(source, writer)
     return source.erasure()
 
 
@@ -84,9 +76,9 @@ class _ErasedSource:
             self._texts += 1
             return _GONE
         if role == "config":
-            part = Raw(msgspec.json.encode(parts_of(part), order="sorted"))
+            part = Raw(msgspec.json.encode(user_data.parts_of(part), order="sorted"))
         self._values += 1
-        return Raw(msgspec.json.encode({ERASED: digest_of(part)}))
+        return Raw(msgspec.json.encode({user_data.ERASED: user_data.digest_of(part)}))
 
     def _erase_facts(self, event: EventLine) -> Raw:
         """Keeps those of Chordal's own facts that quote no value. A step's notes may hold anything."""

@@ -14,16 +14,10 @@ from chordal.history.user_data import digest_of, digests_of
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
 from chordal_shared.errors import NotFound
-from chordal_shared.model.events import (
-    DecisionEvent,
-    EventLine,
-    FactsEvent,
-    MoveEvent,
-    ReusedEvent,
-    SettledEvent,
-)
+from chordal_shared.model import events as kinds
+from chordal_shared.model.events import EventLine, MoveEvent
 from chordal_shared.model.facts import OwnFacts, own_facts
-from chordal_shared.model.fields import RESULT, is_operation
+from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import FAILED, PENDING
 from chordal_shared.model.operation_id import is_in_iteration_of, loop_member_suffix
 from chordal_shared.model.records import Operation, RunResult
@@ -102,7 +96,7 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
         view.id, ref.id, ref.node.id, op.visible_state, why, plan.fingerprint, plan.graph_fingerprint
     )
     if output is not None:
-        stored = (view.get(RESULT, RunResult) or RunResult("")).outputs.get(output)
+        stored = (view.result() or RunResult("")).outputs.get(output)
         found.output, found.digest = output, digest_of(stored, view.erased) if stored else None
     found.step, found.execution = ref.node.impl, execution_fingerprint(ref.node, op)
     found.code, found.inputs = op.code_digest, op.inputs_digest
@@ -138,9 +132,8 @@ def _producer(view: RunView, output: str) -> OperationRef:
         raise NotFound(f"run {view.id!r} has no node or output {output!r}{hint}")
     sink, port = graph.outputs[output]
     op = view.get(sink, Operation)
-    links = (
-        graph.nodes[sink].links if op and port in (op.received or ()) and port not in op.undelivered else ()
-    )
+    is_delivered = op and port in (op.received or ()) and port not in op.undelivered
+    links = graph.nodes[sink].links if is_delivered else ()
     source = next((link.source for link in links if link.kind == "data" and link.to_port == port), sink)
     return root.ref(operation_of(root, source))
 
@@ -159,18 +152,18 @@ def _attempts(events: list[EventLine]) -> Iterator[ExplainedAttempt]:
 def _add_history(found: Explanation, events: list[EventLine]) -> None:
     found.attempts = list(_attempts(events))
     for event in events:
-        if event.event == FactsEvent.NAME:
+        if event.event == kinds.FactsEvent.NAME:
             _add_facts(found, own_facts(event))
-        elif event.event == ReusedEvent.NAME:
-            reused = event.decode(ReusedEvent)
+        elif event.event == kinds.ReusedEvent.NAME:
+            reused = event.decode(kinds.ReusedEvent)
             found.reused, origin = msgspec.structs.asdict(reused), _REUSE.get(reused.kind, "the record")
             found.why.append(
                 f"no step was called: its result came from {origin}, and was made in run {reused.source!r}"
             )
-        elif event.event == DecisionEvent.NAME:
-            found.why.append(f"{event.decode(DecisionEvent).by} decided it")
-        elif event.event == SettledEvent.NAME:
-            settled = event.decode(SettledEvent)
+        elif event.event == kinds.DecisionEvent.NAME:
+            found.why.append(f"{event.decode(kinds.DecisionEvent).by} decided it")
+        elif event.event == kinds.SettledEvent.NAME:
+            settled = event.decode(kinds.SettledEvent)
             found.why.append(f"its effect was in doubt, and was settled as {settled.status} by {settled.by}")
     if found.cache and found.cache["result"] != "hit":
         verb = "missed the cache" if found.cache["result"] == "miss" else "could not use the cache"
@@ -205,7 +198,7 @@ def _items(view: RunView, ref: OperationRef) -> ItemSummary:
     notable: dict[str, str] = {}
     for event in view.events(mentioning=suffix):
         if is_item(event.operation) and len(notable) < _MOST_ITEMS:
-            if event.event == FactsEvent.NAME and (facts := own_facts(event)).cache == "miss":
+            if event.event == kinds.FactsEvent.NAME and (facts := own_facts(event)).cache == "miss":
                 notable[event.operation] = f"missed the cache: {facts.cache_reason}"
             elif event.event.endswith(">" + FAILED) and (error := event.decode(MoveEvent).error):
                 notable[event.operation] = f"failed: {error.code} {error.message}"

@@ -8,16 +8,9 @@ from pathlib import Path
 from typing import IO
 
 from chordal.evidence.writer import BundleWriter
+from chordal.history.sealed import format as files
 from chordal.history.sealed.bundle import Bundle
-from chordal.history.sealed.format import (
-    CONTENTS,
-    EVENTS,
-    RECORDS,
-    VALUES,
-    Manifest,
-    RecordLine,
-    ValueLine,
-)
+from chordal.history.sealed.format import Manifest, RecordLine, ValueLine
 from chordal.history.sealed.view import value_text
 from chordal.history.user_data import blobs_in, layout_of_event, layout_of_field
 from chordal_shared.errors import ChordalError, Refused
@@ -49,8 +42,8 @@ def export_bundle(
         bundle.require_intact()
         make_folder(folder)
         writer = BundleWriter(create)
-        for name in CONTENTS:
-            writer.write(name, _with_large_values(bundle) if name == VALUES else bundle.chunks(name))
+        for name in files.CONTENTS:
+            writer.write(name, _with_large_values(bundle) if name == files.VALUES else bundle.chunks(name))
         manifest = writer.finish(manifest, sign)
         sync_folder(folder)
         return manifest
@@ -61,25 +54,24 @@ def export_bundle(
             if not existed:
                 folder.rmdir()
         if isinstance(error, OSError):
-            raise ChordalError(
-                f"cannot write the bundle to {folder}: {error.strerror}", code="CH-5006"
-            ) from None
+            message = f"cannot write the bundle to {folder}: {error.strerror}"
+            raise ChordalError(message, code="CH-5006") from None
         raise
 
 
 def _with_large_values(bundle: Bundle) -> Iterator[bytes]:
     """Fills in the values from the store. A line that a note passed off as a reference is left out."""
     referred_to = cache(partial(_referred_to, bundle))
-    for line in bundle.lines(VALUES, ValueLine):
+    for line in bundle.lines(files.VALUES, ValueLine):
         if line.value or line.digest in referred_to():
             yield from (b'{"digest":"%b","value":' % line.digest.encode(), value_text(bundle, line), b"}\n")
 
 
 def _referred_to(bundle: Bundle) -> set[str]:
     digests: set[str] = set()
-    for event in bundle.lines(EVENTS, EventLine):
+    for event in bundle.lines(files.EVENTS, EventLine):
         if event.event != FactsEvent.NAME:
             digests |= blobs_in(event.detail, layout_of_event(event))
-    for record in bundle.lines(RECORDS, RecordLine):
+    for record in bundle.lines(files.RECORDS, RecordLine):
         digests |= blobs_in(record.value, layout_of_field(record.field))
     return digests

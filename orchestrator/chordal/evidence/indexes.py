@@ -4,44 +4,29 @@
 """
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 from chordal.evidence.lineage import execution_fingerprint, sources_of
 from chordal.history.attempts import AttemptTracker, LoggedAttempt
-from chordal.history.sealed.format import (
-    ATTEMPTS,
-    BUNDLE_FORMAT,
-    EFFECTS,
-    LINEAGE,
-    AttemptLine,
-    EffectLine,
-    LineageLine,
-    Manifest,
-    RecordLine,
-)
+from chordal.history.sealed import format as files
+from chordal.history.sealed.format import AttemptLine, EffectLine, LineageLine, Manifest, RecordLine
 from chordal.history.user_data import blobs_in, digests_of, layout_of_event, layout_of_field
 from chordal.rules.attempts.claims import key_seed_in
 from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
-from chordal_shared.model.events import (
-    EndedEvent,
-    EventLine,
-    FactsEvent,
-    MoveEvent,
-    OfferedEvent,
-    ReusedEvent,
-    SubmittedEvent,
-)
+from chordal_shared.model import events as kinds
+from chordal_shared.model.events import EventLine, MoveEvent
 from chordal_shared.model.facts import artifacts_written
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import MOVE_NAMES
 from chordal_shared.model.records import BLOB_MARK, Head, Operation, RunResult
 
+Sinks = Mapping[str, Callable[[bytes], object]]
 _PER_OPERATION = ("execution", "environment", "cache", "artifact")
-_WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), OfferedEvent.NAME})
+_WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), kinds.OfferedEvent.NAME})
 """The commonest events, whose details hold no value and add nothing to an index."""
 _FACTS = {"artifacts": "artifacts", "environment": "environment", "cache_key": "cache"}
 """The facts that a line of the lineage copies, each with its name there."""
@@ -50,13 +35,11 @@ encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class Indexer:
-    """Takes all the events, then all the records, in order. `emit` gets a file's name and more of it."""
+    """Takes all the events, then all the records, in order. `sinks` has the writer of each index."""
 
-    def __init__(
-        self, program: Program, head: Head, namespace: str, emit: Callable[[str, bytes], object], erased: bool
-    ) -> None:
+    def __init__(self, program: Program, head: Head, namespace: str, sinks: Sinks, erased: bool) -> None:
         self._program, self._head, self._namespace = program, head, namespace
-        self._emit, self._erased = emit, erased
+        self._sinks, self._erased = sinks, erased
         self._attempts = AttemptTracker()
         self._noted: dict[str, dict[str, Any]] = {}
         self._hashes = {name: hashlib.sha256() for name in _PER_OPERATION}
@@ -66,7 +49,7 @@ class Indexer:
         self._times: dict[str, float] = {}
 
     def add_events(self, events: list[EventLine]) -> None:
-        self._emit(ATTEMPTS, encode_lines(map(_attempt_line, self._attempts.ended_by(events))))
+        self._sinks[files.ATTEMPTS](encode_lines(map(_attempt_line, self._attempts.ended_by(events))))
         for event in events:
             if event.event not in _WITHOUT_DATA and event.detail:
                 self._add_detail(event)
@@ -85,8 +68,8 @@ class Indexer:
                     effects.append(self._effect(line, op))
         lines = [line for line, _, _ in found]
         self._fingerprint(lines)
-        self._emit(LINEAGE, encode_lines(lines))
-        self._emit(EFFECTS, encode_lines(effects))
+        self._sinks[files.LINEAGE](encode_lines(lines))
+        self._sinks[files.EFFECTS](encode_lines(effects))
         return found
 
     def manifest(self, run_id: str, result: RunResult) -> Manifest:
@@ -94,13 +77,13 @@ class Indexer:
         plan, head = self._program.plan, self._head
         combined = {name: "sha256:" + hashed.hexdigest() for name, hashed in self._hashes.items()}
         return Manifest(
-            BUNDLE_FORMAT,
+            files.BUNDLE_FORMAT,
             run_id,
             self._namespace,
             head.workflow,
             result.outcome,
-            self._times.get(SubmittedEvent.NAME, 0.0),
-            self._times.get(EndedEvent.NAME, 0.0),
+            self._times.get(kinds.SubmittedEvent.NAME, 0.0),
+            self._times.get(kinds.EndedEvent.NAME, 0.0),
             {"graph": plan.graph_fingerprint, "plan": plan.fingerprint, **combined},
             digests_of(result.outputs, self._erased),
             files={},
@@ -109,16 +92,16 @@ class Indexer:
         )
 
     def _add_detail(self, event: EventLine) -> None:
-        if event.event == FactsEvent.NAME:
+        if event.event == kinds.FactsEvent.NAME:
             facts = event.details
             if kept := {name: facts[fact] for fact, name in _FACTS.items() if fact in facts}:
                 self._noted.setdefault(event.operation, {}).update(kept)
             return
         self.blobs |= blobs_in(event.detail, layout_of_event(event))
-        if event.event == ReusedEvent.NAME and event.operation:
+        if event.event == kinds.ReusedEvent.NAME and event.operation:
             self._noted.setdefault(event.operation, {})["reused"] = event.details
-            self._runs.add(str(event.decode(ReusedEvent).source))
-        elif event.event in (SubmittedEvent.NAME, EndedEvent.NAME):
+            self._runs.add(str(event.decode(kinds.ReusedEvent).source))
+        elif event.event in (kinds.SubmittedEvent.NAME, kinds.EndedEvent.NAME):
             self._times[event.event] = event.time / 1000
 
     def _lineage(self, ref: OperationRef, op: Operation) -> LineageLine:

@@ -13,14 +13,13 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.evidence.verify import Verification
-from chordal.history.sealed.bundle import archive_path, chunks_of, decoded
+from chordal.history.sealed.bundle import FileHasher, archive_path, chunks_of, decoded
 from chordal.history.sealed.format import LINEAGE, LineageLine, Promotion
 from chordal.history.sealed.view import BundleView
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, NotFound, Refused
 from chordal_shared.model.events import FactsEvent
 from chordal_shared.model.facts import artifacts_written, own_facts
-from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import SUCCEEDED
 from chordal_shared.model.records import RunResult, blob_digest
 from chordal_shared.policy import Policy
@@ -53,10 +52,13 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
         raise Refused("a promotion is recorded in the store, and this fleet has none", code=DENIED)
     destination = _absolute(request.destination)
     denial = _denial(view, checked, policy, destination, store)
-    digest, uri = (
-        (view.manifest.outputs.get(request.output, ""), None) if denial else _source(view, request.output)
-    )
-    decision = ("denied", denial, "denied") if denial else ("allowed", _grounds(policy), "started")
+    if denial:
+        digest, uri = view.manifest.outputs.get(request.output, ""), None
+        decision = "denied", denial, "denied"
+    else:
+        digest, uri = _source(view, request.output)
+        allowed = "lists no destinations" if policy.promotions is None else "allows the destination"
+        decision = "allowed", f"the run succeeded, its evidence verifies, and the policy {allowed}", "started"
     record = Promotion(
         view.id, request.output, digest, mask_url(destination), *decision, request.by, request.time
     )
@@ -66,9 +68,8 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
         raise Refused(f"output {request.output!r} of run {view.id!r} was not promoted: {denial}", code=DENIED)
     try:
         chunks = _artifact(uri, digest) if uri else iter([_content(view, request)])
-        record = replace(
-            record, status="promoted", destination_digest=_copy(chunks, destination, request.overwrite)
-        )
+        copied = _copy(chunks, destination, request.overwrite)
+        record = replace(record, status="promoted", destination_digest=copied)
     except (ChordalError, OSError) as error:
         store.write(path, msgspec.json.encode(replace(record, status="failed", problem=str(error))))
         raise Refused(f"output {request.output!r} was not promoted: {error}", code=FAILED) from None
@@ -104,11 +105,6 @@ def _denial(
     return None
 
 
-def _grounds(policy: Policy) -> str:
-    allowed = "lists no destinations" if policy.promotions is None else "allows the destination"
-    return f"the run succeeded, its evidence verifies, and the policy {allowed}"
-
-
 def _source(view: BundleView, output: str) -> tuple[str, str | None]:
     """Returns the output's digest, and for an artifact its URI."""
     if output in view.manifest.outputs:
@@ -128,12 +124,12 @@ def _source(view: BundleView, output: str) -> tuple[str, str | None]:
 
 def _last_written(view: BundleView, output: str) -> tuple[str, str]:
     facts = (own_facts(event) for event in view.events() if event.event == FactsEvent.NAME)
-    made = [one for each in facts for one in artifacts_written(each.artifacts) if one["id"] == output]
+    made = [one for own in facts for one in artifacts_written(own.artifacts) if one["id"] == output]
     return made[-1]["digest"], made[-1]["uri"]
 
 
 def _content(view: BundleView, request: PromotionRequest) -> bytes:
-    stored = (view.get(RESULT, RunResult) or RunResult("")).outputs[request.output]
+    stored = (view.result() or RunResult("")).outputs[request.output]
     graph = view.sparse_program.plan.graphs[0]
     sink, name = graph.outputs[request.output]
     kind = next(port.type for port in graph.nodes[sink].inputs if port.name == name)
@@ -168,27 +164,24 @@ def _split(url: str) -> tuple[Store, str]:
 def _copy(chunks: Iterator[bytes], destination: str, overwrite: bool) -> str:
     """Returns the digest of what the destination then holds. Repeating a promotion is harmless."""
     location, name = _split(destination)
-    is_local, hashed = "://" not in destination, hashlib.sha256()
+    is_local = "://" not in destination
     if is_local and os.path.isdir(destination):
         raise Refused(f"{destination} is a folder; name the file")
     if not overwrite and location.exists(name):
-        for chunk in chunks:
-            hashed.update(chunk)
+        wanted = FileHasher(chunks)
     else:
+        wanted = FileHasher()
         if is_local:
             make_folder(Path(destination).parent)
         with location.open_write(name, replace=overwrite) as file:
             if is_local:
                 _share_as_its_folder_does(file, Path(destination))
             for chunk in chunks:
-                hashed.update(chunk)
+                wanted.add(chunk)
                 file.write(chunk)
-    found = hashlib.sha256()
-    for chunk in _chunks(location, name):
-        found.update(chunk)
-    if found.digest() != hashed.digest():
+    if FileHasher(_chunks(location, name)).file != wanted.file:
         raise Refused(f"{mask_url(destination)} holds something else; to replace it, give --overwrite")
-    return "sha256:" + found.hexdigest()
+    return wanted.file.digest
 
 
 def _share_as_its_folder_does(file: IO[bytes], path: Path) -> None:

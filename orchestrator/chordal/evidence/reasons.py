@@ -10,7 +10,7 @@ from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Snapshot, Transaction
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, SKIPPED, UNREACHED
 from chordal_shared.model.plan import Link
-from chordal_shared.model.records import Halt, Operation
+from chordal_shared.model.records import Operation
 
 T = TypeVar("T")
 _MOST_EDGES = 5
@@ -134,14 +134,12 @@ class Explainer:
         return f"{ended} and the condition {link.condition.source} {result}"
 
     def _halt(self, ref: OperationRef) -> str | None:
-        self._tx.preload([place.scope.halt_field for place in ref.outwards() if place.scope.halt_field])
+        self._tx.preload([around.scope.halt_field for around in ref.outwards() if around.scope.halt_field])
         halt = halt_over(self._tx, ref)
-        return _describe_halt(halt) if halt else None
-
-
-def _describe_halt(halt: Halt) -> str:
-    if halt.kind == "cancelled":
-        return f"{halt.by} cancelled the run" + (f" ({halt.reason})" if halt.reason else "")
-    if halt.operation:
-        return f"nothing more was started after {halt.operation} failed"
-    return "what holds it ran past its timeout" if halt.kind == "timeout" else "another branch won a join"
+        if halt is None:
+            return None
+        if halt.kind == "cancelled":
+            return f"{halt.by} cancelled the run" + (f" ({halt.reason})" if halt.reason else "")
+        if halt.operation:
+            return f"nothing more was started after {halt.operation} failed"
+        return "what holds it ran past its timeout" if halt.kind == "timeout" else "another branch won a join"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from chordal.history.sealed.bundle import RUNS, SUPERSEDED, Bundle, OtherFormat, archive_path, was_at
+from chordal.history.sealed.bundle import Bundle, OtherFormat, archive_path, was_at
 from chordal.history.sealed.format import VALUES, Damaged, Manifest, ValueLine
 from chordal.history.sealed.summary import difference, summary_of
 from chordal.history.unreadable import Unreadable, passing_over
@@ -17,7 +17,6 @@ from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import blobs, runs, summaries
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.events import LineageEvent, ReusedEvent, decode_entries
-from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store
 
 _DIGEST = "sha256:[0-9a-f]{64}"
@@ -67,10 +66,6 @@ def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:
     return path == usual
 
 
-def bundle_paths(store: Store) -> list[str]:
-    return [*store.list(RUNS), *store.list(SUPERSEDED)]
-
-
 def live_blobs(ledger: Ledger, report: Callable[[str], object]) -> set[str]:
     """Returns the large values that Redis refers to. The answer is not complete if a run is reported.
 
@@ -80,9 +75,8 @@ def live_blobs(ledger: Ledger, report: Callable[[str], object]) -> set[str]:
     found = _blobs_in(blobs.texts_outside_runs(ledger))
     for run_id in list(runs.live_ids(ledger)):
         with passing_over(run_id, report):
-            found |= _blobs_in(
-                chain((text for _, text in runs.all_fields(ledger, run_id)), runs.log(ledger, run_id))
-            )
+            records = (text for _, text in runs.all_fields(ledger, run_id))
+            found |= _blobs_in(chain(records, runs.log(ledger, run_id)))
     return found
 
 
@@ -112,11 +106,6 @@ def cache_entries(store: Store) -> Iterator[tuple[str, str | None]]:
                 yield path, read_entry(store.read(path)).run
             except (msgspec.DecodeError, UnicodeError):
                 yield path, None
-
-
-def other_fleets(ledger: Ledger, store: Store) -> list[str]:
-    """A mark of each other fleet that has used the store."""
-    return [paths[-1] for fleet, paths in marks_by_fleet(store).items() if fleet != ledger.fleet_id]
 
 
 def _blobs_in(texts: Iterable[bytes]) -> set[str]:

@@ -16,8 +16,7 @@ from chordal_shared.errors import Refused
 from chordal_shared.ledger import runs, summaries
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected
-from chordal_shared.model.fields import FAMILY, RESULT
-from chordal_shared.model.records import RunResult
+from chordal_shared.model.fields import FAMILY
 
 
 class _AlreadyKnown(Rejected):
@@ -62,7 +61,7 @@ def reinstate_runs(engine: Engine) -> int:
 
 
 def _enter(ledger: Ledger, view: BundleView) -> None:
-    result = view.get(RESULT, RunResult)
+    result = view.result()
     assert result is not None
     summary, write = summarize_sealed(view.head, result, view.manifest), ledger.write()
     runs.require_unknown(write, view.id, _AlreadyKnown)

@@ -30,7 +30,7 @@ from chordal.evidence.references import StoredBundle
 from chordal.evidence.sealing import seal_all, sealed_bundle
 from chordal.history import audit
 from chordal.history.conflicts import conflicts_of, runs_in_conflict
-from chordal.history.sealed.bundle import Bundle, superseded_paths
+from chordal.history.sealed.bundle import RUNS, SUPERSEDED, Bundle, superseded_paths
 from chordal.history.sealed.format import Erasure
 from chordal.history.sealed.summary import set_evidence, summary_of
 from chordal.history.unreadable import passing_over
@@ -40,6 +40,7 @@ from chordal_shared.errors import Refused, Unavailable
 from chordal_shared.ledger import assignments, conflicts, runs
 from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
+from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store, blob_path
 
 Age = Duration | None
@@ -68,9 +69,8 @@ class Collector:
     def __init__(self, engine: Engine, by: str, *, dry_run: bool) -> None:
         store = engine.store.reopen()
         if store is None:
-            raise Refused(
-                "this fleet has no store, so its runs stay in Redis; set CHORDAL_STORE", code="CH-5009"
-            )
+            message = "this fleet has no store, so its runs stay in Redis; set CHORDAL_STORE"
+            raise Refused(message, code="CH-5009")
         self._engine, self._ledger, self._by = engine, engine.ledger, by
         self._store: Store = store
         self._namespace, self._now = engine.ledger.settings.namespace, engine.ledger.now()
@@ -94,8 +94,8 @@ class Collector:
         reasons = self._reasons_to_keep(expired, cached)
         self._done.kept = {run: reasons[run] for run in sorted(expired & reasons.keys())}
         # The first of a family goes first, so that a crash never leaves it without what came after it.
-        doomed = sorted((own[run] for run in expired - reasons.keys()), key=lambda stored: stored.ended)
-        self._sweep_values([stored for stored in doomed if self._remove(stored)], everything=True)
+        doomed = sorted(expired - reasons.keys(), key=lambda run: own[run].ended)
+        self._sweep_values([own[run] for run in doomed if self._remove(run, own[run])], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         for path in list(self._store.unfinished()):
             self._done.leftovers += self._delete_if_written_before(path, self._now - GRACE)
@@ -124,17 +124,14 @@ class Collector:
             done.notes.append(
                 f"{left:,} large values stay for now; `chordal gc` removes each once nothing may use it"
             )
-        borrowers = {
-            stored.run or stored.path for stored in self._bundles.values() if run_id in stored.refers_to
-        }
+        bundles = self._bundles.values()
+        borrowers = {stored.run or stored.path for stored in bundles if run_id in stored.refers_to}
         for run in runs.live_ids(self._ledger):
             with passing_over(run, self._add_note):
                 if run_id in references.live_sources(self._ledger, run):
                     borrowers.add(run)
-        done.notes += [
-            f"run {borrower!r} took results from it, and keeps its own copies"
-            for borrower in sorted(borrowers)
-        ]
+        for run in sorted(borrowers):
+            done.notes.append(f"run {run!r} took results from it, and keeps its own copies")
         if not done.dry_run:
             set_evidence(self._ledger, run_id, "finalized")
         self._record("erase", run=run_id, reason=reason)
@@ -159,7 +156,8 @@ class Collector:
 
     def _read_new_bundles(self) -> None:
         known = {*self._bundles, *self._unreadable}
-        paths = [path for path in references.bundle_paths(self._store) if path not in known]
+        listed = (*self._store.list(RUNS), *self._store.list(SUPERSEDED))
+        paths = [path for path in listed if path not in known]
         for stored in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
             self._bundles[stored.path] = stored
 
@@ -179,15 +177,10 @@ class Collector:
     def _expired(self, own: dict[str, StoredBundle], older_than: float, keep_last: int) -> set[str]:
         """The runs that are past retention. A bundle that this ledger has not sealed is not its to remove."""
         by_workflow = defaultdict(list)
-        for stored in sorted(own.values(), key=lambda stored: -stored.ended):
-            by_workflow[stored.workflow].append(stored)
-        old = [
-            stored
-            for newest_first in by_workflow.values()
-            for stored in newest_first[keep_last:]
-            if stored.ended <= self._now - older_than
-        ]
-        return {stored.run for stored in old if stored.run and self._summary(stored.run)}
+        for run in sorted(own, key=lambda run: -own[run].ended):
+            by_workflow[own[run].workflow].append(run)
+        surplus = (run for newest_first in by_workflow.values() for run in newest_first[keep_last:])
+        return {run for run in surplus if own[run].ended <= self._now - older_than and self._summary(run)}
 
     def _summary(self, run_id: str) -> Sealed | None:
         with passing_over(run_id, self._add_note):
@@ -209,7 +202,7 @@ class Collector:
                 reasons = dict.fromkeys(expired, f"run {run!r} cannot be read, and may refer to it") | reasons
         self._read_new_bundles()
         own = {stored.run: stored for stored in self._bundles.values() if stored.run is not None}
-        reasons = self._kept_for_unreadable_bundles([own[run] for run in expired]) | reasons
+        reasons = self._kept_for_unreadable_bundles({run: own[run] for run in expired}) | reasons
         families = defaultdict(list)
         for run, stored in own.items():
             families[stored.family].append(run)
@@ -223,18 +216,15 @@ class Collector:
                     staying.append(other)
         return reasons
 
-    def _kept_for_unreadable_bundles(self, expired: list[StoredBundle]) -> dict[str, str]:
+    def _kept_for_unreadable_bundles(self, expired: dict[str, StoredBundle]) -> dict[str, str]:
         """Keeps what a run with an unreadable bundle may refer to: any other, unless its summary says not."""
         reasons = {}
         for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
             summary = self._summary(run)
             may_refer = summary is None or summary.ended is None or summary.refers
-            for stored in expired:
-                assert stored.run is not None
+            for other, stored in expired.items():
                 if may_refer or run in stored.refers_to:
-                    reasons[stored.run] = (
-                        f"the bundle of run {run!r} cannot be read, and the two may be related"
-                    )
+                    reasons[other] = f"the bundle of run {run!r} cannot be read, and the two may be related"
         return reasons
 
     def _is_promoted(self, run_id: str) -> bool:
@@ -244,16 +234,15 @@ class Collector:
             return any(one.status in ("started", "promoted") for one in promotions)
         return True
 
-    def _remove(self, stored: StoredBundle) -> bool:
-        assert stored.run is not None
-        if self._is_promoted(stored.run):
-            self._done.kept[stored.run] = "an output of it was promoted"
+    def _remove(self, run_id: str, stored: StoredBundle) -> bool:
+        if self._is_promoted(run_id):
+            self._done.kept[run_id] = "an output of it was promoted"
             return False
         if not self._done.dry_run:
-            set_evidence(self._ledger, stored.run, "removed")
+            set_evidence(self._ledger, run_id, "removed")
         self._delete(stored.path)
         self._bundles[stored.path] = stored._replace(blobs=frozenset())
-        self._done.removed.append(stored.run)
+        self._done.removed.append(run_id)
         return True
 
     def _sweep_values(self, gone: Iterable[StoredBundle], *, everything: bool) -> None:
@@ -273,8 +262,9 @@ class Collector:
         used.update(*(stored.blobs for stored in self._bundles.values()))
         obstacles += [f"{path} cannot be read" for path in self._unreadable]
         obstacles += [
-            f"another fleet has used this store (if it is gone for good, delete {mark})"
-            for mark in references.other_fleets(ledger, self._store)
+            f"another fleet has used this store (if it is gone for good, delete {marks[-1]})"
+            for fleet, marks in marks_by_fleet(self._store).items()
+            if fleet != ledger.fleet_id
         ]
         self._done.notes += [f"no large value was removed, because {obstacle}" for obstacle in obstacles]
         for path in () if obstacles else ages.keys() - set(map(blob_path, used)):

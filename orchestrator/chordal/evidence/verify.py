@@ -14,7 +14,6 @@ Events and records are each decoded once, in batches, for steps 4 and 5 together
 so whatever fails while a file is read becomes a problem of that file, and is not raised.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -25,18 +24,11 @@ from chordal.evidence.indexes import Indexer
 from chordal.evidence.signatures import check_signer
 from chordal.history.sealed import format as files
 from chordal.history.sealed.bundle import Bundle, FileHasher, OtherFormat, checksum_line
-from chordal.history.sealed.format import (
-    Damaged,
-    Erasure,
-    Manifest,
-    RecordLine,
-    SecondReceipt,
-    ValueLine,
-)
+from chordal.history.sealed.format import Damaged, Erasure, Manifest, RecordLine, SecondReceipt, ValueLine
 from chordal.history.sealed.view import BundleView, value_text
 from chordal_shared.errors import Refused
 from chordal_shared.model.events import EventLine
-from chordal_shared.model.fields import HEAD, RESULT
+from chordal_shared.model.fields import HEAD
 from chordal_shared.model.records import Head, RunResult
 from chordal_shared.store.store import Corrupt, Missing
 
@@ -136,21 +128,15 @@ def _check_files(bundle: Bundle, found: Verification) -> bool:
         with _blaming(found, name):
             bundle.check(name)
     known = (*files.CONTENTS, files.MANIFEST, files.CHECKSUM, files.SIGNATURE)
-    found.notes += [
-        f"{name} is no part of the bundle, and was not checked"
-        for name in bundle.names()
-        if name not in known
-    ]
+    for name in bundle.names():
+        if name not in known:
+            found.notes.append(f"{name} is no part of the bundle, and was not checked")
     return len(found.problems) == before
 
 
 def _check_contents(view: BundleView, found: Verification) -> None:
     """Stops at the first file that cannot be read, since each check builds on the one before."""
     manifest, derived = view.manifest, {name: FileHasher() for name in files.INDEXES}
-
-    def emit(name: str, more: bytes) -> None:
-        derived[name].add(more)
-
     with _blaming(found, files.PLAN):
         if (head := view.get(HEAD, Head)) is None:
             found.add_problem(files.RECORDS, f"has no {HEAD}")
@@ -161,7 +147,8 @@ def _check_contents(view: BundleView, found: Verification) -> None:
         if _plan_key(view) != head.plan:
             raise Damaged(f"and {files.DOCUMENT} are not those that the run was submitted with")
         consistency = ConsistencyCheck(view, found.add_problem)
-        indexer = Indexer(view.sparse_program, head, manifest.namespace, emit, view.erased)
+        sinks = {name: hasher.add for name, hasher in derived.items()}
+        indexer = Indexer(view.sparse_program, head, manifest.namespace, sinks, view.erased)
         with _blaming(found, files.EVENTS):
             for events in view.bundle.batches(files.EVENTS, EventLine):
                 consistency.add_events(events)
@@ -192,7 +179,7 @@ def _check_derived(
         if hasher.file != manifest.files.get(name, FileHasher().file):
             found.add_problem(name, f"is not what {files.EVENTS} and {files.RECORDS} give")
     with _blaming(found, files.MANIFEST):
-        expected = indexer.manifest(manifest.run, view.get(RESULT, RunResult) or RunResult(""))
+        expected = indexer.manifest(manifest.run, view.result() or RunResult(""))
         for field in ("workflow", "submitted", "ended", "fingerprints", "outputs", "first_run", "refers_to"):
             if getattr(manifest, field) != getattr(expected, field):
                 found.add_problem(files.MANIFEST, f"its `{field}` is not what the events and records give")
@@ -201,11 +188,9 @@ def _check_derived(
 
 
 def _plan_key(view: BundleView) -> str:
-    hashed = hashlib.sha256()
-    for chunk in view.bundle.chunks(files.PLAN):
-        hashed.update(chunk)
-    hashed.update(msgspec.msgpack.encode(view.documents()))
-    return hashed.hexdigest()[-32:]
+    hasher = FileHasher(view.bundle.chunks(files.PLAN))
+    hasher.add(msgspec.msgpack.encode(view.documents()))
+    return hasher.file.digest[-32:]
 
 
 def _check_values(bundle: Bundle, wanted: set[str], found: Verification) -> None:

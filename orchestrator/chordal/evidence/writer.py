@@ -87,10 +87,8 @@ def write_bundle(source: BundleSource, writer: BundleWriter) -> Manifest:
         aside = {
             name: cleanup.enter_context(tempfile.SpooledTemporaryFile(IN_MEMORY)) for name in files.INDEXES
         }
-        erased = source.erasure() is not None
-        indexer = Indexer(
-            source.program, source.head, source.namespace, lambda name, more: aside[name].write(more), erased
-        )
+        sinks = {name: file.write for name, file in aside.items()}
+        indexer = Indexer(source.program, source.head, source.namespace, sinks, source.erasure() is not None)
         writer.write(files.EVENTS, _events(source, indexer))
         writer.write(files.RECORDS, _records(source, indexer, results))
         for name, file in aside.items():

@@ -196,10 +196,8 @@ def _read_log(view: RunView) -> tuple[dict[str, float], set[str]]:
     """Returns the times of the request, the next move and the end, and the unconfirmed stops."""
     times: dict[str, float] = {}
     unconfirmed: set[str] = set()
-    requests = (
-        event for event in view.events(mentioning=CancelEvent.NAME) if event.event == CancelEvent.NAME
-    )
-    request = next(requests, None)
+    candidates = view.events(mentioning=CancelEvent.NAME)
+    request = next((event for event in candidates if event.event == CancelEvent.NAME), None)
     for event in view.events(request.write) if request else ():
         if event.event in (CancelEvent.NAME, EndedEvent.NAME):
             times.setdefault(event.event, event.time / 1000)

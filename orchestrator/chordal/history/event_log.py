@@ -34,9 +34,9 @@ def events(view: RunView) -> Iterator[dict[str, Any]]:
 def describe(line: EventLine) -> dict[str, Any]:
     """A trace's event. It has `from` and `to` or else `event`, and a `node` unless it is the run's."""
     old, is_move, new = line.event.partition(">")
-    event: dict[str, Any] = (
-        {"node": node_of(line.operation), "operation": line.operation} if line.operation else {}
-    )
+    event: dict[str, Any] = {}
+    if line.operation:
+        event.update(node=node_of(line.operation), operation=line.operation)
     event.update({"from": old, "to": new} if is_move else {"event": line.event})
     event.update(as_fields(line, _TAKEN) if line.event == FactsEvent.NAME else line.details)
     event.update(attempt=line.attempt, time=line.time / 1000, worker=line.worker, task=line.task)

@@ -99,8 +99,6 @@ def _live(ledger: Ledger, ids: list[str], submitted: dict[str, float]) -> dict[s
     replies, found = runs.fields_of_many(ledger, [(run, (HEAD, *SUMMARY_FIELDS)) for run in ids]), {}
     for run, (text, *texts) in zip(ids, replies, strict=True):
         if text:
-            head, now = _decode_head(text), summarize(texts)
-            found[run] = Listed(
-                run, head.workflow, now.outcome, submitted[run], head.by, False, now.failed_items
-            )
+            head, now, at = _decode_head(text), summarize(texts), submitted[run]
+            found[run] = Listed(run, head.workflow, now.outcome, at, head.by, False, now.failed_items)
     return found

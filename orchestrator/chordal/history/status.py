@@ -102,12 +102,13 @@ def read_status(view: RunView) -> Status:
     graph = view.sparse_program.plan.graphs[0]
     halt_text, *texts = view.fields([HALT, *SUMMARY_FIELDS, *graph.nodes])
     halt = msgspec.json.decode(halt_text, type=Halt) if halt_text else None
-    summary = summarize(texts[: len(SUMMARY_FIELDS)])
+    cancelled = halt is not None and halt.kind == "cancelled"
+    summary, node_texts = summarize(texts[: len(SUMMARY_FIELDS)]), texts[len(SUMMARY_FIELDS) :]
     listed = min(summary.errors, MOST_ERRORS)
     return Status(
         run=view.id,
         outcome=summary.outcome,
-        nodes=_node_states(graph, texts[len(SUMMARY_FIELDS) :]),
+        nodes=_node_states(graph, node_texts),
         outputs=_typed_outputs(view, graph, summary.result),
         errors=[describe_error(error) for error in view.items(ERRORS, Error, listed)] if listed else [],
         workflow=graph.id,
@@ -115,14 +116,12 @@ def read_status(view: RunView) -> Status:
         failed_items=summary.failed_items,
         evidence=view.evidence or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
-        cancellation=read_cancellation(view, halt) if halt and halt.kind == "cancelled" else None,
-        cleanup=read_cleanup(view)
-        if summary.outcome == "failed" and halt and halt.kind != "cancelled"
-        else None,
+        cancellation=read_cancellation(view, halt) if halt and cancelled else None,
+        cleanup=read_cleanup(view) if summary.outcome == "failed" and halt and not cancelled else None,
         lineage=view.head.lineage,
         reused={
             node: kind
-            for node, text in zip(graph.nodes, texts[len(SUMMARY_FIELDS) :], strict=True)
+            for node, text in zip(graph.nodes, node_texts, strict=True)
             if text and '"reused"' in text and (kind := _decode_state(text).reused)
         },
     )
@@ -159,9 +158,7 @@ def _node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
             states[name] = record.shown or (PENDING if record.state == UNREACHED else record.state)
             if record.state == RUNNING and (loop := graph.nodes[name].loop):
                 unsettled_bodies.append(loop.body)
-    for body in unsettled_bodies:
-        states[body] = RUNNING
-    return states
+    return states | dict.fromkeys(unsettled_bodies, RUNNING)
 
 
 def _typed_outputs(view: RunView, graph: Graph, result: RunResult | None) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def layout_of(kind: type | None) -> Layout:
     """The layout of a class. What has none is searched under every name that any class uses, to be safe."""
     if kind is None:
         known = (Operation, *_RECORD_TYPES.values(), MoveEvent, *EVENT_TYPES.values())
-        return {name: role for each in known for name, role in layout_of(each).items()}
+        return {name: role for record in known for name, role in layout_of(record).items()}
     layout = _role_of(inspect.type_info(kind))
     return layout if isinstance(layout, dict) else {}
 
@@ -90,9 +90,8 @@ def rewrite(text: Raw, layout: Layout, change: Callable[[Role, Raw], Raw]) -> Ra
         elif role != "ports":
             parts[name] = change(role, part)
         elif ports := parts_of(part):
-            parts[name] = Raw(
-                msgspec.json.encode({port: change("value", one) for port, one in ports.items()})
-            )
+            changed = {port: change("value", value) for port, value in ports.items()}
+            parts[name] = Raw(msgspec.json.encode(changed))
     return Raw(msgspec.json.encode(parts))
 
 

@@ -10,8 +10,8 @@ from msgspec import Raw
 
 from chordal.rules.graph_index import Program
 from chordal_shared.model.events import EventLine
-from chordal_shared.model.fields import HEAD, is_operation, item_field
-from chordal_shared.model.records import EvidenceState, Head, Operation, blob_digest
+from chordal_shared.model.fields import HEAD, RESULT, is_operation, item_field
+from chordal_shared.model.records import EvidenceState, Head, Operation, RunResult, blob_digest
 
 T = TypeVar("T")
 
@@ -72,6 +72,10 @@ class RunView(ABC):
         head = self.get(HEAD, Head)
         assert head is not None
         return head
+
+    def result(self) -> RunResult | None:
+        """None until the run has ended."""
+        return self.get(RESULT, RunResult)
 
     def get(self, field: str, kind: type[T]) -> T | None:
         text = self.fields([field])[0]

@@ -1,8 +1,8 @@
 """What a live run is waiting for, in words."""
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import islice
 
 import msgspec
@@ -26,8 +26,7 @@ from chordal_shared.model.records import Operation
 _MOST_SCANNED = 20_000
 _MOST_EXAMINED = 1000
 _MOST_LISTED = 20
-_SIGNS = ('"waiting"', '"READY"', '"RETRYING"', '"since"')
-_decode_operation = msgspec.json.Decoder(Operation).decode
+_MAY_BE_IDLE = re.compile('"(waiting|READY|RETRYING|since)"')
 
 
 def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool) -> list[str]:
@@ -54,17 +53,15 @@ class _Causes:
     def of_operations(self) -> list[str]:
         """One line for each node, however many iterations it has."""
         by_node: dict[tuple[str, str, str | None], str] = {}
-        for operation, op in islice(self._idle_operations(), _MOST_EXAMINED):
+        fields = islice(self._view.all_fields(), _MOST_SCANNED)
+        idle = ((name, text) for name, text in fields if is_operation(name) and _MAY_BE_IDLE.search(text))
+        for operation, text in islice(idle, _MOST_EXAMINED):
+            op = msgspec.json.decode(text, type=Operation)
             node = node_to_run(self._program.locate(operation), op)
             kind = node.id, op.state, op.waiting
             if kind not in by_node and (cause := self._cause(operation, node, op)):
                 by_node[kind] = cause
         return sorted(set(by_node.values()))[:_MOST_LISTED]
-
-    def _idle_operations(self) -> Iterator[tuple[str, Operation]]:
-        for field, text in islice(self._view.all_fields(), _MOST_SCANNED):
-            if is_operation(field) and any(sign in text for sign in _SIGNS):
-                yield field, _decode_operation(text)
 
     def _cause(self, operation: str, node: Node, op: Operation) -> str | None:
         probed = is_unsettled(op) and op.effect is not None and op.effect.next is not None

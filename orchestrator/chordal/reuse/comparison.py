@@ -6,10 +6,10 @@ import msgspec
 
 from chordal.history.view import RunView
 from chordal.rules.digests import digest_of
-from chordal_shared.model.fields import HALT, RESULT
+from chordal_shared.model.fields import HALT
 from chordal_shared.model.lifecycle import CANCELLED, SUCCEEDED, UNREACHED
 from chordal_shared.model.operation_id import is_call, step_of
-from chordal_shared.model.records import Operation, RunResult
+from chordal_shared.model.records import Operation
 
 COMPARED = ("outcome", "run outputs", "state", "inputs", "outputs", "error code", "route")
 NOT_COMPARED = ("times", "attempts", "logs", "code", "environment", "artifacts' content", "remote systems")
@@ -47,7 +47,7 @@ class ComparedRun:
         self.run = view.id
         self.operations = dict(view.operations())
         self.stopped = any(field.startswith(HALT) for field, _ in view.all_fields())
-        result = view.get(RESULT, RunResult)
+        result = view.result()
         assert result is not None
         self.finished = {name: _fields(view, op) for name, op in self.operations.items() if _is_finished(op)}
         self.finished[""] = {"outcome": result.outcome, "run outputs": view.values(result.outputs)}

@@ -22,10 +22,10 @@ from chordal.reuse.sources import prepared_from, read_source
 from chordal.rules.inputs import store_all
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
-from chordal_shared.model.fields import RESULT, SIGNAL
+from chordal_shared.model.fields import SIGNAL
 from chordal_shared.model.operation_id import ancestry_of, node_of
 from chordal_shared.model.prior_results import PriorResult
-from chordal_shared.model.records import Head, Lineage, RunResult, Signal
+from chordal_shared.model.records import Head, Lineage, Signal
 
 T = TypeVar("T")
 _CONFLICTS_NAMED = 5
@@ -108,7 +108,7 @@ class Continuation:
             self._hand_on_signals(tx)
 
         self.check()
-        results = (each for prior in self._priors.values() for each in (prior.effect, *prior.successes))
+        results = (result for prior in self._priors.values() for result in (prior.effect, *prior.successes))
         outputs = [result.outputs for result in results if result]
         self._read_latest(lambda view: staging.copy_values(engine, view, new_id, outputs))
         staging.start_run(
@@ -136,12 +136,12 @@ class Continuation:
         return forecast
 
     def _add_effects_not_reached(self, forecast: Forecast) -> None:
-        met = {found.operation for each in (forecast.reuse, forecast.hold, forecast.fail) for found in each}
-        ahead = {found.operation for each in (forecast.run, forecast.follow) for found in each}
+        met = {found.operation for found in (*forecast.reuse, *forecast.hold, *forecast.fail)}
+        ahead = {found.operation for found in (*forecast.run, *forecast.follow)}
         for name, prior in self._priors.items():
-            if prior.effect and met.isdisjoint(outer := list(ancestry_of(name))):
+            if prior.effect and met.isdisjoint(ancestors := list(ancestry_of(name))):
                 why = f"run {prior.effect.run!r} {'may have made' if prior.effect.doubt else 'made'} it"
-                found = forecast.leave if ahead.isdisjoint(outer) else forecast.keep
+                found = forecast.leave if ahead.isdisjoint(ancestors) else forecast.keep
                 found.append(ForecastEntry(name, node_of(name), why))
 
     def _hand_on_signals(self, tx: Transaction) -> None:
@@ -187,7 +187,7 @@ def _check_source(view: RunView, kind: str, *, needs_failure: bool) -> None:
 
 
 def _ended(view: RunView) -> RunView:
-    if view.get(RESULT, RunResult) is None:
+    if view.result() is None:
         name = shlex.quote(view.id)
         raise Refused(
             f"run {view.id!r} has not ended, and runs that share keys go one at a time. "

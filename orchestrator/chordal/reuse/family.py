@@ -10,8 +10,7 @@ from chordal.history.view import RunView
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import runs
-from chordal_shared.model.fields import FAMILY, RESULT
-from chordal_shared.model.records import RunResult
+from chordal_shared.model.fields import FAMILY
 
 
 def members_of(engine: Engine, first_run: str) -> tuple[str, ...]:
@@ -35,9 +34,8 @@ def risk_in_family(engine: Engine, run_id: str) -> str | None:
         return None
     for member in members:
         for conflict in conflicts_of(engine.ledger, member):
-            return (
-                f"a new run could repeat the effect of {conflict.operation!r}, in conflict in run {member!r}"
-            )
+            name = conflict.operation
+            return f"a new run could repeat the effect of {name!r}, in conflict in run {member!r}"
     why = None if members[-1] == run_id else read_run(engine, members[-1], _risk_in)
     return why and f"run {members[-1]!r} has carried it on, and {why}"
 
@@ -45,4 +43,4 @@ def risk_in_family(engine: Engine, run_id: str) -> str | None:
 def _risk_in(view: RunView) -> str | None:
     if view.evidence == "removed":
         return "its evidence has been removed"
-    return EffectsLeft(view).risk if view.get(RESULT, RunResult) else "it has not ended yet"
+    return EffectsLeft(view).risk if view.result() else "it has not ended yet"

@@ -50,13 +50,12 @@ class NamedFiles:
             if prior and prior.successes and named[ref.id] and not ref.node.cache:
                 results = prior.successes
                 if op.reused is None:
-                    results = tuple(each for each in results if each.run == self._run_id)
+                    results = tuple(result for result in results if result.run == self._run_id)
                 used = tuple(NamedFile(path, last_use[path]) for path in sorted(named[ref.id]))
                 priors[name] = replace(prior, successes=results, files=used)
         for name, prior in priors.items():
-            if changed := next(
-                (f for f in prior.files if (self._changed_at(f.path) or 0.0) > f.last_used), None
-            ):
+            stale = (file for file in prior.files if (self._changed_at(file.path) or 0.0) > file.last_used)
+            if changed := next(stale, None):
                 priors[name] = replace(prior, successes=(), files=(), changed=changed)
 
     def _named_by(self, ref: OperationRef, op: Operation) -> Iterator[str]:

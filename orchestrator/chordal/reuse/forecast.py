@@ -33,11 +33,7 @@ from chordal_shared.model.records import Head, Operation
 from chordal_shared.settings import Settings
 
 Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow"]
-_WAITS = {
-    "person": "it waits for a person",
-    "event": "it waits for a signal",
-    "timer": "it waits for its time",
-}
+_WAITS = {"person": "a person", "event": "a signal", "timer": "its time"}
 
 
 class ForecastEntry(msgspec.Struct, frozen=True):
@@ -179,10 +175,8 @@ class _Forecaster:
         if op.state == FAILED and op.failure and op.failure.code == CONFLICT:
             return "conflict", op.failure.message
         if op.state == FAILED and op.reused:
-            return (
-                "fail",
-                f"its failure stands, as a handler's effect took its place; --rerun {ref.id} tries it",
-            )
+            why = f"its failure stands, as a handler's effect took its place; --rerun {ref.id} tries it"
+            return "fail", why
         if op.state == FAILED and op.failure and op.failure.code != "CH-4110":
             return "fail", f"{op.failure.code} {op.failure.message}"
         if op.reused:
@@ -190,7 +184,7 @@ class _Forecaster:
         if op.state == RUNNING and op.effect:
             return "hold", why
         if op.state == RUNNING and op.waiting in _WAITS:
-            return "wait", _WAITS[op.waiting]
+            return "wait", f"it waits for {_WAITS[op.waiting]}"
         return ("run", why) if op.state == READY else None
 
 

@@ -13,15 +13,7 @@ from chordal.rules.digests import duplicate_digests, item_bodies
 from chordal.rules.graph_index import Program
 from chordal.rules.operations import left_in_place
 from chordal_shared.errors import Refused
-from chordal_shared.model.fields import (
-    COVERED_EARLIER,
-    DUPLICATES,
-    EFFECT_ITEMS,
-    PRIOR_CALLS,
-    PRIOR_RESULT,
-    SIGNAL,
-    item_field,
-)
+from chordal_shared.model import fields
 from chordal_shared.model.lifecycle import SUCCEEDED
 from chordal_shared.model.operation_id import is_call, is_named_by, stable_id, step_of
 from chordal_shared.model.plan import Node
@@ -36,13 +28,9 @@ class SourceRun:
     def __init__(self, view: RunView) -> None:
         self.program = view.program
         self.succeeded = {stable_id(name) for name, op in view.operations() if op.state == SUCCEEDED}
-        self.signals = {
-            event: view.values(signal.outputs)
-            for event in {
-                node.wait.event for node in _nodes_of(self.program) if node.wait and node.wait.event
-            }
-            if (signal := view.get(SIGNAL + event, Signal))
-        }
+        events = {node.wait.event for node in _nodes_of(self.program) if node.wait and node.wait.event}
+        signals = ((event, view.get(fields.SIGNAL + event, Signal)) for event in events)
+        self.signals = {event: view.values(signal.outputs) for event, signal in signals if signal}
 
     def has(self, operation: str) -> bool:
         """Whether it made the effect, or took it over."""
@@ -104,11 +92,11 @@ def fields_for(priors: Mapping[str, PriorResult], source: SourceRun, program: Pr
     lists = defaultdict(list)
     for operation, effect in effects.items():
         for digest in duplicate_digests(operation, effect.step, effect.inputs, effect.items):
-            lists[DUPLICATES + digest].append(operation)
+            lists[fields.DUPLICATES + digest].append(operation)
         if is_call(operation):
-            lists[PRIOR_CALLS + step_of(operation)].append(operation)
+            lists[fields.PRIOR_CALLS + step_of(operation)].append(operation)
     return {
-        **{PRIOR_RESULT + name: prior for name, prior in priors.items()},
+        **{fields.PRIOR_RESULT + name: prior for name, prior in priors.items()},
         **{field: tuple(operations) for field, operations in lists.items()},
         **_effect_items(effects, source),
         **_to_be_undone(priors, program),
@@ -123,8 +111,9 @@ def _to_be_undone(priors: Mapping[str, PriorResult], program: Program) -> dict[s
         if (effect := prior.effect or prior.applied)
         and (left_in_place.covers_of(at) if (at := reachable(program, name)) else effect.covered)
     ]
-    items = {item_field(COVERED_EARLIER, position): name for position, name in enumerate(operations, 1)}
-    return {COVERED_EARLIER: len(operations), **items}
+    listed = fields.COVERED_EARLIER
+    items = {fields.item_field(listed, position): name for position, name in enumerate(operations, 1)}
+    return {listed: len(operations), **items}
 
 
 def _effect_items(effects: Mapping[str, PriorEffect], source: SourceRun) -> dict[str, EffectItems]:
@@ -135,4 +124,6 @@ def _effect_items(effects: Mapping[str, PriorEffect], source: SourceRun) -> dict
             for body, item in zip(item_bodies(ref), effect.items, strict=False):
                 items[body.scope.attempt_id][body.scope.index] = item
                 nodes[body.scope.attempt_id].add(ref.node.id)
-    return {EFFECT_ITEMS + loop: EffectItems(items[loop], tuple(sorted(nodes[loop]))) for loop in items}
+    return {
+        fields.EFFECT_ITEMS + loop: EffectItems(items[loop], tuple(sorted(nodes[loop]))) for loop in items
+    }

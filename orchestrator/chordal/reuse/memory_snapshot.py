@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,26 +20,22 @@ T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 
 
+@dataclass(eq=False, repr=False)
 class MemorySnapshot:
     """A `Snapshot` that is never out of date. Its clock stands still, so no timer fires.
 
     `texts` are the fields that it starts with, and `earlier_blob` reads the large values that they refer to.
     """
 
-    refusal = None
+    head: Head
+    program: Program
+    settings: Settings
+    texts: dict[str, str]
+    earlier_blob: Callable[[str], bytes] | None
 
-    def __init__(
-        self,
-        head: Head,
-        program: Program,
-        settings: Settings,
-        texts: dict[str, str],
-        earlier_blob: Callable[[str], bytes] | None,
-    ) -> None:
-        self.id, self.epoch = "dry-run", 0
-        self.head, self.program, self.settings, self.texts = head, program, settings, texts
+    def __post_init__(self) -> None:
+        self.id, self.epoch, self.refusal = "dry-run", 0, None
         self.records: dict[str, Any] = {}
-        self._earlier_blob = earlier_blob
         self._blobs: dict[str, bytes] = {}
         self._remembered: dict[str, Any] = {}
 
@@ -79,8 +76,8 @@ class MemorySnapshot:
             self.texts.setdefault(field, "")
 
     def blob(self, digest: str) -> bytes:
-        if digest not in self._blobs and self._earlier_blob:
-            return self._earlier_blob(digest)
+        if digest not in self._blobs and self.earlier_blob:
+            return self.earlier_blob(digest)
         return self._blobs[digest]
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:

@@ -1,7 +1,6 @@
 """Adds what one member of a family did to what it had inherited."""
 
 from functools import cache
-from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -166,27 +165,25 @@ class PriorResultBuilder:
         """
         if prior.files or not self._ended_in_conflict:
             return ()
-        return tuple(each for each in prior.successes if each.outputs and each.outputs != op.outputs)
+        return tuple(old for old in prior.successes if old.outputs and old.outputs != op.outputs)
 
     def _maybe_applied(self, ref: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
-        if op.effect is None and not (
-            left_in_place.covers_of(ref) and left_in_place.may_have_effect(ref, op)
-        ):
-            return replace(prior, key_sent=True)
-        doubt: Literal["failed"] | None = None if op.state in (SUCCEEDED, COMPENSATED) else "failed"
-        return replace(
-            prior, key_sent=True, applied=replace(self._effect(ref, op), outputs=None, doubt=doubt)
-        )
+        prior = replace(prior, key_sent=True)
+        if op.effect or (left_in_place.covers_of(ref) and left_in_place.may_have_effect(ref, op)):
+            doubt = None if op.state in (SUCCEEDED, COMPENSATED) else "failed"
+            return replace(prior, applied=replace(self._effect(ref, op), outputs=None, doubt=doubt))
+        return prior
 
     def _is_of_last_attempt(self, ref: OperationRef) -> bool:
         """Whether no loop or subworkflow round it was tried again, which would have redone earlier steps."""
-        frames = (outer.scope for outer in ref.outwards() if outer.scope.kind in ("graph", "iteration"))
         return all(
-            f.owner is None or f.attempt_id == f.owner.attempt_id(self._ops[f.owner.id]) for f in frames
+            scope.owner is None or scope.attempt_id == scope.owner.attempt_id(self._ops[scope.owner.id])
+            for scope in (around.scope for around in ref.outwards())
+            if scope.kind in ("graph", "iteration")
         )
 
     def _effect(self, ref: OperationRef, op: Operation) -> PriorEffect:
-        step = next((outer.node.impl for outer in ref.outwards() if outer.node.impl), "")
+        step = next((around.node.impl for around in ref.outwards() if around.node.impl), "")
         return PriorEffect(
             run=self._view.id,
             step=step_digest(node_to_run(ref, op), ref.scope.graph_index.graph),
@@ -215,11 +212,11 @@ class PriorResultBuilder:
     def _apply_compensations(self) -> None:
         """Gives what was undone a new key, and puts in doubt what may have been."""
         begun = {
-            outer.scope.attempt_id
+            around.scope.attempt_id
             for ref, op in self._attempted
             if op.state == SUCCEEDED or op.maybe_applied
-            for outer in ref.outwards()
-            if outer.scope.kind == "undo"
+            for around in ref.outwards()
+            if around.scope.kind == "undo"
         }
         if not begun:
             return
@@ -228,7 +225,7 @@ class PriorResultBuilder:
         fates: dict[str, bool | None] = {}
         for ref, op in self._attempted:
             if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(ref.id)) is not None):
-                actions = [outer.id for outer in ref.outwards() if outer.id in begun]
+                actions = [around.id for around in ref.outwards() if around.id in begun]
                 is_compensator = is_in_compensator(ref.id)
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
                 if undone and not is_compensator and stable_id(ref.id) in with_effects:
@@ -254,18 +251,14 @@ class PriorResultBuilder:
         handled = [(ref, op) for ref, op in self._attempted if op.state == FAILED and ref.node.handlers]
         if not handled:
             return
-        with_effects = {
-            part for name, prior in self.priors.items() if prior.effect for part in ancestry_of(name)
-        }
+        effects = (name for name, prior in self.priors.items() if prior.effect)
+        with_effects = {part for name in effects for part in ancestry_of(name)}
         fallbacks = cache(_fallbacks)
         for ref, op in handled:
             name, scope = stable_id(ref.id), ref.scope
             prior = self.priors.get(name) or PriorResult()
-            others = (
-                _members_after(scope, ref)
-                if scope.kind == "iteration"
-                else fallbacks(scope.graph_index, ref.node.id)
-            )
+            is_item = scope.kind == "iteration"
+            others = _members_after(scope, ref) if is_item else fallbacks(scope.graph_index, ref.node.id)
             replaced = any(stable_id(scope.prefix + other) in with_effects for other in others)
             if replaced and op.failure and prior.effect is None:
                 self.priors[name] = replace(prior, failure=prior.failure or (self._view.id, op.failure))
@@ -276,11 +269,11 @@ class PriorResultBuilder:
 def reachable(program: Program, operation: str) -> OperationRef | None:
     """Locates an operation, if some run of the plan could have it."""
     ref = program.find(operation)
-    for outer in ref.outwards() if ref else ():
-        scope = outer.scope
-        if scope.kind == "graph" and not outer.node.flows:
+    for around in ref.outwards() if ref else ():
+        scope = around.scope
+        if scope.kind == "graph" and not around.node.flows:
             return None
-        if scope.kind == "iteration" and scope.owner and scope.owner.node.id not in outer.node.owners:
+        if scope.kind == "iteration" and scope.owner and scope.owner.node.id not in around.node.owners:
             return None
     return ref
 

@@ -26,11 +26,11 @@ from chordal.rules.reuse.replay import reaches_outside
 from chordal_shared.errors import Refused
 from chordal_shared.identities import check_run_id
 from chordal_shared.ledger.workers import live_workers
-from chordal_shared.model.fields import HALT, PRIOR_RESULT, RECORDED, RESULT, SOURCE_HALT
+from chordal_shared.model.fields import HALT, PRIOR_RESULT, RECORDED, SOURCE_HALT
 from chordal_shared.model.lifecycle import CANCELLED, COMPENSATED, SUCCEEDED
 from chordal_shared.model.operation_id import is_call, stable_id, step_of
 from chordal_shared.model.prior_results import Recorded
-from chordal_shared.model.records import Halt, Head, Lineage, Operation, RunResult
+from chordal_shared.model.records import Halt, Head, Lineage, Operation
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Replay:
     def _copy_record(self, run_id: str, source: RunView) -> dict[str, object]:
         """Copies the source's large values for the new run, and returns the fields that it starts with."""
         records = _records_of(source)
-        staging.copy_values(self._engine, source, run_id, (each.outputs for each in records.values()))
+        staging.copy_values(self._engine, source, run_id, (record.outputs for record in records.values()))
         fields: dict[str, object] = {RECORDED + name: recorded for name, recorded in records.items()}
         if halt := source.get(HALT, Halt):
             fields[SOURCE_HALT] = halt
@@ -95,7 +95,7 @@ def _verified(folder: str | os.PathLike[str], engine: Engine) -> BundleView:
 
 
 def _ended(view: RunView) -> RunView:
-    if view.get(RESULT, RunResult) is None:
+    if view.result() is None:
         raise Refused(f"run {view.id!r} has not ended, so it cannot be replayed or compared", code="CH-1040")
     return view
 

@@ -14,8 +14,8 @@ from chordal.engine.submission import already_submitted, create_run
 from chordal.history.runs import read_run
 from chordal.history.view import RunView
 from chordal.rules.transaction import Transaction
-from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.identities import check_run_id
 from chordal_shared.ledger import blobs, runs
 from chordal_shared.ledger.staging import StagingExpired, promote, staged
 from chordal_shared.ledger.write import Write
@@ -25,9 +25,7 @@ from chordal_shared.model.records import Head, Lineage, blob_digest
 
 def id_after(earlier: str, label: str, given: str | None) -> str:
     """The new run's id: the one given, or one made from the earlier run's."""
-    return (
-        f"{earlier[:160]}-{label}-{secrets.token_hex(3)}" if given is None else identities.check_run_id(given)
-    )
+    return f"{earlier[:160]}-{label}-{secrets.token_hex(3)}" if given is None else check_run_id(given)
 
 
 def already_started(engine: Engine, run_id: str, identity: str, asked: Lineage) -> bool:

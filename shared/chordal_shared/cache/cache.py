@@ -97,16 +97,15 @@ class Cache:
         """Stores a result, or returns why not. `after` is its key now that the step has run."""
         assert self._store is not None
         key, written = before.key, self._written(self._store, invocation, before, after, entry)
-        read = [{p: d for p, d in each.files.items() if p not in written} for each in (key, after)]
-        if read[0] != read[1] or {**after.parts, "files": ""} != {**key.parts, "files": ""}:
+        changed = {path for path, _ in key.files.items() ^ after.files.items()}
+        if changed - written.keys() or {**after.parts, "files": ""} != {**key.parts, "files": ""}:
             return f"{after.changes_since(key)} while the step ran"
         outgoing = (name for name, direction in invocation.node.artifacts if direction != "in")
         artifacts = {name: content_of(invocation.graph.artifacts[name]) for name in outgoing}
         text = msgspec.json.encode(replace(entry, files=written, artifacts=artifacts, key=after))
         name = _positioned(after, invocation) if by_position else after.digest
-        self._store.write(
-            _path(ENTRIES, name), msgspec.json.encode(_Envelope(_checksum(name, text), Raw(text)))
-        )
+        envelope = _Envelope(_checksum(name, text), Raw(text))
+        self._store.write(_path(ENTRIES, name), msgspec.json.encode(envelope))
         self._store.write(_latest_path(invocation), msgspec.json.encode(name))
         return None
 
@@ -162,9 +161,8 @@ def _checked(text: bytes, name: str, invocation: Invocation, key: CacheKey) -> C
         return CacheLookup("its entry is damaged", key)
     entry = msgspec.json.decode(envelope.entry, type=CacheEntry)
     changed = [path for path, digest in entry.files.items() if files.digest_at(path) != digest]
-    changed += [
-        a for a, digest in entry.artifacts.items() if content_of(invocation.graph.artifacts[a]) != digest
-    ]
+    declared = invocation.graph.artifacts
+    changed += [name for name, digest in entry.artifacts.items() if content_of(declared[name]) != digest]
     if changed:
         return CacheLookup(f"{changed[0]}, which the step wrote, has changed or gone", key)
     return CacheLookup("hit", key, entry)

@@ -92,7 +92,7 @@ def key_of(invocation: Invocation, code: CodeKey) -> CacheKey:
         # Not sorted: a step can see the order of a map's keys.
         "inputs": identities.digest(msgspec.json.encode(invocation.inputs)),
         "files": digest_of(named),
-        "artifacts": digest_of([(each, way, way == "out" or content_of(each)) for each, way in artifacts]),
+        "artifacts": digest_of([(one, way, way == "out" or content_of(one)) for one, way in artifacts]),
         "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),
     }
     return CacheKey(parts, named)

@@ -9,7 +9,7 @@ import tempfile
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,18 +17,8 @@ from typing import IO, TypeVar
 
 import msgspec
 
-from chordal.history.sealed.format import (
-    BUNDLE_FORMAT,
-    CHECKSUM,
-    CONTENTS,
-    MANIFEST,
-    OPTIONAL,
-    RECORDS,
-    Damaged,
-    FileDigest,
-    Manifest,
-    RecordLine,
-)
+from chordal.history.sealed import format as files
+from chordal.history.sealed.format import Damaged, FileDigest, Manifest, RecordLine
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, NotFound
 from chordal_shared.model.fields import HEAD
@@ -58,8 +48,10 @@ class OtherFormat(ChordalError):
 class FileHasher:
     """Works out a file's digest and size from its chunks."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunks: Iterable[bytes] = ()) -> None:
         self._hash, self._bytes = hashlib.sha256(), 0
+        for chunk in chunks:
+            self.add(chunk)
 
     def add(self, chunk: bytes) -> None:
         self._hash.update(chunk)
@@ -72,7 +64,7 @@ class FileHasher:
 
 def checksum_line(manifest: bytes) -> bytes:
     """Returns the manifest's checksum as `sha256sum` writes it."""
-    return f"{hashlib.sha256(manifest).hexdigest()}  {MANIFEST}\n".encode()
+    return f"{hashlib.sha256(manifest).hexdigest()}  {files.MANIFEST}\n".encode()
 
 
 def archive_path(namespace: str, run_id: str) -> str:
@@ -83,9 +75,8 @@ def archive_path(namespace: str, run_id: str) -> str:
 
 def is_folder(source: str | os.PathLike[str]) -> bool:
     """Whether a folder is meant: by any path object, and by text that names one with a bundle's files."""
-    return not isinstance(source, str) or any(
-        os.path.lexists(os.path.join(source, name)) for name in (MANIFEST, CHECKSUM, *CONTENTS) if source
-    )
+    names = (files.MANIFEST, files.CHECKSUM, *files.CONTENTS) if source else ()
+    return not isinstance(source, str) or any(os.path.lexists(os.path.join(source, name)) for name in names)
 
 
 def superseded_paths(store: Store, path: str) -> list[str]:
@@ -135,19 +126,18 @@ class Bundle:
 
     @cached_property
     def manifest(self) -> Manifest:
-        text = self.read(MANIFEST)
-        version = decoded(MANIFEST, text, _ManifestVersion).format
-        if version != BUNDLE_FORMAT:
-            raise OtherFormat(
-                f"{MANIFEST} has bundle format {version}, and this version of Chordal reads {BUNDLE_FORMAT}"
-            )
-        return decoded(MANIFEST, text, Manifest)
+        text = self.read(files.MANIFEST)
+        version = decoded(files.MANIFEST, text, _ManifestVersion).format
+        if version != files.BUNDLE_FORMAT:
+            readable = f"this version of Chordal reads {files.BUNDLE_FORMAT}"
+            raise OtherFormat(f"{files.MANIFEST} has bundle format {version}, and {readable}")
+        return decoded(files.MANIFEST, text, Manifest)
 
     @cached_property
     def identity(self) -> str | None:
         """The digest of the plan and inputs that its run was submitted with."""
-        heads = (line.value for line in self.lines(RECORDS, RecordLine) if line.field == HEAD)
-        return next((decoded(RECORDS, bytes(text), Head).identity for text in heads), None)
+        heads = (line.value for line in self.lines(files.RECORDS, RecordLine) if line.field == HEAD)
+        return next((decoded(files.RECORDS, bytes(text), Head).identity for text in heads), None)
 
     def names(self) -> list[str]:
         root = self._root
@@ -156,7 +146,7 @@ class Bundle:
     @contextmanager
     def open(self, name: str) -> Iterator[IO[bytes]]:
         root = self._root
-        if name in OPTIONAL and name not in self.manifest.files:
+        if name in files.OPTIONAL and name not in self.manifest.files:
             yield io.BytesIO()
             return
         if not ((root / name).is_file() if isinstance(root, Path) else name in root.namelist()):
@@ -177,21 +167,20 @@ class Bundle:
 
     def check(self, name: str) -> None:
         """Raises `Damaged` unless the file has the digest and size that the manifest lists."""
-        hasher, listed = FileHasher(), self.manifest.files.get(name)
-        if listed is None and name in OPTIONAL and name not in self.names():
+        listed = self.manifest.files.get(name)
+        if listed is None and name in files.OPTIONAL and name not in self.names():
             return
-        for chunk in self.chunks(name):
-            hasher.add(chunk)
+        found = FileHasher(self.chunks(name)).file
         if listed is None:
-            raise Damaged(f"{name} is not listed in {MANIFEST}")
-        if hasher.file != listed:
-            raise Damaged(f"{name} does not match its digest and size in {MANIFEST}")
+            raise Damaged(f"{name} is not listed in {files.MANIFEST}")
+        if found != listed:
+            raise Damaged(f"{name} does not match its digest and size in {files.MANIFEST}")
 
     def require_intact(self) -> None:
         """Checks every digest. Copying or rewriting a damaged bundle would give the damage a fresh one."""
-        if checksum_line(self.read(MANIFEST)) != self.read(CHECKSUM):
-            raise Damaged(f"{MANIFEST} does not match {CHECKSUM}")
-        for name in CONTENTS:
+        if checksum_line(self.read(files.MANIFEST)) != self.read(files.CHECKSUM):
+            raise Damaged(f"{files.MANIFEST} does not match {files.CHECKSUM}")
+        for name in files.CONTENTS:
             self.check(name)
 
     def batches(self, name: str, kind: type[T]) -> Iterator[list[T]]:

@@ -29,9 +29,8 @@ def require_summary(engine: Engine, run_id: str) -> Sealed:
 def require_store(engine: Engine, run_id: str) -> Store:
     store = engine.store.open()
     if store is None:
-        raise Unavailable(
-            f"the bundle of run {run_id!r} needs a store, and the ledger names none", code="CH-5003"
-        )
+        message = f"the bundle of run {run_id!r} needs a store, and the ledger names none"
+        raise Unavailable(message, code="CH-5003")
     return store
 
 

@@ -11,19 +11,9 @@ from typing import IO
 import msgspec
 
 from chordal.engine.plans import decode_plan
+from chordal.history.sealed import format as files
 from chordal.history.sealed.bundle import Bundle, decoded, reading
-from chordal.history.sealed.format import (
-    DOCUMENT,
-    EVENTS,
-    PLAN,
-    RECORDS,
-    SUBWORKFLOWS,
-    VALUES,
-    Damaged,
-    RecordLine,
-    SubworkflowLine,
-    ValueLine,
-)
+from chordal.history.sealed.format import Damaged, RecordLine, SubworkflowLine, ValueLine
 from chordal.history.sealed.lazy_plan import sparse_program
 from chordal.history.view import RunView
 from chordal.rules.graph_index import Program
@@ -53,54 +43,55 @@ class BundleView(RunView):
     def program(self) -> Program:
         from chordal.language.validation.analysis import collector_paused
 
-        with reading(PLAN), collector_paused():
+        with reading(files.PLAN), collector_paused():
             return Program(decode_plan(self.plan_text()))
 
     @cached_property
     def sparse_program(self) -> Program:
-        with reading(PLAN):
+        with reading(files.PLAN):
             return sparse_program(self.plan_text())
 
     def plan_text(self) -> bytes:
-        return self.bundle.read(PLAN)
+        return self.bundle.read(files.PLAN)
 
     def times(self) -> tuple[float, float]:
         return self.manifest.submitted, self.manifest.ended
 
     def documents(self) -> list[bytes]:
-        children = self.bundle.lines(SUBWORKFLOWS, SubworkflowLine)
-        return [self.bundle.read(DOCUMENT), *(child.base64 for child in children)]
+        children = self.bundle.lines(files.SUBWORKFLOWS, SubworkflowLine)
+        return [self.bundle.read(files.DOCUMENT), *(child.base64 for child in children)]
 
     def fields(self, names: Sequence[str]) -> list[str | None]:
-        with self._lock, reading(RECORDS):
+        with self._lock, reading(files.RECORDS):
             found = self._records.find(names)
         return [found.get(name) for name in names]
 
     def all_fields(self) -> Iterator[tuple[str, str]]:
-        return ((line.field, str(line.value, "utf-8")) for line in self.bundle.lines(RECORDS, RecordLine))
+        lines = self.bundle.lines(files.RECORDS, RecordLine)
+        return ((line.field, str(line.value, "utf-8")) for line in lines)
 
     def events(self, start: int = 0, mentioning: str = "") -> Iterator[EventLine]:
-        lines = self.bundle.lines(EVENTS, EventLine)
+        lines = self.bundle.lines(files.EVENTS, EventLine)
         return (e for e in lines if e.write >= start and (mentioning in e.operation or mentioning in e.event))
 
     def blob(self, digest: str) -> bytes:
         with self._lock:
             file, offsets = self._values
             if digest not in offsets:
-                raise Damaged(f"{VALUES} lacks the value {digest}")
+                raise Damaged(f"{files.VALUES} lacks the value {digest}")
             file.seek(offsets[digest])
-            line = decoded(VALUES, file.readline(), ValueLine)
+            line = decoded(files.VALUES, file.readline(), ValueLine)
         return value_text(self.bundle, line)
 
     @cached_property
     def _records(self) -> "_SortedRecords":
-        return _SortedRecords(self.bundle.seekable(RECORDS, self))
+        return _SortedRecords(self.bundle.seekable(files.RECORDS, self))
 
     @cached_property
     def _values(self) -> tuple[IO[bytes], dict[str, int]]:
-        file, offsets, offset = self.bundle.seekable(VALUES, self), {}, 0
+        file, offsets, offset = self.bundle.seekable(files.VALUES, self), {}, 0
         for line in file:
-            offsets[decoded(VALUES, line, ValueLine).digest] = offset
+            offsets[decoded(files.VALUES, line, ValueLine).digest] = offset
             offset += len(line)
         return file, offsets
 
@@ -110,7 +101,7 @@ def value_text(bundle: Bundle, line: ValueLine) -> bytes:
     if not line.value and bundle.store is not None:
         return bundle.store.get_blob(line.digest)
     if identities.digest(text := bytes(line.value)) != line.digest:
-        raise Damaged(f"{VALUES} has something else in place of the value {line.digest}")
+        raise Damaged(f"{files.VALUES} has something else in place of the value {line.digest}")
     return text
 
 
