@@ -9,8 +9,8 @@ from chordal import StepError, step
 from chordal.language.planning.planner import plan_document
 from chordal.rules.graph_index import Program
 from chordal.testing.simulation import Fail, Ok, Timeout
-from chordal.testing.simulation.answers import default_outputs
 from chordal.testing.simulation.scenario import Scenario
+from chordal.testing.simulation.stubs import default_outputs
 
 TEXT = (Path(__file__).parents[1] / "cases" / "execution.jsonl").read_text()
 CASES = {case["name"]: case for case in map(json.loads, TEXT.splitlines())}

@@ -95,11 +95,8 @@ class Assignment:
         """Takes what the message points at. False if that is gone."""
         if message.join:
             self.offer = Offer(message.id, message.run, message.queue_lane, [])
-            self._held, self._join, self._run = (
-                _Held.JOIN,
-                message.join,
-                self.engine.cached_snapshot(message.run),
-            )
+            self._held, self._join = _Held.JOIN, message.join
+            self._run = self.engine.cached_snapshot(message.run)
             return True
         write = self.engine.ledger.write()
         if message.pooled:

@@ -46,9 +46,8 @@ def add_offers(tx: Transaction, write: Write, made: list[Offer]) -> None:
     for offer in made:
         offers.add(write, offer)
         batch, chord = len(offer.tickets) if offer.pooled else None, offer.chord.id if offer.chord else None
-        tx.record(
-            offer.tickets[0][0], OfferedEvent(offer.id, shared_queue(offer.queue_lane.queue), batch, chord)
-        )
+        queue = shared_queue(offer.queue_lane.queue)
+        tx.record(offer.tickets[0][0], OfferedEvent(offer.id, queue, batch, chord))
     for queue_lane in {offer.queue_lane for offer in made}:
         offers.wake(write, queue_lane)
 

@@ -9,14 +9,13 @@ from cachetools import LRUCache
 
 from chordal.engine.plans import PackedPlan
 from chordal.engine.sources import Document as Document
-from chordal.engine.sources import read_document as read_document
+from chordal.engine.sources import read_document
 from chordal.rules.graph_index import Program
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.settings import Settings
 
 if TYPE_CHECKING:
     from chordal.authoring.mistakes import Draft
-    from chordal.language.validation.analysis import Check
 
 _KEPT_DOCUMENTS = 64
 _LOGGED_WARNINGS = 10
@@ -36,13 +35,8 @@ class Prepared:
 
     @cached_property
     def working_nodes(self) -> list[Node]:
-        working = ("task", "transform")
-        return [
-            node
-            for graph in self.plan.graphs
-            for node in graph.nodes.values()
-            if node.impl or node.type in working
-        ]
+        nodes = (node for graph in self.plan.graphs for node in graph.nodes.values())
+        return [node for node in nodes if node.impl or node.type in ("task", "transform")]
 
 
 class Documents:
@@ -71,17 +65,14 @@ class Documents:
         with self._lock:
             prepared = self._prepared.get(key)
         if prepared is None:
-            prepared = self._plan(source, location, draft.refuse_mistakes if draft else None)
+            from chordal.language.document.limits import DocumentLimits
+            from chordal.language.planning.planner import plan_document
+
+            limits, check = DocumentLimits.of(self._settings), draft.refuse_mistakes if draft else None
+            planned = plan_document(source, location=location, limits=limits, check=check)
+            prepared = Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))
             # A subworkflow's file may change while its parent's does not.
             if not any(node.subworkflow for node in prepared.plan.graphs[0].nodes.values()):
                 with self._lock:
                     self._prepared[key] = prepared
         return prepared
-
-    def _plan(self, source: bytes, location: str | None, check: "Check | None") -> Prepared:
-        from chordal.language.document.limits import DocumentLimits
-        from chordal.language.planning.planner import plan_document
-
-        limits = DocumentLimits.of(self._settings)
-        planned = plan_document(source, location=location, limits=limits, check=check)
-        return Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))

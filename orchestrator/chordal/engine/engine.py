@@ -216,9 +216,8 @@ class Engine:
         """Does tasks of one run in one write, and returns their follow-ups."""
         run_id = entries[0].run
         try:
-            return self.transact(
-                self.cached_snapshot(run_id), rule or (lambda *_: None), deferred=entries
-            ).follow_ups
+            run = self.cached_snapshot(run_id)
+            return self.transact(run, rule or (lambda *_: None), deferred=entries).follow_ups
         except RunGone:
             with suppress(Unavailable):
                 timers.discard(self.ledger, [entry.text for entry in entries])

@@ -133,9 +133,8 @@ class RunningAttempt:
     def may_interrupt(self) -> bool:
         """Whether it, and each call that is open under it, can safely be stopped half-way."""
         invocation, inner = self.claim.invocation, self.open_call
-        return (invocation.probing or invocation.contract.idempotent) and (
-            inner is None or inner.may_interrupt
-        )
+        is_safe = invocation.probing or invocation.contract.idempotent
+        return is_safe and (inner is None or inner.may_interrupt)
 
 
 class WaitForOffer(NamedTuple):

@@ -26,8 +26,8 @@ class JsonFormatter(logging.Formatter):
             "pid": record.process,
             "message": record.getMessage(),
         }
-        if call := JsonFormatter.running():
-            line.update(_about(call))
+        if invocation := JsonFormatter.running():
+            line.update(_about(invocation))
         line.update((name, value) for name in _FIELDS if (value := vars(record).get(name)) is not None)
         if record.exc_text or record.exc_info:
             line["traceback"] = record.exc_text or self.formatException(record.exc_info)  # type: ignore[arg-type]
@@ -61,10 +61,6 @@ def log_attempt(invocation: Invocation, report: Report) -> None:
 
 
 def _about(invocation: Invocation) -> dict[str, Any]:
-    about = {
-        "run": invocation.run_id,
-        "node": invocation.node.id,
-        "operation": invocation.operation,
-        "attempt": invocation.attempt,
-    }
-    return {**about, "step": invocation.node.impl, **({"probe": True} if invocation.probing else {})}
+    node, probe = invocation.node, {"probe": True} if invocation.probing else {}
+    about = {"run": invocation.run_id, "node": node.id, "operation": invocation.operation}
+    return {**about, "attempt": invocation.attempt, "step": node.impl, **probe}

@@ -128,11 +128,8 @@ def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> No
 
     def note(tx: Transaction, write: Write) -> None:
         outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
-        tx.record(
-            claim.ref.id,
-            LateEvent(ending=report.ending, slot=slot, outputs=outputs),
-            claim.invocation.attempt,
-        )
+        event = LateEvent(ending=report.ending, slot=slot, outputs=outputs)
+        tx.record(claim.ref.id, event, claim.invocation.attempt)
 
     run_id, failure = claim.invocation.run_id, report.failure
     if failure is not None:

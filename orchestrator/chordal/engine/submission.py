@@ -31,9 +31,8 @@ def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict
     if not isinstance(inputs, Mapping | None):
         raise Refused(f"inputs must map names to values, and are a {type(inputs).__name__}")
     try:
-        return {
-            name: msgspec.json.encode(value) for name, value in values_for_inputs(graph, inputs or {}).items()
-        }
+        given = values_for_inputs(graph, inputs or {})
+        return {name: msgspec.json.encode(value) for name, value in given.items()}
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
 
@@ -53,9 +52,8 @@ def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
         return _was_forgotten(engine, run_id) and already_submitted(engine, run_id, identity)
     earlier = msgspec.json.decode(text, type=Head if found[0] else Sealed).identity
     if earlier != identity:
-        differs = (
-            "other inputs" if earlier.partition("-")[0] == identity.partition("-")[0] else "another workflow"
-        )
+        is_same_plan = earlier.partition("-")[0] == identity.partition("-")[0]
+        differs = "other inputs" if is_same_plan else "another workflow"
         raise Refused(f"run {run_id!r} already exists with {differs}; give this one a new id", code="CH-1007")
     return True
 
@@ -122,6 +120,5 @@ def create_run(
             if already_submitted(engine, run_id, head.identity):
                 return
         except Fault as fault:
-            raise Refused(
-                f"an input is too large: {fault.failure.message}", code=fault.failure.code
-            ) from None
+            failure = fault.failure
+            raise Refused(f"an input is too large: {failure.message}", code=failure.code) from None

@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chordal.testing.crashes import crash_test
-    from chordal.testing.findings import CrashReport, Finding
+    from chordal.testing.crashes import CrashReport, Finding, crash_test
     from chordal.testing.simulation import Fail, Ok, Silence, Simulated, Simulation, Timeout, simulate
 else:
 
@@ -17,8 +16,8 @@ else:
         """Imports on first use, since pytest loads this package in every project that has Chordal."""
         if name not in __all__:
             raise AttributeError(f"module 'chordal.testing' has no attribute {name!r}")
-        home = {"crash_test": "crashes", "CrashReport": "findings", "Finding": "findings"}
-        return getattr(import_module(f"chordal.testing.{home.get(name, 'simulation')}"), name)
+        home = "crashes" if name in ("CrashReport", "Finding", "crash_test") else "simulation"
+        return getattr(import_module(f"chordal.testing.{home}"), name)
 
 
 __all__ = ["CrashReport", "Fail", "Finding", "Ok", "Silence", "Simulated", "Simulation", "Timeout"]

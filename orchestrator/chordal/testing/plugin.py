@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from chordal.testing.findings import CrashReport
+    from chordal.testing.crashes import CrashReport
 
 
 @pytest.fixture

@@ -63,9 +63,7 @@ class VirtualFleet:
         self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
     ) -> None:
         self.messages.extend(TaskMessage(offer.id, offer.queue_lane) for offer in offers)
-        self.messages.extend(
-            TaskMessage(message_id, queue_lane, pooled=True) for queue_lane, message_id in wakes
-        )
+        self.messages.extend(TaskMessage(wake_id, queue_lane, pooled=True) for queue_lane, wake_id in wakes)
 
     def submit(self, prepared: Prepared, run_id: str, inputs: Mapping[str, Any] | None = None) -> Run:
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", run_id)

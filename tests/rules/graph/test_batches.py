@@ -4,7 +4,7 @@ import pytest
 
 from chordal.rules.graph import joins
 from chordal.testing import Fail, Ok
-from chordal.testing.simulation.engine import ScriptedEngine
+from chordal.testing.simulation.simulation import ScriptedEngine
 from chordal_shared.model.plan import MOST_IN_A_WRITE
 from support.documents import data, edge, gives, node, takes
 from support.simulated import (

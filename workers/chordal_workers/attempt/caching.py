@@ -7,25 +7,21 @@ import msgspec
 from msgspec import Raw
 
 from chordal_shared.cache.cache import Cache, CacheEntry, StateBefore
-from chordal_shared.cache.keys import CacheKey, code_key, key_of
-from chordal_shared.model.attempt import Invocation, Report
+from chordal_shared.cache.keys import code_key, key_of
+from chordal_shared.model.attempt import Report
 from chordal_shared.steps.registry import Registry
 from chordal_shared.store.store import Store
 from chordal_workers.attempt.context import AttemptContext
-from chordal_workers.attempt.facts import facts_of
 
 
-def through_cache(
-    invocation: Invocation, context: AttemptContext, steps: Registry, run: Callable[[], Report]
-) -> Report:
+def through_cache(context: AttemptContext, steps: Registry, run: Callable[[], Report]) -> Report:
     """Returns the cached result, or else calls `run` and keeps its result. The facts say which."""
-    url, facts = context.settings.store, context.own_facts
+    invocation, url, facts = context.invocation, context.settings.store, context.own_facts
     cache = Cache(Store(url) if url else None)
     code = partial(code_key, steps, invocation.node.impl or "")
     # The step may change the values that it is given.
-    asked = msgspec.structs.replace(
-        invocation, inputs=msgspec.json.decode(msgspec.json.encode(invocation.inputs))
-    )
+    inputs = msgspec.json.decode(msgspec.json.encode(invocation.inputs))
+    asked = msgspec.structs.replace(invocation, inputs=inputs)
     found = cache.look_up(asked, code)
     if found.key is not None:
         facts.update(cache_key=found.key.digest, cache_parts=found.key.parts)
@@ -38,7 +34,14 @@ def through_cache(
     report = run()
     if before is not None and report.ending == "returned":
         try:
-            refusal = _keep(cache, asked, context, before, key_of(asked, code()), report)
+            after = key_of(asked, code())
+            if context.made_calls:
+                refusal: str | None = "the step made a call through an adapter"
+            elif context.cancelled:
+                refusal = "the attempt was told to stop, so its result may be incomplete"
+            else:
+                entry = _entry_for(context, report)
+                refusal = cache.keep(asked, before, after, entry, by_position=context.knows_position)
         except Exception as error:
             refusal = str(error)
         if refusal:
@@ -46,19 +49,7 @@ def through_cache(
     return report
 
 
-def _keep(
-    cache: Cache,
-    invocation: Invocation,
-    context: AttemptContext,
-    before: StateBefore,
-    after: CacheKey,
-    report: Report,
-) -> str | None:
-    if context.made_calls:
-        return "the step made a call through an adapter"
-    if context.cancelled:
-        return "the attempt was told to stop, so its result may be incomplete"
-    facts = {name: fact for name, fact in facts_of(context).items() if not name.startswith("cache")}
+def _entry_for(context: AttemptContext, report: Report) -> CacheEntry:
+    facts = {name: fact for name, fact in context.all_facts().items() if not name.startswith("cache")}
     outputs = {name: Raw(text) for name, text in (report.outputs or {}).items()}
-    entry = CacheEntry(invocation.run_id, invocation.operation, outputs, facts=facts)
-    return cache.keep(invocation, before, after, entry, by_position=context.knows_position)
+    return CacheEntry(context.invocation.run_id, context.invocation.operation, outputs, facts=facts)

@@ -7,9 +7,12 @@ from threading import Lock
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
+import msgspec
+
 from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
 from chordal_shared.model.attempt import Invocation
+from chordal_shared.model.facts import NOTES
 from chordal_shared.model.plan import Node
 from chordal_shared.policy import Policy, downgrades
 from chordal_shared.settings import Settings
@@ -29,6 +32,9 @@ from chordal_workers.attempt.results import safe_message
 
 if TYPE_CHECKING:
     from chordal_shared.steps.artifacts import ArtifactHandle
+
+_MOST_NOTED_BYTES = 1024 * 1024
+_LEFT_OUT = "[left out]"
 
 
 class Host(Protocol):
@@ -65,7 +71,7 @@ class AttemptContext(Context):
     def __init__(
         self, runner: _Runner, invocation: Invocation, host: Host, caller: "AttemptContext | None"
     ) -> None:
-        self._runner, self._invocation, self._host, self._caller = runner, invocation, host, caller
+        self._runner, self.invocation, self._host, self._caller = runner, invocation, host, caller
         self._key_seed = invocation.key_seed
         self.run_id = invocation.run_id
         self.node = invocation.node.id
@@ -82,18 +88,18 @@ class AttemptContext(Context):
     @property
     def operation(self) -> str:  # type: ignore[override]
         self.knows_position = True
-        return self._invocation.operation
+        return self.invocation.operation
 
     @property
     def iteration_path(self) -> tuple[int, ...]:  # type: ignore[override]
         self.knows_position = True
-        return self._invocation.iteration
+        return self.invocation.iteration
 
     @property
     def idempotency_key(self) -> str:
-        if self._invocation.shares_key and not self._is_built_in:
+        if self.invocation.shares_key and not self._is_built_in:
             raise StepError(
-                f"{self._invocation.operation} would send the idempotency key of an earlier call with "
+                f"{self.invocation.operation} would send the idempotency key of an earlier call with "
                 "another request, and could be taken for a repeat of it; give each call its own name",
                 error_class="invalid_input",
                 code="CH-4113",
@@ -108,29 +114,25 @@ class AttemptContext(Context):
     @property
     def _is_built_in(self) -> bool:
         """A built-in step always asks for the key, and its contract says what it makes of it."""
-        return (self._invocation.node.impl or "").startswith(BUILTIN_PREFIX)
+        return (self.invocation.node.impl or "").startswith(BUILTIN_PREFIX)
 
     def _note_key(self) -> None:
-        if not (
-            self._invocation.node.type == "transform"
-            or self._is_built_in
-            or self._invocation.contract.guarded
-        ):
+        if not (self.plan_node.type == "transform" or self._is_built_in or self.invocation.contract.guarded):
             context: AttemptContext | None = self
             while context is not None:
                 context.used_key, context = True, context._caller
 
     @property
     def outputs(self) -> Mapping[str, str | None]:
-        return {port.name: port.type for port in self._invocation.node.outputs}
+        return {port.name: port.type for port in self.invocation.node.outputs}
 
     @property
     def plan_node(self) -> Node:
-        return self._invocation.node
+        return self.invocation.node
 
     @property
     def json_inputs(self) -> dict[str, Any]:
-        return self._invocation.inputs
+        return self.invocation.inputs
 
     @property
     def settings(self) -> Settings:
@@ -148,7 +150,7 @@ class AttemptContext(Context):
     @property
     def reached_commit(self) -> bool:
         """For a probe: False if no attempt in doubt got past `about_to_commit`, and none still can."""
-        return self._invocation.reached_commit
+        return self.invocation.reached_commit
 
     def about_to_commit(self) -> None:
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
@@ -169,9 +171,8 @@ class AttemptContext(Context):
             request = to_json({"name": name, "inputs": inputs}, None, place=f"call {name!r} ")
             settings = to_json(config or {}, "map<string,string>", place=f"call {name!r} config")
         except BadValue as error:
-            raise StepError(
-                safe_message(error), error_class="invalid_input", code=failures.BAD_INPUT
-            ) from None
+            message = safe_message(error)
+            raise StepError(message, error_class="invalid_input", code=failures.BAD_INPUT) from None
         if SECRETS.known and (secret := SECRETS.find(encode([request, settings]).decode(), self.secrets)):
             raise StepError(
                 f"call {name!r} holds the credential {secret.ref!r}, and a call's inputs are recorded; "
@@ -191,12 +192,12 @@ class AttemptContext(Context):
             pass
 
     def resolve_resources(self, cleanup: ExitStack) -> None:
-        self.resources = {role: self._resolve(name) for role, name in self._invocation.node.resources}
+        self.resources = {role: self._resolve(name) for role, name in self.invocation.node.resources}
         if self.secrets:
             cleanup.enter_context(capture.descriptors(self.output))
 
     def _resolve(self, name: str) -> ResolvedResource:
-        declared = self._invocation.graph.resources[name]
+        declared = self.invocation.graph.resources[name]
         credential = None
         if (ref := declared.credential_ref) is not None:
             credential = resolve_credential(declared, ref, self.settings, self._runner.policy)
@@ -213,23 +214,20 @@ class AttemptContext(Context):
 
     def open_artifacts(self, cleanup: ExitStack) -> None:
         """Sets `artifacts`, and checks each input that has a digest. A probe may find one changed."""
-        from msgspec.structs import asdict
-
         from chordal_shared.steps.artifacts import ArtifactHandle
 
-        node, graph = self._invocation.node, self._invocation.graph
+        node, graph = self.invocation.node, self.invocation.graph
         self.artifacts = artifacts = dict[str, ArtifactHandle]()
         for name, direction in node.artifacts:
             both = name in artifacts and artifacts[name].direction != direction
-            declared: dict[str, Any] = asdict(graph.artifacts[name]) | {
-                "properties": dict(graph.artifacts[name].properties)
-            }
+            declared = msgspec.structs.asdict(graph.artifacts[name])
+            declared["properties"] = dict(declared["properties"])
             artifacts[name] = ArtifactHandle(**declared, direction="inout" if both else direction)
         for warning in downgrades(node, graph):
             self.log.warning(warning)
         for artifact in artifacts.values():
             cleanup.callback(self._close, artifact)
-            if self._invocation.probing:
+            if self.invocation.probing:
                 artifact.digest = artifact.digest if artifact.direction != "inout" else None
             elif artifact.digest and artifact.uri and artifact.direction != "out":
                 self.fetch(artifact)
@@ -244,10 +242,41 @@ class AttemptContext(Context):
             with _reading(artifact, Unusable):
                 artifact.record_result()
 
+    def all_facts(self) -> dict[str, Any]:
+        """The detail of the attempt's `facts` event, with credentials masked.
+
+        What a built-in step notes, such as its target, counts among Chordal's facts.
+        """
+        notes, own = _within_limit(self.facts or {}), _encodable(self.own_facts)
+        if notes and not self._is_built_in:
+            return {**SECRETS.mask_json(own), NOTES: SECRETS.mask_json(notes)}
+        facts: dict[str, Any] = SECRETS.mask_json({**notes, **own})
+        return facts
+
     def _close(self, artifact: "ArtifactHandle") -> None:
         artifact.close()
         if artifact.records:
             self.own_facts.setdefault("artifacts", []).extend(artifact.records)
+
+
+def _within_limit(notes: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the notes that do not fit. Refusing one would fail a step that may have had its effect."""
+    kept, room = {}, _MOST_NOTED_BYTES
+    for name, note in notes.items():
+        if (size := len(msgspec.json.encode({name: note}))) <= room:
+            kept[name], room = note, room - size
+    if left_out := [name[:100] for name in notes if name not in kept]:
+        kept[_LEFT_OUT] = f"past the limit of {_MOST_NOTED_BYTES:,} bytes: {', '.join(left_out[:20])}"
+    return kept
+
+
+def _encodable(fact: Any) -> Any:
+    """Escapes what is not valid text, as a file's name need not be."""
+    if isinstance(fact, dict):
+        return {_encodable(name): _encodable(value) for name, value in fact.items()}
+    if isinstance(fact, list | tuple):
+        return [_encodable(item) for item in fact]
+    return fact.encode(errors="backslashreplace").decode() if isinstance(fact, str) else fact
 
 
 @contextmanager

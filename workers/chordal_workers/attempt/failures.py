@@ -64,9 +64,9 @@ def _explain(error: BaseException) -> tuple[Ending, Failure]:
     if isinstance(error, StepError | EffectUnknown):
         # A built-in step has no frames of the user's, and its message says it all.
         own_trace = trace if "Traceback (most recent call last)" in trace else None
-        failure = Failure(
-            error.code, error.message, error.error_class, own_trace, _seconds(error.retry_after)
-        )
+        seconds = usable_seconds(error.retry_after)
+        retry_after = None if seconds is None else float(seconds)
+        failure = Failure(error.code, error.message, error.error_class, own_trace, retry_after)
         return "declined" if isinstance(error, StepError) else "raised", failure
     message = f"{type(error).__name__}: {error}".removesuffix(": ")
     return "raised", Failure(RAISED, message, classify(error), trace)
@@ -76,11 +76,6 @@ def _was_interrupted(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return error.subgroup(Interrupted) is not None
     return isinstance(error, Interrupted) or isinstance(error.__context__, Interrupted)
-
-
-def _seconds(delay: object) -> float | None:
-    seconds = usable_seconds(delay)
-    return None if seconds is None else float(seconds)
 
 
 def _cleaned(failure: Failure) -> Failure:

@@ -26,14 +26,13 @@ class Secret:
         self.ref = ref
         self.distinctive = len(value) >= _DISTINCTIVE
         self._forms = _longest_first(_encodings(value) | _encodings(value.strip()))
-        pieces = {form for part in _parts(value) for form in _encodings(part)}
+        parts = _parts(value)
+        pieces = {form for part in parts for form in _encodings(part)}
         self._forms_and_pieces = _longest_first({*self._forms, *pieces})
         # A piece such as the password in a URL may be a common word, which a result is free to hold.
-        self._telling = [
-            *self._forms,
-            *(form for p in _parts(value) if len(p) >= _DISTINCTIVE for form in _encodings(p)),
-        ]
-        self._tokens = [each for each in (value.strip(), *_parts(value)) if _TOKEN.fullmatch(each)][:4]
+        long_pieces = [form for part in parts if len(part) >= _DISTINCTIVE for form in _encodings(part)]
+        self._telling = self._forms + long_pieces
+        self._tokens = [text for text in (value.strip(), *parts) if _TOKEN.fullmatch(text)][:4]
         self.longest = len(self._forms_and_pieces[0])
 
     def is_in(self, text: str) -> bool:
@@ -63,7 +62,7 @@ class Secrets:
         self._recent[value] = secret
         if len(self._recent) > _REMEMBERED:
             del self._recent[next(iter(self._recent))]
-        self.known = tuple(sorted(self._recent.values(), key=lambda each: -each.longest))
+        self.known = tuple(sorted(self._recent.values(), key=lambda known: -known.longest))
         return secret
 
     @property
@@ -81,9 +80,9 @@ class Secrets:
 
     def mask_json(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self.mask(key): self.mask_json(each) for key, each in value.items()}
+            return {self.mask(key): self.mask_json(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self.mask_json(each) for each in value]
+            return [self.mask_json(item) for item in value]
         if isinstance(value, str):
             return self.mask(value)
         return "***" if self.mask(str(value)) != str(value) else value
@@ -125,7 +124,7 @@ def _encodings(value: str) -> set[str]:
     forms = {
         value,
         *quoted,
-        *(re.sub("%..", lambda match: match[0].lower(), each) for each in quoted),
+        *(re.sub("%..", lambda match: match[0].lower(), form) for form in quoted),
         json.dumps(value)[1:-1],
         json.dumps(value, ensure_ascii=False)[1:-1],
         json.dumps(value)[1:-1].replace("/", "\\/"),

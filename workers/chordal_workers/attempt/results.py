@@ -69,7 +69,6 @@ def _fields(model: Any, ports: Mapping[str, str | None]) -> Mapping[Any, Any]:
     """A model's JSON, except for binary ports: a model writes its bytes as UTF-8, not as base64."""
     native = model.model_dump(by_alias=True)
     binary = {name for name in native if "binary" in (ports.get(name) or "")}
-    aliases = {
-        name for name, field in type(model).model_fields.items() if field.serialization_alias in binary
-    }
+    fields = type(model).model_fields
+    aliases = {name for name, field in fields.items() if field.serialization_alias in binary}
     return {**dump_model(model, exclude=binary | aliases), **{name: native[name] for name in binary}}

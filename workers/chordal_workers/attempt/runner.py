@@ -22,7 +22,6 @@ from chordal_shared.values import BadValue
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.child_locks import children_inherit
 from chordal_workers.attempt.context import AttemptContext, Host
-from chordal_workers.attempt.facts import facts_of
 from chordal_workers.attempt.failures import Declined
 from chordal_workers.attempt.interruption import InterruptionGate
 from chordal_workers.attempt.redaction import SECRETS
@@ -56,8 +55,8 @@ class _PreparedStep:
         self.probe = step.probe_function
         self.probe_signature = self.probe and Signature(self.probe, partial=True)
 
-    def bind(self, invocation: Invocation, context: AttemptContext) -> dict[str, Any]:
-        who = "the probe of step"
+    def bind(self, context: AttemptContext) -> dict[str, Any]:
+        invocation, who = context.invocation, "the probe of step"
         try:
             if self.probe_signature is not None:
                 if invocation.probing:
@@ -98,9 +97,9 @@ class AttemptRunner:
             self.interruption.thread = get_ident()
         token = capture.begin(context.output)
         try:
-            report = self._attempt(invocation, context)
+            report = self._attempt(context)
         except BaseException as error:
-            report = _failed(invocation, context, error)
+            report = _failed(context, error)
         finally:
             context.over = True
             capture.end(context.output, token)
@@ -109,17 +108,17 @@ class AttemptRunner:
             context.wait_for_open_call()
         report.log, report.keyed = context.output.text(), context.used_key
         if context.facts or context.own_facts:
-            report.facts = facts_of(context)
+            report.facts = context.all_facts()
         return report
 
-    def _attempt(self, invocation: Invocation, context: AttemptContext) -> Report:
+    def _attempt(self, context: AttemptContext) -> Report:
+        invocation = context.invocation
         node = invocation.node
-        name = node.impl or ""
         try:
-            step = self._prepare(name)
+            step = self._prepare(node.impl or "")
             if denial := check_node(node, invocation.graph, self.policy):
                 raise Declined(denial)
-            arguments = step.bind(invocation, context)
+            arguments = step.bind(context)
         except Declined:
             raise
         except Exception as error:
@@ -130,32 +129,28 @@ class AttemptRunner:
         if node.cache and not invocation.probing:
             from chordal_workers.attempt.caching import through_cache
 
-            start = partial(self._start, step, invocation, context, arguments)
-            return through_cache(invocation, context, self.registry, start)
-        return self._start(step, invocation, context, arguments)
+            return through_cache(context, self.registry, partial(self._start, step, context, arguments))
+        return self._start(step, context, arguments)
 
-    def _start(
-        self, step: _PreparedStep, invocation: Invocation, context: AttemptContext, arguments: dict[str, Any]
-    ) -> Report:
+    def _start(self, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]) -> Report:
+        invocation = context.invocation
         node = invocation.node
         lock_fd = context.lock_fd if invocation.contract.guarded else None
         if lock_fd is None and not node.resources and not node.artifacts:
-            return self._run(step, invocation, context, arguments)
+            return self._run(step, context, arguments)
         with ExitStack() as cleanup:
             if lock_fd is not None:
                 cleanup.enter_context(children_inherit(lock_fd))
             context.resolve_resources(cleanup)
             if node.artifacts:
                 context.open_artifacts(cleanup)
-            report = self._run(step, invocation, context, arguments)
+            report = self._run(step, context, arguments)
             if not invocation.probing:
                 context.record_artifacts()
             return report
 
-    def _run(
-        self, step: _PreparedStep, invocation: Invocation, context: AttemptContext, arguments: dict[str, Any]
-    ) -> Report:
-        if not invocation.probing:
+    def _run(self, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]) -> Report:
+        if not context.invocation.probing:
             return Report("returned", _outputs(self._invoke(step.function, arguments), step, context))
         assert step.probe is not None
         verdict = self._invoke(step.probe, arguments)
@@ -201,9 +196,9 @@ def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[
     return encode_outputs(result, context.outputs, context.secrets, only_declared=step.built_in)
 
 
-def _failed(invocation: Invocation, context: AttemptContext, error: BaseException) -> Report:
+def _failed(context: AttemptContext, error: BaseException) -> Report:
     ending, failure = failures.explain(error)
-    if not invocation.probing:
+    if not context.invocation.probing:
         return Report(ending, failure=failure)
     context.own_facts["detail"] = failure.message
     return Report("committed" if ending == "unusable" else "indeterminate", failure=failure)

@@ -43,6 +43,16 @@ _FAILED = 70
 """The exit status of a slot that cannot go on."""
 
 
+def until_available(action: Callable[[], T], who: str) -> T:
+    """Repeats the action for as long as something that it needs is away."""
+    while True:
+        try:
+            return action()
+        except Unavailable as error:
+            log.warning("%s is waiting: %s", who, error)
+            time.sleep(1.0)
+
+
 class Slot:
     """Serves Celery tasks, one at a time. Make it in the main thread, as it takes over two signals."""
 
@@ -59,9 +69,8 @@ class Slot:
         Witness(engine.ledger).watch_for_restores()
         signal.signal(signal.SIGUSR2, self._on_interrupt)
         self._when_idle_on_sigterm = signal.signal(signal.SIGTERM, self._on_sigterm)
-        threading.Thread(
-            target=self._watch, args=(threading.get_ident(),), name="watchdog", daemon=True
-        ).start()
+        main_thread = threading.get_ident()
+        threading.Thread(target=self._watch, args=(main_thread,), name="watchdog", daemon=True).start()
 
     def serve(self, message: TaskMessage) -> TaskSummary | None:
         """Does one Celery task. None if another copy of its message got there first."""
@@ -92,8 +101,8 @@ class Slot:
             try:
                 try:
                     result = event(*args, **kwargs)
-                except Unavailable:
-                    result = self._until_available(partial(event, *args, **kwargs))
+                except Unavailable:  # The store is away. The connection itself waits for Redis.
+                    result = until_available(partial(event, *args, **kwargs), f"slot {self._engine.actor}")
                 has_reconnected = self._ledger.connection.failed_at > self._checked_after
                 if has_reconnected and isinstance(result, RunningAttempt):
                     self._refuse_restored_ledger(result.claim)
@@ -101,22 +110,13 @@ class Slot:
             finally:
                 self._show_state()
 
-    def _until_available(self, action: Callable[[], T]) -> T:
-        """Repeats the action while the store is away. The connection does so for Redis."""
-        while True:
-            try:
-                return action()
-            except Unavailable as error:
-                log.warning("slot %s is waiting: %s", self._engine.actor, error)
-                time.sleep(1.0)
-
     def _refuse_restored_ledger(self, claim: Claim) -> None:
         """On a new connection, no effect is sent until the store has been asked, however long that takes."""
         if not claim.invocation.contract.guarded:
             return
         ledger = self._ledger
         self._checked_after = ledger.connection.failed_at
-        self._until_available(lambda: Witness(ledger).look_for_restore())
+        until_available(lambda: Witness(ledger).look_for_restore(), f"slot {self._engine.actor}")
         ledger.apply_anyway(ledger.write())
         if ledger.epoch != self._executor.assignment.epoch:
             log.warning("Redis was restored from a backup, so slot %s starts afresh", self._engine.actor)

@@ -95,12 +95,10 @@ class Keeper:
 
     def _relieve_blocked(self) -> float:
         """Gives back the rest of a batch whose step holds the GIL, and so stops its slot's watchdog."""
-        blocked = self._blocked()
+        blocked, engine = self._blocked(), self._service.engine
         for slot, (since, started) in blocked.items():
             if self._relieved.get(slot) != since:
-                offer_unstarted_steps(
-                    self._service.engine, slot, started, partial(self._is_blocked, slot, since)
-                )
+                offer_unstarted_steps(engine, slot, started, partial(self._is_blocked, slot, since))
         self._relieved = {slot: since for slot, (since, _) in blocked.items()}
         return _RELIEVE_AFTER / 2
 

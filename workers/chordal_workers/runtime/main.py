@@ -48,7 +48,10 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     require_extras(settings)
     _check_queues(queues)
     queues = tuple(command_queue(queue, settings.crew) for queue in queues)
-    _check_host(settings)
+    celery_internals.load_worker_modules()
+    kombu_internals.check()
+    for note in check_witness(settings):
+        log.warning("%s", note)
     ledger = Ledger.open(settings)
     initial = ProcessState.capture()
     registry = load_steps(steps, settings)
@@ -59,8 +62,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     # The keeper gets whatever the steps' modules have added, such as the store's credentials.
     environment = os.environ | settings.to_environment()
     start_method = settings.start_method or celery_internals.default_start_method()
-    forks = start_method == "fork"
-    load_app = (lambda: app) if forks else prepare_to_spawn(initial, settings, steps, parent)
+    load_app = (lambda: app) if start_method == "fork" else prepare_to_spawn(initial, settings, steps, parent)
     ConsumerMonitor(ledger, worker, parent.table).attach(app)
     threading.Thread(target=_supervise_keeper, args=(environment, parent), name="keeper", daemon=True).start()
     ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
@@ -77,7 +79,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
         quiet=True,
     )
     drain: Drain = Drain(celery, ledger, worker.name, parent.table)
-    drain.take_over_signals()
+    celery_internals.after_signals_are_set(celery, drain.take_over_signals)
     gc.freeze()  # The slots share these objects, and need never look through them for garbage.
     celery.start()
     return int(celery.exitcode or 0)
@@ -89,13 +91,6 @@ def _check_queues(queues: tuple[str, ...]) -> None:
             queue_name(queue)
         except BadAttribute as problem:
             raise BadSetting(f"-Q {queue!r}: a queue's name {problem}") from None
-
-
-def _check_host(settings: Settings) -> None:
-    celery_internals.load_worker_modules()
-    kombu_internals.check()
-    for note in check_witness(settings):
-        log.warning("%s", note)
 
 
 def _describe(

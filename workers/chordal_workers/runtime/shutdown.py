@@ -34,11 +34,8 @@ class Drain:
         self._idle_looks = self._quiet_looks = 0
 
     def take_over_signals(self) -> None:
-        def install() -> None:
-            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-                signal.signal(number, self._begin)
-
-        celery_internals.after_signals_are_set(self._celery, install)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._begin)
 
     def give_up(self) -> None:
         if not self._asked:

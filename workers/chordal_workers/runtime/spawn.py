@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -12,10 +11,11 @@ from celery import Celery
 
 from chordal.engine.dispatch.celery_internals import hide_variables
 from chordal.engine.logs import set_up_logging
-from chordal_shared.errors import ChordalError, Unavailable
+from chordal_shared.errors import ChordalError
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import load_steps
+from chordal_workers.executor.slot import until_available
 from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
 
 log = logging.getLogger("chordal.worker")
@@ -56,19 +56,10 @@ def _load_app(
 ) -> Celery:
     initial.restore()
     set_up_logging(settings)
-    ledger = _open_ledger(settings)
+    ledger = until_available(partial(Ledger.open, settings), "a new slot")
     try:
         registry = load_steps(steps, settings)
     except ChordalError as error:
         log.error("a slot could not start: %s %s", error.code, error.message)
         os._exit(2)
     return make_worker_app(ledger, registry, parent)
-
-
-def _open_ledger(settings: Settings) -> Ledger:
-    while True:
-        try:
-            return Ledger.open(settings)
-        except Unavailable as error:
-            log.warning("a new slot is waiting: %s", error)
-            time.sleep(1.0)

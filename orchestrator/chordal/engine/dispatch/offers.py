@@ -28,9 +28,7 @@ def quick_seconds(durations: StepDurations, ref: OperationRef, op: Operation) ->
     return seconds if seconds is not None and seconds < QUICK else None
 
 
-def make_offers(
-    tx: Transaction, durations: StepDurations, most_in_a_batch: int = MOST_IN_A_BATCH
-) -> list[Offer]:
+def make_offers(tx: Transaction, durations: StepDurations, most_in_a_batch: int) -> list[Offer]:
     """Batches the quick steps. Each of the others gets a message of its own, in a chord if it can."""
     quick: dict[QueueLane, list[tuple[Ready, float]]] = defaultdict(list)
     unmeasured: dict[str | None, list[Ready]] = defaultdict(list)
@@ -55,9 +53,8 @@ def make_offers(
         quick[queue_lane_of(ref, op)].append(((ref, op), 0.0))
     offers = [_offer(tx, ref, queue_lane_of(ref, op), [(ref.id, op.fence)]) for ref, op in singles]
     if len(offers) > 1:
-        _form_chords(
-            tx, [(ref, offer) for (ref, op), offer in zip(singles, offers, strict=True) if op.state == READY]
-        )
+        pairs = zip(singles, offers, strict=True)
+        _form_chords(tx, [(ref, offer) for (ref, op), offer in pairs if op.state == READY])
     for queue_lane, timed in quick.items():
         offers += _batches(tx, queue_lane, timed, most_in_a_batch)
     return offers
@@ -68,12 +65,7 @@ def label_of(ref: OperationRef) -> str:
 
 
 def _offer(
-    tx: Transaction,
-    first: OperationRef,
-    queue_lane: QueueLane,
-    tickets: list[Ticket],
-    *,
-    pooled: bool = False,
+    tx: Transaction, first: OperationRef, queue_lane: QueueLane, tickets: list[Ticket], pooled: bool = False
 ) -> Offer:
     return Offer(uuid.uuid4().hex, tx.run.id, queue_lane, tickets, label_of(first), pooled)
 
@@ -124,12 +116,9 @@ def _form_chords(tx: Transaction, singles: list[tuple[OperationRef, Offer]]) -> 
 def _joins_fed_by(tx: Transaction, ref: OperationRef) -> list[tuple[str, OperationRef, str, int]]:
     scope = ref.scope
     if scope.kind == "iteration" and scope.owner:
-        loop = tx.peek(scope.owner.id, Operation)
-        return (
-            [(ITERATIONS_ENDED + scope.attempt_id, scope.owner, AdvanceLoop.name, loop.item_count or 0)]
-            if loop
-            else []
-        )
+        if not (loop := tx.peek(scope.owner.id, Operation)):
+            return []
+        return [(ITERATIONS_ENDED + scope.attempt_id, scope.owner, AdvanceLoop.name, loop.item_count or 0)]
     targets = map(scope.ref, ref.node.targets if scope.kind == "graph" else ())
     return [
         (JOIN_ARRIVALS + join.id, join, EvaluateJoin.name, join.node.sources)

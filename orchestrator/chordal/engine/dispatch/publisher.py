@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from chordal_shared.model.offers import Chord, Offer, QueueLane
@@ -52,19 +52,15 @@ class CeleryPublisher:
             set_chord_size(self.app, chord.id, chord.size)
         bodies = {chord.id: self._body(chord, run) for chord, run in chords.values()}
         with self.app.producer_or_acquire() as producer, producer.batch(_BATCH):
+            send = partial(self.app.send_task, producer=producer, add_to_parent=False)
             for offer in offers:
                 options = _options(offer.id, offer.queue_lane, offer.label, offer.run, offer.tickets[0][0])
                 if chord_id := offer.chord and offer.chord.id:
                     options.update(group_id=chord_id, group_index=offer.index, chord=bodies[chord_id])
-                self.app.send_task(
-                    RUN_OFFER, offer.queue_lane, producer=producer, add_to_parent=False, **options
-                )
+                send(RUN_OFFER, offer.queue_lane, **options)
             for queue_lane, message_id in wakes:
-                label, run, first = (
-                    (about.label, about.run, about.tickets[0][0]) if about else (RUN_POOL, "", "")
-                )
-                options = _options(message_id, queue_lane, label, run, first)
-                self.app.send_task(RUN_POOL, queue_lane, producer=producer, add_to_parent=False, **options)
+                named = (about.label, about.run, about.tickets[0][0]) if about else (RUN_POOL, "", "")
+                send(RUN_POOL, queue_lane, **_options(message_id, queue_lane, *named))
 
     def _body(self, chord: Chord, run_id: str) -> Any:
         from chordal.engine.dispatch.app import RUN_JOIN

@@ -3,11 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict, replace
+
+from chordal.client.run import Run
 from chordal.history.status import Status
 from chordal_shared.model.lifecycle import COMPENSATED, FAILED, PENDING, READY, RETRYING, SETTLED
 from chordal_shared.model.operation_id import parse_prefix, split_id
 
-SKIPPED_CHECKS = (
+_SKIPPED_CHECKS = (
     "A simulation runs no steps. It does not check principals, permissions, isolation or signatures, "
     "and opens no resource, credential or artifact."
 )
@@ -28,6 +31,14 @@ class Simulated(Status, kw_only=True):
     trace: list[dict[str, Any]]
     seconds: float
     notes: list[str]
+
+
+def result_of(run: Run, seconds: float, notes: list[str]) -> Simulated:
+    events = run.trace()
+    warnings = (f"{event['node']}: {event['message']}" for event in events if event.get("event") == "warning")
+    notes = [*notes, *dict.fromkeys(warnings), _SKIPPED_CHECKS]
+    status = replace(run.status(), waiting_for=[])  # That is worded as commands for a fleet.
+    return Simulated(**asdict(status), trace=conformance_trace(events), seconds=seconds, notes=notes)
 
 
 def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -52,8 +63,3 @@ def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
 def _is_compensator(operation: str) -> bool:
     prefix = split_id(operation)[0]
     return bool(prefix) and parse_prefix(prefix).kind == "undo"
-
-
-def warnings_in(events: Iterable[dict[str, Any]]) -> list[str]:
-    found = (f"{event['node']}: {event['message']}" for event in events if event.get("event") == "warning")
-    return list(dict.fromkeys(found))

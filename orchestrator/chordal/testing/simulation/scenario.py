@@ -8,21 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from chordal.rules.graph_index import OperationRef, Program
-from chordal.testing.simulation.answers import (
-    Answer,
-    BadScenario,
-    Fail,
-    Ok,
-    Script,
-    Scripts,
-    Timeout,
-    as_answer,
-)
+from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, Script, Timeout, as_answer
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.suggestions import did_you_mean
 from chordal_shared.values import MAX_DEPTH
 
-ScenarioSource = str | bytes | os.PathLike[str] | Scripts | None
+ScenarioSource = str | bytes | os.PathLike[str] | Mapping[str, Script | Sequence[Script]] | None
 
 _LITERALS = {"true": True, "false": False, "null": None}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")

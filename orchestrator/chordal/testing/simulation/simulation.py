@@ -10,10 +10,12 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from chordal.client.run import Run
 from chordal.engine.documents import Document, Prepared
+from chordal.engine.engine import CommitResult, Rule, T
+from chordal.engine.snapshot import RunSnapshot
 from chordal.engine.submission import create_run
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
@@ -22,32 +24,17 @@ from chordal.rules.attempts.claims import Claim
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import fail_attempt, succeed, timeout_failure
 from chordal.rules.ports import input_ports, values_for
+from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal.testing.simulation.answers import (
-    Answer,
-    BadScenario,
-    Fail,
-    Ok,
-    Script,
-    Silence,
-    as_answer,
-    default_outputs,
-    milliseconds,
-)
-from chordal.testing.simulation.engine import ACTOR, ScriptedEngine
-from chordal.testing.simulation.results import (
-    SKIPPED_CHECKS,
-    ScriptedAttempt,
-    Simulated,
-    conformance_trace,
-    warnings_in,
-)
+from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, Script, Silence, as_answer
+from chordal.testing.simulation.results import ScriptedAttempt, Simulated, result_of
 from chordal.testing.simulation.scenario import Scenario, ScenarioSource
-from chordal.testing.simulation.stubs import OpenCatalog, ask, report_of, with_stand_ins
-from chordal.testing.virtual import START, VirtualFleet
-from chordal_shared.durations import Duration
+from chordal.testing.simulation.stubs import OpenCatalog, ask, default_outputs, report_of, with_stand_ins
+from chordal.testing.virtual import START, VirtualEngine, VirtualFleet
+from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import timers
+from chordal_shared.ledger.write import Write
 from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
@@ -56,7 +43,7 @@ from chordal_shared.model.records import Head, Operation, RunResult
 from chordal_shared.settings import Settings
 
 Events = Mapping[str, Ok | Silence | Mapping[str, Any]]
-Rule = Callable[[Transaction], object]
+ACTOR = "simulation"
 _RUN_ID = "simulation"
 
 
@@ -100,11 +87,11 @@ class Simulation:
         self._unscripted: Answer = Ok() if defaults else Silence()
         self._ready: list[tuple[list[tuple[int, int]], int, OperationRef, Operation]] = []
         self._asked: set[tuple[str, int]] = set()
-        self._planned: list[tuple[int, int, Rule]] = []
+        self._planned: list[tuple[int, int, Callable[[Transaction], None]]] = []
         self._serial = count()
         self._events = events or {}
         plan, self._notes = with_stand_ins(real.plan, self._scenario.scripted)
-        self._order = {id(g): {name: ref for ref, name in enumerate(g.nodes)} for g in plan.graphs}
+        self._order = {id(g): {name: i for i, name in enumerate(g.nodes)} for g in plan.graphs}
         head = Head(plan.graphs[0].id, "", "", _RUN_ID, by=ACTOR, simulated=True)
         prepared = Prepared(plan, real.documents)
         for event, given in self._events.items():
@@ -114,7 +101,7 @@ class Simulation:
 
     def advance(self, duration: Duration = 0.0) -> Simulated:
         """Lets that much time pass, and does all that falls due in it."""
-        until = self._elapsed + milliseconds(duration)
+        until = self._elapsed + _milliseconds(duration)
         self._play(until)
         self._set_clock(until)
         return self.result()
@@ -125,14 +112,7 @@ class Simulation:
         return self.result()
 
     def result(self) -> Simulated:
-        events = self.run.trace()
-        return Simulated(
-            # What a live run waits for is worded as commands for a fleet.
-            **asdict(replace(self.run.status(), waiting_for=[])),
-            trace=conformance_trace(events),
-            seconds=self._elapsed / 1000,
-            notes=[*self._notes, *warnings_in(events), SKIPPED_CHECKS],
-        )
+        return result_of(self.run, self._elapsed / 1000, self._notes)
 
     def _play(self, until: int | None) -> None:
         planned = self._planned
@@ -162,8 +142,8 @@ class Simulation:
                 return
             self._asked.add((ref.id, op.fence))
         position = [
-            (place.scope.index, self._order[id(place.scope.graph_index.graph)][place.node.id])
-            for place in reversed(ref.outwards())
+            (level.scope.index, self._order[id(level.scope.graph_index.graph)][level.node.id])
+            for level in reversed(ref.outwards())
         ]
         heapq.heappush(self._ready, (position, next(self._serial), ref, op))
 
@@ -196,8 +176,9 @@ class Simulation:
     def _plan_report(self, claim: Claim, answer: Answer) -> None:
         ref, delay = claim.ref, _delay(answer, claim.ref)
         report, timeout = self._report(answer, ref), ref.node.timeout
-        if timeout and ref.node.idempotent and (delay is None or delay > milliseconds(timeout.seconds)):
-            delay, report = milliseconds(timeout.seconds), Report("interrupted", failure=timeout_failure(ref))
+        if timeout and ref.node.idempotent and (delay is None or delay > _milliseconds(timeout.seconds)):
+            delay = _milliseconds(timeout.seconds)
+            report = Report("interrupted", failure=timeout_failure(ref))
         self._plan(delay, partial(_conclude, claim, report))
 
     def _ask_person(self, ref: OperationRef, op: Operation) -> None:
@@ -208,9 +189,9 @@ class Simulation:
             terms = claims.StepTerms(Contract(), None)
             return claims.make_claim(tx, ref, op, ref.node, inputs, terms).invocation
 
-        if call := question(Transaction(self._engine.new_snapshot(_RUN_ID))):
+        if invocation := question(Transaction(self._engine.new_snapshot(_RUN_ID))):
             script = self._scenario.script_for(ref, op.attempt) or self._unscripted
-            self._answer_wait(ref, op, self._called(script, ref, call))
+            self._answer_wait(ref, op, self._called(script, ref, invocation))
 
     def _answer_wait(self, ref: OperationRef, op: Operation, answer: Answer) -> None:
         report = self._report(answer, ref)
@@ -235,16 +216,15 @@ class Simulation:
             if isinstance(answer, Ok) and not tx.read_field(RESULT, RunResult):
                 actions.signal(tx, event, answer.outputs or {}, ACTOR)
 
-        self._plan(milliseconds(answer.after) if isinstance(answer, Ok) else None, rule)
+        self._plan(_milliseconds(answer.after) if isinstance(answer, Ok) else None, rule)
 
-    def _plan(self, delay: int | None, rule: Rule) -> None:
+    def _plan(self, delay: int | None, rule: Callable[[Transaction], None]) -> None:
         if delay is not None:
             heapq.heappush(self._planned, (self._elapsed + delay, next(self._serial), rule))
 
     def _called(self, script: Script, ref: OperationRef, invocation: Invocation) -> Answer:
-        self.attempts.append(
-            ScriptedAttempt(ref.id, invocation.attempt, self._elapsed / 1000, invocation.inputs)
-        )
+        seconds = self._elapsed / 1000
+        self.attempts.append(ScriptedAttempt(ref.id, invocation.attempt, seconds, invocation.inputs))
         return ask(script, ref, invocation) if callable(script) else as_answer(script, ref.id)
 
     def _report(self, answer: Answer, ref: OperationRef) -> Report:
@@ -252,6 +232,36 @@ class Simulation:
         if ref.node.type == "source" and ref.scope.home.owner is None:
             defaults.update(self._inputs.get(ref.node.id, {}))
         return report_of(answer, ref, defaults)
+
+
+class ScriptedEngine(VirtualEngine):
+    """Makes no offers. It tells `on_ready` of each operation that waits for a step, a person or an event."""
+
+    def __init__(self, fleet: VirtualFleet, on_ready: Callable[[OperationRef, Operation], None]) -> None:
+        super().__init__(fleet.ledger, fleet, ACTOR)
+        self._on_ready = on_ready
+
+    def transact(self, run: RunSnapshot, rule: Rule[T], **options: Any) -> CommitResult[T]:
+        ready: list[tuple[OperationRef, Operation]] = []
+
+        def without_offers(tx: Transaction, write: Write) -> T:
+            result = rule(tx, write)
+            work_through(tx)
+            ready[:], tx.ready = tx.ready, []
+            return result
+
+        done = super().transact(run, without_offers, **options)
+        for ref, op in ready:
+            self._on_ready(ref, op)
+        for operation in done.tx.tallies_before:
+            if (op := done.tx.writes[operation]).waiting in ("person", "event"):
+                self._on_ready(done.tx.locate(operation), op)
+        return done
+
+    def apply(self, run_id: str, rule: Callable[[Transaction], T]) -> T:
+        done = self.transact(self.cached_snapshot(run_id), lambda tx, _: rule(tx))
+        self.run_deferred(done.follow_ups)
+        return done.result
 
 
 def _conclude(claim: Claim, report: Report, tx: Transaction) -> None:
@@ -263,12 +273,19 @@ def _still_waits(tx: Transaction, ref: OperationRef, asked: Operation) -> bool:
     return op is not None and (op.waiting, op.fence) == (asked.waiting, asked.fence)
 
 
+def _milliseconds(duration: Duration) -> int:
+    seconds = usable_seconds(duration)
+    if seconds is None:
+        raise BadScenario(f"a duration is a timedelta or seconds, from 0 up, and not {duration!r:.80}")
+    return int(seconds * 1000)
+
+
 def _delay(answer: Answer, ref: OperationRef) -> int | None:
     if isinstance(answer, Ok | Fail):
-        return milliseconds(answer.after)
+        return _milliseconds(answer.after)
     if isinstance(answer, Silence):
         return None
-    return milliseconds(ref.node.timeout.seconds) if ref.node.timeout else 0
+    return _milliseconds(ref.node.timeout.seconds) if ref.node.timeout else 0
 
 
 def _checked_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.attempts.claims import StepTerms
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import timeout_failure
@@ -14,7 +15,7 @@ from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, as
 from chordal_shared import identities, values
 from chordal_shared.errors import Failure, StepError
 from chordal_shared.model.attempt import Contract, Invocation, Report
-from chordal_shared.model.plan import Node, Plan
+from chordal_shared.model.plan import Node, Plan, Port
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.signature import Mismatch, Signature
 
@@ -89,6 +90,20 @@ def ask(function: Callable[..., Any], ref: OperationRef, invocation: Invocation)
     if hasattr(type(result), "model_dump"):
         result = values.dump_model(result)
     return as_answer({} if result is None else result, f"the function for {ref.id!r}")
+
+
+def default_outputs(node: Node) -> dict[str, Any]:
+    return {port.name: _default(node, port) for port in node.outputs}
+
+
+def _default(node: Node, port: Port) -> Any:
+    if node.type == "source" and port.default is not None:
+        return evaluate(port.default, None)  # type: ignore[arg-type]  # A literal reads no scope.
+    kind = port.type or ""
+    if kind.startswith("array"):
+        return [1, 2]
+    defaults: dict[str, Any] = {"number": 1, "integer": 1, "boolean": True, "json": {}, "map": {}}
+    return defaults.get(kind, f"{node.id}.{port.name}")
 
 
 def report_of(answer: Answer, ref: OperationRef, defaults: Mapping[str, Any]) -> Report:
