@@ -38,7 +38,7 @@ class Bench:
     def call(self, caller, request):
         name, impl, config, inputs = request
         self.subcalls.append((impl, name, inputs, config, self.runner.interruption.is_open))
-        parent = caller._call
+        parent = caller.invocation
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())
         call = replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
         report = self.runner.perform(call, self, caller)
