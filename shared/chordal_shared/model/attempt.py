@@ -70,13 +70,14 @@ class Invocation(msgspec.Struct, gc=False):
     """For a `ctx.call`: its caller has already made another request under this name, and so this key."""
 
 
-Ending = Literal[
+AttemptEnding = Literal[
     "returned",  # The effect is committed, and `outputs` are good.
     "unusable",  # The effect is committed, but its result cannot be used.
     "declined",  # Nothing was done: StepError, or a check failed before the step.
     "raised",  # The effect is unknown.
     "interrupted",  # Stopped by its timeout or a cancellation. The effect is unknown.
 ]
+Ending = AttemptEnding
 Verdict = Literal["committed", "absent", "conflicting", "indeterminate"]
 
 
@@ -86,7 +87,7 @@ class Report(msgspec.Struct, gc=False):
     A probe that fails gives `indeterminate`. A verdict's detail is in `facts["detail"]`.
     """
 
-    ending: Ending | Verdict
+    ending: AttemptEnding | Verdict
     outputs: dict[str, bytes] | None = None
     failure: Failure | None = None
     log: str = ""

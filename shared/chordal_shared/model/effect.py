@@ -38,7 +38,7 @@ class EffectState(Enum):
 
 
 class EffectEvent(Enum):
-    """What can be learnt of an effect, or done about it."""
+    """What can be learnt of an effect, or done about it. These are not the events of a run's log."""
 
     RETURNED = "the step returns"
     DECLINED = "the only request is declined with StepError"
@@ -80,7 +80,8 @@ TRANSITIONS: dict[EffectState, dict[EffectEvent, EffectState]] = {
         _Event.NO_ANSWER: _State.UNKNOWN,
     },
     _State.UNKNOWN: {**_IN_DOUBT, _Event.NO_ANSWER: _State.UNKNOWN},
-    # The probe goes on asking, and a late receipt is still taken, so a hold can end by itself.
+    # A hold can end by itself: a late receipt is still taken, and a probe that ran out of patience goes on
+    # asking. One that said Conflicting does not.
     _State.HELD: {**_IN_DOUBT, _Event.NO_ANSWER: _State.HELD},
     _State.UNUSABLE: {
         _Event.RETURNED: _State.COMMITTED,
@@ -126,7 +127,7 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     senders: tuple[tuple[int, str], ...] = ()
     """The attempts not known to be over, each with its slot."""
     over_at: float = 0.0
-    """When the last of the other attempts was over. `settle` counts from here."""
+    """When the latest finished sender was over. `settle` counts from here."""
     since: float | None = None
     """When it became unknown. None before that, and once it is settled."""
     cause: Failure | None = None

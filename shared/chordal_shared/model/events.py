@@ -14,10 +14,14 @@ of another type, as None.
 
 To add an event:
 
-1. Subclass `Event` here and give it a `NAME`. Type a user's value as `Raw` and text that may quote one as
-   `FreeText`: sealing then keeps the value, and erasing removes both.
+1. Subclass `Event` directly, above `EVENT_TYPES`, and give it a `NAME` with no `>` or `call-` in it. Call no
+   field `attempt`, `time`, `worker`, `task`, `node` or `operation`: a trace uses those names. Type a user's
+   value as `Raw` and text that may quote one as `FreeText`: sealing then keeps the value, and erasing
+   removes both.
 2. Record it in a rule: `tx.record(operation, YourEvent(...), attempt)`.
-3. Describe it in `docs/reference/bundle-format.md`. Traces, bundles and the run's page show it already.
+3. Describe it in `docs/reference/bundle-format.md`. Traces and bundles show it already, and so does the
+   run's page if it has an attempt.
+4. If it is an operator's action, list it in `chordal.history.audit` too.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

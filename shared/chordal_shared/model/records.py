@@ -39,7 +39,11 @@ class SubCall(Record, frozen=True):
 
 
 class Ending(Record, frozen=True):
-    """How an attempt ended, kept while the effects of its sub-calls are unknown."""
+    """How an attempt or a probe ended. A record keeps it while the effects of its sub-calls are unknown.
+
+    `kind` is what the slot reported: an `attempt.AttemptEnding`, or a probe's `attempt.Verdict`. With no
+    report it is `lost`, if the worker was, or `overdue`, if the attempt may be running past its timeout.
+    """
 
     kind: str
     outputs: dict[str, Raw] | None = None

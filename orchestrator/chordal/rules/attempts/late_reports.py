@@ -14,7 +14,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure
 from chordal_shared.model.deferred import RecheckEffect
-from chordal_shared.model.effect import Effect, EffectEvent
+from chordal_shared.model.effect import Effect, EffectEvent, EffectState
 from chordal_shared.model.events import ConflictEvent, LateEvent, SettledEvent
 from chordal_shared.model.fields import owed_field
 from chordal_shared.model.lifecycle import READY, RETRYING, RUNNING, SETTLED
@@ -80,9 +80,9 @@ def _apply_late_verdict(tx: Transaction, claimed: Claim, op: Operation, ending: 
 def _apply_while_in_doubt(
     tx: Transaction, claimed: Claim, op: Operation, ending: Ending, is_sender: bool
 ) -> None:
-    ref, kind = claimed.ref, ending.kind
+    ref, kind, state = claimed.ref, ending.kind, senders.effect_of(op).state
     holds_the_run = kind == "unusable" or reconciliation.is_key_reused(ending)
-    is_decisive = kind == "returned" or (holds_the_run and senders.effect_of(op).status != "committed")
+    is_decisive = kind == "returned" or (holds_the_run and state is not EffectState.UNUSABLE)
     if is_decisive:
         tx.cancel_timer(RecheckEffect(ref.id, op.fence))
         op.fence, op.holder = op.fence + 1, None

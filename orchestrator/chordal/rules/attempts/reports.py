@@ -110,7 +110,7 @@ def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
     """Ends a lost slot's attempts, and offers again what it had not started.
 
     Its tickets may name operations that it had long finished with. Batched claims leave no record, so each
-    step that may have been one runs alone from now on, and a step that kills its process is found.
+    step that may have been batched runs alone from now on, and a step that kills its process is found.
     """
     tx.preload([operation for operation, _ in tickets])
     unrecorded = 0

@@ -8,9 +8,15 @@ decide which event has happened and what to do next. This is how a payment is re
    as lost. The effect becomes UNKNOWN, and the operation is offered again, to be probed (`reconciliation`).
 3. A slot claims it. `prepare_probe` notes whether an Absent would be final: the probe fences, or every
    sender is over and `settle` has passed since (`senders`). That must hold before the probe starts.
-4. `apply_verdict` takes the probe's answer. Committed succeeds the step with the probe's outputs. A final
-   Absent lets it run again under the same key (`settlement`). Anything else is asked again later, and
-   is held for a person once the probe's patience is over. A step with no probe is held at once.
+4. `apply_verdict` takes the probe's answer (and `settlement` ends the attempt):
+   - Committed succeeds the step with the probe's outputs. If those cannot be used, it is held at once, or
+     fails if it is repeatable.
+   - A final Absent lets it run again under the same key. So does any Absent, if the step is repeatable.
+   - Conflicting is held for a person at once.
+   - Otherwise the request is resent if a dedup window allows that. If not, the probe is asked again later,
+     and the effect is held once the probe's patience is over.
+
+A step with no probe is held as soon as no resend is allowed and no overdue attempt may still return.
 
 A worker that was only frozen may wake and report at any point. `attempts.late_reports` deals with that.
 """

@@ -53,7 +53,7 @@ def record_intent(
 
 
 def doubt_after_restore(tx: Transaction, ref: OperationRef, op: Operation, *, unsent: bool) -> None:
-    """Makes the effect unknown. `unsent` says that the attempt on record only stands for forgotten ones."""
+    """Makes the effect unknown. With `unsent`, this attempt sent nothing, but a forgotten one may have."""
     effect = effect_of(op)
     # The ledger may also have forgotten that a sender died, so the restore stands for those not seen alive.
     senders = () if unsent else tuple(sender for sender in effect.senders if tx.run.seen_alive(sender[1]))

@@ -13,7 +13,7 @@ from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import KEY_REUSED, Failure
 from chordal_shared.model.deferred import FreeHeldPermits, RecheckEffect
-from chordal_shared.model.effect import EffectEvent
+from chordal_shared.model.effect import EffectEvent, EffectState
 from chordal_shared.model.events import HeldEvent, UnknownEvent, VerdictEvent
 from chordal_shared.model.lifecycle import RUNNING
 from chordal_shared.model.records import Ending, Operation
@@ -143,7 +143,8 @@ def after_lost_probe(tx: Transaction, ref: OperationRef, op: Operation) -> None:
 def after_sender_ended(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Lets a resend go ahead that a running attempt stood in the way of."""
     effect = effect_of(op)
-    is_idle = effect.status == "unknown" and effect.next is None and op.holder is None
+    is_in_doubt = effect.state in (EffectState.UNKNOWN, EffectState.HELD)
+    is_idle = is_in_doubt and effect.next is None and op.holder is None
     if is_idle and not (effect.contract.probe or op.waiting or "conflicting" in effect.verdicts):
         _choose_next(tx, ref, op, ask_first=False)
 
@@ -169,8 +170,9 @@ def prepare_probe(tx: Transaction, op: Operation) -> None:
     """Notes whether an Absent would be final. The grounds must hold before the probe starts."""
     effect = senders.without_gone_senders(tx, effect_of(op))
     contract, now = effect.contract, tx.run.now()
-    settled = contract.settle is not None and not effect.senders and now >= effect.over_at + contract.settle
-    op.effect = replace(effect, grounded=contract.fences or settled)
+    settle = contract.settle
+    has_waited = settle is not None and not effect.senders and now >= effect.over_at + settle
+    op.effect = replace(effect, grounded=contract.fences or has_waited)
 
 
 def prepare_resend(tx: Transaction, ref: OperationRef, op: Operation, slot: str) -> bool:
