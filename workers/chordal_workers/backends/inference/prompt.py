@@ -39,7 +39,7 @@ def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
     system = [ctx.config.get("systemPrompt", "")]
     if schema:
         shape = encode(schema).decode()
-        system.append(f"ModelAnswer with one JSON object and nothing else. It must fit this schema:\n{shape}")
+        system.append(f"Answer with one JSON object and nothing else. It must fit this schema:\n{shape}")
     parts: list[str | Attachment] = [ctx.config["prompt"]] if ctx.config.get("prompt") else []
     files = {name: value for name, value in inputs.items() if isinstance(value, bytes)}
     if plain := {name: value for name, value in ctx.json_inputs.items() if name not in files}:
