@@ -135,10 +135,7 @@ def load_settings(**flags: Any) -> Settings:
 def describe_settings(**flags: Any) -> list[Setting]:
     """Every setting with its origin, and with secrets masked."""
     settings, origins = _load(flags)
-    return [
-        Setting(name, _masked(name, value), origins.get(name, "default"))
-        for name, value in asdict(settings).items()
-    ]
+    return [Setting(name, value, origins.get(name, "default")) for name, value in settings.__rich_repr__()]
 
 
 def mask_url(url: str) -> str:
@@ -152,7 +149,8 @@ def _load(flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
     chosen = {}
     for name, value, origin in _given(flags):
         if name not in known:
-            raise BadSetting(f"{origin}: there is no setting called {name!r}.{_suggestion(name)}")
+            hint = f" Did you mean {close!r}?" if (close := closest(name.lower(), known)) else ""
+            raise BadSetting(f"{origin}: there is no setting called {name!r}.{hint}")
         if value is not None:
             chosen[name] = value, origin
     values = {name: _convert(known[name], value, origin) for name, (value, origin) in chosen.items()}
@@ -233,11 +231,6 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
 def _is_text(name: str) -> bool:
     """False for an argument, a variable or a path whose bytes were not UTF-8."""
     return not re.search("[\ud800-\udfff]", name)
-
-
-def _suggestion(name: str) -> str:
-    close = closest(name.lower(), Settings.__struct_fields__)
-    return f" Did you mean {close!r}?" if close else ""
 
 
 def _masked(name: str, value: Any) -> Any:

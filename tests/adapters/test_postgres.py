@@ -13,7 +13,7 @@ from chordal_shared.errors import StepError
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters import postgres
-from chordal_workers.adapters.postgres.parameters import parameters_of
+from chordal_workers.adapters.postgres.connection import parameters_of
 from chordal_workers.adapters.postgres.statements import parse
 from support.operations import Operation, refusal
 from support.performing import outputs_of

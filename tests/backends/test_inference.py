@@ -118,6 +118,7 @@ def test_the_anthropic_request_has_the_documented_shape_with_files_and_artifacts
         "2023-06-01",
     )
     assert (body["max_tokens"], "schema" in body["system"]) == (50, True)
+    assert body["system"].split("\n\n")[-1].startswith("Answer with one JSON object")
     assert body["output_config"] == {"format": {"type": "json_schema", "schema": STRICT}}
     assert body["messages"][0]["content"] == [
         {"type": "text", "text": "scan:"},

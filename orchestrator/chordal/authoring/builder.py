@@ -61,12 +61,12 @@ class Node:
         return Output(self.id, port, self._outputs[port].type, self.workflow.id)
 
     def __rshift__(self, following: Following) -> Following:
-        for target in _each(following, "what follows >>"):
+        for target in _nodes(following, "what follows >>"):
             self.workflow.edge(self, target)
         return following
 
     def __rrshift__(self, earlier: "Sequence[Node]") -> "Node":
-        for source in _each(earlier, "what comes before >>"):
+        for source in _nodes(earlier, "what comes before >>"):
             self.workflow.edge(source, self)
         return self
 
@@ -79,7 +79,7 @@ class Node:
         return self
 
 
-def _each(nodes: object, place: str) -> list[Node | str]:
+def _nodes(nodes: object, place: str) -> list[Node | str]:
     return several(nodes, Node | str, "a node or its id", place)
 
 
@@ -348,7 +348,7 @@ class Workflow:
             written = writer.node(attributes, inputs, outputs, options, own)
             for name, port in inputs.items():
                 self._connect(id, name, port)
-            for earlier in _each(options.get("after", ()), "after"):
+            for earlier in _nodes(options.get("after", ()), "after"):
                 self.edge(earlier, id)
         except Refused as problem:
             raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None

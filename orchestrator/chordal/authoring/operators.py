@@ -35,9 +35,8 @@ def _binary(symbol: str, level: int, *, reflected: bool = False) -> Callable[["E
                 f"{right.written}; put brackets round each comparison, and write ~(x & y) for its opposite"
             )
         # Operators of one level group from the left, except that comparisons do not group at all.
-        built = _built(
-            f"{left.within(level + (level == COMPARISON))} {symbol} {right.within(level + 1)}", level
-        )
+        left_level = level + 1 if level == COMPARISON else level
+        built = _built(f"{left.within(left_level)} {symbol} {right.within(level + 1)}", level)
         built.joins_bare_value = level in (AND, OR) and _ATOM in (left._level, right._level)
         return built
 

@@ -1,13 +1,15 @@
 """Validation's errors and warnings, and the report that collects them."""
 
+import codecs
+import contextlib
 from collections.abc import Collection, Sequence
 from typing import Literal, NoReturn
+from xml.parsers import expat
 
 import msgspec
 from msgspec.structs import replace
 
 from chordal.language.credentials import mask
-from chordal.language.positions import locate
 from chordal_shared.errors import Refused
 from chordal_shared.suggestions import closest
 
@@ -51,7 +53,7 @@ class InvalidDocument(Refused):
     """The document has errors. `code` is that of the first; `findings` has the warnings too."""
 
     def __init__(self, findings: Sequence[DocumentFinding]) -> None:
-        errors = errors_in(findings)
+        self.errors = errors = errors_in(findings)
         lines = [f"{errors[0].file} is not a valid workflow:", *map(str, errors[:_LISTED_ERRORS])]
         if len(errors) > _LISTED_ERRORS:
             lines.append(f"and {len(errors) - _LISTED_ERRORS:,} more; `chordal validate` lists them all")
@@ -100,8 +102,7 @@ class Findings:
         self._add(code, "warning", at, message, value, self._closest(value, choices))
 
     def stop(self, code: str, at: Where, message: str) -> NoReturn:
-        self.has_errors = True
-        self._add(code, "error", at, message, None, None)
+        self.error(code, at, message)
         self._found[at, code, message] = replace(self._found[at, code, message], stopped=True)
         raise AnalysisStopped
 
@@ -111,7 +112,7 @@ class Findings:
 
     def findings(self) -> list[DocumentFinding]:
         """The findings with their lines and columns, in the order of the document."""
-        positions = locate(self._source, {at for at, _, _ in self._found if isinstance(at, int)})
+        positions = _locate(self._source, {at for at, _, _ in self._found if isinstance(at, int)})
         placed = []
         for (at, _, _), finding in self._found.items():
             line, column = positions.get(at, (1, 1)) if isinstance(at, int) else at
@@ -137,3 +138,32 @@ class Findings:
             spellings = {name: spellings[name] for name in near[:2_000]}
         close = closest(wanted, spellings, cutoff=0.7)
         return None if close is None else spellings[close]
+
+
+class _AllFound(Exception):
+    pass
+
+
+def _locate(source: bytes, tags: Collection[int]) -> dict[int, tuple[int, int]]:
+    """The line and column, both from 1, of the `<` that opens each element.
+
+    lxml knows no column, and gives the line where a start tag ends, so expat is asked.
+    """
+    found: dict[int, tuple[int, int]] = {}
+    parser = expat.ParserCreate("utf-8")
+    count = -1
+
+    def start(tag: str, attributes: object) -> None:
+        nonlocal count
+        count += 1
+        if count in tags:
+            found[count] = (parser.CurrentLineNumber, parser.CurrentColumnNumber + 1)
+            if len(found) == len(tags):
+                raise _AllFound
+
+    parser.ordered_attributes = True
+    parser.StartElementHandler = start
+    if tags:
+        with contextlib.suppress(_AllFound, expat.ExpatError):
+            parser.Parse(source.removeprefix(codecs.BOM_UTF8), True)
+    return found

@@ -125,7 +125,8 @@ def _import(spec: str) -> ModuleType:
         raise BadStep(f"--steps {spec!r}: give a module name or a .py file")
     before = len(Step.defined)
     try:
-        module = _import_file(Path(spec).resolve()) if is_file else _import_name(spec)
+        _search_first(Path(spec).resolve().parent if is_file else Path.cwd())
+        module = _import_file(Path(spec).resolve()) if is_file else importlib.import_module(spec)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{spec}.".startswith(f"{error.name}.") and not is_file:
             raise BadStep(f"--steps {spec}: there is no such module in {Path.cwd()} or installed") from None
@@ -134,15 +135,9 @@ def _import(spec: str) -> ModuleType:
     return module
 
 
-def _import_name(name: str) -> ModuleType:
-    _search_first(Path.cwd())
-    return importlib.import_module(name)
-
-
 def _import_file(path: Path) -> ModuleType:
     from importlib.machinery import SourceFileLoader
 
-    _search_first(path.parent)
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("__file__") == str(path):
             return module

@@ -32,18 +32,14 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], *, partial: bool = False) -> None:
         parameters = inspect.signature(function).parameters.values()
-        named = [each for each in parameters if each.kind in _BY_KEYWORD]
+        named = [p for p in parameters if p.kind in _BY_KEYWORD]
         globalns = globals_of(function)
-        self.context = next((each.name for each in named if _is_context(each, globalns)), None)
-        self._parameters = {
-            each.name: _Parameter(each, globalns) for each in named if each.name != self.context
-        }
-        self._names = frozenset(self._parameters)
-        self._required = {e.name for e in named if e.default is e.empty and e.name != self.context}
-        self._positional = [
-            e.name for e in parameters if e.kind is e.POSITIONAL_ONLY and e.default is e.empty
-        ]
-        self._rest = next((_Parameter(e, globalns) for e in parameters if e.kind is e.VAR_KEYWORD), None)
+        self.context = next((p.name for p in named if _is_context(p, globalns)), None)
+        self._parameters = {p.name: _Parameter(p, globalns) for p in named if p.name != self.context}
+        required = [p for p in parameters if p.default is p.empty]
+        self._required = {p.name for p in required if p.name in self._parameters}
+        self._positional = [p.name for p in required if p.kind is p.POSITIONAL_ONLY]
+        self._rest = next((_Parameter(p, globalns) for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._partial = partial
 
     def bind(
@@ -70,7 +66,7 @@ class Signature:
             )
         matched: dict[str, Any] = {}
         for name in inputs:
-            parameter = name if name in self._names else self._stand_in(name, inputs)
+            parameter = name if name in self._parameters else self._stand_in(name, inputs)
             if parameter in matched:
                 raise Mismatch(
                     f"inputs {matched[parameter]!r} and {name!r} both mean parameter {parameter!r}"
@@ -83,7 +79,7 @@ class Signature:
 
     def _stand_in(self, name: str, inputs: dict[str, Any]) -> str | None:
         parameter = parameter_name(name)
-        if parameter in self._names and parameter not in inputs:
+        if parameter in self._parameters and parameter not in inputs:
             return parameter
         if self._rest and name != self.context:
             return name
@@ -91,7 +87,7 @@ class Signature:
             return None
         if name == self.context:
             raise Mismatch(f"input {name!r} has the name of its context parameter")
-        hint = did_you_mean(parameter, self._names - inputs.keys())
+        hint = did_you_mean(parameter, self._parameters.keys() - inputs.keys())
         raise Mismatch(f"it has no parameter for input {name!r}{hint}")
 
     def _add_absent(self, matched: dict[str, Any], ports: tuple[Port, ...]) -> None:

@@ -11,8 +11,8 @@ def user_traceback(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     pending = [summary]
     while pending:
-        each = pending.pop()
-        kept = [frame for frame in each.stack if not any(p in frame.filename for p in _OURS + _PLUMBING)]
-        each.stack = traceback.StackSummary.from_list(kept)
-        pending += filter(None, (each.__cause__, each.__context__, *(each.exceptions or ())))
+        part = pending.pop()
+        kept = [frame for frame in part.stack if not any(p in frame.filename for p in _OURS + _PLUMBING)]
+        part.stack = traceback.StackSummary.from_list(kept)
+        pending += filter(None, (part.__cause__, part.__context__, *(part.exceptions or ())))
     return "".join(summary.format()).rstrip()

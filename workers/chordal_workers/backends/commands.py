@@ -229,9 +229,7 @@ def _read_outputs(ctx: AttemptContext, finished: CommandResult) -> dict[str, Any
 
 
 def _as_port(data: bytes, port_type: str | None) -> Any:
-    if port_type == "binary":
-        return data
     try:
-        return parse_text(data.decode(), port_type, place="")
+        return data if port_type == "binary" else parse_text(data.decode(), port_type, place="")
     except UnicodeDecodeError:
         raise BadValue("is not UTF-8; give the port the type binary", data) from None

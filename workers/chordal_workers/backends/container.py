@@ -16,7 +16,7 @@ from chordal_workers.adapters.options import builtin_step
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
 from chordal_workers.backends.commands import Command, CommandOptions
-from chordal_workers.backends.container_engine import ContainerEngine, find_engine
+from chordal_workers.backends.container_engine import find_engine
 
 _ARTIFACTS = Path("/chordal")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
@@ -82,8 +82,10 @@ def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
         arguments, stdin = command.arguments(), command.stdin(inputs)
         engine = find_engine(ctx)
         flags += engine.flags(mounts=bool(options.mount or ctx.artifacts), shared_mounts=bool(options.mount))
-        if ctx.artifacts:
-            flags.append(_own_mount(engine, Path(folder)))
+        if ctx.artifacts and engine.selinux:  # Docker relabels only for --volume.
+            flags.append(f"--volume={folder}:{_ARTIFACTS}:Z")
+        elif ctx.artifacts:
+            flags.append(_mount(Path(folder), str(_ARTIFACTS), writable=True))
         image_id = _obtain(ctx, engine.program, image, environment)
         ctx.note(image=image, image_id=image_id)
         finished = processes.run(
@@ -118,18 +120,12 @@ def _checked_mount(label: str, text: str, settings: Settings) -> str:
     roots = [Path(root).resolve() for root in settings.container_mounts or local]
     if not any(source.is_relative_to(root) for root in roots):
         raise _denied(f"mount {label!r}: {source} is not within CHORDAL_CONTAINER_MOUNTS")
-    for private in (Path(each).resolve() for each in (settings.home, settings.secrets_dir)):
+    for private in (Path(path).resolve() for path in (settings.home, settings.secrets_dir)):
         if source.is_relative_to(private) or (private.exists() and private.is_relative_to(source)):
             raise _denied(f"mount {label!r}: {source} would expose {private}")
     if not (source.is_file() or source.is_dir()):
         raise bad_input(f"mount {label!r}: {source} is not a file or a folder")
     return _mount(source, match[2], writable=match[3] == "rw")
-
-
-def _own_mount(engine: ContainerEngine, folder: Path) -> str:
-    if engine.selinux:  # Docker relabels only for --volume.
-        return f"--volume={folder}:{_ARTIFACTS}:Z"
-    return _mount(folder, str(_ARTIFACTS), writable=True)
 
 
 def _mount(source: Path, target: str, *, writable: bool) -> str:

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -22,16 +23,14 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _LONGEST_DURATION = 365_000 * 86_400
 
 
+@dataclass(eq=False)
 class BadAttribute(Exception):
     """An attribute's text is wrong. A `stand_in` takes its place, so that one mistake gives one finding."""
 
-    def __init__(
-        self, wanted: str, *, code: str = "HX-1001", choices: Sequence[str] = (), stand_in: Any = None
-    ) -> None:
-        super().__init__(wanted)
-        self.code = code
-        self.choices = choices
-        self.stand_in = stand_in
+    wanted: str
+    code: str = "HX-1001"
+    choices: Sequence[str] = ()
+    stand_in: Any = None
 
 
 def matching(pattern: re.Pattern[str], wanted: str, code: str = "HX-1001") -> Reader:

@@ -12,7 +12,6 @@ from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESP
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.schema import EXTENSION, HARNESS, NODE, OUR_EXTENSION, Child, ElementSchema
 from chordal.language.findings import Findings, quote
-from chordal.language.positions import locate_byte
 
 _DECLARED_ENCODING = re.compile(rb"""(?:\xef\xbb\xbf)?<\?xml[^>]{0,200}?encoding\s*+=\s*+["']([^"']{0,60})""")
 _PROLOGUE = re.compile(rb"(?:[^<]++|<\?.*?\?>|<!--.*?-->)*+", re.DOTALL)
@@ -53,10 +52,15 @@ def _check_encoding(source: bytes, report: Findings) -> None:
         source.decode()
     except UnicodeDecodeError as error:
         message = f"byte 0x{source[error.start]:02x} is not UTF-8; save the document as UTF-8"
-        report.stop("HX-1005", locate_byte(source, error.start), message)
+        report.stop("HX-1005", _locate_byte(source, error.start), message)
     if (declared := _DECLARED_ENCODING.match(source)) and declared[1].lower() not in (b"utf-8", b"utf8"):
         name = declared[1].decode(errors="replace")
         report.error("HX-1005", (1, 1), f"the declared encoding is {quote(name)}; it must be UTF-8", name)
+
+
+def _locate_byte(source: bytes, offset: int) -> tuple[int, int]:
+    lines = (source[:offset] + b".").splitlines()
+    return len(lines), len(lines[-1].decode("utf-8-sig", "replace"))
 
 
 def _split_tag(tag: str) -> tuple[str, str]:
@@ -74,7 +78,7 @@ class _OpenElement(msgspec.Struct, gc=False):
     fields: dict[str, Any] = {}
     seen: dict[str, None] = {}
     last: int = 0
-    text: list[str] | None = None
+    text: list[str] = []
 
 
 class _Reader:
@@ -86,14 +90,11 @@ class _Reader:
         self.limits = limits
         self.document: DocumentElement | None = None
         self.stack: list[_OpenElement] = []
-        self.elements = 0
-        self.nodes = 0
-        self.skipping = 0
-        self.faults = 0
+        self.elements = self.nodes = self.skipping = self.faults = 0
 
     def doctype(self, *identifiers: object) -> NoReturn:
         prologue = _PROLOGUE.match(self.source)
-        position = locate_byte(self.source, prologue.end() if prologue else 0)
+        position = _locate_byte(self.source, prologue.end() if prologue else 0)
         self.report.stop("HX-1001", position, "a DOCTYPE is not allowed; remove it and write entities out")
 
     def start(self, tag: str, attributes: Mapping[str, str]) -> None:
@@ -119,7 +120,10 @@ class _Reader:
             parent.last = rank
         parent.seen[tag] = None
         if schema is NODE:
-            self._count_node(at)
+            self.nodes += 1
+            if self.nodes > (most := self.limits.max_nodes):
+                message = f"there are more than {most:,} nodes; CHORDAL_MAX_NODES raises the limit"
+                self.report.stop("CH-2002", at, message)
         elif schema is EXTENSION and attributes.get("namespace", "").strip() == CHORDAL_NAMESPACE:
             schema = OUR_EXTENSION
         element = _OpenElement(tag, schema, child, at)
@@ -129,18 +133,11 @@ class _Reader:
 
     def data(self, text: str) -> None:
         element = self.stack[-1]
-        if element.schema.text is None:
-            if not text.strip(WHITESPACE) or self.skipping:
-                return
-            if element.text is None:
-                stray = text.strip(WHITESPACE)
-                message = f"{self._name()} cannot hold the text {quote(stray)}"
-                self._fault("HX-1001", element.at, message, stray)
-                element.text = []
-        elif element.text is None:
-            element.text = [text]
-        else:
+        if element.schema.text is not None:
             element.text.append(text)
+        elif (stray := text.strip(WHITESPACE)) and not self.skipping and not element.text:
+            self._fault("HX-1001", element.at, f"{self._name()} cannot hold the text {quote(stray)}", stray)
+            element.text.append(stray)  # So that it is reported once.
 
     def end(self, tag: str) -> None:
         if self.skipping:
@@ -157,14 +154,10 @@ class _Reader:
             self.document = value
             return
         _, field, _, repeats = element.child
-        if field is not None:
-            fields = self.stack[-1].fields
-            if not repeats:
-                fields[field] = value
-            elif field in fields:
-                fields[field].append(value)
-            else:
-                fields[field] = [value]
+        if field is not None and repeats:
+            self.stack[-1].fields.setdefault(field, []).append(value)
+        elif field is not None:
+            self.stack[-1].fields[field] = value
 
     def close(self) -> None:
         pass
@@ -184,12 +177,6 @@ class _Reader:
         if self.skipping + len(self.stack) > self.limits.max_depth:
             self.report.stop_too_deep(at, "elements are", self.limits.max_depth)
 
-    def _count_node(self, at: TagIndex) -> None:
-        self.nodes += 1
-        if self.nodes > (most := self.limits.max_nodes):
-            message = f"there are more than {most:,} nodes; CHORDAL_MAX_NODES raises the limit"
-            self.report.stop("CH-2002", at, message)
-
     def _read_attributes(self, element: _OpenElement, attributes: Mapping[str, str]) -> None:
         known, fields = element.schema.attributes, element.fields
         for name, text in attributes.items():
@@ -200,7 +187,7 @@ class _Reader:
             except KeyError:
                 self._refuse_attribute(element, name, attributes)
             except BadAttribute as bad:
-                message = f"{name}={quote(text)} on {self._name()} {bad}"
+                message = f"{name}={quote(text)} on {self._name()} {bad.wanted}"
                 self._fault(bad.code, element.at, message, text, bad.choices, attributes)
                 if field is not None and bad.stand_in is not None:
                     fields[field] = bad.stand_in
@@ -211,11 +198,11 @@ class _Reader:
     def _text_value(self, element: _OpenElement) -> Any:
         if element.schema.text is None:
             return None
-        text = "".join(element.text or ())
+        text = "".join(element.text)
         try:
             return element.schema.text(text)
         except BadAttribute as bad:
-            self._fault(bad.code, element.at, f"{quote(text)} in {self._name()} {bad}", text)
+            self._fault(bad.code, element.at, f"{quote(text)} in {self._name()} {bad.wanted}", text)
 
     def _missing(self, element: _OpenElement, name: str, form: str) -> None:
         code = _CODES_WHEN_MISSING.get(name, "HX-1001")

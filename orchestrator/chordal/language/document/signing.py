@@ -95,12 +95,11 @@ def check_signature(source: bytes, trusted: Mapping[str, bytes], required: bool)
     from cryptography.exceptions import InvalidSignature
 
     signed = _canonical_form(source[: span.start] + source[span.end :])
+    value = "".join(span.attributes.get("value", "").split())
     for name in candidates:
         key = load_public_key(trusted[name], name)
         with contextlib.suppress(InvalidSignature, ValueError):
-            key.verify(
-                base64.b64decode("".join(span.attributes.get("value", "").split()), validate=True), signed
-            )
+            key.verify(base64.b64decode(value, validate=True), signed)
             return name
     raise BadSignature(
         "the signature does not match: the document changed after signing, or another key signed it"

@@ -1,6 +1,5 @@
 """The graph fingerprint: a digest of what a document means, however it is written."""
 
-import hashlib
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 from chordal.language.document import elements
 from chordal.language.document.elements import CHORDAL_NAMESPACE, EdgeElement, ExpressionText, NodeElement
 from chordal.language.expressions.parser import Malformed, without_spacing
+from chordal_shared.identities import digest
 
 _BY_NAME = attrgetter("name")
 
@@ -46,18 +46,15 @@ def graph_fingerprint(document: elements.DocumentElement, subworkflows: Iterable
         sorted(_encode(_tidy_declaration(artifact)) for artifact in document.artifacts),
         sorted(map(_encode, subworkflows)),
     ]
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(b"\n".join(part) + b"\0")
-    return "sha256:" + digest.hexdigest()
+    return digest(b"".join(b"\n".join(part) + b"\0" for part in parts))
 
 
 def _tidy(element: Any) -> Any:
     """Drops other vendors' optional extensions, which change nothing about a run."""
     if not element.extensions:
         return element
-    ours = (each for each in element.extensions if each.namespace == CHORDAL_NAMESPACE)
-    return replace(element, extensions=[replace(each, required=False) for each in ours])
+    ours = (extension for extension in element.extensions if extension.namespace == CHORDAL_NAMESPACE)
+    return replace(element, extensions=[replace(extension, required=False) for extension in ours])
 
 
 def _tidy_declaration(element: elements.ResourceElement | elements.ArtifactElement) -> Any:

@@ -8,9 +8,10 @@ from chordal.language.document import elements
 from chordal.language.document.elements import EdgeElement, ExpressionText, NodeElement
 from chordal.language.document.locations import resolve
 from chordal.language.planning.joins import find_bypasses, find_losers
-from chordal.language.planning.settings import node_settings
 from chordal.language.validation.analysis import Analysis
 from chordal.language.validation.declarations import as_mapping
+from chordal.language.validation.extensions import limits_of, may_be_cached
+from chordal.language.validation.index import our_extension
 from chordal_shared.model import plan
 
 T = TypeVar("T", bound=plan.Model)
@@ -75,12 +76,10 @@ class GraphWriter:
         bypassed = kind not in ("error", "dependency") and (edge.source, target) in self.bypasses
         condition = _compiled(edge.condition)
         waits = self.dependencies.link_awaits.get(edge.at, ()) if condition and kind != "invariant" else ()
-        if edge.type != "data":
-            return plan.Link(kind, edge.source, condition, tuple(waits), bypassed=bypassed)
         required = self.index.feeds_required_input(edge)
         if kind == "invariant":
             required = required and target in self.flow.loops_around_body(edge.target)
-        ports = edge.from_port, edge.to_port
+        ports = (edge.from_port, edge.to_port) if edge.type == "data" else (None, None)
         return plan.Link(kind, edge.source, condition, tuple(waits), *ports, required, bypassed)
 
     def _node(
@@ -136,8 +135,39 @@ class GraphWriter:
             parts["artifacts"] = tuple((use.ref, use.direction) for use in node.artifact_refs)
             parts["addresses"] = self.expressions.addresses.get(name, {})
         if (self.index.defaults or node.extensions) and node.step:
-            parts |= node_settings(node, self.analysis)
+            parts |= _settings(node, self.analysis)
         return parts
+
+
+def _settings(node: NodeElement, analysis: Analysis) -> dict[str, Any]:
+    """The fields of a plan's node that come from its extension, laid over the document's."""
+    own, defaults = our_extension(node.extensions), analysis.index.defaults
+    keys = analysis.expressions.limit_keys
+
+    def nearest(name: str) -> Any:
+        return getattr(own, name, None) or getattr(defaults, name, None)
+
+    settings: dict[str, Any] = {}
+    if queue := nearest("queue"):
+        settings["queue"] = queue.name
+    if priority := nearest("priority"):
+        settings["priority"] = priority.level
+    if cache := nearest("cache"):
+        settings["cache"] = cache.enabled and may_be_cached(node)
+    if effects := nearest("effects"):
+        kinds = [kind for kind in ("files", "network") if getattr(effects, kind)]
+        settings["effects"] = (*kinds, *sorted({f"service:{service.name}" for service in effects.services}))
+    if environment := nearest("environment"):
+        settings["environment"] = plan.Environment(
+            variables=tuple(sorted({variable.name for variable in environment.variables})),
+            packages=tuple(sorted({package.name for package in environment.packages})),
+            image=environment.image,
+        )
+    settings["limits"] = tuple(
+        _copy(plan.Limit, limit, key=keys.get((node.id, limit.name)), per=limit.per or 1.0)
+        for limit in limits_of(node, defaults)
+    )
+    return settings
 
 
 def _compiled(attribute: ExpressionText | None) -> plan.Expression | None:

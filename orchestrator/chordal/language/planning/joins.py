@@ -24,9 +24,8 @@ def find_bypasses(flow: ControlFlow) -> set[Pair]:
     for source, targets in targets_of.items():
         handlers = {edge.target for edge in flow.handlers[source]}
         if len(handlers) * len(targets) > len(flow.graph.order):  # One search costs less than all the pairs.
-            bypasses.update(
-                (source, target) for target in targets & reachable(flow.graph.successors, handlers)
-            )
+            handled = reachable(flow.graph.successors, handlers)
+            bypasses.update((source, target) for target in targets & handled)
         else:
             questions += [(source, handler, target) for handler in handlers for target in targets]
     joined = flow.graph.connected(question[1:] for question in questions)
@@ -36,9 +35,8 @@ def find_bypasses(flow: ControlFlow) -> set[Pair]:
 def find_losers(analysis: Analysis) -> dict[str, tuple[str, ...]]:
     """For each `any` join, the nodes that may still be active when it opens and serve nothing else."""
     flow, nodes = analysis.flow, analysis.index.nodes
-    races = {
-        name for name, node in nodes.items() if node.join_policy == "any" and name not in flow.not_top_level
-    }
+    any_joins = {name for name, node in nodes.items() if node.join_policy == "any"}
+    races = any_joins - flow.not_top_level
     if not races:
         return {}
     before: dict[str, set[str]] = defaultdict(set)

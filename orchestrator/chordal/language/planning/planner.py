@@ -8,14 +8,7 @@ import msgspec
 from chordal.language.document.elements import SubworkflowElement
 from chordal.language.document.limits import DEFAULT_LIMITS, DocumentLimits
 from chordal.language.document.locations import canonical, resolve
-from chordal.language.findings import (
-    AnalysisStopped,
-    DocumentFinding,
-    Findings,
-    InvalidDocument,
-    errors_in,
-    quote,
-)
+from chordal.language.findings import AnalysisStopped, DocumentFinding, Findings, InvalidDocument, quote
 from chordal.language.planning.fingerprint import graph_fingerprint
 from chordal.language.planning.graph import GraphWriter
 from chordal.language.planning.security import securities
@@ -52,8 +45,8 @@ def plan_document(
     planner = _Planner(limits, fetch)
     with collector_paused():
         root = planner.compile(source, location, None, check)
-        if isinstance(root, list):
-            raise InvalidDocument(root)
+        if isinstance(root, InvalidDocument):
+            raise root
         graphs = tuple(planner.graphs[index] for index in range(len(planner.documents)))
         fingerprint = digest(msgspec.json.encode((PLAN_FORMAT, root.fingerprint, graphs)))
     warnings = {str(warning): warning for warning in planner.warnings}.values()
@@ -79,16 +72,16 @@ class _Planner:
         self.warnings: list[DocumentFinding] = []
         self._ancestors: list[str] = []
         self._sources: dict[str, bytes] = {}
-        self._children: dict[tuple[str, Security | None], _Compiled | list[DocumentFinding]] = {}
+        self._children: dict[tuple[str, Security | None], _Compiled | InvalidDocument] = {}
 
     def compile(
         self, source: bytes, location: str | None, caller: Security | None, check: Check | None = None
-    ) -> _Compiled | list[DocumentFinding]:
-        """Adds a document's graph to the plan. Returns its findings instead if it is invalid."""
+    ) -> _Compiled | InvalidDocument:
+        """Adds a document's graph to the plan. Returns the refusal instead if it is invalid."""
         report = Findings(location or "<document>", source)
         analysis = analyse(source, location, report, self.limits, check)
         if analysis is None or report.has_errors:
-            return report.findings()
+            return InvalidDocument(report.findings())
         number = len(self.documents)
         self.documents.append(source)
         nodes = analysis.index.nodes
@@ -140,10 +133,8 @@ class _Planner:
             report_recursion(report, use, " -> ".join(cycle))
             raise AnalysisStopped
         known = self._children.get((location, caller))
-        if (
-            len(self._ancestors) + (known.height if isinstance(known, _Compiled) else 0)
-            > self.limits.max_depth
-        ):
+        height = known.height if isinstance(known, _Compiled) else 0
+        if len(self._ancestors) + height > self.limits.max_depth:
             report.stop_too_deep(use.at, "subworkflows are", self.limits.max_depth)
         if location not in self._sources:
             self._sources[location] = self._fetch(location, parent, self.limits.max_document_bytes)
@@ -151,7 +142,7 @@ class _Planner:
             check_digest(self._sources[location], use.digest)
         if known is None:
             known = self._children[location, caller] = self.compile(self._sources[location], location, caller)
-        if isinstance(known, list):
-            first = errors_in(known)[0]
+        if isinstance(known, InvalidDocument):
+            first = known.errors[0]
             raise CannotLoad(f"it is invalid at line {first.line}: {first.code} {first.explanation}")
         return known

@@ -24,7 +24,7 @@ def securities(analysis: Analysis, caller: Security | None) -> dict[str, Securit
 
 
 def _read(element: SecurityElement) -> Security:
-    permissions = tuple((each.action, each.resource) for each in element.permissions)
+    permissions = tuple((permission.action, permission.resource) for permission in element.permissions)
     return Security(element.principal, element.classification, element.isolation, permissions)
 
 

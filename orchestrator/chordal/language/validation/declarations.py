@@ -48,11 +48,10 @@ def _check_node(node: NodeElement, index: Index, report: Findings) -> None:
         _check_artifacts(node, index, report)
     if node.config:
         _check_properties(node.config, f"node '{node.id}'", report)
-    for ports in (node.inputs, node.outputs):
-        for port in ports:
-            for attribute in (port.value, port.default):
-                if attribute:
-                    _check_secret(port, f"node '{node.id}'", port.name, attribute.text, report)
+    for port in (*node.inputs, *node.outputs):
+        for attribute in (port.value, port.default):
+            if attribute:
+                _check_secret(port, f"node '{node.id}'", port.name, attribute.text, report)
 
 
 def _gives_nothing(node: NodeElement) -> bool:
@@ -131,10 +130,8 @@ def _check_policies(node: NodeElement, report: Findings) -> None:
         report.warn("CH-2104", node.timeout.at, message, "retry")
     for name in (node.retry.retry_on or ()) if node.retry else ():
         if node.retry and not set(name).isdisjoint(",;|"):
-            message = (
-                f"node '{node.id}': retryOn takes {quote(name)} for one class; separate classes with spaces"
-            )
-            report.warn("CH-2102", node.retry.at, message, name)
+            problem = f"retryOn takes {quote(name)} for one class; separate classes with spaces"
+            report.warn("CH-2102", node.retry.at, f"node '{node.id}': {problem}", name)
     if node.type in _INSTANT_TYPES:
         for name, policy in (("retry", node.retry), ("timeout", node.timeout)):
             if policy:

@@ -86,12 +86,9 @@ class ExpressionCompiler:
             if port.default:
                 self._literal(node, port, port.default, port.default.text)
             if port.value:
-                self._compile(
-                    node, ExpressionText(port.value.text), port.at, f"output '{port.name}'", "compensation"
-                )
-                message = (
-                    f"node '{node.id}': the value of output '{port.name}' is ignored; only inputs take one"
-                )
+                part = f"output '{port.name}'"
+                self._compile(node, ExpressionText(port.value.text), port.at, part, "compensation")
+                message = f"node '{node.id}': the value of {part} is ignored; only inputs take one"
                 self._report.warn("CH-2102", port.at, message, port.name)
         if node.guard and node.guard.when:
             self._compile(node, node.guard.when, node.guard.at, "the guard")

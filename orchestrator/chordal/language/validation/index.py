@@ -33,7 +33,7 @@ class Index:
 
 
 def our_extension(extensions: Iterable[ExtensionElement]) -> ExtensionElement | None:
-    return next((each for each in extensions if each.namespace == elements.CHORDAL_NAMESPACE), None)
+    return next((ours for ours in extensions if ours.namespace == elements.CHORDAL_NAMESPACE), None)
 
 
 def _by_id(declared: Iterable[Declared], kind: str, report: Findings) -> dict[str, Declared]:

@@ -25,9 +25,8 @@ def as_text(findings: Sequence[DocumentFinding]) -> str:
 def as_json(findings: Sequence[DocumentFinding]) -> str:
     valid = not errors_in(findings)
     evidence = "declared" if valid else "rejected"
-    return json.dumps(
-        {"valid": valid, "evidence": evidence, "findings": msgspec.to_builtins(findings)}, indent=2
-    )
+    report = {"valid": valid, "evidence": evidence, "findings": msgspec.to_builtins(findings)}
+    return json.dumps(report, indent=2)
 
 
 def as_sarif(findings: Sequence[DocumentFinding]) -> str:
@@ -48,15 +47,14 @@ def _counted(count: int, noun: str) -> str:
 
 def _sarif_result(finding: DocumentFinding, rule: int) -> dict[str, Any]:
     region = {"startLine": finding.line, "startColumn": finding.column}
+    location = {"artifactLocation": {"uri": _uri(finding.file)}, "region": region}
     return {
         "ruleId": finding.code,
         "ruleIndex": rule,
         "level": finding.severity,
         # SARIF reads single braces as placeholders.
         "message": {"text": finding.explanation.replace("{", "{{").replace("}", "}}")},
-        "locations": [
-            {"physicalLocation": {"artifactLocation": {"uri": _uri(finding.file)}, "region": region}}
-        ],
+        "locations": [{"physicalLocation": location}],
     }
 
 

@@ -54,9 +54,8 @@ class OutputWarnings:
         return delivered
 
     def _is_read(self, node: str, port: str) -> bool:
-        collected = [
-            ("out", loop, name) for loop in self._flow.loops_around(node) for name in (port, RESULTS)
-        ]
+        loops = self._flow.loops_around(node)
+        collected = [("out", loop, name) for loop in loops for name in (port, RESULTS)]
         return not self._read.isdisjoint([("out", node, port), *collected])
 
     def _check_answer(self, node: NodeElement) -> None:
@@ -143,7 +142,7 @@ class OutputWarnings:
     def _check_pairing(self, node: NodeElement, loops: dict[str, NodeElement]) -> None:
         taken = self._inputs_of(node)
         arrays = {
-            source: _collection(loop)
+            source: _passed_by(loop.loop.over if loop.loop else None)
             for source in taken
             if source[0] == "out" and (loop := loops.get(source[1])) and self._is_collected(loop, source[2])
         }
@@ -171,10 +170,6 @@ class OutputWarnings:
             if owner.loop and ("var", owner.loop.index_var) in taken:
                 taken += _passed_by(owner.loop.over)
         return [*taken, *self._delivered.get(node.id, ())]
-
-
-def _collection(loop: NodeElement) -> list[Source]:
-    return _passed_by(loop.loop.over) if loop.loop else []
 
 
 def _passed_by(attribute: ExpressionText | None) -> list[Source]:

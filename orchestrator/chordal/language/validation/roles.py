@@ -11,19 +11,15 @@ def check_roles(index: Index, edges: list[EdgeElement], flow: ControlFlow, repor
     _check_starts(index, flow, report)
     _check_compensates(index, flow, report)
     for edge in edges:
+        chosen = edge.source in flow.chosen_by.get(edge.target, ())
         if edge.target in flow.compensators:
             _check_into_compensator(edge, flow, report)
         if edge.source in flow.not_top_level and edge.source not in flow.owners:
             message = f"{edge.label} is never followed: '{edge.source}' runs only to undo another node"
             report.warn("CH-2111", edge.at, message)
-        elif edge.type == "control" and index.nodes[edge.source].cases:
-            _check_out_of_decision(edge, flow, report)
-
-
-def _check_out_of_decision(edge: EdgeElement, flow: ControlFlow, report: Findings) -> None:
-    if edge.source not in flow.chosen_by.get(edge.target, ()):
-        message = f"{edge.label} is followed whichever case the decision '{edge.source}' chooses"
-        report.warn("CH-2112", edge.at, message, edge.target)
+        elif edge.type == "control" and index.nodes[edge.source].cases and not chosen:
+            message = f"{edge.label} is followed whichever case the decision '{edge.source}' chooses"
+            report.warn("CH-2112", edge.at, message, edge.target)
 
 
 def _check_starts(index: Index, flow: ControlFlow, report: Findings) -> None:

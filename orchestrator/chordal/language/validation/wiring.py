@@ -41,21 +41,16 @@ def check_wiring(index: Index, report: Findings) -> list[EdgeElement]:
             _check_input(node, port, fed.get((node.id, port.name)), report)
         if node.quorum is not None or node.join_policy == "quorum":
             _check_quorum(node, incoming[node.id], report)
-        if node.cases or node.loop:
-            _check_targets(node, index, report)
+        for case in node.cases.in_order() if node.cases else ():
+            _check_name(case.to, f"decision '{node.id}': the target", case, index, report)
+        if node.loop and node.loop.body:
+            _check_name(node.loop.body.ref, f"loop '{node.id}': the body", node.loop.body, index, report)
     return edges
 
 
 def _check_name(name: str, subject: str, element: Element, index: Index, report: Findings) -> None:
     if name and name not in index.nodes:
         report.error("HX-2001", element.at, f"{subject} {quote(name)} is not a node", name, index.nodes)
-
-
-def _check_targets(node: NodeElement, index: Index, report: Findings) -> None:
-    for case in node.cases.in_order() if node.cases else ():
-        _check_name(case.to, f"decision '{node.id}': the target", case, index, report)
-    if node.loop and node.loop.body:
-        _check_name(node.loop.body.ref, f"loop '{node.id}': the body", node.loop.body, index, report)
 
 
 def _check_data_edge(edge: EdgeElement, fed: Feeds, index: Index, report: Findings) -> None:

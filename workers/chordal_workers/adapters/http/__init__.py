@@ -38,14 +38,6 @@ def request(
     body, is_base64 = as_input(body)
     parts = {"query": query, "headers": headers, "body": body}
     inputs = {**(values or {}), **{part: value for part, value in parts.items() if value is not None}}
-    config = as_config(
-        method=method,
-        path=path,
-        resource=resource,
-        base64=is_base64,
-        dedup_window=dedup_window,
-        lookup=lookup,
-        settle=settle,
-        **more,
-    )
+    tracking = {"dedup_window": dedup_window, "lookup": lookup, "settle": settle}
+    config = as_config(method=method, path=path, resource=resource, base64=is_base64, **tracking, **more)
     return Response(ctx.call(http_step, name, inputs, config))

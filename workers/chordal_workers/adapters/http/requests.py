@@ -50,10 +50,9 @@ def build_lookups(
     values = _with_key(options, inputs, key)
     headers = {**_headers(options, values), "accept": "application/json", "cache-control": "no-cache"}
     unconditional = _checked({name: value for name, value in headers.items() if not name.startswith("if-")})
-    urls = (
-        url(uri, options.lookup or "", {**values, KEY: each}, {}) for each in (key, _as_sent(options, key))
-    )
-    return [HttpRequest("GET", each, unconditional) for each in dict.fromkeys(urls)]
+    spellings = (key, _as_sent(options, key))
+    urls = [url(uri, options.lookup or "", {**values, KEY: spelling}, {}) for spelling in spellings]
+    return [HttpRequest("GET", address, unconditional) for address in dict.fromkeys(urls)]
 
 
 def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mapping[str, Any]) -> str:
@@ -64,11 +63,10 @@ def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mappin
     if "://" in template.partition("?")[0] or "#" in template:
         raise bad_input(f"{template!r} must be a path below the resource's uri, with no fragment")
     path, _, search = template.partition("?")
-    full_path = (
-        f"{base.path.rstrip('/')}/{fill_path(path, values, _escape).lstrip('/')}" if path else base.path
-    )
+    if path:
+        base = base._replace(path=f"{base.path.rstrip('/')}/{fill_path(path, values, _escape).lstrip('/')}")
     queries = (base.query, fill(search, values, _escape), _form(query))
-    return base._replace(path=full_path, query="&".join(filter(None, queries)), fragment="").geturl()
+    return base._replace(query="&".join(filter(None, queries)), fragment="").geturl()
 
 
 def _as_sent(options: HttpOptions, key: str) -> str:
@@ -108,17 +106,15 @@ def _encode(options: HttpOptions, body: Any) -> tuple[str, bytes]:
 
 def _form(fields: Mapping[str, Any]) -> str:
     """A flat form repeats a list's name. A nested one has brackets throughout, as in `items[0][price]`."""
-    flat = [
+    pairs = [
         (name, item)
         for name, value in sorted(fields.items())
         for item in (value if isinstance(value, list) else [value])
     ]
-    pairs = flat
-    if any(isinstance(item, dict | list) for _, item in flat):
+    if any(isinstance(item, dict | list) for _, item in pairs):
         pairs = [pair for name, value in sorted(fields.items()) for pair in _bracketed(name, value)]
-    return urlencode(
-        [(name, as_text(name, item)) for name, item in pairs if item is not None], quote_via=quote
-    )
+    texts = [(name, as_text(name, item)) for name, item in pairs if item is not None]
+    return urlencode(texts, quote_via=quote)
 
 
 def _bracketed(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -46,9 +46,8 @@ def look_up(ctx: Context, **inputs: Any) -> ProbeResult:
     for request in requests.build_lookups(options, resource.uri, inputs, ctx.idempotency_key):
         verdict = replies.verdict(exchange(request, resource, options, follow=False), options.lookup_field)
         if isinstance(verdict, Committed):
-            found = HttpReply(
-                200, {"content-type": "application/json"}, content.to_json(verdict.outputs), "utf-8"
-            )
+            record = content.to_json(verdict.outputs)
+            found = HttpReply(200, {"content-type": "application/json"}, record, "utf-8")
             return Committed(_outputs(ctx, options, found))
         if isinstance(verdict, Conflicting):
             return verdict

@@ -22,17 +22,7 @@ _TOKEN = re.compile(
 )
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 _FIRST_WORD = re.compile(r"[A-Za-z]+")
-_TRANSACTION_WORDS = {
-    "ABORT",
-    "BEGIN",
-    "COMMIT",
-    "END",
-    "PREPARE",
-    "RELEASE",
-    "ROLLBACK",
-    "SAVEPOINT",
-    "START",
-}
+_CONTROL_WORDS = {"ABORT", "BEGIN", "COMMIT", "END", "PREPARE", "RELEASE", "ROLLBACK", "SAVEPOINT", "START"}
 
 
 class Statement(NamedTuple):
@@ -62,7 +52,7 @@ def parse(sql: str) -> list[Statement]:
 def _checked(statement: str) -> str:
     first = _FIRST_WORD.search(statement)
     word = first[0].upper() if first else ""
-    if word in _TRANSACTION_WORDS:
+    if word in _CONTROL_WORDS:
         raise bad_input(
             f"{word} is not allowed in 'sql': the statements and their receipt are one transaction"
         )

@@ -1,11 +1,15 @@
 """The user's statements and their receipt in one transaction, and the probe that fences it."""
 
 import json
+import math
 from collections.abc import Mapping
+from datetime import date
+from decimal import Decimal
 from typing import Any
 
 import psycopg
 from psycopg.types.json import Jsonb
+from psycopg.types.string import TextLoader
 
 from chordal_shared import identities, values
 from chordal_shared.errors import EffectUnknown
@@ -14,13 +18,13 @@ from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indete
 from chordal_workers.adapters import content
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import wants
-from chordal_workers.adapters.postgres import rows
 from chordal_workers.adapters.postgres.connection import Connection, begin, commit, connect, set_timeout
 from chordal_workers.adapters.postgres.options import PostgresOptions
 from chordal_workers.adapters.postgres.receipts import Receipts
 from chordal_workers.adapters.postgres.statements import Statement
 
 _OTHER_REQUEST = "this key has a receipt for other statements or values"
+_CONVERTED = {"bool", "int2", "int4", "int8", "float4", "float8", "json", "jsonb", "timestamp", "timestamptz"}
 
 
 class SqlRequest:
@@ -71,7 +75,7 @@ class SqlRequest:
         return Committed(json.loads(receipt.outputs))
 
     def _run(self, connection: Connection, statements: list[Statement]) -> dict[str, Any]:
-        rows.load_as_json(connection)
+        _load_as_json(connection)
         cursor, types = connection.cursor(), self._ctx.outputs
         for text, names in statements:
             # In a pipeline the server takes one statement at a time, so no COMMIT can hide behind another.
@@ -79,7 +83,7 @@ class SqlRequest:
                 cursor.execute(text.encode(), [_parameter(self._inputs[name]) for name in names])
         outputs: dict[str, Any] = {"rowCount": max(cursor.rowcount, 0)}
         if wants(self._ctx, "rows"):
-            outputs["rows"] = rows.fetch(cursor, self._options.max_rows)
+            outputs["rows"] = _fetch(cursor, self._options.max_rows)
         try:  # While it can still be rolled back.
             return {name: values.to_json(each, types.get(name), place=name) for name, each in outputs.items()}
         except values.BadValue as error:
@@ -91,3 +95,30 @@ class SqlRequest:
 
 def _parameter(value: Any) -> Any:
     return Jsonb(value, content.to_json) if isinstance(value, dict | list) else value
+
+
+def _load_as_json(connection: Connection) -> None:
+    """A type that JSON lacks, such as numeric, stays in PostgreSQL's own text."""
+    for info in psycopg.adapters.types:
+        if info.name not in _CONVERTED:
+            connection.adapters.register_loader(info.oid, TextLoader)
+
+
+def _fetch(cursor: psycopg.Cursor[tuple[Any, ...]], max_rows: int) -> list[dict[str, Any]]:
+    """The result as JSON values, with no digit lost."""
+    if cursor.description is None:
+        return []
+    names = [column.name for column in cursor.description]
+    if len(set(names)) < len(names):
+        raise bad_input(f"the result has two columns of one name, in {names}; rename one with AS")
+    if cursor.rowcount > max_rows:
+        raise bad_input(f"the result has {cursor.rowcount} rows, and maxRows is {max_rows}")
+    return [dict(zip(names, map(_plain, row), strict=True)) for row in cursor]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(Decimal(value))
+    return value.isoformat() if isinstance(value, date) else value

@@ -25,15 +25,11 @@ _NOT_SENT = (
 _CLASSES = {401: "unauthorized", 403: "unauthorized", 404: "not_found", 429: "rate_limit"}
 # By S3's error codes. Each says that the request was turned away, whatever its status.
 _REFUSALS = {
-    "ConditionalRequestConflict": "transient",
-    "OperationAborted": "transient",
+    **dict.fromkeys(("ConditionalRequestConflict", "OperationAborted"), "transient"),
+    **dict.fromkeys(("IncompleteBody", "BadDigest"), "transient"),
+    **dict.fromkeys(("ExpiredToken", "InvalidToken", "TokenRefreshRequired"), "unauthorized"),
     "RequestTimeout": "timeout",
-    "IncompleteBody": "transient",
-    "BadDigest": "transient",
     "SlowDown": "rate_limit",
-    "ExpiredToken": "unauthorized",
-    "InvalidToken": "unauthorized",
-    "TokenRefreshRequired": "unauthorized",
     "NotImplemented": "invalid_input",
 }
 _session = functools.cache(botocore.session.get_session)

@@ -79,12 +79,8 @@ def _request(ctx: Context, options: S3Options, inputs: Mapping[str, Any]) -> "Pu
     data = options.data(inputs, "ifMatch")
     media_type = options.content_type or content.media_type(inputs["content"], is_base64=options.base64)
     bucket, name = _location(ctx, options, inputs)
-    return Put(bucket, name, data, media_type, ctx.idempotency_key, _etag(inputs.get("ifMatch")))
-
-
-def _etag(value: object) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str) or not (match := _ETAG.fullmatch(value)):
-        raise bad_input(f"the input 'ifMatch' must be one ETag, not {value!r:.200}")
-    return match[1]
+    given = inputs.get("ifMatch")
+    etag = _ETAG.fullmatch(given) if isinstance(given, str) else None
+    if given is not None and etag is None:
+        raise bad_input(f"the input 'ifMatch' must be one ETag, not {given!r:.200}")
+    return Put(bucket, name, data, media_type, ctx.idempotency_key, etag[1] if etag else None)

@@ -37,7 +37,11 @@ def compose(fields: Mapping[str, Any], key: str) -> Mail:
         if addresses := _addresses(fields, name):
             # The library's own folding drops the quotes round a long name, which then reads as addresses.
             message.set_raw(header, ",\n ".join(map(_formatted, addresses)))
-    _set_subject(message, _line("subject", fields.get("subject", "")))
+    subject = _line("subject", fields.get("subject", ""))
+    if "=?" in subject:  # It would be read as an encoded word, which can hold a line break.
+        message.set_raw("Subject", Header(subject, "utf-8", header_name="Subject").encode())
+    else:
+        message["Subject"] = subject
     message["Message-ID"] = message_id
     # The one part that differs between attempts, of which no two are ever delivered.
     message["Date"] = email.utils.formatdate(usegmt=True)
@@ -48,13 +52,6 @@ def compose(fields: Mapping[str, Any], key: str) -> Mail:
 def recipients(fields: Mapping[str, Any]) -> list[str]:
     everyone = (address for name in ("to", "cc", "bcc") for address in _addresses(fields, name))
     return list(dict.fromkeys(address.addr_spec for address in everyone))
-
-
-def _set_subject(message: EmailMessage, subject: str) -> None:
-    if "=?" in subject:  # It would be read as an encoded word, which can hold a line break.
-        message.set_raw("Subject", Header(subject, "utf-8", header_name="Subject").encode())
-    else:
-        message["Subject"] = subject
 
 
 def _add_content(message: EmailMessage, fields: Mapping[str, Any], key: str) -> None:

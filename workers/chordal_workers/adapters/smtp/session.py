@@ -55,7 +55,11 @@ def _connect(resource: ResolvedResource, timeout: float) -> smtplib.SMTP:
         server = smtplib.SMTP_SSL(host, uri.port or 465, name, timeout=timeout, context=context)
     else:
         server = smtplib.SMTP(host, uri.port or 587, name, timeout)
-    server.local_hostname = name or _own_address(server)
+    if not name:
+        assert server.sock is not None
+        address = server.sock.getsockname()[0].partition("%")[0]
+        name = f"[IPv6:{address}]" if ":" in address else f"[{address}]"
+    server.local_hostname = name
     return server
 
 
@@ -64,12 +68,6 @@ def _own_domain() -> str:
     """This host's full name, or nothing: RFC 5321 allows no bare name in EHLO."""
     name = socket.getfqdn()
     return name if _DOMAIN.fullmatch(name) and not _NOT_A_HOST_NAME.search(name) else ""
-
-
-def _own_address(server: smtplib.SMTP) -> str:
-    assert server.sock is not None
-    address = server.sock.getsockname()[0].partition("%")[0]
-    return f"[IPv6:{address}]" if ":" in address else f"[{address}]"
 
 
 def _secure(server: smtplib.SMTP, resource: ResolvedResource) -> None:

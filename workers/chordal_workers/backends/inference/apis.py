@@ -11,8 +11,7 @@ from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http_client import credential_header
 from chordal_workers.adapters.options import split_uri
-from chordal_workers.backends.inference.prompt import Attachment, Prompt
-from chordal_workers.backends.inference.schemas import Schema, strict
+from chordal_workers.backends.inference.prompt import Attachment, Prompt, Schema, strict
 
 Structure = Literal["schema", "json", "none"]
 """What the server is asked to enforce: the answer's schema, only that it is JSON, or nothing."""
@@ -103,7 +102,7 @@ def _openai_request(resource: ResolvedResource, options: ModelOptions, prompt: P
     # Azure takes its own keys in a header of their own, and Entra ID's tokens as bearer tokens.
     is_azure_key = azure and not _JSON_WEB_TOKEN.fullmatch((resource.credential or "").strip())
     headers = credential_header(resource, "header:api-key" if is_azure_key else "bearer")
-    return ModelRequest(_at(uri, f"{base}/chat/completions"), headers, _given(body))
+    return _request(uri, f"{base}/chat/completions", headers, body)
 
 
 def _openai_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
@@ -146,7 +145,7 @@ def _anthropic_request(resource: ResolvedResource, options: ModelOptions, prompt
         "temperature": options.temperature,
     }
     headers = {"anthropic-version": "2023-06-01", **credential_header(resource, "header:x-api-key")}
-    return ModelRequest(_at(uri, f"{base}/v1/messages"), headers, _given(body))
+    return _request(uri, f"{base}/v1/messages", headers, body)
 
 
 def _anthropic_structures(schema: Schema) -> dict[Structure, dict[str, Any]]:
@@ -180,12 +179,9 @@ def _unless_whole(reason: str | None) -> str | None:
     return None if reason.lower() in _WHOLE else reason
 
 
-def _at(uri: SplitResult, path: str) -> str:
-    return uri._replace(path=path, fragment="").geturl()
-
-
-def _given(body: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in body.items() if value is not None}
+def _request(uri: SplitResult, path: str, headers: dict[str, str], body: dict[str, Any]) -> ModelRequest:
+    given = {name: value for name, value in body.items() if value is not None}
+    return ModelRequest(uri._replace(path=path, fragment="").geturl(), headers, given)
 
 
 _APIS = {

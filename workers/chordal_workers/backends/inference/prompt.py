@@ -8,7 +8,6 @@ from chordal_shared.model.plan import Port
 from chordal_shared.values import encode
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.attempt.context import AttemptContext
-from chordal_workers.backends.inference.schemas import Schema, answer_schema
 
 _MEDIA = {
     "application/pdf": rb"%PDF-",
@@ -17,6 +16,8 @@ _MEDIA = {
     "image/gif": rb"GIF8[79]a",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
+Schema = dict[str, Any]
+_FORMATS = {"date": "date", "dateTime": "date-time"}
 
 
 class Attachment(NamedTuple):
@@ -35,7 +36,7 @@ class Prompt(NamedTuple):
 def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
     """Instructions and data travel in different messages, and data only as JSON or an attachment."""
     ports = ctx.plan_node.outputs
-    schema = answer_schema(ports) if asks_for_json(ctx.config.get("responseFormat"), ports) else None
+    schema = _answer_schema(ports) if asks_for_json(ctx.config.get("responseFormat"), ports) else None
     system = [ctx.config.get("systemPrompt", "")]
     if schema:
         shape = encode(schema).decode()
@@ -82,3 +83,49 @@ def _attach(name: str, content: bytes) -> list[str | Attachment]:
         return [encode({name: content.decode("utf-8-sig")}).decode()]
     except UnicodeDecodeError:
         raise bad_input(f"{name!r} is not UTF-8 text, a PDF or a PNG, JPEG, GIF or WebP image") from None
+
+
+def _answer_schema(ports: tuple[Port, ...]) -> Schema:
+    """A node's output ports as a JSON Schema."""
+    properties = {
+        port.name: _of_type(port.type) | ({"description": port.description} if port.description else {})
+        for port in ports
+    }
+    return {"type": "object", "properties": properties, "required": [p.name for p in ports if p.required]}
+
+
+def strict(schema: Schema) -> Schema | None:
+    """The form that providers enforce: every member is required, and an optional one may be null.
+
+    None if a port takes any JSON or any keys, which that form cannot say.
+    """
+    members = schema["properties"]
+    if not members or not all(map(_is_closed, members.values())):
+        return None
+    properties = {
+        name: member if name in schema["required"] else {"anyOf": [member, {"type": "null"}]}
+        for name, member in members.items()
+    }
+    return {**schema, "properties": properties, "required": list(members), "additionalProperties": False}
+
+
+def _is_closed(schema: Schema) -> bool:
+    if "items" in schema:
+        return _is_closed(schema["items"])
+    return schema.get("type") not in (None, "object") and "contentEncoding" not in schema
+
+
+def _of_type(port_type: str | None) -> dict[str, Any]:
+    kind = "".join((port_type or "json").split())
+    if kind in ("string", "number", "integer", "boolean"):
+        return {"type": kind}
+    if kind in _FORMATS:
+        return {"type": "string", "format": _FORMATS[kind]}
+    if kind == "binary":
+        return {"type": "string", "contentEncoding": "base64"}
+    outer, _, inner = kind.removesuffix(">").partition("<")
+    if outer == "array":
+        return {"type": "array", "items": _of_type(inner)}
+    if outer == "map":
+        return {"type": "object", "additionalProperties": _of_type(inner.partition(",")[2])}
+    return {} if kind == "json" else {"title": kind}

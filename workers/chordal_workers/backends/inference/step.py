@@ -23,8 +23,7 @@ from chordal_workers.attempt.failures import Unusable
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import safe_message
 from chordal_workers.backends.inference.apis import ModelAnswer, ModelOptions, ModelRequest, api_of
-from chordal_workers.backends.inference.prompt import asks_for_json, build_prompt
-from chordal_workers.backends.inference.schemas import Schema, strict
+from chordal_workers.backends.inference.prompt import Schema, asks_for_json, build_prompt, strict
 
 NO_ANSWER = "CH-4220"
 BAD_ANSWER = "CH-4221"
