@@ -23,8 +23,8 @@ from chordal.engine.recovery import (
 )
 from chordal.rules import containment
 from chordal.rules.attempts import calls, claims, late_reports
-from chordal.rules.attempts import reports as attempts
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
+from chordal.rules.attempts.reports import MOST_IN_A_COMMIT, conclude
 from chordal.rules.effects import senders
 from chordal.rules.operations.routing import queue_of
 from chordal.rules.runner import work_through
@@ -51,7 +51,7 @@ class TaskMessage(NamedTuple):
     join: Join | None = None
 
 
-class _Held(Enum):
+class _Kind(Enum):
     NOTHING = auto()
     JOIN = auto()
     """The body of a chord. It is recorded and leased only if the join has a step to run."""
@@ -78,7 +78,7 @@ class Assignment:
         self.last_reply = Reply()
         self.sent_own_tasks = False
         """Whether a write has offered steps in Celery tasks of their own, which need a free slot."""
-        self._held = _Held.NOTHING
+        self._kind = _Kind.NOTHING
         self._join: Join | None = None
         self._run = engine.new_snapshot("")
 
@@ -95,7 +95,7 @@ class Assignment:
         """Takes what the message points at. False if that is gone."""
         if message.join:
             self.offer = Offer(message.id, message.run, message.queue_lane, [])
-            self._held, self._join = _Held.JOIN, message.join
+            self._kind, self._join = _Kind.JOIN, message.join
             self._run = self.engine.cached_snapshot(message.run)
             return True
         write = self.engine.ledger.write()
@@ -128,7 +128,7 @@ class Assignment:
             try:
                 return self._commit_and_claim(reports, keep, give_back, pool)
             except (AssignmentChanged, Restored):
-                if self._held is _Held.JOIN:
+                if self._kind is _Kind.JOIN:
                     recover_assignment(self.engine, self.slot, only_if_lapsed=False)
                 else:
                     self._drop()
@@ -218,7 +218,7 @@ class Assignment:
         self.last_reply = reply
         if reply.taken is not None:
             self.offer = offer = offers.decode_offer(reply.taken)
-            self.tickets, self._held = deque(offer.tickets), _Held.POOLED if offer.pooled else _Held.LEASED
+            self.tickets, self._kind = deque(offer.tickets), _Kind.POOLED if offer.pooled else _Kind.LEASED
             if self.follow_ups:
                 self.engine.run_deferred(self.follow_ups)
                 self.follow_ups = []
@@ -226,7 +226,7 @@ class Assignment:
             self._run.look_ahead([operation for operation, _ in offer.tickets])
 
     def _drop(self) -> None:
-        self.offer, self.tickets, self._held, self._join = None, deque(), _Held.NOTHING, None
+        self.offer, self.tickets, self._kind, self._join = None, deque(), _Kind.NOTHING, None
 
     def _transact(self, rule: Rule[T], most_in_a_batch: int = MOST_IN_A_BATCH) -> CommitResult[T]:
         chord = self.offer.chord if self.offer else None
@@ -251,7 +251,7 @@ class Assignment:
 
         def rule(tx: Transaction, write: Write) -> tuple[list[Claim], deque[Ticket]]:
             for claim, report in reports:
-                attempts.conclude(tx, claim, report, self.slot, has_lease=leased)
+                conclude(tx, claim, report, self.slot, has_lease=leased)
             if self.offer is None:
                 return [], deque()
             if self._join:
@@ -281,7 +281,7 @@ class Assignment:
             self.follow_ups = put_off + self.follow_ups
         claimed, self.tickets = done.result
         if self.offer and (claimed or self.tickets or self.running):
-            self._held, self._join = _Held.LEASED, None
+            self._kind, self._join = _Kind.LEASED, None
         else:
             self._drop()
         if done.offers and not all(offer.pooled for offer in done.offers):
@@ -295,7 +295,7 @@ class Assignment:
         self, tx: Transaction, keep: bool, give_back: bool
     ) -> tuple[list[Claim], deque[Ticket], bool]:
         """Returns the new claims, the tickets left, and whether the ledger's record of them must change."""
-        tickets, changed, fresh = self.tickets.copy(), give_back, self._held is _Held.POOLED
+        tickets, changed, fresh = self.tickets.copy(), give_back, self._kind is _Kind.POOLED
         if give_back or fresh:
             _offer_again(tx, tickets)
         work_through(tx)
@@ -341,7 +341,7 @@ class Assignment:
             and claims.may_share_commit(first.ref, op, first.invocation.contract)
             and not tx.read_field(PAUSE, bool)
         ):
-            while tickets and len(claimed) < attempts.MOST_IN_A_COMMIT:
+            while tickets and len(claimed) < MOST_IN_A_COMMIT:
                 if (batched := containment.claim_in_batch(tx, tickets[0], self.catalog)) is None:
                     break
                 claimed.append(batched)

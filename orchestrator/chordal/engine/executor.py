@@ -247,12 +247,12 @@ class Executor:
             while assignment.follow_ups:
                 self.give_back()
 
-    def step_checked(self, step: RunningAttempt, *, held: bool, wanted: bool) -> None:
+    def step_checked(self, step: RunningAttempt, *, has_lease: bool, wanted: bool) -> None:
         """Takes word of whether the slot still holds the step, and whether its run still wants it."""
         now, invocation = self.clock(), step.claim.invocation
         step.checked, step.cancelled = now - step.started, step.cancelled or not wanted
         # A guarded step goes on, since what it reports late may settle its effect.
-        if not held and (invocation.probing or not invocation.contract.guarded):
+        if not has_lease and (invocation.probing or not invocation.contract.guarded):
             step.deadline = min(step.deadline, now)
 
     def give_back(self) -> None:

@@ -8,8 +8,8 @@ from functools import partial
 from msgspec.structs import replace
 
 from chordal.engine.engine import Engine, Rule
-from chordal.rules.attempts import reports as attempts
 from chordal.rules.attempts.claims import Claim
+from chordal.rules.attempts.reports import conclude, offer_unstarted, recover
 from chordal.rules.containment import as_text, failure_of, stop_run
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Unavailable
@@ -35,13 +35,13 @@ def offer_unstarted_steps(
     engine: Engine, slot: str, started: int, is_still_blocked: Callable[[], bool]
 ) -> None:
     """Offers what a slot has not started, when its step keeps it from doing so itself."""
-    if (held := assignments.read(engine.ledger, slot)) is None:
+    if (assignment := assignments.read(engine.ledger, slot)) is None:
         return
-    offer = held.offer
+    offer = assignment.offer
 
     def rule(tx: Transaction, write: Write) -> None:
-        assignments.require_unchanged(write, held)
-        attempts.offer_unstarted(tx, slot, offer.tickets, started)
+        assignments.require_unchanged(write, assignment)
+        offer_unstarted(tx, slot, offer.tickets, started)
         if not is_still_blocked():
             raise AssignmentChanged
 
@@ -51,10 +51,10 @@ def offer_unstarted_steps(
 
 def is_assignment_wanted(engine: Engine, slot: str) -> bool:
     """Whether anything that the slot took is still its own, or still to be started."""
-    if (held := assignments.read(engine.ledger, slot)) is None:
+    if (assignment := assignments.read(engine.ledger, slot)) is None:
         return False
-    operations = [operation for operation, _ in held.offer.tickets]
-    tx = Transaction(engine.new_snapshot(held.offer.run))
+    operations = [operation for operation, _ in assignment.offer.tickets]
+    tx = Transaction(engine.new_snapshot(assignment.offer.run))
     tx.preload(operations)
     return any(op and (op.holder == slot or op.state == READY) for op in map(tx.read, operations))
 
@@ -64,23 +64,23 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
 
     Of several who try this at once, one succeeds. A renewal or a commit by the slot stops them all.
     """
-    if (held := assignments.read(engine.ledger, slot)) is None:
+    if (assignment := assignments.read(engine.ledger, slot)) is None:
         return
-    offer = held.offer
+    offer = assignment.offer
 
     def require_unchanged(write: Write) -> None:
-        assignments.require_unchanged(write, held)
+        assignments.require_unchanged(write, assignment)
         if only_if_lapsed:
             assignments.require_lapsed(write, slot)
 
     def recover_all(tx: Transaction, write: Write) -> None:
         require_unchanged(write)
         assignments.release(write, slot, offer.queue_lane.queue)
-        attempts.recover(tx, slot, offer.tickets)
+        recover(tx, slot, offer.tickets)
 
     def recover_one(ticket: Ticket, tx: Transaction, write: Write) -> None:
         require_unchanged(write)
-        attempts.recover(tx, slot, [ticket])
+        recover(tx, slot, [ticket])
 
     with suppress(AssignmentChanged, Restored):
         with suppress(RunGone):
@@ -96,10 +96,10 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
 
 def return_assignment(engine: Engine, slot: str) -> None:
     """Offers it again as it is, for a slot that cannot read the run. A sweeper sends the message."""
-    if held := assignments.read(engine.ledger, slot):
-        assignments.require_unchanged(write := engine.ledger.write(), held)
-        assignments.release(write, slot, held.offer.queue_lane.queue)
-        offers.add(write, replace(held.offer, pooled=False, chord=None))
+    if assignment := assignments.read(engine.ledger, slot):
+        assignments.require_unchanged(write := engine.ledger.write(), assignment)
+        assignments.release(write, slot, assignment.offer.queue_lane.queue)
+        offers.add(write, replace(assignment.offer, pooled=False, chord=None))
         with suppress(AssignmentChanged, Restored):
             engine.ledger.apply(write)
 
@@ -121,8 +121,8 @@ def salvage_assignment(engine: Engine, slot: str, run_id: str, reports: Reports,
 def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> None:
     """Commits the report, or else a bare copy of it. If both fail, logs its outputs and stops the run."""
 
-    def conclude(given: Report, tx: Transaction, write: Write) -> None:
-        attempts.conclude(tx, claim, given, slot, has_lease=False)
+    def commit(given: Report, tx: Transaction, write: Write) -> None:
+        conclude(tx, claim, given, slot, has_lease=False)
         while tx.pending:
             tx.do_in_later_write(tx.pending.popleft())
 
@@ -135,7 +135,7 @@ def _commit_alone(engine: Engine, slot: str, claim: Claim, report: Report) -> No
     if failure is not None:
         failure = replace(failure, message=as_text(str(failure.message)), traceback=None, retry_after=None)
     for given in (report, replace(report, log="", facts=None, failure=failure)):
-        if (error := _try(engine, run_id, partial(conclude, given))) is None:
+        if (error := _try(engine, run_id, partial(commit, given))) is None:
             return
     assert error is not None
     _try(engine, run_id, note)

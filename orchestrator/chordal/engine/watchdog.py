@@ -42,8 +42,8 @@ class Watchdog:
             # The longer a step has run, the less often its run is asked.
             due = max(step.checked + min(step.checked / 4, _LONGEST_BETWEEN_CHECKS), _FIRST_CHECK)
             if seconds > due and not step.ended:
-                held, wanted = self._check(step.claim)
-                self._send(executor.step_checked, step, held=held, wanted=wanted)
+                has_lease, wanted = self._check(step.claim)
+                self._send(executor.step_checked, step, has_lease=has_lease, wanted=wanted)
 
     def _check(self, claim: Claim) -> tuple[bool, bool]:
         """Whether this slot still holds the operation, and whether its run still wants it."""
