@@ -2,7 +2,7 @@
 
 from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import EffectUnknown, Failure, Fault, StepError
-from chordal_shared.model.attempt import Ending
+from chordal_shared.model.attempt import AttemptEnding
 from chordal_shared.steps.error_classes import classify
 from chordal_shared.steps.tracebacks import user_traceback
 from chordal_workers.attempt.interruption import Interrupted
@@ -24,7 +24,7 @@ _TRACEBACK_LIMIT = 16_000
 class Ended(Exception):
     """Carries a failure that the worker itself found."""
 
-    ending: Ending
+    ending: AttemptEnding
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message)
@@ -43,7 +43,7 @@ class Unusable(Ended):
     ending = "unusable"
 
 
-def explain(error: BaseException) -> tuple[Ending, Failure]:
+def explain(error: BaseException) -> tuple[AttemptEnding, Failure]:
     try:
         ending, failure = _explain(error)
         return ending, _cleaned(failure)
@@ -52,7 +52,7 @@ def explain(error: BaseException) -> tuple[Ending, Failure]:
         return "raised", Failure(RAISED, f"{type(error).__name__}, which could not be described")
 
 
-def _explain(error: BaseException) -> tuple[Ending, Failure]:
+def _explain(error: BaseException) -> tuple[AttemptEnding, Failure]:
     if isinstance(error, Ended):
         return error.ending, error.failure
     if isinstance(error, Fault):
