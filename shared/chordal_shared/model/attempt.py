@@ -77,7 +77,6 @@ AttemptEnding = Literal[
     "raised",  # The effect is unknown.
     "interrupted",  # Stopped by its timeout or a cancellation. The effect is unknown.
 ]
-Ending = AttemptEnding
 Verdict = Literal["committed", "absent", "conflicting", "indeterminate"]
 
 
