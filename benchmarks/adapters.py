@@ -4,9 +4,8 @@ import os
 import sys
 from pathlib import Path
 
-from wide import INDEX, ends, times
-
 from fleet import Fleet
+from wide import INDEX, ends, times
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.remotes import HOST, postgres_server, s3_server, smtp_server

@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import workflows
+from fleet import Fleet, result_of
 from peers import common
 
 from chordal_shared.ledger.durability import read_info
 from chordal_shared.ledger.ended import backlog
-from fleet import Fleet, result_of
 
 # A process starts with its parent's peak memory, so each command is started from a small one.
 METER = """

@@ -3,9 +3,8 @@
 from functools import cache
 
 import workflows
-from peers import common
-
 from fleet import Fleet, result_of
+from peers import common
 
 
 def main():

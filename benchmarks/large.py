@@ -15,11 +15,11 @@ from pathlib import Path
 
 import psutil
 import workflows
+from fleet import STEPS, Fleet, result_of
 from peers import common
 
 from chordal import Workflow
 from chordal_shared.ledger.durability import read_info
-from fleet import STEPS, Fleet, result_of
 
 
 def redis_use(fleet):

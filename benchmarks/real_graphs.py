@@ -11,9 +11,8 @@ import time
 from collections import defaultdict, deque
 from pathlib import Path
 
-from lxml import etree
-
 from fleet import Fleet
+from lxml import etree
 
 WORKERS, SLOTS, IDEAL = 2, 16, 20.0
 WARM_UP = (

@@ -9,10 +9,10 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import workflows
+from fleet import Fleet
 from peers import common
 
 from chordal import Expr, Retry, Workflow
-from fleet import Fleet
 
 INDEX = {"index": Expr("index")}
 
