@@ -16,6 +16,7 @@ from chordal_shared.settings import Settings
 
 if TYPE_CHECKING:
     from chordal.authoring.mistakes import Draft
+    from chordal.language.validation.analysis import Check
 
 _KEPT_DOCUMENTS = 64
 _LOGGED_WARNINGS = 10
@@ -65,14 +66,19 @@ class Documents:
         with self._lock:
             prepared = self._prepared.get(key)
         if prepared is None:
-            from chordal.language.document.limits import DocumentLimits
-            from chordal.language.planning.planner import plan_document
-
-            limits, check = DocumentLimits.of(self._settings), draft.refuse_mistakes if draft else None
-            planned = plan_document(source, location=location, limits=limits, check=check)
-            prepared = Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))
+            prepared = self._plan(source, location, draft.refuse_mistakes if draft else None)
             # A subworkflow's file may change while its parent's does not.
             if not any(node.subworkflow for node in prepared.plan.graphs[0].nodes.values()):
                 with self._lock:
                     self._prepared[key] = prepared
         return prepared
+
+    def _plan(self, source: bytes, location: str | None, check: "Check | None") -> Prepared:
+        """Plans with subworkflows read from their files and URLs. The API overrides it, to read none."""
+        from chordal.language.document.limits import DocumentLimits
+        from chordal.language.planning.planner import plan_document
+
+        planned = plan_document(
+            source, location=location, limits=DocumentLimits.of(self._settings), check=check
+        )
+        return Prepared(planned.plan, planned.documents, tuple(map(str, planned.warnings)))

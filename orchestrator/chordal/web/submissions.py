@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from typing_extensions import override
+
 from chordal.engine.documents import Documents, Prepared
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.locations import resolve
@@ -19,6 +21,7 @@ class SentDocuments(Documents):
         super().__init__(settings)
         self._sent = {resolve(href, _FOLDER): text.encode() for href, text in subworkflows.items()}
 
+    @override
     def _plan(self, source: bytes, location: str | None, check: Check | None) -> Prepared:
         limits = DocumentLimits.of(self._settings)
         planned = plan_document(

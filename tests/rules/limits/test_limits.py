@@ -110,7 +110,7 @@ def test_a_start_that_was_held_up_counts_from_when_it_really_was():
     report = Report("returned", seconds=0.1)
     engine.apply(run_id, lambda tx: reports.conclude(tx, claim, report, "slot", has_lease=True))
     simulation.finish()
-    assert simulation.attempts[0].ref == pytest.approx(1.8, abs=0.01)
+    assert simulation.attempts[0].at == pytest.approx(1.8, abs=0.01)
 
 
 @pytest.mark.parametrize("key", [None, "index"], ids=["waiters", "keys"])
