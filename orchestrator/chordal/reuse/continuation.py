@@ -16,6 +16,7 @@ from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.reuse import family, inherited_fields, staging
 from chordal.reuse.cache_reader import CacheReader
+from chordal.reuse.files import clock_skew
 from chordal.reuse.forecast import Forecast, ForecastEntry, make_forecast
 from chordal.reuse.prior_results import PriorResultBuilder
 from chordal.reuse.sources import prepared_from, read_source
@@ -165,7 +166,8 @@ class Continuation:
     @cached_property
     def _priors(self) -> dict[str, PriorResult]:
         ledger = self._engine.ledger
-        builder = self._read_latest(lambda view: PriorResultBuilder(view, ledger.settings, ledger.now()))
+        skew = clock_skew(ledger.now)
+        builder = self._read_latest(lambda view: PriorResultBuilder(view, ledger.settings, skew))
         for run_id in self._lineage.family:
             for conflict in conflicts_of(ledger, run_id):
                 builder.add_late_receipt(run_id, conflict.operation)

@@ -2,7 +2,7 @@
 
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -22,12 +22,19 @@ from chordal_shared.model.records import Operation
 _LOG_PRECISION = 0.001
 
 
-class NamedFiles:
-    """The files as this process sees them. `now` is the ledger's clock, which all times here are on."""
+def clock_skew(ledger_time: Callable[[], float]) -> float:
+    """How far this host's clock is ahead of the ledger's. Zero unless one round trip proves a difference."""
+    before = time.time()
+    now = ledger_time()
+    return min(max(0.0, before - now), time.time() - now)
 
-    def __init__(self, run_id: str, ended: Transaction, now: float) -> None:
+
+class NamedFiles:
+    """The files as this process sees them. All times here are on the ledger's clock; see `clock_skew`."""
+
+    def __init__(self, run_id: str, ended: Transaction, skew: float) -> None:
         self._run_id = run_id
-        self._tx, self._skew = ended, time.time() - now
+        self._tx, self._skew = ended, skew
         self._changed_at = cache(self._read_time)
         self._in_nodes: dict[int, list[str]] = {}
         self._in_large_values: dict[int, tuple[Any, list[str]]] = {}

@@ -38,10 +38,10 @@ _decode_prior = msgspec.json.Decoder(PriorResult).decode
 class PriorResultBuilder:
     """Reads an ended run whole. `priors` is what the next member inherits, by `stable_id`.
 
-    `now` is the time on the ledger's clock. A result whose files have changed by then is dropped.
+    A result whose files have changed is dropped. `skew` is how far this host's clock is ahead of Redis's.
     """
 
-    def __init__(self, view: RunView, settings: Settings, now: float) -> None:
+    def __init__(self, view: RunView, settings: Settings, skew: float) -> None:
         self._view = view
         self.priors: dict[str, PriorResult] = {}
         self._ops: dict[str, Operation] = {}
@@ -72,7 +72,7 @@ class PriorResultBuilder:
         self._apply_compensations()
         self._keep_replaced_failures()
         steps = [(ref, op) for ref, op in self._attempted if ref.node.impl or ref.node.type == "human"]
-        NamedFiles(view.id, self._tx, now).forget_stale(self.priors, steps, self._ended_at)
+        NamedFiles(view.id, self._tx, skew).forget_stale(self.priors, steps, self._ended_at)
 
     def add_late_receipt(self, run: str, operation: str) -> None:
         """Puts an effect in doubt, since its receipt came after `run` had given it up."""
