@@ -19,7 +19,7 @@ SHOWN = {
     "Celery": "Celery canvas",
     "Dask": "Dask (not durable)",
 }
-WIDTH, HEIGHT, LABEL, BAR, ROW = 440, 194, 125, 240, 24
+WIDTH, LABEL, BAR, ROW = 440, 125, 240, 24
 
 
 def best(figures, workload, system):
@@ -46,11 +46,12 @@ def panel(figures, workload, left, top):
 
 def main(path):
     figures = json.loads(Path(path).read_text())
-    size = f'width="{2 * WIDTH}" height="{2 * HEIGHT}"'
+    height = 50 + ROW * sum(best(figures, "chain", system) is not None for system in SHOWN)
+    size = f'width="{2 * WIDTH}" height="{2 * height}"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">')
     print(f'<rect {size} fill="white"/>')
     for place, workload in enumerate(TITLES):
-        print(*panel(figures, workload, 14 + place % 2 * WIDTH, 26 + place // 2 * HEIGHT), sep="\n")
+        print(*panel(figures, workload, 14 + place % 2 * WIDTH, 26 + place // 2 * height), sep="\n")
     print("</svg>")
 
 
