@@ -4,10 +4,10 @@
 RUN = .venv/bin/python -m compileall -q shared orchestrator workers && PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo check test lint bench chaos families interleavings redis
+.PHONY: help demo check test test-long lint bench chaos families interleavings redis
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
 
 demo: .venv/.has-chordal redis ## Pay 200 sellers while a worker is killed
 	$(RUN) examples/payouts/demo.py $(ARGS)
@@ -17,6 +17,9 @@ check: .venv/.has-test ## Run the tests that need no server, in under a minute
 
 test: .venv/.has-test redis ## Run the tests
 	$(RUN) -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+test-long: .venv/.has-test redis ## Run the tests at full size, which are too slow for `make test`
+	$(RUN) -m pytest -m long --timeout 900 $(ARGS)
 
 lint: .venv/.has-lint ## Check style, types and the direction of imports
 	.venv/bin/ruff check .

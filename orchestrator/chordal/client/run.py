@@ -65,11 +65,14 @@ class Run:
 
     def summary(self) -> Summary:
         """The outcome and the counts, at a cost that does not grow with the run."""
-        return self.read(lambda view: summarize(view.fields(SUMMARY_FIELDS)))
+        return self.read(_summary)
 
     def status(self) -> Status:
         """The outcome, each node's state, the outputs and the errors."""
-        complete_status(self._engine, status := self.read(read_status))
+        return self._complete(self.read(read_status))
+
+    def _complete(self, status: Status) -> Status:
+        complete_status(self._engine, status)
         if status.outcome in ("running", "paused"):
             status.waiting_for = self.waiting_for(status)
         return status
@@ -84,9 +87,8 @@ class Run:
 
     def poll(self) -> Status | None:
         """The status if the run has ended or is held, and otherwise None."""
-        if self.summary().is_at_rest and (status := self.status()).outcome not in ("running", "paused"):
-            return status
-        return None
+        status = self.read(lambda view: read_status(view) if _summary(view).is_at_rest else None)
+        return self._complete(status) if status and status.outcome not in ("running", "paused") else None
 
     def wait(self, timeout: float | None = None) -> Status:
         """Waits until the run ends or is held. A `TimeoutError` leaves the run going."""
@@ -365,6 +367,10 @@ class NextRun:
 
     def start(self, run_id: str | None = None) -> Run:
         return Run(self._session, self.continuation.submit(self._session.admission, run_id))
+
+
+def _summary(view: RunView) -> Summary:
+    return summarize(view.fields(SUMMARY_FIELDS))
 
 
 def _events_from(start: int, view: RunView) -> list[EventLine]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import msgspec
 
@@ -13,6 +14,7 @@ from chordal_shared.ledger import runs
 from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.model.events import EventLine, decode_entries
 from chordal_shared.model.fields import HEAD
+from chordal_shared.model.records import Head
 
 
 class LiveView(RunView):
@@ -22,6 +24,14 @@ class LiveView(RunView):
         super().__init__(run_id)
         self._engine = engine
         self._ledger = engine.ledger
+        self._head_text = ""
+
+    @cached_property
+    def head(self) -> Head:
+        """It never changes, and comes with every read of fields."""
+        if not self._head_text:
+            self._require_live()
+        return msgspec.json.decode(self._head_text, type=Head)
 
     @property
     def program(self) -> Program:
@@ -45,6 +55,7 @@ class LiveView(RunView):
         *texts, head = runs.fields(self._ledger, self.id, [*names, HEAD])
         if head is None:
             raise RunGone(self.id)
+        self._head_text = head
         return texts
 
     def all_fields(self) -> Iterator[tuple[str, str]]:

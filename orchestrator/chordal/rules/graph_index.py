@@ -4,7 +4,6 @@ A `Program` is a plan with a `GraphIndex` for each graph. `Program.locate` turns
 which holds the node and the scope that it runs in. `chordal_shared.model.operation_id` describes the ids.
 """
 
-from dataclasses import dataclass, field
 from functools import cache, cached_property, lru_cache
 
 import msgspec
@@ -85,7 +84,6 @@ class GraphIndex:
         return {port: name for name, port in self.graph.inputs.items()}
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Scope:
     """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
 
@@ -93,23 +91,21 @@ class Scope:
     nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator.
     """
 
-    kind: ScopeKind
-    prefix: str
-    attempt_id: str
-    graph_index: GraphIndex
-    owner: "OperationRef | None"
-    index: int = 0
-    nodes: dict[str, Node] = field(init=False)
-    halt_field: str | None = field(init=False)
-    is_covered: bool = field(init=False)
-    home: "Scope" = field(init=False)
-
-    def __post_init__(self) -> None:
-        kind, owner = self.kind, self.owner
-        self.nodes = self.graph_index.graph.nodes
-        self.halt_field = HALT + self.attempt_id if kind in ("graph", "iteration") else None
-        self.is_covered = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
-        self.home = owner.scope.home if owner and kind != "graph" else self
+    def __init__(
+        self,
+        kind: ScopeKind,
+        prefix: str,
+        attempt_id: str,
+        graph_index: GraphIndex,
+        owner: "OperationRef | None",
+        index: int = 0,
+    ) -> None:
+        self.kind, self.prefix, self.attempt_id = kind, prefix, attempt_id
+        self.graph_index, self.owner, self.index = graph_index, owner, index
+        self.nodes = graph_index.graph.nodes
+        self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
+        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
+        self.home: Scope = owner.scope.home if owner and kind != "graph" else self
 
     def ref(self, node_id: str) -> "OperationRef":
         return OperationRef(self.prefix + node_id, self.nodes[node_id], self)
@@ -131,9 +127,12 @@ class OperationRef(msgspec.Struct, frozen=True):
 
     @property
     def iteration(self) -> tuple[int, ...]:
-        if self.scope.owner is None:
-            return ()
-        return tuple(ref.scope.index for ref in reversed(self.outwards()) if ref.scope.kind == "iteration")
+        indexes: tuple[int, ...] = ()
+        scope = self.scope
+        while scope.owner:
+            indexes = (scope.index, *indexes) if scope.kind == "iteration" else indexes
+            scope = scope.owner.scope
+        return indexes
 
     def attempt_id(self, op: Operation) -> str:
         """Names the current attempt of a loop or a subworkflow."""

@@ -123,12 +123,9 @@ def resolve_inputs(tx: Transaction, ref: OperationRef, op: Operation) -> dict[st
     if not node.inputs and not node.addresses:
         return {}
     links = [link for link in node.links if link.kind == "data" and link.to_port not in op.undelivered]
-    delivered = {
-        link.to_port: output_of(source, link.from_port)
-        for link, source in zip(links, sources_of(tx, ref.scope, links), strict=True)
-    }
-    reader = Reader(tx, ref.scope)
-    inputs = {}
+    delivered, inputs, reader = {}, {}, Reader(tx, ref.scope)
+    for link, source in zip(links, sources_of(tx, ref.scope, links), strict=True):
+        delivered[link.to_port] = output_of(source, link.from_port)
     for port in node.inputs:
         stored = delivered.get(port.name)
         value = _bound_value(tx, ref, port, reader) if stored is None else tx.value(stored)
