@@ -161,6 +161,12 @@ def _converter(port_type: str | None, outward: bool, nesting: int = 0) -> Conver
     kind = "".join((port_type or "").split())
     if kind in _SCALARS:
         convert = _SCALARS[kind][outward]
+        if kind in ("integer", "number"):
+            return lambda value, _: (
+                value
+                if value is None or (type(value) is int and abs(value) < _INTEGER_BOUND)
+                else convert(value)
+            )
         return lambda value, _: None if value is None else convert(value)
     if nesting < MAX_DEPTH:
         if array := _ARRAY.fullmatch(kind):
@@ -176,7 +182,7 @@ def _unchanged(value: Any, depth: int) -> Any:
 
 
 def _anything(value: Any, depth: int) -> Any:
-    if value is None or value is True or value is False:
+    if value is None or (type(value) in (int, bool) and abs(value) < _INTEGER_BOUND):
         return value
     if isinstance(value, str):
         return _string(value)

@@ -148,9 +148,10 @@ class Program:
         self.root = Scope("graph", "", "", self.graph_indexes[0], None)
         self.scope = lru_cache(_CACHED_SCOPES)(self._scope_of)
         """The scope that a prefix names."""
+        self.locate = lru_cache(_CACHED_SCOPES)(self._locate)
+        """The operation that an id names. Raises `LookupError` or `ValueError` if the id fits no node."""
 
-    def locate(self, operation: str) -> OperationRef:
-        """Raises `LookupError` or `ValueError` if the id fits no node."""
+    def _locate(self, operation: str) -> OperationRef:
         if node := self.root.nodes.get(operation):
             return OperationRef(operation, node, self.root)
         prefix, name = split_id(operation)

@@ -167,12 +167,13 @@ class Transaction:
             written: T | None = self.writes[field]
             return written
         run = self.run
-        if field[0] == SHARED_MARK and field not in self.reads:
-            run.refresh((field,))
-            self.touches_shared = True
-        text = run.texts.get(field, "")
-        self.reads.setdefault(field, text)
-        return self._decoded(field, text, kind) if text else None
+        if field not in self.reads:
+            if field[0] == SHARED_MARK:
+                run.refresh((field,))
+                self.touches_shared = True
+            self.reads[field] = run.texts.get(field, "")
+        text = run.texts.get(field)
+        return run.records.get(field) or self._decoded(field, text, kind) if text else None
 
     def peek(self, field: str, kind: type[T]) -> T | None:
         """An unchecked read, for what never changes once written or is only a hint."""
@@ -183,7 +184,7 @@ class Transaction:
         if not run.texts.get(field):
             run.refresh((field,))
         text = run.texts[field]
-        return self._decoded(field, text, kind) if text else None
+        return run.records.get(field) or self._decoded(field, text, kind) if text else None
 
     def set(self, field: str, value: object) -> None:
         """Writes a field. None removes it."""
@@ -331,9 +332,9 @@ class Transaction:
 
     def value(self, stored: Raw) -> Any:
         """A stored value, decoded. Large ones are shared between callers, who must not change them."""
-        digest = blob_digest(stored)
-        if digest is None:
-            return _decode_value(stored)
+        value = _decode_value(stored)
+        if type(value) is not dict or (digest := blob_digest(stored)) is None:
+            return value
         return self.run.remember(digest, lambda: _decode_value(self.text(stored)))
 
     def _known_count(self, counter: str) -> int:
@@ -343,7 +344,7 @@ class Transaction:
     def _settled(self, operation: str) -> Operation | None:
         op: Operation | None = self.writes.get(operation)
         if op is None and (text := self.run.texts.get(operation)):
-            op = self._decoded(operation, text, Operation)
+            op = self.run.records.get(operation) or self._decoded(operation, text, Operation)
         return op if op is not None and op.state in SETTLED else None
 
     def _decoded(self, field: str, text: str, kind: type[T]) -> T:
