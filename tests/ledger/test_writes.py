@@ -2,6 +2,7 @@
 
 import fakeredis
 import pytest
+import redis
 
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import offers, runs, timers
@@ -50,6 +51,43 @@ def test_a_write_repeated_after_a_lost_reply_takes_effect_once_and_gets_the_same
     reply = apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 1, JOIN, None))
     assert reply.counts == [("@n", 1)]
     assert reply.follow_ups == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
+
+
+def test_writes_that_share_a_call_stand_or_fall_by_themselves_and_are_not_repeated(ledger, monkeypatch):
+    once, calls = ledger.connection.run, []
+    ledger.connection.call("SET", "damaged", "text")
+    writes = [ledger.write() for _ in range(6)]
+    writes[1].require_same("h", {"f": "never so"})
+    writes[2].require_same("damaged", {"f": ""})
+    writes[3].epoch = 7
+    writes[4].command("HSET", "h", "f", "\ud800")
+    for write in writes:
+        runs.count_arrivals(write, "r", "@n", 1, 0, "", None)
+    apply(ledger, lambda write: None)
+    monkeypatch.setattr(ledger.connection, "run", lambda *a: (calls.append(once(*a)), once(*a))[1])
+    first, *refused, last = ledger.apply_many(writes)
+    assert [type(error) for error in refused] == [Stale, redis.ResponseError, Restored, UnicodeEncodeError]
+    assert (first.counts, last.counts, len(calls)) == ([("@n", 1)], [("@n", 2)], 1)
+    assert int(ledger.connection.call("HGET", ledger.keys.fleet, "writes")) == last.writes == first.writes + 1
+
+
+def test_very_many_writes_are_applied_in_order(ledger):
+    writes = [ledger.write() for _ in range(600)]
+    for write in writes:
+        runs.count_arrivals(write, "r", "@n", 1, 0, "", None)
+    assert [reply.counts[0][1] for reply in ledger.apply_many(writes)] == list(range(1, 601))
+
+
+def test_a_full_redis_takes_only_the_exempt_among_writes_that_share_a_call():
+    with RedisServer() as server:
+        ledger = Ledger.open(Settings(url=server.url), patience=0)
+        writes = [ledger.write() for _ in range(3)]
+        for number, write in enumerate(writes):
+            write.set_fields("h", {str(number): "1"})
+        writes[1].allow_when_full()
+        ledger.connection.call("CONFIG", "SET", "maxmemory", 1)
+        assert [isinstance(each, Unavailable) for each in ledger.apply_many(writes)] == [True, False, True]
+        assert ledger.connection.call("HKEYS", "h") == ["1"]
 
 
 def test_only_the_arrival_that_reaches_the_threshold_gets_the_follow_up(ledger):

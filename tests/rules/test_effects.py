@@ -33,13 +33,13 @@ def test_two_sweepers_on_one_lapsed_lease_count_one_loss(monkeypatch):
     silent = (stage := Stage(SETTLES)).claim()
     stage.now += 3
     slow = stage.engine("slow sweeper")
-    apply = slow.ledger.apply
+    apply_many = slow.ledger.apply_many
 
-    def overtaken(write, **options):
+    def overtaken(writes):
         stage.sweeper.recover_leases(trust_silence=True)
-        return apply(write, **options)
+        return apply_many(writes)
 
-    monkeypatch.setattr(slow.ledger, "apply", overtaken)
+    monkeypatch.setattr(slow.ledger, "apply_many", overtaken)
     recover_assignment(slow, silent.slot)
     assert [event["worker"] for event in stage.run.trace() if event.get("event") == "lost"] == ["sweeper"]
     assert len(stage.messages) == 1

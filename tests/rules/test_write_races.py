@@ -38,12 +38,12 @@ def test_a_join_opens_though_its_last_member_commits_while_an_early_chord_body_i
     reports, (_, chord) = claimed_by(crowd, last), crowd.bodies.popitem()
     ledger = body.engine.ledger
 
-    def apply_after_the_member(write, **options):
-        del ledger.apply
+    def apply_after_the_member(writes):
+        del ledger.apply_many
         last.commit_and_claim(reports)
-        return ledger.apply(write, **options)
+        return ledger.apply_many(writes)
 
-    ledger.apply = apply_after_the_member
+    ledger.apply_many = apply_after_the_member
     body.take(body_of(run, chord))
     body.commit_and_claim()
     crowd.play(run)

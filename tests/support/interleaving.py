@@ -29,9 +29,9 @@ class MeddledLedger(Ledger):
         self.crowd = crowd
         super().__init__(link, crowd.settings, lambda: crowd.now)
 
-    def apply(self, write, **options):
+    def apply_many(self, writes):
         self.crowd.meddle()
-        return super().apply(write, **options)
+        return super().apply_many(writes)
 
     def fields(self, key, names, **options):
         self.crowd.meddle()

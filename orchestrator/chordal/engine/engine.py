@@ -9,6 +9,8 @@ No lock is taken in Redis. `Engine.transact` goes round this loop:
 4. All of it becomes one `Write`, which holds only if every field that was read is still as it was read.
 5. Once Redis has applied the write, the snapshot learns what was written, and the offers' messages are sent.
 
+`transact_many` takes the changes of many runs round together, so that their writes share a round trip.
+
 What happens after a failure depends on its cause:
 
     a field has changed             refresh the snapshot, and go round again
@@ -31,9 +33,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Protocol
 
-from chordal.engine.blobs import Blobs, Lost
+from chordal.engine.blobs import Blobs
+from chordal.engine.change import Change, CommitResult, Rule, T
 from chordal.engine.commit import add_offers, add_to_write, store_blobs
 from chordal.engine.dispatch.local_queues import LocalRouting
 from chordal.engine.dispatch.offers import MOST_IN_A_BATCH, make_offers
@@ -44,19 +47,18 @@ from chordal.engine.snapshot import RunSnapshot
 from chordal.rules.containment import failure_of, put_off, stop_run
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
+from chordal_shared.errors import Failure, Unavailable
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import DeferredTaskGone, Rejected, Reply, Restored, RunGone, Stale, Write
+from chordal_shared.ledger.write import Reply, Restored, RunGone, Write
 from chordal_shared.model.deferred import FLEET, DeferredEntry
 from chordal_shared.model.offers import Offer, QueueLane
-from chordal_shared.settings import BadSetting
 from chordal_shared.store.fleet import FleetStore
+
+__all__ = ["Change", "CommitResult", "Engine", "Publisher", "Rule", "T", "whoami"]
 
 log = logging.getLogger("chordal.engine")
 
-T = TypeVar("T")
-Rule = Callable[[Transaction, Write], T]
 _REMEMBERED_RUNS = 64
 _FLEET_TASKS_IN_A_WRITE = 16
 
@@ -68,16 +70,6 @@ class Publisher(Protocol):
         self, offers: Sequence[Offer], wakes: Sequence[tuple[QueueLane, str]], about: Offer | None
     ) -> None:
         """`about` is a pooled offer that the wakes may be named after."""
-
-
-class CommitResult(Generic[T]):
-    """What the rule returned, and what came of its write. `follow_ups` are still to be done."""
-
-    __slots__ = ("follow_ups", "offers", "reply", "result", "tx")
-
-    def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
-        self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.follow_ups = [DeferredEntry.parse(text) for text in reply.follow_ups]
 
 
 def whoami() -> str:
@@ -120,65 +112,76 @@ class Engine:
         most_in_a_batch: int = MOST_IN_A_BATCH,
     ) -> CommitResult[T]:
         """Applies `rule` and does the `deferred` tasks, in one write. The caller does the follow-ups."""
-        failed: list[tuple[tuple[Any, ...], Failure]] = []
-        blobs_tried: dict[str, Fault | None] = {}
-        is_afresh = False
-        with run.lock:
-            while True:
-                run.trim()
-                tx, write = Transaction(run, chorded), self.ledger.write()
-                tx.failed_parts, tx.blobs_tried = failed, blobs_tried
-                try:
-                    for entry in deferred:
-                        timers.finish(write, entry, run.id)
-                        # Arrivals at one count each leave the same task, and once is enough.
-                        if entry.task not in tx.pending:
-                            tx.do_in_this_write(entry.task)
-                    result = rule(tx, write)
-                    work_through(tx)
-                    if tx.blobs and not store_blobs(tx, self.blobs.put, blobs_tried):
-                        continue
-                    offers = make_offers(tx, self.durations, most_in_a_batch) if tx.ready else []
-                    if offers:
-                        self.local_routing.route(run.id, offers)
-                        add_offers(tx, write, offers)
-                    texts = add_to_write(tx, write, self.actor, task)
-                    self.durations.share(write)
-                    sharing = self.latencies.share(write)
-                    reply = self.ledger.apply(write, epoch=run.epoch)
-                    if sharing:
-                        self.latencies.shared()
-                    break
-                except Stale:
-                    run.has_changed(tx.reads)
-                except DeferredTaskGone as gone:
-                    deferred = [entry for entry in deferred if entry.text != gone.args[0]]
-                except (Rejected, Unavailable):
-                    raise
-                except Exception as error:
-                    # An old snapshot, or a task that is already done, can mislead a rule into any error.
-                    due = timers.due_at(self.ledger, [entry.text for entry in deferred])
-                    undone = [entry for entry, when in zip(deferred, due, strict=True) if when is not None]
-                    if run.has_changed(tx.reads) or len(undone) < len(deferred):
-                        deferred = undone
-                    elif isinstance(error, OSError | BadSetting):
-                        raise Unavailable(f"this process cannot work on run {run.id!r}: {error}") from None
-                    elif tx.part is None and isinstance(error, ChordalError | Fault):
-                        raise
-                    elif not is_afresh:
-                        run.forget()
-                        is_afresh = True
-                    elif tx.part is None or tx.enter(*tx.part):
-                        raise
-                    else:
-                        log.error("run %r: %r failed", run.id, tx.part, exc_info=not isinstance(error, Lost))
-                        failed.append((tx.part, failure_of(error)))
-            run.texts.update(texts)
-            run.records.update(tx.writes)
-            for field, count in reply.counts:
-                run.texts[field] = str(count)
-        self.send(reply, offers)
-        return CommitResult(result, tx, reply, offers)
+        (outcome,) = self.transact_many((Change(run, rule, deferred, chorded, task, most_in_a_batch),))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def transact_many(self, changes: Sequence[Change[T]]) -> list[CommitResult[T] | Exception]:
+        """Makes changes to many runs, whose writes share a round trip. Each commits or fails by itself.
+
+        It never raises: for each change it returns the result, or what `transact` would have raised.
+        """
+        outcomes: dict[Change[T], CommitResult[T] | Exception] = {}
+        # Every thread takes the snapshots' locks in the same order.
+        locks = sorted([change.run.lock for change in changes], key=id)
+        for lock in locks:
+            lock.acquire()
+        try:
+            waiting = changes
+            while waiting:
+                self._try_once(waiting, outcomes)
+                waiting = [change for change in waiting if change not in outcomes]
+        finally:
+            for lock in locks:
+                lock.release()
+        for outcome in outcomes.values():
+            if not isinstance(outcome, Exception):
+                self.send(outcome.reply, outcome.offers)
+        return [outcomes[change] for change in changes]
+
+    def _try_once(
+        self, changes: Sequence[Change[T]], outcomes: dict[Change[T], CommitResult[T] | Exception]
+    ) -> None:
+        """Notes the outcome of each change that need not go round again."""
+        errors: list[tuple[Change[T], Exception]] = []
+        prepared = []
+        for change in changes:
+            try:
+                if self._prepare(change):
+                    prepared.append(change)
+            except Exception as error:
+                errors.append((change, error))
+        if prepared:
+            self.durations.share(prepared[0].write)
+            sharing = self.latencies.share(prepared[0].write)
+            replies = self.ledger.apply_many([change.write for change in prepared])
+            if sharing and isinstance(replies[0], Reply):
+                self.latencies.shared()
+            for change, reply in zip(prepared, replies, strict=True):
+                if isinstance(reply, Reply):
+                    outcomes[change] = change.committed(reply)
+                else:
+                    errors.append((change, reply))
+        for change, failure in errors:
+            try:
+                change.get_ready_to_repeat(failure, self.ledger)
+            except Exception as error:
+                outcomes[change] = error
+
+    def _prepare(self, change: Change[T]) -> bool:
+        """Applies the rule and builds the write. False if a large value was refused."""
+        tx, write = change.begin(self.ledger)
+        change.result = change.rule(tx, write)
+        work_through(tx)
+        if tx.blobs and not store_blobs(tx, self.blobs.put, change.blobs_tried):
+            return False
+        offers = change.offers = make_offers(tx, self.durations, change.most_in_a_batch) if tx.ready else []
+        if offers:
+            self.local_routing.route(tx.run.id, offers)
+            add_offers(tx, write, offers)
+        change.texts = add_to_write(tx, write, self.actor, change.task)
+        return True
 
     def apply_rule(self, run_id: str, rule: Callable[[Transaction], T], *, seconds: float = 0.25) -> T:
         """Applies a rule to fresh state, then does its follow-ups for up to `seconds`."""

@@ -5,11 +5,13 @@ import math
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from os import getpid
 from typing import Any
 
 import msgspec
+import redis
 
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.address import Address
@@ -24,9 +26,11 @@ log = logging.getLogger("chordal.ledger")
 
 _WRITE = Script("write")
 _READ_BATCH = 2000
+_MOST_IN_A_CALL = 256
+_MOST_BYTES_IN_A_CALL = 1_000_000
 _BEYOND_ANY_COUNT = 10_000_000_000
 _encode = msgspec.json.Encoder().encode
-_decode_reply = msgspec.json.Decoder(Reply).decode
+_decode_replies = msgspec.json.Decoder(list[Reply]).decode
 
 
 class _Writer(threading.local):
@@ -108,8 +112,36 @@ class Ledger:
     def write(self) -> Write:
         return Write(self.keys, self.settings.lease)
 
-    def apply(self, write: Write, *, epoch: int | None = None) -> Reply:
-        """Applies the write, or raises a `Rejected`. `epoch` is the one under which the writer read."""
+    def apply(self, write: Write) -> Reply:
+        """Applies the write, or raises a `Rejected`."""
+        (outcome,) = self.apply_many((write,))
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def apply_many(self, writes: Sequence[Write]) -> list[Reply | Exception]:
+        """Applies the writes in order, in one round trip unless they are very many or very large.
+
+        Each is applied whole or not at all, whatever becomes of the others. It never raises: for each write
+        it returns the reply, or what `apply` would have raised.
+        """
+        outcomes: dict[int, Reply | Exception] = {}
+        waiting = deque(enumerate(writes))
+        try:
+            while waiting:
+                epoch = self.epoch  # Another thread may learn of a new one meanwhile.
+                sent, keys, texts = _pack(waiting, epoch, outcomes)
+                replies = self._send(epoch, keys, texts) if sent else []
+                for (place, write), reply in zip(sent, replies, strict=True):
+                    if reply.refused == "full":
+                        waiting.append((place, write))  # Without those that are exempt, it waits for room.
+                    else:
+                        outcomes[place] = _error_for(write, reply) if reply.refused else reply
+        except Exception as error:
+            return [outcomes.get(place, error) for place in range(len(writes))]
+        return [outcomes[place] for place in range(len(writes))]
+
+    def _send(self, epoch: int, keys: list[str], texts: list[bytes]) -> list[Reply]:
         if self._checked_at < max(self.connection.failed_at, time.monotonic() - self.settings.lease):
             self._check_again()
         writer = self._writer
@@ -118,20 +150,14 @@ class Ledger:
             writer.id, writer.pid = secrets.token_hex(8), pid
         writer.serial += 1
         now = int(self._clock() * 1000) if self._clock else 0
-        known_epoch = self.epoch if epoch is None else epoch
-        request = _encode(
-            (writer.serial, known_epoch, self.seen, now, write.guards, write.commands, write.exemption)
-        )
-        keys = (self.keys.fleet, self.keys.writer(writer.id), *write.positions)
-        reply = _decode_reply(self.connection.run(_WRITE, keys, request))
-        if reply.refused == "epoch":
-            self.epoch = reply.epoch
+        about_writer = _encode((writer.serial, epoch, self.seen, now))
+        keys = [self.keys.fleet, self.keys.writer(writer.id), *keys]
+        replies = _decode_replies(self.connection.run(_WRITE, keys, about_writer, *texts))
+        if replies[0].refused == "epoch":
+            self.epoch = replies[0].epoch
             raise Restored
-        if reply.refused:
-            rejection, subject = write.rejections[reply.guard - 1]
-            raise rejection(subject)
-        self.seen = max(self.seen, reply.writes)
-        return reply
+        self.seen = max(self.seen, *[reply.writes for reply in replies])
+        return replies
 
     def apply_anyway(self, write: Write) -> Reply:
         """Applies a write that rests on nothing remembered, and so holds after a restore too."""
@@ -163,3 +189,33 @@ class Ledger:
         for start in range(0, len(names), _READ_BATCH):
             values += self.connection.call("HMGET", key, *names[start : start + _READ_BATCH], binary=binary)
         return values
+
+
+def _pack(
+    waiting: deque[tuple[int, Write]], epoch: int, outcomes: dict[int, Reply | Exception]
+) -> tuple[list[tuple[int, Write]], list[str], list[bytes]]:
+    """Takes as many writes as suit one call of the script, and gives their keys and their texts."""
+    sent, texts, size = [], [], 0
+    keys: list[str] = []
+    while waiting and len(texts) < _MOST_IN_A_CALL and size < _MOST_BYTES_IN_A_CALL:
+        place, write = waiting.popleft()
+        try:
+            if write.epoch not in (None, epoch):
+                raise Restored
+            own = write.positions
+            text = _encode((len(keys) + 2, len(own), write.guards, write.commands, write.exemption))
+        except Exception as error:
+            outcomes[place] = error
+            continue
+        sent.append((place, write))
+        texts.append(text)
+        keys += own
+        size += len(text)
+    return sent, keys, texts
+
+
+def _error_for(write: Write, reply: Reply) -> Exception:
+    if reply.refused == "error":
+        return redis.ResponseError(reply.error)
+    rejection, subject = write.rejections[reply.guard - 1]
+    return rejection(subject)

@@ -1,20 +1,20 @@
--- Applies one write, whole or not at all. `__init__.py` gives the design, and `write.py` builds the request.
+-- Applies writes in order, each whole or not at all. `__init__.py` gives the design, and `write.py` builds them.
 --
--- KEYS are the fleet's hash, the writer's key, and then every key that the request names by its position.
--- ARGV[1] is the request, as JSON. The script goes through these stages:
+-- ARGV[1] is about the writer, and each further argument is a write, all as JSON. KEYS are the fleet's hash, the
+-- writer's key, and then each write's keys, which it names by position. The script goes through these stages:
 --
 --   1. Refuse a writer from another epoch, after starting a new one if Redis has been restored.
---   2. If the writer's serial number is not new, return the reply that it got before.
---   3. Check the guards. Redis does not roll a script back, so no command runs until all have passed.
+--   2. If the writer's serial number is not new, return the replies that it got before.
+--   3. Check a write's guards. Redis does not roll a script back, so no command runs until all have passed.
 --        {'same', key, fields, values}      the fields have these values, where '' means absent
 --        {'has', key, field, 1 or 0}        the field is there, or is not
 --        {'scored', key, member, overdue}   the member is there and, if overdue is 1, its time has come
 --   4. Count the write. A full Redis refuses it here, unless the field that `exemption` names is there.
---   5. Run the commands. Each is one of `special` below, or a Redis command whose first argument is a key.
---   6. Keep the reply with the serial number, and return it.
-local FLEET, WRITER = KEYS[1], KEYS[2]
+--   5. Run its commands. Each is one of `special` below, or a Redis command whose first argument is a key.
+--   6. After stages 3 to 5 for every write, keep the replies with the serial number, and return them.
+local ALL_KEYS, FLEET, WRITER = KEYS, KEYS[1], KEYS[2]
 local call = redis.call
-local serial, epoch, seen, now, guards, commands, exemption = unpack(cjson.decode(ARGV[1]))
+local serial, epoch, seen, now = unpack(cjson.decode(ARGV[1]))
 
 local fleet = call('HMGET', FLEET, 'epoch', 'writes')
 local ledger_epoch, writes = tonumber(fleet[1]) or 0, tonumber(fleet[2]) or 0
@@ -26,13 +26,13 @@ if seen > writes then
   call('HSET', FLEET, 'epoch', ledger_epoch, 'writes', string.format('%s%.0f', sign, seen + 1000000000))
 end
 if epoch ~= ledger_epoch then
-  return cjson.encode({refused = 'epoch', epoch = ledger_epoch})
+  return cjson.encode({{refused = 'epoch', epoch = ledger_epoch}})
 end
 
 local last = call('GET', WRITER)
 if last then
-  local last_serial, last_reply = string.match(last, '^(%d+) (.*)$')
-  if tonumber(last_serial) >= serial then return last_reply end
+  local last_serial, last_replies = string.match(last, '^(%d+) (.*)$')
+  if tonumber(last_serial) >= serial then return last_replies end
 end
 
 if now == 0 then
@@ -40,33 +40,8 @@ if now == 0 then
   now = time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
-for position, guard in ipairs(guards) do
-  local kind, key, passed = guard[1], KEYS[guard[2]], true
-  if kind == 'same' then
-    local expected = guard[4]
-    for i, value in ipairs(call('HMGET', key, unpack(guard[3]))) do
-      if (value or '') ~= expected[i] then passed = false end
-    end
-  elseif kind == 'has' then
-    passed = call('HEXISTS', key, guard[3]) == guard[4]
-  else -- 'scored', and if asked, in the past
-    local score = call('ZSCORE', key, guard[3])
-    passed = score and (guard[4] == 0 or tonumber(score) <= now)
-  end
-  if not passed then return cjson.encode({refused = 'guard', guard = position}) end
-end
-if #commands == 0 then return cjson.encode({now = now, writes = writes}) end
-
--- Redis refuses a script at its first write or not at all. When it is full, it still allows a removal.
-writes = writes + 1
-local stamp = string.format('%.0f', writes)
-local counted = redis.pcall('HSET', FLEET, 'writes', sign .. stamp)
-if type(counted) == 'table' then
-  if #exemption == 0 or call('HEXISTS', KEYS[exemption[1]], exemption[2]) == 0 then return counted end
-  call('DEL', WRITER)
-  call('HSET', FLEET, 'writes', sign .. stamp)
-end
-local reply = {now = now, writes = writes}
+-- Those of the write that is being applied. Its stamp is its number, which no other write has.
+local KEYS, reply, stamp
 
 local function report(name, value)
   reply[name] = reply[name] or {}
@@ -169,16 +144,74 @@ function special.due(key, most, grace)
   end
 end
 
-for _, command in ipairs(commands) do
-  local handler = special[command[1]]
-  if handler then
-    handler(unpack(command, 2))
-  else
-    command[2] = KEYS[command[2]]
-    call(unpack(command))
+local function failed_guard(guards)
+  for position = 1, #guards do
+    local guard = guards[position]
+    local kind, key = guard[1], KEYS[guard[2]]
+    if kind == 'same' then
+      local values, expected = call('HMGET', key, unpack(guard[3])), guard[4]
+      for i = 1, #values do
+        if (values[i] or '') ~= expected[i] then return position end
+      end
+    elseif kind == 'has' then
+      if call('HEXISTS', key, guard[3]) ~= guard[4] then return position end
+    else -- 'scored', and if asked, in the past
+      local score = call('ZSCORE', key, guard[3])
+      if not score or (guard[4] == 1 and tonumber(score) > now) then return position end
+    end
   end
 end
 
-local encoded = cjson.encode(reply)
+-- Redis refuses a script at its first change or not at all. When it is full, it still allows a removal.
+local applied, full = 0, nil
+local function count_write(exemption)
+  stamp = string.format('%.0f', writes + 1)
+  if applied == 0 and not full then
+    local counted = redis.pcall('HSET', FLEET, 'writes', sign .. stamp)
+    if type(counted) == 'table' then full = counted end
+  end
+  if full then
+    if #exemption == 0 or call('HEXISTS', KEYS[exemption[1]], exemption[2]) == 0 then return false end
+    call('DEL', WRITER)
+    call('HSET', FLEET, 'writes', sign .. stamp)
+  end
+  writes, applied = writes + 1, applied + 1
+  return true
+end
+
+local function apply(text)
+  local first_key, key_count, guards, commands, exemption = unpack(cjson.decode(text))
+  KEYS = {FLEET, WRITER}
+  for i = 1, key_count do KEYS[i + 2] = ALL_KEYS[first_key + i] end
+  local position = failed_guard(guards)
+  if position then return {refused = 'guard', guard = position} end
+  if #commands > 0 and not count_write(exemption) then return {refused = 'full'} end
+  reply = {now = now, writes = writes}
+  for i = 1, #commands do
+    local command = commands[i]
+    local handler = special[command[1]]
+    if handler then
+      handler(unpack(command, 2))
+    else
+      command[2] = KEYS[command[2]]
+      call(unpack(command))
+    end
+  end
+  return reply
+end
+
+local replies = {}
+for i = 2, #ARGV do
+  -- A damaged key fails the one write that meets it.
+  local is_done, outcome = pcall(apply, ARGV[i])
+  if not is_done then
+    outcome = {refused = 'error', error = type(outcome) == 'table' and outcome.err or tostring(outcome)}
+  end
+  replies[i - 1] = outcome
+end
+if applied == 0 then return full or cjson.encode(replies) end
+
+if applied > 1 then call('HSET', FLEET, 'writes', sign .. string.format('%.0f', writes)) end
+local encoded = cjson.encode(replies)
 call('SET', WRITER, string.format('%.0f ', serial) .. encoded, 'EX', 7 * 86400)
 return encoded

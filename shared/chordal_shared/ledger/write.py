@@ -13,12 +13,13 @@ _MOST_FIELDS = 2000
 
 
 class Reply(msgspec.Struct, gc=False):
-    """What `write.lua` answers. The fields after `epoch` are what its commands report."""
+    """What `write.lua` answers to one write. The fields after `epoch` are what its commands report."""
 
     now: int = 0
     writes: int = 0
     refused: str | None = None
     guard: int = 0
+    error: str = ""
     epoch: int = 0
     follow_ups: list[str] = msgspec.field(default_factory=list, name="chores")
     counts: list[tuple[str, int]] = []
@@ -60,11 +61,13 @@ class Restored(Rejected):
 class Write:
     """Guards and commands. Outside the ledger, they are added through each concept's module."""
 
-    __slots__ = ("commands", "exemption", "guards", "keys", "lease_ms", "positions", "rejections")
+    __slots__ = ("commands", "epoch", "exemption", "guards", "keys", "lease_ms", "positions", "rejections")
 
     def __init__(self, keys: Keys, lease: float) -> None:
         self.keys = keys
         self.lease_ms = int(lease * 1000)
+        self.epoch: int | None = None
+        """The epoch under which its writer read, if that may be an earlier one than the process now knows."""
         self.guards: list[tuple[Any, ...]] = []
         self.rejections: list[tuple[type[Rejected], str]] = []
         self.commands: list[tuple[Any, ...]] = []
@@ -73,7 +76,7 @@ class Write:
         self.positions: dict[str, int] = {}
 
     def key(self, name: str) -> int:
-        """The key's position among the script's. The first two are the fleet's and the writer's."""
+        """The key's position among the write's. The first two are the fleet's and the writer's."""
         return self.positions.setdefault(name, len(self.positions) + 3)
 
     def allow_when_full(self) -> None:
