@@ -27,7 +27,7 @@ lint: .venv/.has-lint ## Check style, types and the direction of imports
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
 
-bench: .venv/.has-bench redis ## Run the benchmarks
+bench: .venv/.has-bench redis ## Run the benchmarks (ARGS=--short for five minutes of them)
 	@sh scripts/ensure-peers.sh
 	PATH="$$PATH:$$PWD/.tools/bin"; $(RUN) benchmarks/run.py $(ARGS)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import workflows
 from fleet import Fleet, result_of
-from peers import common
 
 from chordal_shared.ledger.durability import read_info
 from chordal_shared.ledger.ended import backlog
@@ -75,8 +74,8 @@ def summaries(n):
 
 def overhead(repeats):
     """Each workload's figures with a store and without, taken in turn."""
-    script = Path(__file__).with_name("four_workloads.py")
-    for workload in common.SIZES:
+    script = Path(__file__).with_name("workloads.py")
+    for workload in ("chain", "fan", "small", "latency"):
         figures = {"sealing": [], "no_store": []}
         for _ in range(repeats):
             for name, flags in (("sealing", []), ("no_store", ["--no-store"])):

@@ -1,14 +1,38 @@
 """The steps that the benchmarks' workflows are made of."""
 
+import asyncio
 import os
 import time
 
-from chordal import Context, StepError, step
+from chordal import Absent, Context, StepError, step
 
 
 @step("bench.add")
 def add(x: int, y: int) -> dict[str, int]:
     return {"sum": x + y}
+
+
+@step("bench.call")
+async def call(x: int, y: int) -> dict[str, int]:
+    await asyncio.sleep(0.1)
+    return {"sum": x + y}
+
+
+@step("bench.block")
+def block(x: int, y: int) -> dict[str, int]:
+    time.sleep(0.01)
+    return {"sum": x + y}
+
+
+@step("bench.pay", idempotent=False)
+async def pay(x: int, y: int) -> dict[str, int]:
+    await asyncio.sleep(0.01)
+    return {"sum": x + y}
+
+
+@pay.probe(settle=1)
+async def find_payment() -> Absent:
+    return Absent()
 
 
 @step("bench.total")

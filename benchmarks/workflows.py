@@ -14,10 +14,10 @@ def _port(name: str, value: object = None, kind: str = "integer") -> str:
     return f'<input name="{name}" type="{kind}"' + ("/>" if value is None else f' value="{value}"/>')
 
 
-def _task(name: str, impl: str, inputs: str, idempotent: bool = True) -> str:
+def _task(name: str, impl: str, inputs: str, idempotent: bool = True, extension: str = "") -> str:
     return (
         f'<node id="{name}" type="task" impl="{impl}" idempotent="{str(idempotent).lower()}">'
-        f'<inputs>{inputs}</inputs><outputs><output name="sum" type="integer"/></outputs></node>'
+        f'<inputs>{inputs}</inputs><outputs><output name="sum" type="integer"/></outputs>{extension}</node>'
     )
 
 
@@ -45,8 +45,12 @@ def fan_of_nodes(n: int) -> bytes:
     return _document("fan", nodes, edges, "total")
 
 
-def fan_as_loop(n: int, *, idempotent: bool = True) -> bytes:
-    """Takes the input `items`."""
+def fan_as_loop(
+    n: int, *, idempotent: bool = True, impl: str = "bench.add", limit: int | None = None
+) -> bytes:
+    """Takes the input `items`. `impl` is the loop's step, and `limit` how many of those may run at once."""
+    limited = f'<c:limit name="bank" concurrency="{limit}"/>'
+    extension = f'<extension namespace="urn:chordal:1" xmlns:c="urn:chordal:1">{limited}</extension>'
     array = "array&lt;integer&gt;"
     loop = (
         f'<node id="each" type="loop"><outputs><output name="sum" type="{array}"/></outputs>'
@@ -58,7 +62,7 @@ def fan_as_loop(n: int, *, idempotent: bool = True) -> bytes:
         _source("items", array),
         _add("root", 0, 1, idempotent),
         loop,
-        _add("add", None, "${item}", idempotent),
+        _task("add", impl, _port("x") + _port("y", "${item}"), idempotent, extension if limit else ""),
         total,
     ]
     return _document("fan", nodes, [_data("root", "add", "x"), _data("each", "total", "values")], "total")

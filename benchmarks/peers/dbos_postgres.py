@@ -11,11 +11,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import common
 import psycopg
 from dbos import DBOS, DBOSClient
+
+threads = ThreadPoolExecutor(common.THREADS * common.WORKERS)
 
 
 @DBOS.step()
@@ -31,6 +35,12 @@ async def add_async(x, y):
 @DBOS.step()
 async def call(x, y):
     await asyncio.sleep(common.PAUSE)
+    return x + y
+
+
+@DBOS.step()
+async def block(x, y):
+    await asyncio.get_running_loop().run_in_executor(threads, time.sleep, common.BRIEF_PAUSE)
     return x + y
 
 
@@ -54,9 +64,9 @@ async def fan(x, addends):
 
 
 @DBOS.workflow(name="calls")
-async def calls(n):
-    root = await add_async(0, 1)
-    return await total_async(await asyncio.gather(*(call(root, i) for i in range(n))))
+async def calls(n, blocks=False):
+    root, slow = await add_async(0, 1), block if blocks else call
+    return await total_async(await asyncio.gather(*(slow(root, i) for i in range(n))))
 
 
 # A queued step is a bare child workflow: its result is recorded all the same,
@@ -117,7 +127,7 @@ def serve(url, ready_file):
     threading.Event().wait()
 
 
-def start_postgres(scratch):
+def start_postgres(scratch, delay):
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
     scratch.dir.chmod(0o711)
     data = scratch.dir / "postgres"
@@ -131,7 +141,7 @@ def start_postgres(scratch):
         common.binary("postgres"), "-D", data, "-h", common.HOST, "-p", port, "-k", "",
         port=port, user=user, stop=signal.SIGQUIT,
     )  # fmt: skip
-    url = f"postgresql://peer@{common.HOST}:{port}/postgres"
+    url = f"postgresql://peer@{common.HOST}:{scratch.delayed(port, delay)}/postgres"
 
     def accepting():
         try:
@@ -159,6 +169,7 @@ def measure_local(scratch, url, args):
         fan=lambda n: run(fan(0, list(range(n)))),
         diamonds=lambda inputs: run(diamonds(inputs)),
         calls=lambda n: run(calls(n)),
+        blocking=lambda n: run(calls(n, True)),
     )
 
 
@@ -182,18 +193,19 @@ def measure_workers(scratch, url, args):
         fan=lambda n: result(submit("fan", 0, list(range(n)))),
         diamonds=lambda inputs: [result(h) for h in [submit("fan", x, [1, 2]) for x in inputs]],
         calls=lambda n: result(submit("calls", n)),
+        blocking=lambda n: result(submit("calls", n, True)),
         warm=100,
     )
 
 
 def main():
-    p = common.parser(__doc__)
+    p = common.parser(__doc__, can_delay=True)
     p.add_argument("--mode", choices=["local", "queued", "spread"], default="local")
     p.add_argument("--poll", type=float, default=0.01, help="seconds; DBOS's own default is 1")
     p.add_argument("--slots", type=int, default=128, help="worker_concurrency of each queue")
     args = p.parse_args()
     with common.Scratch() as scratch:
-        url = start_postgres(scratch)
+        url = start_postgres(scratch, args.delay)
         (measure_local if args.mode == "local" else measure_workers)(scratch, url, args)
 
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import common
 import restate
 
 peer = restate.Service("peer")
+threads = ThreadPoolExecutor(common.THREADS)  # Restate would use asyncio's own pool, of six on two cores.
 
 
 async def add(x, y):
@@ -17,6 +20,14 @@ async def add(x, y):
 async def call(x, y):
     await asyncio.sleep(common.PAUSE)
     return x + y
+
+
+async def block(x, y):
+    await asyncio.get_running_loop().run_in_executor(threads, time.sleep, common.BRIEF_PAUSE)
+    return x + y
+
+
+SLOW = {"calls": call, "blocking": block}
 
 
 async def total(values):
@@ -37,7 +48,7 @@ async def share(ctx: restate.Context, job: dict) -> list:
 
 
 async def side_by_side(ctx, root, addends, slow):
-    started = [ctx.run_typed("add", call if slow else add, x=root, y=i) for i in addends]
+    started = [ctx.run_typed("add", SLOW.get(slow, add), x=root, y=i) for i in addends]
     if slow:
         await restate.gather(*started)  # Awaited one by one, they would run one by one.
     return [await future for future in started]
@@ -63,11 +74,11 @@ app = restate.app([peer], protocol="bidi")
 
 
 def main():
-    p = common.parser(__doc__)
+    p = common.parser(__doc__, can_delay=True)
     p.add_argument("--share", type=int, help="steps of a fan-out in one invocation")
     p.add_argument("--partitions", type=int, default=1, help="Restate's own default is 24")
     args = p.parse_args()
-    args.share = args.share or (25 if args.workload == "calls" else 200)  # The best of 10, 25, 50 and 200.
+    args.share = args.share or (25 if args.workload in SLOW else 200)  # The best of 10, 25, 50 and 200.
     with common.Scratch() as scratch:
         ingress, admin, workers = scratch.port(), scratch.port(), scratch.port()
         scratch.start(
@@ -86,6 +97,7 @@ def main():
             "--host", common.HOST, "--port", workers, "--workers", common.WORKERS, "restate_server:app",
             port=workers,
         )  # fmt: skip
+        ingress, workers = scratch.delayed(ingress, args.delay), scratch.delayed(workers, args.delay)
         run = scratch.enter_context(asyncio.Runner()).run
 
         async def connect():
@@ -109,7 +121,7 @@ def main():
 
         common.wait_until(ready, "Restate")
 
-        def fan_out(x, addends, slow=False):
+        def fan_out(x, addends, slow=None):
             return post(ingress, "peer/fan", {"x": x, "addends": addends, "slow": slow, "share": args.share})
 
         async def diamonds(inputs):
@@ -121,7 +133,8 @@ def main():
             chain=lambda n: run(post(ingress, "peer/chain", n)),
             fan=lambda n: run(fan_out(0, list(range(n)))),
             diamonds=lambda inputs: run(diamonds(inputs)),
-            calls=lambda n: run(fan_out(0, list(range(n)), slow=True)),
+            calls=lambda n: run(fan_out(0, list(range(n)), slow="calls")),
+            blocking=lambda n: run(fan_out(0, list(range(n)), slow="blocking")),
         )
 
 

@@ -68,6 +68,19 @@ class Client(Session):
         create_run(self.engine, run_id, prepared, texts, head, has_fresh_id=has_fresh_id)
         return Run(self, run_id)
 
+    def submit_many(
+        self,
+        document: Document | Prepared,
+        inputs: Sequence[Mapping[str, Any] | None],
+        run_ids: Sequence[str] | None = None,
+    ) -> list[Run]:
+        """Starts a run for each of the inputs, and returns once all are durable."""
+        prepared = self.documents.prepare(document)
+        pairs = list(zip(inputs, run_ids or [None] * len(inputs), strict=True))
+        for one in inputs:
+            checked_inputs(prepared, one)
+        return [self.submit(prepared, one, run_id) for one, run_id in pairs]
+
     def dry_run(
         self,
         document: Document | Prepared,
