@@ -16,6 +16,7 @@ from chordal.authoring.parts import (
     NOTHING,
     Defaults,
     Environment,
+    ForEachOptions,
     Limit,
     LoopOptions,
     NodeOptions,
@@ -212,7 +213,7 @@ class Workflow:
         body: Node | str,
         *,
         max_iterations: int,
-        **options: Unpack[LoopOptions],
+        **options: Unpack[ForEachOptions],
     ) -> Node:
         """Adds a loop over items. It follows the node that gives them, unless something else leads to it."""
         if isinstance(over, Output):
@@ -220,7 +221,11 @@ class Workflow:
         kinds = (str, Expr, list, tuple, range)
         require(over, kinds, "an output, an expression or a list", f"loop '{id}': over")
         collection = (Expr(over) if isinstance(over, str) else operators.as_expression(over)).written
-        return self._loop(id, {"kind": "forEach", "over": collection}, body, max_iterations, options)
+        options = checked(options, ForEachOptions, f"node '{id}'")
+        if "max_failures" in options:
+            options.setdefault("on_item_failure", "continue")
+        kind = {"kind": "forEach", "over": collection}
+        return self._loop(id, kind, body, max_iterations, options, ForEachOptions)
 
     def repeat(self, id: str, count: int, body: Node | str, **options: Unpack[LoopOptions]) -> Node:
         return self._loop(id, {"kind": "times", "count": count}, body, count, options)
@@ -315,7 +320,13 @@ class Workflow:
         return part
 
     def _loop(
-        self, id: str, kind: dict[str, Any], body: Node | str, bound: int, options: LoopOptions
+        self,
+        id: str,
+        kind: dict[str, Any],
+        body: Node | str,
+        bound: int,
+        options: LoopOptions,
+        known: type = LoopOptions,
     ) -> Node:
         names = {
             "var": options.pop("var", None),
@@ -326,7 +337,7 @@ class Workflow:
         }
         written = element("loop", kind | names)
         add(written, "body", {"ref": self._lead_to(body)})
-        return self._node(id, "loop", options, own=written)
+        return self._node(id, "loop", options, own=written, known=known)
 
     def _node(
         self,
@@ -335,8 +346,9 @@ class Workflow:
         options: NodeOptions,
         impl: Step | None = None,
         own: XmlElement | None = None,
+        known: type = NodeOptions,
     ) -> Node:
-        options = checked(options, NodeOptions, f"node '{id}'")
+        options = checked(options, known, f"node '{id}'")
         if id in self._ids:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
         try:

@@ -102,3 +102,15 @@ class LoopOptions(NodeOptions, total=False):
     index_var: str
     max_concurrency: int
     on_item_failure: Literal["fail", "continue", "break"]
+
+
+class ItemOptions(TypedDict, total=False):
+    """`key` and `ordered_by` are the name of a field of the item, or an `Expr` of the item."""
+
+    key: Condition
+    ordered_by: Condition
+    max_failures: int | str
+
+
+class ForEachOptions(LoopOptions, ItemOptions, total=False):
+    pass

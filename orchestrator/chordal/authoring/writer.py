@@ -12,7 +12,7 @@ from lxml import etree
 from chordal.authoring import operators
 from chordal.authoring.operators import Condition, Expr, Output, as_condition, decimal, has_marks, plain
 from chordal.authoring.options import require, several
-from chordal.authoring.parts import NOTHING, Defaults, NodeOptions, Port, Retry
+from chordal.authoring.parts import NOTHING, Defaults, ItemOptions, NodeOptions, Port, Retry
 from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
 from chordal.language.findings import quote
 from chordal_shared import values
@@ -221,10 +221,13 @@ def add_security(parent: XmlElement, options: Defaults) -> None:
 
 
 def add_extension(parent: XmlElement, options: Defaults) -> None:
-    if not options.keys() & Defaults.__annotations__.keys() - {"security"}:
+    of_items = {name: value for name, value in options.items() if name in ItemOptions.__annotations__}
+    if not (of_items or options.keys() & Defaults.__annotations__.keys() - {"security"}):
         return
     tag = f"{{{HARNESS_NAMESPACE}}}extension"
     extension = etree.SubElement(parent, tag, namespace=CHORDAL_NAMESPACE, nsmap={"c": CHORDAL_NAMESPACE})
+    if of_items:
+        _add_items(extension, of_items)
     for name, attribute in (("queue", "name"), ("priority", "level"), ("cache", "enabled")):
         if (value := options.get(name)) is not None:
             add(extension, f"c:{name}", {attribute: value})
@@ -238,6 +241,19 @@ def add_extension(parent: XmlElement, options: Defaults) -> None:
         for kind, names in (("c:variable", environment.variables), ("c:package", environment.packages)):
             for name in several(names, str, "a name", "environment"):
                 add(written, kind, {"name": name})
+
+
+def _add_items(extension: XmlElement, options: Mapping[str, Any]) -> None:
+    attributes = {}
+    for name, attribute in (("key", "key"), ("ordered_by", "orderedBy")):
+        if (given := options.get(name)) is not None:
+            require(given, str | Expr, "the name of a field of the item, or an Expr", name)
+            if isinstance(given, str) and has_marks(given):
+                given = operators.as_mixed_text(given)
+            attributes[attribute] = given if isinstance(given, str) else given.written
+    if (most := options.get("max_failures")) is not None:
+        require(most, int | str, 'a count, or a percentage such as "1%"', "max_failures")
+    add(extension, "c:items", {**attributes, "maxFailures": most})
 
 
 def _key(key: Any) -> str | None:

@@ -33,7 +33,7 @@ class ChangedOperation(msgspec.Struct, frozen=True, omit_defaults=True):
     node: str
     differs: list[str]
     states: tuple[str | None, str | None]
-    iteration: tuple[int, ...] = ()
+    iteration: tuple[int | str, ...] = ()
     item: Any = None
 
 
@@ -54,7 +54,7 @@ class Difference(msgspec.Struct, frozen=True):
 
 
 def compare(a: BundleView, b: BundleView) -> Difference:
-    changed = sorted(_changed_operations(a, b), key=lambda one: (one.node, one.iteration, one.operation))
+    changed = sorted(_changed_operations(a, b), key=_order)
     found = {_IDENTITY_OF[aspect] for one in changed for aspect in one.differs}
     before, after = a.manifest.fingerprints, b.manifest.fingerprints
     found |= {name for name in ("graph", "plan") if before[name] != after[name]}
@@ -71,6 +71,11 @@ def compare(a: BundleView, b: BundleView) -> Difference:
         _changed_nodes(a, b) if "plan" in found else {},
         changed,
     )
+
+
+def _order(changed: ChangedOperation) -> tuple[Any, ...]:
+    """One run's loop may have keys where the other's has indexes."""
+    return changed.node, [(isinstance(part, str), part) for part in changed.iteration], changed.operation
 
 
 def _unequal(a: dict[str, Any], b: dict[str, Any]) -> list[str]:

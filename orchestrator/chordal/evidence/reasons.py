@@ -9,6 +9,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Snapshot, Transaction
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, SKIPPED, UNREACHED
+from chordal_shared.model.operation_id import index_or_key
 from chordal_shared.model.plan import Link
 from chordal_shared.model.records import Operation
 
@@ -69,7 +70,7 @@ class Explainer:
         scope = ref.scope
         if scope.owner and scope.kind != "graph":
             return {
-                "iteration": f"the loop {scope.owner.id} reached item {scope.index}",
+                "iteration": f"the loop {scope.owner.id} reached item {index_or_key(scope.label)!r}",
                 "undo": f"{scope.owner.id} had to be undone",
                 "call": f"{scope.owner.id} called it",
             }[scope.kind]

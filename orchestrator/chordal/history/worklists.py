@@ -21,12 +21,12 @@ from chordal_shared.errors import Failure, Refused
 from chordal_shared.ledger import indexes
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import RunGone
-from chordal_shared.model.operation_id import iteration_of, node_of, step_of
+from chordal_shared.model.operation_id import iteration_of, key_label, node_of, step_of
 from chordal_shared.model.plan import Port
 from chordal_shared.model.records import Operation
 
-Iteration = int | Sequence[int] | None
-"""An index from 0, or one for each loop, outermost first."""
+Iteration = int | str | Sequence[int | str] | None
+"""An index from 0 or an item's key, or one for each loop, outermost first."""
 
 
 class UnsettledEffect(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class UnsettledEffect(msgspec.Struct, frozen=True):
     senders: tuple[str, ...] = ()
     """The slots that may still send the request."""
     outputs: tuple[Port, ...] = ()
-    iteration: tuple[int, ...] = ()
+    iteration: tuple[int | str, ...] = ()
     workflow: str | None = None
     asks: int = 0
     asking: bool = False
@@ -70,7 +70,7 @@ class Question(msgspec.Struct, frozen=True):
     """The digest of `inputs`, which a decision records."""
     outputs: tuple[Port, ...]
     command: str
-    iteration: tuple[int, ...]
+    iteration: tuple[int | str, ...]
     workflow: str
 
 
@@ -150,14 +150,20 @@ def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = 
 
 def matching(found: Iterable[Entry], name: str | None, iteration: Iteration = None) -> list[Entry]:
     """Filters by `name`: an operation, or a node, which stands for each of its iterations and calls."""
-    path = (iteration,) if isinstance(iteration, int) else iteration and tuple(iteration)
+    parts = (iteration,) if isinstance(iteration, int | str) else iteration
+    path = None if parts is None else _labels(parts)
     near = [
         entry
         for entry in found
         if name in (None, entry.operation, entry.node, step_of(entry.operation))
-        and path in (None, entry.iteration)
+        and (path is None or path == _labels(entry.iteration))
     ]
     return [entry for entry in near if entry.operation == name] or near
+
+
+def _labels(iteration: Sequence[int | str]) -> list[str]:
+    """In one spelling, since a command line cannot tell the number 3 from the text."""
+    return [key_label(str(part)) for part in iteration]
 
 
 def the_one(found: Iterable[Entry], name: str, iteration: Iteration, noun: str) -> Entry | None:

@@ -25,7 +25,6 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
 from chordal_shared.model.fields import SIGNAL
 from chordal_shared.model.operation_id import ancestry_of, node_of
-from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Head, Lineage, Signal
 
 T = TypeVar("T")
@@ -109,7 +108,9 @@ class Continuation:
             self._hand_on_signals(tx)
 
         self.check()
-        results = (result for prior in self._priors.values() for result in (prior.effect, *prior.successes))
+        results = (
+            result for prior in self._family.priors.values() for result in (prior.effect, *prior.successes)
+        )
         outputs = [result.outputs for result in results if result]
         self._read_latest(lambda view: staging.copy_values(engine, view, new_id, outputs))
         staging.start_run(
@@ -129,7 +130,7 @@ class Continuation:
             cache=self._cache,
         )
         for earlier in {self._source.program, latest.program}:
-            refusals = inherited_fields.renamed_effects(self._priors, earlier, self.prepared.program)
+            refusals = inherited_fields.renamed_effects(self._family.priors, earlier, self.prepared.program)
             forecast.conflict += [ForecastEntry(name, node_of(name), why) for name, why in refusals.items()]
         forecast.conflict = list({found.operation: found for found in forecast.conflict}.values())
         if not forecast.conflict:
@@ -139,7 +140,7 @@ class Continuation:
     def _add_effects_not_reached(self, forecast: Forecast) -> None:
         met = {found.operation for found in (*forecast.reuse, *forecast.hold, *forecast.fail)}
         ahead = {found.operation for found in (*forecast.run, *forecast.follow)}
-        for name, prior in self._priors.items():
+        for name, prior in self._family.priors.items():
             if prior.effect and met.isdisjoint(ancestors := list(ancestry_of(name))):
                 why = f"run {prior.effect.run!r} {'may have made' if prior.effect.doubt else 'made'} it"
                 found = forecast.leave if ahead.isdisjoint(ancestors) else forecast.keep
@@ -164,7 +165,7 @@ class Continuation:
         return read_source(self._engine, self._lineage.source, inherited_fields.SourceRun)
 
     @cached_property
-    def _priors(self) -> dict[str, PriorResult]:
+    def _family(self) -> PriorResultBuilder:
         ledger = self._engine.ledger
         skew = clock_skew(ledger.now)
         builder = self._read_latest(lambda view: PriorResultBuilder(view, ledger.settings, skew))
@@ -172,11 +173,12 @@ class Continuation:
             for conflict in conflicts_of(ledger, run_id):
                 builder.add_late_receipt(run_id, conflict.operation)
         inherited_fields.forget_results(builder.priors, self.prepared.program, self._rerun)
-        return builder.priors
+        return builder
 
     @cached_property
     def _fields(self) -> dict[str, object]:
-        return inherited_fields.fields_for(self._priors, self._source, self.prepared.program)
+        priors, lists = self._family.priors, self._family.key_lists
+        return inherited_fields.fields_for(priors, self._source, self.prepared.program, lists)
 
 
 def _check_source(view: RunView, kind: str, *, needs_failure: bool) -> None:

@@ -95,7 +95,8 @@ def _without_limits(plan: Plan) -> Plan:
 
     def widened(node: Node) -> Node:
         if node.loop and node.loop.kind in ("forEach", "times"):
-            return replace(node, loop=replace(node.loop, max_concurrency=max(node.loop.max_iterations, 1)))
+            at_once = max(node.loop.max_iterations, 1)
+            return replace(node, loop=replace(node.loop, max_concurrency=at_once, ordered_by=None))
         return replace(node, limits=()) if node.limits else node
 
     graphs = (replace(g, nodes={name: widened(node) for name, node in g.nodes.items()}) for g in plan.graphs)

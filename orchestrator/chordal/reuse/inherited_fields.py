@@ -7,17 +7,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from chordal.history.view import RunView
+from chordal.reuse.effect_items import KeyLists, effect_items
 from chordal.reuse.prior_results import reachable
 from chordal.rules.actions import event_ports
-from chordal.rules.digests import duplicate_digests, item_bodies
-from chordal.rules.graph_index import Program
+from chordal.rules.digests import duplicate_digests
+from chordal.rules.graph_index import OperationRef, Program
 from chordal.rules.operations import left_in_place
 from chordal_shared.errors import Refused
 from chordal_shared.model import fields
 from chordal_shared.model.lifecycle import SUCCEEDED
 from chordal_shared.model.operation_id import is_call, is_named_by, stable_id, step_of
 from chordal_shared.model.plan import Node
-from chordal_shared.model.prior_results import EffectItems, PriorEffect, PriorResult
+from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Signal
 from chordal_shared.suggestions import did_you_mean
 
@@ -32,9 +33,10 @@ class SourceRun:
         signals = ((event, view.get(fields.SIGNAL + event, Signal)) for event in events)
         self.signals = {event: view.values(signal.outputs) for event, signal in signals if signal}
 
-    def has(self, operation: str) -> bool:
-        """Whether it made the effect, or took it over."""
-        return operation in self.succeeded or step_of(operation) in self.succeeded
+    def locate_effect(self, operation: str) -> OperationRef | None:
+        """None unless it made the effect, or took it over."""
+        has_it = operation in self.succeeded or step_of(operation) in self.succeeded
+        return reachable(self.program, operation) if has_it else None
 
     def signals_for(self, program: Program, rerun: Collection[str]) -> dict[str, dict[str, Any]]:
         """The signals whose events the new plan waits for in the same way."""
@@ -86,19 +88,21 @@ def renamed_effects(priors: Mapping[str, PriorResult], before: Program, program:
     return refusals
 
 
-def fields_for(priors: Mapping[str, PriorResult], source: SourceRun, program: Program) -> dict[str, object]:
+def fields_for(
+    priors: Mapping[str, PriorResult], source: SourceRun, program: Program, lists: KeyLists
+) -> dict[str, object]:
     """The prior results, and the indexes of their effects that the rules need."""
     effects = {operation: prior.effect for operation, prior in priors.items() if prior.effect}
-    lists = defaultdict(list)
+    indexes = defaultdict(list)
     for operation, effect in effects.items():
         for digest in duplicate_digests(operation, effect.step, effect.inputs, effect.items):
-            lists[fields.DUPLICATES + digest].append(operation)
+            indexes[fields.DUPLICATES + digest].append(operation)
         if is_call(operation):
-            lists[fields.PRIOR_CALLS + step_of(operation)].append(operation)
+            indexes[fields.PRIOR_CALLS + step_of(operation)].append(operation)
     return {
         **{fields.PRIOR_RESULT + name: prior for name, prior in priors.items()},
-        **{field: tuple(operations) for field, operations in lists.items()},
-        **_effect_items(effects, source),
+        **{field: tuple(operations) for field, operations in indexes.items()},
+        **effect_items(priors, source.locate_effect, program, lists),
         **_to_be_undone(priors, program),
     }
 
@@ -114,16 +118,3 @@ def _to_be_undone(priors: Mapping[str, PriorResult], program: Program) -> dict[s
     listed = fields.COVERED_EARLIER
     items = {fields.item_field(listed, position): name for position, name in enumerate(operations, 1)}
     return {listed: len(operations), **items}
-
-
-def _effect_items(effects: Mapping[str, PriorEffect], source: SourceRun) -> dict[str, EffectItems]:
-    items: dict[str, dict[int, str]] = defaultdict(dict)
-    nodes = defaultdict(set)
-    for operation, effect in effects.items():
-        if effect.doubt is None and source.has(operation) and (ref := reachable(source.program, operation)):
-            for body, item in zip(item_bodies(ref), effect.items, strict=False):
-                items[body.scope.attempt_id][body.scope.index] = item
-                nodes[body.scope.attempt_id].add(ref.node.id)
-    return {
-        fields.EFFECT_ITEMS + loop: EffectItems(items[loop], tuple(sorted(nodes[loop]))) for loop in items
-    }

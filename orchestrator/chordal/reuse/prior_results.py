@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.history.view import RunView
+from chordal.reuse.effect_items import KeyLists
 from chordal.reuse.files import NamedFiles
 from chordal.reuse.memory_snapshot import MemorySnapshot
 from chordal.reuse.prior_calls import is_plain_call, keep_answers, request_of
@@ -57,6 +58,7 @@ class PriorResultBuilder:
         locate = view.program.locate
         attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=attempt_order)
         self._attempted = [(locate(name), self._ops[name]) for name in attempted]
+        self.key_lists = KeyLists(self._tx, self._attempted)
         halt = view.get(HALT, Halt)
         self._ended_in_conflict = halt is not None and halt.kind == "conflict"
         self._ended_at = self._read_endings()

@@ -9,7 +9,14 @@ from functools import cache, cached_property, lru_cache
 import msgspec
 
 from chordal_shared.model.fields import HALT
-from chordal_shared.model.operation_id import ScopeKind, attempt_id, parse_prefix, split_id
+from chordal_shared.model.operation_id import (
+    Label,
+    ScopeKind,
+    attempt_id,
+    index_or_key,
+    parse_prefix,
+    split_id,
+)
 from chordal_shared.model.plan import FORWARD, Graph, Link, Node, Plan
 from chordal_shared.model.records import Operation
 
@@ -88,7 +95,8 @@ class Scope:
     """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
 
     Its operations share `prefix`. `owner` opened it, in the attempt that `attempt_id` names. `home` is the
-    nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator.
+    nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator, and
+    `is_keyed` whether it is, or lies in, an iteration whose `label` is a key.
     """
 
     def __init__(
@@ -98,10 +106,11 @@ class Scope:
         attempt_id: str,
         graph_index: GraphIndex,
         owner: "OperationRef | None",
-        index: int = 0,
+        label: Label = 0,
     ) -> None:
         self.kind, self.prefix, self.attempt_id = kind, prefix, attempt_id
-        self.graph_index, self.owner, self.index = graph_index, owner, index
+        self.graph_index, self.owner, self.label = graph_index, owner, label
+        self.is_keyed: bool = owner is not None and (type(label) is str or owner.scope.is_keyed)
         self.nodes = graph_index.graph.nodes
         self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
         self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
@@ -126,11 +135,12 @@ class OperationRef(msgspec.Struct, frozen=True):
         return refs
 
     @property
-    def iteration(self) -> tuple[int, ...]:
-        indexes: tuple[int, ...] = ()
+    def iteration(self) -> tuple[int | str, ...]:
+        """The index or the key of each iteration round it, outermost first."""
+        indexes: tuple[int | str, ...] = ()
         scope = self.scope
         while scope.owner:
-            indexes = (scope.index, *indexes) if scope.kind == "iteration" else indexes
+            indexes = (index_or_key(scope.label), *indexes) if scope.kind == "iteration" else indexes
             scope = scope.owner.scope
         return indexes
 

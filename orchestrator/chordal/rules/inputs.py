@@ -32,6 +32,23 @@ def loop_with_body(ref: OperationRef) -> Loop | None:
     return loop if loop and loop.body == ref.node.id else None
 
 
+def index_of(tx: Transaction, iteration: Scope) -> int:
+    """Where an iteration's item stands in its loop's list."""
+    if isinstance(iteration.label, int):
+        return iteration.label
+    body = tx.peek(iteration.prefix + loop_of(iteration)[1].body, Operation)
+    return body.index if body else 0
+
+
+def indexes_round(tx: Transaction, scope: Scope) -> tuple[int, ...]:
+    """The index of each iteration that a scope is or lies in, outermost first."""
+    indexes: tuple[int, ...] = ()
+    while scope.owner:
+        indexes = (index_of(tx, scope), *indexes) if scope.kind == "iteration" else indexes
+        scope = scope.owner.scope
+    return indexes
+
+
 class Reader:
     """Gives an expression its values. `loop` is for a loop's own condition, which sees its iterations."""
 
@@ -53,7 +70,7 @@ class Reader:
                     body = self._tx.peek(scope.prefix + loop.body, Operation)
                     return self._tx.value(body.item) if body else None
                 if name in (loop.var, loop.index_var):
-                    return scope.index
+                    return index_of(self._tx, scope)
             scope = scope.owner.scope
         return None
 

@@ -4,30 +4,41 @@ An operation is one use of a node in a run. Its id is the prefix of its scope, a
 
     pay                  a top-level node, whose prefix is empty
     each[3]/pay          in the fourth iteration of the loop `each`
+    each[=ann]/pay       for the item whose key is `ann`, if the loop gives its items keys
     child/pay            in the subworkflow that `child` runs
     each#2[3]/pay        as `each[3]/pay`, in the loop's second attempt
     pay:undo/refund      the compensator that undoes `pay`
     pay:call/charge      a call that `pay` made with `ctx.call`
     pay:call/poll+2      its second idempotent call of that name
 
-Scopes nest, as in `each#2[3]/pay:call/poll+2`. A node's id holds none of the marks, and a call's name is
-percent-encoded, so an id has one reading. Ids are plain strings, since each step builds and stores several.
+Scopes nest, as in `each#2[3]/pay:call/poll+2`. A node's id holds none of the marks, and they are
+percent-encoded in a call's name and an item's key, so an id has one reading. Ids are plain strings, since
+each step builds and stores several.
 """
 
+import hashlib
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import Literal
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import msgspec
 
 ScopeKind = Literal["graph", "iteration", "undo", "call"]
+Label = int | str
+"""What stands between the brackets for an iteration: its index, or its `key_label`."""
 
 _UNDO, _CALL = ":undo/", ":call/"
 _ATTEMPT = re.compile(r"#(\d+)")
 _REPEAT = re.compile(r"\+\d+")
-_INDEX = re.compile(r"\[(\d+)\]/")
-_OPENS_SCOPE = re.compile(r"\[\d+\]/|:\w+/|/")
+_LABEL = re.compile(r"\[([^]]+)\]/")
+_OPENS_SCOPE = re.compile(r"\[[^]]+\]/|:\w+/|/")
+_KEYED = "="
+_MARKS = re.compile(r"[%/\[\]#+]")
+# Spelt out, since idempotency keys must not depend on which version of Unicode a Python knows.
+_UNSEEN = re.compile(r"[\x00-\x1f\x7f-\xa0\u200b-\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]")
+_LONGEST_KEY = 200
 
 
 class Prefix(msgspec.Struct, frozen=True, gc=False):
@@ -38,7 +49,7 @@ class Prefix(msgspec.Struct, frozen=True, gc=False):
     """The id of the loop, subworkflow or step that opened the scope."""
     attempt_id: str
     """That id with the owner's attempt, as `attempt_id` builds it."""
-    iteration: int = 0
+    iteration: Label = 0
 
     @property
     def attempt(self) -> int:
@@ -46,7 +57,7 @@ class Prefix(msgspec.Struct, frozen=True, gc=False):
 
 
 def parse_prefix(prefix: str) -> Prefix:
-    """Reads a prefix that is not empty. Raises `ValueError` if an iteration's index is no number."""
+    """Reads a prefix that is not empty. Raises `ValueError` if an iteration's label is malformed."""
     if prefix.endswith((_UNDO, _CALL)):
         owner = prefix[: -len(_UNDO)]
         return Prefix("undo" if prefix.endswith(_UNDO) else "call", owner, owner)
@@ -56,7 +67,9 @@ def parse_prefix(prefix: str) -> Prefix:
     owner = attempt
     if "#" in attempt and (mark := attempt.rfind("#")) > attempt.rfind("/"):
         owner = attempt[:mark]
-    return Prefix("iteration", owner, attempt, int(index)) if index else Prefix("graph", owner, attempt)
+    if not index:
+        return Prefix("graph", owner, attempt)
+    return Prefix("iteration", owner, attempt, index if index[0] == _KEYED else int(index))
 
 
 def split_id(operation: str) -> tuple[str, str]:
@@ -78,8 +91,23 @@ def attempt_id(operation: str, attempt: int) -> str:
     return operation if attempt <= 1 else f"{operation}#{attempt}"
 
 
-def iteration_prefix(attempt_id: str, index: int) -> str:
-    return f"{attempt_id}[{index}]/"
+def iteration_prefix(attempt_id: str, label: Label) -> str:
+    return f"{attempt_id}[{label}]/"
+
+
+def key_label(key: str) -> str:
+    """The label of the item with this key. Spellings that Unicode takes for one text have one label."""
+    text = _MARKS.sub(lambda mark: f"%{ord(mark[0]):02X}", unicodedata.normalize("NFC", key))
+    text = _UNSEEN.sub(lambda unseen: quote(unseen[0], errors="surrogatepass"), text)
+    if len(text) > _LONGEST_KEY:
+        # No key that is written out holds "%~".
+        text = f"{text[: _LONGEST_KEY // 2]}%~{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    return _KEYED + text
+
+
+def index_or_key(label: Label) -> int | str:
+    """What a label stands for. A very long key comes out shortened."""
+    return label if isinstance(label, int) else unquote(label[1:])
 
 
 def loop_member_suffix(node: str) -> str:
@@ -163,9 +191,10 @@ def compensated_by(compensator: str) -> str:
     return compensator.rpartition(_UNDO)[0]
 
 
-def iteration_of(operation: str) -> tuple[int, ...]:
-    """The index of each iteration round it, outermost first."""
-    return tuple(map(int, _INDEX.findall(operation)))
+def iteration_of(operation: str) -> tuple[int | str, ...]:
+    """The index or the key of each iteration round it, outermost first."""
+    labels = _LABEL.findall(operation)
+    return tuple(index_or_key(label) if label[0] == _KEYED else int(label) for label in labels)
 
 
 def within_iteration(operation: str) -> str:

@@ -111,6 +111,16 @@ class Loop(Model, frozen=True):
     index_var: str = "index"
     max_concurrency: int = 1
     on_item_failure: Literal["fail", "continue", "break"] = "fail"
+    key: Expression | None = None
+    ordered_by: Expression | None = None
+    """It and `key` read nothing but the item."""
+    max_failures: str | None = None
+    """A count, or a share of the items such as `0.5%`. It is set only with `continue`."""
+
+    @property
+    def outlasts_failures(self) -> bool:
+        """Whether it goes on however many items fail."""
+        return self.on_item_failure == "continue" and self.max_failures in (None, "100%")
 
 
 class Wait(Model, frozen=True):

@@ -6,6 +6,7 @@ from msgspec import Raw, field
 
 from chordal_shared.errors import Failure, FreeText
 from chordal_shared.model.attempt import Contract
+from chordal_shared.model.operation_id import Label
 from chordal_shared.model.records import Record
 
 
@@ -80,7 +81,12 @@ class EffectItems(Record, frozen=True):
     """The items of one `forEach` that have had an effect, and the nodes that had them."""
 
     items: dict[int, str]
+    """The digest of each, by its index. Empty if the loop has or had keys."""
     nodes: tuple[str, ...]
+    keys: tuple[Label, ...] = ()
+    """The label of each, if the loop has or had keys."""
+    other_keys: tuple[Label, ...] = ()
+    """The labels that have stood in one list with all of those, and so name other items."""
 
 
 class Recorded(Record, frozen=True):

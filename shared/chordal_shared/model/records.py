@@ -72,6 +72,8 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     # Values.
     item: Raw = NO_VALUE
     """For the body of a `forEach`: its item."""
+    index: int = 0
+    """For the body of a `forEach` whose items have keys: where its item stands in the list."""
     undelivered: tuple[str, ...] = ()
     """Inputs whose data edge had brought nothing when the node started."""
     received: dict[str, Raw] | None = None

@@ -6,7 +6,8 @@
 - `ignores` names what is checked and then dropped, since it has no bearing on a run.
 
 Every field has a default, so that a faulty document can still be checked. The fields' names and order are
-hashed into the graph fingerprint, so they must not change.
+hashed into the graph fingerprint, so they must not change. A field that is added later is `UNSET` by default,
+which leaves it out.
 """
 
 from collections.abc import Sequence
@@ -134,6 +135,12 @@ class EnvironmentElement(Element):
     packages: Annotated[Sequence[NamedElement], "package"] = ()
 
 
+class ItemsElement(Element):
+    key: ExpressionText | None = None
+    ordered_by: ExpressionText | None = None
+    max_failures: Annotated[str | None, datatypes.count_or_share] = None
+
+
 class ExtensionElement(Element):
     """Any vendor's `<extension>`. Only Chordal's own has its children read."""
 
@@ -145,6 +152,7 @@ class ExtensionElement(Element):
     cache: CacheElement | None = None
     effects: EffectsElement | None = None
     environment: EnvironmentElement | None = None
+    items: ItemsElement | msgspec.UnsetType = msgspec.UNSET
 
 
 Extensions = Annotated[Sequence[ExtensionElement], "extension"]

@@ -10,7 +10,7 @@ from chordal.language.document.locations import resolve
 from chordal.language.planning.joins import find_bypasses, find_losers
 from chordal.language.validation.analysis import Analysis
 from chordal.language.validation.declarations import as_mapping
-from chordal.language.validation.extensions import limits_of, may_be_cached
+from chordal.language.validation.extensions import items_in, limits_of, may_be_cached
 from chordal.language.validation.index import our_extension
 from chordal_shared.model import plan
 
@@ -125,7 +125,7 @@ class GraphWriter:
         if name in flow.compensations:
             parts["compensators"] = _routes(flow.compensations[name])
         if node.loop:
-            parts["loop"] = _loop(node.loop)
+            parts["loop"] = _loop(node.loop, items_in(node.extensions))
         if wait := node.wait:
             watches = tuple(self.dependencies.watches.get(name, ()))
             parts["wait"] = plan.Wait(wait.duration, wait.event, _compiled(wait.until), watches)
@@ -189,7 +189,7 @@ def _copy(kind: type[T], element: elements.Element, **given: Any) -> T:
     return kind(**{name: getattr(element, name) for name in kind.__struct_fields__ - given.keys()}, **given)
 
 
-def _loop(loop: elements.LoopElement) -> plan.Loop:
+def _loop(loop: elements.LoopElement, items: elements.ItemsElement | None) -> plan.Loop:
     assert loop.body
     conditional = loop.kind in ("while", "until")
     return _copy(
@@ -200,6 +200,9 @@ def _loop(loop: elements.LoopElement) -> plan.Loop:
         condition=_compiled(loop.condition) if conditional else None,
         count=loop.count if loop.kind == "times" else None,
         max_concurrency=1 if conditional else loop.max_concurrency,
+        key=_compiled(items.key) if items else None,
+        ordered_by=_compiled(items.ordered_by) if items else None,
+        max_failures=items.max_failures if items else None,
     )
 
 

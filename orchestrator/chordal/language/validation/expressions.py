@@ -11,11 +11,11 @@ from chordal.language.credentials import may_be_credential
 from chordal.language.document.elements import EdgeElement, ExpressionText, NodeElement, PortElement, TagIndex
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.document.locations import resolve
-from chordal.language.expressions.evaluation import Tree, outputs_read
+from chordal.language.expressions.evaluation import Tree, outputs_read, walk
 from chordal.language.expressions.parser import Malformed, TooDeep, parse_condition, parse_value, split
 from chordal.language.findings import Findings, quote
 from chordal.language.validation.control_flow import ControlFlow
-from chordal.language.validation.extensions import limits_of
+from chordal.language.validation.extensions import items_in, limits_of
 from chordal.language.validation.index import Index
 from chordal.language.validation.names import Resolver
 from chordal_shared.model.plan import Expression
@@ -101,6 +101,10 @@ class ExpressionCompiler:
             self._compile(node, node.loop.condition, node.loop.at, "while", "between iterations")
         if node.loop and node.loop.over:
             self._compile_items(node, node.loop.over, node.loop.at)
+        if node.loop and (items := items_in(node.extensions)):
+            for name, text in (("key", items.key), ("orderedBy", items.ordered_by)):
+                if text:
+                    self._compile_of_item(node, node.loop.var, text, items.at, name)
         for use in node.artifact_refs if node.step else ():
             if (artifact := self._index.artifacts.get(use.ref)) and artifact.uri and "${" in artifact.uri:
                 self._compile_address(node, artifact.id, artifact.uri, artifact.at)
@@ -139,6 +143,25 @@ class ExpressionCompiler:
         if isinstance(tree, str) or (tree and tree[0] == "text"):
             message = f"loop '{loop.id}': over={quote(over.text)} is text, not an array; use one ${{ }}"
             self._report.warn("HX-4106", at, message, over.text)
+
+    def _compile_of_item(
+        self, loop: NodeElement, item: str, text: ExpressionText, at: TagIndex, name: str
+    ) -> None:
+        """Compiles what is worked out from each item. Plain text names a field, or a path of them."""
+        subject = f"loop '{loop.id}', {name}"
+        self._names.enter(loop, {item, *self.variables.get(loop.id, ())}, at, subject)
+        tree = self._parse(text, at, subject)
+        if isinstance(tree, str) and tree:
+            field: Tree = ["key", ["var", item], tree]
+            path = ["key", ["var", item], *tree.split(".")]
+            text.compiled = Expression(text.text, field if field == path else ["??", field, path])
+        elif tree is not None:
+            read = {tuple(part) for part in walk(tree or ["const", ""]) if part[0] in ("var", "out")}
+            if read != {("var", item)}:
+                message = (
+                    f"{subject}: {quote(text.text)} must read '{item}' and nothing else, or name a field"
+                )
+                self._report.error("CH-2150", at, message, text.text)
 
     def _compile_port(self, node: NodeElement, port: PortElement, value: ExpressionText) -> None:
         tree = self._compile(node, value, port.at, f"input '{port.name}'")

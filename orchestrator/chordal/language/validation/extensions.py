@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 
-from chordal.language.document.elements import CHORDAL_NAMESPACE, ExtensionElement, LimitElement, NodeElement
+from chordal.language.document.elements import (
+    CHORDAL_NAMESPACE,
+    ExtensionElement,
+    ItemsElement,
+    LimitElement,
+    NodeElement,
+)
 from chordal.language.findings import Findings, quote
 from chordal.language.validation.index import Index, our_extension
 
@@ -11,6 +17,8 @@ def check_extensions(index: Index, report: Findings) -> None:
     document = index.document
     bounds: dict[str, LimitElement] = {}
     _check_holder(document.extensions, "the document", bounds, report)
+    if items := items_in(document.extensions):
+        report.error("CH-2010", items.at, "<items> belongs on a forEach loop, and not on the document")
     for node in document.nodes:
         if node.extensions:
             _check_holder(node.extensions, f"node '{node.id}'", bounds, report)
@@ -64,7 +72,9 @@ def _problem_with(limit: LimitElement, first: LimitElement, repeated: bool) -> s
 
 
 def _check_node(node: NodeElement, extension: ExtensionElement, report: Findings) -> None:
-    if node.step is None and node.type not in ("task", "transform", ""):
+    if isinstance(extension.items, ItemsElement):
+        _check_items(node, extension, extension.items, report)
+    elif node.step is None and node.type not in ("task", "transform", ""):
         message = (
             f"the {node.type} '{node.id}' calls no step, so it cannot have a {CHORDAL_NAMESPACE} extension"
         )
@@ -72,6 +82,24 @@ def _check_node(node: NodeElement, extension: ExtensionElement, report: Findings
     elif extension.cache and extension.cache.enabled and not may_be_cached(node):
         reason = "asks a person" if node.idempotent else "is not idempotent"
         report.error("CH-2011", extension.cache.at, f"node '{node.id}' {reason}, so it cannot be cached")
+
+
+def _check_items(
+    node: NodeElement, extension: ExtensionElement, items: ItemsElement, report: Findings
+) -> None:
+    if node.loop is None or node.loop.kind not in ("forEach", ""):
+        report.error("CH-2010", items.at, f"node '{node.id}' is no forEach loop, so it has no <items>")
+    elif extension != ExtensionElement(extension.at, extension.namespace, extension.required, items=items):
+        message = f"the loop '{node.id}' calls no step, so its extension can hold only <items>"
+        report.error("CH-2010", extension.at, message)
+    elif items.max_failures is not None and node.loop.on_item_failure != "continue":
+        message = f"loop '{node.id}' stops at its first failure; maxFailures needs onItemFailure=\"continue\""
+        report.error("CH-2151", items.at, message, items.max_failures)
+
+
+def items_in(extensions: Sequence[ExtensionElement]) -> ItemsElement | None:
+    ours = our_extension(extensions)
+    return ours.items if ours and isinstance(ours.items, ItemsElement) else None
 
 
 def may_be_cached(node: NodeElement) -> bool:

@@ -1,40 +1,46 @@
 """Starts a loop's iterations as earlier ones end, and gathers their results.
 
 An iteration is the loop's body and, if that fails, its handlers, one at a time. While a loop runs, its
-progress is two counts in the run's hash: the iterations started, and the iterations ended.
+progress is two counts in the run's hash: the sequences started, and the sequences ended. A sequence is one
+iteration, unless the loop has `orderedBy` (see `iterations`).
 
-`advance_iteration` runs whenever a member of an iteration settles. When the iteration is over it adds one to
-the second count, which conflicts with no other iteration. That queues `advance_loop`: at once if more may
-have to be started, and otherwise only when the last has ended.
+`advance_iteration` runs whenever a member of an iteration settles. When the iteration is over it starts the
+next of its sequence, which so keeps its place under `maxConcurrency`. After the last it adds one to the
+second count, which conflicts with no other iteration. That queues `advance_loop`: at once if more may have
+to be started, and otherwise only when the last has ended.
 
-`advance_loop` alone writes the first count. It starts as many iterations as `maxConcurrency` allows, a batch
+`advance_loop` alone writes the first count. It starts as many sequences as `maxConcurrency` allows, a batch
 in each write, and none under a halt. When the counts are equal and no more may start, it ends the loop. Only
 then are all the iterations' records read, so the cost of an iteration does not grow with the loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import Any
 
 from msgspec import Raw, json
 
 from chordal.language.expressions.evaluation import holds
+from chordal.rules.graph.iterations import Iterations, iterations_of, key_of
 from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import OperationRef, Scope
-from chordal.rules.inputs import Reader, is_taken, items_of, loop_of
-from chordal.rules.operations.endings import end_halted, fail, succeed, taken_handlers
+from chordal.rules.inputs import Reader, index_of, is_taken, items_of, loop_of
+from chordal.rules.operations.endings import end_halted, fail, fail_attempt, succeed, taken_handlers
 from chordal.rules.operations.halts import halt, halt_over, own_halt
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model import deferred
-from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
+from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_FAILED, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import FAILED, SUCCEEDED, SUCCESSFUL
-from chordal_shared.model.operation_id import iteration_prefix
+from chordal_shared.model.operation_id import Label, iteration_prefix
 from chordal_shared.model.plan import FAILED_INDEXES, MOST_IN_A_WRITE, RESULTS, Loop, Node
 from chordal_shared.model.records import Halt, Operation
 
 _READ_AT_ONCE = 2000
-_NOT_FINISHED = Failure("CH-4130", "the loop broke off before this item was done")
+_TOO_MANY_FAILED = "CH-4362"
+NOT_FINISHED = Failure("CH-4130", "the loop broke off before this item was done")
 
 
 def iterations_started(tx: Transaction, attempt_id: str) -> int:
@@ -63,22 +69,26 @@ def advance_loop(tx: Transaction, operation: str) -> None:
     ended = tx.peek_count(ITERATIONS_ENDED + attempt_id, at_most=started)
     try:
         stopped = own_halt(tx, attempt_id) or halt_over(tx, ref)
-        allowed = started if stopped else _allowed(tx, ref, op, loop, started, ended)
+        iterations = iterations_of(tx, ref, op)
+        length = iterations.sequence_count or op.item_count
+        allowed = started if stopped else _allowed(tx, ref, op, loop, length, started, ended)
         if allowed > started:
-            _start_iterations(tx, ref, op, loop, range(started, min(allowed, started + MOST_IN_A_WRITE)))
+            sequences = range(started, min(allowed, started + MOST_IN_A_WRITE))
+            tx.set(ITERATIONS_STARTED + attempt_id, sequences.stop)
+            _start_iterations(tx, ref, op, iterations, map(iterations.first_of, sequences))
             if has_more := allowed > started + MOST_IN_A_WRITE:
                 tx.do_in_later_write(deferred.AdvanceLoop(operation))
             # The first window of a wide loop comes in batches. Topping it up later is ordinary work.
             tx.is_partial = tx.is_partial or has_more or MOST_IN_A_WRITE <= started < loop.max_concurrency
         elif ended == started:
-            _end_loop(tx, ref, tx.edit(operation), loop, started)
+            _end_loop(tx, ref, tx.edit(operation), loop, iterations, started)
     except Fault as fault:
         # Only a sequential loop's condition or a result too large raises, so no iteration is in flight.
         fail(tx, ref, tx.edit(operation), fault.failure)
 
 
 def advance_iteration(tx: Transaction, operation: str) -> None:
-    """Follows up a member that has settled: starts the next handler, or counts the iteration as ended."""
+    """Follows up a member that has settled: starts the next handler or item, or ends its sequence."""
     ref = tx.locate(operation)
     scope = ref.scope
     owner, loop = loop_of(scope)
@@ -90,6 +100,12 @@ def advance_iteration(tx: Transaction, operation: str) -> None:
         return
     record = tx.peek(owner.id, Operation)
     length = (record.item_count if record else None) or 0
+    if loop.ordered_by and (record := tx.read(owner.id)):
+        iterations = iterations_of(tx, owner, record)
+        following, length = iterations.after(index_of(tx, scope)), iterations.sequence_count or 0
+        if following is not None and not (own_halt(tx, scope.attempt_id) or halt_over(tx, owner)):
+            _start_iterations(tx, owner, record, iterations, (following,))
+            return
     all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, scope.attempt_id)
     threshold = length if all_at_once and not halt_over(tx, owner) else 1
     started = tx.peek(ITERATIONS_STARTED + scope.attempt_id, int) or 0
@@ -112,15 +128,23 @@ def fail_loop(tx: Transaction, operation: str, failure: Failure) -> None:
         fail(tx, ref, op, failure)
 
 
-def _allowed(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int, ended: int) -> int:
-    """How many iterations may have been started by now."""
-    if op.item_count is not None:
-        return min(op.item_count, ended + loop.max_concurrency)
+def _allowed(
+    tx: Transaction,
+    ref: OperationRef,
+    op: Operation,
+    loop: Loop,
+    length: int | None,
+    started: int,
+    ended: int,
+) -> int:
+    """How many sequences may have been started by now. `length` is how many there are, if that is known."""
+    if length is not None:
+        return min(length, ended + loop.max_concurrency)
     if ended < started:
         return started
     if started:
         op = tx.edit(ref.id)
-        _Results(tx, ref, op, loop, range(started - 1, started)).record_on(op)
+        _Results(tx, ref, op, loop, iterations_of(tx, ref, op), range(started - 1, started)).record_on(op)
     assert loop.condition is not None
     is_while = loop.kind == "while"
     if (is_while or started) and holds(loop.condition, Reader(tx, ref.scope, ref)) != is_while:
@@ -133,14 +157,19 @@ def _allowed(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, star
     return started + 1
 
 
-def _start_iterations(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
-    attempt_id = ref.attempt_id(op)
+def _start_iterations(
+    tx: Transaction, ref: OperationRef, op: Operation, iterations: Iterations, indexes: Iterable[int]
+) -> None:
+    loop, attempt_id = ref.node.loop, ref.attempt_id(op)
+    assert loop is not None
     items = items_of(tx, ref, op) if loop.kind == "forEach" else None
-    tx.set(ITERATIONS_STARTED + attempt_id, indexes.stop)
     for index in indexes:
-        prefix = iteration_prefix(attempt_id, index)
-        body = Scope("iteration", prefix, attempt_id, ref.scope.graph_index, ref, index).ref(loop.body)
+        label = iterations.labels[index]
+        prefix = iteration_prefix(attempt_id, label)
+        body = Scope("iteration", prefix, attempt_id, ref.scope.graph_index, ref, label).ref(loop.body)
         iteration, failure = tx.create(body.id), None
+        if loop.key:
+            iteration.index = index
         if items is not None:
             try:
                 iteration.item = tx.store(values.encode(items[index]))
@@ -161,8 +190,29 @@ def _halt_for_failure(tx: Transaction, ref: OperationRef, op: Operation, loop: L
     if ref.node.id == loop.body:
         if loop.on_item_failure != "continue":
             halt(tx, scope.owner, scope.attempt_id, Halt("item", op.failure, ref.id))
+        elif not loop.outlasts_failures:
+            _count_failure(tx, ref, op, loop)
     elif not taken_handlers(tx, ref):
         halt(tx, scope.owner, scope.attempt_id, Halt("failed", op.failure, ref.id))
+
+
+def _count_failure(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop) -> None:
+    """Halts the loop in the very write of the failure that passes `maxFailures`."""
+    scope, most = ref.scope, loop.max_failures
+    record = tx.read(loop_of(scope)[0].id)
+    assert most is not None and op.failure is not None and record is not None
+    length = record.item_count or 0
+    allowed = int(Decimal(most[:-1]) * length / 100) if most.endswith("%") else int(most)
+    field = ITERATIONS_FAILED + scope.attempt_id
+    tx.preload([field])  # Other slots move it too.
+    tx.set(field, failures := (tx.read_field(field, int) or 0) + 1)
+    if failures > allowed:
+        message = (
+            f"{failures:,} of {length:,} items have failed, and max_failures is {most}. "
+            f"The last was {ref.id}: {op.failure.code} {op.failure.message}"
+        )
+        failure = Failure(_TOO_MANY_FAILED, message, op.failure.error_class, structural=op.failure.structural)
+        halt(tx, scope.owner, scope.attempt_id, Halt("item", failure, ref.id))
 
 
 def _start_next_handler(tx: Transaction, scope: Scope, loop: Loop) -> bool:
@@ -183,20 +233,29 @@ def _start_next_handler(tx: Transaction, scope: Scope, loop: Loop) -> bool:
 
 
 def _settled_members(
-    tx: Transaction, attempt_id: str, member: str, indexes: Sequence[int]
+    tx: Transaction, attempt_id: str, member: str, labels: Sequence[Label], indexes: Sequence[int]
 ) -> Iterator[tuple[int, str, Operation | None]]:
     """The index, the id and the settled record of one member in each of these iterations."""
     for first in range(0, len(indexes), _READ_AT_ONCE):
         batch = indexes[first : first + _READ_AT_ONCE]
-        ids = [iteration_prefix(attempt_id, index) + member for index in batch]
+        ids = [iteration_prefix(attempt_id, labels[index]) + member for index in batch]
         yield from zip(batch, ids, tx.peek_all_settled(ids), strict=True)
 
 
 class _Results:
     """What the iterations in a range came to."""
 
-    def __init__(self, tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, indexes: range) -> None:
-        self._tx = tx
+    def __init__(
+        self,
+        tx: Transaction,
+        ref: OperationRef,
+        op: Operation,
+        loop: Loop,
+        iterations: Iterations,
+        indexes: range,
+    ) -> None:
+        self._tx, self._labels = tx, iterations.labels
+        self.started = 0
         self.last_successes = dict(op.last_successes or {})
         self.unsuccessful = dict(op.unsuccessful or {})
         self.failed: list[int] = []
@@ -207,7 +266,9 @@ class _Results:
         self.columns: dict[str, list[bytes]] = {p.name: [] for p in ref.node.outputs if p.name in produced}
         self._gather(ref.attempt_id(op), loop.body, indexes)
         for handler in members_of(ref.scope.nodes, loop)[1:]:
-            for _, operation, record in _settled_members(tx, ref.attempt_id(op), handler, self.failed):
+            for _, operation, record in _settled_members(
+                tx, ref.attempt_id(op), handler, self._labels, self.failed
+            ):
                 if record:
                     self._note_unsuccessful(handler, record)
                 if record and record.state in SUCCESSFUL:
@@ -219,8 +280,10 @@ class _Results:
         loop.last_successes, loop.unsuccessful = self.last_successes or None, self.unsuccessful or None
 
     def _gather(self, attempt_id: str, body: str, indexes: range) -> None:
-        for index, operation, record in _settled_members(self._tx, attempt_id, body, indexes):
-            assert record is not None
+        for index, operation, record in _settled_members(self._tx, attempt_id, body, self._labels, indexes):
+            if record is None:
+                continue  # A halt cut its sequence short.
+            self.started += 1
             if record.unsuccessful or record.state not in SUCCESSFUL:
                 self._note_unsuccessful(body, record)
             if record.state == FAILED:
@@ -245,29 +308,39 @@ class _Results:
             self.last_successes.update(record.last_successes)
 
 
-def _item_records(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int) -> bytes:
+def describe_error(failure: Failure) -> dict[str, Any]:
+    """An item's error, as `results` has it."""
+    return {"code": failure.code, "class": failure.error_class, "message": failure.message}
+
+
+def _item_records(
+    tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, labels: Sequence[Label], reached: range
+) -> bytes:
     """The loop's `results`, as JSON: a record for every item, in order, whatever became of it."""
-    items = items_of(tx, ref, op) if loop.kind == "forEach" else range(op.item_count or started)
-    bodies = [body for _, _, body in _settled_members(tx, ref.attempt_id(op), loop.body, range(started))]
+    items = items_of(tx, ref, op) if loop.kind == "forEach" else range(op.item_count or len(reached))
+    bodies = [body for _, _, body in _settled_members(tx, ref.attempt_id(op), loop.body, labels, reached)]
     records = []
     for index, item in enumerate(items):
-        body = bodies[index] if index < started else None
+        body = bodies[index] if index in reached else None
         value = error = None
         if body and body.state == SUCCEEDED:
             value = {name: Raw(tx.text(stored)) for name, stored in (body.outputs or {}).items()}
         elif body is None or body.state not in SUCCESSFUL:
-            failure = (body.failure if body else None) or _NOT_FINISHED
-            error = {"code": failure.code, "class": failure.error_class, "message": failure.message}
-        records.append({"key": index, "item": item, "value": value, "error": error})
+            error = describe_error((body.failure if body else None) or NOT_FINISHED)
+        records.append({"key": key_of(loop, index, item), "item": item, "value": value, "error": error})
     return json.encode(records)
 
 
-def _end_loop(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, started: int) -> None:
-    results = _Results(tx, ref, op, loop, range(started))
+def _end_loop(
+    tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, iterations: Iterations, started: int
+) -> None:
+    reached = range((op.item_count or 0) if loop.ordered_by else started)
+    results = _Results(tx, ref, op, loop, iterations, reached)
     results.record_on(op)
-    tx.added_operations -= (op.item_count or started) - started
+    tx.added_operations -= (op.item_count or started) - results.started
     reason = results.handler_failure or own_halt(tx, ref.attempt_id(op))
-    if reason is None and results.failed and not results.successes and not halt_over(tx, ref):
+    all_failed = results.failed and not results.successes and loop.max_failures is None
+    if reason is None and all_failed and not halt_over(tx, ref):
         reason = results.first_failure
     elif reason and reason.kind == "item" and loop.on_item_failure == "break":
         reason = None
@@ -277,8 +350,11 @@ def _end_loop(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, sta
         if FAILED_INDEXES in own:
             outputs[FAILED_INDEXES] = tx.store(values.encode(results.failed))
         if RESULTS in own:
-            outputs[RESULTS] = tx.store(_item_records(tx, ref, op, loop, started))
+            outputs[RESULTS] = tx.store(_item_records(tx, ref, op, loop, iterations.labels, reached))
         succeed(tx, ref, op, outputs)
         return
     op.maybe_applied = op.maybe_applied or bool(started and ref.node.compensators)
-    end_halted(tx, ref, op, reason)
+    if reason and reason.failure and reason.failure.code == _TOO_MANY_FAILED:
+        fail_attempt(tx, ref, op, reason.failure)
+    else:
+        end_halted(tx, ref, op, reason)

@@ -7,6 +7,7 @@ import msgspec
 from chordal.language.expressions.evaluation import holds
 from chordal.rules import waits
 from chordal.rules.artifacts import reserve_addresses
+from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, items_of, resolve_inputs, store_all
 from chordal.rules.limits import permits
@@ -131,6 +132,7 @@ def _begin_loop(tx: Transaction, ref: OperationRef, op: Operation) -> None:
         raise Fault(
             "HX-4104", f"the loop has {op.item_count} items, and maxIterations is {loop.max_iterations}"
         )
+    iterations_of(tx, ref, op)  # Refuses a missing or repeated key before any item starts.
     add_operations(tx, op.item_count or 0)
     op.last_successes, op.unsuccessful, op.waiting = None, None, "children"
     tx.do_in_this_write(deferred.AdvanceLoop(ref.id))

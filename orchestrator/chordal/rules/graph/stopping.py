@@ -1,5 +1,6 @@
 """Cancels what is under way, where that is safe."""
 
+from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph.loops import iterations_started, members_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import finish
@@ -83,11 +84,14 @@ def _children(tx: Transaction, container: str, done: int) -> tuple[list[str], bo
             return [], False
         attempt_id = ref.attempt_id(op)
         if ref.node.loop:
-            started = iterations_started(tx, attempt_id)
+            iterations = iterations_of(tx, ref, op)
+            started = iterations.count_in(iterations_started(tx, attempt_id))
             members = members_of(ref.scope.nodes, ref.node.loop)
-            indexes = range(done, min(started, end))
-            children = [iteration_prefix(attempt_id, i) + member for i in indexes for member in members]
-            return children, indexes.stop < started
+            labels = (iterations.labels[index] for index in iterations.by_sequence(done, min(started, end)))
+            children = [
+                iteration_prefix(attempt_id, label) + member for label in labels for member in members
+            ]
+            return children, end < started
         prefix = subworkflow_prefix(attempt_id)
     order = tx.run.program.scope(prefix).graph_index.order
     return [prefix + node for node in order[done:end]], end < len(order)

@@ -101,7 +101,7 @@ def end_halted(tx: Transaction, ref: OperationRef, op: Operation, reason: Halt |
 def may_halt(ref: OperationRef, attempt: int, failure: Failure) -> bool:
     """False if this failure is sure to leave the operation's siblings free to start."""
     loop = loop_with_body(ref)
-    tolerated = loop is not None and loop.on_item_failure == "continue"
+    tolerated = loop is not None and loop.outlasts_failures
     return not (_allows_retry(ref.node, attempt, failure) or (tolerated and not ref.node.handlers))
 
 

@@ -9,15 +9,15 @@ _LARGE_RUN, _HUGE_RUN = 64, 512
 
 
 def queue_lane_of(ref: OperationRef, op: Operation | None = None) -> QueueLane:
-    return QueueLane(queue_of(ref, op), lane_of(ref))
+    return QueueLane(queue_of(ref, op), lane_of(ref, op.index if op else 0))
 
 
 def queue_of(ref: OperationRef, op: Operation | None) -> str:
     return queue_for_step(ref.node.queue, op.missing_step) if op and op.missing_step else ref.node.queue
 
 
-def lane_of(ref: OperationRef) -> int:
-    """The operation's priority lane.
+def lane_of(ref: OperationRef, index: int = 0) -> int:
+    """The operation's priority lane. `index` is that of its item, if it is the body of a loop with keys.
 
     Large runs and loops take lanes behind the rest, so that they cannot starve a smaller run. One that
     goes a step at a time cannot, and would itself wait for a whole backlog at every step.
@@ -32,5 +32,10 @@ def lane_of(ref: OperationRef) -> int:
         if scope.owner is None:
             return lane if rank <= _LARGE_RUN else max(lane, BULK if rank <= _HUGE_RUN else HUGE)
         if (loop := scope.owner.node.loop) and loop.max_concurrency > 1:
-            rank *= scope.index + 1
+            if isinstance(scope.label, int):
+                rank *= scope.label + 1
+            elif scope is ref.scope:
+                rank *= index + 1
+            else:  # A key does not say how far down the list its item is.
+                rank *= min(loop.max_concurrency, _LARGE_RUN + 1)
         scope = scope.owner.scope

@@ -142,7 +142,10 @@ class Simulation:
                 return
             self._asked.add((ref.id, op.fence))
         position = [
-            (level.scope.index, self._order[id(level.scope.graph_index.graph)][level.node.id])
+            (
+                level.scope.label if isinstance(level.scope.label, int) else 0,
+                self._order[id(level.scope.graph_index.graph)][level.node.id],
+            )
             for level in reversed(ref.outwards())
         ]
         heapq.heappush(self._ready, (position, next(self._serial), ref, op))

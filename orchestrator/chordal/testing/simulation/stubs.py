@@ -67,7 +67,7 @@ def ask(function: Callable[..., Any], ref: OperationRef, invocation: Invocation)
         run_id=invocation.run_id,
         node=ref.node.id,
         operation=ref.id,
-        iteration_path=ref.iteration,
+        iteration_path=invocation.iteration,
         attempt=invocation.attempt,
         fence=invocation.fence,
         config=ref.node.config,
