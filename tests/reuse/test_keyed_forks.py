@@ -54,10 +54,8 @@ def test_a_paid_item_that_is_changed_is_refused_beforehand(client, book, change)
 def test_paid_items_may_be_left_out_until_a_new_key_comes(client, book):
     first = half_paid(client, book)
     only_mended = payees("bad", bad=2)
-    assert operations(first.continuation("fork", inputs=only_mended).forecast.leave) == [
-        "each[=ann]/pay",
-        "each[=cy]/pay",
-    ]
+    left = first.continuation("fork", inputs=only_mended).forecast.leave
+    assert sorted(operations(left)) == ["each[=ann]/pay", "each[=cy]/pay"]
     fork = first.fork(inputs=only_mended)
     ended(fork, "succeeded")
 

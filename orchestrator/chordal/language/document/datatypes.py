@@ -14,6 +14,7 @@ WHITESPACE = " \t\r\n"
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_.\-]{0,254}")
 _INTEGER = re.compile(r"\+?0*+([0-9]{1,18})")
 _DECIMAL = re.compile(r"[+-]?(?:[0-9]{1,300}+(?:\.[0-9]*+)?|\.[0-9]++)")
+_COUNT = re.compile(r"[0-9]{1,18}")
 _PERCENTAGE = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,12})?) ?%")
 _DURATION = re.compile(
     r"P(?=.)(?:([0-9]++)D)?(?:T(?=.)(?:([0-9]++)H)?(?:([0-9]++)M)?(?:([0-9]++(?:\.[0-9]++)?)S)?)?"
@@ -106,8 +107,8 @@ def attempts(text: str) -> int:
 
 def count_or_share(text: str) -> str:
     """A count such as `3` or a percentage such as `0.5%`, in one spelling."""
-    if match := _INTEGER.fullmatch(trimmed(text)):
-        return match[1]
+    if match := _COUNT.fullmatch(trimmed(text)):
+        return str(int(match[0]))
     if (match := _PERCENTAGE.fullmatch(trimmed(text))) and (share := Decimal(match[1])) <= 100:
         return f"{share.normalize():f}%"
     raise BadAttribute("must be a whole number from 0 up, or a percentage from 0% to 100%")
