@@ -14,6 +14,7 @@ from msgspec import Meta
 from msgspec.structs import FieldInfo, asdict, fields, force_setattr
 
 from chordal_shared.errors import ChordalError
+from chordal_shared.sizes import parse_size
 from chordal_shared.suggestions import closest
 
 FILE = "chordal.toml"
@@ -42,6 +43,7 @@ LocalWorkersId = Annotated[
 ]
 Durability = Annotated[Literal["strict", "relaxed", "stated"], Meta(description="strict, relaxed or stated")]
 StartMethod = Annotated[Literal["fork", "spawn"] | None, Meta(description="fork or spawn")]
+AsyncSlots = Annotated[int, Meta(ge=1, le=10_000, description="a whole number, from 1 to 10000")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
 
 
@@ -68,6 +70,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     crew: LocalWorkersId = None
     witness: str = ""
     start_method: StartMethod = None
+    async_slots: AsyncSlots = 100
+    max_tasks_per_child: Annotated[Count | None, Meta(description="a whole number, 1 or more")] = None
+    max_memory_per_child: str | Annotated[int, Meta(ge=0)] | None = None
     sweep: Switch = True
     seal_after: Annotated[float, Meta(ge=0, le=86_400, description="seconds, from 0 to 86400")] = 3.0
     allow: tuple[str, ...] = ()
@@ -223,6 +228,8 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
         return "Variables are not expanded in it"
     if name in _PATHS and re.match(r"[a-z][a-z0-9+]+:/", text) and not (name == "store" and "://" in text):
         return "Expected a path" + (", or a URL with '://'" if name == "store" else "")
+    if name == "max_memory_per_child" and parse_size(text) is None:
+        return "Expected a size such as 500M or 2G"
     if name == "url" and re.match("rediss?://", text) and not _HOST_AND_DATABASE.match(text):
         return "Expected a host, and after it nothing but a database's number"
     return None

@@ -6,7 +6,7 @@ import inspect
 import marshal
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
+from typing import Any, ClassVar, Generic, Literal, ParamSpec, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ R = TypeVar("R", covariant=True)
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 ContractRule = Callable[[Mapping[str, str]], Contract]
+RunsOn = Literal["main", "loop", "thread"]
+"""Where in a slot an attempt runs: on its main thread, on its event loop, or in a thread of its own."""
 
 
 class BadStep(ChordalError):
@@ -36,11 +38,20 @@ class Step(Generic[P, R]):
     """Every step made in this process, so that loading a module finds those that it keeps no name for."""
 
     def __init__(
-        self, function: Callable[P, R], name: str, contract: Contract, rule: ContractRule | None
+        self,
+        function: Callable[P, R],
+        name: str,
+        contract: Contract,
+        rule: ContractRule | None,
+        *,
+        threaded: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name = name
+        self.threaded = threaded
+        self._runs_on: RunsOn = "loop" if _is_async(function) else "thread" if threaded else "main"
+        self._probe_runs_on = self._runs_on
         self.probe_function: Callable[..., Any] | None = None
         self.target_function: Callable[..., str] | None = None
         self.check: Callable[[Node], object] | None = None
@@ -72,6 +83,7 @@ class Step(Generic[P, R]):
             if self.probe_function is not None:
                 raise BadStep(f"step {self.name!r} already has a probe")
             self.probe_function = function
+            self._probe_runs_on = "loop" if _is_async(function) else "thread" if self.overlaps else "main"
             self._contract = msgspec.structs.replace(self._contract, probe=True, fences=fences, **terms)
             return function
 
@@ -85,6 +97,15 @@ class Step(Generic[P, R]):
     def contract_for(self, config: Mapping[str, str]) -> Contract:
         """What the step promises for a node with this config. A `contract=` function has the last word."""
         return self._contract if self._rule is None else self._rule(config)
+
+    def runs_on(self, probing: bool = False) -> RunsOn:
+        """Where the step runs, or its probe. A plain step's plain probe has not promised thread safety."""
+        return self._probe_runs_on if probing else self._runs_on
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a slot may hold many attempts of it at once."""
+        return self._runs_on != "main"
 
     @property
     def is_never_idempotent(self) -> bool:
@@ -105,11 +126,13 @@ def step(
     idempotent: bool = True,
     dedup_window: Duration | None = None,
     contract: ContractRule | None = None,
+    threaded: bool = False,
 ) -> Callable[[Callable[P, T]], Step[P, T]]:
     """Make a function the step that nodes with `impl="NAME"` run.
 
     `idempotent=False` holds whatever the document says. `dedup_window` is how long the remote system
     ignores a repeated key. `contract` is for adapters, whose promises depend on the node's config.
+    `threaded` says that a plain function mostly waits, and is safe to run in many threads at once.
     """
     if not isinstance(name, str) or not name.strip():
         raise BadStep(f'a step needs a name, as in @step("billing.charge"), not {name!r}')
@@ -120,9 +143,16 @@ def step(
     def define(function: Callable[P, T]) -> Step[P, T]:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise BadStep(f"step {name!r} is a generator; a step returns its outputs")
-        return Step(function, name, Contract(idempotent=idempotent, dedup_window=window), contract)
+        if threaded and _is_async(function):
+            raise BadStep(f"step {name!r} is async, and so overlaps already; leave out threaded=True")
+        terms = Contract(idempotent=idempotent, dedup_window=window)
+        return Step(function, name, terms, contract, threaded=threaded)
 
     return define
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def _seconds(step_name: str, what: str, duration: Duration) -> float:

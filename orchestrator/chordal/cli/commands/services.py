@@ -5,12 +5,19 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
 from chordal.cli.local_workers import FEWEST_SLOTS
-from chordal.cli.options import CONCURRENCY, current_settings, fleet_options, open_client, steps_option
+from chordal.cli.options import (
+    CONCURRENCY,
+    combined,
+    current_settings,
+    fleet_options,
+    open_client,
+    steps_option,
+)
 from chordal.cli.output import echo, echo_err
 from chordal.cli.program import stop_on_signals
 from chordal.local.processes import GuardedProcess
@@ -21,20 +28,34 @@ queue_option = click.option(
     help="A queue to serve. May be repeated.  [default: default]",
 )  # fmt: skip
 
+slot_options = combined(
+    click.option(
+        "--async-slots", type=int, metavar="N",
+        help="How many async or threaded steps each process holds at once.  [default: 100]",
+    ),
+    click.option("--max-tasks-per-child", type=int, metavar="N", help="Replace a process after N attempts."),
+    click.option(
+        "--max-memory-per-child", metavar="SIZE",
+        help="Replace a process that has grown past SIZE, such as 2G. A bare number is in kilobytes.",
+    ),
+)  # fmt: skip
+"""Each of these is a setting."""
+
 
 @click.command()
 @steps_option
 @click.option(
-    "-c", "--concurrency", type=CONCURRENCY, metavar="N", help="How many steps at once.  [default: the CPUs]"
+    "-c", "--concurrency", type=CONCURRENCY, metavar="N", help="How many processes.  [default: the CPUs]"
 )
 @queue_option
+@slot_options
 @fleet_options
-def worker(steps: Sequence[str], concurrency: int | None, queues: Sequence[str]) -> NoReturn:
+def worker(steps: Sequence[str], concurrency: int | None, queues: Sequence[str], **flags: Any) -> NoReturn:
     """Serve steps. SIGTERM lets those that are running finish, and then stops it.
 
     With no URL it joins local mode, and keeps its Redis going.
     """
-    settings = current_settings()
+    settings = current_settings(**flags)
     if settings.url is None:
         stack = click.get_current_context().with_resource(LocalStack(settings))
         os.set_inheritable(stack.users_lock, True)
@@ -101,21 +122,24 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
 @steps_option
 @click.option(
     "-c", "--concurrency", type=CONCURRENCY, metavar="N", default=FEWEST_SLOTS,
-    help="How many steps at once.  [default: 8]",
+    help="How many processes.  [default: 8]",
 )  # fmt: skip
 @queue_option
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=5555, metavar="P", help="Flower's port.  [default: 5555]"
 )
 @click.option("--no-flower", is_flag=True, help="Leave Flower out.")
+@slot_options
 @fleet_options
-def up(steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int, no_flower: bool) -> None:
+def up(
+    steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int, no_flower: bool, **flags: Any
+) -> None:
     """Keep local mode's Redis, workers and Flower going until Ctrl-C.
 
     Commands and clients that use the same CHORDAL_HOME attach to them.
     """
     stop_on_signals()
-    with LocalStack(current_settings()) as stack, suppress(KeyboardInterrupt):
+    with LocalStack(current_settings(**flags)) as stack, suppress(KeyboardInterrupt):
         stack.start_workers(steps, concurrency, queues, show_logs=True)
         dashboard = None if no_flower else _start_flower(stack, port)
         try:
