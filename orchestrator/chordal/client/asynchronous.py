@@ -1,14 +1,24 @@
-"""The client for asyncio. Each call is the plain client's, made in a thread."""
+"""The client for asyncio.
+
+Submitting and waiting are shared among coroutines, so any number may do them at once. Every other call is the
+plain client's, made in a thread. So a method that `Client` or `Run` gains is here too.
+"""
 
 import asyncio
 import functools
-import time
-from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+import inspect
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from chordal.client.client import Client
-from chordal.client.run import POLL_SECONDS, Run
+from chordal.client.run import NextRun, Run, ids_of
 from chordal.client.selection import Selection
+from chordal.client.sharing import Batcher, Waits
+from chordal.client.submitting import new_submission, submit_each
+from chordal.client.watching import wait_for_all
+from chordal.engine.documents import Prepared
+from chordal.engine.submission import Submission
 from chordal.history.status import Status
 from chordal_shared.durations import checked_timeout
 from chordal_shared.settings import Settings
@@ -16,85 +26,107 @@ from chordal_shared.settings import Settings
 P = ParamSpec("P")
 S = TypeVar("S")
 T = TypeVar("T")
-W = TypeVar("W")
-_FIRST_POLL_SECONDS = 0.002
+C = TypeVar("C", bound=type)
+Method = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+_Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 
-def _threaded(
-    method: Callable[Concatenate[S, P], T],
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]:
+class _Wrapper:
+    """Stands for an object of the plain client's, which is `sync`."""
+
+    def __init__(self, sync: Any, client: "AsyncClient") -> None:
+        self.sync, self._client = sync, client
+
+    def _wrapped(self, result: Any) -> Any:
+        if isinstance(result, list | Iterator):
+            return list(map(self._wrapped, result))
+        wrapper = _WRAPPERS.get(type(result))
+        return wrapper(result, self._client) if wrapper else result
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+_WRAPPERS: dict[type, type] = {}
+
+
+def _threaded(method: Callable[Concatenate[S, P], T]) -> Method[P, T]:
     @functools.wraps(method)
-    async def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await asyncio.to_thread(method, self.sync, *args, **kwargs)
+    async def call(self: _Wrapper, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = await asyncio.to_thread(lambda: self._wrapped(method(self.sync, *args, **kwargs)))
+        return result
 
     return call
 
 
-def _threaded_as(
-    wrapper: Callable[[T], W], method: Callable[Concatenate[S, P], T]
-) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, W]]:
-    return _threaded(functools.wraps(method)(lambda *args, **kwargs: wrapper(method(*args, **kwargs))))
+def _wrapping(plain: type) -> Callable[[C], C]:
+    """Gives a class a coroutine for each public method of `plain` that it lacks, except `follow`."""
+
+    def complete(wrapper: C) -> C:
+        for name, method in inspect.getmembers(plain, inspect.isfunction):
+            if not (name.startswith("_") or hasattr(wrapper, name) or name == "follow"):
+                setattr(wrapper, name, _threaded(method))
+        _WRAPPERS[plain] = wrapper
+        return wrapper
+
+    return complete
 
 
-class AsyncRun:
+@_wrapping(Run)
+class AsyncRun(_Wrapper):
     """`Run`, with its calls as coroutines."""
 
-    def __init__(self, run: Run) -> None:
-        self.sync, self.id = run, run.id
+    sync: Run
+
+    @property
+    def id(self) -> str:
+        return self.sync.id
 
     def __repr__(self) -> str:
         return f"AsyncRun({self.id!r})"
 
     async def wait(self, timeout: float | None = None) -> Status:
-        """Waits as `Run.wait` does, but holds no thread between polls, so any number can wait at once."""
-        deadline = time.monotonic() + checked_timeout(timeout)
-        pause = _FIRST_POLL_SECONDS
-        while (status := await asyncio.to_thread(self.sync.poll)) is None:
-            if (left := deadline - time.monotonic()) <= 0:
-                raise self.sync.timeout_error(timeout)
-            await asyncio.sleep(min(pause, left))
-            pause = min(pause * 1.5, POLL_SECONDS)
+        """Waits as `Run.wait` does, but holds no thread, so any number can wait at once."""
+        seconds = checked_timeout(timeout)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if timeout is None else seconds):
+                return await self._client._waits_for(self.sync).until_at_rest(self.id)
+        # A run that was at rest all along is found, however short the timeout.
+        if (status := await self.poll()) is None:
+            raise self.sync.timeout_error(timeout)
         return status
 
-    resume = _threaded_as(lambda run: AsyncRun(run), Run.resume)
-    fork = _threaded_as(lambda run: AsyncRun(run), Run.fork)
-    summary = _threaded(Run.summary)
-    status = _threaded(Run.status)
     poll = _threaded(Run.poll)
-    trace = _threaded(Run.trace)
-    logs = _threaded(Run.logs)
-    cancel = _threaded(Run.cancel)
-    pause = _threaded(Run.pause)
-    unpause = _threaded(Run.unpause)
-    signal = _threaded(Run.signal)
-    decide = _threaded(Run.decide)
-    resolve = _threaded(Run.resolve)
-    acknowledge = _threaded(Run.acknowledge)
-    export = _threaded(Run.export)
-    verify = _threaded(Run.verify)
-    explain = _threaded(Run.explain)
-    promote = _threaded(Run.promote)
-    erase = _threaded(Run.erase)
 
 
-class AsyncSelection:
+@_wrapping(Selection)
+class AsyncSelection(_Wrapper):
     """`Selection`, with its calls as coroutines."""
 
-    def __init__(self, selection: Selection) -> None:
-        self.sync, self.ids = selection, selection.ids
-
-    cancel = _threaded(Selection.cancel)
-    pause = _threaded(Selection.pause)
-    resume = _threaded(Selection.resume)
+    @property
+    def ids(self) -> list[str]:
+        ids: list[str] = self.sync.ids
+        return ids
 
 
-class AsyncClient:
+@_wrapping(NextRun)
+class AsyncNextRun(_Wrapper):
+    """`NextRun`, with its calls as coroutines."""
+
+
+@_wrapping(Client)
+class AsyncClient(_Wrapper):
     """`Client`, with its calls as coroutines. Cancelling a task takes back no call, and stops no run."""
+
+    sync: Client
 
     def __init__(
         self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
     ) -> None:
-        self.sync = Client(url, settings=settings, by=by)
+        super().__init__(Client(url, settings=settings, by=by), self)
+        self._submissions: Batcher[_Call, AsyncRun] = Batcher(self._submit_each)
+        self._waits: dict[asyncio.AbstractEventLoop, Waits] = {}
 
     async def __aenter__(self) -> Self:
         return self
@@ -102,24 +134,48 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    submit = _threaded_as(AsyncRun, Client.submit)
-    run = _threaded_as(AsyncRun, Client.run)
-    select = _threaded_as(AsyncSelection, Client.select)
-    close = _threaded(Client.close)
-    runs = _threaded(Client.runs)
-    dry_run = _threaded(Client.dry_run)
-    replay = _threaded(Client.replay)
-    effects = _threaded(Client.effects)
-    inbox = _threaded(Client.inbox)
-    resolve = _threaded(Client.resolve)
-    attest = _threaded(Client.attest)
-    history = _threaded(Client.history)
-    verify = _threaded(Client.verify)
-    diff = _threaded(Client.diff)
-    gc = _threaded(Client.gc)
-    workers = _threaded(Client.workers)
-    add_schedule = _threaded(Client.add_schedule)
-    schedules = _threaded(Client.schedules)
-    pause_schedule = _threaded(Client.pause_schedule)
-    resume_schedule = _threaded(Client.resume_schedule)
-    remove_schedule = _threaded(Client.remove_schedule)
+    async def close(self) -> None:
+        """Finishes the submissions that are under way, and disconnects."""
+        await self._submissions.drain()
+        await asyncio.to_thread(self.sync.close)
+
+    async def submit(self, document: Any, *args: Any, **kwargs: Any) -> AsyncRun:
+        """Takes what `Client.submit` does. Runs that are submitted at the same time share writes."""
+        return await self._submissions.call((document, args, kwargs))
+
+    async def wait_many(self, runs: Iterable[AsyncRun | str], timeout: float | None = None) -> list[Status]:
+        """Waits as `Client.wait_many` does, but holds no thread."""
+        checked_timeout(timeout)
+        run_ids = ids_of(runs)
+        plain = await asyncio.to_thread(lambda: [Run(self.sync, run_id) for run_id in run_ids])
+        waits = [asyncio.ensure_future(AsyncRun(run, self).wait()) for run in plain]
+        try:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(asyncio.gather(*waits), timeout)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        return await asyncio.to_thread(wait_for_all, self.sync.engine, run_ids, timeout, has_waited=True)
+
+    def _waits_for(self, run: Run) -> Waits:
+        loop = asyncio.get_running_loop()
+        if loop not in self._waits:
+            self._waits[loop] = Waits(run._engine, loop, lambda: self._waits.pop(loop))
+        return self._waits[loop]
+
+    def _submit_each(self, calls: list[_Call]) -> list[AsyncRun | Exception]:
+        prepared: dict[int, Prepared] = {}
+        made: list[Submission | Exception] = []
+        for document, args, kwargs in calls:
+            try:
+                if id(document) not in prepared:
+                    prepared[id(document)] = self.sync.documents.prepare(document)
+                made.append(new_submission(self.sync, prepared[id(document)], *args, **kwargs))
+            except Exception as error:
+                made.append(error)
+        good = [one for one in made if isinstance(one, Submission)]
+        errors = iter(submit_each(self.sync, good) if good else ())
+        return [
+            one if isinstance(one, Exception) else next(errors) or AsyncRun(Run(self.sync, one.run_id), self)
+            for one in made
+        ]

@@ -1,24 +1,21 @@
 """The calls that concern a whole fleet. Modules that few callers need are imported on first use."""
 
-import secrets
-import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from chordal.client.attestation import Attestation, attest
-from chordal.client.run import Run
+from chordal.client.run import Run, ids_of
 from chordal.client.selection import ActionResult, Selection, apply_to_effects
 from chordal.client.session import Session
-from chordal.engine.admission import size_of
+from chordal.client.submitting import new_submission, submit_all, submit_each
+from chordal.client.watching import wait_for_all
 from chordal.engine.arguments import checked_text, require_reason
 from chordal.engine.documents import Document, Prepared
-from chordal.engine.submission import already_submitted, checked_inputs, create_run, identity_of
+from chordal.engine.submission import checked_inputs
 from chordal.history import audit, worklists
 from chordal.history.listing import UNFINISHED, Listed, list_runs
+from chordal.history.status import Status
 from chordal.history.worklists import Question, UnsettledEffect
-from chordal.maintenance.schedules import manager
-from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
 from chordal.rules.actions import Resolution
 from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
@@ -27,10 +24,12 @@ from chordal_shared.ledger.workers import WorkerInfo, live_workers
 from chordal_shared.model.records import Head
 
 if TYPE_CHECKING:
+    from chordal.client.attestation import Attestation
     from chordal.client.evidence import StrPath
     from chordal.evidence.diff import Difference
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
+    from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
     from chordal.reuse.comparison import ReplayVerdict
     from chordal.reuse.forecast import Forecast
 
@@ -54,32 +53,28 @@ class Client(Session):
 
         `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
         """
-        prepared = self.documents.prepare(document)
-        texts, workflow = checked_inputs(prepared, inputs), prepared.plan.graphs[0]
-        identity = identity_of(prepared, texts)
-        has_fresh_id = run_id is None
-        if run_id is None:
-            now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-            run_id = f"{workflow.id[:150]}-{now}-{secrets.token_hex(5)}"
-        elif already_submitted(self.engine, run_id := identities.check_run_id(run_id), identity):
-            return Run(self, run_id)
-        self.admission.check(prepared, size_of(prepared, texts))
-        head = Head(workflow.id, prepared.packed.key, identity, run_id, by=self.by, no_cache=bool(no_cache))
-        create_run(self.engine, run_id, prepared, texts, head, has_fresh_id=has_fresh_id)
-        return Run(self, run_id)
+        submission = new_submission(self, self.documents.prepare(document), inputs, run_id, no_cache=no_cache)
+        if error := submit_each(self, [submission])[0]:
+            raise error
+        return Run(self, submission.run_id)
 
     def submit_many(
         self,
         document: Document | Prepared,
-        inputs: Sequence[Mapping[str, Any] | None],
-        run_ids: Sequence[str] | None = None,
+        inputs: Iterable[Mapping[str, Any] | None],
+        run_ids: Iterable[str | None] | None = None,
+        **options: Any,
     ) -> list[Run]:
-        """Starts a run for each of the inputs, and returns once all are durable."""
-        prepared = self.documents.prepare(document)
-        pairs = list(zip(inputs, run_ids or [None] * len(inputs), strict=True))
-        for one in inputs:
-            checked_inputs(prepared, one)
-        return [self.submit(prepared, one, run_id) for one, run_id in pairs]
+        """Starts a run for each of the inputs, and returns once all are durable. It takes `submit`'s options.
+
+        If any is refused, none is started. Repeating the call with the same `run_ids` gives the same runs.
+        """
+        started = submit_all(self, self.documents.prepare(document), inputs, run_ids, **options)
+        return [Run(self, run_id) for run_id in started]
+
+    def wait_many(self, runs: Iterable[Run | str], timeout: float | None = None) -> list[Status]:
+        """Waits until every run has ended or is held, and returns their statuses in the same order."""
+        return wait_for_all(self.engine, ids_of(runs), timeout)
 
     def dry_run(
         self,
@@ -170,11 +165,13 @@ class Client(Session):
 
         return apply_to_effects(self, effects, resolve)
 
-    def attest(self, name: str | None = None, *, restore: bool = False, reason: str) -> Attestation:
+    def attest(self, name: str | None = None, *, restore: bool = False, reason: str) -> "Attestation":
         """Gives your word that a host or a worker is gone for good, with every process that it started.
 
         With `restore`, that everything which ran before the ledger was restored is gone.
         """
+        from chordal.client.attestation import attest
+
         reason = require_reason(reason)
         if bool(name) == restore:
             raise Refused("attest either for a host or worker, or for a restore")
@@ -192,15 +189,17 @@ class Client(Session):
         *,
         zone: str = "UTC",
         inputs: Mapping[str, Any] | None = None,
-        overlap: Overlap = "wait",
-        missed: Missed | None = None,
+        overlap: "Overlap" = "wait",
+        missed: "Missed | None" = None,
         replace: bool = False,
-    ) -> Schedule:
+    ) -> "Schedule":
         """Runs the document, as it is now, at set times. An input may be a `ScheduledTime`.
 
         Adding the same again changes nothing; other terms under the same name need `replace`.
         Unless given, `missed` is `all` for a new schedule with such an input, and otherwise `latest`.
         """
+        from chordal.maintenance.schedules import manager
+
         prepared = self.documents.prepare(document)
         spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed)
         self.admission.check(prepared, 0)
@@ -208,18 +207,26 @@ class Client(Session):
             self.engine, name, prepared, spec, self.by, overwrite=replace, keep_missed=missed is None
         )
 
-    def schedules(self) -> list[Schedule]:
+    def schedules(self) -> list["Schedule"]:
+        from chordal.maintenance.schedules import manager
+
         return manager.listed(self.engine.ledger)
 
     def pause_schedule(self, name: str) -> None:
+        from chordal.maintenance.schedules import manager
+
         manager.pause(self.engine.ledger, name, self.by)
 
     def resume_schedule(self, name: str) -> None:
         """Lets a paused schedule go on. The times that passed meanwhile are not made up."""
+        from chordal.maintenance.schedules import manager
+
         manager.resume(self.engine.ledger, name, self.by)
 
     def remove_schedule(self, name: str) -> None:
         """Removes a schedule. The runs that it started carry on."""
+        from chordal.maintenance.schedules import manager
+
         manager.remove(self.engine.ledger, name, self.by)
 
     def verify(self, source: "StrPath", keys: Collection["StrPath"] = ()) -> "Verification":

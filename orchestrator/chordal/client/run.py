@@ -1,12 +1,13 @@
 """The calls that concern one run. Modules that few callers need are imported on first use."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from chordal.client.session import Session
-from chordal.client.status import complete_status
+from chordal.client.status import status_at_rest, status_of
+from chordal.client.watching import POLL_SECONDS, timeout_error
 from chordal.engine.arguments import (
     checked_flag,
     checked_outputs,
@@ -16,9 +17,8 @@ from chordal.engine.arguments import (
 )
 from chordal.engine.documents import Document, Prepared
 from chordal.history import audit, conflicts, event_log, worklists
-from chordal.history.commands import follow_or_cancel
 from chordal.history.runs import read_run
-from chordal.history.status import SUMMARY_FIELDS, Status, Summary, read_status, summarize
+from chordal.history.status import SUMMARY_FIELDS, Status, Summary, summarize
 from chordal.history.view import RunView
 from chordal.history.waiting import waiting_for
 from chordal.history.worklists import Iteration
@@ -27,9 +27,9 @@ from chordal.rules.actions import Resolution
 from chordal.rules.effects.reconciliation import is_unsettled
 from chordal.rules.transaction import Transaction
 from chordal.witness.deaths import Witness
+from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import NotFound, Refused
-from chordal_shared.ledger import runs
 from chordal_shared.ledger.write import RunGone, Write
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import PAUSE, SIGNAL, is_operation
@@ -46,7 +46,6 @@ if TYPE_CHECKING:
     from chordal.reuse.forecast import Forecast
 
 T = TypeVar("T")
-POLL_SECONDS = 0.2
 
 
 class Run:
@@ -69,10 +68,7 @@ class Run:
 
     def status(self) -> Status:
         """The outcome, each node's state, the outputs and the errors."""
-        return self._complete(self.read(read_status))
-
-    def _complete(self, status: Status) -> Status:
-        complete_status(self._engine, status)
+        status = status_of(self._engine, self.id)
         if status.outcome in ("running", "paused"):
             status.waiting_for = self.waiting_for(status)
         return status
@@ -87,22 +83,19 @@ class Run:
 
     def poll(self) -> Status | None:
         """The status if the run has ended or is held, and otherwise None."""
-        status = self.read(lambda view: read_status(view) if _summary(view).is_at_rest else None)
-        return self._complete(status) if status and status.outcome not in ("running", "paused") else None
+        return status_at_rest(self._engine, self.id)
 
     def wait(self, timeout: float | None = None) -> Status:
         """Waits until the run ends or is held. A `TimeoutError` leaves the run going."""
-        deadline = time.monotonic() + checked_timeout(timeout)
-        while (status := self.poll()) is None:
+        deadline, status = time.monotonic() + checked_timeout(timeout), self.poll()
+        while status is None:
             if (left := deadline - time.monotonic()) <= 0:
                 raise self.timeout_error(timeout)
-            if runs.wait_for_end(self._engine.ledger, self.id, min(left, POLL_SECONDS)):
-                return self.status()
+            status = status_at_rest(self._engine, self.id, min(left, POLL_SECONDS))
         return status
 
     def timeout_error(self, timeout: float | None) -> TimeoutError:
-        message = f"run {self.id!r} has not ended after {timeout:g} s, and is still going."
-        return TimeoutError(f"{message} {follow_or_cancel(self.id)}")
+        return timeout_error([self.id], timeout)
 
     def trace(self) -> list[dict[str, Any]]:
         """Every event of the run, in order."""
@@ -367,6 +360,13 @@ class NextRun:
 
     def start(self, run_id: str | None = None) -> Run:
         return Run(self._session, self.continuation.submit(self._session.admission, run_id))
+
+
+def ids_of(runs: Iterable[object]) -> list[str]:
+    """The id of each run, which is given as itself or by its id."""
+    if isinstance(runs, str) or not isinstance(runs, Iterable):
+        raise Refused(f"expected a list of runs or of their ids, and got {describe(runs)}")
+    return [identities.check_run_id(getattr(run, "id", run)) for run in runs]  # type: ignore[arg-type]
 
 
 def _summary(view: RunView) -> Summary:

@@ -1,24 +1,65 @@
-"""Completes a run's status with what lies outside its own records: held effects, conflicts and family."""
+"""Reads statuses, with what lies outside a run's own records: held effects, conflicts and family."""
 
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from msgspec.structs import replace
 
 from chordal.engine.engine import Engine
 from chordal.history import conflicts, worklists
-from chordal.history.status import MOST_ERRORS, Status, describe_error
-from chordal_shared.errors import Failure
+from chordal.history.runs import glance_at, read_run
+from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, Status, describe_error, read_status, summarize
+from chordal.history.view import RunView
+from chordal_shared.errors import ChordalError, Failure, Unavailable
+from chordal_shared.ledger.glances import Glance
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
+from chordal_shared.store.store import Corrupt, Missing
+
+_READ_AT_ONCE = 100
 
 
-def complete_status(engine: Engine, status: Status) -> None:
+def status_of(engine: Engine, run_id: str) -> Status:
+    (glance,) = glance_at(engine, [run_id])
+    return _completed(engine, read_run(engine, run_id, read_status, glance), glance)
+
+
+def status_at_rest(engine: Engine, run_id: str, wait: float = 0.0) -> Status | None:
+    """The status if the run has ended or is held. It waits up to `wait` seconds for it to end."""
+    return _if_at_rest(engine, run_id, *glance_at(engine, [run_id], wait))
+
+
+def statuses_at_rest(engine: Engine, run_ids: Sequence[str]) -> Iterator[Status | ChordalError | None]:
+    """As `status_at_rest` for each run. An error that is one run's alone is yielded, and not raised."""
+    for first in range(0, len(run_ids), _READ_AT_ONCE):
+        batch = run_ids[first : first + _READ_AT_ONCE]
+        for run_id, glance in zip(batch, glance_at(engine, batch), strict=True):
+            try:
+                yield _if_at_rest(engine, run_id, glance)
+            except ChordalError as error:
+                if isinstance(error, Unavailable) and not isinstance(error, Missing | Corrupt):
+                    raise
+                yield error
+
+
+def _if_at_rest(engine: Engine, run_id: str, glance: Glance) -> Status | None:
+    status = read_run(engine, run_id, _read_if_at_rest, glance)
+    return (
+        _completed(engine, status, glance) if status and status.outcome not in ("running", "paused") else None
+    )
+
+
+def _read_if_at_rest(view: RunView) -> Status | None:
+    return read_status(view) if summarize(view.fields(SUMMARY_FIELDS)).is_at_rest else None
+
+
+def _completed(engine: Engine, status: Status, glance: Glance) -> Status:
     if status.progress.held:
         unsettled = worklists.unsettled_effects(engine, status.run)
         held = (effect for effect in unsettled if effect.held and effect.status != "conflict")
         status.errors += [describe_error(_as_error(effect)) for effect in islice(held, MOST_ERRORS)]
     risk = None
-    if found := conflicts.conflicts_of(engine.ledger, status.run):
+    if glance.may_have_conflicts and (found := conflicts.conflicts_of(engine.ledger, status.run)):
         _add_conflicts(status, found)
         first = min(conflict.operation for conflict in found)
         risk = f"a new run could repeat the effect of {first!r}, which is in conflict"
@@ -28,6 +69,7 @@ def complete_status(engine: Engine, status: Status) -> None:
         risk = risk_in_family(engine, status.run)
     if status.cancellation and risk:
         status.cancellation = replace(status.cancellation, safe_to_rerun=False, why=risk)
+    return status
 
 
 def _add_conflicts(status: Status, found: list[Conflict]) -> None:

@@ -19,6 +19,12 @@ _BYTES_FOR_A_NODE = 600
 FULL = 0.8
 
 
+class NoRoom(Unavailable):
+    """Redis is too full for new runs, until some have been sealed."""
+
+    code = "CH-1005"
+
+
 def size_of(prepared: Prepared, inputs: dict[str, bytes]) -> int:
     return _BYTES_FOR_A_NODE * len(prepared.plan.graphs[0].nodes) + sum(map(len, inputs.values()))
 
@@ -45,10 +51,9 @@ class Admission:
     def _room(self, size: int) -> float:
         used, most = memory_use(read_info(self._ledger.connection, "memory"))
         if most and used + size > FULL * most:
-            raise Unavailable(
+            raise NoRoom(
                 f"Redis is using {used >> 20} of its {most >> 20} MB. New runs are refused above "
-                f"{FULL:.0%}, so that those under way can finish; try again later, or raise maxmemory",
-                code="CH-1005",
+                f"{FULL:.0%}, so that those under way can finish; try again later, or raise maxmemory"
             )
         return (FULL * most - used - size) / 4 if most else float("inf")
 

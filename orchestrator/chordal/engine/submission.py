@@ -1,11 +1,12 @@
-"""Makes a run durable, or finds that it already is."""
+"""Makes runs durable, or finds that they already are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from chordal.engine.change import Change
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine, Rule
 from chordal.rules import actions
@@ -19,6 +20,21 @@ from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgra
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
 from chordal_shared.model.fields import HEAD
 from chordal_shared.model.records import Head, Sealed
+
+_LOOKED_UP_AT_ONCE = 500
+
+
+class Submission(NamedTuple):
+    """A run to create. `head` lacks its inputs, and its epoch unless it has a family."""
+
+    run_id: str
+    prepared: Prepared
+    inputs: dict[str, bytes]
+    head: Head
+    first: Rule[None] | None = None
+    """A rule to apply in the same write."""
+    has_fresh_id: bool = False
+    """Whether the id was made up just now, so that no run can have had it."""
 
 
 class _Taken(Rejected):
@@ -46,7 +62,25 @@ def identity_of(prepared: Prepared, inputs: dict[str, bytes]) -> str:
 
 def already_submitted(engine: Engine, run_id: str, identity: str) -> bool:
     """Whether the run exists. Raises `Refused` if it does with another plan or other inputs."""
-    found = runs.head_and_summary(engine.ledger, run_id)
+    return _exists(engine, run_id, identity, *runs.heads_and_summaries(engine.ledger, [run_id]))
+
+
+def find_submitted(engine: Engine, submissions: Sequence[Submission]) -> list[bool | Exception]:
+    """As `already_submitted` for each, in few round trips. It returns a run's error, and raises an outage."""
+    found: list[bool | Exception] = [False] * len(submissions)
+    named = [(position, one) for position, one in enumerate(submissions) if not one.has_fresh_id]
+    for first in range(0, len(named), _LOOKED_UP_AT_ONCE):
+        batch = named[first : first + _LOOKED_UP_AT_ONCE]
+        texts = runs.heads_and_summaries(engine.ledger, [one.run_id for _, one in batch])
+        for (position, one), both in zip(batch, texts, strict=True):
+            try:
+                found[position] = _exists(engine, one.run_id, one.head.identity, both)
+            except (Refused, msgspec.DecodeError) as error:
+                found[position] = error
+    return found
+
+
+def _exists(engine: Engine, run_id: str, identity: str, found: tuple[str | None, str | None]) -> bool:
     text = found[0] or found[1]
     if text is None:
         return _was_forgotten(engine, run_id) and already_submitted(engine, run_id, identity)
@@ -77,15 +111,37 @@ def create_run(
     inputs: dict[str, bytes],
     head: Head,
     first: Rule[None] | None = None,
-    *,
-    has_fresh_id: bool = False,
 ) -> None:
-    """Creates the run unless it exists, and applies `first` in the same write.
+    """Creates one run unless it exists. `Submission` describes the arguments."""
+    if error := create_runs(engine, [Submission(run_id, prepared, inputs, head, first)])[0]:
+        raise error
 
-    `head` lacks its inputs, and its epoch unless it has a family.
-    """
-    packed = prepared.packed
+
+def create_runs(engine: Engine, submissions: Sequence[Submission]) -> list[Exception | None]:
+    """Creates the runs that do not exist, with writes that share a sync. Returns each one's error."""
+    errors: list[Exception | None] = [None] * len(submissions)
+    waiting = list(enumerate(submissions))
+    while waiting:
+        outcomes = engine.transact_many([_creation(engine, one) for _, one in waiting])
+        tried, waiting, follow_ups = waiting, [], []
+        uploaded: set[str] = set()
+        for (position, one), outcome in zip(tried, outcomes, strict=True):
+            try:
+                if not isinstance(outcome, Exception):
+                    follow_ups += outcome.follow_ups
+                elif _can_try_again(engine, one, outcome, uploaded):
+                    waiting.append((position, one))
+            except Exception as error:
+                errors[position] = error
+        engine.run_deferred(follow_ups, seconds=0.1)
+    return errors
+
+
+def _creation(engine: Engine, submission: Submission) -> Change[None]:
+    run_id, prepared, inputs, head, first, has_fresh_id = submission
     scope = head.key_scope if head.lineage else identities.key_scope(head.workflow, inputs)
+    run = engine.new_snapshot(run_id)
+    run.program = engine.plans.remember(prepared.packed.key, prepared.program)
 
     def rule(tx: Transaction, write: Write) -> None:
         tx.reads[HEAD] = ""  # Or an error here would be taken for a sign that the run has gone.
@@ -103,22 +159,24 @@ def create_run(
         if first is not None:
             first(tx, write)
         # The last guard, so that the plan is not uploaded for a write that would be refused anyway.
-        plans.pin(write, packed.key)
+        plans.pin(write, prepared.packed.key)
         actions.submit(tx, run.head)
 
-    while True:
-        run = engine.new_snapshot(run_id)
-        run.program = engine.plans.remember(packed.key, prepared.program)
-        try:
-            engine.run_deferred(engine.transact(run, rule).follow_ups, seconds=0.1)
-            return
-        except NotUpgraded:
-            upgrade(engine.ledger)
-        except PlanGone:
+    return Change(run, rule)
+
+
+def _can_try_again(engine: Engine, submission: Submission, error: Exception, uploaded: set[str]) -> bool:
+    """Removes what stood in the way. Returns False if the run exists, and raises if it never will."""
+    if isinstance(error, NotUpgraded):
+        upgrade(engine.ledger)
+    elif isinstance(error, PlanGone):
+        if (packed := submission.prepared.packed).key not in uploaded:
             engine.plans.upload(packed)
-        except (_Taken, Restored):
-            if already_submitted(engine, run_id, head.identity):
-                return
-        except Fault as fault:
-            failure = fault.failure
-            raise Refused(f"an input is too large: {failure.message}", code=failure.code) from None
+            uploaded.add(packed.key)
+    elif isinstance(error, _Taken | Restored):
+        return not already_submitted(engine, submission.run_id, submission.head.identity)
+    elif isinstance(error, Fault):
+        raise Refused(f"an input is too large: {error.failure.message}", code=error.failure.code)
+    else:
+        raise error
+    return True

@@ -30,7 +30,7 @@ def reinstate_if_stored(engine: Engine, run_id: str) -> bool:
     if store is None or not store.exists(path):
         return False
     reinstate_runs(engine)
-    if not any(runs.head_and_summary(ledger, run_id)):
+    if not any(*runs.heads_and_summaries(ledger, [run_id])):
         raise Refused(
             f"the store has {path}, which cannot be read, for an earlier run {run_id!r}; use a new id"
         )

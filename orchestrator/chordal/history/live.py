@@ -18,13 +18,14 @@ from chordal_shared.model.records import Head
 
 
 class LiveView(RunView):
-    """Each read raises `RunGone` once the run has left Redis."""
+    """Each read raises `RunGone` once the run has left Redis. `fields` are all that it has, if just read."""
 
-    def __init__(self, engine: Engine, run_id: str) -> None:
+    def __init__(self, engine: Engine, run_id: str, fields: dict[str, str] | None = None) -> None:
         super().__init__(run_id)
         self._engine = engine
         self._ledger = engine.ledger
-        self._head_text = ""
+        self._fields = fields
+        self._head_text = fields[HEAD] if fields else ""
 
     @cached_property
     def head(self) -> Head:
@@ -52,6 +53,9 @@ class LiveView(RunView):
         return times
 
     def fields(self, names: Sequence[str]) -> list[str | None]:
+        return list(map(self._fields.get, names)) if self._fields else self._read_fields(names)
+
+    def _read_fields(self, names: Sequence[str]) -> list[str | None]:
         *texts, head = runs.fields(self._ledger, self.id, [*names, HEAD])
         if head is None:
             raise RunGone(self.id)
@@ -79,7 +83,7 @@ class LiveView(RunView):
 
     def _require_live(self) -> None:
         """Raises if the run has been sealed meanwhile, which makes a read come up short and not fail."""
-        self.fields(())
+        self._read_fields(())
 
     @contextmanager
     def _reading_plan(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """The runs that have ended and wait to be sealed."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from chordal_shared.ledger import runs
@@ -23,6 +24,13 @@ def backlog(ledger: Ledger) -> SealingBacklog:
 
 def count(ledger: Ledger) -> int:
     return int(ledger.connection.call("ZCARD", ledger.keys.ended))
+
+
+def among(ledger: Ledger, run_ids: Sequence[str]) -> list[str]:
+    """Those of the runs that have ended, whether or not they are sealed."""
+    reads = [("ZMSCORE", ledger.keys.ended, *run_ids), ("HMGET", ledger.keys.sealed, *run_ids)]
+    found = zip(run_ids, *ledger.connection.batch(reads), strict=True)
+    return [run_id for run_id, waits, summary in found if waits or summary]
 
 
 def latest(ledger: Ledger, most: int) -> list[str]:

@@ -17,10 +17,12 @@ def exists(ledger: Ledger, run_id: str) -> bool:
     return bool(ledger.connection.call("HEXISTS", ledger.keys.run(run_id), HEAD))
 
 
-def head_and_summary(ledger: Ledger, run_id: str) -> list[str | None]:
-    """The text of each. A live run has a head, a sealed one a summary, and an unknown one neither."""
+def heads_and_summaries(ledger: Ledger, run_ids: Sequence[str]) -> list[tuple[str | None, str | None]]:
+    """The texts for each run. A live run has a head, a sealed one a summary, and an unknown one neither."""
     keys = ledger.keys
-    return ledger.connection.batch([("HGET", keys.run(run_id), HEAD), ("HGET", keys.sealed, run_id)])
+    reads = [("HGET", keys.run(run_id), HEAD) for run_id in run_ids]
+    *heads, summaries = ledger.connection.batch([*reads, ("HMGET", keys.sealed, *run_ids)])
+    return list(zip(heads, summaries, strict=True))
 
 
 def fields(ledger: Ledger, run_id: str, names: Sequence[str]) -> list[str | None]:
@@ -95,12 +97,6 @@ def times(ledger: Ledger, run_id: str) -> tuple[float | None, float | None]:
     reads = [("ZSCORE", keys.runs, run_id), ("XRANGE", keys.completion(run_id), "-", "+", "COUNT", 1)]
     submitted, ends = ledger.connection.batch(reads)
     return submitted and int(float(submitted)) / 1000, stream_time(ends[0][0]) if ends else None
-
-
-def wait_for_end(ledger: Ledger, run_id: str, seconds: float) -> bool:
-    """Blocks until the run has ended. False if it has not after `seconds`, or if it is sealed already."""
-    block = max(int(seconds * 1000), 1)
-    return bool(ledger.connection.call("XREAD", "BLOCK", block, "STREAMS", ledger.keys.completion(run_id), 0))
 
 
 def require_unknown(write: Write, run_id: str, otherwise: type[Rejected]) -> None:

@@ -11,7 +11,7 @@ from chordal_shared.ledger.write import Restored, Stale, Write
 from chordal_shared.model.records import Sealed
 
 _DROP = Script("drop")
-_decode = msgspec.json.Decoder(Sealed).decode
+decode = msgspec.json.Decoder(Sealed).decode
 
 
 def exists(ledger: Ledger, run_id: str) -> bool:
@@ -21,7 +21,7 @@ def exists(ledger: Ledger, run_id: str) -> bool:
 def read(ledger: Ledger, run_ids: Sequence[str]) -> dict[str, Sealed]:
     """The summaries of those runs that have one."""
     texts = ledger.fields(ledger.keys.sealed, run_ids)
-    return {run_id: _decode(text) for run_id, text in zip(run_ids, texts, strict=True) if text}
+    return {run_id: decode(text) for run_id, text in zip(run_ids, texts, strict=True) if text}
 
 
 def run_ids(ledger: Ledger) -> Iterator[str]:
@@ -46,7 +46,7 @@ def update(ledger: Ledger, run_id: str, change: Callable[[Sealed], Sealed]) -> N
     """Applies `change` to the run's summary, if it has one, and again if somebody else wrote first."""
     key = ledger.keys.sealed
     while (text := ledger.connection.call("HGET", key, run_id)) is not None:
-        if (new := change(old := _decode(text))) == old:
+        if (new := change(old := decode(text))) == old:
             return
         write = ledger.write()
         write.require_same(key, {run_id: text})
