@@ -159,7 +159,8 @@ class Assignment:
         """
 
         def rule(tx: Transaction, write: Write) -> tuple[calls.Answer, Asked | None]:
-            answer, asked = calls.open_call(tx, chain, request, self.slot, self.catalog)
+            before = (chain[-1].asked or {}).get(request.name, Asked())
+            answer, asked = calls.open_call(tx, chain, request, before, self.slot, self.catalog)
             if isinstance(answer, Claim):
                 self._record(write, [*self.running, answer], self.tickets)
             return answer, asked

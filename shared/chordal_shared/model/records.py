@@ -104,9 +104,11 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     losses: int = 0
     """How many lost their worker and may have been the cause."""
     loss_excused: bool = field(default=False, name="accompanied")
-    """Losing this attempt does not add to `losses`: other steps shared its claim, or no worker ran it."""
+    """Losing this attempt does not add to `losses`: it had company in its process, or no worker ran it."""
     runs_alone: bool = field(default=False, name="alone")
     """It is kept out of batched claims, so that another crash can be traced to it."""
+    company: int = 0
+    """Since it lost its worker among others: the most steps that its process may hold, itself included."""
     maybe_applied: bool = False
     """An attempt that did not succeed may have had an effect."""
     lost_race: bool = field(default=False, name="withheld")

@@ -8,6 +8,7 @@ from itertools import chain, count
 from typing import Any, NamedTuple
 
 from chordal.rules.attempts import claims, inherited_calls
+from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
 from chordal.rules.attempts.reports import end_attempt
 from chordal.rules.digests import digest_of
@@ -32,9 +33,9 @@ class Request(NamedTuple):
 
 
 def open_call(
-    tx: Transaction, running: list[Claim], request: Request, slot: str, catalog: Catalog
+    tx: Transaction, running: list[Claim], request: Request, before: Asked, slot: str, catalog: Catalog
 ) -> tuple[Answer, Asked | None]:
-    """Answers a `ctx.call` by the last of `running`, and says how far its name has now got."""
+    """Answers a `ctx.call` by the last of `running`, and says how far its name has got from `before`."""
     name, is_probing = request.name, running[0].invocation.probing
     caller = running[0 if is_probing else -1]
     parent = tx.read(caller.ref.id)
@@ -50,7 +51,7 @@ def open_call(
         return StepError(fault.failure.message, code=fault.failure.code), None
     if terms is None:
         return StepError(f"this worker does not serve the step {request.impl!r}", code="CH-4101"), None
-    before, asked = (caller.asked or {}).get(name, Asked()), Asked(last=1, highest=1)
+    asked = Asked(last=1, highest=1)
     shares_key = False
     if terms.contract.guarded:
         operation = key_id(operation)
@@ -129,19 +130,22 @@ def _find_position(
 ) -> Asked | None:
     """Which call of its name an idempotent call is. A step may use one name again and again, as to poll.
 
-    An earlier attempt's calls are matched by request, since threads may ask in any order. None if that
-    attempt made other requests only and the step has had an effect, which a new answer could lead it to
-    repeat under another name.
+    An earlier attempt's calls are matched by request, since threads and tasks may ask in any order. None if
+    that attempt made other requests only and the step has had an effect, which a new answer could lead
+    it to repeat under another name.
     """
+    is_retry = False
     if last := tx.read(repeated_call_id(operation, asked.last)) if asked.last else None:
-        if last.state == SUCCEEDED or last.failed_as == "raised":
+        has_failed = last.state not in (SUCCEEDED, RUNNING)
+        if not has_failed or last.failed_as == "raised":
             asked = asked._replace(first_to_act=asked.first_to_act or asked.last)
-        if last.state != SUCCEEDED and _is_same_request(last, frozen, inputs):
-            return asked
+        is_retry = has_failed and _is_same_request(last, frozen, inputs)
     tx.preload([repeated_call_id(operation, position) for position in asked.passed])
     may_repeat_an_effect = False
     for position in chain(asked.passed, count(asked.highest + 1)):
         if (op := tx.read(repeated_call_id(operation, position))) is None:
+            if is_retry:
+                return asked
             if may_repeat_an_effect:
                 return None
             break
@@ -170,7 +174,7 @@ def _from_the_record(
         return _unknown(name)
     is_same = _is_same_request(earlier, frozen, claimed.inputs_digest)
     if earlier.state != SUCCEEDED and (earlier.effect is None or earlier.effect.status == "absent"):
-        return None if is_repeat or not is_same else _failure_seen_before_a_crash(earlier, frozen)
+        return None if is_repeat or not is_same else _failure_seen_before_a_crash(name, earlier, frozen)
     if not is_same:
         return _another_request(name)
     if earlier.state == SUCCEEDED:
@@ -178,16 +182,12 @@ def _from_the_record(
     return StepError(earlier.failure.message if earlier.failure else f"call {name!r} failed", code="CH-4103")
 
 
-def _failure_seen_before_a_crash(earlier: Operation, frozen: SubCall) -> Exception | None:
+def _failure_seen_before_a_crash(name: str, earlier: Operation, frozen: SubCall) -> Exception | None:
     """The failure that a lost attempt saw, and may have gone on from. A retry makes the call again."""
     failure, before = earlier.failure, earlier.sub_call
     if not (earlier.failed_as and failure and before and before.occasion == frozen.occasion):
         return None
-    if earlier.failed_as == "raised":
-        return EffectUnknown(failure.message, failure.error_class, failure.retry_after)
-    return StepError(
-        failure.message, error_class=failure.error_class, code=failure.code, retry_after=failure.retry_after
-    )
+    return error_for(name, failure, did_nothing=earlier.failed_as == "declined")
 
 
 def _another_request(name: str) -> Exception:

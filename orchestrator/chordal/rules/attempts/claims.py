@@ -44,10 +44,12 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
 class StepTerms(NamedTuple):
-    """What a slot's copy of a step promises, and which code it is."""
+    """What a slot's copy of a step promises, which code it is, and whether it and its probe may overlap."""
 
     contract: Contract
     code_digest: str | None
+    overlaps: bool = False
+    probe_overlaps: bool = False
 
 
 class Catalog(Protocol):
@@ -71,7 +73,7 @@ class Asked(NamedTuple):
     """The first that may have used the key that they share."""
 
 
-class Claim(msgspec.Struct, gc=False):
+class Claim(msgspec.Struct, gc=False, eq=False):
     """A slot's right to make one attempt. If it is `batched`, the ledger has no record of it yet."""
 
     invocation: Invocation
@@ -83,6 +85,8 @@ class Claim(msgspec.Struct, gc=False):
     window_end: float = 0.0
     asked: dict[str, Asked] | None = None
     """For each name that this attempt has given to `ctx.call`."""
+    overlaps: bool = False
+    """Whether it runs beside others, and not in its process's main thread."""
 
 
 def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:
@@ -125,7 +129,9 @@ def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim |
     ref = tx.locate(operation)
     try:
         terms = _terms(ref, ref.node, catalog)
-        if terms is None or not may_share_commit(ref, op, terms.contract) or halt_over(tx, ref):
+        if terms is None or terms.overlaps:
+            return None
+        if not may_share_commit(ref, op, terms.contract) or halt_over(tx, ref):
             return None
         batched_claim = make_claim(tx, ref, op, ref.node, resolve_inputs(tx, ref, op), terms)
     except Fault:
@@ -191,7 +197,7 @@ def _terms(ref: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
     terms = catalog.terms(node)
     if terms is not None and node.type == "human":
         # Its step only sends the notification; the decision is the effect.
-        return StepTerms(_PLAIN, terms.code_digest)
+        return terms._replace(contract=_PLAIN)
     if terms is not None and not terms.contract.idempotent:
         retried = next((outer for outer in ref.outwards() if outer.node.retry), None)
         applies = retried and ref.scope.kind != "call" and (retried.id == ref.id or ref.scope.kind != "undo")

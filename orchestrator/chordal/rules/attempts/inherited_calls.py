@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
+from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.digests import request_digest, step_digest
 from chordal.rules.graph_index import OperationRef
@@ -129,5 +130,5 @@ def _replay(tx: Transaction, caller: OperationRef, claimed: Claim, frozen: SubCa
     if tx.read(ref.id) is None:
         replay.end_as_recorded(tx, ref, _begin_reused_call(tx, claimed, frozen, source), recorded)
     if failure := recorded.failure:
-        return StepError(failure.message, error_class=failure.error_class, code=failure.code)
+        return error_for(ref.id, failure, did_nothing=True)
     return _values(tx, recorded.outputs)

@@ -1,6 +1,7 @@
 """How an attempt comes to an end: by its own report, by its timeout, or with its worker."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -31,6 +32,8 @@ from chordal_shared.model.offers import Ticket
 from chordal_shared.model.records import Ending, Halt, Operation
 
 MOST_IN_A_COMMIT = 64
+Batch = Literal["none", "after a claim", "from the start"]
+"""Where among an assignment's tickets its slot may have made batched claims."""
 
 
 def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_lease: bool) -> None:
@@ -59,7 +62,7 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
         op.used_key = op.used_key or (report.keyed and op.sub_call is None)
         if report.cached_by:
             mark_reused(tx, ref, op, "cache", report.cached_by)
-        op.loss_excused, tx.seconds[ref.id] = False, round(report.seconds, 6)
+        op.loss_excused, op.company, tx.seconds[ref.id] = False, 0, round(report.seconds, 6)
         end_attempt(tx, ref, op, ending)
 
 
@@ -106,21 +109,27 @@ def time_out(tx: Transaction, operation: str, attempt: int) -> None:
         end_attempt(tx, ref, tx.edit(operation), Ending("overdue", failure=timeout_failure(ref)))
 
 
-def recover(tx: Transaction, slot: str, tickets: Sequence[Ticket]) -> None:
+def recover(
+    tx: Transaction, slot: str, tickets: Sequence[Ticket], company: int = 1, batch: Batch = "after a claim"
+) -> None:
     """Ends a lost slot's attempts, and offers again what it had not started.
 
     Its tickets may name operations that it had long finished with. Batched claims leave no record, so each
     step that may have been batched runs alone from now on, and a step that kills its process is found.
+    For the same reason, a step that was lost in a `company` of overlapping ones gets half as many next time.
     """
     tx.preload([operation for operation, _ in tickets])
-    unrecorded = 0
+    unrecorded = MOST_IN_A_COMMIT if batch == "from the start" else 0
     for operation, fence in dict(tickets).items():
         op, ref = tx.read(operation), tx.locate(operation)
         if op is None:
             continue
         if op.holder == slot:
-            unrecorded = MOST_IN_A_COMMIT if op.loss_excused else unrecorded
-            _lose(tx, ref, tx.edit(operation), slot)
+            op = tx.edit(operation)
+            if op.loss_excused and not _is_probing(op):
+                op.company = max(min(company, op.company or company) // 2, 1)
+                unrecorded = 0 if batch == "none" else MOST_IN_A_COMMIT
+            _lose(tx, ref, op, slot)
         elif is_claimable(op, fence):
             if unrecorded and op.state == READY:
                 unrecorded -= 1
@@ -134,9 +143,11 @@ def offer_unstarted(tx: Transaction, slot: str, tickets: Sequence[Ticket], start
     """Takes from a living slot what waits behind its step. It has begun `started` of its batch."""
     tx.preload([operation for operation, _ in tickets])
     records = [(operation, fence, tx.read(operation)) for operation, fence in dict(tickets).items()]
-    first = next((i for i, (_, _, op) in enumerate(records) if op and op.holder == slot), len(records))
-    for operation, fence, op in records[first + started :]:
-        if op and op.fence == fence and op.state == READY and not op.waiting:
+    for operation, fence, op in records:
+        is_unclaimed = op and op.fence == fence and op.state == READY and not op.waiting
+        if started and op and (is_unclaimed or op.holder == slot):
+            started -= 1
+        elif is_unclaimed:
             op = tx.edit(operation)
             op.fence += 1  # The slot's own ticket is void, or it would offer the step a second time.
             tx.offer(tx.locate(operation), op)
