@@ -1,4 +1,6 @@
-"""Settings: flags override `CHORDAL_*` variables, which override `chordal.toml`.
+"""Settings: flags override `CHORDAL_*` variables, which override a profile, and then `chordal.toml`.
+
+A profile that a flag names is as good as flags, so that a stray variable cannot lead it to another fleet.
 
 A field added to `Settings` gets its variable, its key in the file and its checks from its annotation.
 """
@@ -21,6 +23,9 @@ FILE = "chordal.toml"
 MASK = "***"
 MEGABYTE = 1024 * 1024
 _PREFIX = "CHORDAL_"
+_PROFILES = "profiles"
+_Given = tuple[str, Any, str]
+"""A setting's name, its value, and where that came from."""
 _PATHS = ("home", "store", "witness", "policy", "secrets_dir", "container_mounts")
 _HOST_AND_DATABASE = re.compile(r"(?s)\w+://(.*@)?[^:/@?][^/@?]*(/[0-9]*/?)?(\?.*)?\Z")
 
@@ -59,6 +64,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     `home`, `witness` and a `store` that is a path are made absolute, so they survive a change of directory.
     """
 
+    profile: str | None = None
     url: RedisUrl = None
     redis_password: str | None = None
     home: str = ".chordal"
@@ -125,7 +131,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Setting(NamedTuple):
-    """A value that is safe to print, and where it came from: `flag`, a variable, the file or `default`."""
+    """A value that is safe to print, and where it came from: `flag`, a variable, a file or `default`."""
 
     name: str
     value: Any
@@ -162,11 +168,45 @@ def _load(flags: dict[str, Any]) -> tuple[Settings, dict[str, str]]:
     return Settings(**values), {name: origin for name, (_, origin) in chosen.items()}
 
 
-def _given(flags: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
-    """Name, value and origin of all that was set, weakest first."""
-    for name, value in _read_file().items():
-        # A [policy] table makes this file the policy's file.
-        yield name, FILE if name == "policy" and isinstance(value, dict) else value, FILE
+def _given(flags: dict[str, Any]) -> list[_Given]:
+    """All that was set, weakest first."""
+    project = _read_file(FILE)
+    # A [policy] table makes this file the policy's file.
+    in_file = [
+        (name, FILE if name == "policy" and isinstance(value, dict) else value, FILE)
+        for name, value in project.items()
+        if name != _PROFILES
+    ]
+    variables = list(_variables())
+    flagged = [(name, os.fspath(v) if isinstance(v, os.PathLike) else v, "flag") for name, v in flags.items()]
+    named = [given for given in (*in_file, *variables, *flagged) if given[0] == "profile" and given[1]]
+    profile = _profile(*named[-1][1:], project) if named else []
+    between = [*variables, *profile] if flags.get("profile") else [*profile, *variables]
+    return [*in_file, *between, *flagged]
+
+
+def _profile(name: Any, named_by: str, project: dict[str, Any]) -> list[_Given]:
+    """The settings of a profile. Those in the user's own file are laid over the project's."""
+    own = os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "chordal", FILE)
+    found: list[_Given] = []
+    names: list[str] = []
+    for path, content in ((FILE, project), (own, _read_file(own))):
+        profiles = content.get(_PROFILES, {})
+        is_tables = isinstance(profiles, dict) and all(isinstance(one, dict) for one in profiles.values())
+        if not is_tables or (path == own and content.keys() - {_PROFILES}):
+            raise BadSetting(f"{path}: each profile's settings go in a table, such as [{_PROFILES}.prod].")
+        names += profiles
+        for setting, value in profiles.get(str(name), {}).items():
+            if setting == "profile":
+                raise BadSetting(f"{path}: the profile {name!r} cannot name another.")
+            found.append((setting, value, f"profile {name} in {path}"))
+    if name not in names:
+        known = f"There are: {', '.join(sorted(set(names)))}." if names else "There are none."
+        raise BadSetting(f"{named_by}: there is no profile {name!r} in {FILE} or {own}. {known}")
+    return found
+
+
+def _variables() -> Iterator[_Given]:
     for variable in os.environ:
         if variable.upper().startswith(_PREFIX) and (value := os.environ[variable].strip()):
             name = variable[len(_PREFIX) :].lower()
@@ -174,8 +214,6 @@ def _given(flags: dict[str, Any]) -> Iterator[tuple[str, Any, str]]:
                 yield name, value, variable
             elif meant := _meant_by(name):
                 raise BadSetting(f"{variable} is not a setting. Did you mean {_variable(meant)}?")
-    for name, value in flags.items():
-        yield name, os.fspath(value) if isinstance(value, os.PathLike) else value, "flag"
 
 
 def _meant_by(name: str) -> str | None:
@@ -187,18 +225,18 @@ def _meant_by(name: str) -> str | None:
     return next(shuffled, None) or closest(name, known, cutoff=0.8)
 
 
-def _read_file() -> dict[str, Any]:
-    if not os.path.lexists(FILE):
+def _read_file(path: str) -> dict[str, Any]:
+    if not os.path.lexists(path):
         return {}
     import tomllib
 
     try:
-        with open(FILE, encoding="utf-8-sig") as file:
+        with open(path, encoding="utf-8-sig") as file:
             return tomllib.loads(file.read())
     except UnicodeDecodeError as error:
-        raise BadSetting(f"{FILE} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        raise BadSetting(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
-        raise BadSetting(f"{FILE} cannot be read: {error}") from None
+        raise BadSetting(f"{path} cannot be read: {error}") from None
 
 
 def _convert(field: FieldInfo, value: Any, origin: str) -> Any:

@@ -43,10 +43,12 @@ def _remembered(name: str) -> Any:
     return click.get_current_context().meta.get(f"chordal.{name}")
 
 
-# The command gets no argument for these: `open_client` and `show` look them up.
-_implicit = partial(click.option, expose_value=False, callback=_remember)
+# The command gets no argument for these: `open_client` and `show` look them up. They are read first,
+# since what `last` stands for depends on them.
+_implicit = partial(click.option, expose_value=False, callback=_remember, is_eager=True)
 _json = partial(_implicit, "--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
 fleet_options = combined(
+    _implicit("--profile", metavar="NAME", help="A named set of settings, such as a fleet's."),
     _implicit("--url", metavar="URL", help="The fleet's Redis.  [default: local mode]"),
     _implicit("--namespace", metavar="NAME", help="Separates fleets that share a Redis."),
     _implicit("--by", metavar="NAME", help="The name that actions are recorded under.  [default: user@host]"),
@@ -67,8 +69,8 @@ key_id_option = click.option(
     "--key-id", metavar="ID", help="[default: the key file's name, without its suffix]"
 )
 iteration_option = click.option(
-    "--iteration", type=click.IntRange(0), metavar="N", multiple=True,
-    help="Which iteration, from 0. Repeat it for nested loops, outermost first.",
+    "--iteration", metavar="N|KEY", multiple=True,
+    help="Which iteration, from 0, or its item's key. Repeat it for nested loops, outermost first.",
 )  # fmt: skip
 
 
@@ -85,7 +87,7 @@ def offline_command(function: Callable[..., Any]) -> click.Command:
 
 
 def fleet_command(function: Callable[..., Any]) -> click.Command:
-    """Makes a command that uses `open_client`. It takes `--json`, `--url`, `--namespace` and `--by`."""
+    """Makes a command that uses `open_client`. It takes `--json` and the `fleet_options`."""
     return common_options(click.command()(function))
 
 
@@ -94,7 +96,7 @@ def wants_json() -> bool:
 
 
 def setting_flags() -> dict[str, str | None]:
-    return {name: _remembered(name) for name in ("url", "namespace")}
+    return {name: _remembered(name) for name in ("profile", "url", "namespace")}
 
 
 def current_settings(**flags: Any) -> "Settings":
@@ -103,12 +105,15 @@ def current_settings(**flags: Any) -> "Settings":
     return load_settings(**setting_flags(), **flags)
 
 
-def open_client(settings: "Settings | None" = None) -> "Client":
-    """Returns a client that connects on first use, and is closed when the command ends."""
+def new_client(settings: "Settings | None" = None) -> "Client":
     from chordal.client.client import Client
 
-    client = Client(settings=settings or current_settings(), by=_remembered("by"))
-    return click.get_current_context().with_resource(client)
+    return Client(settings=settings or current_settings(), by=_remembered("by"))
+
+
+def open_client(settings: "Settings | None" = None) -> "Client":
+    """Returns a client that connects on first use, and is closed when the command ends."""
+    return click.get_current_context().with_resource(new_client(settings))
 
 
 def import_steps(modules: Sequence[str]) -> "Registry":

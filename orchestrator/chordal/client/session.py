@@ -18,9 +18,14 @@ class Session:
     """One user's settings, name and planned documents, with an engine that connects on first use."""
 
     def __init__(
-        self, url: str | None = None, *, settings: Settings | None = None, by: str | None = None
+        self,
+        url: str | None = None,
+        *,
+        profile: str | None = None,
+        settings: Settings | None = None,
+        by: str | None = None,
     ) -> None:
-        self.settings = settings or load_settings(url=url)
+        self.settings = settings or load_settings(url=url, profile=profile)
         self.by = whoami() if by in (None, "") else by
         self.documents = Documents(self.settings)
         self._resources = ExitStack()

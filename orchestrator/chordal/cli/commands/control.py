@@ -15,6 +15,7 @@ from chordal.cli.options import (
     reason_option,
     workflow_option,
 )
+from chordal.cli.run_ids import RUN_ID
 from chordal.client.run import Run
 from chordal.client.selection import ActionResult
 from chordal.history.commands import command
@@ -22,7 +23,7 @@ from chordal.reuse.sources import prepared_from
 from chordal_shared.errors import Refused
 
 _selection_options = combined(
-    click.argument("run_ids", metavar="[ID]...", nargs=-1),
+    click.argument("run_ids", metavar="[ID]...", type=RUN_ID, nargs=-1),
     workflow_option,
     outcome_option,
     click.option("--all", "everything", is_flag=True, help="Every unfinished run."),

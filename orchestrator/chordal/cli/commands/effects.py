@@ -14,6 +14,7 @@ from chordal.cli.options import (
     workflow_option,
 )
 from chordal.cli.output import duration, echo, plural, print_details, show
+from chordal.cli.run_ids import RUN_ID
 from chordal.cli.values import output_option, split_pairs
 from chordal.client import answers
 from chordal.client.client import Client
@@ -28,7 +29,7 @@ target_option = click.option("--target", metavar="TEXT", help="Only effects whos
 
 
 @fleet_command
-@click.argument("run_id", metavar="[ID]", required=False)
+@click.argument("run_id", metavar="[ID]", type=RUN_ID, required=False)
 @workflow_option
 @node_option
 @target_option
@@ -59,7 +60,7 @@ def _print_effects(found: list[UnsettledEffect]) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID", required=False)
+@click.argument("run_id", metavar="ID", type=RUN_ID, required=False)
 @click.argument("name", metavar="NODE", required=False)
 @click.option("--committed", is_flag=True, help="It happened. The step succeeds with the outputs given.")
 @output_option
@@ -80,7 +81,7 @@ def resolve(
     name: str | None,
     pairs: Sequence[str],
     reason: str,
-    iteration: Sequence[int],
+    iteration: Sequence[str],
     attempt: int | None,
     every: bool,
     workflow: str | None,

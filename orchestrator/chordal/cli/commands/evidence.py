@@ -20,6 +20,7 @@ from chordal.cli.output import (
     short_json,
     show,
 )
+from chordal.cli.run_ids import RUN_ID, RUN_ID_OR_FOLDER
 from chordal.client import evidence
 from chordal.evidence.diff import Difference
 from chordal.evidence.explain import Explanation
@@ -31,7 +32,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option(
     "--sign", "--key", "key", metavar="FILE", help="Sign it with this private key, from `chordal keygen`."
@@ -50,7 +51,7 @@ def export(run_id: str, folder: str, key: str | None, key_id: str | None) -> Non
 
 
 @fleet_command
-@click.argument("source", metavar="ID|DIR")
+@click.argument("source", metavar="ID|DIR", type=RUN_ID_OR_FOLDER)
 @click.option(
     "--key", "--trusted-key", "keys", metavar="FILE", multiple=True,
     help="Require a signature by this public key. May be repeated.  [default for DIR: CHORDAL_TRUSTED_KEYS]",
@@ -90,8 +91,8 @@ def _print_verification(source: str, found: Verification) -> None:
 
 
 @fleet_command
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", type=RUN_ID_OR_FOLDER)
+@click.argument("b", type=RUN_ID_OR_FOLDER)
 @click.option("--exit-code", is_flag=True, help="Exit 1 if they differ.")
 def diff(a: str, b: str, exit_code: bool) -> int:
     """Say which identity of two finished runs differs first, then which nodes and loop items.
@@ -126,7 +127,7 @@ def _aspects(differs: list[str], states: tuple[str | None, str | None]) -> str:
 
 
 @fleet_command
-@click.argument("source", metavar="ID|DIR")
+@click.argument("source", metavar="ID|DIR", type=RUN_ID_OR_FOLDER)
 @click.argument("subject", metavar="[NODE|OUTPUT]", required=False)
 @click.option("--output", metavar="NAME", help="One of the run's outputs, even if a node has the same name.")
 def explain(source: str, subject: str | None, output: str | None) -> None:
@@ -177,7 +178,7 @@ def _print_explanation(found: Explanation) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("output")
 @click.argument("destination", metavar="DEST")
 @click.option("--overwrite", is_flag=True, help="Replace a destination that holds something else.")
@@ -207,7 +208,9 @@ def _age(context: click.Context, option: click.Parameter, text: str | None) -> f
     "--keep-last", metavar="N", type=click.IntRange(0), default=0, help="But keep each workflow's last N."
 )
 @click.option("--cache-older-than", metavar="AGE", callback=_age, help="Also remove cache entries this old.")
-@click.option("--erase", metavar="ID", help="Instead, erase this run's values. Its bundle still verifies.")
+@click.option(
+    "--erase", metavar="ID", type=RUN_ID, help="Instead, erase this run's values. Its bundle still verifies."
+)
 @click.option("--reason", metavar="TEXT", help="Why it is erased, for the record.")
 @click.option("--dry-run", is_flag=True, help="Say what would go, and remove nothing.")
 def gc(

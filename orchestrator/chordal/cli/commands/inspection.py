@@ -9,6 +9,7 @@ import click
 
 from chordal.cli.options import fleet_command, open_client, outcome_option, wants_json, workflow_option
 from chordal.cli.output import echo, echo_err, local_time, one_line, print_json, short_json, show_table
+from chordal.cli.run_ids import RUN_ID
 from chordal.cli.status_report import outcome_text, print_status
 from chordal.history.event_log import EVENT_FIELDS, Log, as_log
 from chordal.history.listing import Listed
@@ -29,7 +30,9 @@ follow_option = click.option(
 @workflow_option
 @click.option("--failed-items", is_flag=True, help="Only runs in which some items of a loop failed.")
 @limit_option
-@click.option("--before", metavar="ID", help="Start after this run, the last of the previous page.")
+@click.option(
+    "--before", metavar="ID", type=RUN_ID, help="Start after this run, the last of the previous page."
+)
 def runs(limit: int, **filters: Any) -> None:
     """List runs, newest first."""
     found = open_client().runs(limit=limit + 1 if limit else None, **filters)
@@ -41,7 +44,7 @@ def runs(limit: int, **filters: Any) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 def status(run_id: str) -> None:
     """Show a run's nodes, outputs and errors, and what it waits for. Exits 0 whatever the outcome."""
     client = open_client()
@@ -49,7 +52,7 @@ def status(run_id: str) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("node", required=False)
 @click.option("--moves", is_flag=True, help="Only changes of state.")
 @follow_option
@@ -73,7 +76,7 @@ def trace(run_id: str, node: str | None, moves: bool, follow: bool) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("node", required=False)
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.")
 @follow_option
@@ -98,7 +101,7 @@ def logs(run_id: str, node: str | None, attempt: int | None, follow: bool) -> No
 
 
 @fleet_command
-@click.argument("run_id", metavar="[ID]", required=False)
+@click.argument("run_id", metavar="[ID]", type=RUN_ID, required=False)
 @limit_option
 def history(run_id: str | None, limit: int) -> None:
     """List what operators did, in the fleet or to one run, newest first."""

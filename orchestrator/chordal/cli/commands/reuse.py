@@ -9,6 +9,7 @@ from chordal.cli.launch import Launcher, concurrency_option, continuation_option
 from chordal.cli.options import PATH, fleet_command, reason_option, steps_option
 from chordal.cli.output import echo, echo_err, plural, print_details, print_table, short_json, show
 from chordal.cli.progress import wait_with_progress
+from chordal.cli.run_ids import RUN_ID, RUN_ID_OR_FOLDER
 from chordal.cli.values import input_options, read_inputs
 from chordal.reuse.comparison import ReplayVerdict
 from chordal.reuse.replay import Replay
@@ -17,7 +18,7 @@ _MOST_DIFFERENCES = 50
 
 
 @fleet_command
-@click.argument("source", metavar="ID")
+@click.argument("source", metavar="ID", type=RUN_ID)
 @click.argument("file", required=False, type=PATH)
 @input_options
 @continuation_options
@@ -44,7 +45,7 @@ def fork(
 
 
 @fleet_command
-@click.argument("source", metavar="ID|DIR")
+@click.argument("source", metavar="ID|DIR", type=RUN_ID_OR_FOLDER)
 @steps_option
 @id_option
 @concurrency_option

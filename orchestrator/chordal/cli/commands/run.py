@@ -13,6 +13,7 @@ from chordal.cli.local_workers import LocalWorkers
 from chordal.cli.options import PATH, current_settings, fleet_command, open_client, steps_option
 from chordal.cli.output import echo_err
 from chordal.cli.program import CommandInterrupted, stop_on_signals
+from chordal.cli.run_ids import RUN_ID
 from chordal.cli.values import input_options, read_inputs
 from chordal.engine.sources import read_document
 from chordal_shared import identities
@@ -83,7 +84,7 @@ def _not_nan(context: click.Context, option: click.Parameter, seconds: float | N
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.option(
     "--timeout", type=click.FloatRange(0), callback=_not_nan, metavar="SECONDS",
     help="Give up after this long, with status 2.",

@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import click
@@ -128,11 +129,18 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=5555, metavar="P", help="Flower's port.  [default: 5555]"
 )
+@click.option("--reload", is_flag=True, help="Start the worker again whenever a Python file is edited.")
 @click.option("--no-flower", is_flag=True, help="Leave Flower out.")
 @slot_options
 @fleet_options
 def up(
-    steps: Sequence[str], concurrency: int, queues: Sequence[str], port: int, no_flower: bool, **flags: Any
+    steps: Sequence[str],
+    concurrency: int,
+    queues: Sequence[str],
+    port: int,
+    reload: bool,
+    no_flower: bool,
+    **flags: Any,
 ) -> None:
     """Keep local mode's Redis, workers and Flower going until Ctrl-C.
 
@@ -140,15 +148,17 @@ def up(
     """
     stop_on_signals()
     with LocalStack(current_settings(**flags)) as stack, suppress(KeyboardInterrupt):
-        stack.start_workers(steps, concurrency, queues, show_logs=True)
+        start = partial(stack.start_workers, steps, concurrency, queues, show_logs=True)
+        start()
         dashboard = None if no_flower else _start_flower(stack, port)
         try:
             from chordal_shared.ledger.ledger import Ledger
 
             serving = stack.await_worker(Ledger.open(stack.settings))
-            echo(f"Chordal is up: {serving.slots} slots on {', '.join(serving.queues)}. Ctrl-C stops it.")
-            sys.stdout.flush()
-            _watch(stack, dashboard)
+            with _reloading(stack, steps, start) if reload else nullcontext(partial(time.sleep, 0.2)) as wait:
+                echo(f"Chordal is up: {serving.slots} slots on {', '.join(serving.queues)}. Ctrl-C stops it.")
+                sys.stdout.flush()
+                _watch(stack, dashboard, wait)
         finally:
             if dashboard:
                 dashboard.kill()
@@ -160,13 +170,23 @@ def _start_flower(stack: LocalStack, port: int) -> GuardedProcess:
     return GuardedProcess(command, stack.settings, stack.users_lock, None)
 
 
-def _watch(stack: LocalStack, flower: GuardedProcess | None) -> NoReturn:
+@contextmanager
+def _reloading(
+    stack: LocalStack, steps: Sequence[str], start: Callable[[], GuardedProcess]
+) -> Iterator[Callable[[], None]]:
+    from chordal.local.reloading import Reloader
+
+    with Reloader(stack, steps, start, echo_err) as reloader:
+        yield reloader.look
+
+
+def _watch(stack: LocalStack, flower: GuardedProcess | None, wait: Callable[[], None]) -> NoReturn:
     while True:
         stack.check()
         if flower and not flower.running:
             echo_err("Flower has stopped, and the workers carry on without it. --port gives it another port.")
             flower = None
-        time.sleep(0.2)
+        wait()
 
 
 @click.command()
