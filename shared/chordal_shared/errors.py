@@ -1,6 +1,6 @@
 """Exceptions that users see, and the record of a runtime failure."""
 
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
@@ -87,6 +87,23 @@ class Failure(msgspec.Struct, frozen=True, omit_defaults=True):
     traceback: FreeText | None = None
     retry_after: float | None = None
     structural: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.code} {self.message}"
+
+    def as_value(self) -> dict[str, str]:
+        """As a workflow passes it on, to a handler or in a loop's `results`."""
+        return {"code": self.code, "class": self.error_class, "message": self.message}
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        def read(given: Any) -> "Failure":
+            return msgspec.convert(given.as_value() if isinstance(given, cls) else given, cls)
+
+        writer = core_schema.plain_serializer_function_ser_schema(cls.as_value, when_used="json")
+        return core_schema.no_info_plain_validator_function(read, serialization=writer)
 
 
 class Fault(Exception):

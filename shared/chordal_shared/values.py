@@ -18,6 +18,8 @@ from typing import Any
 import msgspec
 
 MAX_DEPTH = 128
+RETURN = "return"
+"""The output that takes the whole of what a step returns."""
 _INTEGER_BOUND = 10**4000  # Python will not turn much longer integers into text.
 _EXACT_FLOAT_BOUND = 2**53
 _ARRAY = re.compile(r"array(?:<(.+)>)?")
@@ -194,9 +196,18 @@ def _anything(value: Any, depth: int) -> Any:
         return _map(_key, _anything, value, depth)
     if hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump"):
         return _anything(dump_model(value), depth)
+    if (plain := from_numpy(value)) is not value:
+        return _anything(plain, depth)
     hint = {bytes: "binary", date: "date", datetime: "dateTime"}.get(type(value))
     advice = f"; give its port the type {hint}" if hint else ""
     raise BadValue(f"is of type {type(value).__name__}, which JSON cannot hold{advice}", value)
+
+
+def from_numpy(value: Any) -> Any:
+    """One of numpy's numbers or booleans as Python's own. Anything else is left as it is."""
+    if getattr(value, "ndim", None) == 0 and type(value).__module__ == "numpy" and value.dtype.kind in "biuf":
+        return plain if isinstance(plain := value.item(), int | float) else value
+    return value
 
 
 def dump_model(model: Any, exclude: set[str] | None = None) -> Any:
@@ -274,6 +285,8 @@ def _number(value: Any) -> int | float:
             raise BadValue("is not a finite number", value)
         return float(value)
     if not isinstance(value, int) or isinstance(value, bool):
+        if (plain := from_numpy(value)) is not value:
+            return _number(plain)
         raise BadValue("is not a number", value)
     if abs(value) >= _INTEGER_BOUND:
         raise BadValue("has more than 4,000 digits", value)
@@ -283,12 +296,14 @@ def _number(value: Any) -> int | float:
 def _integer(value: Any) -> int:
     whole = isinstance(value, float) and value.is_integer() and abs(value) <= _EXACT_FLOAT_BOUND
     if not whole and (not isinstance(value, int) or isinstance(value, bool)):
+        if (plain := from_numpy(value)) is not value:
+            return _integer(plain)
         raise BadValue("is not an integer", value)
     return int(_number(value))
 
 
 def _boolean(value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value := from_numpy(value), bool):
         raise BadValue("is not a boolean (true or false)", value)
     return value
 

@@ -18,6 +18,7 @@ SHARED = {
     "CH-1021": {"cli", "client", "history", "rules"},
     "CH-1022": {"client", "rules"},
     "CH-1606": {"maintenance", "web"},
+    "CH-4002": {"attempt", "steps"},
     "CH-4003": {"attempt", "rules"},
     "CH-4101": {"engine", "rules"},
     "CH-4104": {"history", "rules"},

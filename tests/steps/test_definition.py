@@ -35,12 +35,12 @@ def test_a_senseless_window_is_refused(duration):
         step("send", dedup_window=duration)
 
 
-def test_a_nameless_step_and_a_generator_are_refused():
+def test_an_empty_name_and_a_generator_are_refused():
     def rows():
         yield {}
 
-    with pytest.raises(BadStep, match="needs a name"):
-        step(rows)
+    with pytest.raises(BadStep, match="name is text"):
+        step(" ")
     with pytest.raises(BadStep, match="generator"):
         step("rows")(rows)
 

@@ -4,19 +4,20 @@ import copy
 import logging
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import msgspec
 
 from chordal_shared import identities
-from chordal_shared.steps.definition import Step
+from chordal_shared.steps.calls import Call, Called, CallNames, gives_outputs, ports_of, read_call
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.steps.signature import BaseContext, Signature
-from chordal_shared.values import encode_as, to_json
+from chordal_shared.values import RETURN, encode_as, to_json
 
 if TYPE_CHECKING:
     from chordal_shared.steps.artifacts import ArtifactHandle
 
+P = ParamSpec("P")
 T = TypeVar("T")
 STEP_LOGGER = "chordal.step"
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -42,6 +43,7 @@ class Context(BaseContext):
     _notes: Mapping[str, bytes] = NOTHING
     _key_seed: str
     _key: str | None = None
+    _call_names: CallNames | None = None
 
     def __init__(
         self,
@@ -136,24 +138,48 @@ class Context(BaseContext):
         """A copy of what `note` has recorded."""
         return {name: msgspec.json.decode(text) for name, text in self._notes.items()} or None
 
+    @overload
     def call(
         self,
-        step: Step[..., Any],
+        step: Called[..., Any],
         name: str,
         inputs: Mapping[str, Any],
         config: Mapping[str, str] | None = None,
-    ) -> dict[str, Any]:
-        """Run another step, usually an adapter, with an intent and a key of its own.
+    ) -> Any: ...
+    @overload
+    def call(self, step: Called[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def call(self, step: Called[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[misc]
+        """Run another step, with an intent and a key of its own, and have its result recorded.
 
-        `name` tells this call from the step's others, and must be the same in every attempt. Raises
-        `StepError` if the call did nothing and `EffectUnknown` if nobody knows. Outside a worker the
-        step is simply called, and nothing is recorded.
+        Give the step's own arguments, or else `name, inputs, config`. `name` tells this call from the step's
+        others, and must be the same in every attempt. Raises `StepError` if the call did nothing and
+        `EffectUnknown` if nobody knows. Outside a worker the step is simply called, and nothing is recorded.
         """
+        call = self._read_call(step, args, kwargs)
+        if call.name is not None:
+            return call.value_of(self._call(step, call.name, call.inputs, call.config))
+        names = self._call_names or vars(self).setdefault("_call_names", CallNames())
+        name = names.take(call)
+        try:
+            return call.value_of(self._call(step, name, call.inputs, None))
+        except Exception:
+            names.give_back(call, name)
+            raise
+
+    def _read_call(self, step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        return read_call(step, args, kwargs)
+
+    def _call(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
+    ) -> dict[str, Any]:
         inner = copy.copy(self)
         inner.config, inner._outputs = config or NOTHING, NOTHING
         inner._key = inner._key_seed = self.key_for("call", name)
-        result = step.function(**Signature(step.function).bind(inner, dict(inputs), ()))
-        return dict(result or {})
+        vars(inner).pop("_call_names", None)
+        result = step.function(**Signature(step.function).bind(inner, dict(inputs), ports_of(step)))
+        if gives_outputs(step, result):
+            return dict(result or {})
+        return {RETURN: step.interface.returns.dump(result, "the result")}
 
     def _find(self, kind: str, name: str, known: Mapping[str, T]) -> T:
         if name not in known:

@@ -1,4 +1,4 @@
-"""Builds a value of a Python type from a port's JSON value, with pydantic."""
+"""Turns a port's JSON value into a value of a Python type, and back, with pydantic."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from chordal_shared import values
 from chordal_shared.steps.annotations import hints_of, resolve
+from chordal_shared.steps.items import Item, returned
 from chordal_shared.suggestions import closest
 from chordal_shared.values import BadValue
 
@@ -27,17 +28,23 @@ _SEQUENCES = (list, tuple, deque)
 class Conversion:
     """Builds values of one type. `globalns` has the names that its annotation can see.
 
-    Making one raises an error of pydantic's, or a `NameError`, if the type cannot be checked.
+    Making one raises an error of pydantic's, or a `NameError`, if the type cannot be checked. With
+    `any_class`, a class that pydantic does not know is checked by `isinstance` alone.
     """
 
-    def __init__(self, hint: Any, globalns: Mapping[str, Any]) -> None:
+    def __init__(self, hint: Any, globalns: Mapping[str, Any], *, any_class: bool = True) -> None:
         self._name = hint.__name__ if isinstance(hint, type) else repr(hint).replace("typing.", "")
         self._globals = globalns
         self._typed_dicts: dict[str, Any] = {}
         # Inside a tuple, because pydantic takes no config for a class that could have its own.
         self._adapter = TypeAdapter[tuple[Any]](
             tuple[self._checkable(hint, {})],  # type: ignore[misc, arg-type]
-            config=ConfigDict(arbitrary_types_allowed=True),
+            config=ConfigDict(
+                arbitrary_types_allowed=any_class,
+                revalidate_instances="always",
+                ser_json_bytes="base64",
+                val_json_bytes="base64",
+            ),
         )
         self._adapter.rebuild()
 
@@ -51,12 +58,33 @@ class Conversion:
             if built != given or b"true" in text or b"false" in text:
                 _refuse_guesses(given, built)
         except ValidationError as error:
-            first = error.errors()[0]
-            place += "".join(f"[{part!r}]" for part in first["loc"][1:])
-            raise BadValue(f"does not fit {self._name} ({first['msg']})", first["input"], place) from None
+            raise self._misfit(error, place) from None
         except BadValue as error:
             raise error.within(place) from None
         return built
+
+    def dump(self, value: Any, port_type: str, *, place: str) -> Any:
+        """The value as JSON. Raises `BadValue` if it does not fit, or if `build` would not give it back."""
+        try:
+            checked = self._from_python(values.from_numpy(value))
+            (data,) = self._adapter.dump_python(
+                (checked,), mode="json", by_alias=True, round_trip=True, warnings=False, fallback=_from_numpy
+            )
+        except ValidationError as error:
+            raise self._misfit(error, place) from None
+        except ValueError as error:
+            raise BadValue(f"cannot be made JSON ({error})", value, place) from None
+        # pydantic's base64 is the kind for URLs, and a binary port's is not.
+        data = values.to_json(checked if "binary" in port_type else data, port_type, place=place)
+        if not _is_same(checked, arrived := self.build(data, port_type, place=place)):
+            problem = f"would arrive as {values.describe(arrived)}, since JSON cannot hold it as {self._name}"
+            raise BadValue(problem, value, place)
+        return data
+
+    def _misfit(self, error: ValidationError, place: str) -> BadValue:
+        first = error.errors()[0]
+        place += "".join(f"[{part!r}]" for part in first["loc"][1:])
+        return BadValue(f"does not fit {self._name} ({first['msg']})", first["input"], place)
 
     def _from_json(self, text: bytes, given: Any) -> Any:
         """A strict model takes a date as text only from JSON, and a class is checked only in Python."""
@@ -128,6 +156,27 @@ def _either(choices: abc.Iterable[Any]) -> Any:
     return reduce(operator.or_, sorted(choices, key=lambda choice: choice is bytes))
 
 
+def _from_numpy(value: Any) -> Any:
+    if (plain := values.from_numpy(value)) is value:
+        raise ValueError(f"it holds a {type(value).__name__}")
+    return plain
+
+
+def _is_same(sent: Any, arrived: Any) -> bool:
+    """Equality, in which a tuple may have become a list, and only a model's fields count."""
+    if sent == arrived:
+        return True
+    if isinstance(sent, _SEQUENCES) and isinstance(arrived, _SEQUENCES):
+        return len(sent) == len(arrived) and all(map(_is_same, sent, arrived))
+    if isinstance(sent, dict) and isinstance(arrived, dict):
+        return sent.keys() == arrived.keys() and all(_is_same(sent[key], arrived[key]) for key in sent)
+    fields = getattr(type(sent), "__pydantic_fields__", None) or getattr(sent, "__dataclass_fields__", ())
+    is_alike = bool(fields) and isinstance(arrived, type(sent))
+    return is_alike and all(
+        _is_same(getattr(sent, name, None), getattr(arrived, name, None)) for name in fields
+    )
+
+
 def _refuse_guesses(given: Any, built: Any) -> None:
     """Refuses what pydantic converts by a guess, or with a loss. A model has rules of its own."""
     parts: abc.Iterable[tuple[Any, Any, Any]] = ()
@@ -135,12 +184,18 @@ def _refuse_guesses(given: Any, built: Any) -> None:
         if isinstance(built, _SEQUENCES):
             parts = zip(range(len(given)), given, built, strict=False)
     elif isinstance(given, dict):
-        if dataclasses.is_dataclass(built):
+        if isinstance(built, Item):
+            parts = [
+                ("item", given["item"], built.item),
+                ("value", returned(given.get("value")), built.value),
+            ]
+        elif dataclasses.is_dataclass(built):
             names = {field.name for field in dataclasses.fields(built)}
             for key in given.keys() - names:
                 if meant := closest(str(key), names - given.keys(), cutoff=0.85):
                     raise BadValue(f"is no field, and {meant!r} is missing; is it misspelt?", key)
             parts = [(name, part, getattr(built, name)) for name, part in given.items() if name in names]
+            parts = [each for each in parts if not isinstance(each[2], bytes)]  # JSON has these as base64.
         elif isinstance(built, dict):
             if len(built) < len(given) and all(key not in built for key in given):
                 raise BadValue("has two keys that mean the same", given)

@@ -4,17 +4,30 @@ import functools
 import hashlib
 import inspect
 import marshal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, ParamSpec, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Concatenate,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import msgspec
 
 from chordal_shared.durations import Duration, usable_seconds
-from chordal_shared.errors import ChordalError
+from chordal_shared.errors import ChordalError, Refused
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
-from chordal_shared.steps.annotations import unwrapped
+from chordal_shared.steps.annotations import globals_of, unwrapped
+from chordal_shared.steps.composition import COMPOSER, Callee, CallOptions, checked_options, lacks_context
+from chordal_shared.steps.context import Context
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -31,24 +44,28 @@ class BadStep(ChordalError):
     code = "CH-1200"
 
 
-class Step(Generic[P, R]):
-    """A function that documents can name in `impl`. Calling it just calls the function."""
+class Step(Callee[P, R]):
+    """A function that workflows can call, and documents can name in `impl`.
 
+    Outside a workflow, calling it just calls the function. `is_named` says that its author chose its name.
+    """
+
+    is_step = True
     defined: ClassVar[list["Step[..., Any]"]] = []
     """Every step made in this process, so that loading a module finds those that it keeps no name for."""
 
     def __init__(
         self,
-        function: Callable[P, R],
-        name: str,
+        function: Callable[..., Any],
+        name: str | None,
         contract: Contract,
         rule: ContractRule | None,
         *,
         threaded: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
-        functools.update_wrapper(self, function, updated=())
-        self.function = function
-        self.name = name
+        super().__init__(function, options or {})
+        self.name, self.is_named = name or default_name(function), name is not None
         self.threaded = threaded
         self._runs_on: RunsOn = "loop" if _is_async(function) else "thread" if threaded else "main"
         self._probe_runs_on = self._runs_on
@@ -61,7 +78,17 @@ class Step(Generic[P, R]):
         Step.defined.append(self)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.function(*args, **kwargs)
+        composer = COMPOSER.get()
+        result: R
+        if composer is not None:
+            result = composer.call(self, args, kwargs)
+        elif lacks_context(self, args, kwargs):
+            result = self.function(
+                **self.interface.bind(args, kwargs), **{self.interface.context or "": Context()}
+            )
+        else:
+            result = self.function(*args, **kwargs)
+        return result
 
     def __repr__(self) -> str:
         return f"<step {self.name!r}>"
@@ -120,35 +147,113 @@ class Step(Generic[P, R]):
         return hasher.hexdigest()[:16]
 
 
+if TYPE_CHECKING:
+
+    class StepWithContext(Step[P, R]):
+        """For type checkers: a step whose context a workflow leaves out, and a test may give."""
+
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        @overload
+        def __call__(self, ctx: Context, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        def __call__(self, /, *args: Any, **kwargs: Any) -> R: ...  # type: ignore[misc]
+
+
+class StepDecorator(Protocol):
+    """For type checkers. In a workflow, a call of an `async` step stands for its result."""
+
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Context, P], Coroutine[Any, Any, T]], /
+    ) -> "StepWithContext[P, T]": ...
+    @overload
+    def __call__(self, function: Callable[Concatenate[Context, P], T], /) -> "StepWithContext[P, T]": ...
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Step[P, T]: ...
+
+
+@overload
 def step(
-    name: str,
+    function: Callable[Concatenate[Context, P], Coroutine[Any, Any, T]], /
+) -> "StepWithContext[P, T]": ...
+@overload
+def step(function: Callable[Concatenate[Context, P], T], /) -> "StepWithContext[P, T]": ...
+@overload
+def step(function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+@overload
+def step(function: Callable[P, T], /) -> Step[P, T]: ...
+@overload
+def step(
+    name: str | None = None,
     *,
     idempotent: bool = True,
     dedup_window: Duration | None = None,
     contract: ContractRule | None = None,
     threaded: bool = False,
-) -> Callable[[Callable[P, T]], Step[P, T]]:
-    """Make a function the step that nodes with `impl="NAME"` run.
+    **options: Unpack[CallOptions],
+) -> StepDecorator: ...
+def step(
+    name: Any = None,
+    *,
+    idempotent: bool = True,
+    dedup_window: Duration | None = None,
+    contract: ContractRule | None = None,
+    threaded: bool = False,
+    **options: Any,
+) -> Any:
+    """Make a function a step. Unless it is given a name, it is named after its file and itself.
 
     `idempotent=False` holds whatever the document says. `dedup_window` is how long the remote system
     ignores a repeated key. `contract` is for adapters, whose promises depend on the node's config.
     `threaded` says that a plain function mostly waits, and is safe to run in many threads at once.
+    The other options are for the nodes that call it from a workflow.
     """
-    if not isinstance(name, str) or not name.strip():
-        raise BadStep(f'a step needs a name, as in @step("billing.charge"), not {name!r}')
-    window = None if dedup_window is None else _seconds(name, "dedup_window", dedup_window)
-    if window == 0:
-        raise BadStep(f"step {name!r}: dedup_window must be more than 0 seconds")
+    given, name = (name, None) if callable(name) else (None, name)
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise BadStep(f'a step\'s name is text, as in @step("billing.charge"), not {name!r}')
+    if name is not None and dedup_window is not None:
+        _window(name, dedup_window)
 
-    def define(function: Callable[P, T]) -> Step[P, T]:
+    def define(function: Callable[..., Any]) -> Step[..., Any]:
+        label = name or default_name(function)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise BadStep(f"step {name!r} is a generator; a step returns its outputs")
+            raise BadStep(f"step {label!r} is a generator; a step returns its outputs")
         if threaded and _is_async(function):
-            raise BadStep(f"step {name!r} is async, and so overlaps already; leave out threaded=True")
+            raise BadStep(f"step {label!r} is async, and so overlaps already; leave out threaded=True")
+        try:
+            for_calls = checked_options(options)
+        except Refused as refusal:
+            raise BadStep(f"step {label!r}: {refusal.message}") from None
+        window = None if dedup_window is None else _window(label, dedup_window)
         terms = Contract(idempotent=idempotent, dedup_window=window)
-        return Step(function, name, terms, contract, threaded=threaded)
+        return Step(function, name, terms, contract, threaded=threaded, options=for_calls)
 
-    return define
+    return define if given is None else define(given)
+
+
+def default_name(function: Callable[..., Any]) -> str:
+    """`package.file.function`. It comes from where the file lies, and not from how that was loaded."""
+    written = unwrapped(function)
+    own = getattr(written, "__qualname__", type(written).__qualname__).replace("<locals>.", "")
+    file = globals_of(function).get("__file__")
+    return f"{_module_at(file) if file else written.__module__}.{own}"
+
+
+@functools.cache
+def _module_at(file: str) -> str:
+    path = Path(file).resolve()
+    names = [] if path.stem == "__init__" else [path.stem]
+    while (path := path.parent).name and (path / "__init__.py").is_file():
+        names.append(path.name)
+    return ".".join(reversed(names))
+
+
+def _window(step_name: str, duration: Duration) -> float:
+    if not (seconds := _seconds(step_name, "dedup_window", duration)):
+        raise BadStep(f"step {step_name!r}: dedup_window must be more than 0 seconds")
+    return seconds
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

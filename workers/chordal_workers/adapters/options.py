@@ -93,7 +93,7 @@ def builtin_step(name: str, options: type[StepOptions]) -> Callable[[Callable[P,
     """As `@step`, for a step whose options give its contract and check its nodes."""
 
     def define(function: Callable[P, T]) -> Step[P, T]:
-        made = Step(function, name, Contract(), options.contract_for)
+        made = Step[P, T](function, name, Contract(), options.contract_for)
         made.check = lambda node: options.read(node.config).check(node)
         return made
 

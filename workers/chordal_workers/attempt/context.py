@@ -17,11 +17,12 @@ from chordal_shared.model.plan import Node
 from chordal_shared.policy import Policy, downgrades
 from chordal_shared.settings import Settings
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.calls import Call, Called
 from chordal_shared.steps.context import Context
-from chordal_shared.steps.definition import Step
 from chordal_shared.steps.error_classes import classify
 from chordal_shared.steps.registry import Registry
 from chordal_shared.steps.resources import ResolvedResource
+from chordal_shared.steps.signature import Mismatch
 from chordal_shared.values import BadValue, encode, to_json
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.credentials import resolve_credential
@@ -157,12 +158,21 @@ class AttemptContext(Context):
         with self._runner.interruption.shielded():
             self._host.about_to_commit()
 
-    def call(
-        self,
-        step: Step[..., Any],
-        name: str,
-        inputs: Mapping[str, Any],
-        config: Mapping[str, str] | None = None,
+    @property
+    def is_call(self) -> bool:
+        return self._caller is not None
+
+    def _read_call(self, step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
+        try:
+            return super()._read_call(step, args, kwargs)
+        except (Mismatch, BadValue) as error:
+            message = (
+                f"a call of {step.name!r}: {safe_message(error) if isinstance(error, BadValue) else error}"
+            )
+            raise StepError(message, error_class="invalid_input", code=failures.BAD_INPUT) from None
+
+    def _call(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
     ) -> dict[str, Any]:
         registry, self.made_calls = self._runner.registry, True
         if registry.get(step.name) is None:

@@ -3,19 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from chordal_shared.errors import Failure
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.calls import gives_outputs, has_named_parts
+from chordal_shared.steps.registry import AnyStep
 from chordal_shared.suggestions import did_you_mean
-from chordal_shared.values import BadValue, describe, dump_model, encode_as
+from chordal_shared.values import RETURN, BadValue, describe, dump_model, encode_as
 from chordal_workers.attempt.failures import BAD_RESULT, CREDENTIAL_IN_DATA, Unusable
 from chordal_workers.attempt.redaction import SECRETS, Secret
 
 
 def encode_outputs(
-    result: Any, ports: Mapping[str, str | None], own: list[Secret], *, only_declared: bool
+    result: Any, step: AnyStep, ports: Mapping[str, str | None], own: list[Secret], *, is_call: bool
 ) -> dict[str, bytes]:
-    """Each output as JSON text. With `only_declared`, outputs that the node has no port for are left out."""
+    """Each output of a step's result as JSON text. `is_call` says that `ctx.call` ran it."""
     try:
-        outputs = _encode(_as_mapping(result, ports), ports, only_declared)
+        outputs = _outputs(result, step, ports, is_call)
     except BadValue as error:
         raise Unusable(Failure(BAD_RESULT, safe_message(error))) from None
     except Exception as error:
@@ -38,6 +43,29 @@ def safe_message(error: BadValue) -> str:
         if SECRETS.mask(whole) != whole:
             return f"{error.place}: a value that holds a credential {error.problem}"
     return str(error)
+
+
+def _outputs(result: Any, step: AnyStep, ports: Mapping[str, str | None], is_call: bool) -> dict[str, bytes]:
+    if RETURN in ports or (is_call and not gives_outputs(step, result)):
+        return {RETURN: msgspec.json.encode(step.interface.returns.dump(result, "the result"))}
+    if result is None:
+        return {}
+    if not step.is_named:
+        result = _by_port(result, step, ports)
+    # A built-in step gives all that it has, and the node takes what it declares.
+    return _encode(_as_mapping(result, ports), ports, step.name.startswith(BUILTIN_PREFIX))
+
+
+def _by_port(result: Any, step: AnyStep, ports: Mapping[str, str | None]) -> Any:
+    """A typed step's result for a node that names its own outputs: the value's fields, or the whole."""
+    if step.interface.returns_nothing:
+        return {}
+    if not has_named_parts(result):
+        result = step.interface.returns.dump(result, "the result")
+    is_named = has_named_parts(result) and (
+        len(ports) != 1 or ports.keys() <= _as_mapping(result, ports).keys()
+    )
+    return result if is_named or len(ports) > 1 else dict.fromkeys(ports, result)
 
 
 def _as_mapping(result: Any, ports: Mapping[str, str | None]) -> Mapping[Any, Any]:

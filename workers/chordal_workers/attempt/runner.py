@@ -13,7 +13,7 @@ from chordal_shared.errors import Failure
 from chordal_shared.model.attempt import Invocation, Report, Verdict
 from chordal_shared.policy import check_node, load_policy
 from chordal_shared.settings import Settings
-from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.calls import ports_of
 from chordal_shared.steps.definition import BadStep
 from chordal_shared.steps.registry import Registry
 from chordal_shared.steps.signature import Mismatch, Signature
@@ -48,8 +48,7 @@ class _PreparedStep:
                 raise BadStep(registry.why_missing(name))
         except BadStep as error:
             raise Declined(Failure(failures.NO_SUCH_STEP, error.message, structural=True)) from None
-        self.name = name
-        self.built_in = name.startswith(BUILTIN_PREFIX)
+        self.name, self.step = name, step
         self.function = step.function
         self.signature = Signature(step.function)
         self.probe = step.probe_function
@@ -58,15 +57,16 @@ class _PreparedStep:
     def bind(self, context: AttemptContext) -> dict[str, Any]:
         invocation, who = context.invocation, "the probe of step"
         try:
+            ports = ports_of(self.step) if context.is_call else invocation.node.inputs
             if self.probe_signature is not None:
                 if invocation.probing:
-                    return self.probe_signature.bind(context, invocation.inputs, invocation.node.inputs)
+                    return self.probe_signature.bind(context, invocation.inputs, ports)
                 # A probe that does not fit must not come to light only when an effect is in doubt.
-                self.probe_signature.bind(context, invocation.inputs, invocation.node.inputs)
+                self.probe_signature.bind(context, invocation.inputs, ports)
             elif invocation.probing:
                 raise Mismatch("this worker's code has none")
             who = "step"
-            return self.signature.bind(context, invocation.inputs, invocation.node.inputs)
+            return self.signature.bind(context, invocation.inputs, ports)
         except Mismatch as error:
             message = f"{who} {self.name!r} does not fit node {invocation.node.id!r}: {error}"
             raise Declined(Failure(failures.BAD_SIGNATURE, message, structural=True)) from None
@@ -191,9 +191,7 @@ class AttemptRunner:
 
 
 def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:
-    if result is None:
-        return {}
-    return encode_outputs(result, context.outputs, context.secrets, only_declared=step.built_in)
+    return encode_outputs(result, step.step, context.outputs, context.secrets, is_call=context.is_call)
 
 
 def _failed(context: AttemptContext, error: BaseException) -> Report:
