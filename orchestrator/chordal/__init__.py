@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from chordal.authoring.operators import Expr as Expr
     from chordal.authoring.operators import Output as Output
     from chordal.authoring.parts import Environment as Environment
+    from chordal.authoring.parts import Escalation as Escalation
     from chordal.authoring.parts import Limit as Limit
     from chordal.authoring.parts import Port as Port
     from chordal.authoring.parts import Retry as Retry
@@ -39,7 +40,7 @@ _HOMES = {
     "chordal.client.run": ("Run",),
     "chordal.authoring.builder": ("Node", "Workflow"),
     "chordal.authoring.operators": ("Expr", "Output"),
-    "chordal.authoring.parts": ("Environment", "Limit", "Port", "Retry", "Security"),
+    "chordal.authoring.parts": ("Environment", "Escalation", "Limit", "Port", "Retry", "Security"),
     "chordal.history.status": ("Status",),
     "chordal.maintenance.schedules.model": ("ScheduledTime",),
     "chordal_shared.errors": (

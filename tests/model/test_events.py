@@ -17,6 +17,8 @@ STORED = [
         events.SignalEvent("go", "me", {"n": Raw(b"1")}),
         '"signal",1,{"name":"go","by":"me","outputs":{"n":1}}',
     ),
+    (events.AskedEvent(["ana"], 5.0), '"asked",1,{"approvers":["ana"],"deadline":5.0}'),
+    (events.EscalatedEvent(["bo"]), '"escalated",1,{"approvers":["bo"]}'),
     (events.LateEvent("returned", outputs={}), '"late",1,{"ending":"returned","outputs":{}}'),
 ]
 

@@ -28,6 +28,7 @@ TASKS = {
     '"elapse",["a",1]': deferred.EndTimedWait(operation="a", fence=1),
     '"wake",["resume",0]': deferred.WakeWaiters(topic="resume", done=0),
     '"rouse",["a"]': deferred.RecheckWait(operation="a"),
+    '"escalate",["a",1,0]': deferred.Escalate(operation="a", attempt=1, position=0),
     '"end-replay",[]': deferred.EndReplay(),
     '"permitted",["a","p",false]': deferred.AcceptPermit(operation="a", permit="p", urgent=False),
     '"free-permits",["a","p"]': deferred.FreeHeldPermits(operation="a", permit="p"),
@@ -64,10 +65,11 @@ def test_a_task_that_fits_no_class_is_written_back_as_it_was(text):
     [
         (
             Operation,
-            "state attempt fence holder waiting item undelivered received outputs failure inputs_digest "
+            "state attempt fence holder waiting item index undelivered received outputs failure inputs_digest "
             "code_digest effect epoch generation keyed reused cached_by excused losses accompanied alone "
             "maybe_applied withheld permits needs chosen length items_digest last tried shown unwinder "
-            "sub_call answered made_calls committed_call open_calls doubted_call ending",
+            "sub_call answered made_calls committed_call open_calls doubted_call ending "
+            "asking in_batch usage",
         ),
         (Cursor, "prefix left route undone spoilt any_undone any_spoilt"),
         (CompensationState, "levels checked inherited"),

@@ -3,9 +3,10 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from lxml import etree
 
@@ -14,8 +15,10 @@ from chordal.authoring.operators import Condition, Expr, Output, as_condition
 from chordal.authoring.options import checked, require, several
 from chordal.authoring.parts import (
     NOTHING,
+    Approvers,
     Defaults,
     Environment,
+    Escalation,
     ForEachOptions,
     Limit,
     LoopOptions,
@@ -28,12 +31,24 @@ from chordal.authoring.writer import XmlElement, add, condition, duration, eleme
 from chordal.language.document.elements import EdgeType
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
+from chordal_shared.model.plan import APPROVED, DECIDED_BY
 from chordal_shared.policy import Classification
 
 if TYPE_CHECKING:
     from chordal.authoring.mistakes import Draft
 
-__all__ = ["Environment", "Expr", "Limit", "Node", "Output", "Port", "Retry", "Security", "Workflow"]
+__all__ = [
+    "Environment",
+    "Escalation",
+    "Expr",
+    "Limit",
+    "Node",
+    "Output",
+    "Port",
+    "Retry",
+    "Security",
+    "Workflow",
+]
 
 Step = str | Callable[..., Any]
 """A step's name, or a function decorated with `@step`."""
@@ -161,6 +176,33 @@ class Workflow:
 
     def human(self, id: str, impl: Step | None = None, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "human", options, impl)
+
+    def approval(
+        self,
+        id: str,
+        impl: Step | None = None,
+        *,
+        approvers: Approvers | None = None,
+        deadline: Duration | None = None,
+        escalations: Escalation | Sequence[Escalation] = (),
+        allow_submitter: bool = False,
+        on_refusal: Literal["fail", "continue"] = "fail",
+        **options: Unpack[NodeOptions],
+    ) -> Node:
+        """Adds a human node that is answered with `approved`, and gives the person's name as `decided_by`.
+
+        A refusal fails it. `deadline` is another name for its `timeout`.
+        """
+        require(allow_submitter, bool, "True or False", f"node '{id}': allow_submitter")
+        if deadline is not None and options.setdefault("timeout", deadline) != deadline:
+            raise Refused(f"node '{id}' has both a deadline and a timeout, which are one thing")
+        own = {APPROVED: Port(type="boolean"), DECIDED_BY: Port(type="string")}
+        options["outputs"] = own | _output_ports(options.get("outputs") or ())
+        attributes = {"allowSubmitter": allow_submitter or None, "onRefusal": on_refusal}
+        complete = partial(
+            writer.add_approval, attributes=attributes, approvers=approvers, escalations=escalations
+        )
+        return self._node(id, "human", options, impl, complete=complete)
 
     def parallel(self, id: str, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "parallel", options)
@@ -347,6 +389,7 @@ class Workflow:
         impl: Step | None = None,
         own: XmlElement | None = None,
         known: type = NodeOptions,
+        complete: Callable[[XmlElement], None] | None = None,
     ) -> Node:
         options = checked(options, known, f"node '{id}'")
         if id in self._ids:
@@ -358,6 +401,8 @@ class Workflow:
                 _refuse_unused(type, inputs, options)
             attributes = {"id": id, "type": type, "impl": _step_name(impl)}
             written = writer.node(attributes, inputs, outputs, options, own)
+            if complete:
+                complete(written)
             for name, port in inputs.items():
                 self._connect(id, name, port)
             for earlier in _nodes(options.get("after", ()), "after"):

@@ -17,6 +17,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "security": (Security, "a Security"),
     "environment": (Environment, "an Environment"),
     "retry": (Retry | int, "a number of attempts or a Retry"),
+    "safe_retry": (Retry | int, "a number of attempts or a Retry"),
     "description": (str, "text"),
 }
 

@@ -32,6 +32,20 @@ class Retry:
     multiplier: float | None = None
     jitter: bool | None = None
     on: Sequence[str] | None = None
+    except_on: Sequence[str] | None = None
+    """Error classes that are not retried. Only a `safe_retry` can have them."""
+
+
+Approvers = Condition | Sequence[Condition]
+"""A name, an `Expr` or `Output` that gives a name or a list of names, or a list of those."""
+
+
+@dataclass(frozen=True)
+class Escalation:
+    """If an approval is still open `after` this long, the webhook is told, and `to` may answer it too."""
+
+    after: Duration
+    to: Approvers = ()
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,7 @@ class NodeOptions(Defaults, total=False):
     join: Literal["all", "any"] | int
     idempotent: bool
     retry: Retry | int
+    safe_retry: Retry | int
     timeout: Duration
     on_timeout: Literal["fail", "skip", "retry"]
     resources: Mapping[str, str]

@@ -12,7 +12,16 @@ from lxml import etree
 from chordal.authoring import operators
 from chordal.authoring.operators import Condition, Expr, Output, as_condition, decimal, has_marks, plain
 from chordal.authoring.options import require, several
-from chordal.authoring.parts import NOTHING, Defaults, ItemOptions, NodeOptions, Port, Retry
+from chordal.authoring.parts import (
+    NOTHING,
+    Approvers,
+    Defaults,
+    Escalation,
+    ItemOptions,
+    NodeOptions,
+    Port,
+    Retry,
+)
 from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
 from chordal.language.findings import quote
 from chordal_shared import values
@@ -122,6 +131,8 @@ def node(
     written.extend([] if own is None else [own])
     add_security(written, options)
     add_extension(written, options)
+    if (retry := options.get("safe_retry")) is not None:
+        _add_retry(_extension_of(written), "c:retry", retry)
     return written
 
 
@@ -188,13 +199,14 @@ def _add_policies(node: XmlElement, options: NodeOptions) -> None:
     if (when := options.get("when")) is not None:
         add(node, "guard", {"when": condition(when, "when")})
     if (retry := options.get("retry")) is not None:
-        _add_retry(node, Retry(retry) if isinstance(retry, int) else retry)
+        _add_retry(node, "retry", retry)
     if options.get("timeout") is not None or options.get("on_timeout"):
         seconds = duration(options.get("timeout"), "timeout")
         add(node, "timeout", {"duration": seconds, "onTimeout": options.get("on_timeout")})
 
 
-def _add_retry(node: XmlElement, retry: Retry) -> None:
+def _add_retry(parent: XmlElement, tag: str, given: Retry | int) -> None:
+    retry = Retry(given) if isinstance(given, int) else given
     require(retry.multiplier or 0, int | float, "a number", "multiplier")
     attributes: dict[str, Any] = {
         "maxAttempts": retry.max_attempts,
@@ -206,7 +218,40 @@ def _add_retry(node: XmlElement, retry: Retry) -> None:
     }
     if retry.on is not None:
         attributes["retryOn"] = " ".join(several(retry.on, str, "an error class's name", "on"))
-    add(node, "retry", attributes)
+    if retry.except_on:
+        if tag == "retry":
+            raise Refused("HarnessXML's retry has no except_on; give the policy as safe_retry")
+        attributes["exceptOn"] = " ".join(several(retry.except_on, str, "an error class's name", "except_on"))
+    add(parent, tag, attributes)
+
+
+def add_approval(
+    node: XmlElement, attributes: Mapping[str, Any], approvers: Approvers | None, escalations: Any
+) -> None:
+    approval = add(_extension_of(node), "c:approval", attributes)
+    if approvers is not None and not _add_approvers(approval, approvers, "approvers"):
+        raise Refused("approvers is empty; name somebody, or leave it out to let anybody answer")
+    for escalation in several(escalations, Escalation, "an Escalation", "escalations"):
+        written = add(
+            approval, "c:escalation", {"after": duration(escalation.after, "an escalation's delay")}
+        )
+        _add_approvers(written, escalation.to, "an escalation's approvers")
+
+
+def _add_approvers(parent: XmlElement, approvers: Approvers, place: str) -> int:
+    names = several(approvers, str | Expr, "a name or an expression", place)
+    for name in names:
+        given = operators.as_mixed_text(name) if isinstance(name, str) and has_marks(name) else name
+        add(parent, "c:approver", {"name": given.written if isinstance(given, Expr) else given})
+    return len(names)
+
+
+def _extension_of(parent: XmlElement) -> XmlElement:
+    """Our extension of a node or a document, which is added if it has none. It is always the last child."""
+    tag = f"{{{HARNESS_NAMESPACE}}}extension"
+    if len(parent) and parent[-1].tag == tag:
+        return parent[-1]
+    return etree.SubElement(parent, tag, namespace=CHORDAL_NAMESPACE, nsmap={"c": CHORDAL_NAMESPACE})
 
 
 def add_security(parent: XmlElement, options: Defaults) -> None:
@@ -224,8 +269,7 @@ def add_extension(parent: XmlElement, options: Defaults) -> None:
     of_items = {name: value for name, value in options.items() if name in ItemOptions.__annotations__}
     if not (of_items or options.keys() & Defaults.__annotations__.keys() - {"security"}):
         return
-    tag = f"{{{HARNESS_NAMESPACE}}}extension"
-    extension = etree.SubElement(parent, tag, namespace=CHORDAL_NAMESPACE, nsmap={"c": CHORDAL_NAMESPACE})
+    extension = _extension_of(parent)
     if of_items:
         _add_items(extension, of_items)
     for name, attribute in (("queue", "name"), ("priority", "level"), ("cache", "enabled")):

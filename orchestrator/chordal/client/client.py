@@ -145,9 +145,9 @@ class Client(Session):
         """Every effect that is unknown, held or in conflict, in one run or in the fleet."""
         return list(worklists.unsettled_effects(self.engine, run_id))
 
-    def inbox(self, run_id: str | None = None) -> list[Question]:
-        """The human nodes that wait for a decision."""
-        return list(worklists.questions(self.engine, run_id))
+    def inbox(self, run_id: str | None = None, *, approver: str | None = None) -> list[Question]:
+        """The human nodes that wait for a decision. With `approver`, those that this person may answer."""
+        return list(worklists.questions(self.engine, run_id, approver=approver))
 
     def resolve(
         self,

@@ -13,6 +13,7 @@ from chordal.history import worklists
 from chordal.history.commands import command, output_options
 from chordal.history.live import LiveView
 from chordal.history.status import Progress
+from chordal.rules.approvals import TIME_FORMAT, listed
 from chordal.rules.attempts.claims import node_to_run
 from chordal.rules.effects.reconciliation import is_unsettled
 from chordal_shared.ledger import timers
@@ -34,7 +35,9 @@ def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool
     causes = _Causes(engine, run_id)
     reasons = [f"someone to resume it: {command('resume', run_id)}"] if paused else []
     for question in islice(worklists.questions(engine, run_id, with_inputs=False), _MOST_LISTED):
-        reasons.append(f"a person to decide {question.operation!r}: {question.command}")
+        who = f"one of {listed(question.approvers)}" if question.approvers else "a person"
+        when = f" by {question.deadline:{TIME_FORMAT}}" if question.deadline else ""
+        reasons.append(f"{who} to decide {question.operation!r}{when}: {question.command}")
     reasons += causes.of_operations()
     if progress.waiting and not reasons:
         reasons.append(f"timers, events or limits, in {progress.waiting:,} operations")

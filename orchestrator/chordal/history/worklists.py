@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ from chordal.history.commands import command, output_options
 from chordal.history.conflicts import open_conflicts
 from chordal.history.live import LiveView
 from chordal.history.unreadable import passing_over, warn
+from chordal.rules import approvals
 from chordal.rules.actions import shown_digest
 from chordal.rules.attempts.claims import key_seed
 from chordal.rules.effects.reconciliation import is_unsettled
@@ -23,7 +25,7 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import RunGone
 from chordal_shared.model.operation_id import iteration_of, key_label, node_of, step_of
 from chordal_shared.model.plan import Port
-from chordal_shared.model.records import Operation
+from chordal_shared.model.records import Asking, Operation
 
 Iteration = int | str | Sequence[int | str] | None
 """An index from 0 or an item's key, or one for each loop, outermost first."""
@@ -59,6 +61,13 @@ class UnsettledEffect(msgspec.Struct, frozen=True):
     """Whether the probe will be asked again."""
 
 
+class PendingEscalation(msgspec.Struct, frozen=True):
+    """From `at`, these people may answer an approval too."""
+
+    at: datetime
+    approvers: tuple[str, ...]
+
+
 class Question(msgspec.Struct, frozen=True):
     """A `human` node that waits for its decision."""
 
@@ -72,6 +81,12 @@ class Question(msgspec.Struct, frozen=True):
     command: str
     iteration: tuple[int | str, ...]
     workflow: str
+    approvers: tuple[str, ...] = ()
+    """Who may answer by now. Empty if anybody may."""
+    barred: tuple[str, ...] = ()
+    """Who may not, for having submitted the run."""
+    deadline: datetime | None = None
+    escalations: tuple[PendingEscalation, ...] = ()
 
 
 Entry = TypeVar("Entry", UnsettledEffect, Question)
@@ -128,19 +143,36 @@ def conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[UnsettledEf
         )
 
 
-def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = True) -> Iterator[Question]:
+def questions(
+    engine: Engine, run_id: str | None = None, *, with_inputs: bool = True, approver: str | None = None
+) -> Iterator[Question]:
+    """The questions that wait. With `approver`, only those that this person may answer now."""
+    now = cache(engine.ledger.now)
+
     def as_question(tx: Transaction, operation: str, op: Operation) -> Question | None:
         if op.waiting != "person":
             return None
         run, node = tx.run.id, tx.locate(operation).node
+        asking, ports = op.asking or Asking(), approvals.asked_ports(node)
+        approvers = approvals.approvers_at(asking, now()) if op.asking else ()
+        barred = approvals.barred(tx.run.head, node)
+        if approver is not None and not approvals.may_answer(approver, approvers, barred):
+            return None
+        pending = [
+            PendingEscalation(approvals.as_time(at), to) for at, to in asking.escalations if at > now()
+        ]
         return Question(
+            approvers=approvers,
+            barred=barred,
+            deadline=approvals.as_time(asking.deadline) if asking.deadline else None,
+            escalations=tuple(pending),
             run=run,
             operation=operation,
             node=node.id,
             inputs=LiveView(engine, run).values(op.received) if with_inputs else {},
             shown=shown_digest(op),
-            outputs=node.outputs,
-            command=command("decide", run, operation, options=output_options(node.outputs)),
+            outputs=ports,
+            command=command("decide", run, operation, options=output_options(ports)),
             iteration=iteration_of(operation),
             workflow=tx.run.head.workflow,
         )

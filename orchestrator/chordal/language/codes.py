@@ -82,6 +82,8 @@ TITLES = {
     "CH-2122": "Every iteration of a loop writes an artifact to one address",
     "CH-2123": "An input's literal text is the name of an output or a variable",
     "CH-2124": "An event's or an untyped answer is never read, or may arrive as text",
+    "CH-2135": "A safe retry is on a node that cannot have one, or contradicts itself",
+    "CH-2136": "An approval lacks its answer, could be passed by, or escalates to no purpose",
     "CH-2150": "An item's key or order reads something other than the item",
     "CH-2151": "A loop has maxFailures, but does not go on after a failed item",
 }

@@ -20,6 +20,7 @@ from chordal.reuse.files import clock_skew
 from chordal.reuse.forecast import Forecast, ForecastEntry, make_forecast
 from chordal.reuse.prior_results import PriorResultBuilder
 from chordal.reuse.sources import prepared_from, read_source
+from chordal.rules.approvals import submitters
 from chordal.rules.inputs import store_all
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
@@ -157,8 +158,9 @@ class Continuation:
     def _head(self) -> Head:
         latest = self._read_latest(lambda view: view.head)
         forked = self._lineage.kind == "fork" or bool(latest.lineage and latest.lineage.forked)
+        lineage, earlier = replace(self._lineage, forked=forked), submitters(latest)
         # If the ledger has been restored since, it may have forgotten a member, and so an effect.
-        return replace(self._partial_head, lineage=replace(self._lineage, forked=forked), epoch=latest.epoch)
+        return replace(self._partial_head, lineage=lineage, epoch=latest.epoch, earlier_submitters=earlier)
 
     @cached_property
     def _source(self) -> inherited_fields.SourceRun:

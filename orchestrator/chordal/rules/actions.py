@@ -6,11 +6,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw
 
-from chordal.rules import waits
+from chordal.rules import approvals, waits
 from chordal.rules.effects import reconciliation, senders, settlement
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import store_all
-from chordal.rules.operations.endings import succeed
 from chordal.rules.operations.halts import halt, own_halt
 from chordal.rules.ports import output_ports, values_for_outputs
 from chordal.rules.reuse import inheritance
@@ -108,9 +107,10 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     digest = shown_digest(op)
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
-    kept = _checked(tx, output_ports(ref, outputs), outputs, repr(operation))
-    tx.record(operation, events.DecisionEvent(by, digest, kept), op.attempt)
-    succeed(tx, ref, tx.edit(operation), kept)
+    if ref.node.approval:
+        approvals.require_right_to_answer(tx, ref, op, by)
+    ports = {port.name: port for port in approvals.asked_ports(ref.node)}
+    approvals.conclude(tx, ref, tx.edit(operation), _checked(tx, ports, outputs, repr(operation)), by, digest)
 
 
 def shown_digest(op: Operation) -> str:

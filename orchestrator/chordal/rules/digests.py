@@ -35,6 +35,8 @@ def result_fingerprint(node: Node, graph: Graph, inputs: str | None, items: tupl
     """
     ports = [(port.name, port.type, port.required) for port in (*node.inputs, *node.outputs)]
     declared = digest_of((step_digest(node, graph), node.type, ports, node.environment, node.wait))
+    if node.approval:
+        return digest_of((declared, inputs, items, node.approval.on_refusal))
     if node.type == "human":
         return digest_of((declared, inputs, items))
     return digest_of((declared, 0) if node.wait else (declared, inputs, 0))

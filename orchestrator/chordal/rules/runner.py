@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVarTuple
 
-from chordal.rules import containment, waits
+from chordal.rules import approvals, containment, waits
 from chordal.rules.attempts import calls, reports
 from chordal.rules.effects import reconciliation
 from chordal.rules.graph import compensation, loops, progress, starting, stopping
@@ -47,6 +47,7 @@ _rule_for(deferred.FreeHeldPermits)(reconciliation.free_permits)
 _rule_for(deferred.EndTimedWait)(waits.end_timed_wait)
 _rule_for(deferred.WakeWaiters)(waits.wake_waiters)
 _rule_for(deferred.RecheckWait)(waits.recheck_wait)
+_rule_for(deferred.Escalate)(approvals.escalate)
 _rule_for(deferred.EndReplay)(replay.end_replay)
 _rule_for(deferred.AcceptPermit)(permits.accept)
 _rule_for(deferred.ForfeitPermits)(permits.forfeit)

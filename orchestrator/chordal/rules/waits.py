@@ -3,6 +3,7 @@
 from typing import Any
 
 from chordal.language.expressions.evaluation import holds
+from chordal.rules import approvals
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, loops_round
 from chordal.rules.limits import permits
@@ -38,6 +39,12 @@ def begin_wait(tx: Transaction, ref: OperationRef, op: Operation) -> None:
 
 def ask_person(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     """Puts a `human` node in the inbox."""
+    try:
+        if approval := ref.node.approval:
+            approvals.ask(tx, ref, op, approval)
+    except Fault as fault:
+        fail(tx, ref, op, fault.failure)
+        return
     op.holder, op.waiting = None, "person"
     release_permits(tx, ref, op)
     tx.index("inbox", ref.id, present=True)

@@ -223,8 +223,14 @@ def effects(request: ApiRequest, run: str | None = None, start: Offset = 0, limi
 
 
 @endpoint("GET", "/inbox")
-def inbox(request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
-    found = worklists.questions(request.client.engine, _existing(request, run))
+def inbox(
+    request: ApiRequest,
+    run: str | None = None,
+    approver: str | None = None,
+    start: Offset = 0,
+    limit: PageSize = 100,
+) -> Any:
+    found = worklists.questions(request.client.engine, _existing(request, run), approver=approver)
     page = _page("questions", found, start, limit)
     page["questions"] = [
         {**msgspec.to_builtins(each), "texts": {name: _as_text(value) for name, value in each.inputs.items()}}

@@ -128,6 +128,13 @@ class RecheckWait(DeferredTask, frozen=True):
     operation: str
 
 
+class Escalate(DeferredTask, frozen=True):
+    name = "escalate"
+    operation: str
+    attempt: int
+    position: int
+
+
 class EndReplay(DeferredTask, frozen=True):
     name = "end-replay"
 

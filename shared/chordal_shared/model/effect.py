@@ -122,6 +122,8 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """What the step acts on, for the person who may have to look it up."""
     first_sent: float | None = None
     """When the dedup window began. It is kept for as long as the remote may know the key."""
+    declined_at: float | None = None
+    """For an absent effect: its `first_sent`. A remote may date a key from a request that it turned down."""
     in_doubt: int = 0
     """How many attempts may have sent the request. Only resends make it more than one."""
     senders: tuple[tuple[int, str], ...] = ()
@@ -174,7 +176,8 @@ class Effect(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
             return msgspec.structs.replace(self, **{"status": status, "held": held, **changes})
         # A settled effect keeps only what the evidence and a later attempt under its key need.
         if state is _State.ABSENT:
-            changes = {"grounded": self.grounded, "unproven": self.unproven, **changes}
+            kept = {"grounded": self.grounded, "unproven": self.unproven, "declined_at": self.first_sent}
+            changes = {**kept, **changes}
         elif self.first_sent is not None:
             changes = {"first_sent": self.first_sent, "over_at": self.over_at, **changes}
         return Effect(self.contract, status, self.attempt, self.target, verdicts=self.verdicts, **changes)

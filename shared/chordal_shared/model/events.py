@@ -197,6 +197,24 @@ class ConflictEvent(Event):
     slot: str
 
 
+# Approvals.
+
+
+class AskedEvent(Event):
+    """An approval was put to these people, or to anybody. `deadline` is in seconds since 1970."""
+
+    NAME = "asked"
+    approvers: Sequence[str] | None = None
+    deadline: float | None = None
+
+
+class EscalatedEvent(Event):
+    """An approval was still open after one of its delays, and these people may now answer it too."""
+
+    NAME = "escalated"
+    approvers: Sequence[str] | None = None
+
+
 # What people did.
 
 

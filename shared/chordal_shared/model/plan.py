@@ -29,6 +29,8 @@ NodeType = Literal[
 LinkKind = Literal["control", "data", "dependency", "error", "case", "invariant"]
 FORWARD = ("control", "data", "dependency")
 """The kinds of edge, and so of link, that lead on from a success."""
+APPROVED, DECIDED_BY = "approved", "decided_by"
+"""The outputs of an approval: the answer, and the name of the person who gave it."""
 FAILED_INDEXES, RESULTS = "failed", "results"
 """The outputs that a loop fills itself, unless its body has one of the same name."""
 
@@ -86,6 +88,9 @@ class Retry(Model, frozen=True):
     multiplier: float = 2.0
     jitter: bool = True
     retry_on: tuple[str, ...] | None = None
+    except_on: tuple[str, ...] = ()
+    safe: bool = False
+    """It suits a step that is not idempotent too, which is tried again only if it provably did nothing."""
 
 
 class Timeout(Model, frozen=True):
@@ -129,6 +134,20 @@ class Wait(Model, frozen=True):
     until: Expression | None = None
     watches: tuple[str, ...] = ()
     """Top-level nodes that `until` reads. They are not in the node's `awaits`."""
+
+
+class Escalation(Model, frozen=True):
+    after: float
+    approvers: tuple[Expression, ...] = ()
+
+
+class Approval(Model, frozen=True):
+    """Who may answer a `human` node. An expression gives a name or a list. With none, anybody may."""
+
+    approvers: tuple[Expression, ...] = ()
+    escalations: tuple[Escalation, ...] = ()
+    allow_submitter: bool = False
+    on_refusal: Literal["fail", "continue"] = "fail"
 
 
 class Subworkflow(Model, frozen=True):
@@ -232,6 +251,7 @@ class Node(Model, frozen=True):
     loop: Loop | None = None
     wait: Wait | None = None
     subworkflow: Subworkflow | None = None
+    approval: Approval | None = None
 
     resources: tuple[tuple[str, str], ...] = ()
     """Pairs of role and resource id. The role defaults to the id."""

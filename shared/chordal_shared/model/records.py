@@ -50,6 +50,15 @@ class Ending(Record, frozen=True):
     failure: Failure | None = None
 
 
+class Asking(Record, frozen=True):
+    """Who may answer an approval, and until when. With no `approvers`, anybody may."""
+
+    approvers: tuple[str, ...] = ()
+    escalations: tuple[tuple[float, tuple[str, ...]], ...] = ()
+    """Further approvers, with the time from which they may."""
+    deadline: float | None = None
+
+
 Waiting = Literal["timer", "event", "condition", "person", "children", "calls", "limit", "step", "resume"]
 
 
@@ -147,6 +156,14 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """The latest call of this attempt whose effect became unknown."""
     ending: Ending | None = None
 
+    # Approvals, limits and charges.
+    asking: Asking | None = None
+    """For an approval that waits for its answer."""
+    in_batch: bool = False
+    """It has permits and a batched claim, so it may be running although it is ready."""
+    usage: dict[str, int] | None = None
+    """What this attempt and its calls have charged, in the units of its weighted limits."""
+
     @property
     def visible_state(self) -> str:
         return self.shown_state or (PENDING if self.state == UNREACHED else self.state)
@@ -206,6 +223,8 @@ class Head(Record, frozen=True):
     """Digest of the first run's workflow id and inputs. Empty in a family whose keys have none."""
     no_cache: bool | tuple[str, ...] = False
     """The nodes and operations that run whatever the cache holds, or True for all."""
+    earlier_submitters: tuple[str, ...] = ()
+    """Who submitted the earlier members of its family."""
 
 
 class Signal(Record, frozen=True):

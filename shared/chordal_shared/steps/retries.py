@@ -1,4 +1,4 @@
-"""HX-3301: what is not idempotent may not have a `<retry>`.
+"""HX-3301: what is not idempotent may not have a `<retry>`. It may have a safe retry, from our extension.
 
 Validation knows only the document. Planning and admission may also know the step's code, and the claim
 always does. Each asks here with what it knows.
@@ -7,8 +7,12 @@ always does. Each asks here with what it knows.
 from typing import Protocol
 
 from chordal_shared.errors import Failure, Refused
-from chordal_shared.model.plan import Node
+from chordal_shared.model.plan import Node, Retry
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
+
+LASTING_ERRORS = ("invalid_input", "unauthorized", "not_found")
+"""The error classes that another attempt would only meet again."""
+_ADVICE = "; a safe retry (<c:retry>, or safe_retry= in Python) repeats only an attempt that did nothing"
 
 
 class AnyNode(Protocol):
@@ -26,7 +30,7 @@ class AnyNode(Protocol):
 
 def forbidden_retry(node: AnyNode, non_idempotent_step: str | None = None) -> Failure | None:
     """The failure, if the node has a `<retry>` and it or a step that it runs is not idempotent."""
-    if not node.retry:
+    if not node.retry or (isinstance(node.retry, Retry) and node.retry.safe):
         return None
     if not node.idempotent:
         problem = 'has idempotent="false", so it cannot have <retry>'
@@ -35,7 +39,8 @@ def forbidden_retry(node: AnyNode, non_idempotent_step: str | None = None) -> Fa
         problem += " with this config" * non_idempotent_step.startswith(BUILTIN_PREFIX)
     else:
         return None
-    return Failure("HX-3301", f"node '{node.id}' {problem}", structural=True)
+    advice = "" if node.type in ("loop", "subworkflow", "human") else _ADVICE
+    return Failure("HX-3301", f"node '{node.id}' {problem}{advice}", structural=True)
 
 
 def check_retry(node: Node, *, step_is_idempotent: bool) -> None:

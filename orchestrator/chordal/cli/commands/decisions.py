@@ -1,6 +1,6 @@
 """Commands that answer what a run waits for: events and decisions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 
@@ -11,6 +11,7 @@ from chordal.cli.values import output_option, split_pairs
 from chordal.client import answers
 from chordal.client.selection import ActionResult
 from chordal.history.worklists import Question
+from chordal.rules.approvals import TIME_FORMAT, listed
 
 
 @fleet_command
@@ -49,10 +50,11 @@ def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int
 
 @fleet_command
 @click.argument("run_id", metavar="[ID]", required=False)
-def inbox(run_id: str | None) -> None:
+@click.option("--approver", metavar="NAME", help="Only the decisions that this person may make now.")
+def inbox(run_id: str | None, approver: str | None) -> None:
     """List the decisions that wait for a person, with what each shows and how to answer it."""
     client = open_client()
-    questions = client.inbox(None if run_id is None else client.run(run_id).id)
+    questions = client.inbox(None if run_id is None else client.run(run_id).id, approver=approver)
     show(questions, _print_questions if questions else "No decision is waiting.")
 
 
@@ -61,5 +63,21 @@ def _print_questions(questions: list[Question]) -> None:
         echo(f"{question.run}  {question.operation}")
         inputs = [(name, short_json(value, 2000)) for name, value in question.inputs.items()]
         asked = ", ".join(f"{port.name}: {port.type or 'text'}" for port in question.outputs)
-        print_details([*inputs, ("(asks for)", asked or "no values"), ("(shown)", question.shown)])
+        print_details(
+            [*inputs, ("(asks for)", asked or "no values"), *_terms(question), ("(shown)", question.shown)]
+        )
         echo(f"  {question.command}\n")
+
+
+def _terms(question: Question) -> Iterator[tuple[str, str]]:
+    if question.approvers:
+        yield "(approvers)", listed(question.approvers)
+    if question.barred:
+        yield "(may not answer)", listed(question.barred)
+    for each in question.escalations:
+        yield (
+            "(escalates)",
+            f"at {each.at:{TIME_FORMAT}}" + f", to {listed(each.approvers)}" * bool(each.approvers),
+        )
+    if question.deadline:
+        yield "(deadline)", f"{question.deadline:{TIME_FORMAT}}"

@@ -106,6 +106,8 @@ def _print_outline(outline: "Outline") -> None:
     print_table(["node", "type", "step", "queue", "guarantee", "effects", "after"], rows)
     if any(op.inspected is False for op in outline.operations):
         echo("* By the document alone: no module given with --steps has this step.")
+    if terms := [(named(op.workflow, op.node), each) for op in outline.operations for each in op.terms]:
+        print_section("Retries, limits and approvals", terms)
     caveat = "unless their steps prove quick enough to share a task"
     echo(f"\nChords, {caveat}:" if outline.chords else "\nChords: none")
     for chord in outline.chords:

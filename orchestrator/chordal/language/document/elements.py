@@ -141,6 +141,43 @@ class ItemsElement(Element):
     max_failures: Annotated[str | None, datatypes.count_or_share] = None
 
 
+class RetryElement(Element):
+    max_attempts: Annotated[Required[int], datatypes.attempts] = 1
+    backoff: Literal["none", "fixed", "linear", "exponential"] = "exponential"
+    initial_delay: Seconds = 1.0
+    max_delay: Seconds | None = None
+    multiplier: Annotated[float, datatypes.decimal] = 2.0
+    jitter: bool = True
+    retry_on: Annotated[tuple[str, ...] | None, datatypes.words] = None
+
+
+class SafeRetryElement(RetryElement):
+    except_on: Annotated[tuple[str, ...] | None, datatypes.words] = None
+
+
+class ApproverElement(Element):
+    name: Required[ExpressionText | None] = None
+
+
+Approvers = Annotated[Sequence[ApproverElement], "approver"]
+
+
+class EscalationElement(Element):
+    after: Required[Seconds] = 0.0
+    approvers: Approvers = ()
+
+
+class ApprovalElement(Element):
+    allow_submitter: bool = False
+    on_refusal: Literal["fail", "continue"] = "fail"
+    approvers: Approvers = ()
+    escalations: Annotated[Sequence[EscalationElement], "escalation"] = ()
+
+    @property
+    def all_approvers(self) -> list[ApproverElement]:
+        return [*self.approvers, *(each for escalation in self.escalations for each in escalation.approvers)]
+
+
 class ExtensionElement(Element):
     """Any vendor's `<extension>`. Only Chordal's own has its children read."""
 
@@ -153,6 +190,8 @@ class ExtensionElement(Element):
     effects: EffectsElement | None = None
     environment: EnvironmentElement | None = None
     items: ItemsElement | msgspec.UnsetType = msgspec.UNSET
+    retry: SafeRetryElement | msgspec.UnsetType = msgspec.UNSET
+    approval: ApprovalElement | msgspec.UnsetType = msgspec.UNSET
 
 
 Extensions = Annotated[Sequence[ExtensionElement], "extension"]
@@ -203,16 +242,6 @@ class ArtifactRefElement(RefElement):
 
 class GuardElement(Element):
     when: Required[ConditionText | None] = None
-
-
-class RetryElement(Element):
-    max_attempts: Annotated[Required[int], datatypes.attempts] = 1
-    backoff: Literal["none", "fixed", "linear", "exponential"] = "exponential"
-    initial_delay: Seconds = 1.0
-    max_delay: Seconds | None = None
-    multiplier: Annotated[float, datatypes.decimal] = 2.0
-    jitter: bool = True
-    retry_on: Annotated[tuple[str, ...] | None, datatypes.words] = None
 
 
 class TimeoutElement(Element):
@@ -291,6 +320,15 @@ class NodeElement(Element):
         if self.type in CONTROL_TYPES:
             return None
         return self.impl or ("chordal.inference" if self.type == "inference" else None)
+
+    @property
+    def retry_policy(self) -> RetryElement | None:
+        """Its `<retry>`, or else the safe one in its extension."""
+        return self.retry or next((each.retry for each in self.extensions if each.retry), None)
+
+    @property
+    def approval(self) -> ApprovalElement | None:
+        return next((each.approval for each in self.extensions if each.approval), None)
 
     @property
     def is_answered_in_text(self) -> bool:

@@ -114,8 +114,13 @@ class GraphWriter:
         parts: dict[str, Any] = {}
         if node.config:
             parts["config"] = as_mapping(node.config)
-        if node.retry and name not in self.unrepeatable:
-            parts["retry"] = _copy(plan.Retry, node.retry)
+        if retry := node.retry or (node.extensions and node.retry_policy):
+            is_safe = node.retry is None and node.type not in elements.CONTROL_TYPES
+            if is_safe or name not in self.unrepeatable:
+                except_on = getattr(retry, "except_on", None) or ()
+                parts["retry"] = _copy(plan.Retry, retry, except_on=except_on, safe=is_safe)
+        if node.extensions and (approval := node.approval):
+            parts["approval"] = _approval(approval)
         if node.timeout:
             parts["timeout"] = plan.Timeout(node.timeout.duration, node.timeout.on_timeout)
         if node.cases:
@@ -204,6 +209,14 @@ def _loop(loop: elements.LoopElement, items: elements.ItemsElement | None) -> pl
         ordered_by=_compiled(items.ordered_by) if items else None,
         max_failures=items.max_failures if items else None,
     )
+
+
+def _approval(approval: elements.ApprovalElement) -> plan.Approval:
+    def names(approvers: Iterable[elements.ApproverElement]) -> tuple[plan.Expression, ...]:
+        return tuple(filter(None, (_compiled(approver.name) for approver in approvers)))
+
+    escalations = tuple(plan.Escalation(each.after, names(each.approvers)) for each in approval.escalations)
+    return _copy(plan.Approval, approval, approvers=names(approval.approvers), escalations=escalations)
 
 
 def _boundary(ports: list[tuple[str, str]]) -> dict[str, tuple[str, str]]:

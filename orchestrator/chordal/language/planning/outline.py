@@ -3,6 +3,7 @@
 import msgspec
 
 from chordal.language.planning.chords import PlannedChord, planned_chords
+from chordal.language.planning.terms import terms_of
 from chordal_shared.errors import ChordalError, Refused, StepError
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Graph, Node, Plan
@@ -25,6 +26,8 @@ class PlannedOperation(msgspec.Struct, frozen=True, omit_defaults=True):
     probe: bool | None = None
     inspected: bool | None = None
     effects: tuple[str, ...] | None = None
+    terms: tuple[str, ...] = ()
+    """Its retry policy, limits and approvers, in words."""
 
 
 class Outline(msgspec.Struct, frozen=True):
@@ -57,7 +60,7 @@ def width(plan: Plan) -> int:
 
 def _operation(graph: Graph, node: Node, registry: Registry) -> PlannedOperation:
     after = list(dict.fromkeys(link.source for link in node.links))
-    planned = PlannedOperation(graph.id, node.id, node.type, after, node.owners)
+    planned = PlannedOperation(graph.id, node.id, node.type, after, node.owners, terms=terms_of(node))
     if node.impl is None:
         return planned
     check_builtin(node)

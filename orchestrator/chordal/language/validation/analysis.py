@@ -62,9 +62,9 @@ def check_retries(index: Index, flow: ControlFlow, unrepeatable: set[str], repor
     """Warns of loops whose `<retry>` is void. Returns `unrepeatable` with the loops that hold them."""
     holders = reachable(flow.owners, unrepeatable)
     for name in holders:
-        if (node := index.nodes[name]).retry and node.idempotent:
+        if (retry := (node := index.nodes[name]).retry_policy) and node.idempotent:
             message = f"{node.type} '{name}' holds a node that is not idempotent, so it is never retried"
-            report.warn("CH-2104", node.retry.at, message)
+            report.warn("CH-2104", retry.at, message)
     return holders
 
 

@@ -40,7 +40,7 @@ def _check_node(node: NodeElement, index: Index, report: Findings) -> None:
     if node.outputs and _gives_nothing(node) and not any(port.default for port in node.outputs):
         message = f"the {node.type} '{node.id}' gives no values, so its outputs are always null"
         report.warn("CH-2102", node.outputs[0].at, message)
-    if node.retry or node.timeout:
+    if node.retry or node.timeout or node.extensions:
         _check_policies(node, report)
     if node.resource_refs or node.type == "inference":
         _check_resources(node, index, report)
@@ -124,16 +124,19 @@ def _check_loop(node: NodeElement, loop: LoopElement, index: Index, report: Find
 def _check_policies(node: NodeElement, report: Findings) -> None:
     if node.retry and (failure := forbidden_retry(node)):
         report.error(failure.code, node.retry.at, failure.message)
-    if node.timeout and node.timeout.on_timeout == "retry" and not (node.retry and node.idempotent):
+    retry = node.retry_policy
+    may_retry = retry and (node.idempotent or not node.retry)
+    if node.timeout and node.timeout.on_timeout == "retry" and not may_retry:
         reason = "has no <retry>" if node.idempotent else "is not idempotent"
         message = f"node '{node.id}' {reason}, so onTimeout=\"retry\" makes no second attempt"
         report.warn("CH-2104", node.timeout.at, message, "retry")
-    for name in (node.retry.retry_on or ()) if node.retry else ():
-        if node.retry and not set(name).isdisjoint(",;|"):
-            problem = f"retryOn takes {quote(name)} for one class; separate classes with spaces"
-            report.warn("CH-2102", node.retry.at, f"node '{node.id}': {problem}", name)
+    for attribute, field in (("retryOn", "retry_on"), ("exceptOn", "except_on")):
+        for name in getattr(retry, field, None) or ():
+            if retry and not set(name).isdisjoint(",;|"):
+                problem = f"{attribute} takes {quote(name)} for one class; separate classes with spaces"
+                report.warn("CH-2102", retry.at, f"node '{node.id}': {problem}", name)
     if node.type in _INSTANT_TYPES:
-        for name, policy in (("retry", node.retry), ("timeout", node.timeout)):
+        for name, policy in (("retry", retry), ("timeout", node.timeout)):
             if policy:
                 report.warn("CH-2102", policy.at, f"<{name}> has no effect on the {node.type} '{node.id}'")
 

@@ -108,6 +108,9 @@ class ExpressionCompiler:
         for use in node.artifact_refs if node.step else ():
             if (artifact := self._index.artifacts.get(use.ref)) and artifact.uri and "${" in artifact.uri:
                 self._compile_address(node, artifact.id, artifact.uri, artifact.at)
+        for approver in approval.all_approvers if node.extensions and (approval := node.approval) else ():
+            if approver.name:
+                self._compile(node, approver.name, approver.at, "an approver")
         if self._index.defaults or node.extensions:
             for limit in limits_of(node, self._index.defaults):
                 if limit.key:

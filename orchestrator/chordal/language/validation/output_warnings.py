@@ -27,7 +27,7 @@ class OutputWarnings:
     def check(self) -> None:
         nodes = self._index.nodes.values()
         for node in nodes:
-            if node.outputs and node.type in ("human", "wait"):
+            if node.outputs and node.type in ("human", "wait") and not _stops_at_a_refusal(node):
                 self._check_answer(node)
             if node.artifact_refs and node.step and node.id in self._flow.loops_of_body:
                 self._check_addresses(node)
@@ -109,6 +109,8 @@ class OutputWarnings:
         """Whether the edge leaves a human node, and is all that keeps work from being done after a no."""
         asker, target = (self._index.nodes.get(name) for name in (edge.source, edge.target))
         if not (asker and target and asker.type == "human" and target.join_policy == "all"):
+            return False
+        if _stops_at_a_refusal(asker):
             return False
         guard = target.guard.when if target.guard else None
         if any(source[:2] == ("out", asker.id) for source in _passed_by(guard)):
@@ -198,3 +200,7 @@ def _constant(tree: Tree) -> Any:
     if tree[0] == "neg" and isinstance(number := _constant(tree[1]), int | float):
         return -number
     return tree[1] if tree[0] == "const" else ...
+
+
+def _stops_at_a_refusal(node: NodeElement) -> bool:
+    return node.approval is not None and node.approval.on_refusal == "fail"

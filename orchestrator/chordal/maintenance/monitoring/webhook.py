@@ -1,4 +1,4 @@
-"""Tells a URL when a run is held, fails, or ends with failed items."""
+"""Tells a URL when a run needs a person, fails, or ends with failed items."""
 
 import html
 from datetime import UTC, datetime
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _SENTENCES = {
     "held": "has an effect that waits for a person",
+    "escalated": "has an approval that nobody has answered yet",
     "failed": "failed",
     "compensated": "failed, and what it did was undone",
     "failed_items": "ended with {failed_items:,} of its items failed",

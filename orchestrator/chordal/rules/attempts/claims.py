@@ -199,7 +199,9 @@ def _terms(ref: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
         # Its step only sends the notification; the decision is the effect.
         return terms._replace(contract=_PLAIN)
     if terms is not None and not terms.contract.idempotent:
-        retried = next((outer for outer in ref.outwards() if outer.node.retry), None)
+        retried = next(
+            (each for each in ref.outwards() if each.node.retry and not each.node.retry.safe), None
+        )
         applies = retried and ref.scope.kind != "call" and (retried.id == ref.id or ref.scope.kind != "undo")
         if retried and applies and (failure := forbidden_retry(retried.node, node.impl)):
             raise Fault(failure.code, failure.message)

@@ -31,7 +31,7 @@ def record_intent(
         contract,
         attempt=op.attempt,
         target=target,
-        first_sent=tx.run.now() if contract.dedup_window else None,
+        first_sent=_window_start(tx, contract.dedup_window, earlier) if contract.dedup_window else None,
         in_doubt=1,
         senders=((op.attempt, op.holder),),
         unproven=may_exist,
@@ -50,6 +50,12 @@ def record_intent(
     op.loss_excused = True
     doubt(tx, ref, op, None, "an earlier request may have landed, and its dedup window has run out")
     return False
+
+
+def _window_start(tx: Transaction, window: float, earlier: Effect | None) -> float:
+    """Now, unless the remote may still know the key from an attempt that did nothing."""
+    now, declined_at = tx.run.now(), earlier.declined_at if earlier else None
+    return declined_at if declined_at and now < declined_at + window else now
 
 
 def doubt_after_restore(tx: Transaction, ref: OperationRef, op: Operation, *, unsent: bool) -> None:

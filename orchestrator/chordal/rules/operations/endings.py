@@ -76,7 +76,9 @@ def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Fai
     charged, retry = op.attempt - op.excused_attempts, ref.node.retry
     if _on_timeout(ref.node, failure) == "skip":
         finish(tx, ref, op, SKIPPED, MoveEvent(error=failure))
-    elif retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure):
+    elif (
+        retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure) or _may_have_acted(op)
+    ):
         fail(tx, ref, op, failure)
     elif ref.node.impl is None and (undone := tx.read_field(SPENT_KEYS + ref.id, str)):
         # A remote that ignores a repeated key would say that it had done what has since been undone.
@@ -110,7 +112,12 @@ def _allows_retry(node: Node, charged: int, failure: Failure) -> bool:
     if retry is None or charged >= retry.max_attempts or failure.structural:
         return False
     is_listed = retry.retry_on is None or failure.error_class in retry.retry_on
-    return is_listed or _on_timeout(node, failure) == "retry"
+    return (is_listed and failure.error_class not in retry.except_on) or _on_timeout(node, failure) == "retry"
+
+
+def _may_have_acted(op: Operation) -> bool:
+    """Whether it is not idempotent, and one of its attempts is not proven to have done nothing."""
+    return op.effect is not None and not op.effect.contract.idempotent and not op.effect.is_proven_absent
 
 
 def _on_timeout(node: Node, failure: Failure) -> str | None:
@@ -247,6 +254,9 @@ def _clear_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
         tx.cancel_timer(deferred.EndTimedWait(ref.id, op.fence))
     elif op.waiting == "person":
         tx.index("inbox", ref.id, present=False)
+        for position in range(len(op.asking.escalations) if op.asking else 0):
+            tx.cancel_timer(deferred.Escalate(ref.id, op.attempt, position))
+        op.asking = None
     if op.permits:
         release_permits(tx, ref, op)
     op.holder = op.waiting = None

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.rules import digests
+from chordal.rules import approvals, digests
 from chordal.rules.effects import reconciliation
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
@@ -19,7 +19,6 @@ from chordal_shared.model.effect import Effect
 from chordal_shared.model.fields import PRIOR_CALLS, PRIOR_RESULT, TAKEN_BY
 from chordal_shared.model.lifecycle import COMPENSATED
 from chordal_shared.model.operation_id import stable_id
-from chordal_shared.model.plan import Node
 from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
 from chordal_shared.model.records import Operation
 
@@ -114,14 +113,15 @@ def note_absent(tx: Transaction, ref: OperationRef, op: Operation) -> None:
 
 
 def _result_to_take(
-    tx: Transaction, node: Node, prior: PriorResult, fingerprint: str, before: int
+    tx: Transaction, ref: OperationRef, prior: PriorResult, fingerprint: str, before: int
 ) -> Success | None:
     """The prior result that still holds. An answer from outside holds whatever has run since."""
+    node = ref.node
     is_answer = node.type == "human" or (node.wait and node.wait.event)
     for result in () if node.cache else prior.successes:  # The cache checks a cached step's files.
-        if result.fingerprint == fingerprint and (
-            is_answer or invalidation.member_number(tx, result.run) >= before
-        ):
+        if result.fingerprint != fingerprint or not approvals.still_stands(tx, ref, result.outputs):
+            continue
+        if is_answer or invalidation.member_number(tx, result.run) >= before:
             return result
     return None
 
@@ -139,7 +139,7 @@ def _take_step(
         take_effect(tx, ref, op, prior.effect, digests.step_digest(node, graph), digest)
         return prior.effect.run
     fingerprint = digests.result_fingerprint(node, graph, digest, duplicates.item_digests(tx, ref))
-    if success := _result_to_take(tx, node, prior, fingerprint, before):
+    if success := _result_to_take(tx, ref, prior, fingerprint, before):
         op.inputs_digest = digest if node.impl else None
         op.committed_call = _has_committed_call(tx, ref)
         begin_reuse(tx, ref, op, success.run)

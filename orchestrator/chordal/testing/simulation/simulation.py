@@ -31,6 +31,7 @@ from chordal.testing.simulation.results import ScriptedAttempt, Simulated, resul
 from chordal.testing.simulation.scenario import Scenario, ScenarioSource
 from chordal.testing.simulation.stubs import OpenCatalog, ask, default_outputs, report_of, with_stand_ins
 from chordal.testing.virtual import START, VirtualEngine, VirtualFleet
+from chordal_shared import values
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import timers
@@ -38,7 +39,7 @@ from chordal_shared.ledger.write import Write
 from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
-from chordal_shared.model.plan import Graph
+from chordal_shared.model.plan import DECIDED_BY, Graph
 from chordal_shared.model.records import Head, Operation, RunResult
 from chordal_shared.settings import Settings
 
@@ -204,6 +205,8 @@ class Simulation:
                 return
             if report.failure:
                 fail_attempt(tx, ref, tx.edit(ref.id), report.failure)
+            elif ref.node.approval and isinstance(answer, Ok):
+                _decide(tx, ref, op, report, is_scripted=answer.outputs is not None)
             else:
                 outputs = {name: tx.store(text) for name, text in (report.outputs or {}).items()}
                 succeed(tx, ref, tx.edit(ref.id), outputs)
@@ -269,6 +272,17 @@ class ScriptedEngine(VirtualEngine):
 
 def _conclude(claim: Claim, report: Report, tx: Transaction) -> None:
     reports.conclude(tx, claim, report, ACTOR, has_lease=True)
+
+
+def _decide(tx: Transaction, ref: OperationRef, op: Operation, report: Report, *, is_scripted: bool) -> None:
+    """Answers an approval as its first approver, unless the script gives another name as `decided_by`."""
+    outputs = {name: values.decode(text) for name, text in (report.outputs or {}).items()}
+    named = outputs.pop(DECIDED_BY, None)
+    first = next(iter(op.asking.approvers if op.asking else ()), "approver")
+    try:
+        actions.decide(tx, ref.id, outputs, named if named and is_scripted else first, None)
+    except Refused as refusal:
+        raise BadScenario(f"the scenario for {ref.id!r}: {refusal.message}") from None
 
 
 def _still_waits(tx: Transaction, ref: OperationRef, asked: Operation) -> bool:
