@@ -44,7 +44,7 @@ def test_only_an_approver_decides_and_the_name_is_a_value():
     assert [office.refusal(by) for by in ("eve", "bo@elsewhere.org", "bo", "Sam", "sam@server")] == [
         "CH-1140"
     ] * 5
-    assert office.refusal("ana", outputs={"approved": True, "decided_by": "bo"}) == "CH-1005"
+    assert office.refusal("ana", outputs={"approved": True, "decided_by": "bo"}) == "CH-1001"
     (question,) = office.client.inbox()
     assert (question.approvers, question.barred) == (("ana", "bo@example.com", "sam"), ("sam@laptop",))
     assert [port.name for port in question.outputs] == ["approved"]

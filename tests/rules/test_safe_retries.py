@@ -46,7 +46,8 @@ def test_only_a_final_absent_leads_to_a_retry():
     assert not call(stage.claim()).probing
     end((stage := Stage(NO_GROUNDS, safe_retry=THRICE)).claim(), "raised")
     for _ in range(8):
-        assert call(probe := stage.claim()).probing
+        probe = stage.claim()
+        assert call(probe).probing
         end(probe, "absent")
     assert stage.outcome == "held"
 

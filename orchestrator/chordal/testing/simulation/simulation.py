@@ -5,7 +5,7 @@ any number of them may be running at once.
 """
 
 import heapq
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from chordal.client.run import Run
 from chordal.engine.documents import Document, Prepared
-from chordal.engine.engine import CommitResult, Rule, T
-from chordal.engine.snapshot import RunSnapshot
+from chordal.engine.engine import Change, CommitResult, T
 from chordal.engine.submission import create_run
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
@@ -247,16 +246,23 @@ class ScriptedEngine(VirtualEngine):
         super().__init__(fleet.ledger, fleet, ACTOR)
         self._on_ready = on_ready
 
-    def transact(self, run: RunSnapshot, rule: Rule[T], **options: Any) -> CommitResult[T]:
-        ready: list[tuple[OperationRef, Operation]] = []
+    def transact_many(self, changes: Sequence[Change[T]]) -> list[CommitResult[T] | Exception]:
+        return [self._without_offers(change) for change in changes]
 
-        def without_offers(tx: Transaction, write: Write) -> T:
+    def _without_offers(self, change: Change[T]) -> CommitResult[T] | Exception:
+        ready: list[tuple[OperationRef, Operation]] = []
+        rule = change.rule
+
+        def taking_the_ready(tx: Transaction, write: Write) -> T:
             result = rule(tx, write)
             work_through(tx)
             ready[:], tx.ready = tx.ready, []
             return result
 
-        done = super().transact(run, without_offers, **options)
+        change.rule = taking_the_ready
+        (done,) = super().transact_many([change])
+        if isinstance(done, Exception):
+            return done
         for ref, op in ready:
             self._on_ready(ref, op)
         for operation in done.tx.tallies_before:
