@@ -126,6 +126,10 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """The fields of the permits that it holds or waits for."""
     missing_step: str | None = field(default=None, name="needs")
     """A step that some worker lacked. From then on it is offered only to workers that have it."""
+    misfits: tuple[str, ...] = ()
+    """The versions of its step that did not fit the node."""
+    version: str | None = None
+    """The version of its step that it was passed on to."""
 
     # Decisions, loops and compensators.
     chosen: str | None = None
@@ -223,6 +227,8 @@ class Head(Record, frozen=True):
     """Digest of the first run's workflow id and inputs. Empty in a family whose keys have none."""
     no_cache: bool | tuple[str, ...] = False
     """The nodes and operations that run whatever the cache holds, or True for all."""
+    group: str = ""
+    """Whose share of the fleet it uses. Empty if Chordal 0.1.0 began it."""
     earlier_submitters: tuple[str, ...] = ()
     """Who submitted the earlier members of its family."""
 
