@@ -46,7 +46,9 @@ HttpUrl = Annotated[
 LocalWorkersId = Annotated[
     Annotated[str, Meta(pattern=r"\A[0-9a-f]{12}\Z")] | None, Meta(description="nothing; local mode sets it")
 ]
-Durability = Annotated[Literal["strict", "relaxed", "stated"], Meta(description="strict, relaxed or stated")]
+Durability = Annotated[
+    Literal["strict", "relaxed", "stated", "managed"], Meta(description="strict, relaxed, stated or managed")
+]
 StartMethod = Annotated[Literal["fork", "spawn"] | None, Meta(description="fork or spawn")]
 AsyncSlots = Annotated[int, Meta(ge=1, le=10_000, description="a whole number, from 1 to 10000")]
 LogFormat = Annotated[Literal["text", "json"], Meta(description="text or json")]
@@ -67,6 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     profile: str | None = None
     url: RedisUrl = None
     redis_password: str | None = None
+    sentinel_password: str | None = None
     home: str = ".chordal"
     store: str | None = None
     namespace: Namespace = "default"
@@ -281,7 +284,7 @@ def _is_text(name: str) -> bool:
 def _masked(name: str, value: Any) -> Any:
     if value is None or value == "":
         return value
-    if name in ("flower_auth", "redis_password"):
+    if name in ("flower_auth", "redis_password", "sentinel_password"):
         return MASK
     if name == "webhook":  # Chat services put the secret in the path.
         host = re.match(r"\w+://[^/?]*", mask_url(str(value)))

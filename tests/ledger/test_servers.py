@@ -101,11 +101,9 @@ def test_tls_works_and_its_certificate_is_checked(tmp_path):
             make_app(Settings(url=url)).connection_for_write().ensure_connection(max_retries=0)
 
 
-def test_sentinel_needs_relaxed_durability_and_then_works(tmp_path):
+def test_a_lone_server_behind_a_sentinel_needs_relaxed_durability_and_then_works(tmp_path):
     port = free_port()
     url = f"sentinel://127.0.0.1:{free_port()},127.0.0.1:{port}/main/0"
-    with pytest.raises(Unavailable, match="failover can lose"):
-        Client(url).workers()
     with RecordingFleet(tmp_path, url=url, durability="relaxed", sweep=False) as fleet:
         config = tmp_path / "sentinel.conf"
         config.write_text(
@@ -124,4 +122,6 @@ def test_sentinel_needs_relaxed_durability_and_then_works(tmp_path):
                 return False
 
         wait_until(answers, "the sentinel")
+        with pytest.raises(Unavailable, match="CHORDAL_DURABILITY=relaxed"):
+            Client(url).workers()
         assert runs_a_chord(fleet)

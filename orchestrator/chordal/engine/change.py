@@ -12,7 +12,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import DeferredTaskGone, Rejected, Reply, Stale, Write
+from chordal_shared.ledger.write import DeferredTaskGone, PrimaryChanged, Rejected, Reply, Stale, Write
 from chordal_shared.model.deferred import DeferredEntry
 from chordal_shared.model.offers import Offer
 from chordal_shared.settings import BadSetting
@@ -66,7 +66,8 @@ class Change(Generic[T]):
         run = self.run
         run.trim()
         self.tx, self.write = tx, write = Transaction(run, self.chorded), ledger.write()
-        tx.failed_parts, tx.blobs_tried, write.epoch = self._failed_parts, self.blobs_tried, run.epoch
+        tx.failed_parts, tx.blobs_tried = self._failed_parts, self.blobs_tried
+        write.epoch, write.term = run.epoch, run.term
         for entry in self.deferred:
             timers.finish(write, entry, run.id)
             # Arrivals at one count each leave the same task, and once is enough.
@@ -88,6 +89,9 @@ class Change(Generic[T]):
         run, tx, deferred = self.run, self.tx, self.deferred
         if isinstance(error, Stale):
             run.has_changed(tx.reads)
+            return
+        if isinstance(error, PrimaryChanged):
+            run.forget()  # Not every read is checked, since some things cannot change on one primary.
             return
         if isinstance(error, DeferredTaskGone):
             self.deferred = [entry for entry in deferred if entry.text != error.args[0]]

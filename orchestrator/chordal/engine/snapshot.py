@@ -30,7 +30,7 @@ class RunSnapshot:
 
     def __init__(self, run_id: str, ledger: Ledger, plans: Plans, blobs: Blobs) -> None:
         self.id = run_id
-        self.epoch = ledger.epoch
+        self.epoch, self.term = ledger.epoch, ledger.term
         self.settings = ledger.settings
         self.texts: dict[str, str] = {}
         self.records: dict[str, Any] = {}
@@ -97,7 +97,7 @@ class RunSnapshot:
             self.forget()
 
     def forget(self) -> None:
-        self.texts, self.records = {}, {}
+        self.texts, self.records, self.term = {}, {}, self._ledger.term
 
     def blob(self, digest: str) -> bytes:
         return self._blobs.require(self.id, digest)
@@ -107,6 +107,9 @@ class RunSnapshot:
 
     def now(self) -> float:
         return self._ledger.now()
+
+    def clock_began(self) -> float:
+        return self.term.began
 
     def gone_at(self, slot: str) -> float | None:
         return slots.gone_at(self._ledger, slot)

@@ -19,7 +19,11 @@ from chordal_shared.ledger import fleet
 log = logging.getLogger("chordal.sweeper")
 
 PeriodicTask = Callable[[], float]
-"""Makes one pass, and returns the seconds until the next."""
+"""Makes one pass, and returns the seconds until the next.
+
+Its reads are provisional. A write to the ledger or to the store confirms them, but before it tells anything
+to the outside it must be in a `confirming` block.
+"""
 
 _TIMER_POLL = 0.1
 _MARK_EVERY = 1.0
@@ -54,7 +58,8 @@ class Service:
         wait = 0.0
         while not self.stopping.wait(wait):
             try:
-                wait = task()
+                with self._ledger.connection.provisional():
+                    wait = task()
             except Unavailable as error:
                 log.warning("%s", error)
                 wait = self._tick

@@ -89,6 +89,9 @@ class MemorySnapshot:
     def now(self) -> float:
         return 0.0
 
+    def clock_began(self) -> float:
+        return 0.0
+
     def gone_at(self, slot: str) -> float | None:
         return None
 

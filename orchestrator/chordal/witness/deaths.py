@@ -125,7 +125,7 @@ class Witness:
 
     def look_for_restore(self) -> None:
         """Makes the ledger begin a new epoch if the store, or a slot here, has seen it get further."""
-        self._ledger.recall(max((file.seen for file in self._files().values()), default=0))
+        self._ledger.recall(*(file.seen for file in self._files().values()))
         self._store.check_mark()
 
     def note_ended(self, slots: Collection[str]) -> None:
@@ -135,7 +135,7 @@ class Witness:
     def report(self) -> list[str]:
         """Tells the ledger which slots are gone and which suspects are alive. Returns those newly gone."""
         files = self._files()
-        self._ledger.recall(max((file.seen for file in files.values()), default=0))
+        self._ledger.recall(*(file.seen for file in files.values()))
         slots = {name: file for name, file in files.items() if _is_slot(name)}
         alive = {slot for slot, file in slots.items() if file.locked or self._has_its_pid(file)}
         in_sight = {slot for slot, file in slots.items() if slot not in alive and self._can_see(file)}

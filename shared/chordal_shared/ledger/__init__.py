@@ -18,4 +18,7 @@ that reply and changes nothing. Any other command that is sent must be safe to r
 Epochs. Redis counts the writes, and each writer sends the highest count that it has seen. If that is more
 than Redis has, Redis has been restored from a backup, and a new epoch begins. A write made under an earlier
 epoch raises `Restored`, since nothing that its writer remembers can be trusted.
+
+Where Redis can fail over, `route` follows the primary, `replicated` waits for its replicas, and `terms`
+notices a failover that has lost writes all the same. None of the other modules needs to know.
 """

@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
 import hiredis
 import redis
@@ -18,6 +18,7 @@ from chordal_shared.errors import Unavailable
 
 log = logging.getLogger("chordal.ledger")
 
+T = TypeVar("T")
 Command = Sequence[Any]
 _SCANNED_AT_ONCE = 1000
 _PASSING_ERRORS = (
@@ -32,6 +33,12 @@ _PASSING_REPLIES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
 _DENIALS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
 
 
+class NoReplica(Unavailable):
+    """The primary answers, but too few of its replicas have what it has written."""
+
+    code = "CH-1180"
+
+
 class Script:
     def __init__(self, name: str) -> None:
         self.source = resources.files(__package__).joinpath(f"{name}.lua").read_text()
@@ -41,12 +48,27 @@ class Script:
 _EVEN_IF_FULL = Script("even_if_full")
 
 
+class _Local(threading.local):
+    """What belongs to one thread."""
+
+    connection: Any = None
+    failures = 0
+    is_recovering = is_impatient = False
+    line = ""
+    reading: Any = None
+
+
 class Connection:
     """Sends commands. Each must be safe to repeat, since a reply can be lost after it took effect.
 
     `patience` is for how many seconds a failing call is repeated. A refused login or command takes an
     operator to put right, so only endless patience waits for that.
+
+    This class is for a single server, whose answers are final. `replicated` says what it means to confirm.
     """
+
+    may_fail_over = in_cluster = False
+    confirms_reads = True
 
     def __init__(self, pool: redis.ConnectionPool, address: str, patience: float) -> None:
         self.address = address
@@ -55,10 +77,15 @@ class Connection:
         self.after_failure: Callable[[], None] | None = None
         """Called before the next command, as the server may have come back with other data."""
         self._pool = pool
-        self._local = threading.local()
+        self._local = _Local()
 
-    def call(self, *command: Any, binary: bool = False) -> Any:
-        return self.batch((command,), binary=binary)[0]
+    @property
+    def replicas_needed(self) -> int:
+        """How many must have a write before it is confirmed."""
+        return 0
+
+    def call(self, *command: Any, binary: bool = False, may_be_lost: bool = False) -> Any:
+        return self.batch((command,), binary=binary, may_be_lost=may_be_lost)[0]
 
     def call_if_allowed(self, *command: Any) -> Any:
         """As `call`, but returns None if the server lacks the command or keeps it from this user."""
@@ -71,26 +98,32 @@ class Connection:
         return self.run(_EVEN_IF_FULL, (key,), name, *args)
 
     def batch(
-        self, commands: Sequence[Command], *, binary: bool = False, optional: bool = False
+        self,
+        commands: Sequence[Command],
+        *,
+        binary: bool = False,
+        optional: bool = False,
+        may_be_lost: bool = False,
     ) -> list[Any]:
         first_failure = None
         while True:
             try:
                 if self.failed_at > self._recovered_from:
                     self._recover()
-                return self._exchange(commands, binary)
+                return self._exchange(commands, binary, may_be_lost)
             except redis.RedisError as error:
                 is_forbidden = isinstance(error, redis.exceptions.NoPermissionError)
                 if not _may_pass(error) or (optional and is_forbidden):
                     raise
                 if isinstance(error, _DENIALS) and self.patience < math.inf:
-                    raise self._denial(error) from None
+                    raise self.explain(error) from None
+                self._local.failures += 1
                 self.failed_at = now = time.monotonic()
                 if first_failure is None:
                     first_failure = now
                     log.info("Redis at %s failed: %s", self.address, error)
-                if now - first_failure >= self.patience:
-                    raise Unavailable(f"cannot use Redis at {self.address}: {error}") from None
+                if now - first_failure >= self._patience():
+                    raise self.explain(error) from None
                 time.sleep(min(0.02 + (now - first_failure) / 4, 0.5))
 
     def run(self, script: Script, keys: Sequence[str], *args: Any) -> Any:
@@ -98,6 +131,40 @@ class Connection:
             return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
         except redis.exceptions.NoScriptError:
             return self.call("EVAL", script.source, len(keys), *keys, *args)
+
+    def provisional(self) -> AbstractContextManager[None]:
+        """In this block, this thread's reads are confirmed only by its next write, or by `confirm`.
+
+        If the primary changes before that, the rest of the block's commands raise `Unavailable`.
+        """
+        return nullcontext()
+
+    def confirming(self) -> AbstractContextManager[None]:
+        """Undoes `provisional` for this block."""
+        return nullcontext()
+
+    def confirm(self) -> None:
+        """Returns once no failover can lose what this thread has read."""
+
+    def confirmed(self, read: Callable[[], T], only_if: Callable[[T], object] | None = None) -> T:
+        """Calls `read` provisionally and confirms once, or not at all if its result fails `only_if`.
+
+        It is called again if the primary changes. Inside `provisional`, confirming is left to that block.
+        """
+        return read()
+
+    def shortage(self, *, look: bool = False) -> str | None:
+        """Why writes are not being confirmed. Without `look`, it tries only if the process has waited."""
+        return None
+
+    @contextmanager
+    def impatient(self) -> Iterator[None]:
+        """In this block, this thread repeats no call."""
+        outer, self._local.is_impatient = self._local.is_impatient, True
+        try:
+            yield
+        finally:
+            self._local.is_impatient = outer
 
     def first_time(self, key: str, lowest: int | str = "-inf") -> float | None:
         """The earliest time, in seconds, of a sorted set whose scores are milliseconds."""
@@ -115,31 +182,39 @@ class Connection:
         self._connection().disconnect()
 
     def _scan(self, command: Command, *options: str) -> Iterator[list[bytes]]:
-        cursor = None
+        cursor, failures = None, 0
         while cursor != b"0":
-            cursor, page = self.call(*command, cursor or 0, *options, "COUNT", _SCANNED_AT_ONCE, binary=True)
+            following, page = self.call(
+                *command, cursor or 0, *options, "COUNT", _SCANNED_AT_ONCE, binary=True
+            )
+            # A cursor means nothing to another server, or to one that has restarted.
+            cursor = following if cursor is None or self._local.failures == failures else None
+            failures = self._local.failures
             yield page
 
-    def _denial(self, error: Exception) -> Unavailable:
+    def _patience(self) -> float:
+        return 0.0 if self._local.is_impatient else self.patience
+
+    def explain(self, error: Exception) -> Unavailable:
         if isinstance(error, redis.AuthenticationError):
             return Unavailable(f"Redis at {self.address} refused the password: {error}")
-        return Unavailable(f"Redis at {self.address} must grant its user more: {error}", code="CH-1065")
+        if isinstance(error, redis.exceptions.NoPermissionError):
+            return Unavailable(f"Redis at {self.address} must grant its user more: {error}", code="CH-1065")
+        return Unavailable(f"cannot use Redis at {self.address}: {error}")
 
     def _recover(self) -> None:
-        if self.after_failure is None or getattr(self._local, "recovering", False):
+        if self.after_failure is None or self._local.is_recovering:
             return
-        failed_at, self._local.recovering = self.failed_at, True
+        failed_at, self._local.is_recovering = self.failed_at, True
         try:
             with suppress(Unavailable):
                 self.after_failure()
         finally:
-            self._recovered_from, self._local.recovering = failed_at, False
+            self._recovered_from, self._local.is_recovering = failed_at, False
 
-    def _exchange(self, commands: Sequence[Command], binary: bool) -> list[Any]:
+    def _exchange(self, commands: Sequence[Command], binary: bool, may_be_lost: bool = False) -> list[Any]:
         connection = self._connection()
         try:
-            if not connection.is_connected:
-                connection.connect()  # Left to itself, sending would not ask a Sentinel where to.
             # The client's own packing costs more than a step's rules.
             packed = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
             connection.send_packed_command((packed,), check_health=False)
@@ -150,7 +225,7 @@ class Connection:
             raise
 
     def _connection(self) -> Any:
-        connection = getattr(self._local, "connection", None)
+        connection = self._local.connection
         if connection is None or connection.pid != os.getpid():
             connection = self._pool.connection_class(**self._pool.connection_kwargs)
             self._local.connection = connection

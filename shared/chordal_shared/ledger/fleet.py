@@ -23,11 +23,8 @@ def ping(ledger: Ledger) -> None:
 
 def try_a_write(ledger: Ledger) -> None:
     """Raises `Unavailable` if Redis answers but takes no writes, for want of replicas or of disk."""
-    patience, ledger.connection.patience = ledger.connection.patience, 0
-    try:
-        ledger.connection.call("DEL", ledger.keys.staged("doctor"))
-    finally:
-        ledger.connection.patience = patience
+    with ledger.connection.impatient():
+        ledger.connection.call("DEL", ledger.keys.staged("doctor"), may_be_lost=True)
 
 
 def epoch(ledger: Ledger) -> int:

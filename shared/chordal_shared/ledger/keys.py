@@ -8,21 +8,20 @@ FIRST_LEDGER_FORMAT, LEDGER_FORMAT = "1", "2"
 LANE_SEPARATOR = "|"
 
 
-def broker_prefix(namespace: str) -> str:
-    """What all of Celery's own keys begin with."""
-    return f"chordal:{namespace}:celery:"
-
-
 def _by_id(prefix: str) -> Callable[[str], str]:
     """Names the keys of a kind that has many, such as one for each run."""
     return lambda id_: f"{prefix}{id_}"
 
 
 class Keys:
-    def __init__(self, namespace: str) -> None:
-        self.prefix = prefix = f"chordal:{namespace}:"
-        self.broker = broker_prefix(namespace)
-        self.fleet = prefix + "fleet"  # hash: format, id, epoch, counts of writes, the store, its last mark
+    def __init__(self, namespace: str, *, in_cluster: bool = False) -> None:
+        self.in_cluster = in_cluster
+        # A cluster keeps together the keys that have the same text in braces.
+        self.prefix = prefix = f"chordal:{{{namespace}}}:" if in_cluster else f"chordal:{namespace}:"
+        self.broker = prefix + "celery:"  # what all of Celery's own keys begin with
+        self.fleet = prefix + "fleet"  # hash: format, id, epoch, term, counts of writes, the store, its mark
+        self.confirmed = prefix + "confirmed"  # string: set anew before each wait for replicas
+        self.absent = prefix + "absent"  # never exists
         self.shared = prefix + "shared"  # hash: records that span runs, such as limits
         self.runs = prefix + "runs"  # zset: run id by time of submission
         self.ended = prefix + "ended"  # zset: runs that wait to be sealed, by time of ending

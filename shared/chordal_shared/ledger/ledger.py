@@ -14,12 +14,13 @@ import msgspec
 import redis
 
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.address import Address
+from chordal_shared.ledger.connecting import address_of, connect, keys_of
 from chordal_shared.ledger.connection import Connection, Script
 from chordal_shared.ledger.durability import check_server
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
 from chordal_shared.ledger.permissions import check_serving, check_writing
-from chordal_shared.ledger.write import Reply, Restored, Write
+from chordal_shared.ledger.terms import KnownCounts, Term
+from chordal_shared.ledger.write import PrimaryChanged, Reply, Restored, Write
 from chordal_shared.settings import Settings
 
 log = logging.getLogger("chordal.ledger")
@@ -29,8 +30,11 @@ _READ_BATCH = 2000
 _MOST_IN_A_CALL = 256
 _MOST_BYTES_IN_A_CALL = 1_000_000
 _BEYOND_ANY_COUNT = 10_000_000_000
+_PATIENCE = 10.0
+_PATIENCE_FOR_A_FAILOVER = 40.0
+"""Unless it is told otherwise, Sentinel waits for 30 s before it begins one."""
 _encode = msgspec.json.Encoder().encode
-_decode_replies = msgspec.json.Decoder(list[Reply]).decode
+_decode_replies = msgspec.json.Decoder(list[Reply], strict=False).decode
 
 
 class _Writer(threading.local):
@@ -46,41 +50,48 @@ class Ledger:
     ) -> None:
         self.connection = connection
         self.settings = settings
-        self.keys = Keys(settings.namespace)
+        self.keys = Keys(settings.namespace, in_cluster=connection.in_cluster)
         self._clock = clock
         self._writer = _Writer()
         self._checked_at = math.inf
         """When the server was last found fit to write to. A simulation never checks."""
-        self.fleet_id, self.epoch, self.seen = self._join()
+        self._keeps_terms = False
+        self.fleet_id, self.epoch, self.term, writes = self._join()
+        self._counts = KnownCounts(0 if connection.replicas_needed else writes)
 
     @classmethod
-    def open(cls, settings: Settings, *, patience: float = 10.0) -> "Ledger":
-        """Connects, or fails at once. Later calls that fail are repeated for `patience` seconds."""
-        if settings.url is None:
-            raise Unavailable("CHORDAL_URL is not set, and no URL was given")
-        timeout = min(max(settings.lease / 2, 2.0), 5.0)
-        address = Address(settings.url)
-        if address.may_fail_over and settings.durability != "relaxed":
-            raise Unavailable(
-                "a Sentinel failover can lose an acknowledged write, and so repeat an effect; "
-                "to accept that, set CHORDAL_DURABILITY=relaxed"
-            )
-        connection = Connection(address.pool(timeout), address.shown, patience=0)
+    def open(cls, settings: Settings, *, patience: float | None = None) -> "Ledger":
+        """Connects, or fails at once unless a failover is under way.
+
+        Later calls that fail are repeated for `patience` seconds.
+        """
+        connection = connect(settings)
+        connection.patience = _PATIENCE_FOR_A_FAILOVER if connection.may_fail_over else 0
         check_server(connection, settings.durability)
+        if connection.replicas_needed:
+            from chordal_shared.ledger.replication import check_topology
+
+            check_topology(connection, keys_of(settings), settings.durability)
         ledger = cls(connection, settings)
-        connection.patience, ledger._checked_at = patience, -math.inf
+        connection.patience = (connection.patience or _PATIENCE) if patience is None else patience
+        ledger._checked_at = -math.inf
         return ledger
+
+    @property
+    def seen(self) -> int:
+        """The highest count of writes that this process knows the ledger to have reached for good."""
+        return self._counts.highest
 
     def check_access(self) -> None:
         """Raises `Unavailable` if Redis's user lacks a command, a key or a channel that a worker needs."""
-        check_serving(self.connection, self.keys, Address(self.settings.url or "").database)
+        check_serving(self.connection, self.keys, address_of(self.settings).database)
 
     def _check_again(self) -> None:
         """Checks the server, which may have been reconfigured or replaced since it was last checked."""
         while True:
             started = time.monotonic()
             try:
-                check_server(self.connection, self.settings.durability)
+                self._keeps_terms |= check_server(self.connection, self.settings.durability)
                 check_writing(self.connection, self.keys)
                 self._checked_at = started
                 return
@@ -90,16 +101,16 @@ class Ledger:
                 log.warning("nothing is written while %s", error)
                 time.sleep(1.0)
 
-    def _join(self) -> tuple[str, int, int]:
+    def _join(self) -> tuple[str, int, Term, int]:
         fleet = self.keys.fleet
-        read = ("HMGET", fleet, "format", "id", "epoch", "writes")
-        version, fleet_id, epoch, writes = self.connection.call(*read)
+        read = ("HMGET", fleet, "format", "id", "epoch", "term", "writes")
+        version, fleet_id, epoch, term, writes = self.connection.call(*read, may_be_lost=True)
         if fleet_id is None:
             initial = {"format": LEDGER_FORMAT, "id": secrets.token_hex(8)}
             create = [("HSETNX", fleet, name, value) for name, value in initial.items()]
-            version, fleet_id, epoch, writes = self.connection.batch([*create, read])[-1]
+            version, fleet_id, epoch, term, writes = self.connection.batch([*create, read])[-1]
         self.check_format(version, (FIRST_LEDGER_FORMAT, LEDGER_FORMAT))
-        return fleet_id, int(epoch or 0), int(writes or 0)
+        return fleet_id, int(epoch or 0), Term.parse(term), int(writes or 0)
 
     def check_format(self, version: str | None, accepted: tuple[str, ...]) -> None:
         if version not in accepted:
@@ -129,9 +140,12 @@ class Ledger:
         waiting = deque(enumerate(writes))
         try:
             while waiting:
-                epoch = self.epoch  # Another thread may learn of a new one meanwhile.
-                sent, keys, texts = _pack(waiting, epoch, outcomes)
-                replies = self._send(epoch, keys, texts) if sent else []
+                epoch, term = self.epoch, self.term  # Another thread may learn of a new one meanwhile.
+                sent, keys, texts = _pack(waiting, epoch, term, outcomes)
+                replies = self._send(epoch, term, keys, texts) if sent else []
+                if replies is None:
+                    waiting.extendleft(reversed(sent))
+                    continue
                 for (place, write), reply in zip(sent, replies, strict=True):
                     if reply.refused == "full":
                         waiting.append((place, write))  # Without those that are exempt, it waits for room.
@@ -141,7 +155,8 @@ class Ledger:
             return [outcomes.get(place, error) for place in range(len(writes))]
         return [outcomes[place] for place in range(len(writes))]
 
-    def _send(self, epoch: int, keys: list[str], texts: list[bytes]) -> list[Reply]:
+    def _send(self, epoch: int, term: Term, keys: list[str], texts: list[bytes]) -> list[Reply] | None:
+        """Returns None, with nothing written, if another term has begun."""
         if self._checked_at < max(self.connection.failed_at, time.monotonic() - self.settings.lease):
             self._check_again()
         writer = self._writer
@@ -150,13 +165,18 @@ class Ledger:
             writer.id, writer.pid = secrets.token_hex(8), pid
         writer.serial += 1
         now = int(self._clock() * 1000) if self._clock else 0
-        about_writer = _encode((writer.serial, epoch, self.seen, now))
+        counts, unshown = self._counts, self._counts.unshown
+        known_term = self._keeps_terms and term.text
+        about_writer = _encode((writer.serial, epoch, known_term, now, counts.highest, *unshown))
         keys = [self.keys.fleet, self.keys.writer(writer.id), *keys]
         replies = _decode_replies(self.connection.run(_WRITE, keys, about_writer, *texts))
         if replies[0].refused == "epoch":
             self.epoch = replies[0].epoch
             raise Restored
-        self.seen = max(self.seen, *[reply.writes for reply in replies])
+        if replies[0].refused == "term":
+            self.term = Term.parse(replies[0].term)
+            return None
+        counts.accept(max([reply.writes for reply in replies]), unshown, self.term)
         return replies
 
     def apply_anyway(self, write: Write) -> Reply:
@@ -167,14 +187,14 @@ class Ledger:
             except Restored:
                 continue
 
-    def recall(self, writes: int) -> None:
-        """Takes word that the ledger once got this far. If it has not, it has been restored."""
-        if writes > self.seen:
-            self.seen = writes
+    def recall(self, *counts: int) -> None:
+        """Takes word that the ledger once reached these counts. If it has not, it has been restored."""
+        if self._counts.hear(counts, self.term):
             self.apply_anyway(self.write())
 
     def begin_epoch(self) -> None:
         """Has the ledger treat itself as restored."""
+        self.apply_anyway(self.write())  # It learns the count.
         self.recall(self.seen + _BEYOND_ANY_COUNT)
 
     def now(self) -> float:
@@ -192,7 +212,7 @@ class Ledger:
 
 
 def _pack(
-    waiting: deque[tuple[int, Write]], epoch: int, outcomes: dict[int, Reply | Exception]
+    waiting: deque[tuple[int, Write]], epoch: int, term: Term, outcomes: dict[int, Reply | Exception]
 ) -> tuple[list[tuple[int, Write]], list[str], list[bytes]]:
     """Takes as many writes as suit one call of the script, and gives their keys and their texts."""
     sent, texts, size = [], [], 0
@@ -202,6 +222,8 @@ def _pack(
         try:
             if write.epoch not in (None, epoch):
                 raise Restored
+            if write.term is not None and write.term != term:
+                raise PrimaryChanged
             own = write.positions
             text = _encode((len(keys) + 2, len(own), write.guards, write.commands, write.exemption))
         except Exception as error:

@@ -15,7 +15,7 @@ _IN_SCRIPTS = """
     ZCARD key, ZPOPMIN key, ZRANGEBYSCORE key 1 1, ZREM key a, ZREMRANGEBYSCORE key 1 1, ZSCORE key a
 """
 _ELSEWHERE = """
-    BLPOP key 1, BRPOP key 1, EVAL a 0, EXEC, HGETALL key, HLEN key, HSCAN key 0, HSTRLEN key a, INFO,
+    BLPOP key 1, BRPOP key 1, EVALSHA a 0, EXEC, HGETALL key, HLEN key, HSCAN key 0, HSTRLEN key a, INFO,
     LPUSH key a, LRANGE key 1 1, MULTI, PING, PTTL key, SCARD key, SISMEMBER key a, SMEMBERS key,
     SMISMEMBER key a, XRANGE key - +, XREAD STREAMS key 0, XREVRANGE key + -, ZCOUNT key 1 1, ZMSCORE key a,
     ZRANGE key 1 1, ZRANGEBYLEX key - +
@@ -39,8 +39,8 @@ def _commands(listed: str, keys: Keys) -> list[list[str]]:
 
 
 def _check(connection: Connection, keys: Keys, commands: list[list[str]]) -> None:
-    denied = [commands[position] for position in connection.run(_DENIED, (), msgspec.json.encode(commands))]
-    if denied:
+    positions = connection.call("EVAL", _DENIED.source, 0, msgspec.json.encode(commands), may_be_lost=True)
+    if denied := [commands[position] for position in positions]:
         names = [f"{name} {rest[0]}" if name in ("PSUBSCRIBE", "PUBLISH") else name for name, *rest in denied]
         raise Unavailable(
             f"Redis at {connection.address} must grant its user more. It may not run: {', '.join(names)}. "

@@ -1,5 +1,7 @@
 """Which workers are alive, and what each serves."""
 
+from functools import partial
+
 import msgspec
 
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT
@@ -33,13 +35,14 @@ def announce(ledger: Ledger, worker: WorkerInfo) -> None:
         ("HSETNX", keys.workers, worker.name, msgspec.json.encode(worker)),
         ("ZRANGEBYSCORE", keys.workers_seen, "-inf", now - 60, "LIMIT", 0, _FORGOTTEN_AT_ONCE),
     ]
-    withdraw(ledger, *ledger.connection.batch(commands)[-1])
+    withdraw(ledger, *ledger.connection.batch(commands, may_be_lost=True)[-1])
 
 
 def withdraw(ledger: Ledger, *names: str) -> None:
     if names:
         keys = ledger.keys
-        ledger.connection.batch([("ZREM", keys.workers_seen, *names), ("HDEL", keys.workers, *names)])
+        commands = [("ZREM", keys.workers_seen, *names), ("HDEL", keys.workers, *names)]
+        ledger.connection.batch(commands, may_be_lost=True)
 
 
 def has_heartbeat(ledger: Ledger, name: str) -> bool:
@@ -48,6 +51,7 @@ def has_heartbeat(ledger: Ledger, name: str) -> bool:
 
 
 def live_workers(ledger: Ledger) -> list[WorkerInfo]:
-    names = ledger.connection.call("ZRANGEBYSCORE", ledger.keys.workers_seen, ledger.now(), "+inf")
-    texts = ledger.fields(ledger.keys.workers, names)
+    call, keys = partial(ledger.connection.call, may_be_lost=True), ledger.keys
+    names = call("ZRANGEBYSCORE", keys.workers_seen, ledger.now(), "+inf")
+    texts = call("HMGET", keys.workers, *names) if names else []
     return [msgspec.json.decode(text, type=WorkerInfo) for text in texts if text]

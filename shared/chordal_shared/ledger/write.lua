@@ -3,8 +3,9 @@
 -- ARGV[1] is about the writer, and each further argument is a write, all as JSON. KEYS are the fleet's hash, the
 -- writer's key, and then each write's keys, which it names by position. The script goes through these stages:
 --
---   1. Refuse a writer from another epoch, after starting a new one if Redis has been restored.
---   2. If the writer's serial number is not new, return the replies that it got before.
+--   1. Refuse a writer from another epoch, after starting a new one if Redis has lost writes.
+--   2. If the writer's serial number is not new, return the replies that it got before. Otherwise refuse a writer
+--      that read under an earlier primary.
 --   3. Check a write's guards. Redis does not roll a script back, so no command runs until all have passed.
 --        {'same', key, fields, values}      the fields have these values, where '' means absent
 --        {'has', key, field, 1 or 0}        the field is there, or is not
@@ -14,16 +15,47 @@
 --   6. After stages 3 to 5 for every write, keep the replies with the serial number, and return them.
 local ALL_KEYS, FLEET, WRITER = KEYS, KEYS[1], KEYS[2]
 local call = redis.call
-local serial, epoch, seen, now = unpack(cjson.decode(ARGV[1]))
+-- After these come the counts of writes that the writer knows to have been reached.
+local about_writer = cjson.decode(ARGV[1])
+local serial, epoch, term, now = unpack(about_writer, 1, 4)
 
-local fleet = call('HMGET', FLEET, 'epoch', 'writes')
+if now == 0 then
+  local time = call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local fleet = call('HMGET', FLEET, 'epoch', 'writes', 'term', 'gaps')
 local ledger_epoch, writes = tonumber(fleet[1]) or 0, tonumber(fleet[2]) or 0
+local ledger_term, gaps = fleet[3] or '', fleet[4]
 -- The count keeps the sign that upgrade.lua gave it.
 local sign = string.match(fleet[2] or '', '^%+?')
-if seen > writes then
-  -- The writer remembers more than the ledger does: Redis was restored from a backup.
-  ledger_epoch = math.max(ledger_epoch, epoch) + 1
-  call('HSET', FLEET, 'epoch', ledger_epoch, 'writes', string.format('%s%.0f', sign, seen + 1000000000))
+
+-- `terms.py` explains this. A server takes a new random id when it becomes a primary.
+local primary = term and string.match(call('INFO', 'replication'), 'master_replid:(%x+)')
+if primary and primary ~= string.sub(ledger_term, 1, #primary) then
+  local first = writes + 1000000000 + tonumber(string.sub(primary, 1, 8), 16)
+  gaps = string.sub(string.format('%.0f-%.0f ', writes, first) .. (gaps or ''), 1, 4000)
+  writes, ledger_term = first, string.format('%s %.0f %.0f', primary, first, now)
+  call('DEL', FLEET .. '\0') -- So that a full Redis allows it.
+  call('HSET', FLEET, 'writes', string.format('%s%.0f', sign, writes), 'term', ledger_term, 'gaps', gaps)
+end
+
+local function was_lost(count)
+  if count > writes or not gaps then return count > writes end
+  for low, high in string.gmatch(gaps, '(%d+)-(%d+) ') do -- The latest comes first.
+    if count > tonumber(low) then return count < tonumber(high) end
+  end
+end
+
+for i = 5, #about_writer do
+  if was_lost(about_writer[i]) then
+    -- Redis was restored from a backup, or a failover lost writes. The new epoch accounts for every gap.
+    ledger_epoch, gaps = math.max(ledger_epoch, epoch) + 1, false
+    for j = i, #about_writer do writes = math.max(writes, about_writer[j]) end
+    writes = writes + 1000000000
+    call('HSET', FLEET, 'epoch', ledger_epoch, 'writes', string.format('%s%.0f', sign, writes))
+    call('HDEL', FLEET, 'gaps')
+  end
 end
 if epoch ~= ledger_epoch then
   return cjson.encode({{refused = 'epoch', epoch = ledger_epoch}})
@@ -34,10 +66,8 @@ if last then
   local last_serial, last_replies = string.match(last, '^(%d+) (.*)$')
   if tonumber(last_serial) >= serial then return last_replies end
 end
-
-if now == 0 then
-  local time = call('TIME')
-  now = time[1] * 1000 + math.floor(time[2] / 1000)
+if term and term ~= ledger_term then
+  return cjson.encode({{refused = 'term', term = ledger_term}})
 end
 
 -- Those of the write that is being applied. Its stamp is its number, which no other write has.
@@ -186,7 +216,8 @@ local function apply(text)
   local position = failed_guard(guards)
   if position then return {refused = 'guard', guard = position} end
   if #commands > 0 and not count_write(exemption) then return {refused = 'full'} end
-  reply = {now = now, writes = writes}
+  -- As text, since cjson keeps only 14 digits.
+  reply = {now = now, writes = string.format('%.0f', writes)}
   for i = 1, #commands do
     local command = commands[i]
     local handler = special[command[1]]

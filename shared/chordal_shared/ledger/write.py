@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from chordal_shared.ledger.keys import Keys
+from chordal_shared.ledger.terms import Term
 
 # Lua cannot unpack much more than 8,000 values.
 _MOST_FIELDS = 2000
@@ -20,6 +21,7 @@ class Reply(msgspec.Struct, gc=False):
     refused: str | None = None
     guard: int = 0
     error: str = ""
+    term: str = ""
     epoch: int = 0
     follow_ups: list[str] = msgspec.field(default_factory=list, name="chores")
     counts: list[tuple[str, int]] = []
@@ -36,6 +38,10 @@ class Rejected(Exception):
 
 class Stale(Rejected):
     """Something that the rule read has changed."""
+
+
+class PrimaryChanged(Rejected):
+    """The rule read from an earlier primary, which may have had writes that this one never got."""
 
 
 class RunGone(Rejected):
@@ -61,13 +67,18 @@ class Restored(Rejected):
 class Write:
     """Guards and commands. Outside the ledger, they are added through each concept's module."""
 
-    __slots__ = ("commands", "epoch", "exemption", "guards", "keys", "lease_ms", "positions", "rejections")
+    __slots__ = (
+        *("commands", "epoch", "exemption", "guards", "keys", "lease_ms", "positions", "rejections"),
+        "term",
+    )
 
     def __init__(self, keys: Keys, lease: float) -> None:
         self.keys = keys
         self.lease_ms = int(lease * 1000)
         self.epoch: int | None = None
         """The epoch under which its writer read, if that may be an earlier one than the process now knows."""
+        self.term: Term | None = None
+        """Likewise the term."""
         self.guards: list[tuple[Any, ...]] = []
         self.rejections: list[tuple[type[Rejected], str]] = []
         self.commands: list[tuple[Any, ...]] = []

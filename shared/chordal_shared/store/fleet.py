@@ -32,6 +32,8 @@ class ForeignStore(Unavailable):
 class FleetStore:
     """The ledger names its store, and the store names one ledger for each namespace. The first worker with a
     store records both, and every process checks both.
+
+    The store that it opens changes only once all that the thread has read from the ledger is confirmed.
     """
 
     def __init__(self, ledger: Ledger) -> None:
@@ -125,11 +127,9 @@ class FleetStore:
         """
         ledger = self._ledger
         writes, news, marked = fleet.progress(ledger)
-        ledger.seen = max(ledger.seen, writes)
-        if writes < ledger.seen:
-            ledger.apply_anyway(ledger.write())
-            return
-        if writes == marked.writes or self.open() is None:
+        if writes != (seen := ledger.seen):
+            ledger.apply_anyway(ledger.write())  # Only a write shows that the two counts have one past.
+        if writes < seen or writes == marked.writes or self.open() is None:
             return
         now = ledger.now()
         is_due = news != marked.news or abs(now - marked.time) > _MARK_AT_LEAST_EVERY
@@ -150,7 +150,7 @@ class FleetStore:
 
     def _recall_marks(self, store: Store) -> list[tuple[int, str]]:
         if marks := read_marks(store, self._ledger.fleet_id):
-            self._ledger.recall(marks[-1][0])
+            self._ledger.recall(*(count for count, _ in marks))
         return marks
 
     def _identity(self) -> str | None:
@@ -199,7 +199,7 @@ class FleetStore:
     def _identified(self, url: str | None, identity: str | None) -> Store:
         if not url:
             raise Unavailable("this fleet has a store; set CHORDAL_STORE to it", code="CH-1013")
-        store = Store(url)
+        store = Store(url, self._ledger.connection.confirm)
         if identity is None or _read(store, _IDENTITY) != identity:
             raise Unavailable(
                 f"{mask_url(url)} is not the store that this fleet uses (its file {_IDENTITY!r} should hold "
@@ -222,6 +222,7 @@ class FleetStore:
 def try_writing(store: Store) -> None:
     """Raises `Unavailable` unless a file can be created, replaced, read back and removed."""
     path, data = f"trial-{secrets.token_hex(8)}", secrets.token_bytes(_TRIAL_BYTES)
+    store = Store(store.url)  # The trial rests on nothing in the ledger.
     try:
         store.create(path, b"")
         store.write(path, data)

@@ -1,7 +1,7 @@
 """Files by path and blobs by digest. What a write has returned from is whole and durable."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -32,10 +32,11 @@ class Store:
     """A folder or an fsspec URL. Paths are relative to it, with `/` between their parts.
 
     Making one touches nothing. Every failure of the storage itself is an `Unavailable`.
+    `before_change` is called just before a file appears or is deleted, and may raise to prevent that.
     """
 
-    def __init__(self, url: str) -> None:
-        self.url = str(url)
+    def __init__(self, url: str, before_change: Callable[[], None] = lambda: None) -> None:
+        self.url, self._before_change = str(url), before_change
         self._backend = _backend(self.url)
 
     def __repr__(self) -> str:
@@ -59,6 +60,7 @@ class Store:
 
     def create(self, path: str, data: bytes) -> bool:
         """Write unless the file exists, and say which. In a folder or an object store, one racer wins."""
+        self._before_change()
         with self._doing("create", path), suppress(FileExistsError):
             with self._backend.open_write(path, replace=False) as file:
                 file.write(data)
@@ -76,6 +78,7 @@ class Store:
         ):
             try:
                 yield file
+                self._before_change()
             except OSError:
                 raise
             except Exception as error:
@@ -112,6 +115,7 @@ class Store:
 
     def delete(self, path: str) -> None:
         """Remove a file, or a folder with all that it holds. It need not exist."""
+        self._before_change()
         with suppress(Missing), self._doing("delete", path):
             self._backend.delete(path)
 

@@ -40,6 +40,7 @@ class ParentWorker(NamedTuple):
 def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) -> Celery:
     """Chordal's app with its tasks. Call it once the steps have been imported."""
     default_to_users_app()
+    ledger.connection.confirms_reads = False  # A step starts only on the reply to a write.
     app = make_app(ledger.settings)
 
     @cache

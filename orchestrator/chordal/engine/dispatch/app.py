@@ -3,8 +3,9 @@
 from celery import Celery
 
 from chordal.engine.dispatch.celery_internals import IsolatedApp
-from chordal_shared.ledger.address import Address
-from chordal_shared.ledger.keys import LANE_SEPARATOR, broker_prefix
+from chordal.engine.dispatch.kombu_internals import broker_connection_class
+from chordal_shared.ledger.connecting import address_of, keys_of, route_of
+from chordal_shared.ledger.keys import LANE_SEPARATOR
 from chordal_shared.model.offers import LANES
 from chordal_shared.settings import Settings
 
@@ -14,8 +15,9 @@ RUN_JOIN = "chordal.join"
 
 
 def make_app(settings: Settings) -> Celery:
-    url, tls, options = Address(settings.url or "").broker()
-    shared = {"global_keyprefix": broker_prefix(settings.namespace), **options}
+    """The process must have opened the ledger, which finds out what the URL leads to."""
+    url, tls = address_of(settings).broker()
+    shared = {"global_keyprefix": keys_of(settings).broker}
     timeout = min(max(settings.lease, 2.0), 5.0)
     timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
     app = IsolatedApp("chordal")
@@ -55,4 +57,6 @@ def make_app(settings: Settings) -> Celery:
         # A spawned slot imports the steps, and may have to wait for Redis, before it says that it is up.
         worker_proc_alive_timeout=3600,
     )
+    if route := route_of(settings):
+        app.connect_through(broker_connection_class(route.connection_class), route.connection_class)
     return app

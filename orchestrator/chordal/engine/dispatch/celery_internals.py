@@ -43,6 +43,8 @@ class _OwnLogging(Logging):  # type: ignore[misc]
 
 
 class IsolatedApp(Celery):  # type: ignore[misc]
+    _redis_class: type | None = None
+
     def __init__(self, name: str) -> None:
         require("celery", Celery, "_task_from_fun", "set_current", "set_default")
         require("celery", Settings, *_URLS)
@@ -51,6 +53,18 @@ class IsolatedApp(Celery):  # type: ignore[misc]
         require("celery", self, "_conf")
         object.__setattr__(self._conf, "__class__", _OwnSettings)
         self.config_from_object({"task_protocol": 2})  # With no source, CELERY_CONFIG_MODULE is the source.
+
+    def connect_through(self, broker_class: type, redis_class: type) -> None:
+        """Has the broker use that kombu connection, and the result backend that Redis connection."""
+        require("celery", Celery, "_get_backend")
+        require("celery", self.amqp, "Connection")
+        self.amqp.Connection, self._redis_class = broker_class, redis_class
+
+    def _get_backend(self) -> Any:
+        backend = super()._get_backend()
+        if self._redis_class:
+            backend.connparams["connection_class"] = self._redis_class
+        return backend
 
     def set_current(self) -> None:
         """Does nothing."""

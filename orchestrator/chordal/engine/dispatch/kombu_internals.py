@@ -3,10 +3,13 @@
 import time
 from typing import Any
 
+from kombu import Connection
 from kombu.messaging import Producer
 from kombu.transport import redis
 
 from chordal.engine.dispatch.compatibility import require
+
+_RECONNECTING = {"interval_start": 0.25, "interval_step": 0.25, "interval_max": 0.5}
 
 
 def check() -> None:
@@ -14,6 +17,29 @@ def check() -> None:
     require("kombu", redis.Channel, "do_restore", "_in_poll", "_brpop_sent_at", "qos")
     require("kombu", redis.QoS, "can_consume")
     require("kombu", Producer, "batch")
+
+
+def broker_connection_class(redis_class: type) -> type:
+    """A kombu connection whose channels reach Redis through that class, and which is quick to reconnect."""
+    require("kombu", redis.Channel, "connection_class", "connection_class_ssl")
+    require("kombu", Connection, "get_transport_cls", "_ensure_connection")
+
+    class Channel(redis.Channel):  # type: ignore[misc]
+        connection_class = connection_class_ssl = redis_class
+
+    transport = type("Transport", (redis.Transport,), {"Channel": Channel})
+
+    class BrokerConnection(Connection):  # type: ignore[misc]
+        def get_transport_cls(self) -> type:
+            return transport
+
+        def _ensure_connection(
+            self, errback: Any = None, max_retries: Any = None, *_: Any, **options: Any
+        ) -> Any:
+            # Its own pauses grow to 30 s, and a promotion may come at any moment.
+            return super()._ensure_connection(errback, max_retries, **options | _RECONNECTING)
+
+    return BrokerConnection
 
 
 def never_restore(channel: Any) -> None:

@@ -50,7 +50,8 @@ class FleetCollector:
 
     def collect(self) -> list[Metric]:
         try:
-            found = [*self._queues(), *self._waiting(), *self._lags(), *self._counters()]
+            with self._ledger.connection.provisional():  # They matter most when no replica is left.
+                found = [*self._queues(), *self._waiting(), *self._lags(), *self._counters()]
         except Unavailable as error:
             log.warning("%s", error)
             found = []

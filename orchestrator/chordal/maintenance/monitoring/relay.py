@@ -55,7 +55,9 @@ class Relay(ABC):
 
     def run_once(self) -> float:
         """Sends for about a second at most, and returns how long to wait before the next call."""
-        return min(map(self._take_turn, streams.waiting(self._ledger, self._name)), default=_POLL)
+        waiting = streams.waiting(self._ledger, self._name)
+        with self._ledger.connection.confirming():
+            return min(map(self._take_turn, waiting), default=_POLL)
 
     def finish(self, deadline: float) -> bool:
         """Sends until no entry is left. False if the deadline came first."""

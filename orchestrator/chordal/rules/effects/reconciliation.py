@@ -171,7 +171,7 @@ def prepare_probe(tx: Transaction, op: Operation) -> None:
     effect = senders.without_gone_senders(tx, effect_of(op))
     contract, now = effect.contract, tx.run.now()
     settle = contract.settle
-    has_waited = settle is not None and not effect.senders and now >= effect.over_at + settle
+    has_waited = settle is not None and not effect.senders and now >= senders.quiet_since(tx, effect) + settle
     op.effect = replace(effect, grounded=contract.fences or has_waited)
 
 
@@ -277,8 +277,8 @@ def _plan_to_ask(tx: Transaction, ref: OperationRef, op: Operation, delay: float
     effect = effect_of(op)
     contract, settle = effect.contract, effect.contract.settle
     if settle is not None and not effect.senders and not effect.grounded:
-        delay = min(delay, max(effect.over_at + settle - now, 0.0) + _FIRST_DELAY / 10)
-    patient_until = (effect.since or now) + contract.patience
+        delay = min(delay, max(senders.quiet_since(tx, effect) + settle - now, 0.0) + _FIRST_DELAY / 10)
+    patient_until = max(effect.since or now, tx.run.clock_began()) + contract.patience
     if effect.attested_at:
         patient_until = max(patient_until, effect.attested_at + (settle or 0.0) + _TIME_TO_ASK)
     if patient_until <= now and effect.asks:

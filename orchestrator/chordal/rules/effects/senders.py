@@ -57,6 +57,11 @@ def without_gone_senders(tx: Transaction, effect: Effect) -> Effect:
     )
 
 
+def quiet_since(tx: Transaction, effect: Effect) -> float:
+    """From when `settle` counts. A failover starts it again, as the new primary's clock may be ahead."""
+    return effect.over_at and max(effect.over_at, tx.run.clock_began())
+
+
 def living_sender(tx: Transaction, op: Operation) -> str | None:
     """A slot that is seen alive and could still send the request."""
     senders = without_gone_senders(tx, effect_of(op)).senders
