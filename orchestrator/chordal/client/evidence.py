@@ -11,6 +11,7 @@ from chordal.engine.arguments import checked_text
 from chordal.evidence.diff import Difference, compare
 from chordal.evidence.explain import Explanation, explain
 from chordal.evidence.export import export_bundle
+from chordal.evidence.packing import bundle_of_packed, search_packs
 from chordal.evidence.promote import PromotionRequest, promote, promotions_of
 from chordal.evidence.sealing import any_bundle
 from chordal.evidence.signatures import read_signer
@@ -48,7 +49,7 @@ def verify_run(client: Session, run_id: str, keys: Iterable[StrPath] = ()) -> Ve
         found.add_problem(found.bundle, error.message.removeprefix(f"{found.bundle} "))
     for conflict in _second_receipts(client, run_id):
         found.add_conflict(conflict)
-    set_evidence(ledger, run_id, "verified" if found.intact else "finalized")
+    set_evidence(ledger, [run_id], "verified" if found.intact else "finalized")
     return found
 
 
@@ -111,10 +112,13 @@ def _verify_without_redis(
 ) -> Verification:
     if settings.store is None:
         raise cause
+    store = Store(settings.store)
     try:
-        bundle = Bundle.in_store(Store(settings.store), archive_path(settings.namespace, run_id))
+        bundle = Bundle.in_store(store, archive_path(settings.namespace, run_id))
     except Missing:
-        raise NotFound(f"the store has no bundle of run {run_id!r}, and {cause.message}") from None
+        if (packed := search_packs(store, settings.namespace, run_id)) is None:
+            raise NotFound(f"the store has no bundle of run {run_id!r}, and {cause.message}") from None
+        bundle = bundle_of_packed(packed)
     found = verify_bundle(bundle, trusted)
     if found.run not in (None, run_id):
         found.add_problem(MANIFEST, f"is of run {found.run!r}")

@@ -2,7 +2,7 @@
 
 Start with `sealing`, `verify` and `retention`, each of which opens with its design.
 
-    making a bundle     sealing, writer, indexes, lineage
+    making a bundle     sealing, packing, writer, indexes, lineage
     checking one        verify, consistency, signatures
     using one           export, promote, diff, explain, reasons, reinstate
     removing data       retention, references, erase

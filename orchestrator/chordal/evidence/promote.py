@@ -42,7 +42,9 @@ class PromotionRequest(NamedTuple):
 
 
 def promotions_of(store: Store, namespace: str, run_id: str) -> list[Promotion]:
-    return [decoded(path, store.read(path), Promotion) for path in store.list(_folder(namespace, run_id))]
+    return [
+        decoded(path, store.read(path), Promotion) for path in store.list(records_folder(namespace, run_id))
+    ]
 
 
 def promote(view: BundleView, checked: Verification, policy: Policy, request: PromotionRequest) -> Promotion:
@@ -62,7 +64,9 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
     record = Promotion(
         view.id, request.output, digest, mask_url(destination), *decision, request.by, request.time
     )
-    path = f"{_folder(view.manifest.namespace, view.id)}/{request.time:.6f}-{secrets.token_hex(4)}.json"
+    path = (
+        f"{records_folder(view.manifest.namespace, view.id)}/{request.time:.6f}-{secrets.token_hex(4)}.json"
+    )
     store.write(path, msgspec.json.encode(record))
     if denial:
         raise Refused(f"output {request.output!r} of run {view.id!r} was not promoted: {denial}", code=DENIED)
@@ -77,7 +81,7 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
     return record
 
 
-def _folder(namespace: str, run_id: str) -> str:
+def records_folder(namespace: str, run_id: str) -> str:
     return f"{PROMOTIONS}/{Path(archive_path(namespace, run_id)).stem}"
 
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from chordal.evidence.packing import bundle_of_packed, place_in_pack
 from chordal.history.sealed.bundle import Bundle, OtherFormat, archive_path, was_at
 from chordal.history.sealed.format import VALUES, Damaged, Manifest, ValueLine
-from chordal.history.sealed.summary import difference, summary_of
+from chordal.history.sealed.pack import PACKS, Pack, pack_name
+from chordal.history.sealed.summary import difference, readable_summaries, summary_of
 from chordal.history.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import ENTRIES, read_entry
 from chordal_shared.errors import Unavailable
@@ -33,6 +35,8 @@ class StoredBundle(NamedTuple):
     family: str
     refers_to: tuple[str, ...]
     blobs: frozenset[str]
+    pack: str | None = None
+    """The path of the pack that holds it. Its own `path` is then no file's."""
 
 
 def read_bundles(
@@ -41,18 +45,37 @@ def read_bundles(
     """Yields what each bundle refers to, and lists in `unreadable` those that cannot be read."""
     for path in paths:
         try:
-            bundle = Bundle.in_store(store, path)
-            manifest = bundle.manifest
-            named = (line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
-            digests = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
+            if path.startswith(f"{PACKS}/"):
+                yield from _read_pack(Pack(store, path), ledger)
+            else:
+                bundle = Bundle.in_store(store, path)
+                yield _stored(bundle, is_own=_is_own(ledger, path, bundle.manifest))
         except Missing:
             continue
-        except (Damaged, OtherFormat, Unavailable, OSError):
+        except (Damaged, OtherFormat, Unreadable, Unavailable, OSError):
             unreadable.append(path)
-            continue
-        run = manifest.run if _is_own(ledger, path, manifest) else None
-        family = manifest.first_run or manifest.run
-        yield StoredBundle(path, run, manifest.workflow, manifest.ended, family, manifest.refers_to, digests)
+
+
+def _stored(bundle: Bundle, *, is_own: bool) -> StoredBundle:
+    manifest = bundle.manifest
+    named = (line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
+    digests = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
+    run, family = manifest.run if is_own else None, manifest.first_run or manifest.run
+    return StoredBundle(
+        bundle.where, run, manifest.workflow, manifest.ended, family, manifest.refers_to, digests
+    )
+
+
+def _read_pack(pack: Pack, ledger: Ledger) -> Iterator[StoredBundle]:
+    found = readable_summaries(ledger, [entry.run for entry in pack.entries])
+    for entry in pack.entries:
+        is_here = entry.run not in found or found[entry.run].pack == pack_name(pack.path)
+        is_own = is_here and pack.namespace == ledger.settings.namespace
+        if entry.may_refer:
+            yield _stored(bundle_of_packed(pack.view(entry.run)), is_own=is_own)._replace(pack=pack.path)
+        else:
+            place, run = place_in_pack(pack.path, entry.run), entry.run if is_own else None
+            yield StoredBundle(place, run, entry.workflow, entry.ended, entry.run, (), frozenset(), pack.path)
 
 
 def _is_own(ledger: Ledger, path: str, manifest: Manifest) -> bool:

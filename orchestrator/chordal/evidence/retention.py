@@ -6,13 +6,14 @@ It runs beside a working fleet and takes no lock, so whatever is in doubt is kep
 2. Expire cache entries, if asked to.
 3. Find the runs that are past retention. One stays if a cache entry, a promotion, an open conflict or a live
    run needs it, or if a run that stays refers to it or is of its family.
-4. Mark each of the rest as removed, and then delete its bundle. Its summary stays, so its id is not reused.
+4. Mark each of the rest as removed, and then delete its archive or take it out of its pack. Its summary
+   stays, so its id is not reused.
 5. Delete the values that no live run and no bundle names, and that are older than `GRACE`. None is deleted if
    any run or bundle cannot be read, or if another fleet has used the store.
 
 Live runs are always read before new bundles, so a run that is sealed meanwhile is seen in one or the other.
 A pass that is cut short leaves only what the next one removes. `erase` does step 5 for a single run, after
-rewriting its bundle without its values.
+rewriting its bundle without its values. A run that is in a pack first gets an archive of its own.
 """
 
 from collections import defaultdict
@@ -25,19 +26,21 @@ from chordal.engine.arguments import optional_reason
 from chordal.engine.engine import Engine
 from chordal.evidence import references
 from chordal.evidence.erase import erase_bundle
-from chordal.evidence.promote import PROMOTIONS, promotions_of
+from chordal.evidence.packing import place_in_pack, tidy
+from chordal.evidence.promote import PROMOTIONS, promotions_of, records_folder
 from chordal.evidence.references import StoredBundle
-from chordal.evidence.sealing import seal_all, sealed_bundle
+from chordal.evidence.sealing import seal_all, sealed_bundle, unpack
 from chordal.history import audit
 from chordal.history.conflicts import conflicts_of, runs_in_conflict
-from chordal.history.sealed.bundle import RUNS, SUPERSEDED, Bundle, superseded_paths
-from chordal.history.sealed.format import Erasure
-from chordal.history.sealed.summary import set_evidence, summary_of
-from chordal.history.unreadable import passing_over
+from chordal.history.sealed.bundle import RUNS, SUPERSEDED, Bundle, archive_path, superseded_paths
+from chordal.history.sealed.format import Damaged, Erasure
+from chordal.history.sealed.pack import PACKS, pack_name
+from chordal.history.sealed.summary import readable_summaries, set_evidence, summary_of
+from chordal.history.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import LATEST
 from chordal_shared.durations import Duration, in_seconds
-from chordal_shared.errors import Refused, Unavailable
-from chordal_shared.ledger import assignments, conflicts, runs
+from chordal_shared.errors import ChordalError, Refused, Unavailable
+from chordal_shared.ledger import assignments, conflicts, runs, summaries
 from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
 from chordal_shared.store.marks import marks_by_fleet
@@ -47,6 +50,7 @@ Age = Duration | None
 RETENTION = 30 * 86_400.0
 GRACE = 3600.0
 """A value is stored before the write that refers to it, so a young one may be in use unseen."""
+_REMOVED_AT_ONCE = 500
 
 
 class Collected(msgspec.Struct):
@@ -74,6 +78,7 @@ class Collector:
         self._engine, self._ledger, self._by = engine, engine.ledger, by
         self._store: Store = store
         self._namespace, self._now = engine.ledger.settings.namespace, engine.ledger.now()
+        self._read: set[str] = set()
         self._unreadable: list[str] = []
         self._bundles: dict[str, StoredBundle] = {}
         self._done = Collected(dry_run)
@@ -95,7 +100,14 @@ class Collector:
         self._done.kept = {run: reasons[run] for run in sorted(expired & reasons.keys())}
         # The first of a family goes first, so that a crash never leaves it without what came after it.
         doomed = sorted(expired - reasons.keys(), key=lambda run: own[run].ended)
-        self._sweep_values([own[run] for run in doomed if self._remove(run, own[run])], everything=True)
+        for first in range(0, len(doomed), _REMOVED_AT_ONCE):
+            self._remove({run: own[run] for run in doomed[first : first + _REMOVED_AT_ONCE]})
+        removed = set(self._done.removed)
+        for path, stored in self._bundles.items():
+            if stored.run in removed:
+                self._bundles[path] = stored._replace(run=None, blobs=frozenset())
+        self._tidy_packs()
+        self._sweep_values([own[run] for run in self._done.removed], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         for path in list(self._store.unfinished()):
             self._done.leftovers += self._delete_if_written_before(path, self._now - GRACE)
@@ -107,7 +119,11 @@ class Collector:
         """Replaces a run's values with their digests. Repeating it finishes one that was cut short."""
         reason = optional_reason(reason)
         done, bundle = self._done, sealed_bundle(self._engine, run_id)
+        if not done.dry_run:
+            unpack(self._engine, run_id)
+            bundle = sealed_bundle(self._engine, run_id)
         self._read_new_bundles()
+        self._remove_from_packs(run_id)
         copies = [bundle, *self._earlier_copies(bundle)]
         before = [self._bundles[copy.where] for copy in copies if copy.where in self._bundles]
         done.erased, *_ = [
@@ -133,15 +149,28 @@ class Collector:
         for run in sorted(borrowers):
             done.notes.append(f"run {run!r} took results from it, and keeps its own copies")
         if not done.dry_run:
-            set_evidence(self._ledger, run_id, "finalized")
+            set_evidence(self._ledger, [run_id], "finalized")
         self._record("erase", run=run_id, reason=reason)
         if not done.dry_run and (obstacle := rewrite_append_only_file(self._ledger.connection)):
             self._add_note(f"Redis's own files hold the values until it next rewrites them: {obstacle}")
         return done
 
+    def _remove_from_packs(self, run_id: str) -> None:
+        """Takes out the run's spare copies. Those of its earlier endings are set aside as archives."""
+        for path in () if self._done.dry_run else sorted(self._read):
+            if self._bundles.pop(place_in_pack(path, run_id), None):
+                try:
+                    tidy(self._ledger, self._store, path)
+                except (Damaged, Unreadable) as error:
+                    self._add_note(f"{path} keeps a copy of the values: {error.message}")
+        for path in self._unreadable:
+            if path.startswith(PACKS):
+                self._add_note(f"{path} cannot be read, and may keep a copy of the values")
+        self._read_new_bundles()
+
     def _earlier_copies(self, bundle: Bundle) -> Iterator[Bundle]:
         """Yields the bundles of earlier endings, if a restored ledger has finished the run again."""
-        for path in superseded_paths(self._store, bundle.where):
+        for path in superseded_paths(self._store, archive_path(self._namespace, bundle.manifest.run)):
             with passing_over(bundle.manifest.run, self._add_note):
                 earlier = Bundle.in_store(self._store, path)
                 if earlier.manifest.submitted == bundle.manifest.submitted:
@@ -155,11 +184,12 @@ class Collector:
             self._done.notes.append(problem)
 
     def _read_new_bundles(self) -> None:
-        known = {*self._bundles, *self._unreadable}
-        listed = (*self._store.list(RUNS), *self._store.list(SUPERSEDED))
-        paths = [path for path in listed if path not in known]
-        for stored in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
-            self._bundles[stored.path] = stored
+        # In the order in which a run can move, so that one that moves meanwhile is seen in one or the other.
+        for folder in (PACKS, RUNS, SUPERSEDED):
+            paths = [path for path in self._store.list(folder) if path not in self._read]
+            self._read.update(paths)
+            for stored in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
+                self._bundles[stored.path] = stored
 
     def _expire_cache(self, older_than: float | None) -> set[str]:
         """Returns the runs that the remaining entries came from."""
@@ -180,7 +210,9 @@ class Collector:
         for run in sorted(own, key=lambda run: -own[run].ended):
             by_workflow[own[run].workflow].append(run)
         surplus = (run for newest_first in by_workflow.values() for run in newest_first[keep_last:])
-        return {run for run in surplus if own[run].ended <= self._now - older_than and self._summary(run)}
+        old = [run for run in surplus if own[run].ended <= self._now - older_than]
+        sealed = readable_summaries(self._ledger, old)
+        return {run for run in old if run in sealed or self._summary(run)}
 
     def _summary(self, run_id: str) -> Sealed | None:
         with passing_over(run_id, self._add_note):
@@ -190,8 +222,7 @@ class Collector:
     def _reasons_to_keep(self, expired: set[str], cached: set[str]) -> dict[str, str]:
         reasons = dict.fromkeys(cached, "a cache entry came from it")
         reasons |= dict.fromkeys(runs_in_conflict(self._ledger), "it has an open conflict")
-        if self._store.list(PROMOTIONS):
-            reasons |= {run: "an output of it was promoted" for run in expired if self._is_promoted(run)}
+        reasons |= dict.fromkeys(self._promoted(expired), "an output of it was promoted")
         for run in runs.live_ids(self._ledger):
             problems: list[str] = []
             with passing_over(run, problems.append):
@@ -219,13 +250,20 @@ class Collector:
     def _kept_for_unreadable_bundles(self, expired: dict[str, StoredBundle]) -> dict[str, str]:
         """Keeps what a run with an unreadable bundle may refer to: any other, unless its summary says not."""
         reasons = {}
-        for run in references.sealed_runs_at(self._ledger, set(self._unreadable)).values():
+        packs = [pack_name(path) for path in self._unreadable if path.startswith(PACKS)]
+        alone = references.sealed_runs_at(self._ledger, set(self._unreadable)).values()
+        for run in (*alone, *summaries.in_packs(self._ledger, packs)):
             summary = self._summary(run)
             may_refer = summary is None or summary.ended is None or summary.refers
             for other, stored in expired.items():
                 if may_refer or run in stored.refers_to:
                     reasons[other] = f"the bundle of run {run!r} cannot be read, and the two may be related"
         return reasons
+
+    def _promoted(self, run_ids: Iterable[str]) -> list[str]:
+        folders = {path.rpartition("/")[0] for path in self._store.list(PROMOTIONS)}
+        tried = (run for run in run_ids if folders and records_folder(self._namespace, run) in folders)
+        return list(filter(self._is_promoted, tried))
 
     def _is_promoted(self, run_id: str) -> bool:
         """Whether an output of it was promoted. A record that cannot be read may say so, and counts."""
@@ -234,16 +272,26 @@ class Collector:
             return any(one.status in ("started", "promoted") for one in promotions)
         return True
 
-    def _remove(self, run_id: str, stored: StoredBundle) -> bool:
-        if self._is_promoted(run_id):
+    def _remove(self, doomed: dict[str, StoredBundle]) -> None:
+        for run_id in self._promoted(doomed):
             self._done.kept[run_id] = "an output of it was promoted"
-            return False
+            del doomed[run_id]
         if not self._done.dry_run:
-            set_evidence(self._ledger, run_id, "removed")
-        self._delete(stored.path)
-        self._bundles[stored.path] = stored._replace(blobs=frozenset())
-        self._done.removed.append(run_id)
-        return True
+            set_evidence(self._ledger, list(doomed), "removed")
+        for run_id, stored in doomed.items():
+            if stored.pack is None:
+                self._delete(stored.path)
+            self._done.removed.append(run_id)
+
+    def _tidy_packs(self) -> None:
+        """Takes removed runs and spare copies out. Packs that go whole are first, to make room."""
+        kept = {stored.pack for stored in self._bundles.values() if stored.run is not None}
+        untidy = {stored.pack for stored in self._bundles.values() if stored.pack and stored.run is None}
+        for path in () if self._done.dry_run else sorted(untidy, key=kept.__contains__):
+            try:
+                tidy(self._ledger, self._store, path)
+            except ChordalError as error:
+                self._add_note(f"{path} stays as it is for now: {error.message}")
 
     def _sweep_values(self, gone: Iterable[StoredBundle], *, everything: bool) -> None:
         """Deletes unused values: those of the bundles that are `gone`, or `everything` in the store."""

@@ -11,6 +11,8 @@ Sealing takes no lock. It may be repeated, raced or killed at any point, because
 
 Until step 4 readers use Redis, and after it the bundle. A sealer that dies in between leaves a bundle that
 the next one replaces. A bundle of another run with the same id is never overwritten: it is moved aside.
+
+Many small runs that are sealed together share a file instead: see `packing`.
 """
 
 import logging
@@ -21,19 +23,27 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import takewhile
 from typing import IO
 
 import msgspec
 from msgspec import Raw
 
 from chordal.engine.engine import Engine
-from chordal.evidence.writer import archive_writer, write_bundle
+from chordal.evidence.packing import (
+    LARGE_PLAN_BYTES,
+    MOST_IN_A_PACK,
+    PackedSource,
+    bundle_of_packed,
+    pack_runs,
+)
+from chordal.evidence.writer import BundleSource, archive_writer, write_bundle
 from chordal.history.live import LiveView
 from chordal.history.removed import RemovedView
-from chordal.history.sealed.bundle import CHUNK, SUPERSEDED, Bundle, archive_path
+from chordal.history.sealed.bundle import CHUNK, Bundle, archive_path, superseded_path
 from chordal.history.sealed.format import Damaged, Erasure, Manifest, RecordLine, ValueLine
 from chordal.history.sealed.lazy_plan import sparse_program
-from chordal.history.sealed.lookup import find_bundle, require_store, require_summary
+from chordal.history.sealed.lookup import find_bundle, find_packed, require_store, require_summary
 from chordal.history.sealed.summary import summarize_sealed
 from chordal.history.unreadable import Unreadable, passing_over, reading_run, warn
 from chordal.rules.graph_index import Program
@@ -47,7 +57,6 @@ from chordal_shared.store.store import Store
 
 log = logging.getLogger("chordal.sealer")
 
-LARGE_PLAN_BYTES = 64 * 1024
 _FIELDS_AT_ONCE = 1000
 _ENTRIES_AT_ONCE = 50
 
@@ -70,7 +79,7 @@ def seal(engine: Engine, run_id: str) -> bool:
         with _reading_ended(engine, run_id), suppress(_SealAgain):
             source = LiveSource(engine, run_id)
             engine.store.reopen()
-            manifest = _store_bundle(store, source)
+            manifest = _store_bundle(store, source, source.require_unchanged)
             engine.store.reopen()
             if _drop(engine, source, msgspec.json.decode(result, type=RunResult), manifest):
                 return True
@@ -85,14 +94,17 @@ def seal_all(engine: Engine, seconds: float = float("inf"), report: Callable[[st
     ledger, deadline = engine.ledger, time.monotonic() + seconds
     waiting, count, passed = ended.count(ledger), 0, set[str]()
     while count < waiting and time.monotonic() < deadline and engine.store.open():
-        latest = ended.latest(ledger, len(passed) + 1)
-        if (run_id := next((run for run in latest if run not in passed), None)) is None:
+        batch = [run for run in ended.latest(ledger, len(passed) + MOST_IN_A_PACK) if run not in passed]
+        if not batch:
             break
-        passed.add(run_id)
-        with passing_over(run_id, report):
-            if seal(engine, run_id):
-                passed.remove(run_id)
-        count += 1
+        rest = pack_runs(engine, batch)
+        count += len(batch) - len(rest)
+        for run_id in takewhile(lambda _: time.monotonic() < deadline, rest):
+            passed.add(run_id)
+            with passing_over(run_id, report):
+                if seal(engine, run_id):
+                    passed.remove(run_id)
+            count += 1
     return count - len(passed)
 
 
@@ -105,7 +117,18 @@ def sealed_bundle(engine: Engine, run_id: str) -> Bundle:
     summary = require_summary(engine, run_id)
     if summary.evidence == "removed":
         RemovedView(run_id, summary).refuse()
-    return find_bundle(engine, run_id, summary)
+    packed = find_packed(engine, run_id, summary)
+    return bundle_of_packed(packed) if packed else find_bundle(engine, run_id, summary)
+
+
+def unpack(engine: Engine, run_id: str) -> None:
+    """Gives a sealed run an archive of its own, if it is in a pack. The pack keeps a spare copy for now."""
+    summary = require_summary(engine, run_id)
+    if packed := find_packed(engine, run_id, summary):
+        with reading_run(run_id), suppress(_SealAgain):
+            _store_bundle(packed.pack.store, PackedSource(packed))
+        engine.store.reopen()
+    summaries.update(engine.ledger, [run_id], lambda old: msgspec.structs.replace(old, pack=None))
 
 
 def any_bundle(engine: Engine, run_id: str) -> Bundle:
@@ -155,7 +178,7 @@ def _write_archive(engine: Engine, run_id: str, file: IO[bytes]) -> None:
             return
 
 
-def _store_bundle(store: Store, source: "LiveSource") -> Manifest:
+def _store_bundle(store: Store, source: BundleSource, check: Callable[[], None] = lambda: None) -> Manifest:
     path = archive_path(source.namespace, source.run_id)
     # Of sealers who find no bundle only one can create it, so one that was frozen replaces nothing.
     earlier = store.exists(path)
@@ -163,7 +186,7 @@ def _store_bundle(store: Store, source: "LiveSource") -> Manifest:
         with store.open_write(path, replace=earlier) as file:
             with archive_writer(file) as writer:
                 manifest = write_bundle(source, writer)
-            source.require_unchanged()
+            check()
             if earlier:
                 _keep_if_another_run(store, path, manifest)
     except Unavailable:
@@ -178,14 +201,15 @@ def _keep_if_another_run(store: Store, path: str, manifest: Manifest) -> None:
     with suppress(Damaged):
         earlier = Bundle.in_store(store, path).manifest
         if (earlier.submitted, earlier.ended) != (manifest.submitted, manifest.ended):
-            name = f"{SUPERSEDED}/{earlier.ended:.3f}-{path.rpartition('/')[2]}"
+            name = superseded_path(path, earlier.ended)
             with store.open_read(path) as old, store.open_write(name) as kept:
                 shutil.copyfileobj(old, kept, CHUNK)
 
 
 def _drop(engine: Engine, source: "LiveSource", result: RunResult, manifest: Manifest) -> bool:
-    summary = summarize_sealed(source.head, result, manifest)
-    return summaries.replace_run(engine.ledger, source.run_id, source.head.plan, source.length, summary)
+    summary = summarize_sealed(source.head, result, manifest.ended, refers=bool(manifest.refers_to))
+    dropping = summaries.Dropping(source.run_id, source.head.plan, source.length, summary)
+    return summaries.replace_runs(engine.ledger, [dropping]) != ["changed"]
 
 
 class LiveSource:

@@ -1,6 +1,6 @@
-"""The periodic task that seals finished runs while the fleet has time for it.
+"""The periodic task that seals finished runs. A few may wait for a busy fleet, but a pack's worth never do.
 
-As a program, it seals the one run named on its standard input.
+As a program, it seals the one run named on its standard input, with the niceness given as its argument.
 """
 
 import logging
@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.engine import Engine
-from chordal.evidence.sealing import LARGE_PLAN_BYTES, seal, seal_all
+from chordal.evidence.packing import FEWEST_IN_A_PACK, LARGE_PLAN_BYTES, MOST_IN_A_PACK, pack_runs
+from chordal.evidence.sealing import seal, seal_all
 from chordal.history.unreadable import passing_over
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger import ended, fleet
@@ -25,7 +27,7 @@ from chordal_shared.settings import load_settings
 log = logging.getLogger("chordal.sealer")
 
 _LOOK_EVERY = 1.0
-_BATCH = 20
+_MOST_FAILURES = 20
 _BUSY_WRITES_A_SECOND = 20
 _LONG_LAG = 60.0
 _SHORT_OF_MEMORY = 0.5
@@ -62,21 +64,36 @@ class Sealer:
         if not waiting.runs or self._engine.store.open() is None:
             return _LOOK_EVERY
         short = self._memory_is_short()
-        if busy and not short and waiting.seconds < _LONG_LAG:
+        is_urgent = short or waiting.seconds >= _LONG_LAG
+        if busy and not is_urgent and waiting.runs < FEWEST_IN_A_PACK:
             return _LOOK_EVERY
-        taken, failures = ended.take(self._ledger, 0.0 if short else self._settings.seal_after, _BATCH), 0
-        for run_id in taken:
+        taken = ended.take(self._ledger, 0.0 if short else self._settings.seal_after, MOST_IN_A_PACK)
+        try:
+            rest = deque(pack_runs(self._engine, taken))
+        except Unavailable as error:
+            log.warning("%s runs stay in Redis until they can be sealed: %s", len(taken), error)
+            return _LOOK_EVERY
+        has_failed = not self._seal_singly(rest, is_urgent)
+        if rest:
+            ended.put_back(self._ledger, rest)
+        return 0.0 if (rest or len(taken) == MOST_IN_A_PACK) and not has_failed else _LOOK_EVERY
+
+    def _seal_singly(self, waiting: deque[str], is_urgent: bool) -> bool:
+        """Takes runs from `waiting` for a part of the lease that they are held for. False if one failed."""
+        deadline, failures = time.monotonic() + self._settings.lease / 3, 0
+        while waiting and time.monotonic() < deadline and failures < _MOST_FAILURES:
+            run_id = waiting.popleft()
             try:
                 with passing_over(run_id, lambda problem: log.error("%s; it stays in Redis", problem)):
                     if self._is_large(run_id):
-                        self._seal_apart(run_id)
+                        self._seal_apart(run_id, is_urgent)
                     else:
                         seal(self._engine, run_id)
             except Unavailable as error:
                 if not failures:
                     log.warning("run %r stays in Redis until it can be sealed: %s", run_id, error)
                 failures += 1
-        return 0.0 if len(taken) == _BATCH and not failures else _LOOK_EVERY
+        return not failures
 
     def _fleet_is_busy(self) -> bool:
         """Whether it has made many writes since the last pass. Sealing does not count as one."""
@@ -96,9 +113,10 @@ class Sealer:
             return False
         return fields > _LARGE_RUN_FIELDS or size > LARGE_PLAN_BYTES
 
-    def _seal_apart(self, run_id: str) -> None:
-        """Seals in a process of its own, which has a low priority and holds up no renewal of a lease."""
-        command, environment = [sys.executable, "-P", "-m", __name__], self._settings.to_environment()
+    def _seal_apart(self, run_id: str, is_urgent: bool) -> None:
+        """Seals in a process of its own, which holds up no lease, and yields to steps unless urgent."""
+        command = [sys.executable, "-P", "-m", __name__, str(0 if is_urgent else _NICENESS)]
+        environment = self._settings.to_environment()
         with subprocess.Popen(command, stdin=subprocess.PIPE, env=os.environ | environment) as child:
             assert child.stdin is not None
             child.stdin.write(run_id.encode() + b"\n")
@@ -119,7 +137,7 @@ def _end_with_parent() -> None:
 def main() -> None:
     run_id = sys.stdin.buffer.readline().decode().removesuffix("\n")
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    os.nice(_NICENESS)
+    os.nice(int(sys.argv[1]))
     settings = load_settings()
     try:
         seal(Engine(Ledger.open(settings), CeleryPublisher(settings), "sealer"), run_id)

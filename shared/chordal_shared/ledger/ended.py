@@ -1,19 +1,29 @@
 """The runs that have ended and wait to be sealed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from chordal_shared.ledger import runs
-from chordal_shared.ledger.connection import Script
+from chordal_shared.ledger.connection import Script, pairs
 from chordal_shared.ledger.ledger import Ledger
 
-_TAKE = Script("take_ended")
+_TAKE, _READ = Script("take_ended"), Script("read_ended")
+_READ_AT_ONCE = 100
 
 
 class SealingBacklog(NamedTuple):
     runs: int
     seconds: float
     """How long ago the run that is next in turn ended."""
+
+
+class SmallRun(NamedTuple):
+    """All that Redis has of a run."""
+
+    id: str
+    fields: Iterator[tuple[str, str]]
+    log: list[str]
+    blobs: Iterator[tuple[str, str]]
 
 
 def backlog(ledger: Ledger) -> SealingBacklog:
@@ -48,6 +58,27 @@ def renew(ledger: Ledger, run_id: str) -> None:
     """Keeps other sealers off the run for another lease."""
     again = int((ledger.now() + ledger.settings.lease) * 1000)
     ledger.connection.call_even_if_full("ZADD", ledger.keys.ended, "XX", again, run_id)
+
+
+def put_back(ledger: Ledger, run_ids: Sequence[str]) -> None:
+    """Makes runs that were taken the next in turn."""
+    scored = (part for run_id in run_ids for part in (0, run_id))
+    ledger.connection.call_even_if_full("ZADD", ledger.keys.ended, "XX", *scored)
+
+
+def read_small(ledger: Ledger, run_ids: Sequence[str]) -> Iterator[SmallRun]:
+    """Reads those of the runs that are small, each at one instant."""
+    keys, done = ledger.keys, 0
+    while batch := run_ids[done : done + _READ_AT_ONCE]:
+        touched = [key(run_id) for run_id in batch for key in (keys.run, keys.log, keys.blobs)]
+        try:
+            answers = ledger.connection.run(_READ, touched)
+        except UnicodeError:
+            answers = [[]] * len(batch)  # One of them is damaged.
+        done += len(answers)
+        for run_id, parts in zip(batch, answers, strict=False):
+            if parts:
+                yield SmallRun(run_id, pairs(parts[0]), parts[1], pairs(parts[2]))
 
 
 def remove(ledger: Ledger, run_id: str) -> None:

@@ -1,7 +1,8 @@
 """What Redis keeps of each sealed run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -12,6 +13,18 @@ from chordal_shared.model.records import Sealed
 
 _DROP = Script("drop")
 decode = msgspec.json.Decoder(Sealed).decode
+DropAnswer = Literal["changed", "dropped", "sealed already"]
+_ANSWERS: tuple[DropAnswer, ...] = ("changed", "dropped", "sealed already")
+_DROPPED_AT_ONCE = 250
+
+
+class Dropping(NamedTuple):
+    """A run whose first `log_length` writes are durable in the store."""
+
+    run: str
+    plan: str
+    log_length: int
+    summary: Sealed
 
 
 def exists(ledger: Ledger, run_id: str) -> bool:
@@ -28,12 +41,35 @@ def run_ids(ledger: Ledger) -> Iterator[str]:
     return (run_id.decode() for run_id, _ in ledger.connection.scan_hash(ledger.keys.sealed))
 
 
-def replace_run(ledger: Ledger, run_id: str, plan: str, log_length: int, summary: Sealed) -> bool:
-    """Drops a live run and keeps its summary. False if its log has grown past `log_length`."""
-    keys = ledger.keys
-    own = keys.run(run_id), keys.log(run_id), keys.blobs(run_id), keys.completion(run_id)
-    touched = (*own, keys.plan(plan), keys.ended, keys.sealed)
-    return bool(ledger.connection.run(_DROP, touched, run_id, log_length, msgspec.json.encode(summary)))
+def in_packs(ledger: Ledger, names: Collection[str]) -> list[str]:
+    """The runs whose summaries name one of those packs. It reads every summary."""
+    ends = tuple(msgspec.json.encode(name) + b"]" for name in names)
+    found = ledger.connection.scan_hash(ledger.keys.sealed) if ends else ()
+    return [run_id.decode() for run_id, text in found if text.endswith(ends)]
+
+
+def replace_runs(ledger: Ledger, runs: Sequence[Dropping]) -> list[DropAnswer]:
+    """Drops live runs and keeps their summaries. One has `changed` if its log has grown."""
+    keys, answers = ledger.keys, []
+    own = keys.run, keys.log, keys.blobs, keys.completion
+    for first in range(0, len(runs), _DROPPED_AT_ONCE):
+        touched: list[str] = [keys.ended, keys.sealed]
+        arguments: list[object] = []
+        for run_id, plan, log_length, summary in runs[first : first + _DROPPED_AT_ONCE]:
+            touched += [*(key(run_id) for key in own), keys.plan(plan)]
+            arguments += [run_id, log_length, msgspec.json.encode(summary)]
+        answers += ledger.connection.run(_DROP, touched, *arguments)
+    return [_ANSWERS[answer] for answer in answers]
+
+
+def has_read_packs(ledger: Ledger) -> bool:
+    """Whether every run in the store's packs has been given a summary since the ledger was last restored."""
+    epoch, read_in = ledger.fields(ledger.keys.fleet, ("epoch", "packs-read"))
+    return bool(read_in == (epoch or "0"))
+
+
+def note_packs_read(ledger: Ledger) -> None:
+    ledger.connection.call_even_if_full("HSET", ledger.keys.fleet, "packs-read", ledger.epoch)
 
 
 def reinstate(write: Write, run_id: str, summary: Sealed, submitted: float) -> None:
@@ -42,15 +78,17 @@ def reinstate(write: Write, run_id: str, summary: Sealed, submitted: float) -> N
     write.command("ZADD", write.keys.runs, round(submitted * 1000), run_id)
 
 
-def update(ledger: Ledger, run_id: str, change: Callable[[Sealed], Sealed]) -> None:
-    """Applies `change` to the run's summary, if it has one, and again if somebody else wrote first."""
+def update(ledger: Ledger, run_ids: Sequence[str], change: Callable[[Sealed], Sealed]) -> None:
+    """Applies `change` to the summary of each run that has one, and again if somebody else wrote first."""
     key = ledger.keys.sealed
-    while (text := ledger.connection.call("HGET", key, run_id)) is not None:
-        if (new := change(old := decode(text))) == old:
+    while True:
+        texts = {run: text for run, text in zip(run_ids, ledger.fields(key, run_ids), strict=True) if text}
+        changed = {run: new for run, text in texts.items() if (new := change(decode(text))) != decode(text)}
+        if not changed:
             return
         write = ledger.write()
-        write.require_same(key, {run_id: text})
-        write.set_fields(key, {run_id: msgspec.json.encode(new).decode()})
+        write.require_same(key, {run: texts[run] for run in changed})
+        write.set_fields(key, {run: msgspec.json.encode(new).decode() for run, new in changed.items()})
         with suppress(Stale, Restored):
             ledger.apply(write)
             return

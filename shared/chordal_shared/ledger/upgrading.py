@@ -18,6 +18,10 @@ class NotUpgraded(Rejected):
     """The ledger has an earlier format."""
 
 
+def is_upgraded(ledger: Ledger) -> bool:
+    return bool(ledger.connection.call("HGET", ledger.keys.fleet, "format") == LEDGER_FORMAT)
+
+
 def require_upgraded(write: Write) -> None:
     write.require_same(write.keys.fleet, {"format": LEDGER_FORMAT}, NotUpgraded)
 

@@ -262,6 +262,8 @@ class Sealed(Record, frozen=True, array_like=True):
     ended: float | None = None
     refers: bool = False
     """Whether it took anything from another run. Unknown if there is no `ended`."""
+    pack: str | None = None
+    """The name of the pack that holds it, unless it has an archive of its own."""
 
 
 class Error(Record, frozen=True):

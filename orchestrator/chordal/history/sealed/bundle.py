@@ -79,6 +79,11 @@ def is_folder(source: str | os.PathLike[str]) -> bool:
     return not isinstance(source, str) or any(os.path.lexists(os.path.join(source, name)) for name in names)
 
 
+def superseded_path(path: str, ended: float) -> str:
+    """Where the bundle at `path` goes, of a run that ended then, if another run of its id needs the place."""
+    return f"{SUPERSEDED}/{ended:.3f}-{path.rpartition('/')[2]}"
+
+
 def superseded_paths(store: Store, path: str) -> list[str]:
     """Where the bundles are that were once at `path`."""
     return [old for old in store.list(SUPERSEDED) if was_at(old, path)]

@@ -1,24 +1,35 @@
 """The summary that stays in Redis when a run is sealed."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from chordal.history.sealed.format import Manifest
-from chordal.history.unreadable import reading_run
+from chordal.history.unreadable import Unreadable, read_in_bulk, reading_run
 from chordal_shared.ledger import runs, summaries
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.records import EvidenceState, Head, RunResult, Sealed
 
 
-def summarize_sealed(head: Head, result: RunResult, manifest: Manifest) -> Sealed:
+def summarize_sealed(
+    head: Head, result: RunResult, ended: float, *, refers: bool, pack: str | None = None
+) -> Sealed:
     return Sealed(
         head.identity,
         head.workflow,
         result.outcome,
         failed_items=result.failed_items,
         by=head.by,
-        ended=manifest.ended,
-        refers=bool(manifest.refers_to),
+        ended=ended,
+        refers=refers,
+        pack=pack,
     )
+
+
+def readable_summaries(ledger: Ledger, run_ids: Sequence[str]) -> dict[str, Sealed]:
+    """The summaries of those runs that have one which can be read."""
+    found = read_in_bulk(run_ids, lambda ids: summaries.read(ledger, ids).items())
+    return dict(one for one in found if not isinstance(one, Unreadable))
 
 
 def summary_of(ledger: Ledger, run_id: str) -> Sealed | None:
@@ -41,8 +52,8 @@ def difference(ledger: Ledger, run_id: str, summary: Sealed, manifest: Manifest)
     return None
 
 
-def set_evidence(ledger: Ledger, run_id: str, evidence: EvidenceState) -> None:
-    """Records the state of a sealed run's evidence. A run that has been removed stays so."""
+def set_evidence(ledger: Ledger, run_ids: Sequence[str], evidence: EvidenceState) -> None:
+    """Records the state of sealed runs' evidence. A run that has been removed stays so."""
     summaries.update(
-        ledger, run_id, lambda old: old if old.evidence == "removed" else replace(old, evidence=evidence)
+        ledger, run_ids, lambda old: old if old.evidence == "removed" else replace(old, evidence=evidence)
     )
