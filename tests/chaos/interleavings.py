@@ -349,7 +349,7 @@ class Story:
         events = self.run.trace()
         assert "CH-4166" not in str(events), "a rule raised an error"
         assert not unsettled and (self.given_up or not conflicts), (unsettled, conflicts)
-        assert not self.link.call("HLEN", self.keys.assignments), "a slot still has an assignment"
+        assert not self.link.call("ZCARD", self.keys.leases), "a slot still has an assignment"
         ends = Counter(event["operation"] for event in events if event.get("to") in (SUCCEEDED, "FAILED"))
         assert max(ends.values(), default=0) <= 1, f"an operation ended twice: {ends}"
         return events

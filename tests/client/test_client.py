@@ -103,7 +103,7 @@ def test_a_cancellation_records_what_was_left(fleet, tmp_path, compensate):
     run.wait(30)
     (tmp_path / "open").touch()
     ledger = fleet.client.engine.ledger
-    wait_until(lambda: not ledger.connection.call("HLEN", ledger.keys.assignments))
+    wait_until(lambda: not ledger.connection.call("ZCARD", ledger.keys.leases))
     seal(fleet.client.engine, run.id)
     record = run.status().cancellation
     assert (record.by, record.reason, record.stopped, record.unknown) == (

@@ -59,7 +59,7 @@ class Scene(VirtualFleet):
                 self.serve(self.take())
             if not self.skip_to_next_timer():
                 break
-        assert not self.call("EXISTS", self.keys.assignments, self.keys.leases)
+        assert not self.call("KEYS", self.keys.assignments("*")) and not self.call("EXISTS", self.keys.leases)
 
     def blobs(self):
         return [path for path in (self.folder / "blobs").rglob("*") if path.is_file()]

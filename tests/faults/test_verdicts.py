@@ -105,7 +105,7 @@ def test_a_step_that_timed_out_died_and_is_finally_absent_fails_by_its_timeout(s
 def test_an_idempotent_step_is_stopped_by_its_timeout(shared, fault):
     run = shared.pay("plain", {"timeout": 0.2}, before=fault)
     assert [error["code"] for error in ended(run).errors] == ["HX-4108"]
-    wait_until(lambda: not shared.call("HLEN", shared.keys.assignments), "the slot to be free")
+    wait_until(lambda: not shared.call("ZCARD", shared.keys.leases), "the slot to be free")
 
 
 @pytest.mark.parametrize("result", ["too large", "not storable"])

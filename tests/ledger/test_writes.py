@@ -104,11 +104,10 @@ def test_only_the_arrival_that_reaches_the_threshold_gets_the_follow_up(ledger):
 
 def test_an_offer_goes_to_one_slot(ledger):
     apply(ledger, lambda write: offers.add(write, Offer("o", "r", LINE, [("a", 0)])))
-    taken = [
-        apply(ledger, lambda write, slot=slot: offers.take(write, "o", LINE, slot)).taken for slot in "ab"
-    ]
+    takes = [lambda write, s=slot: offers.take(write, s, offers.Room(), [LINE], "o", False) for slot in "ab"]
+    taken = [apply(ledger, take).taken for take in takes]
     assert [bool(offer) for offer in taken] == [True, False]
-    assert list(ledger.connection.call("SMEMBERS", ledger.keys.load("default"))) == ["a"]
+    assert list(ledger.connection.call("SMEMBERS", ledger.keys.load("default"))) == ["o"]
 
 
 def test_many_pooled_offers_need_only_a_few_messages(ledger):

@@ -39,6 +39,7 @@ from chordal_shared.model.offers import Offer, QueueLane, Ticket
 
 Join = EvaluateJoin | AdvanceLoop
 """What the body of a chord does."""
+_ROOM = offers.Room(overlapping=1)
 
 
 class TaskMessage(NamedTuple):
@@ -71,6 +72,7 @@ class Assignment:
         self.task_id: str | None = None
         """The Celery task that the run's log names for these writes."""
         self.offer: Offer | None = None
+        self.name = ""
         self.tickets: deque[Ticket] = deque()
         self.follow_ups: list[DeferredEntry] = []
         self.running: list[Claim] = []
@@ -102,7 +104,7 @@ class Assignment:
         if message.pooled:
             self._ask_pool(write, message.queue_lane, may_wait=True, wake_id=message.id)
         else:
-            offers.take(write, message.id, message.queue_lane, self.slot)
+            offers.take(write, self.slot, _ROOM, [message.queue_lane], message.id, pooled=False)
         return self._take(write)
 
     def take_pooled(self, queue_lane: QueueLane, *, may_wait: bool) -> bool:
@@ -185,7 +187,7 @@ class Assignment:
 
     def _under_lease(self, rule: Rule[T], refusal: str) -> T:
         def leased(tx: Transaction, write: Write) -> T:
-            assignments.require(write, self.slot, True)
+            assignments.require(write, self.slot, self.name)
             return rule(tx, write)
 
         try:
@@ -196,7 +198,7 @@ class Assignment:
             raise StepError(f"{refusal}: the worker lost its lease", code="CH-4112") from None
 
     def _take(self, write: Write) -> bool:
-        assignments.require(write, self.slot, False)
+        assignments.require_none(write, self.slot)
         while True:
             try:
                 reply = self.engine.ledger.apply_anyway(write)
@@ -210,16 +212,13 @@ class Assignment:
     def _ask_pool(
         self, write: Write, queue_lane: QueueLane, *, may_wait: bool, wake_id: str | None = None
     ) -> None:
-        offers.take_pooled(write, queue_lane, self.slot, wake_id)
-        if may_wait and self.queues:
-            offers.become_idle_waiter(write, queue_lane, self.queues)
-        offers.wake(write, queue_lane)
+        offers.take(write, self.slot, _ROOM, [queue_lane], wake_id, waits_for=self.queues if may_wait else ())
 
     def _receive(self, reply: Reply) -> None:
         self.last_reply = reply
-        if reply.taken is not None:
-            self.offer = offer = offers.decode_offer(reply.taken)
-            self.tickets, self._kind = deque(offer.tickets), _Kind.POOLED if offer.pooled else _Kind.LEASED
+        for self.name, offer in offers.taken(reply, self.task_id):  # noqa: B020
+            self.offer, self.tickets = offer, deque(offer.tickets)
+            self._kind = _Kind.POOLED if offer.must_be_sorted else _Kind.LEASED
             if self.follow_ups:
                 self.engine.run_deferred(self.follow_ups)
                 self.follow_ups = []
@@ -261,12 +260,14 @@ class Assignment:
                 self._record_as_only_one_running(tx, claim)
             claimed, tickets, changed = self._select_next(tx, keep, give_back)
             holds = bool(claimed or tickets or self.running)
-            if leased or holds:
-                assignments.require(write, self.slot, leased)
+            if leased:
+                assignments.require(write, self.slot, self.name)
+            elif holds:
+                assignments.require_none(write, self.slot)
             if holds and changed:
                 self._record(write, [*self.running, *claimed], tickets)
             elif leased and not holds:
-                assignments.release(write, self.slot, self.offer.queue_lane.queue)
+                assignments.release(write, self.slot, self.name, self.offer)
                 # Its own follow-ups and messages come first, so that other slots are not kept waiting.
                 if pool and not (tx.ready or tx.is_partial):
                     self._ask_pool(write, pool, may_wait=True)
@@ -361,7 +362,11 @@ class Assignment:
     def _record(self, write: Write, claimed: list[Claim], tickets: deque[Ticket]) -> None:
         assert self.offer is not None
         offer = replace(self.offer, tickets=[*map(_ticket_of, claimed), *tickets], chord=None)
-        assignments.hold(write, self.slot, offer, first=self._join is not None)
+        if self._join is None:
+            assignments.hold(write, self.slot, self.name, offer)
+        else:
+            offer.group = self.offer.group = self._run.head.group or self._run.head.workflow
+            self.name = assignments.begin(write, self.slot, offer)
 
     def _report_after_sealing(self, reports: Reports) -> None:
         blobs.discard(self.engine.ledger, self._run.id)

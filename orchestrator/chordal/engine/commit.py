@@ -43,13 +43,12 @@ def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) ->
 
 def add_offers(tx: Transaction, write: Write, made: list[Offer]) -> None:
     """Adds the offers to the write, and an event for each to the transaction."""
+    offers.add_all(write, made)
     for offer in made:
-        offers.add(write, offer)
-        batch, chord = len(offer.tickets) if offer.pooled else None, offer.chord.id if offer.chord else None
+        batch = len(offer.tickets) if offer.pooled or len(offer.tickets) > 1 else None
+        chord = offer.chord.id if offer.chord else None
         queue = shared_queue(offer.queue_lane.queue)
         tx.record(offer.tickets[0][0], OfferedEvent(offer.id, queue, batch, chord))
-    for queue_lane in {offer.queue_lane for offer in made}:
-        offers.wake(write, queue_lane)
 
 
 def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dict[str, Fault | None]) -> bool:

@@ -44,6 +44,7 @@ from chordal.engine.durations import StepDurations
 from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
 from chordal.engine.snapshot import RunSnapshot
+from chordal.engine.traits import StepTraits
 from chordal.rules.containment import failure_of, put_off, stop_run
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
@@ -88,6 +89,7 @@ class Engine:
         self.plans = Plans(ledger)
         self.blobs = Blobs(ledger, self.store)
         self.durations = StepDurations(ledger)
+        self.traits = StepTraits(ledger)
         self.latencies = Latencies()
         self.local_routing = LocalRouting(ledger)
         self.reinstate: Callable[[Engine, str], bool] | None = None
@@ -154,6 +156,7 @@ class Engine:
                 errors.append((change, error))
         if prepared:
             self.durations.share(prepared[0].write)
+            self.traits.share(prepared[0].write)
             sharing = self.latencies.share(prepared[0].write)
             replies = self.ledger.apply_many([change.write for change in prepared])
             if sharing and isinstance(replies[0], Reply):
@@ -176,8 +179,9 @@ class Engine:
         work_through(tx)
         if tx.blobs and not store_blobs(tx, self.blobs.put, change.blobs_tried):
             return False
-        offers = change.offers = make_offers(tx, self.durations, change.most_in_a_batch) if tx.ready else []
-        if offers:
+        change.offers = []
+        if tx.ready:
+            offers = change.offers = make_offers(tx, self.durations, self.traits, change.most_in_a_batch)
             self.local_routing.route(tx.run.id, offers)
             add_offers(tx, write, offers)
         change.texts = add_to_write(tx, write, self.actor, change.task)

@@ -176,7 +176,7 @@ class Executor:
         assert self.state is State.IDLE
         assignment = self.assignment
         assignment.task_id, assignment.sent_own_tasks = message.id, False
-        if not (assignment.take(message) or message.pooled):
+        if not (assignment.take(message) or message.pooled or assignment.last_reply.is_first_copy):
             return False
         self._task = _CeleryTask(is_chord_member=bool(assignment.offer and assignment.offer.chord))
         if message.pooled:

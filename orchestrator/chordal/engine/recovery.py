@@ -1,6 +1,7 @@
 """Takes back the assignment of a slot that is gone, is blocked, or cannot make its write."""
 
 import logging
+import uuid
 from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 from functools import partial
@@ -35,8 +36,9 @@ def offer_unstarted_steps(
     engine: Engine, slot: str, started: int, is_still_blocked: Callable[[], bool]
 ) -> None:
     """Offers what a slot has not started, when its step keeps it from doing so itself."""
-    if (assignment := assignments.read(engine.ledger, slot)) is None:
+    if not (held := assignments.read(engine.ledger, slot)):
         return
+    assignment = held[0]
     offer = assignment.offer
 
     def rule(tx: Transaction, write: Write) -> None:
@@ -51,8 +53,9 @@ def offer_unstarted_steps(
 
 def is_assignment_wanted(engine: Engine, slot: str) -> bool:
     """Whether anything that the slot took is still its own, or still to be started."""
-    if (assignment := assignments.read(engine.ledger, slot)) is None:
+    if not (held := assignments.read(engine.ledger, slot)):
         return False
+    assignment = held[0]
     operations = [operation for operation, _ in assignment.offer.tickets]
     tx = Transaction(engine.new_snapshot(assignment.offer.run))
     tx.preload(operations)
@@ -64,9 +67,12 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
 
     Of several who try this at once, one succeeds. A renewal or a commit by the slot stops them all.
     """
-    if (assignment := assignments.read(engine.ledger, slot)) is None:
-        return
-    offer = assignment.offer
+    for assignment in assignments.read(engine.ledger, slot):
+        _recover(engine, assignment, only_if_lapsed)
+
+
+def _recover(engine: Engine, assignment: assignments.StoredAssignment, only_if_lapsed: bool) -> None:
+    slot, offer = assignment.slot, assignment.offer
 
     def require_unchanged(write: Write) -> None:
         assignments.require_unchanged(write, assignment)
@@ -75,7 +81,7 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
 
     def recover_all(tx: Transaction, write: Write) -> None:
         require_unchanged(write)
-        assignments.release(write, slot, offer.queue_lane.queue)
+        assignments.release(write, slot, assignment.name, offer)
         recover(tx, slot, offer.tickets)
 
     def recover_one(ticket: Ticket, tx: Transaction, write: Write) -> None:
@@ -90,16 +96,16 @@ def recover_assignment(engine: Engine, slot: str, *, only_if_lapsed: bool = True
                 if error := _try(engine, offer.run, partial(recover_one, ticket)):
                     _stop_run(engine, offer.run, ticket[0], error)
         require_unchanged(write := engine.ledger.write())
-        assignments.release(write, slot, offer.queue_lane.queue)
+        assignments.release(write, slot, assignment.name, offer)
         engine.ledger.apply(write)
 
 
 def return_assignment(engine: Engine, slot: str) -> None:
     """Offers it again as it is, for a slot that cannot read the run. A sweeper sends the message."""
-    if assignment := assignments.read(engine.ledger, slot):
+    for assignment in assignments.read(engine.ledger, slot):
         assignments.require_unchanged(write := engine.ledger.write(), assignment)
-        assignments.release(write, slot, assignment.offer.queue_lane.queue)
-        offers.add(write, replace(assignment.offer, pooled=False, chord=None))
+        assignments.release(write, slot, assignment.name, assignment.offer)
+        offers.add(write, replace(assignment.offer, pooled=False, chord=None, id=uuid.uuid4().hex))
         with suppress(AssignmentChanged, Restored):
             engine.ledger.apply(write)
 

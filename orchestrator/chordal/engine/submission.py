@@ -151,7 +151,8 @@ def _creation(engine: Engine, submission: Submission) -> Change[None]:
             epoch = head.epoch
         elif epoch and not has_fresh_id and run.gone_at(restored_slot(epoch)) is None:
             epoch -= 1  # The restored ledger may have forgotten a run of this id, so it counts as revived.
-        run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope)
+        group = head.group or head.workflow
+        run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope, group=group)
         runs.require_unknown(write, run_id, _Taken)
         require_upgraded(write)
         runs.mark_submitted(write, run_id)

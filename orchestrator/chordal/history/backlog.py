@@ -16,6 +16,10 @@ class Backlog(msgspec.Struct):
     age: float = 0.0
     messages: int = 0
     busy: int = 0
+    waiting: int = 0
+    """Steps that are ready and wait for a slot."""
+    running: int = 0
+    """Steps that slots have taken. A batch of quick steps counts as one."""
     slots: int = 0
     workers: int = 0
 

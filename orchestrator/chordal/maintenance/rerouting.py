@@ -37,7 +37,7 @@ class Rerouter:
             if owner and is_served:
                 continue
             if not command:
-                self._move(queue_lane, list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
+                self._move(list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
             elif self._routing.run and owner != command:
                 can_serve = _is_served(command_queue(queue_lane.queue, command), own)
                 self._fetch(queue_lane, is_served, can_serve=can_serve)
@@ -55,17 +55,16 @@ class Rerouter:
                 if not is_served:
                     self._free_permits(offer)
         if can_serve:
-            self._move(queue_lane, found)
+            self._move(found)
 
-    def _move(self, queue_lane: QueueLane, found: list[tuple[str, Offer]]) -> None:
+    def _move(self, found: list[tuple[str, Offer]]) -> None:
         for first in range(0, len(found), _BATCH):
             batch, write = found[first : first + _BATCH], self._ledger.write()
-            offers.remove(write, queue_lane, batch)
+            offers.remove(write, batch)
             moved = [offer for _, offer in batch]
             for offer in moved:
                 move(offer, self._routing.command)
-                offers.add(write, offer)
-            offers.wake(write, moved[0].queue_lane)
+            offers.add_all(write, moved)
             with suppress(offers.OfferGone):
                 self._engine.send(self._ledger.apply_anyway(write), moved)
 

@@ -40,8 +40,12 @@ class NoReplica(Unavailable):
 
 
 class Script:
-    def __init__(self, name: str) -> None:
-        self.source = resources.files(__package__).joinpath(f"{name}.lua").read_text()
+    """One or more Lua files, joined. Each may use what those before it define."""
+
+    def __init__(self, *names: str) -> None:
+        self.source = "".join(
+            resources.files(__package__).joinpath(f"{name}.lua").read_text() for name in names
+        )
         self.sha = hashlib.sha1(self.source.encode()).hexdigest()
 
 

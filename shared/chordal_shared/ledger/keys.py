@@ -30,7 +30,9 @@ class Keys:
         self.offers = prefix + "offers"  # hash: unclaimed offers by id
         self.lines = prefix + "lines"  # set: names of the queue lanes ever used
         self.passed = prefix + "passed"  # hash: queue lane to when its last claimed message was sent
-        self.assignments = prefix + "hands"  # hash: slot to the offer that it holds
+        self.first_assignments = prefix + "hands"  # hash: in Chordal 0.1.0, slot to the offer that it holds
+        self.lane_shares = prefix + "shares"  # hash: what waits and runs in each queue lane
+        self.traits = prefix + "traits"  # hash: what workers have said of each step
         self.leases = prefix + "leases"  # zset: slots by expiry
         self.suspects = prefix + "suspects"  # set: slots that may still send a request in doubt
         self.workers = prefix + "workers"  # hash: worker name to what it serves
@@ -53,6 +55,7 @@ class Keys:
         self.completion = _by_id(prefix + "bell:")  # stream: an entry at its end, for clients to block on
 
         # By slot.
+        self.assignments = _by_id(prefix + "hands:")  # hash: the offers that it holds, by name
         self.gone = _by_id(prefix + "gone:")  # string: when its process and children were known to be gone
         self.alive = _by_id(prefix + "alive:")  # string: a suspect slot was just seen alive
 
@@ -68,6 +71,11 @@ class Keys:
         self.relaying = _by_id(prefix + "relaying:")  # string: the turn to call the webhook or send traces
         self.duration = _by_id(prefix + "pace:")  # string: how long a step usually takes
 
+        # Only Lua names these, and some more that `shares.lua` lists.
+        # reserved:WORKER, string: what its heavy steps hold of its CPUs and memory
+        # spent:OFFER, string, expiring: a chord's member has gone, and its message is still to come
+        # overlapping:QUEUE, set: the part of the queue's load that overlaps; autoscalers read its size
+
     def sent(self, queue_lane: QueueLane) -> str:
         """zset: unclaimed offers that have a message, by time sent"""
         return f"{self.prefix}sent:{queue_lane.name}"
@@ -76,12 +84,27 @@ class Keys:
         """zset: unclaimed pooled offers, by time offered"""
         return f"{self.prefix}pool:{queue_lane.name}"
 
+    def heavy(self, queue_lane: QueueLane) -> str:
+        """zset: the same for heavy steps, which wait for a worker to have room"""
+        return f"{self.prefix}heavy:{queue_lane.name}"
+
+    def unclaimed(self, queue_lane: QueueLane) -> tuple[str, str, str]:
+        return self.sent(queue_lane), self.pool(queue_lane), self.heavy(queue_lane)
+
+    def shares(self, queue_lane: QueueLane, group: str | None = None) -> str:
+        """hash: the share of each group in the queue lane, or of each run of one group"""
+        return f"{self.prefix}shares:{queue_lane.name}" + ("" if group is None else f":{group}")
+
+    def offers_of_run(self, queue_lane: QueueLane, run_id: str, kind: str) -> str:
+        """zset: a run's unclaimed offers of one kind, each as its id, `#` and its number of steps"""
+        return f"{self.prefix}waiting:{kind}:{queue_lane.name}:{run_id}"
+
     def wakes(self, queue_lane: QueueLane) -> str:
         """zset: undelivered messages that wake a slot for the pool, by time sent"""
         return f"{self.prefix}wakes:{queue_lane.name}"
 
     def load(self, queue: str) -> str:
-        """set: unclaimed offers and busy slots; autoscalers read its size"""
+        """set: steps that are ready or running; autoscalers read its size"""
         return f"{self.prefix}load:{whole_queue(queue)}"
 
     def messages(self, queue_lane: QueueLane) -> str:

@@ -8,6 +8,7 @@
 --      that read under an earlier primary.
 --   3. Check a write's guards. Redis does not roll a script back, so no command runs until all have passed.
 --        {'same', key, fields, values}      the fields have these values, where '' means absent
+--        {'absent', key}                    there is no such key
 --        {'has', key, field, 1 or 0}        the field is there, or is not
 --        {'scored', key, member, overdue}   the member is there and, if overdue is 1, its time has come
 --   4. Count the write. A full Redis refuses it here, unless the field that `exemption` names is there.
@@ -86,32 +87,18 @@ local function follow_up(run, timers, task, grace)
   end
 end
 
--- Notes that every message sent before this one has left the broker.
-local function received(sent, id, passed, lane)
-  local sent_at = call('ZSCORE', KEYS[sent], id)
-  if sent_at then
-    call('ZREM', KEYS[sent], id)
-    -- A fraction marks a message sent twice, and nobody knows which copy this is.
-    if sent_at % 1 == 0 then call('HSET', KEYS[passed], lane, sent_at) end
-  end
-end
+local special = {follow_up = follow_up}
 
-local function take(id, offers, assignments, leases, load, slot, lease)
-  local offer = call('HGET', KEYS[offers], id)
-  if offer then
-    call('HDEL', KEYS[offers], id)
-    call('SREM', KEYS[load], id)
-    for i = 1, tonumber(string.match(id, '%+(%d+)$')) or 0 do
-      call('SREM', KEYS[load], string.sub(id, 1, 12) .. i)
-    end
-    call('SADD', KEYS[load], slot)
-    call('HSET', KEYS[assignments], slot, offer)
-    call('ZADD', KEYS[leases], now + lease, slot)
-    reply.taken = offer
+-- The commands of `offers.lua`, which many calls of the script have no use for.
+local offer_commands, save_offers
+function special.offers(name, ...)
+  if not offer_commands then
+    local function answer(field, value) reply[field] = value end
+    local prefix = string.sub(FLEET, 1, -#'fleet' - 1)
+    offer_commands, save_offers = open_offers(prefix, now, report, answer, function() return stamp end)
   end
+  offer_commands[name](...)
 end
-
-local special = {follow_up = follow_up, received = received, take = take}
 
 function special.at(key, delay, member)
   call('ZADD', KEYS[key], now + delay, member)
@@ -133,39 +120,6 @@ function special.count(run, field, amount, threshold, timers, task, delay, as_ti
   end
 end
 
-function special.take_pooled(pool, ...)
-  reply.asked_pool = true
-  local first = call('ZPOPMIN', KEYS[pool])[1]
-  if first then take(first, ...) end
-end
-
--- One idle slot may wait for more work, unless the broker has some for it.
-function special.become_idle_waiter(waiter, wake_up, lane, wait, ...)
-  if reply.taken then return end
-  for _, messages in ipairs({...}) do
-    if call('EXISTS', KEYS[messages]) == 1 then return end
-  end
-  if call('SET', KEYS[waiter], lane, 'NX', 'PX', wait) then
-    call('DEL', KEYS[wake_up])
-    reply.linger = true
-  end
-end
-
--- Sees to it that a slot will come for the pool: the idle waiter, or else up to `most` messages.
-function special.wake(pool, wakes, waiter, wake_up, lane, most)
-  local wanted = call('ZCARD', KEYS[pool])
-  local waiting = not reply.linger and call('GETDEL', KEYS[waiter])
-  if waiting then
-    call('RPUSH', KEYS[wake_up], 1)
-    if waiting == lane then wanted = wanted - 1 end
-  end
-  for i = call('ZCARD', KEYS[wakes]) + 1, math.min(wanted, most) do
-    local id = string.format('wake-%.0f-%s-%d', now, stamp, #(reply.wakes or {}))
-    call('ZADD', KEYS[wakes], now, id)
-    report('wakes', {lane, id})
-  end
-end
-
 -- Hands out due members and puts them off, so that other sweepers pass them by meanwhile.
 function special.due(key, most, grace)
   for _, member in ipairs(call('ZRANGEBYSCORE', KEYS[key], '-inf', now, 'LIMIT', 0, most)) do
@@ -183,6 +137,8 @@ local function failed_guard(guards)
       for i = 1, #values do
         if (values[i] or '') ~= expected[i] then return position end
       end
+    elseif kind == 'absent' then
+      if call('EXISTS', key) == 1 then return position end
     elseif kind == 'has' then
       if call('HEXISTS', key, guard[3]) ~= guard[4] then return position end
     else -- 'scored', and if asked, in the past
@@ -240,6 +196,7 @@ for i = 2, #ARGV do
   end
   replies[i - 1] = outcome
 end
+if save_offers then pcall(save_offers) end -- The writes stand, whatever becomes of their counts.
 if applied == 0 then return full or cjson.encode(replies) end
 
 if applied > 1 then call('HSET', FLEET, 'writes', sign .. string.format('%.0f', writes)) end

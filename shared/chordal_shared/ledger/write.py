@@ -27,7 +27,9 @@ class Reply(msgspec.Struct, gc=False):
     counts: list[tuple[str, int]] = []
     wakes: list[tuple[str, str]] = []
     due: list[str] = []
-    taken: str | None = None
+    taken: list[tuple[str, str]] = []
+    is_first_copy: bool = False
+    """For an offer's own message: whether no copy of it has come before."""
     asked_pool: bool = False
     is_idle_waiter: bool = msgspec.field(default=False, name="linger")
 
@@ -111,6 +113,10 @@ class Write:
     def require_field(self, key: str, field: str, present: bool, otherwise: type[Rejected]) -> None:
         self.guards.append(("has", self.key(key), field, int(present)))
         self.rejections.append((otherwise, field))
+
+    def require_no_key(self, key: str, otherwise: type[Rejected]) -> None:
+        self.guards.append(("absent", self.key(key)))
+        self.rejections.append((otherwise, ""))
 
     def require_member(self, key: str, member: str, otherwise: type[Rejected], overdue: bool = False) -> None:
         """Requires that a sorted set has the member and, with `overdue`, that its time has come."""

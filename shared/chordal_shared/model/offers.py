@@ -5,10 +5,22 @@ from urllib.parse import quote
 
 import msgspec
 
+from chordal_shared.model.requests import NO_REQUEST, Request
+
 Ticket = tuple[str, int]
 """An operation and the fence that it had when it was offered."""
 
 LANES = ("high", "normal", "bulk", "huge", "low")
+"""Nothing is put in `bulk` or `huge`, but what Chordal 0.1.0 left there is served."""
+PRIORITIES = {name: LANES.index(name) for name in ("high", "normal", "low")}
+
+# The kinds of offer. That of a heavy step is its request, as text.
+BLOCKING = "b"
+"""Its steps occupy a slot's main thread, one at a time."""
+OVERLAPPING = "o"
+"""Its steps mostly wait, and a slot runs them beside others."""
+UNKNOWN = "u"
+"""No worker has yet said what its step is like."""
 
 
 def queue_for_step(queue: str, step: str) -> str:
@@ -21,7 +33,7 @@ def whole_queue(queue: str) -> str:
 
 
 class QueueLane(NamedTuple):
-    """One priority lane of a queue, in order of arrival. Workers take lanes as `LANES` lists them."""
+    """One priority lane of a queue. Workers take lanes as `LANES` lists them."""
 
     queue: str
     lane: int
@@ -63,13 +75,25 @@ class Offer(msgspec.Struct, omit_defaults=True, gc=False):
     pooled: bool = False
     chord: Chord | None = None
     index: int = 0
+    group: str = ""
+    """Whose share of the fleet it uses. Empty in an offer that Chordal 0.1.0 made."""
+    kind: str = BLOCKING
+    cost: int = 0
+    """For a batch of quick steps: about how many microseconds they take."""
+    is_sorted: bool = False
+    """For a pooled offer: its steps are known to be slow, so they are run as they are."""
+
+    @property
+    def must_be_sorted(self) -> bool:
+        """Whether the slot that takes it is to sort its steps again, by what is known of them by then."""
+        return self.pooled and not self.is_sorted and self.kind != OVERLAPPING
+
+    @property
+    def request(self) -> Request:
+        """What a worker sets aside for it."""
+        return NO_REQUEST if len(self.kind) == 1 else Request.of_kind(self.kind)
 
     def weigh(self, more: int) -> None:
         """Makes it count as `more` further members of its queue's load. The ledger reads that from the id."""
         if more > 0:
             self.id += f"+{more}"
-
-    @property
-    def load_members(self) -> list[str]:
-        more = int(self.id.partition("+")[2] or 0)
-        return [self.id, *(f"{self.id[:12]}{number}" for number in range(1, more + 1))]

@@ -35,6 +35,7 @@ class AttemptDriver:
         queues: tuple[str, ...] = (),
         lock_fd: int | None = None,
     ) -> None:
+        engine.traits.registry = registry
         self.executor = Executor(engine, _StepCatalog(registry), clock, queues)
         self.runner = AttemptRunner(registry, engine.ledger.settings)
         self.send, self.lock_fd = send, lock_fd

@@ -2,24 +2,26 @@
 
 import uuid
 from collections import defaultdict
+from collections.abc import Sequence
 
+from chordal.engine.dispatch.chords import Member, Ready, chords_of, label_of, members_of_wide_loops
 from chordal.engine.durations import QUICK, StepDurations
-from chordal.language.planning.chords import MANY_UNMEASURED, form_chords, waits_for_all
+from chordal.engine.traits import StepTraits
+from chordal.language.planning.chords import MANY_UNMEASURED
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.routing import queue_lane_of
 from chordal.rules.transaction import Transaction
-from chordal_shared.model.deferred import AdvanceLoop, EvaluateJoin
-from chordal_shared.model.fields import ITERATIONS_ENDED, JOIN_ARRIVALS
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import Chord, Offer, QueueLane, Ticket
+from chordal_shared.model.offers import BLOCKING, OVERLAPPING, UNKNOWN, Offer, QueueLane
 from chordal_shared.model.records import Operation
+from chordal_shared.model.requests import NO_REQUEST, Request, Traits
 
 BATCH_SECONDS = 0.05
 """After this long, what a batch has not started goes back for others to claim."""
 MOST_IN_A_BATCH = 256
+_MOST_OVERLAPPING = 64
+"""In a pooled offer. A slot with less room splits it, at a cost that grows with its size."""
 _FEW = 8
-
-Ready = tuple[OperationRef, Operation]
 
 
 def quick_seconds(durations: StepDurations, ref: OperationRef, op: Operation) -> float | None:
@@ -28,100 +30,137 @@ def quick_seconds(durations: StepDurations, ref: OperationRef, op: Operation) ->
     return seconds if seconds is not None and seconds < QUICK else None
 
 
-def make_offers(tx: Transaction, durations: StepDurations, most_in_a_batch: int) -> list[Offer]:
-    """Batches the quick steps. Each of the others gets a message of its own, in a chord if it can."""
-    quick: dict[QueueLane, list[tuple[Ready, float]]] = defaultdict(list)
-    unmeasured: dict[str | None, list[Ready]] = defaultdict(list)
-    singles: list[Ready] = []
-    for ref, op in tx.ready:
-        seconds = durations.seconds(ref.node) if op.state == READY else QUICK
-        if seconds is None:
-            unmeasured[ref.node.impl].append((ref, op))
-        elif seconds < QUICK:
-            quick[queue_lane_of(ref, op)].append(((ref, op), seconds))
-        else:
-            singles.append((ref, op))
-    # What is put off waits in the pool. The slot that takes it offers it again, with what is known by then.
-    put_off: list[Ready] = []
-    for siblings in unmeasured.values():
-        now = len(siblings) if len(siblings) <= MANY_UNMEASURED else _FEW
-        singles += siblings[:now]
-        put_off += siblings[now:]
-    if tx.is_partial:
-        singles, put_off = [], singles + put_off
-    for ref, op in put_off:
-        quick[queue_lane_of(ref, op)].append(((ref, op), 0.0))
-    offers = [_offer(tx, ref, queue_lane_of(ref, op), [(ref.id, op.fence)]) for ref, op in singles]
-    if len(offers) > 1:
-        pairs = zip(singles, offers, strict=True)
-        _form_chords(tx, [(ref, offer) for (ref, op), offer in pairs if op.state == READY])
-    for queue_lane, timed in quick.items():
-        offers += _batches(tx, queue_lane, timed, most_in_a_batch)
-    return offers
+def kind_of(traits: StepTraits, ref: OperationRef, op: Operation) -> str:
+    """The kind of offer that suits the operation."""
+    known = traits.of(ref.node)
+    if (request := _request_of(known, ref, op)) != NO_REQUEST:
+        return request.kind
+    if known is None:
+        return UNKNOWN
+    return OVERLAPPING if known.overlaps and op.company != 1 else BLOCKING
 
 
-def label_of(ref: OperationRef) -> str:
-    return f"{ref.scope.graph_index.graph.id}.{ref.node.id}"
+def overlaps(traits: StepTraits, ref: OperationRef, op: Operation) -> bool:
+    return kind_of(traits, ref, op) == OVERLAPPING
 
 
-def _offer(
-    tx: Transaction, first: OperationRef, queue_lane: QueueLane, tickets: list[Ticket], pooled: bool = False
-) -> Offer:
-    return Offer(uuid.uuid4().hex, tx.run.id, queue_lane, tickets, label_of(first), pooled)
+def has_room(traits: StepTraits, held: Offer, ref: OperationRef, op: Operation) -> bool:
+    """Whether what the worker set aside for an assignment is enough for the operation."""
+    request = _request_of(traits.of(ref.node), ref, op)
+    return request is NO_REQUEST or held.request.covers(request)
 
 
-def _batches(
-    tx: Transaction, queue_lane: QueueLane, timed: list[tuple[Ready, float]], most: int
+def _request_of(known: Traits | None, ref: OperationRef, op: Operation) -> Request:
+    if op.state != READY and op.effect is not None and op.effect.next == "ask":
+        return NO_REQUEST  # A probe only asks.
+    return known.request if known else NO_REQUEST
+
+
+def make_offers(
+    tx: Transaction, durations: StepDurations, traits: StepTraits, most_in_a_batch: int
 ) -> list[Offer]:
-    """Cuts steps into pooled offers. Each that was put off has no time, and counts in the queue's load."""
-    batches: list[Offer] = []
-    put_off: dict[int, int] = defaultdict(int)
-    spent = BATCH_SECONDS
-    for (ref, op), seconds in timed:
-        if spent >= BATCH_SECONDS or len(batches[-1].tickets) >= most:
-            batches.append(_offer(tx, ref, queue_lane, [], pooled=True))
-            spent = 0.0
-        batches[-1].tickets.append((ref.id, op.fence))
-        spent += seconds
-        if not seconds:
-            put_off[len(batches) - 1] += 1
-    for position, count in put_off.items():
-        batches[position].weigh(count - 1)
-    return batches
+    """Batches quick steps and those that overlap. Each other gets a message, in a chord if it can."""
+    sorter = _Sorter(tx, most_in_a_batch)
+    node = None
+    kind, seconds = BLOCKING, None
+    for ready in tx.ready:
+        ref, op = ready
+        is_plain = op.state == READY and not op.company
+        if ref.node is not node or not is_plain:  # A loop's iterations are alike.
+            kind, node = kind_of(traits, ref, op), ref.node if is_plain else None
+            seconds = durations.seconds(ref.node) if op.state == READY and len(kind) == 1 else QUICK
+        sorter.add(ready, kind, seconds)
+    return sorter.offers()
 
 
-def _form_chords(tx: Transaction, singles: list[tuple[OperationRef, Offer]]) -> None:
-    """Offers that are all that a join still waits for become the header of a chord."""
-    joins: dict[str, tuple[OperationRef, str, int]] = {}
-    feeding: list[tuple[int, str]] = []
-    for position, (ref, _) in enumerate(singles):
-        for counter, join, task_name, total in _joins_fed_by(tx, ref):
-            feeding.append((position, counter))
-            joins[counter] = join, task_name, total
+class _Sorter:
+    """Sorts ready operations by the way in which they will travel."""
 
-    def waits_only_for(counter: str, header: list[int]) -> bool:
-        others = joins[counter][2] - len(header)
-        return tx.peek_count(counter, others) == others
+    def __init__(self, tx: Transaction, most_in_a_batch: int) -> None:
+        self._tx, self._most = tx, most_in_a_batch
+        self._quick: dict[QueueLane, list[tuple[Ready, float]]] = defaultdict(list)
+        self._unmeasured: dict[str | None, list[Member]] = defaultdict(list)
+        self._slow: list[Member] = []
+        self._quick_overlapping: list[Member] = []
 
-    for counter, header in form_chords(feeding, waits_only_for):
-        join, task_name, _ = joins[counter]
-        chord = Chord(
-            uuid.uuid4().hex, len(header), join.id, task_name, counter, queue_lane_of(join), label_of(join)
-        )
-        for index, position in enumerate(header):
-            offer = singles[position][1]
-            offer.chord, offer.index = chord, index
+    def add(self, ready: Ready, kind: str, seconds: float | None) -> None:
+        ref, op = ready
+        if seconds is not None and seconds < QUICK:
+            if kind == OVERLAPPING and self._tx.run.head.group:
+                self._quick_overlapping.append(Member(kind, [ready]))
+            else:
+                self._quick[queue_lane_of(ref, op)].append((ready, seconds))
+            return
+        if kind == OVERLAPPING and not self._tx.run.head.group:
+            kind = UNKNOWN  # A worker of 0.1.0 may take it, and would leave it in the load.
+        if seconds is None and kind != OVERLAPPING:
+            self._unmeasured[ref.node.impl].append(Member(kind, [ready]))
+        else:
+            self._slow.append(Member(kind, [ready]))
+
+    def offers(self) -> list[Offer]:
+        offers = self._offer_slow() if self._slow or self._unmeasured else []
+        for queue_lane, timed in self._quick.items():
+            offers += self._batches(queue_lane, timed)
+        if self._quick_overlapping:
+            offers += self._pool(self._quick_overlapping, min(self._most, _MOST_OVERLAPPING))
+        return offers
+
+    def _offer_slow(self) -> list[Offer]:
+        """What is put off waits in the pool. The slot that takes it offers it again, knowing more."""
+        tx, slow, put_off = self._tx, self._slow, []
+        for siblings in self._unmeasured.values():
+            now = len(siblings) if len(siblings) <= MANY_UNMEASURED else _FEW
+            slow += siblings[:now]
+            put_off += siblings[now:]
+        if tx.is_partial:
+            put_off = [one for one in slow if one.kind != OVERLAPPING] + put_off
+            members, loose = members_of_wide_loops(tx, [one for one in slow if one.kind == OVERLAPPING])
+        else:
+            members, loose = chords_of(tx, slow, self._most)
+        offers = [self._offer(member.kind, member.steps) for member in members]
+        for offer, member in zip(offers, members, strict=True):
+            offer.chord, offer.index = member.chord, member.place
+        singles = [self._offer(one.kind, one.steps) for one in loose if one.kind != OVERLAPPING]
+        if len(singles) > MANY_UNMEASURED:  # So many messages would only lie in the broker.
+            for offer in singles:
+                offer.pooled = offer.is_sorted = True
+        overlapping = [one for one in loose if one.kind == OVERLAPPING]
+        offers += singles + self._pool(overlapping, min(self._most, _MOST_OVERLAPPING))
+        for offer in self._pool([one._replace(kind=_until_sorted(one.kind)) for one in put_off], self._most):
+            offer.weigh(len(offer.tickets) - 1)
+            offers.append(offer)
+        return offers
+
+    def _pool(self, singles: list[Member], most: int) -> list[Offer]:
+        alike: dict[tuple[str, QueueLane], list[Ready]] = defaultdict(list)
+        for one in singles:
+            alike[one.kind, queue_lane_of(*one.steps[0])] += one.steps
+        return [
+            self._offer(kind, steps[first : first + most], pooled=True)
+            for (kind, _), steps in alike.items()
+            for first in range(0, len(steps), most)
+        ]
+
+    def _batches(self, queue_lane: QueueLane, timed: list[tuple[Ready, float]]) -> list[Offer]:
+        batches, first, spent = [], 0, 0.0
+        for last, (_, seconds) in enumerate(timed, 1):
+            spent += seconds
+            if spent >= BATCH_SECONDS or last - first >= self._most or last == len(timed):
+                batch = self._offer(BLOCKING, [ready for ready, _ in timed[first:last]], pooled=True)
+                batch.cost = max(int(spent * 1e6), 1)
+                batches.append(batch)
+                first, spent = last, 0.0
+        return batches
+
+    def _offer(self, kind: str, steps: Sequence[Ready], pooled: bool = False) -> Offer:
+        run, (first, op) = self._tx.run, steps[0]
+        tickets = [(ref.id, op.fence) for ref, op in steps]
+        offer = Offer(uuid.uuid4().hex, run.id, queue_lane_of(first, op), tickets, label_of(first), pooled)
+        offer.group, offer.kind = run.head.group or run.head.workflow, kind
+        return offer
 
 
-def _joins_fed_by(tx: Transaction, ref: OperationRef) -> list[tuple[str, OperationRef, str, int]]:
-    scope = ref.scope
-    if scope.kind == "iteration" and scope.owner:
-        if not (loop := tx.peek(scope.owner.id, Operation)):
-            return []
-        return [(ITERATIONS_ENDED + scope.attempt_id, scope.owner, AdvanceLoop.name, loop.item_count or 0)]
-    targets = map(scope.ref, ref.node.targets if scope.kind == "graph" else ())
-    return [
-        (JOIN_ARRIVALS + join.id, join, EvaluateJoin.name, join.node.sources)
-        for join in targets
-        if waits_for_all(join.node)
-    ]
+def _until_sorted(kind: str) -> str:
+    """The kind of an offer that was put off. Sorting heavy steps takes no room."""
+    return kind if kind == UNKNOWN else BLOCKING
