@@ -24,6 +24,7 @@ TASKS = {
     '"stop",["a",0]': deferred.StopChildren(container="a", done=0),
     '"outrun",["a",0]': deferred.CancelLosers(join="a", done=0),
     '"unwind",[""]': deferred.AdvanceCompensation(prefix=""),
+    '"unwind-one",["a[0]/b"]': deferred.AdvanceWaveMember(operation="a[0]/b"),
     '"undone",["a:undo/b"]': deferred.RecordCompensator(operation="a:undo/b"),
     '"elapse",["a",1]': deferred.EndTimedWait(operation="a", fence=1),
     '"wake",["resume",0]': deferred.WakeWaiters(topic="resume", done=0),
@@ -67,12 +68,12 @@ def test_a_task_that_fits_no_class_is_written_back_as_it_was(text):
             Operation,
             "state attempt fence holder waiting item index undelivered received outputs failure "
             "inputs_digest code_digest effect epoch generation keyed reused cached_by excused losses "
-            "accompanied alone company maybe_applied withheld permits needs chosen length items_digest last "
-            "tried shown unwinder sub_call answered made_calls committed_call open_calls doubted_call "
-            "ending asking in_batch usage",
+            "accompanied alone company maybe_applied withheld permits needs misfits version chosen length "
+            "items_digest last tried shown unwinder sub_call answered made_calls committed_call open_calls "
+            "doubted_call ending failed_calls failure_stands asking in_batch usage out_of_budget",
         ),
-        (Cursor, "prefix left route undone spoilt any_undone any_spoilt"),
-        (CompensationState, "levels checked inherited"),
+        (Cursor, "prefix left route undone spoilt any_undone any_spoilt floor"),
+        (CompensationState, "levels checked inherited wave in_waves member_of"),
     ],
 )
 def test_a_record_keeps_its_stored_fields(record, names):

@@ -73,6 +73,7 @@ class PriorResultBuilder:
         keep_answers(self.priors, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
         self._apply_compensations()
         self._keep_replaced_failures()
+        self._keep_standing_failures()
         steps = [(ref, op) for ref, op in self._attempted if ref.node.impl or ref.node.type == "human"]
         NamedFiles(view.id, self._tx, skew).forget_stale(self.priors, steps, self._ended_at)
 
@@ -247,6 +248,16 @@ class PriorResultBuilder:
                     applied=None if fate else prior.applied,
                     successes=prior.successes if is_call(name) and not fate else (),
                 )
+
+    def _keep_standing_failures(self) -> None:
+        """Keeps the failure of a call, for as long as an effect that its step made afterwards is in place."""
+        stood = [(ref, op.failure) for ref, op in self._attempted if op.failure_stands and op.failure]
+        effects = (name for name, prior in self.priors.items() if prior.effect and is_call(name))
+        with_effects = set(map(step_of, effects)) if stood else set()
+        for ref, failure in stood:
+            prior = self.priors.get(ref.id)
+            if prior and prior.effect is None and step_of(ref.id) in with_effects:
+                self.priors[ref.id] = replace(prior, failure=prior.failure or (self._view.id, failure))
 
     def _keep_replaced_failures(self) -> None:
         """Keeps a failure whose handler had an effect: a transfer paid by cheque must not be tried again."""

@@ -106,6 +106,11 @@ class AdvanceCompensation(DeferredTask, frozen=True):
     prefix: str
 
 
+class AdvanceWaveMember(DeferredTask, frozen=True):
+    name = "unwind-one"
+    operation: str
+
+
 class RecordCompensator(DeferredTask, frozen=True):
     name = "undone"
     operation: str

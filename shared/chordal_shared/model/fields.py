@@ -45,7 +45,8 @@ EDGES_AGAINST = "@against:"  # forward edges that cannot
 
 # Compensation.
 UNDO_LIST = "@undo:"  # scope prefix: list of that graph's operations that may need undoing, oldest first
-COMPENSATION = "@unwinding:"  # scope prefix: how far that graph's compensation has come
+COMPENSATION = "@unwinding:"  # scope prefix, or a wave's member: how far that walk of an undo list has come
+WAVE_MEMBERS_ENDED = "@unwound:"  # the same: how many members of that walk's waves have ended
 UNDONE = "@undone"  # absent until a compensator has run; then whether all of them have succeeded
 NOT_UNDONE = "@not-undone"  # true once something that a compensator covers has been found still in place
 COVERED = "@covered"  # list of the operations that a compensator covers and may not undo

@@ -36,6 +36,8 @@ class SubCall(Record, frozen=True):
     inputs: dict[str, Raw]
     occasion: str = ""
     """Names the try of the step that made it. An attempt that replaces a lost one is the same try."""
+    after: tuple[str, ...] = ()
+    """The calls that its caller had seen fail, and for which it may be standing in."""
 
 
 class Ending(Record, frozen=True):
@@ -144,7 +146,7 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     shown_state: str | None = field(default=None, name="shown")
     """For a body or compensator: the state that stands for the operations it had elsewhere."""
     compensated_graph: str | None = field(default=None, name="unwinder")
-    """For a compensator: the prefix of the graph whose compensation started it."""
+    """For a compensator: the walk that started it, which is a graph's prefix or a member of a wave."""
 
     # Calls.
     sub_call: SubCall | None = None
@@ -160,6 +162,11 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """The latest call of this attempt whose effect became unknown."""
     ending: Ending | None = None
 
+    failed_calls: tuple[str, ...] = ()
+    """The calls that this attempt has seen fail, with no effect since."""
+    failure_stands: bool = False
+    """For a call: its caller went on to have an effect after it failed, so it is not made again."""
+
     # Approvals, limits and charges.
     asking: Asking | None = None
     """For an approval that waits for its answer."""
@@ -167,6 +174,8 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """It has permits and a batched claim, so it may be running although it is ready."""
     usage: dict[str, int] | None = None
     """What this attempt and its calls have charged, in the units of its weighted limits."""
+    out_of_budget: bool = False
+    """This attempt was refused a call for want of budget, so it is made again whatever it reports."""
 
     @property
     def visible_state(self) -> str:

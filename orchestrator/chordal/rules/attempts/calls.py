@@ -2,10 +2,15 @@
 
 A later attempt of the step is given each finished call's recorded result, so it takes the same path and
 asks for the same effects. Only a probe's calls leave no record.
+
+A retry makes a failed call again, unless the step went on to have an effect after it. That effect may
+have taken its place, as a cheque takes the place of a declined card, so from then on its failure stands.
 """
 
 from itertools import chain, count
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from chordal.rules.attempts import claims, inherited_calls
 from chordal.rules.attempts.call_errors import error_for
@@ -77,6 +82,10 @@ def open_call(
         answer = inherited_calls.answer(tx, running, claimed, frozen)
     elif earlier is not None:
         answer = _from_the_record(tx, name, earlier, frozen, claimed, is_repeat=asked.last == before.last)
+    if isinstance(answer, Exception) and (failed := tx.read(operation)) and failed.failure and not is_probing:
+        _note_failure(tx.edit(caller.ref.id), operation)
+        if failed.failure_stands and terms.contract.guarded:
+            return answer, None  # Asking once more is no new request either.
     if answer is None and is_probing:
         answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
     if answer is None and terms.contract.guarded and _is_stopping(tx, running):
@@ -96,19 +105,39 @@ def called(tx: Transaction, operation: str) -> None:
         for above in map(tx.edit, reconciliation.callers_of(tx, op)):
             above.maybe_applied = True
             above.committed_call = above.committed_call or op.state == SUCCEEDED
+        for acted in (operation, *reconciliation.callers_of(tx, op)):
+            _let_failures_stand(tx, tx.edit(acted).sub_call)
     caller = tx.edit(op.sub_call.caller)
+    if op.failure:
+        _note_failure(caller, operation)
     caller.open_calls = tuple(call for call in caller.open_calls if call != operation)
     if caller.ending is not None and not caller.open_calls:
         ending, caller.ending, caller.waiting = caller.ending, None, None
         end_attempt(tx, tx.locate(op.sub_call.caller), caller, ending)
 
 
+def _note_failure(caller: Operation, call: str) -> None:
+    if call not in caller.failed_calls:
+        caller.failed_calls = (*caller.failed_calls, call)
+
+
+def _let_failures_stand(tx: Transaction, acted: SubCall | None) -> None:
+    if acted and acted.after:
+        caller, stood_in_for = tx.edit(acted.caller), set(acted.after)
+        caller.failed_calls = tuple(call for call in caller.failed_calls if call not in stood_in_for)
+        for failed in map(tx.edit, acted.after):
+            failed.failure_stands = failed.failure is not None
+
+
 def _begin(tx: Transaction, op: Operation, claimed: Claim, slot: str, catalog: Catalog) -> bool:
     """Records the call. Returns False if its effect must be reconciled before anything is sent."""
     assert op.sub_call is not None
-    earlier, op.failure, op.failed_as = op.effect, None, None
+    earlier, op.failure, op.failed_as, op.failure_stands = op.effect, None, None, False
     claims.record_claim(tx, op, claimed, slot)
     caller = tx.edit(op.sub_call.caller)
+    if caller.failed_calls:
+        caller.failed_calls = tuple(call for call in caller.failed_calls if call != claimed.ref.id)
+        op.sub_call = replace(op.sub_call, after=caller.failed_calls)
     caller.open_calls, caller.made_calls = (*caller.open_calls, claimed.ref.id), True
     return not claimed.invocation.contract.guarded or claims.record_intent(tx, op, claimed, catalog, earlier)
 
@@ -174,6 +203,8 @@ def _from_the_record(
         return _unknown(name)
     is_same = _is_same_request(earlier, frozen, claimed.inputs_digest)
     if earlier.state != SUCCEEDED and (earlier.effect is None or earlier.effect.status == "absent"):
+        if earlier.failure_stands and earlier.failure and not is_repeat:
+            return error_for(name, earlier.failure, did_nothing=earlier.failed_as != "raised")
         return None if is_repeat or not is_same else _failure_seen_before_a_crash(name, earlier, frozen)
     if not is_same:
         return _another_request(name)

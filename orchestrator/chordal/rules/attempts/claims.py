@@ -144,7 +144,7 @@ def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim |
 
 def record_claim(tx: Transaction, op: Operation, claimed: Claim, slot: str) -> None:
     begin_attempt(tx, claimed.ref, op)
-    op.holder, op.effect, op.doubted_call = slot, None, None
+    op.holder, op.effect, op.doubted_call, op.failed_calls = slot, None, None, ()
     op.inputs_digest, op.code_digest = claimed.inputs_digest, claimed.code_digest
     claimed.invocation.attempt, claimed.invocation.fence = op.attempt, op.fence
 

@@ -8,7 +8,7 @@ from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.digests import request_digest, step_digest
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.operations.endings import report_error, succeed
+from chordal.rules.operations.endings import fail, report_error, succeed
 from chordal.rules.reuse import duplicates, inheritance, replay
 from chordal.rules.reuse.results import CONFLICT, begin_reuse, halt_in_conflict, lineage_of, mark_reused
 from chordal.rules.transaction import Transaction
@@ -41,6 +41,11 @@ def answer(tx: Transaction, running: list[Claim], claimed: Claim, frozen: SubCal
         if lineage_of(tx).kind == "replay":
             return _replay(tx, running[0].ref, claimed, frozen, request_digest(step, claimed.inputs_digest))
         prior = inheritance.prior_of(tx, ref.id)
+        if prior.failure and prior.effect is None:
+            op = _begin_reused_call(tx, claimed, frozen, prior.failure[0])
+            op.failure_stands, op.failed_as = True, "declined"
+            fail(tx, ref, op, prior.failure[1])
+            return error_for(ref.id, prior.failure[1], did_nothing=True)
         if prior.effect is None:
             if invocation.contract.guarded:
                 duplicates.check_not_moved(tx, ref, prior, step, claimed.inputs_digest)

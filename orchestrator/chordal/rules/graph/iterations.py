@@ -94,6 +94,12 @@ def label_of(loop: Loop, index: int, item: Any) -> Label:
     return index if loop.key is None else key_label(as_text(key_of(loop, index, item)))
 
 
+def sequence_of(ordered_by: Expression, index: int, item: Any) -> Label | None:
+    """What the items of one sequence have in common."""
+    value = _value_for(ordered_by, index, item)
+    return None if value is None else key_label(as_text(value))
+
+
 def _arrange(loop: Loop, items: list[Any]) -> Iterations:
     labels = _EVERY_INDEX if loop.key is None else _labels(loop, items)
     return Iterations(labels, None if loop.ordered_by is None else _sequences(loop.ordered_by, items))
@@ -113,8 +119,7 @@ def _labels(loop: Loop, items: list[Any]) -> list[Label]:
 def _sequences(ordered_by: Expression, items: list[Any]) -> list[list[int]]:
     sequences: dict[Label | None, list[int]] = {}
     for index, item in enumerate(items):
-        value = _value_for(ordered_by, index, item)
-        sequences.setdefault(None if value is None else key_label(as_text(value)), []).append(index)
+        sequences.setdefault(sequence_of(ordered_by, index, item), []).append(index)
     tree = ordered_by.tree
     is_unknown_field = list(sequences) == [None] and tree[0] == "key"
     if is_unknown_field and not any(isinstance(item, dict) and tree[2] in item for item in items):
