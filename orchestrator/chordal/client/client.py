@@ -120,9 +120,12 @@ class Client(Session):
         limit: int | None = 50,
         before: str | None = None,
         failed_items: bool = False,
+        search: str = "",
     ) -> list[Listed]:
         """Lists runs, newest first. For the next page, give the last one's id as `before`."""
-        listed = list_runs(self.engine.ledger, outcome, workflow, before, failed_items=failed_items)
+        listed = list_runs(
+            self.engine.ledger, outcome, workflow, before, failed_items=failed_items, search=search
+        )
         return list(islice(listed, limit))
 
     def select(

@@ -1,16 +1,29 @@
 """Turns a transaction into a ledger write."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
 from chordal.engine.dispatch.local_queues import shared_queue
 from chordal.rules.transaction import Outbox, Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.ledger import conflicts, fleet, indexes, metrics, offers, runs, slots, streams, timers
+from chordal_shared.ledger import (
+    conflicts,
+    fleet,
+    indexes,
+    lists,
+    metrics,
+    offers,
+    runs,
+    slots,
+    streams,
+    timers,
+)
+from chordal_shared.ledger.lists import RunList
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.events import OfferedEvent
-from chordal_shared.model.fields import SHARED_MARK, tally_field
+from chordal_shared.model.fields import RESULT, SHARED_MARK, tally_field
 from chordal_shared.model.offers import Offer
 
 _CHORD_GRACE = 0.5
@@ -36,6 +49,8 @@ def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) ->
         runs.count_arrivals(write, run_id, counter, arrival.amount, arrival.threshold, entry, delay)
     if tx.used_outbox is not None:
         _add_outbox(tx.used_outbox, write, run_id)
+        if tx.used_outbox.ended:
+            _list_as_ended(tx, write)
         if tx.used_outbox.ended and tx.run.settings.otlp_endpoint:
             streams.add_untraced(write, run_id)
     return texts
@@ -69,6 +84,12 @@ def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dic
             except Fault as fault:
                 tried[digest], is_refused = fault, True
     return not is_refused
+
+
+def _list_as_ended(tx: Transaction, write: Write) -> None:
+    result = tx.writes[RESULT]
+    with suppress(msgspec.DecodeError):  # A run must be able to end even if its head is damaged.
+        lists.end(write, tx.run.id, RunList(tx.run.head.workflow, result.outcome, result.failed_items > 0))
 
 
 def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:

@@ -155,7 +155,7 @@ def _creation(engine: Engine, submission: Submission) -> Change[None]:
         run.head = msgspec.structs.replace(head, inputs=kept, epoch=epoch, key_scope=scope, group=group)
         runs.require_unknown(write, run_id, _Taken)
         require_upgraded(write)
-        runs.mark_submitted(write, run_id)
+        runs.mark_submitted(write, run_id, head.workflow)
         engine.local_routing.assign(write, run_id)
         if first is not None:
             first(tx, write)

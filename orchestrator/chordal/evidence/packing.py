@@ -36,7 +36,7 @@ from chordal.history.sealed.pack import (
 )
 from chordal.history.sealed.summary import readable_summaries, summarize_sealed
 from chordal.history.unreadable import Unreadable, reading_run
-from chordal_shared.ledger import ended, plans, summaries
+from chordal_shared.ledger import ended, plans, runs, summaries
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.summaries import Dropping
 from chordal_shared.ledger.upgrading import is_upgraded
@@ -91,7 +91,7 @@ def _member(run: ended.SmallRun, name: str) -> _Member:
     head, result = _decode_head(records[HEAD]), _decode_result(records[RESULT])
     latest_first = (event for text in reversed(run.log) for event in decode_entries([(0, text)]))
     end = next(event for event in latest_first if event.event == EndedEvent.NAME).time / 1000
-    start = int(run.log[0][1 : run.log[0].index(",")]) / 1000
+    start = runs.entry_time(run.log[0])
     refers = head.lineage is not None or _REUSE in line
     entry = PackEntry(
         run.id, head.workflow, result.outcome, start, end, head.plan, refers or _REFERENCE in line

@@ -1,20 +1,23 @@
 """The fleet's runs, newest first, whether live or sealed."""
 
 from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
 
 import msgspec
 
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.unreadable import Unreadable, read_in_bulk, warn
-from chordal_shared.errors import Refused
-from chordal_shared.ledger import runs, summaries
+from chordal_shared.errors import NotFound, Refused
+from chordal_shared.ledger import lists, runs, summaries
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.lists import RunList
 from chordal_shared.model.events import Given
 from chordal_shared.model.fields import HEAD
 
 UNFINISHED = ("running", "paused", "held")
 UNREADABLE = "unreadable"
 OUTCOMES = (*UNFINISHED, "succeeded", "failed", "compensated", "cancelled", UNREADABLE)
+_FIRST_PAGE, _LARGEST_PAGE = 64, 2048
 
 
 class Listed(msgspec.Struct, frozen=True, gc=False):
@@ -28,6 +31,13 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
     sealed: bool
     failed_items: int = 0
     problem: str | None = None
+
+    @property
+    def place(self) -> RunList:
+        """The list that it belongs in."""
+        if self.outcome in UNFINISHED:
+            return RunList(self.workflow)
+        return RunList(self.workflow, self.outcome, self.failed_items > 0)
 
 
 class _HeadSummary(msgspec.Struct, gc=False):
@@ -45,14 +55,27 @@ def list_runs(
     before: str | None = None,
     *,
     failed_items: bool = False,
+    search: str = "",
 ) -> Iterator[Listed]:
     """Yields the runs that match, newest first.
 
-    `before` is the last run of the previous page. With `failed_items`, only the runs that have some.
+    `before` is the last run of the previous page. With `failed_items`, only the runs that have some. `search`
+    is text that a run's id or its workflow's must contain, in either case.
     """
-    outcomes = {outcome} if isinstance(outcome, str) else set(outcome)
+    outcomes, text = {outcome} if isinstance(outcome, str) else set(outcome), search.casefold()
     if unknown := outcomes - set(OUTCOMES):
         raise Refused(f"there is no outcome {min(unknown)!r}; there are: {', '.join(OUTCOMES)}")
+
+    def may_hold_some(one: RunList) -> bool:
+        possible = {UNREADABLE, *((one.outcome,) if one.outcome else UNFINISHED)}
+        return (
+            workflow in (None, one.workflow)
+            and (not outcomes or not outcomes.isdisjoint(possible))
+            and (not failed_items or one.has_failed_items or one.outcome is None)
+        )
+
+    def is_named(run_id: str, its_workflow: str | None) -> bool:
+        return its_workflow is None or text in run_id.casefold() or text in its_workflow.casefold()
 
     def is_wanted(listed: Listed) -> bool:
         if listed.problem:
@@ -61,18 +84,36 @@ def list_runs(
             workflow in (None, listed.workflow)
             and (not outcomes or listed.outcome in outcomes)
             and (not failed_items or listed.failed_items > 0)
+            and is_named(listed.run, listed.workflow)
         )
 
-    pages = runs.newest_first(ledger, before)
-    return filter(is_wanted, (one for page in pages for one in _describe(ledger, page)))
+    rows = lists.newest_first(ledger, may_hold_some, None if before is None else _position(ledger, before))
+    pages = _pages((run, at / 1000) for at, run, its_workflow in rows if is_named(run, its_workflow))
+    return filter(is_wanted, (one for page in pages for one in describe_runs(ledger, page)))
+
+
+def _position(ledger: Ledger, run_id: str) -> lists.Position:
+    likely = [one.place for one in describe_runs(ledger, {run_id: 0.0}) if not one.problem]
+    at = lists.submitted_at(ledger, run_id, *likely) or lists.submitted_at(ledger, run_id)
+    if at is None:
+        raise NotFound(f"there is no run {run_id!r} to list from")
+    return at, run_id
+
+
+def _pages(submitted: Iterator[tuple[str, float]]) -> Iterator[dict[str, float]]:
+    size = _FIRST_PAGE
+    while page := dict(islice(submitted, size)):
+        yield page
+        size = min(size * 4, _LARGEST_PAGE)
 
 
 def failed_items_of(ledger: Ledger, run_id: str) -> int:
     """Counts a run's failed items, without reading its bundle."""
-    return sum(listed.failed_items for listed in _describe(ledger, {run_id: 0.0}))
+    return sum(listed.failed_items for listed in describe_runs(ledger, {run_id: 0.0}))
 
 
-def _describe(ledger: Ledger, submitted: dict[str, float]) -> Iterator[Listed]:
+def describe_runs(ledger: Ledger, submitted: dict[str, float]) -> Iterator[Listed]:
+    """Reads the runs that `submitted` gives a time for, and passes over any that does not exist."""
     for found in read_in_bulk(list(submitted), lambda ids: _read(ledger, ids, submitted)):
         if isinstance(found, Unreadable):
             yield Listed(found.run_id, "", UNREADABLE, submitted[found.run_id], None, False, 0, found.message)

@@ -11,6 +11,7 @@ from chordal.maintenance.monitoring.reporting import reporting_tasks
 from chordal.maintenance.rerouting import Rerouter
 from chordal.maintenance.schedules.watch import ScheduleWatch
 from chordal.maintenance.sealer import Sealer
+from chordal.maintenance.sorter import Sorter
 from chordal.maintenance.sweeper import Sweeper
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
@@ -46,7 +47,7 @@ class Service:
         tasks: list[PeriodicTask] = [self._ping, self._leave_mark, Rerouter(self.engine).reroute]
         if self._ledger.settings.sweep:
             tasks += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
-            tasks.append(ScheduleWatch(self.engine).fire_schedules)
+            tasks += [ScheduleWatch(self.engine).fire_schedules, Sorter(self._ledger).sort_runs]
         return tasks + reporting_tasks(self.engine)
 
     def start(self, *more: PeriodicTask) -> None:

@@ -23,7 +23,8 @@ class Keys:
         self.confirmed = prefix + "confirmed"  # string: set anew before each wait for replicas
         self.absent = prefix + "absent"  # never exists
         self.shared = prefix + "shared"  # hash: records that span runs, such as limits
-        self.runs = prefix + "runs"  # zset: run id by time of submission
+        self.lists = prefix + "lists"  # hash: the name of each list of runs to when it last gained one
+        self.unsorted = prefix + "runs"  # zset: runs that are in no list yet, by time of submission
         self.ended = prefix + "ended"  # zset: runs that wait to be sealed, by time of ending
         self.sealed = prefix + "sealed"  # hash: run id to the summary that outlives its records
         self.timers = prefix + "timers"  # zset: deferred tasks by due time
@@ -66,6 +67,7 @@ class Keys:
         # By a name or an id of their own.
         self.staged = _by_id(prefix + "staged:")  # hash, expiring: what a resume, fork or replay starts with
         self.plan = _by_id(prefix + "plan:")  # hash: a plan, its documents, and how many runs use it
+        self.listed = _by_id(prefix + "listed:")  # zset: a list of runs, by time of submission
         self.index = _by_id(prefix + "index:")  # zset, in text order: operations that may need a person
         self.writer = _by_id(prefix + "writer:")  # string: a writer's last serial number and reply
         self.relaying = _by_id(prefix + "relaying:")  # string: the turn to call the webhook or send traces

@@ -22,7 +22,7 @@ local function read(run, log, blobs)
   return parts
 end
 
-for first = 1, #KEYS, 3 do
+for first = 1, #KEYS - 2, 3 do
   local is_sound, parts = pcall(read, KEYS[first], KEYS[first + 1], KEYS[first + 2])
   answers[#answers + 1] = is_sound and parts or {}
   if total > MOST_BYTES then break end

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from chordal_shared.errors import NotFound
+from chordal_shared.ledger import lists
 from chordal_shared.ledger.connection import pairs, stream_time
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected, RunGone, Write
@@ -10,7 +10,6 @@ from chordal_shared.model.events import RecordedEvent, encode_entry
 from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK
 
 _ENTRIES_AT_ONCE = 200
-_FIRST_PAGE, _LARGEST_PAGE = 64, 2048
 
 
 def exists(ledger: Ledger, run_id: str) -> bool:
@@ -75,28 +74,17 @@ def live_ids(ledger: Ledger) -> Iterator[str]:
     return (key.decode().removeprefix(prefix) for key in ledger.connection.scan_keys(prefix + "*"))
 
 
-def newest_first(ledger: Ledger, before: str | None) -> Iterator[dict[str, float]]:
-    """Pages of the live and sealed runs that are older than the run `before`, with when each was submitted.
-
-    It goes by rank from the oldest, which new runs do not shift. Removals do, so each page is found afresh.
-    """
-    call, key = ledger.connection.call, ledger.keys.runs
-    end = call("ZCARD", key) if before is None else call("ZRANK", key, before)
-    if end is None:
-        raise NotFound(f"there is no run {before!r} to list from")
-    size = _FIRST_PAGE
-    while end and (flat := call("ZRANGE", key, start := max(end - size, 0), end - 1, "WITHSCORES")):
-        yield {run: float(score) / 1000 for run, score in zip(flat[-2::-2], flat[::-2], strict=True)}
-        rank = call("ZRANK", key, flat[0])
-        end, size = start if rank is None else rank, min(size * 4, _LARGEST_PAGE)
-
-
 def times(ledger: Ledger, run_id: str) -> tuple[float | None, float | None]:
-    """When the run was submitted, and when it ended. The second is not kept once the run is sealed."""
+    """When a live run was submitted, and when it ended."""
     keys = ledger.keys
-    reads = [("ZSCORE", keys.runs, run_id), ("XRANGE", keys.completion(run_id), "-", "+", "COUNT", 1)]
-    submitted, ends = ledger.connection.batch(reads)
-    return submitted and int(float(submitted)) / 1000, stream_time(ends[0][0]) if ends else None
+    reads = [("LRANGE", keys.log(run_id), 0, 0), ("XRANGE", keys.completion(run_id), "-", "+", "COUNT", 1)]
+    first, ends = ledger.connection.batch(reads)
+    return entry_time(first[0]) if first else None, stream_time(ends[0][0]) if ends else None
+
+
+def entry_time(entry: str) -> float:
+    """When a log's entry was written, in seconds."""
+    return int(entry[1 : entry.index(",")]) / 1000
 
 
 def require_unknown(write: Write, run_id: str, otherwise: type[Rejected]) -> None:
@@ -105,9 +93,9 @@ def require_unknown(write: Write, run_id: str, otherwise: type[Rejected]) -> Non
     write.require_field(write.keys.sealed, run_id, False, otherwise)
 
 
-def mark_submitted(write: Write, run_id: str) -> None:
+def mark_submitted(write: Write, run_id: str, workflow: str) -> None:
     """Lists the run, and keeps the blobs that were stored for it from expiring."""
-    write.schedule(write.keys.runs, 0, run_id)
+    lists.add(write, run_id, workflow)
     write.command("PERSIST", write.keys.blobs(run_id))
 
 

@@ -75,7 +75,7 @@ def note_packs_read(ledger: Ledger) -> None:
 def reinstate(write: Write, run_id: str, summary: Sealed, submitted: float) -> None:
     """Lists a sealed run that only the store remembered."""
     write.set_fields(write.keys.sealed, {run_id: msgspec.json.encode(summary).decode()})
-    write.command("ZADD", write.keys.runs, round(submitted * 1000), run_id)
+    write.command("ZADD", write.keys.unsorted, round(submitted * 1000), run_id)
 
 
 def update(ledger: Ledger, run_ids: Sequence[str], change: Callable[[Sealed], Sealed]) -> None:

@@ -104,6 +104,15 @@ function special.at(key, delay, member)
   call('ZADD', KEYS[key], now + delay, member)
 end
 
+-- Puts a run in a list, with the time that it had in the list `from`, or else with the present time.
+function special.enlist(from, to, directory, name, run)
+  local submitted = from == 0 and now or call('ZSCORE', KEYS[from], run)
+  if not submitted then return end
+  if from > 0 then call('ZREM', KEYS[from], run) end
+  call('ZADD', KEYS[to], submitted, run)
+  call('HSET', KEYS[directory], name, math.max(now, tonumber(submitted)))
+end
+
 function special.log(key, rest)
   call('RPUSH', KEYS[key], string.format('[%.0f,', now) .. rest)
 end

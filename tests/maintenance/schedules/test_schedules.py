@@ -45,7 +45,7 @@ class Bench:
             pass
 
     def runs(self):
-        return self.ledger.connection.call("ZRANGE", self.ledger.keys.runs, 0, -1)
+        return [listed.run for listed in reversed(self.client.runs(limit=None))]
 
     def firings(self):
         (schedule,) = self.client.schedules()

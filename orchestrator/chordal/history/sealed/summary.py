@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from chordal.history.sealed.format import Manifest
 from chordal.history.unreadable import Unreadable, read_in_bulk, reading_run
-from chordal_shared.ledger import runs, summaries
+from chordal_shared.ledger import lists, summaries
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.lists import RunList
 from chordal_shared.model.records import EvidenceState, Head, RunResult, Sealed
 
 
@@ -39,11 +40,14 @@ def summary_of(ledger: Ledger, run_id: str) -> Sealed | None:
 
 def difference(ledger: Ledger, run_id: str, summary: Sealed, manifest: Manifest) -> str | None:
     """What shows that the bundle is not the one that this ledger sealed the run into, if anything does."""
+    submitted = lists.submitted_at(
+        ledger, run_id, RunList(summary.workflow, summary.outcome, summary.failed_items > 0)
+    )
     recorded = {
         "run": run_id,
         "workflow": summary.workflow,
         "outcome": summary.outcome,
-        "submitted": runs.times(ledger, run_id)[0],
+        "submitted": submitted and submitted / 1000,
         "ended": summary.ended,
     }
     for name, value in recorded.items():
