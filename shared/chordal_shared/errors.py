@@ -8,6 +8,8 @@ KEY_REUSED = "CH-4252"
 """The code of an `EffectUnknown` whose remote system knows the key for another request."""
 QUOTES_VALUES = msgspec.Meta(extra={"quotes_values": True})
 FreeText: TypeAlias = Annotated[str, QUOTES_VALUES]
+RETRY_ASKED = "CH-4364"
+"""The code of an attempt that is retried whatever its node's policy says, as a Celery task keeps its own."""
 """Text that may quote the values of a run, such as a message or a log. Erasing the run removes it."""
 
 

@@ -67,6 +67,16 @@ def print_json(value: Any, *, one_a_line: bool = False) -> None:
     print(json.dumps(msgspec.to_builtins(value), indent=indent))
 
 
+def print_json_array(values: Iterable[Any]) -> None:
+    """Prints an array as it is read, with an element on each line."""
+    opening, printed = "[", click.get_current_context().ensure_object(Printed)
+    for value in values:
+        printed.json = True
+        sys.stdout.write(opening + json.dumps(msgspec.to_builtins(value)))
+        opening = ",\n "
+    print("[]" if opening == "[" else "]")
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:
     """Prints rows in columns. No cell is cut short, so ids can be copied. None is shown as a dash."""
     lines = [[heading.upper() for heading in headings]] if headings else []

@@ -36,6 +36,7 @@ SECTIONS: dict[str, list[Row]] = {
         Row("wait", "run", "Wait until a run ends or is held."),
         Row("trace", "inspection", "Show a run's events."),
         Row("logs", "inspection", "Show what a run's steps logged."),
+        Row("items", "items", "List a loop's items, or export them as CSV."),
         Row("inbox", "decisions", "List decisions that wait for a person."),
         Row("effects", "effects", "List unsettled effects."),
     ],

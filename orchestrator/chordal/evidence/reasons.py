@@ -1,48 +1,25 @@
 """Why an operation ran or did not, worked out by the rules' own reading of its edges."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
-
 from chordal.history.view import RunView
+from chordal.history.view_snapshot import transaction_over
 from chordal.rules.graph.joins import EdgeState, Readiness, evaluate, resolve_edges
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.halts import halt_over
-from chordal.rules.transaction import Snapshot, Transaction
 from chordal_shared.model.lifecycle import CANCELLED, FAILED, SKIPPED, UNREACHED
 from chordal_shared.model.operation_id import index_or_key
 from chordal_shared.model.plan import Link
 from chordal_shared.model.records import Operation
 
-T = TypeVar("T")
 _MOST_EDGES = 5
 _MOST_CAUSES = 10
 _CLOSED = (EdgeState.NEGATIVE, EdgeState.BLOCKED)
-
-
-class _ViewSnapshot:
-    """As much of a `Snapshot` as reading needs."""
-
-    def __init__(self, view: RunView) -> None:
-        self.id, self.head, self.program, self.blob = view.id, view.head, view.sparse_program, view.blob
-        self._view = view
-        self.texts: dict[str, str] = {}
-        self.records: dict[str, Any] = {}
-
-    def fetch(self, fields: Sequence[str]) -> list[str]:
-        return [text or "" for text in self._view.fields(fields)]
-
-    def refresh(self, fields: Sequence[str]) -> None:
-        self.texts.update(zip(fields, self.fetch(fields), strict=True))
-
-    def remember(self, key: str, compute: Callable[[], T]) -> T:
-        return compute()
 
 
 class Explainer:
     """Gives the reasons in words. In an erased run no condition is said to have held or not."""
 
     def __init__(self, view: RunView) -> None:
-        self._tx, self._erased = Transaction(cast(Snapshot, _ViewSnapshot(view))), view.erased
+        self._tx, self._erased = transaction_over(view), view.erased
 
     def why(self, ref: OperationRef, op: Operation | None) -> list[str]:
         if op is None:

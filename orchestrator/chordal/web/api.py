@@ -1,73 +1,64 @@
-"""The JSON API. Each endpoint is a plain function, called on a thread with a client in the user's name.
+"""The JSON API. Each endpoint is called on a thread, with a client in the user's name (see `endpoints`).
 
-Its parameters after `request` come from a GET's query or a POST's body, and are checked by their annotations.
 `texts` are values as a form gives them, to be read by their ports' types.
 """
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NotRequired, TypedDict, cast
 
 import msgspec
-from msgspec import Meta
+from pydantic import Field
 
 from chordal.client import answers
-from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.history import event_log, worklists
-from chordal.history.listing import list_runs
+from chordal.history.items import ItemRecord, read_items
+from chordal.history.listing import Listed, list_runs
 from chordal.rules.actions import Resolution
 from chordal.rules.ports import input_ports
-from chordal.web import run_page
+from chordal.web import openapi, run_page
 from chordal.web.drawing import drawn_plan
+from chordal.web.endpoints import ENDPOINTS, ApiRequest, endpoint
 from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
 from chordal_shared.ledger import indexes
 
-F = TypeVar("F", bound=Callable[..., Any])
-Offset = Annotated[int, Meta(ge=0, le=2**40)]
-PageSize = Annotated[int, Meta(ge=1, le=1000)]
-OperationId = Annotated[str, Meta(min_length=1)]
-GraphPrefix = Annotated[str, Meta(pattern=r"\A(.*/)?\Z")]
+__all__ = ["ENDPOINTS"]
+
+Offset = Annotated[int, Field(ge=0, le=2**40)]
+PageSize = Annotated[int, Field(ge=1, le=1000)]
+OperationId = Annotated[str, Field(min_length=1)]
+GraphPrefix = Annotated[str, Field(pattern="^(.*/)?$")]
 """The prefix of a subworkflow's operations. It is empty for the run's own graph."""
 
 
-class ApiRequest(NamedTuple):
-    """Who asks, and about which run. `run_id` is empty if the path names none."""
-
-    client: Client
-    run_id: str
-
-    @property
-    def run(self) -> Run:
-        return self.client.run(self.run_id)
-
-    def read(self, reader: Callable[..., Any], *arguments: Any) -> Any:
-        return Run(self.client, self.run_id).read(lambda view: reader(view, *arguments))
+class Changed(TypedDict):
+    run: str
+    outcome: str
+    operation: NotRequired[str]
+    first: NotRequired[bool]
+    warnings: NotRequired[list[str]]
 
 
-class Endpoint(NamedTuple):
-    function: Callable[..., Any]
-    parameters: type[msgspec.Struct]
+class RunPage(TypedDict):
+    runs: list[Listed]
+    next: str | None
 
 
-ENDPOINTS: dict[str, dict[str, Endpoint]] = {}
-"""By path and method."""
+class ItemPage(TypedDict):
+    items: list[ItemRecord]
+    next: int | None
 
 
-def endpoint(method: str, path: str) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        _, *parameters = inspect.signature(function).parameters.values()
-        fields = [
-            (p.name, p.annotation, msgspec.NODEFAULT if p.default is p.empty else p.default)
-            for p in parameters
-        ]
-        struct = msgspec.defstruct("Parameters", fields, forbid_unknown_fields=True)
-        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, struct)
-        return function
+class LogPage(TypedDict):
+    logs: list[event_log.Log]
+    next: int | None
 
-    return register
+
+class EffectPage(TypedDict):
+    effects: list[worklists.UnsettledEffect]
+    next: int | None
 
 
 @endpoint("GET", "/runs")
@@ -79,12 +70,13 @@ def runs(
     search: str = "",
     before: str | None = None,
     limit: PageSize = 50,
-) -> Any:
+) -> RunPage:
+    """Lists runs, newest first."""
     outcomes, wanted = list(filter(None, outcome.split(","))), search.casefold()
     listed = list_runs(request.client.engine.ledger, outcomes, workflow, before, failed_items=failed_items)
     matches = (row for row in listed if wanted in row.run.casefold() or wanted in row.workflow.casefold())
     page = _page("runs", matches, 0, limit)
-    return {**page, "next": page["next"] and page["runs"][-1].run}
+    return {"runs": page["runs"], "next": page["next"] and page["runs"][-1].run}
 
 
 @endpoint("POST", "/runs")
@@ -95,7 +87,8 @@ def submit(
     inputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
     run_id: str | None = None,
-) -> Any:
+) -> Changed:
+    """Starts a run of a document. With a `run_id`, it is safe to repeat."""
     client = request.client
     documents = SentDocuments(client.settings, subworkflows) if subworkflows else client.documents
     prepared = documents.prepare(document.encode())
@@ -105,77 +98,102 @@ def submit(
 
 @endpoint("GET", "/runs/ID")
 def status(request: ApiRequest) -> Any:
+    """Gives a run's outcome, nodes, outputs and errors."""
     return request.run.status().to_json()
 
 
 @endpoint("GET", "/runs/ID/overview")
 def overview(request: ApiRequest) -> Any:
+    """Gives a run's outcome, counts and times, at the same cost for a run of any size."""
     return request.read(run_page.overview)
 
 
 @endpoint("GET", "/runs/ID/waiting")
 def waiting(request: ApiRequest) -> Any:
+    """Says what keeps a run from moving."""
     return {"waiting_for": request.run.waiting_for()}
 
 
-@endpoint("GET", "/runs/ID/graph")
+@endpoint("GET", "/runs/ID/graph", internal=True)
 def graph(request: ApiRequest, within: GraphPrefix = "") -> Any:
+    """Draws a run's graph, or a subworkflow's."""
     return request.read(drawn_plan).graph_at(within).drawing
 
 
-@endpoint("GET", "/runs/ID/states")
+@endpoint("GET", "/runs/ID/states", internal=True)
 def states(request: ApiRequest, within: GraphPrefix = "") -> Any:
+    """Gives the state of each box of a graph."""
     return request.read(run_page.states, within)
 
 
-@endpoint("GET", "/runs/ID/members")
+@endpoint("GET", "/runs/ID/members", internal=True)
 def members(
     request: ApiRequest, of: str, state: str | None = None, start: Offset = 0, limit: PageSize = 100
 ) -> Any:
+    """Lists the iterations of a loop, or the nodes of a group."""
     return request.read(run_page.members, of, state, start, limit)
 
 
-@endpoint("GET", "/runs/ID/operation")
+@endpoint("GET", "/runs/ID/operation", internal=True)
 def one_operation(request: ApiRequest, operation: OperationId) -> Any:
+    """Describes one operation."""
     return request.read(run_page.operation, operation)
 
 
-@endpoint("GET", "/runs/ID/timeline")
+@endpoint("GET", "/runs/ID/timeline", internal=True)
 def slot_timeline(request: ApiRequest) -> Any:
+    """Says what each slot did for a run, and when."""
     return request.read(timeline, request.client.engine.ledger.now())
 
 
 @endpoint("GET", "/runs/ID/trace")
 def trace(request: ApiRequest, start: Offset = 0, limit: PageSize = 100) -> Any:
+    """Lists a run's events, in order."""
     return request.run.read(lambda view: _page("events", event_log.events(view), start, limit))
 
 
 @endpoint("GET", "/runs/ID/logs")
-def logs(request: ApiRequest, node: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
-    return _page("logs", request.run.logs(node), start, limit)
+def logs(request: ApiRequest, node: str | None = None, start: Offset = 0, limit: PageSize = 100) -> LogPage:
+    """Lists what a run's attempts printed and logged."""
+    return cast(LogPage, _page("logs", request.run.logs(node), start, limit))
+
+
+@endpoint("GET", "/runs/ID/items")
+def items(
+    request: ApiRequest, node: str, failed: bool = False, start: Offset = 0, limit: PageSize = 100
+) -> ItemPage:
+    """Lists a loop's items, with the value or the error of each."""
+    found = read_items(request.client.engine, request.run_id, node, start, only_failed=failed)
+    page = list(islice(found, limit + 1))
+    following = page[limit][0] if len(page) > limit else None
+    return {"items": [record.as_shown() for _, record in page[:limit]], "next": following}
 
 
 @endpoint("POST", "/runs/ID/cancel")
-def cancel(request: ApiRequest, reason: str | None = None, compensate: bool = False) -> Any:
+def cancel(request: ApiRequest, reason: str | None = None, compensate: bool = False) -> Changed:
+    """Stops a run for good."""
     (run := request.run).cancel(reason, compensate=compensate)
     return _reply(run)
 
 
 @endpoint("POST", "/runs/ID/pause")
-def pause(request: ApiRequest, reason: str | None = None) -> Any:
+def pause(request: ApiRequest, reason: str | None = None) -> Changed:
+    """Starts no more steps of a run."""
     (run := request.run).pause(reason)
     return _reply(run)
 
 
 @endpoint("POST", "/runs/ID/resume")
-def resume(request: ApiRequest, reason: str | None = None) -> Any:
+def resume(request: ApiRequest, reason: str | None = None) -> Changed:
+    """Lets a paused run go on, or carries an ended one on as a new run."""
     return _reply(request.run.resume(reason))
 
 
 @endpoint("POST", "/runs/ID/signal")
 def signal(
     request: ApiRequest, event: str, outputs: Mapping[str, Any] = {}, texts: Mapping[str, str] = {}
-) -> Any:
+) -> Changed:
+    """Sends a run an event."""
     run = request.run
     return _reply(run, first=answers.signal(run, event, texts, outputs))
 
@@ -187,7 +205,8 @@ def decide(
     outputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
     shown: str | None = None,
-) -> Any:
+) -> Changed:
+    """Answers a human node."""
     run = request.run
     operation = run.find_question(operation)
     outputs = answers.outputs_of(run, operation, texts, outputs)
@@ -203,7 +222,8 @@ def resolve(
     outputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
     attempt: int | None = None,
-) -> Any:
+) -> Changed:
+    """Says what became of an unknown effect."""
     run = request.run
     operation = run.find_effect(operation)
     outputs = answers.outputs_of(run, operation, texts, outputs)
@@ -211,15 +231,21 @@ def resolve(
 
 
 @endpoint("POST", "/runs/ID/acknowledge")
-def acknowledge(request: ApiRequest, operation: OperationId, reason: str, attempt: int | None = None) -> Any:
+def acknowledge(
+    request: ApiRequest, operation: OperationId, reason: str, attempt: int | None = None
+) -> Changed:
+    """Takes a conflict off the list of effects."""
     run = request.run
     return _reply(run, operation=run.acknowledge(operation, reason=reason, attempt=attempt))
 
 
 @endpoint("GET", "/effects")
-def effects(request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100) -> Any:
+def effects(
+    request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100
+) -> EffectPage:
+    """Lists the effects that are unknown or in conflict."""
     found = worklists.unsettled_effects(request.client.engine, _existing(request, run))
-    return _page("effects", found, start, limit)
+    return cast(EffectPage, _page("effects", found, start, limit))
 
 
 @endpoint("GET", "/inbox")
@@ -230,6 +256,7 @@ def inbox(
     start: Offset = 0,
     limit: PageSize = 100,
 ) -> Any:
+    """Lists the questions that wait for a person."""
     found = worklists.questions(request.client.engine, _existing(request, run), approver=approver)
     page = _page("questions", found, start, limit)
     page["questions"] = [
@@ -239,8 +266,9 @@ def inbox(
     return page
 
 
-@endpoint("GET", "/session")
+@endpoint("GET", "/session", internal=True)
 def session(request: ApiRequest) -> Any:
+    """Says who is asking, and how much waits for a person."""
     ledger = request.client.engine.ledger
     unsettled, conflicts, questions = indexes.sizes(ledger, "effects", "conflicts", "inbox")
     return {
@@ -251,17 +279,23 @@ def session(request: ApiRequest) -> Any:
     }
 
 
+@endpoint("GET", "/openapi.json")
+def description(request: ApiRequest) -> Any:
+    """Gives this description of the API."""
+    return openapi.document(ENDPOINTS)
+
+
 def _existing(request: ApiRequest, run_id: str | None) -> str | None:
     """Raises `NotFound` for a mistyped id, which must not look like a run with nothing to settle."""
     return None if run_id is None else request.client.run(run_id).id
 
 
-def _reply(run: Run, **more: Any) -> dict[str, Any]:
-    return {"run": run.id, "outcome": run.summary().outcome, **more}
+def _reply(run: Run, **more: Any) -> Changed:
+    return cast(Changed, {"run": run.id, "outcome": run.summary().outcome, **more})
 
 
-def _page(name: str, items: Iterable[Any], start: int, limit: int) -> dict[str, Any]:
-    page = list(islice(items, start, start + limit + 1))
+def _page(name: str, entries: Iterable[Any], start: int, limit: int) -> dict[str, Any]:
+    page = list(islice(entries, start, start + limit + 1))
     return {name: page[:limit], "next": start + limit if len(page) > limit else None}
 
 

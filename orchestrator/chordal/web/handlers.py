@@ -1,6 +1,7 @@
 """Tornado's side of the pages, the API, the metrics and Flower's views of the broker."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from chordal.history.backlog import backlogs
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
 from chordal.web.access import API
-from chordal.web.api import ENDPOINTS, ApiRequest, Endpoint
+from chordal.web.api import ENDPOINTS
+from chordal.web.endpoints import RUN_IN_PATH, ApiRequest, BadRequest, Endpoint
 from chordal.web.flower_internals import FlowerHandler
 from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
@@ -103,29 +105,32 @@ class Api(FlowerHandler):
         self.finish({"error": {"code": "CH-1608", "message": self._reason}})
 
     def _answer(self, run_id: str, query: dict[str, str]) -> tuple[int, bytes]:
-        function, parameters = self._methods[self.request.method]
-        try:
-            if twice := [name for name, all_given in self.request.query_arguments.items() if all_given[1:]]:
-                raise msgspec.ValidationError(f"{twice[0]!r} is given twice")
-            if self.request.method == "GET":
-                given = msgspec.convert(query, parameters, strict=False)
-            elif query:
-                raise msgspec.ValidationError(f"{min(query)!r} belongs in the body, not the query")
-            else:
-                given = msgspec.json.decode(self.request.body or b"{}", type=parameters)
-                values.read_json(self.request.body or b"{}")  # msgspec keeps the last of two equal keys.
-        except values.BadValue as error:
-            return 400, _problem(ChordalError(f"the request {error.problem}", code="CH-1608"))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            return 400, _problem(ChordalError(f"the request cannot be read: {error}", code="CH-1608"))
-        client = copy.copy(self.application.client)
+        endpoint, client = self._methods[self.request.method], copy.copy(self.application.client)
         client.by = self.request.user or ""
         try:
+            arguments = endpoint.arguments(self._given(query), is_text=self.request.method == "GET")
             request = ApiRequest(client, run_id and identities.check_run_id(run_id))
-            return 200, msgspec.json.encode(function(request, **msgspec.structs.asdict(given)))
+            return 200, msgspec.json.encode(endpoint.function(request, **arguments))
         except ChordalError as error:
             status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
             return status, _problem(error)
+
+    def _given(self, query: dict[str, str]) -> object:
+        """A GET's query, or a POST's body. Raises `BadRequest`."""
+        if twice := [name for name, all_given in self.request.query_arguments.items() if all_given[1:]]:
+            raise BadRequest(f"{twice[0]!r} is given twice")
+        if self.request.method == "GET":
+            return query
+        if query:
+            raise BadRequest(f"{min(query)!r} belongs in the body, not the query")
+        try:
+            given = msgspec.json.decode(self.request.body or b"{}")
+            values.read_json(self.request.body or b"{}")  # msgspec keeps the last of two equal keys.
+        except values.BadValue as error:
+            raise BadRequest(f"it {error.problem}") from None
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise BadRequest(error) from None
+        return given
 
 
 def _problem(error: ChordalError) -> bytes:
@@ -134,7 +139,10 @@ def _problem(error: ChordalError) -> bytes:
 
 
 ROUTES = [
-    *((API + path.replace("ID", "([^/]+)"), Api, {"methods": found}) for path, found in ENDPOINTS.items()),
+    *(
+        (API + re.escape(path).replace(RUN_IN_PATH, "([^/]+)"), Api, {"methods": found})
+        for path, found in ENDPOINTS.items()
+    ),
     (API + "/.*", Api, {"methods": {}}),
     (r"/(runs|effects|inbox)", EmptyPage),
     (r"/(runs)/[^/]+", EmptyPage),

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from chordal.history import event_log
+from chordal.history.items import LoopItems
 from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, describe_error, summarize
 from chordal.history.view import RunView
 from chordal.web.drawing import describe, drawn_plan
@@ -18,11 +19,12 @@ from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
     call_prefix,
-    iteration_prefix,
+    loop_member_suffix,
     split_id,
     subworkflow_prefix,
     undo_prefix,
 )
+from chordal_shared.model.plan import Loop
 from chordal_shared.model.records import Error, Operation, blob_digest
 
 _MOST_ITERATIONS_COUNTED = 5000
@@ -88,8 +90,7 @@ def states(view: RunView, prefix: str) -> dict[str, Any]:
     for node, op in zip(singles, _read_states(view, [prefix + node.id for node in singles]), strict=True):
         found[node.id] = {"state": op.display_state, "attempt": op.attempt}
         if node.loop:
-            loop_attempt = attempt_id(prefix + node.id, op.attempt)
-            found[node.id].update(_iterations(view, loop_attempt, node.loop.body, op.length))
+            found[node.id].update(_iterations(view, prefix + node.id, node.loop, op))
     # A compensator runs as an operation of the node that it undoes.
     compensators = {
         undo_prefix(prefix + node.id) + route.target: route.target
@@ -169,14 +170,29 @@ def _count(view: RunView, names: Sequence[str]) -> Counter[str]:
     return Counter([op.display_state for op in _read_states(view, names)])
 
 
-def _iterations(view: RunView, loop_attempt: str, body: str, length: int | None) -> dict[str, Any]:
+def _iterations(view: RunView, name: str, loop: Loop, op: _OperationState) -> dict[str, Any]:
+    loop_attempt = attempt_id(name, op.attempt)
     texts = view.fields([ITERATIONS_STARTED + loop_attempt, ITERATIONS_ENDED + loop_attempt])
     started, ended = (int(text or 0) for text in texts)
-    if started > _MOST_ITERATIONS_COUNTED and not _has_trouble(view):
+    if started > _MOST_ITERATIONS_COUNTED and not (loop.ordered_by or _has_trouble(view)):
         counts = +Counter(ENDED=ended, RUNNING=started - ended)
     else:
-        counts = _count(view, [iteration_prefix(loop_attempt, index) + body for index in range(started)])
-    return {"total": length or started, "counts": counts}
+        size, name_of = _bodies(view, name, loop, started)
+        counts = _count(view, list(map(name_of, range(size))))
+    return {"total": op.length or started, "counts": counts}
+
+
+def _bodies(view: RunView, name: str, loop: Loop, started: int) -> tuple[int, Callable[[int], str]]:
+    """How many of a loop's items may have begun, and the id of each one's body."""
+    ref = view.sparse_program.locate(name)
+    items = LoopItems(view, ref)
+    if view.erased and loop.key:  # The list that gives the keys is gone, but the ids are not.
+        start, end = items.attempt_id + "[", loop_member_suffix(loop.body)
+        ids = sorted(op for op, _ in view.all_fields() if op.startswith(start) and op.endswith(end))
+        return len(ids), ids.__getitem__
+    return len(
+        items
+    ) if loop.ordered_by and started else started, lambda index: items.prefix(index) + loop.body
 
 
 def _has_trouble(view: RunView) -> bool:
@@ -193,7 +209,7 @@ def _members_of(view: RunView, of: str) -> tuple[int, Callable[[int], str]]:
         raise NotFound(f"{of!r} is neither a loop nor a group of nodes")
     loop_attempt = attempt_id(of, _read_states(view, [of])[0].attempt)
     started = view.get(ITERATIONS_STARTED + loop_attempt, int) or 0
-    return started, lambda index: iteration_prefix(loop_attempt, index) + loop.body
+    return _bodies(view, of, loop, started)
 
 
 def _events_near(view: RunView, name: str) -> Iterator[dict[str, Any]]:

@@ -26,6 +26,7 @@ from chordal_shared.errors import ChordalError, Refused
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.annotations import globals_of, unwrapped
+from chordal_shared.steps.celery_tasks import as_task, function_of
 from chordal_shared.steps.composition import COMPOSER, Callee, CallOptions, checked_options, lacks_context
 from chordal_shared.steps.context import Context
 
@@ -197,7 +198,7 @@ def step(
 def step(
     name: Any = None,
     *,
-    idempotent: bool = True,
+    idempotent: bool | None = None,
     dedup_window: Duration | None = None,
     contract: ContractRule | None = None,
     threaded: bool = False,
@@ -209,6 +210,8 @@ def step(
     ignores a repeated key. `contract` is for adapters, whose promises depend on the node's config.
     `threaded` says that a plain function mostly waits, and is safe to run in many threads at once.
     The other options are for the nodes that call it from a workflow.
+
+    A Celery task will do for the function. It keeps its name, and is idempotent only with `acks_late`.
     """
     given, name = (name, None) if callable(name) else (None, name)
     if name is not None and not (isinstance(name, str) and name.strip()):
@@ -217,7 +220,9 @@ def step(
         _window(name, dedup_window)
 
     def define(function: Callable[..., Any]) -> Step[..., Any]:
-        label = name or default_name(function)
+        if task := as_task(function):
+            function = function_of(task)
+        label = name or (task.name if task else default_name(function))
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise BadStep(f"step {label!r} is a generator; a step returns its outputs")
         if threaded and _is_async(function):
@@ -227,10 +232,23 @@ def step(
         except Refused as refusal:
             raise BadStep(f"step {label!r}: {refusal.message}") from None
         window = None if dedup_window is None else _window(label, dedup_window)
-        terms = Contract(idempotent=idempotent, dedup_window=window)
-        return Step(function, name, terms, contract, threaded=threaded, options=for_calls)
+        by_default = bool(task.acks_late) if task else True
+        terms = Contract(idempotent=by_default if idempotent is None else idempotent, dedup_window=window)
+        made: Step[..., Any] = Step(function, name, terms, contract, threaded=threaded, options=for_calls)
+        if task:
+            made.name, made.__name__ = label, task.__name__
+        return made
 
+    is_bare = idempotent is None and not (dedup_window or contract or threaded or options)
+    if is_bare and (bare_task := as_task(given)):
+        if bare_task not in _OF_TASKS:
+            _OF_TASKS[bare_task] = define(bare_task)
+        return _OF_TASKS[bare_task]
     return define if given is None else define(given)
+
+
+_OF_TASKS: dict[Any, Step[..., Any]] = {}
+"""So that `step(task)` is one step, however often it is written."""
 
 
 def default_name(function: Callable[..., Any]) -> str:

@@ -16,8 +16,10 @@ from typing import TYPE_CHECKING, Any
 from chordal_shared.errors import Refused, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
+from chordal_shared.steps import definition
 from chordal_shared.steps.annotations import unwrapped
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.celery_tasks import as_task
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.retries import check_retry
 from chordal_shared.steps.tracebacks import user_traceback
@@ -83,15 +85,21 @@ class Registry:
 
 
 def load_steps(specs: Sequence[str], settings: Settings) -> Registry:
-    """Serve every step that the given modules or files define or import."""
+    """Serve every step and Celery task that the given modules or files define or import."""
     registry = Registry(allow=("*",) if settings.local or settings.url is None else settings.allow)
-    for spec in specs:
-        for step in _steps_in(_import(spec)):
+    modules = [_import(spec) for spec in specs]
+    for module in modules:
+        for step in _steps_in(module):
             if not step.name.startswith(BUILTIN_PREFIX):
                 registry.add(step)
                 step.code_digest  # noqa: B018  Taken now, while the file is the one that was imported.
             elif not step.function.__module__.startswith("chordal_workers."):
                 raise BadStep(f"{_origin(step)}: step names that begin {BUILTIN_PREFIX!r} are reserved")
+    # A step that was made of a task on purpose comes first, and so does any other of the task's name.
+    for task in filter(None, (as_task(value) for module in modules for value in list(vars(module).values()))):
+        if not (task.name.startswith(BUILTIN_PREFIX) or task.name in registry.names()):
+            registry.add(step := definition.step(task))
+            step.code_digest  # noqa: B018
     return registry
 
 

@@ -7,6 +7,7 @@ import click
 from chordal.cli.action_report import note_if_no_worker, print_results
 from chordal.cli.options import fleet_command, iteration_option, open_client
 from chordal.cli.output import echo, print_details, short_json, show
+from chordal.cli.run_ids import RUN_ID
 from chordal.cli.values import output_option, split_pairs
 from chordal.client import answers
 from chordal.client.selection import ActionResult
@@ -15,7 +16,7 @@ from chordal.rules.approvals import TIME_FORMAT, listed
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("event")
 @output_option
 def signal(run_id: str, event: str, pairs: Sequence[str]) -> None:
@@ -28,14 +29,14 @@ def signal(run_id: str, event: str, pairs: Sequence[str]) -> None:
 
 
 @fleet_command
-@click.argument("run_id", metavar="ID")
+@click.argument("run_id", metavar="ID", type=RUN_ID)
 @click.argument("node")
 @output_option
 @iteration_option
 @click.option(
     "--shown", metavar="DIGEST", help="Refuse unless the node's inputs are those that `inbox` showed."
 )
-def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int], shown: str | None) -> None:
+def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[str], shown: str | None) -> None:
     """Answer a human node, with a value for each of its outputs.
 
     NODE is an operation, such as 'each[3]/review', or a node's id if only one of its iterations waits.
@@ -49,7 +50,7 @@ def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[int
 
 
 @fleet_command
-@click.argument("run_id", metavar="[ID]", required=False)
+@click.argument("run_id", metavar="[ID]", type=RUN_ID, required=False)
 @click.option("--approver", metavar="NAME", help="Only the decisions that this person may make now.")
 def inbox(run_id: str | None, approver: str | None) -> None:
     """List the decisions that wait for a person, with what each shows and how to answer it."""

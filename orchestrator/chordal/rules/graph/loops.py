@@ -16,7 +16,6 @@ then are all the iterations' records read, so the cost of an iteration does not 
 
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
-from typing import Any
 
 from msgspec import Raw, json
 
@@ -308,11 +307,6 @@ class _Results:
             self.last_successes.update(record.last_successes)
 
 
-def describe_error(failure: Failure) -> dict[str, Any]:
-    """An item's error, as `results` has it."""
-    return {"code": failure.code, "class": failure.error_class, "message": failure.message}
-
-
 def _item_records(
     tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, labels: Sequence[Label], reached: range
 ) -> bytes:
@@ -326,7 +320,7 @@ def _item_records(
         if body and body.state == SUCCEEDED:
             value = {name: Raw(tx.text(stored)) for name, stored in (body.outputs or {}).items()}
         elif body is None or body.state not in SUCCESSFUL:
-            error = describe_error((body.failure if body else None) or NOT_FINISHED)
+            error = ((body.failure if body else None) or NOT_FINISHED).as_value()
         records.append({"key": key_of(loop, index, item), "item": item, "value": value, "error": error})
     return json.encode(records)
 

@@ -11,7 +11,7 @@ from chordal.rules.inputs import Reader, is_taken, loop_with_body
 from chordal.rules.operations import invalidation, left_in_place
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import Failure, Fault
+from chordal_shared.errors import RETRY_ASKED, Failure, Fault
 from chordal_shared.model import deferred
 from chordal_shared.model.deferred import FLEET
 from chordal_shared.model.events import MoveEvent
@@ -76,6 +76,9 @@ def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Fai
     charged, retry = op.attempt - op.excused_attempts, ref.node.retry
     if _on_timeout(ref.node, failure) == "skip":
         finish(tx, ref, op, SKIPPED, MoveEvent(error=failure))
+    elif failure.code == RETRY_ASKED and not (op.sub_call or _may_have_acted(op)):
+        op.excused_attempts += 1
+        _schedule_retry(tx, ref, op, failure.retry_after or 0.0, MoveEvent(error=failure))
     elif (
         retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure) or _may_have_acted(op)
     ):
