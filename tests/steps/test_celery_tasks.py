@@ -47,7 +47,15 @@ def test_only_a_task_that_is_acknowledged_late_is_taken_to_be_idempotent():
 
 def test_a_task_that_asks_is_retried_up_to_its_own_limit(client, journal):
     assert len(call(client, "shop.charge", journal=str(journal), refusals=2).outputs["answer"]) == 32
-    assert journal.read_text().split("\n") == ["try 0", "on_retry", "try 1", "on_retry", "try 2", "on_success", ""]
+    assert journal.read_text().split("\n") == [
+        "try 0",
+        "on_retry",
+        "try 1",
+        "on_retry",
+        "try 2",
+        "on_success",
+        "",
+    ]
 
     status = call(client, "shop.charge", journal=str(journal), refusals=3)
     assert (status.outcome, status.errors[0]["code"], status.errors[0]["attempt"]) == ("failed", "CH-4365", 3)

@@ -22,7 +22,9 @@ def test_the_description_has_every_route_and_each_of_its_operations_is_served(si
                 assert reply.status_code == 405, (method, path)
                 continue
             operation, message = operations[method], reply.json()["error"]["message"]
-            required = [one["name"] for one in operation["parameters"] if one["required"] and one["in"] == "query"]
+            required = [
+                one["name"] for one in operation["parameters"] if one["required"] and one["in"] == "query"
+            ]
             if body := operation.get("requestBody"):
                 name = body["content"]["application/json"]["schema"]["$ref"].rpartition("/")[2]
                 required = schemas[name].get("required", [])

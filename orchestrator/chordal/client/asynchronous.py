@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from chordal.client.client import Client
+from chordal.client.items import Items
 from chordal.client.run import NextRun, Run, ids_of
 from chordal.client.selection import Selection
 from chordal.client.sharing import Batcher, Waits
@@ -38,7 +39,7 @@ class _Wrapper:
         self.sync, self._client = sync, client
 
     def _wrapped(self, result: Any) -> Any:
-        if isinstance(result, list | Iterator):
+        if isinstance(result, list | Iterator | Items):
             return list(map(self._wrapped, result))
         wrapper = _WRAPPERS.get(type(result))
         return wrapper(result, self._client) if wrapper else result

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from chordal.client.items import Items
 from chordal.client.session import Session
 from chordal.client.status import status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
@@ -119,6 +120,14 @@ class Run:
         return self.read(
             lambda view: [log for log in event_log.logs(view) if node in (None, log.node, log.operation)]
         )
+
+    def items(self, node: str, *, failed: bool = False) -> Items:
+        """The items of a loop, which is named by its id or its body's. The run may still be going.
+
+        With `failed`, only those that have an error: they failed, or the loop ended without them.
+        """
+        name, failed = checked_text(node, "the node"), checked_flag(failed, "`failed`")
+        return Items(self._engine, self.id, name, failed, lambda item: item)
 
     def require_node(self, name: str | None) -> None:
         """Raises `NotFound` for a name that fits no node, which as a filter would quietly match nothing."""
