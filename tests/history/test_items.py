@@ -62,6 +62,7 @@ def test_every_item_that_was_not_done_says_why():
 def test_items_are_a_sequence():
     names = [f"n{number}" for number in range(140)]
     simulation = payout(names, key=None, max_concurrency=50)
+    simulation.advance()
     items = simulation.run.items("pay")
     assert (len(items), items[-1].key) == (140, 139)
     for part in (slice(None), slice(125, 135), slice(None, None, -7), slice(5, 2), slice(3, 99, 10)):
@@ -69,7 +70,7 @@ def test_items_are_a_sequence():
 
 
 def test_a_name_that_is_no_loop_is_refused_at_once():
-    with pytest.raises(NotFound, match="called 'pya'.*'pay'"):
+    with pytest.raises(NotFound, match=r"called 'pya'.*'pay'"):
         payout().run.items("pya")
 
 

@@ -35,15 +35,16 @@ def function_of(task: Any) -> Callable[..., Any]:
     """A function with the task's parameters, after one for the context."""
 
     @functools.wraps(task.run)
-    def call(chordal_context: Context, *args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         from celery import current_app
 
-        before, retries = current_app._get_current_object(), chordal_context.attempt - 1
+        context = kwargs.pop(_CONTEXT.name, None) or Context()  # A test calls it with none.
+        before = current_app._get_current_object()
         task.app.set_current()
         task.push_request(
-            id=chordal_context.idempotency_key,
+            id=context.idempotency_key,
             task=task.name,
-            retries=retries,
+            retries=context.attempt - 1,
             args=args,
             kwargs=kwargs,
             called_directly=False,
