@@ -13,10 +13,10 @@ from chordal.history.runs import read_run
 from chordal.history.unreadable import reading_run
 from chordal.history.view import RunView
 from chordal.history.view_snapshot import transaction_over
-from chordal.rules.graph.iterations import Key, key_of, label_of
 from chordal.rules.graph.loops import NOT_FINISHED, members_of
 from chordal.rules.graph_index import OperationRef, Program, Scope
 from chordal.rules.inputs import Reader, items_of, output_of
+from chordal.rules.iterations import Key, key_of, label_of
 from chordal_shared.errors import Fault, NotFound, Refused
 from chordal_shared.ledger.write import RunGone
 from chordal_shared.model.fields import ITERATIONS_STARTED

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from chordal.rules.digests import item_bodies
-from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph_index import OperationRef, Program
+from chordal.rules.iterations import iterations_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model.fields import EFFECT_ITEMS

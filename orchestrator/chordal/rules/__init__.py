@@ -11,5 +11,6 @@ Start with `transaction`, which explains the design, and then `runner`, which li
     waits         timers, events, conditions and people
     limits/       fleet-wide limits on concurrency and rate
     operations/   how an operation ends, or is retried
+    iterations    the keys of a loop's items, and the order in which they may start
     inputs, ports, artifacts, digests, graph_index    what an operation reads, and where it is in the plan
 """

@@ -72,10 +72,9 @@ def runs(
     limit: PageSize = 50,
 ) -> RunPage:
     """Lists runs, newest first."""
-    outcomes, wanted = list(filter(None, outcome.split(","))), search.casefold()
-    listed = list_runs(request.client.engine.ledger, outcomes, workflow, before, failed_items=failed_items)
-    matches = (row for row in listed if wanted in row.run.casefold() or wanted in row.workflow.casefold())
-    page = _page("runs", matches, 0, limit)
+    ledger, outcomes = request.client.engine.ledger, list(filter(None, outcome.split(",")))
+    listed = list_runs(ledger, outcomes, workflow, before, failed_items=failed_items, search=search)
+    page = _page("runs", listed, 0, limit)
     return {"runs": page["runs"], "next": page["next"] and page["runs"][-1].run}
 
 

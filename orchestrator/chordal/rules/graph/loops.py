@@ -2,7 +2,7 @@
 
 An iteration is the loop's body and, if that fails, its handlers, one at a time. While a loop runs, its
 progress is two counts in the run's hash: the sequences started, and the sequences ended. A sequence is one
-iteration, unless the loop has `orderedBy` (see `iterations`).
+iteration, unless the loop has `orderedBy` (see `rules.iterations`).
 
 `advance_iteration` runs whenever a member of an iteration settles. When the iteration is over it starts the
 next of its sequence, which so keeps its place under `maxConcurrency`. After the last it adds one to the
@@ -20,11 +20,11 @@ from decimal import Decimal
 from msgspec import Raw, json
 
 from chordal.language.expressions.evaluation import holds
-from chordal.rules.graph.iterations import Iterations, iterations_of, key_of
 from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.inputs import Reader, index_of, is_taken, items_of, loop_of
+from chordal.rules.iterations import Iterations, iterations_of, key_of
 from chordal.rules.operations.endings import end_halted, fail, fail_attempt, succeed, taken_handlers
 from chordal.rules.operations.halts import halt, halt_over, own_halt
 from chordal.rules.transaction import Transaction

@@ -7,9 +7,9 @@ import msgspec
 from chordal.language.expressions.evaluation import holds
 from chordal.rules import waits
 from chordal.rules.artifacts import reserve_addresses
-from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, items_of, resolve_inputs, store_all
+from chordal.rules.iterations import iterations_of
 from chordal.rules.limits import permits
 from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.operations.halts import halt_stopping

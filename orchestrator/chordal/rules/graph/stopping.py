@@ -1,8 +1,8 @@
 """Cancels what is under way, where that is safe."""
 
-from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph.loops import iterations_started, members_of
 from chordal.rules.graph_index import OperationRef
+from chordal.rules.iterations import iterations_of
 from chordal.rules.operations.endings import finish
 from chordal.rules.operations.halts import halt, halt_over, halt_stopping
 from chordal.rules.transaction import Transaction

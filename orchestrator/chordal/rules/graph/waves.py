@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from chordal.rules.graph.iterations import sequence_of
 from chordal.rules.graph_index import OperationRef
+from chordal.rules.iterations import sequence_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.model.fields import UNDO_LIST
 from chordal_shared.model.plan import MOST_IN_A_WRITE

@@ -8,9 +8,9 @@ from typing import Any
 
 from chordal.language.expressions.operations import as_text
 from chordal.rules.digests import digest_of, duplicate_digests, item_bodies, request_digest
-from chordal.rules.graph.iterations import iterations_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import items_of
+from chordal.rules.iterations import iterations_of
 from chordal.rules.reuse.results import CONFLICT, lineage_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
