@@ -28,7 +28,7 @@ PACKS = "packs"
 PACK_FORMAT = 1
 _INDEX = "index.json"
 _RUNS_IN_A_BLOCK = 32
-_KEPT_BLOCKS = 4
+_KEPT_BLOCKS = 16
 
 
 class PackEntry(Record, frozen=True):
