@@ -16,7 +16,7 @@ from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Resource
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Conflicting
-from chordal_workers.attempt.capture import LOG_LIMIT, CapturedLog
+from chordal_workers.attempt.log_table import LOG_LIMIT, CapturedLog
 from chordal_workers.attempt.redaction import SECRETS
 from support.performing import Bench, outputs_of, perform
 
@@ -200,13 +200,18 @@ def test_a_handler_of_the_users_own_gets_masked_records(tmp_path):
 
 def test_nothing_reaches_the_workers_own_output():
     worker = """
-        import ctypes, logging, os, subprocess, sys
+        import ctypes, logging, os, socket, subprocess, sys
         from support.performing import perform
         from chordal_shared.model.plan import Resource
         from chordal_shared.steps.definition import step
+        from chordal_workers.attempt.capture import CAPTURE
 
         logging.basicConfig()
         early = sys.stdout
+        with CAPTURE.importing_steps():
+            pass
+        link, keeper = socket.socketpair(type=socket.SOCK_DGRAM)
+        CAPTURE.serve_slot("slot", link, 1)
 
         @step("work")
         def work(ctx):
@@ -220,10 +225,10 @@ def test_nothing_reaches_the_workers_own_output():
         report = perform(work, resources=[Resource("bank", "service", credential_ref="BANK_KEY")])
         print("afterwards", os.environ["BANK_KEY"])
         logging.error(os.environ["BANK_KEY"])
-        print(report.log.count("***"), file=sys.__stdout__)
+        print(report.log.count("***"))
     """
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(worker)], env=environment, capture_output=True, text=True
     )
-    assert (done.stdout, done.stderr) == ("afterwards ***\n6\n", "ERROR:root:***\n")
+    assert (done.stdout, done.stderr) == ("afterwards ***\n5\n", "ERROR:root:***\n" * 2)

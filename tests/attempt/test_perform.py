@@ -19,7 +19,7 @@ from chordal_shared.model.attempt import Contract
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
-from chordal_workers.attempt.capture import LOG_LIMIT
+from chordal_workers.attempt.log_table import LOG_LIMIT
 from support.performing import Bench, call_of, interrupting, outputs_of, perform
 
 
@@ -241,7 +241,9 @@ async def stopped_in_a_callback():
 
 async def stopped_in_a_child_task():
     async def child():
-        blocked()
+        stop()
+        while True:
+            time.sleep(0.01)
 
     await asyncio.gather(child(), asyncio.sleep(600), return_exceptions=True)
 
@@ -298,7 +300,7 @@ def test_a_call_has_its_own_key_and_log_and_is_shielded_in_the_host():
         return {"key": ctx.idempotency_key, "n": n}
 
     @step("outer")
-    async def outer(ctx):
+    def outer(ctx):
         result = ctx.call(inner, "first", {"n": 1}, {"unit": "kg"})
         print("outer")
         return {"own": result["key"] != ctx.idempotency_key, "open": bench.runner.interruption.is_open}

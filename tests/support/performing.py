@@ -1,5 +1,6 @@
 """Performing a step as a worker would, with no ledger behind it."""
 
+import asyncio
 import logging
 import signal
 import sys
@@ -36,12 +37,19 @@ class Bench:
         pass
 
     def call(self, caller, request):
+        return self._outputs(self.runner.perform(self._invocation(caller, request), self, caller))
+
+    async def call_async(self, caller, request):
+        return self._outputs(await self.runner.perform_async(self._invocation(caller, request), self, caller))
+
+    def _invocation(self, caller, request):
         name, impl, config, inputs = request
         self.subcalls.append((impl, name, inputs, config, self.runner.interruption.is_open))
         parent = caller.invocation
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())
-        call = replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
-        report = self.runner.perform(call, self, caller)
+        return replace(parent, node=node, inputs=inputs, key_seed=parent.key_seed + name)
+
+    def _outputs(self, report):
         if report.ending == "declined":
             raise StepError(report.failure.message)
         if report.ending != "returned":
@@ -50,6 +58,10 @@ class Bench:
 
     def perform(self, step, inputs=None, **options):
         return self.runner.perform(call_of(step, inputs, **options), self)
+
+    def start(self, invocation):
+        """Performs it on the loop, and returns a future of its report."""
+        return asyncio.run_coroutine_threadsafe(self.runner.perform_async(invocation, self), self.runner.loop)
 
 
 def call_of(

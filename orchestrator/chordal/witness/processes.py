@@ -22,7 +22,7 @@ from chordal.witness.locks import is_on_local_disk
 
 SLOT_VARIABLE = "CHORDAL_SLOT"
 _LINUX = sys.platform == "linux"
-_RLIMIT_LOCKS = 10
+RLIMIT_LOCKS = 10
 _CAP_SYS_PTRACE = 1 << 19
 _HOST_NAMESPACE = "pid:[4026531836]"
 """The kernel gives its first PID namespace this fixed name. All the others are inside it."""
@@ -45,7 +45,7 @@ class Location(msgspec.Struct, frozen=True):
         with suppress(OSError):
             boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
             namespace = os.readlink("/proc/self/ns/pid")
-        marks = _LINUX and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+        marks = _LINUX and resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
         return cls(boot, namespace, is_on_local_disk(folder), marks)
 
     def shares_kernel(self, other: "Location") -> bool:
@@ -78,12 +78,12 @@ def mark_as(slot: str) -> None:
     os.environ[SLOT_VARIABLE] = slot
     if _LINUX:
         with suppress(ValueError):  # Under a hard limit, as `Location.marks` records.
-            resource.setrlimit(_RLIMIT_LOCKS, (_number_of(slot), resource.RLIM_INFINITY))
+            resource.setrlimit(RLIMIT_LOCKS, (number_of(slot), resource.RLIM_INFINITY))
 
 
 def search_for(slots: Collection[str]) -> Search:
     """Looks through the processes for those that bear the slots' marks."""
-    by_mark = {mark: slot for slot in slots for mark in (slot, str(_number_of(slot)))}
+    by_mark = {mark: slot for slot in slots for mark in (slot, str(number_of(slot)))}
     found: set[str] = set()
     examined: set[int] = set()
     complete = why_processes_are_hidden() is None
@@ -160,7 +160,7 @@ def container_ends_with_this_process(has_helpers: bool) -> bool:
     return True
 
 
-def _number_of(slot: str) -> int:
+def number_of(slot: str) -> int:
     return 1 << 61 | int.from_bytes(hashlib.sha256(slot.encode()).digest()[:7])
 
 

@@ -2,13 +2,17 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+import sys
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import msgspec
 
 from chordal_shared import identities
+from chordal_shared.steps.awaited_calls import AwaitedCall, may_await, run_on_private_loop
 from chordal_shared.steps.calls import Call, Called, CallNames, gives_outputs, ports_of, read_call
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.steps.signature import BaseContext, Signature
@@ -44,6 +48,7 @@ class Context(BaseContext):
     _key_seed: str
     _key: str | None = None
     _call_names: CallNames | None = None
+    unmade_calls: dict[AwaitedCall, None] | None = None
 
     def __init__(
         self,
@@ -114,6 +119,19 @@ class Context(BaseContext):
         """On a worker, records that the next thing may be the effect."""
 
     @property
+    def may_resend(self) -> bool:
+        """For an adapter: whether a request that got no answer can simply be sent again."""
+        return False
+
+    @contextmanager
+    def stopped_by(self, stop: Callable[[], object]) -> Iterator[None]:
+        """On a worker, has `stop` called from another thread if the attempt is interrupted in the block.
+
+        It is for ending a wait that an exception cannot end, as by shutting a socket.
+        """
+        yield
+
+    @property
     def log(self) -> logging.Logger:
         return logging.getLogger(STEP_LOGGER)
 
@@ -153,17 +171,44 @@ class Context(BaseContext):
 
         Give the step's own arguments, or else `name, inputs, config`. `name` tells this call from the step's
         others, and must be the same in every attempt. Raises `StepError` if the call did nothing and
-        `EffectUnknown` if nobody knows. Outside a worker the step is simply called, and nothing is recorded.
+        `EffectUnknown` if nobody knows. In an async function, await it. Outside a worker the step is simply
+        called, and nothing is recorded.
         """
         call = self._read_call(step, args, kwargs)
-        if call.name is not None:
-            return call.value_of(self._call(step, call.name, call.inputs, call.config))
-        names = self._call_names or vars(self).setdefault("_call_names", CallNames())
-        name = names.take(call)
+        name = self._names.take(call) if call.name is None else call.name
+        make = partial(self._make, call, name)
+        if self.unmade_calls is None:
+            self.unmade_calls = {}
+        if may_await(sys._getframe(1)):
+            return AwaitedCall(make, partial(self._make_async, call, name), self.unmade_calls)
+        self.make_unmade_calls()
+        return make()
+
+    def make_unmade_calls(self) -> None:
+        """Makes, in order, the calls that could have been awaited and were not."""
+        if self.unmade_calls:
+            next(reversed(self.unmade_calls)).result()
+
+    @property
+    def _names(self) -> CallNames:
+        names: CallNames = self._call_names or vars(self).setdefault("_call_names", CallNames())
+        return names
+
+    def _make(self, call: Call, name: str) -> Any:
+        with self._keeping_name(call, name):
+            return call.value_of(self._call(call.step, name, call.inputs, call.config))
+
+    async def _make_async(self, call: Call, name: str) -> Any:
+        with self._keeping_name(call, name):
+            return call.value_of(await self._call_async(call.step, name, call.inputs, call.config))
+
+    @contextmanager
+    def _keeping_name(self, call: Call, name: str) -> Iterator[None]:
         try:
-            return call.value_of(self._call(step, name, call.inputs, None))
+            yield
         except Exception:
-            names.give_back(call, name)
+            if call.name is None:
+                self._names.give_back(call, name)
             raise
 
     def _read_call(self, step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
@@ -172,17 +217,33 @@ class Context(BaseContext):
     def _call(
         self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
     ) -> dict[str, Any]:
+        result = self._call_function(step, name, inputs, config)
+        return _as_outputs(step, run_on_private_loop(result) if isinstance(result, Awaitable) else result)
+
+    async def _call_async(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
+    ) -> dict[str, Any]:
+        result = self._call_function(step, name, inputs, config)
+        return _as_outputs(step, await result if isinstance(result, Awaitable) else result)
+
+    def _call_function(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
+    ) -> Any:
         inner = copy.copy(self)
         inner.config, inner._outputs = config or NOTHING, NOTHING
         inner._key = inner._key_seed = self.key_for("call", name)
+        inner.unmade_calls = None
         vars(inner).pop("_call_names", None)
-        result = step.function(**Signature(step.function).bind(inner, dict(inputs), ports_of(step)))
-        if gives_outputs(step, result):
-            return dict(result or {})
-        return {RETURN: step.interface.returns.dump(result, "the result")}
+        return step.function(**Signature(step.function).bind(inner, dict(inputs), ports_of(step)))
 
     def _find(self, kind: str, name: str, known: Mapping[str, T]) -> T:
         if name not in known:
             listed = ", ".join(map(repr, known)) or "none"
             raise LookupError(f"node {self.node!r} refers to no {kind} {name!r} (it has {listed})")
         return known[name]
+
+
+def _as_outputs(step: Called[..., Any], result: Any) -> dict[str, Any]:
+    if gives_outputs(step, result):
+        return dict(result or {})
+    return {RETURN: step.interface.returns.dump(result, "the result")}

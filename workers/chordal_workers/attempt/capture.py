@@ -1,102 +1,57 @@
-"""Collects what a step prints and logs, and keeps credentials out of the worker's own output."""
+"""Leads what Python code prints and logs to its attempt, and keeps credentials out of the worker's output."""
 
 import codecs
-import functools
 import io
 import logging
 import os
+import socket
 import sys
-import tempfile
-from collections import deque
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar, Token
 from typing import Any
 
 from chordal_shared.steps.context import STEP_LOGGER
 from chordal_shared.steps.tracebacks import user_traceback
+from chordal_workers.attempt.current import Attempt, current_attempt, running_steps
+from chordal_workers.attempt.output import Output
 from chordal_workers.attempt.redaction import SECRETS
 
-LOG_LIMIT = 64_000
-_HALF = LOG_LIMIT // 2
-_WORKER_LOGGERS = {"celery", "kombu", "billiard", "chordal", "chordal_shared", "chordal_workers"}
-
-
-class CapturedLog:
-    """The first and last of what an attempt wrote."""
-
-    is_open = False
-    _head = ""
-    _tail: deque[str] | None = None
-    _tail_size = 0
-    _dropped = 0
-
-    def write(self, text: str) -> None:
-        if not text:
-            return
-        if self._tail is None:
-            room = _HALF + SECRETS.longest - len(self._head)
-            self._head += text[:room]
-            if len(text) <= room:
-                return
-            self._tail, text = deque(), text[room:]
-        keep = _HALF + SECRETS.longest
-        self._dropped += max(0, len(text) - keep)
-        self._tail.append(text[-keep:])
-        self._tail_size += min(len(text), keep)
-        while self._tail_size - len(self._tail[0]) >= keep:
-            size = len(self._tail.popleft())
-            self._tail_size -= size
-            self._dropped += size
-
-    def text(self) -> str:
-        if not self._head:
-            return ""
-        tail = "".join(list(self._tail or ()))
-        if not self._dropped:
-            return SECRETS.clean(self._head + tail, LOG_LIMIT)
-        # Either edge of the gap may hold a piece of a credential, too little of it to recognise.
-        margin = SECRETS.longest
-        head, tail = SECRETS.mask(self._head), SECRETS.mask(tail)[margin:][-_HALF:]
-        head = head[: max(0, len(head) - margin)][:_HALF]
-        gap = len(self._head) + self._dropped + self._tail_size - len(head) - len(tail)
-        return SECRETS.clean(f"{head}\n[{gap} characters left out]\n{tail}", 2 * LOG_LIMIT)
-
-
-_logs: list[CapturedLog] = []
-"""Those of the running attempts, oldest first."""
-_own_log: ContextVar[CapturedLog | None] = ContextVar("log", default=None)
-
-
-def _current_log() -> CapturedLog | None:
-    """The log of the attempt that is writing. A thread that a step has started gets the newest."""
-    log = _own_log.get()
-    return log if log is not None and log.is_open else next(iter(_logs[-1:]), None)
+_LIBRARY_LOGGERS = ("celery", "kombu", "billiard")
+_WORKER_LOGGERS = {*_LIBRARY_LOGGERS, "chordal", "chordal_shared", "chordal_workers"}
+_SPARE_ROWS = 256
 
 
 class _Stream(io.TextIOBase):
-    """Stands in for stdout or stderr. Whoever keeps it after the attempt reaches the real one, masked."""
+    """Stands in for stdout or stderr. What belongs to no attempt reaches the real one, masked."""
 
     encoding = "utf-8"
     errors = "replace"
+    mode = "w"
+    line_buffering = True
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, name: str) -> None:
         self.real: Any = None
-        self.buffer = _Bytes(self)
+        self.name, self.buffer = name, _Bytes(self)
         self._descriptor = descriptor
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        if log := _current_log():
-            log.write(text)
-        elif self.real is not None:
-            self.real.write(SECRETS.mask(text))
+        self.write_bytes(text.encode(errors="backslashreplace"))
         return len(text)
 
-    def flush(self) -> None:
-        if not _logs and self.real is not None:
+    def write_bytes(self, data: bytes) -> None:
+        if CAPTURE.is_forked:
+            with open(self._descriptor, "wb", closefd=False) as pipe:
+                pipe.write(data)
+        elif not ((attempt := current_attempt()) and CAPTURE.output.write(attempt, data)):
+            self.pass_on(self.buffer.decoder.decode(data))
+
+    def pass_on(self, text: str) -> None:
+        if self.real is not None:
             with suppress(OSError, ValueError):
+                self.real.write(SECRETS.mask(text))
                 self.real.flush()
 
     def fileno(self) -> int:
@@ -104,6 +59,9 @@ class _Stream(io.TextIOBase):
 
     def writable(self) -> bool:
         return True
+
+    def detach(self) -> Any:
+        return self.buffer
 
     def close(self) -> None:
         """Does nothing, as the next attempt needs the stream."""
@@ -115,11 +73,14 @@ class _Stream(io.TextIOBase):
 class _Bytes(io.RawIOBase):
     def __init__(self, stream: _Stream) -> None:
         self._stream = stream
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def write(self, data: Any) -> int:
-        self._stream.write(self._decoder.decode(bytes(data)))
+        self._stream.write_bytes(bytes(data))
         return len(data)
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
     def writable(self) -> bool:
         return True
@@ -129,80 +90,138 @@ class _Bytes(io.RawIOBase):
 
 
 class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name != STEP_LOGGER and record.name.partition(".")[0] in _WORKER_LOGGERS:
-            return
-        source = "" if record.name == STEP_LOGGER else f" {record.name}"
-        _stderr.write(f"{record.levelname}{source}: {_full_text(record)}\n")
+    def createLock(self) -> None:
+        self.lock = None  # An interruption could leave it held.
+
+    def handle(self, record: logging.LogRecord) -> bool:
+        if not _is_the_steps(record) or _is_printed(record):
+            return False
+        if record.name == STEP_LOGGER or CAPTURE.is_forked or current_attempt():
+            source = "" if record.name == STEP_LOGGER else f" {record.name}"
+            _stderr.write(f"{record.levelname}{source}: {_full_text(record)}\n")
+        return True
 
 
-_stdout, _stderr, _handler = _Stream(1), _Stream(2), _Handler()
+def _is_the_steps(record: logging.LogRecord) -> bool:
+    return record.name == STEP_LOGGER or record.name.partition(".")[0] not in _WORKER_LOGGERS
+
+
+def _is_printed(record: logging.LogRecord) -> bool:
+    """Whether a handler of the user's writes the record to a stream that is captured."""
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    while logger:
+        if any(_prints(handler) and record.levelno >= handler.level for handler in logger.handlers):
+            return True
+        logger = logger.parent if logger.propagate else None
+    return False
+
+
+def _prints(handler: logging.Handler) -> bool:
+    return isinstance(getattr(handler, "stream", None), _Stream)
+
+
+class Capture:
+    """A worker keeps the streams for life. Any other process has them back whenever no step is running."""
+
+    def __init__(self) -> None:
+        self._output: Output | None = None
+        self._for_life = False
+        self._switching = threading.RLock()
+        self._displaced: list[Any] = []
+        self.is_forked = False
+
+    @property
+    def output(self) -> Output:
+        if self._output is None:
+            self._output = Output(_SPARE_ROWS, _stderr.pass_on)
+        return self._output
+
+    @contextmanager
+    def importing_steps(self) -> Iterator[None]:
+        """Takes the streams for life, so that handlers made in the block write to the right attempt.
+
+        The worker's own handlers stand aside meanwhile, or `logging.basicConfig` would do nothing.
+        """
+        root, own = logging.root, list(logging.root.handlers)
+        self._for_life = True
+        for stream, original in ((_stdout, sys.stdout), (_stderr, sys.stderr)):
+            original.flush()
+            stream.real = open(os.dup(stream.fileno()), "w", errors="backslashreplace")  # noqa: SIM115
+        for handler in own:
+            root.removeHandler(handler)
+            if isinstance(handler, logging.StreamHandler):
+                handler.setStream(_stderr.real)
+        sys.stdout, sys.stderr = _stdout, _stderr
+        try:
+            yield
+        finally:
+            for handler in filter(_prints, root.handlers):
+                handler.addFilter(_is_the_steps)
+            for handler in own:
+                root.addHandler(handler)
+            for name in _LIBRARY_LOGGERS:
+                logging.getLogger(name).setLevel(logging.getLogger(name).level or logging.WARNING)
+            _step_logger.disabled = False
+            # One that the steps put in our place would close its descriptor if it were collected.
+            self._displaced += [sys.stdout, sys.stderr]
+
+    def serve_slot(self, slot: str, link: socket.socket, attempts: int) -> None:
+        """Also captures the descriptors, and shows the keeper the logs of about that many attempts."""
+        self._output = Output(4 * attempts + _SPARE_ROWS, _stderr.pass_on)
+        self._output.serve_slot(slot, link)
+
+    def begin(self, attempt: Attempt) -> None:
+        """Call it for a step or a probe, and not for a call."""
+        with self._switching:
+            if not running_steps:
+                if sys.stdout is not _stdout or sys.stderr is not _stderr:
+                    self._take_streams()
+                if _handler not in logging.root.handlers:
+                    logging.root.addHandler(_handler)
+            (self._output or self.output).begin(attempt)
+
+    def end(self, attempt: Attempt) -> str:
+        """Marks any attempt as over, and returns its log."""
+        text = (self._output or self.output).end(attempt)
+        if not self._for_life:
+            with self._switching:
+                if not running_steps:
+                    logging.root.removeHandler(_handler)
+                    # A thread that a step left behind can still print, so masking stays once it is needed.
+                    if not SECRETS.known:
+                        sys.stdout, sys.stderr = _stdout.real, _stderr.real
+        return text
+
+    def continue_in_fork(self, pipe: int | None) -> None:
+        """Has a forked child write to the pipe, and let go of the worker's own output."""
+        if pipe is not None:
+            for descriptor in (1, 2):
+                os.dup2(pipe, descriptor)
+            os.close(pipe)
+        if self._for_life:
+            with open(os.devnull, "wb") as nowhere:
+                for stream in (_stdout, _stderr):
+                    os.dup2(nowhere.fileno(), stream.real.fileno(), inheritable=False)
+        self.is_forked = self._for_life or pipe is not None
+        if self._output:
+            self._output.leave_in_fork()
+
+    def _take_streams(self) -> None:
+        for stream, found in ((_stdout, sys.stdout), (_stderr, sys.stderr)):
+            if not (self._for_life or found is stream):
+                stream.real = found
+        sys.stdout, sys.stderr = _stdout, _stderr
+
+
+CAPTURE = Capture()
+_stdout, _stderr, _handler = _Stream(1, "<stdout>"), _Stream(2, "<stderr>"), _Handler()
 _step_logger = logging.getLogger(STEP_LOGGER)
 _step_logger.setLevel(logging.DEBUG)
 _step_logger.propagate = False
 _step_logger.addHandler(_handler)
 
 
-def begin(log: CapturedLog) -> Token[CapturedLog | None]:
-    """Sends what this thread prints and logs to `log`, until `end` is called with the token."""
-    if not _logs:
-        if sys.stdout is not _stdout:
-            _stdout.real, sys.stdout = sys.stdout, _stdout
-        if sys.stderr is not _stderr:
-            _stderr.real, sys.stderr = sys.stderr, _stderr
-        logging.root.addHandler(_handler)
-    _logs.append(log)
-    log.is_open = True
-    return _own_log.set(log)
-
-
-def end(log: CapturedLog, token: Token[CapturedLog | None]) -> None:
-    _own_log.reset(token)
-    log.is_open = False
-    _logs.remove(log)
-    if not _logs:
-        logging.root.removeHandler(_handler)
-        # A thread that a step left behind can still print, so the masking stays once there is a secret.
-        sys.stdout, sys.stderr = (_stdout, _stderr) if SECRETS.known else (_stdout.real, _stderr.real)
-
-
-@contextmanager
-def descriptors(log: CapturedLog) -> Iterator[None]:
-    """Also captures what child processes and C libraries write to descriptors 1 and 2."""
-    _mask_log_records()
-    _flush_real_streams()
-    with tempfile.TemporaryFile() as spool:
-        saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-        try:
-            for descriptor in saved:
-                os.dup2(spool.fileno(), descriptor)
-            yield
-        finally:
-            _flush_real_streams()
-            for descriptor, original in saved.items():
-                os.dup2(original, descriptor)
-                os.close(original)
-            spool.seek(0)
-            for text in codecs.iterdecode(iter(lambda: spool.read(1 << 20), b""), "utf-8", "replace"):
-                log.write(text)
-
-
-def _flush_real_streams() -> None:
-    for stream in (sys.__stdout__, sys.__stderr__):
-        if stream is not None:
-            with suppress(OSError, ValueError):
-                stream.flush()
-    _c_library().fflush(None)
-
-
-@functools.cache
-def _c_library() -> Any:
-    import ctypes
-
-    return ctypes.CDLL(None)
-
-
-def _mask_log_records() -> None:
+def mask_log_records() -> None:
     """Masks each record as it is made, since a handler may send it anywhere."""
     make = logging.getLogRecordFactory()
     if getattr(make, "masks_credentials", False):

@@ -1,7 +1,9 @@
 """The context that a step gets on a worker."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import asyncio
+import contextvars
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Lock
 from types import MappingProxyType
@@ -26,8 +28,9 @@ from chordal_shared.steps.signature import Mismatch
 from chordal_shared.values import BadValue, encode, to_json
 from chordal_workers.attempt import capture, failures
 from chordal_workers.attempt.credentials import resolve_credential
+from chordal_workers.attempt.current import Attempt, run_for
 from chordal_workers.attempt.failures import Declined, Ended, Unusable
-from chordal_workers.attempt.interruption import InterruptionGate
+from chordal_workers.attempt.interruption import Interrupted, InterruptionGate
 from chordal_workers.attempt.redaction import SECRETS, Secret
 from chordal_workers.attempt.results import safe_message
 
@@ -36,6 +39,7 @@ if TYPE_CHECKING:
 
 _MOST_NOTED_BYTES = 1024 * 1024
 _LEFT_OUT = "[left out]"
+_stopping = Lock()
 
 
 class Host(Protocol):
@@ -49,6 +53,9 @@ class Host(Protocol):
     def call(self, caller: "AttemptContext", request: Request) -> dict[str, Any]:
         """Makes a `ctx.call`. Raises `StepError` if it did nothing, and `EffectUnknown` if nobody knows."""
 
+    async def call_async(self, caller: "AttemptContext", request: Request) -> dict[str, Any]:
+        """As `call`, in a task of the loop that nothing cancels. An attempt may have several at once."""
+
     def about_to_commit(self) -> None:
         """Raises `StepError` if the attempt has been given up."""
 
@@ -59,8 +66,11 @@ class _Runner(Protocol):
     policy: Policy
     interruption: InterruptionGate
 
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop: ...
 
-class AttemptContext(Context):
+
+class AttemptContext(Context, Attempt):
     """All that the worker keeps for one attempt. Beyond `Context`, it is for the built-in steps."""
 
     made_calls = False
@@ -68,6 +78,12 @@ class AttemptContext(Context):
     """Whether it, or a call under it, asked for the idempotency key of a step with no guarded effect."""
     knows_position = False
     """Whether the step has asked where in the workflow it is, so that its result may depend on that."""
+
+    interrupted_at = 0.0
+    task: "asyncio.Task[Any] | None" = None
+    """The task that is waiting for the step, and that an interruption cancels."""
+    call_tasks: "set[asyncio.Task[Any]] | frozenset[asyncio.Task[Any]]" = frozenset()
+    _stops: tuple[Callable[[], object], ...] = ()
 
     def __init__(
         self, runner: _Runner, invocation: Invocation, host: Host, caller: "AttemptContext | None"
@@ -82,8 +98,8 @@ class AttemptContext(Context):
         self.secrets: list[Secret] = []
         self.own_facts: dict[str, Any] = {}
         """What the worker found out. `note` is the step's, and cannot reach these."""
-        self.output = capture.CapturedLog()
-        self.over = False
+        self.is_built_in = (invocation.node.impl or "").startswith(BUILTIN_PREFIX)
+        self.open_calls: set[AttemptContext] = set()
         self._one_call_at_a_time = Lock()
 
     @property
@@ -98,7 +114,7 @@ class AttemptContext(Context):
 
     @property
     def idempotency_key(self) -> str:
-        if self.invocation.shares_key and not self._is_built_in:
+        if self.invocation.shares_key and not self.is_built_in:
             raise StepError(
                 f"{self.invocation.operation} would send the idempotency key of an earlier call with "
                 "another request, and could be taken for a repeat of it; give each call its own name",
@@ -112,13 +128,9 @@ class AttemptContext(Context):
         self._note_key()
         return super().key_for(*parts)
 
-    @property
-    def _is_built_in(self) -> bool:
-        """A built-in step always asks for the key, and its contract says what it makes of it."""
-        return (self.invocation.node.impl or "").startswith(BUILTIN_PREFIX)
-
     def _note_key(self) -> None:
-        if not (self.plan_node.type == "transform" or self._is_built_in or self.invocation.contract.guarded):
+        """A built-in step always asks for the key, and its contract says what it makes of it."""
+        if not (self.plan_node.type == "transform" or self.is_built_in or self.invocation.contract.guarded):
             context: AttemptContext | None = self
             while context is not None:
                 context.used_key, context = True, context._caller
@@ -141,8 +153,29 @@ class AttemptContext(Context):
 
     @property
     def cancelled(self) -> bool:
-        with self._runner.interruption.shielded():
-            return self.over or self._host.cancelled()
+        return self.over or self.interrupted or self._host.cancelled()
+
+    @property
+    def may_resend(self) -> bool:
+        return self.invocation.contract.repeatable and not self.invocation.contract.guarded
+
+    @contextmanager
+    def stopped_by(self, stop: Callable[[], object]) -> Iterator[None]:
+        self._stops += (stop,)
+        try:
+            if self.interrupted:
+                raise Interrupted
+            yield
+        finally:
+            # Under the lock, so that a connection is not shut once it has gone to another attempt.
+            with _stopping:
+                self._stops = tuple(each for each in self._stops if each is not stop)
+
+    def stop_waiting(self) -> None:
+        with _stopping:
+            for stop in self._stops:
+                with suppress(Exception):
+                    stop()
 
     @property
     def lock_fd(self) -> int | None:
@@ -155,8 +188,8 @@ class AttemptContext(Context):
 
     def about_to_commit(self) -> None:
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
-        with self._runner.interruption.shielded():
-            self._host.about_to_commit()
+        with self._runner.interruption.shielded(self):
+            run_for(None, self._host.about_to_commit)
 
     @property
     def is_call(self) -> bool:
@@ -174,6 +207,41 @@ class AttemptContext(Context):
     def _call(
         self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
     ) -> dict[str, Any]:
+        request = self._request(step, name, inputs, config)
+        # One at a time, also from a step's threads, so that a crash leaves one call in doubt.
+        with self._one_call_at_a_time, self._runner.interruption.shielded(self):
+            self._refuse_late_call(name)
+            return run_for(None, self._host.call, self, request)
+
+    async def _call_async(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
+    ) -> dict[str, Any]:
+        if asyncio.get_running_loop() is not self._runner.loop:
+            return await asyncio.to_thread(self._call, step, name, inputs, config)
+        request = self._request(step, name, inputs, config)
+        self._refuse_late_call(name)
+
+        async def make() -> dict[str, Any] | BaseException:
+            try:
+                return await self._host.call_async(self, request)
+            except BaseException as error:
+                return asyncio.CancelledError() if isinstance(error, Interrupted) else error
+
+        # In a task of its own, so that cancelling the caller cannot leave the call half recorded.
+        tasks = self.call_tasks = self.call_tasks if isinstance(self.call_tasks, set) else set()
+        tasks.add(task := run_for(None, lambda: asyncio.Task(make(), context=contextvars.copy_context())))
+        task.add_done_callback(tasks.discard)
+        if isinstance(outcome := await asyncio.shield(task), BaseException):
+            raise outcome
+        return outcome
+
+    def _refuse_late_call(self, name: str) -> None:
+        if self.over:
+            raise StepError(f"call {name!r} comes after the attempt of node {self.node!r} has ended")
+
+    def _request(
+        self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
+    ) -> Request:
         registry, self.made_calls = self._runner.registry, True
         if registry.get(step.name) is None:
             raise StepError(registry.why_missing(step.name), code=failures.NO_SUCH_STEP)
@@ -190,21 +258,21 @@ class AttemptContext(Context):
                 error_class="invalid_input",
                 code=failures.CREDENTIAL_IN_DATA,
             )
-        # One at a time, also from a step's threads, so that a crash leaves one call in doubt.
-        with self._one_call_at_a_time, self._runner.interruption.shielded():
-            if self.over:
-                raise StepError(f"call {name!r} comes after the attempt of node {self.node!r} has ended")
-            return self._host.call(self, Request(name, step.name, settings, request["inputs"]))
+        return Request(name, step.name, settings, request["inputs"])
+
+    @property
+    def is_in_blocking_call(self) -> bool:
+        return self._one_call_at_a_time.locked()
 
     def wait_for_open_call(self) -> None:
         """Waits until a thread that the step left behind is not in the middle of a call."""
         with self._one_call_at_a_time:
             pass
 
-    def resolve_resources(self, cleanup: ExitStack) -> None:
+    def resolve_resources(self) -> None:
         self.resources = {role: self._resolve(name) for role, name in self.invocation.node.resources}
         if self.secrets:
-            cleanup.enter_context(capture.descriptors(self.output))
+            capture.mask_log_records()
 
     def _resolve(self, name: str) -> ResolvedResource:
         declared = self.invocation.graph.resources[name]
@@ -258,7 +326,7 @@ class AttemptContext(Context):
         What a built-in step notes, such as its target, counts among Chordal's facts.
         """
         notes, own = _within_limit(self.facts or {}), _encodable(self.own_facts)
-        if notes and not self._is_built_in:
+        if notes and not self.is_built_in:
             return {**SECRETS.mask_json(own), NOTES: SECRETS.mask_json(notes)}
         facts: dict[str, Any] = SECRETS.mask_json({**notes, **own})
         return facts

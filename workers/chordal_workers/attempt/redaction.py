@@ -3,7 +3,8 @@
 import base64
 import json
 import re
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote
 
@@ -24,6 +25,8 @@ class Secret:
 
     def __init__(self, ref: str, value: str) -> None:
         self.ref = ref
+        self.users = 0
+        """How many running attempts have it."""
         self.distinctive = len(value) >= _DISTINCTIVE
         self._forms = _longest_first(_encodings(value) | _encodings(value.strip()))
         parts = _parts(value)
@@ -40,6 +43,16 @@ class Secret:
             form in text and (len(form) >= _SHORT or _alone(form).search(text)) for form in self._telling
         )
 
+    def begun_in(self, text: str) -> int:
+        """The length of the longest end of the text with which one of its forms begins."""
+        longest = 0
+        for form in self._forms_and_pieces:
+            at = max(len(text) - len(form), -1)
+            while 0 <= (at := text.find(form[0], at + 1)) < len(text) - longest:
+                if form.startswith(text[at : at + 64]) and form.startswith(text[at:]):
+                    longest = len(text) - at
+        return longest
+
     def mask(self, text: str) -> str:
         for form in self._forms_and_pieces:
             if form in text:
@@ -55,15 +68,32 @@ class Secrets:
     def __init__(self) -> None:
         self._recent: dict[str, Secret] = {}
         self.known: tuple[Secret, ...] = ()
+        self._lock = threading.Lock()
+        self._share: Callable[[list[str]], None] | None = None
 
     def add(self, ref: str, value: str) -> Secret:
-        secret = self._recent.pop(value) if value in self._recent else Secret(ref, value)
-        secret.ref = ref
-        self._recent[value] = secret
-        if len(self._recent) > _REMEMBERED:
-            del self._recent[next(iter(self._recent))]
-        self.known = tuple(sorted(self._recent.values(), key=lambda known: -known.longest))
-        return secret
+        """The credential is remembered at least until `release`."""
+        with self._lock:
+            is_new = value not in self._recent
+            self._recent[value] = secret = Secret(ref, value) if is_new else self._recent.pop(value)
+            secret.ref = ref
+            secret.users += 1
+            if is_new:
+                unused = [text for text, known in self._recent.items() if not known.users]
+                for text in unused[:-_REMEMBERED]:
+                    del self._recent[text]
+                self.known = tuple(sorted(self._recent.values(), key=lambda known: -known.longest))
+                if self._share:
+                    self._share(list(self._recent))
+            return secret
+
+    def release(self, secret: Secret) -> None:
+        with self._lock:
+            secret.users -= 1
+
+    def share_with(self, share: Callable[[list[str]], None]) -> None:
+        """Has `share` given all the credentials, before each new one is used."""
+        self._share = share
 
     @property
     def longest(self) -> int:
@@ -77,6 +107,11 @@ class Secrets:
         for secret in self.known:
             text = secret.mask(text)
         return text
+
+    def mask_unfinished(self, text: str) -> str:
+        """Masks text that may go on, and leaves off an end that could turn out to be a credential."""
+        text = self.mask(text)
+        return text[: len(text) - max((secret.begun_in(text) for secret in self.known), default=0)]
 
     def mask_json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,12 +1,11 @@
 """Calls a step or its probe, and reports how that ended."""
 
-import os
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Coroutine
 from contextlib import ExitStack
-from functools import cache, cached_property, partial
-from threading import get_ident
+from functools import cache, partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.errors import Failure
@@ -19,17 +18,18 @@ from chordal_shared.steps.registry import Registry
 from chordal_shared.steps.signature import Mismatch, Signature
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
 from chordal_shared.values import BadValue
-from chordal_workers.attempt import capture, failures
-from chordal_workers.attempt.child_locks import children_inherit
+from chordal_workers.attempt import children, failures
+from chordal_workers.attempt.calling import Blocking, OnLoop
+from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.attempt.context import AttemptContext, Host
+from chordal_workers.attempt.current import CURRENT, follow_threads
 from chordal_workers.attempt.failures import Declined
-from chordal_workers.attempt.interruption import InterruptionGate
+from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import encode_outputs, safe_message
+from chordal_workers.attempt.wear import Wear
 
-if TYPE_CHECKING:
-    from chordal_workers.attempt.coroutines import EventLoop
-
+Caller = Blocking | OnLoop
 _VERDICTS: dict[type, Verdict] = {
     Absent: "absent",
     Conflicting: "conflicting",
@@ -76,14 +76,26 @@ class _PreparedStep:
 
 
 class AttemptRunner:
-    """Performs attempts. It keeps what they share; what belongs to one is in its `AttemptContext`."""
+    """Performs attempts, many at once. What belongs to one of them is in its `AttemptContext`."""
 
     def __init__(self, registry: Registry, settings: Settings) -> None:
         self.registry = registry
         self.settings = settings
         self.policy = load_policy(settings)
-        self.interruption = InterruptionGate()
+        self.wear = Wear(settings)
+        self._blocking = Blocking(self.wear)
+        self._on_loop = OnLoop(self._blocking, self.wear)
+        self.interruption = self._blocking.gate
         self._prepare = cache(partial(_PreparedStep, registry))
+        self._running: dict[int, AttemptContext] = {}
+        follow_threads()
+        children.follow_children()
+        children.follow_forks()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The loop of the async steps, which runs in a thread of its own from when it is first asked for."""
+        return self._blocking.shared.loop
 
     def perform(self, invocation: Invocation, host: Host, caller: AttemptContext | None = None) -> Report:
         """Calls the step or its probe, and reports how that ended. `caller` is the maker of a `ctx.call`.
@@ -91,27 +103,72 @@ class AttemptRunner:
         It never raises for anything that a step does, and a probe always gives a verdict. A `committed`
         verdict whose outputs cannot be used has no `outputs`, and a `failure` that says why.
         """
-        started = perf_counter()
-        context = AttemptContext(self, invocation, host, caller)
-        if caller is None:
-            self.interruption.thread = get_ident()
-        token = capture.begin(context.output)
         try:
-            report = self._attempt(context)
+            self._perform(self._blocking, invocation, host, caller).send(None)
+        except StopIteration as end:
+            report: Report = end.value
+            return report
+        raise AssertionError("a blocking attempt was suspended")
+
+    def perform_async(
+        self, invocation: Invocation, host: Host, caller: AttemptContext | None = None
+    ) -> Coroutine[Any, Any, Report]:
+        """As `perform`, for a task of `loop`, which it never blocks. Cancelling it interrupts the step."""
+        return self._perform(self._on_loop, invocation, host, caller)
+
+    def interrupt(self, invocation: Invocation) -> None:
+        """Stops the attempt, if it still runs and can safely be stopped. Call it again until it has ended."""
+        if context := self._running.get(id(invocation)):
+            self._blocking.interrupt(context)
+
+    def invocation_of(self, task: "asyncio.Future[Any]") -> Invocation | None:
+        """The attempt whose own code the task runs."""
+        attempt = self._blocking.shared.owners.get(task)
+        return attempt.invocation if attempt else None
+
+    @staticmethod
+    def current_invocation() -> Invocation | None:
+        return attempt.invocation if (attempt := CURRENT.get()) and not attempt.over else None
+
+    def write_to_log(self, invocation: Invocation, line: str) -> None:
+        """Adds a line to a running attempt's log."""
+        if context := self._running.get(id(invocation)):
+            CAPTURE.output.write(context, f"{line}\n".encode(errors="backslashreplace"))
+
+    async def _perform(
+        self, how: Caller, invocation: Invocation, host: Host, caller: AttemptContext | None
+    ) -> Report:
+        started = perf_counter()
+        context = self._running[id(invocation)] = AttemptContext(self, invocation, host, caller)
+        if caller is None:
+            CAPTURE.begin(context)
+        else:
+            caller.open_calls.add(context)
+        token = CURRENT.set(context)
+        try:
+            report = await self._attempt(how, context)
         except BaseException as error:
             report = _failed(context, error)
-        finally:
-            context.over = True
-            capture.end(context.output, token)
-        report.seconds = perf_counter() - started
-        if context.made_calls:
-            context.wait_for_open_call()
-        report.log, report.keyed = context.output.text(), context.used_key
+        CURRENT.reset(token)
+        if context.has_children and context.may_stop and context.cancelled:
+            await how.aside(context, partial(self._blocking.kill_children, context))
+        log = CAPTURE.end(context)
+        del self._running[id(invocation)]
+        report.seconds = (now := perf_counter()) - started
+        if context.made_calls and context.is_in_blocking_call:
+            await how.aside(context, context.wait_for_open_call)
+        report.log, report.keyed = log, context.used_key
         if context.facts or context.own_facts:
             report.facts = context.all_facts()
+        for secret in context.secrets:
+            SECRETS.release(secret)
+        if caller is None:
+            self.wear.note_attempt(invocation.node.impl, now)
+        else:
+            caller.open_calls.discard(context)
         return report
 
-    def _attempt(self, context: AttemptContext) -> Report:
+    async def _attempt(self, how: Caller, context: AttemptContext) -> Report:
         invocation = context.invocation
         node = invocation.node
         try:
@@ -126,68 +183,69 @@ class AttemptRunner:
             raise Declined(failures.explain(error)[1]) from None
         if node.environment and not invocation.probing:
             context.own_facts["environment"] = environment_fingerprint(node.environment)
-        if node.cache and not invocation.probing:
-            from chordal_workers.attempt.caching import through_cache
+        is_bare = not (node.resources or node.artifacts or invocation.contract.guarded)
+        run = _run if is_bare else _run_with_resources
+        if not node.cache or invocation.probing:
+            return await run(how, step, context, arguments)
+        from chordal_workers.attempt.caching import CachedAttempt
 
-            return through_cache(context, self.registry, partial(self._start, step, context, arguments))
-        return self._start(step, context, arguments)
+        cached = CachedAttempt(context, self.registry)
+        if (report := await how.aside(context, cached.look_up)) is None:
+            report = await run(how, step, context, arguments)
+            await how.aside(context, partial(cached.keep, report))
+        return report
 
-    def _start(self, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]) -> Report:
-        invocation = context.invocation
-        node = invocation.node
-        lock_fd = context.lock_fd if invocation.contract.guarded else None
-        if lock_fd is None and not node.resources and not node.artifacts:
-            return self._run(step, context, arguments)
-        with ExitStack() as cleanup:
-            if lock_fd is not None:
-                cleanup.enter_context(children_inherit(lock_fd))
-            context.resolve_resources(cleanup)
-            if node.artifacts:
-                context.open_artifacts(cleanup)
-            report = self._run(step, context, arguments)
-            if not invocation.probing:
-                context.record_artifacts()
-            return report
 
-    def _run(self, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]) -> Report:
-        if not context.invocation.probing:
-            return Report("returned", _outputs(self._invoke(step.function, arguments), step, context))
-        assert step.probe is not None
-        verdict = self._invoke(step.probe, arguments)
-        if isinstance(verdict, Committed):
-            return Report("committed", _outputs(verdict.outputs, step, context))
-        if type(verdict) not in _VERDICTS:
-            kind = type(verdict).__name__
-            raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
-        if verdict.detail:
-            context.own_facts["detail"] = SECRETS.clean(str(verdict.detail), _DETAIL_LIMIT)
-        return Report(_VERDICTS[type(verdict)])
+async def _run_with_resources(
+    how: Caller, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]
+) -> Report:
+    invocation = context.invocation
+    node, resources = invocation.node, invocation.graph.resources
+    with ExitStack() as cleanup:
+        if invocation.contract.guarded and context.lock_fd is not None:
+            cleanup.enter_context(children.children_inherit(context.lock_fd))
+        if any(resources[name].credential_store not in (None, "env") for _, name in node.resources):
+            await how.aside(context, context.resolve_resources)
+        elif node.resources:
+            context.resolve_resources()
+        if node.artifacts:
+            await how.aside(context, partial(context.open_artifacts, cleanup))
+        report = await _run(how, step, context, arguments)
+        if node.artifacts and not invocation.probing:
+            await how.aside(context, context.record_artifacts)
+        return report
 
-    def _invoke(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        process = os.getpid()
-        try:
-            try:
-                self.interruption.allow(True)
-                result = function(**arguments)
-                if result is not None and type(result) is not dict and isinstance(result, Awaitable):
-                    result = self._loop.run(result)
-            finally:
-                self.interruption.allow(False)
-        except BaseException as error:
-            self.interruption.allow(False)  # The signal may have landed on the line above.
-            if os.getpid() != process:
-                os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
-            raise
-        if os.getpid() != process:
-            os._exit(0)  # The step forked. Its child must not go on to report, or to take other work.
-        return result
 
-    @cached_property
-    def _loop(self) -> "EventLoop":
-        with self.interruption.shielded():
-            from chordal_workers.attempt.coroutines import EventLoop
-
-            return EventLoop()
+async def _run(
+    how: Caller, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]
+) -> Report:
+    probing = context.invocation.probing
+    function = step.probe if probing else step.function
+    assert function is not None
+    if context.interrupted:
+        raise Interrupted
+    try:
+        result = await how.call(context, function, arguments, step.step.runs_on(probing))
+    except Interrupted:
+        context.interrupted = True
+        raise
+    except BaseException as error:
+        # Whatever an interrupted step raises, it cannot know that it did nothing.
+        if context.interrupted:
+            raise Interrupted().with_traceback(error.__traceback__) from None
+        raise
+    if context.unmade_calls:
+        await how.aside(context, context.make_unmade_calls)
+    if not probing:
+        return Report("returned", _outputs(result, step, context))
+    if isinstance(result, Committed):
+        return Report("committed", _outputs(result.outputs, step, context))
+    if type(result) not in _VERDICTS:
+        kind = type(result).__name__
+        raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
+    if result.detail:
+        context.own_facts["detail"] = SECRETS.clean(str(result.detail), _DETAIL_LIMIT)
+    return Report(_VERDICTS[type(result)])
 
 
 def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from chordal_shared.errors import EffectUnknown
 from chordal_workers.adapters.errors import bad_input, nothing_done
-from chordal_workers.attempt.capture import CapturedLog
 from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.attempt.log_table import CapturedLog
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
 _STOPPING_PATIENCE = 30.0
