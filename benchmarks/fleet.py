@@ -71,7 +71,10 @@ class Fleet(common.Scratch):
 
 
 def result_of(run):
-    status = run.wait(1800)
+    return result_in(run.wait(1800))
+
+
+def result_in(status):
     if status.outcome != "succeeded":
-        raise AssertionError(f"{run.id} is {status.outcome}: {status.errors[:1]}")
+        raise AssertionError(f"{status.run} is {status.outcome}: {status.errors[:1]}")
     return status.outputs.get("result")

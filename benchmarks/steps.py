@@ -18,7 +18,7 @@ async def call(x: int, y: int) -> dict[str, int]:
     return {"sum": x + y}
 
 
-@step("bench.block")
+@step("bench.block", threaded=True)
 def block(x: int, y: int) -> dict[str, int]:
     time.sleep(0.01)
     return {"sum": x + y}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 
 import workflows
-from fleet import Fleet, result_of
+from fleet import Fleet, result_in, result_of
 from peers import common
 
 from chordal_shared.ledger import ended
@@ -57,16 +57,19 @@ def main():
     parser.add_argument(
         "--limit", action="store_true", help="put payments under a limit that they never reach"
     )
-    parser.add_argument("--one-by-one", action="store_true", help="call `submit` for each small run")
+    parser.add_argument(
+        "--one-by-one", action="store_true", help="call `submit` and `wait` for each small run"
+    )
     parser.add_argument("--slots", type=int, default=1, help="processes of each worker")
-    parser.add_argument("--async-slots", type=int, default=common.OVERLAP)
+    parser.add_argument("--async-slots", type=int)
     parser.add_argument("--no-store", action="store_true", help="leave finished runs unsealed in Redis")
     args = parser.parse_args()
     chain, nodes, diamond = cache(workflows.chain), cache(workflows.fan_of_nodes), workflows.diamond()
     # Writing the XML is the author's work, not the orchestrator's.
     if args.workload == "chain" or args.fan == "nodes":
         (chain if args.workload == "chain" else nodes)(args.n or common.SIZES[args.workload])
-    overlap = {"CHORDAL_ASYNC_SLOTS": str(args.async_slots)}
+    most = common.THREADS if args.workload == "blocking" else common.OVERLAP
+    overlap = {"CHORDAL_ASYNC_SLOTS": str(args.async_slots or most)}
     with Fleet(slots=args.slots, store=not args.no_store, delay=args.delay, **overlap) as fleet:
         client = fleet.client
 
@@ -81,14 +84,19 @@ def main():
                 return [client.submit(diamond, {"x": x}) for x in inputs]
             return client.submit_many(diamond, [{"x": x} for x in inputs])
 
+        def results_of(runs):
+            if args.one_by_one or len(runs) == 1:
+                return list(map(result_of, runs))
+            return list(map(result_in, client.wait_many(runs, 1800)))
+
         def diamonds(inputs):
-            return list(map(result_of, submit(inputs)))
+            return results_of(submit(inputs))
 
         def sustained(inputs):
             results, earlier = [], []
             for first in range(0, len(inputs) + WINDOW, WINDOW):
                 latest = submit(inputs[first : first + WINDOW])
-                results += map(result_of, earlier)
+                results += results_of(earlier)
                 earlier = latest
             while not args.no_store and ended.count(client.engine.ledger):
                 time.sleep(0.02)

@@ -33,7 +33,7 @@ NOT_RUN = {
     "watch-runs",
 }
 # These tell the reader to keep workers going, with this module of steps.
-WITH_WORKERS = {"migrate-from-celery": "squares", "run-from-python": "steps"}
+WITH_WORKERS = {"migrate-from-celery": "squares", "run-from-python": "steps", "run-many-small-runs": "steps"}
 
 
 def save_listings(example, folder):
