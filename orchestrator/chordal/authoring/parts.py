@@ -55,6 +55,10 @@ class Limit:
     rate: int | None = None
     per: Duration | None = None
     key: Condition | None = None
+    weight: Condition | int | None = None
+    """How much of the rate a step is expected to take. What it charges in `unit` then corrects that."""
+    unit: str | None = None
+    """By default `tokens`."""
 
 
 @dataclass(frozen=True)

@@ -277,7 +277,12 @@ def add_extension(parent: XmlElement, options: Defaults) -> None:
             add(extension, f"c:{name}", {attribute: value})
     for limit in options.get("limits", ()):
         bounds = {"concurrency": limit.concurrency, "rate": limit.rate, "per": duration(limit.per, "per")}
-        add(extension, "c:limit", {"name": limit.name, "key": _key(limit.key), **bounds})
+        weighting = {"weight": _of_limit(limit.weight, "weight"), "unit": limit.unit}
+        add(
+            extension,
+            "c:limit",
+            {"name": limit.name, "key": _of_limit(limit.key, "key"), **bounds, **weighting},
+        )
     if (effects := options.get("effects")) is not None:
         _add_effects(add(extension, "c:effects"), effects)
     if environment := options.get("environment"):
@@ -300,9 +305,9 @@ def _add_items(extension: XmlElement, options: Mapping[str, Any]) -> None:
     add(extension, "c:items", {**attributes, "maxFailures": most})
 
 
-def _key(key: Any) -> str | None:
-    is_number = isinstance(key, int | float) and not isinstance(key, bool)
-    return condition(decimal(key) if is_number else key, "a limit's key")
+def _of_limit(given: Any, name: str) -> str | None:
+    is_number = isinstance(given, int | float) and not isinstance(given, bool)
+    return condition(decimal(given) if is_number else given, f"a limit's {name}")
 
 
 def _add_effects(parent: XmlElement, effects: Sequence[str]) -> None:

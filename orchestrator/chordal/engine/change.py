@@ -12,7 +12,15 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import DeferredTaskGone, PrimaryChanged, Rejected, Reply, Stale, Write
+from chordal_shared.ledger.write import (
+    DeferredTaskGone,
+    Misjudged,
+    PrimaryChanged,
+    Rejected,
+    Reply,
+    Stale,
+    Write,
+)
 from chordal_shared.model.deferred import DeferredEntry
 from chordal_shared.model.offers import Offer
 from chordal_shared.settings import BadSetting
@@ -82,11 +90,17 @@ class Change(Generic[T]):
         run.records.update(self.tx.writes)
         for field, count in reply.counts:
             run.texts[field] = str(count)
+        for field, text in reply.learnt:
+            run.texts[field] = text
+            run.records.pop(field, None)
         return CommitResult(self.result, self.tx, reply, self.offers)
 
     def get_ready_to_repeat(self, error: Exception, ledger: Ledger) -> None:
         """Changes what made the last try fail. Raises if another try would do no better."""
         run, tx, deferred = self.run, self.tx, self.deferred
+        if isinstance(error, Misjudged):
+            run.refresh(list(tx.outbox.guessed))
+            return
         if isinstance(error, Stale):
             run.has_changed(tx.reads)
             return

@@ -15,15 +15,17 @@ from chordal_shared.ledger import (
     lists,
     metrics,
     offers,
+    permits,
     runs,
     slots,
     streams,
+    sums,
     timers,
 )
 from chordal_shared.ledger.lists import RunList
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.events import OfferedEvent
-from chordal_shared.model.fields import RESULT, SHARED_MARK, tally_field
+from chordal_shared.model.fields import RESULT, SHARED_MARK, SPENT, tally_field
 from chordal_shared.model.offers import Offer
 
 _CHORD_GRACE = 0.5
@@ -123,6 +125,12 @@ def _add_outbox(outbox: Outbox, write: Write, run_id: str) -> None:
         timers.add_follow_up(write, run, task.text(run))
     for list_field, item in outbox.appends:
         runs.append_item(write, run_id, list_field, _encode(item).decode())
+    for allowance, change in outbox.allowances.items():
+        permits.change(write, run_id, allowance, change)
+    for unit, most in outbox.most_spent.items():
+        sums.require_below(write, run_id, SPENT, unit, most)
+    if outbox.charges:
+        sums.add(write, run_id, SPENT, outbox.charges)
     for (index, operation), present in outbox.indexes.items():
         indexes.update(write, index, run_id, operation, present)
     for slot in outbox.suspects:

@@ -11,11 +11,13 @@ from chordal.engine.dispatch.local_queues import serving
 from chordal.engine.engine import Engine
 from chordal.history import worklists
 from chordal.history.commands import command, output_options
+from chordal.history.limits import spending_of, why_no_permit
 from chordal.history.live import LiveView
 from chordal.history.status import Progress
 from chordal.rules.approvals import TIME_FORMAT, listed
 from chordal.rules.attempts.claims import node_to_run
 from chordal.rules.effects.reconciliation import is_unsettled
+from chordal.rules.limits.budgets import exhaustion
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.workers import live_workers
 from chordal_shared.model.deferred import DeferredTask, EndTimedWait, RetryOperation
@@ -33,7 +35,7 @@ _MAY_BE_IDLE = re.compile('"(waiting|READY|RETRYING|since)"')
 def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool) -> list[str]:
     """Returns a phrase for each cause. Of a large run only a sample is read, so that the time is bounded."""
     causes = _Causes(engine, run_id)
-    reasons = [f"someone to resume it: {command('resume', run_id)}"] if paused else []
+    reasons = [_to_go_on(engine, run_id)] if paused else []
     for question in islice(worklists.questions(engine, run_id, with_inputs=False), _MOST_LISTED):
         who = f"one of {listed(question.approvers)}" if question.approvers else "a person"
         when = f" by {question.deadline:{TIME_FORMAT}}" if question.deadline else ""
@@ -42,6 +44,12 @@ def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool
     if progress.waiting and not reasons:
         reasons.append(f"timers, events or limits, in {progress.waiting:,} operations")
     return reasons
+
+
+def _to_go_on(engine: Engine, run_id: str) -> str:
+    if why := exhaustion(*spending_of(LiveView(engine, run_id))):
+        return f"a larger budget, as {why}: {command('budget', run_id, options='[UNIT=]AMOUNT')}"
+    return f"someone to resume it: {command('resume', run_id)}"
 
 
 class _Causes:
@@ -87,7 +95,7 @@ class _Causes:
         if op.waiting == "condition" and node.wait and node.wait.until:
             return f"the condition of {operation!r}: {node.wait.until.source}"
         if op.waiting == "limit":
-            return f"room for {node.id!r} under limit {', '.join(repr(limit.name) for limit in node.limits)}"
+            return why_no_permit(self._ledger, node, op)
         return None
 
     def _due(self, timer: DeferredTask) -> str:

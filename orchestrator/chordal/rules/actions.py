@@ -1,6 +1,8 @@
 """What people and other programs do to a run. Each action records who took it."""
 
+import shlex
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any, Literal
 
 import msgspec
@@ -10,6 +12,7 @@ from chordal.rules import approvals, waits
 from chordal.rules.effects import reconciliation, senders, settlement
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import store_all
+from chordal.rules.limits import budgets
 from chordal.rules.operations.halts import halt, own_halt
 from chordal.rules.ports import output_ports, values_for_outputs
 from chordal.rules.reuse import inheritance
@@ -17,7 +20,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, NotFound, Refused
 from chordal_shared.model import deferred, events
-from chordal_shared.model.fields import HEAD, PAUSE, RESULT, SIGNAL
+from chordal_shared.model.fields import BUDGET, HEAD, OUT_OF_BUDGET, PAUSE, RESULT, SIGNAL
 from chordal_shared.model.lifecycle import RUNNING
 from chordal_shared.model.plan import Node, Plan, Port
 from chordal_shared.model.records import Halt, Head, Operation, RunResult, Signal
@@ -55,15 +58,36 @@ def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) ->
 
 def pause(tx: Transaction, by: str, reason: str | None) -> None:
     _require_live(tx)
-    if not tx.read_field(PAUSE, bool):
+    if is_for_budget := tx.read_field(OUT_OF_BUDGET, bool):
+        tx.set(OUT_OF_BUDGET, False)  # A larger budget must not undo this person's pause.
+    if is_for_budget or not tx.read_field(PAUSE, bool):
         tx.set(PAUSE, True)
         tx.record("", events.PauseEvent(by, reason))
 
 
 def resume(tx: Transaction, by: str, reason: str | None) -> None:
     _require_live(tx)
+    if budgets.is_paused_for_budget(tx) and not own_halt(tx, ""):
+        advice = f"`chordal budget {shlex.quote(tx.run.id)} AMOUNT` raises that, and lets it go on"
+        raise Refused(
+            f"run {tx.run.id!r} is paused, as {budgets.read_exhaustion(tx)}; {advice}", code="CH-1142"
+        )
     if _unpause(tx):
         tx.record("", events.ResumeEvent(by, reason))
+
+
+def set_budget(tx: Transaction, changes: Mapping[str, Decimal] | None, by: str, reason: str | None) -> None:
+    """Changes the budget of these units, or with None removes it. That may pause the run or let it go on."""
+    _require_live(tx)
+    budget = {} if changes is None else {**budgets.read_budget(tx), **changes}
+    tx.set(BUDGET, budget or None)
+    tx.record("", events.BudgetEvent({unit: f"{most:f}" for unit, most in budget.items()}, by, reason))
+    if why := budgets.read_exhaustion(tx):
+        budgets.pause(tx, why)
+    elif (is_only_cause := tx.read_field(OUT_OF_BUDGET, bool)) is not None:
+        tx.set(OUT_OF_BUDGET, None)
+        if is_only_cause:
+            resume(tx, by, reason)
 
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:

@@ -14,7 +14,12 @@ _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
 
 def digest_of(value: Any) -> str:
-    return hashlib.sha256(_encode_sorted(value)).hexdigest()[:24]
+    return digest_and_size(value)[0]
+
+
+def digest_and_size(value: Any) -> tuple[str, int]:
+    text = _encode_sorted(value)
+    return hashlib.sha256(text).hexdigest()[:24], len(text)
 
 
 def step_digest(node: Node, graph: Graph) -> str:

@@ -12,6 +12,7 @@ A read's name says whether the commit checks it:
 
     read, read_field, read_fields, edit, create      checked: the write fails if the field has changed
     peek, peek_settled, peek_count, peek_items...    not checked: for what cannot change, or is only a hint
+    guess                                            as last seen; the rule requires what it depends on
 
 Every checked read is a chance of conflict, and branches that end together would all conflict over their
 join. So a rule never reads and rewrites a count that branches share. `arrive` has Redis add to the count, and
@@ -30,6 +31,7 @@ have moved on by the time that it is done, so a timer names the fence or attempt
 
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from functools import cache
 from typing import Any, Protocol, TypeVar
 
@@ -43,6 +45,7 @@ from chordal_shared.model.deferred import DeferredTask
 from chordal_shared.model.events import Event, FactsEvent, MoveEvent, RecordedEvent
 from chordal_shared.model.fields import SHARED_MARK, item_field
 from chordal_shared.model.lifecycle import MOVE_NAMES, RUNNING, SETTLED
+from chordal_shared.model.permits import AllowanceChange
 from chordal_shared.model.records import BLOB_MARK, Conflict, Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
@@ -110,6 +113,11 @@ class Outbox(msgspec.Struct):
     metrics: Counter[str] = msgspec.field(default_factory=Counter)
     notices: list[tuple[str, str]] = []
     ended: bool = False
+    allowances: dict[str, AllowanceChange] = {}
+    charges: dict[str, Decimal] = {}
+    most_spent: dict[str, Decimal] = {}
+    """What the run's sum of each unit must be below, before these charges."""
+    guessed: set[str] = set()
 
 
 class Transaction:
@@ -135,6 +143,8 @@ class Transaction:
         """Those that the engine met when it last tried this transaction, with the fault of any it refused."""
         self.work = 0
         """Roughly how many operations it has touched."""
+        self.claimed_bytes = 0
+        """The size of the inputs that its claims have copied."""
         self.added_operations = 0
         self.is_partial = False
         """Whether this is one batch of a larger piece of work."""
@@ -188,6 +198,12 @@ class Transaction:
             run.refresh((field,))
         text = run.texts[field]
         return run.records.get(field) or self._decoded(field, text, kind) if text else None
+
+    def guess(self, field: str, kind: type[T]) -> T | None:
+        """A field that Redis changes, as last seen. It is fetched only if the write turns out `Misjudged`."""
+        self.outbox.guessed.add(field)
+        text = self.run.texts.get(field)
+        return self._decoded(field, text, kind) if text else None
 
     def set(self, field: str, value: object) -> None:
         """Writes a field. None removes it."""

@@ -7,7 +7,8 @@ from chordal.rules import approvals
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, loops_round
 from chordal.rules.limits import permits
-from chordal.rules.operations.endings import fail, release_permits, succeed
+from chordal.rules.limits.allowances import release_permits
+from chordal.rules.operations.endings import fail, succeed
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model import deferred

@@ -27,6 +27,7 @@ class Keys:
         self.unsorted = prefix + "runs"  # zset: runs that are in no list yet, by time of submission
         self.ended = prefix + "ended"  # zset: runs that wait to be sealed, by time of ending
         self.sealed = prefix + "sealed"  # hash: run id to the summary that outlives its records
+        self.permits = prefix + "permits"  # zset, in text order: who holds and who waits under each limit
         self.timers = prefix + "timers"  # zset: deferred tasks by due time
         self.offers = prefix + "offers"  # hash: unclaimed offers by id
         self.lines = prefix + "lines"  # set: names of the queue lanes ever used

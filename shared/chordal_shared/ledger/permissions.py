@@ -12,13 +12,13 @@ _IN_SCRIPTS = """
     DEL key, EXISTS key, EXPIRE key 1, GET key, GETDEL key, HDEL key a, HEXISTS key a, HGET key a,
     HINCRBY key a 1, HMGET key a, HSET key a a, HSETNX key a a, LLEN key, PERSIST key, RENAME key key,
     RPUSH key a, SADD key a, SCARD key, SET key a, SREM key a, TIME, UNLINK key, XADD key * a a, ZADD key 1 a,
-    ZCARD key, ZRANGE key 1 1, ZRANGEBYSCORE key 1 1, ZREM key a, ZREMRANGEBYSCORE key 1 1, ZSCORE key a
+    ZCARD key, ZRANGE key 1 1, ZRANGEBYLEX key - +, ZRANGEBYSCORE key 1 1, ZREM key a,
+    ZREMRANGEBYSCORE key 1 1, ZSCORE key a
 """
 _ELSEWHERE = """
     BLPOP key 1, BRPOP key 1, EVALSHA a 0, EXEC, HGETALL key, HLEN key, HSCAN key 0, HSTRLEN key a, INFO,
     LPUSH key a, LRANGE key 1 1, MULTI, PING, PTTL key, SISMEMBER key a, SMEMBERS key,
-    SMISMEMBER key a, XRANGE key - +, XREAD STREAMS key 0, XREVRANGE key + -, ZCOUNT key 1 1, ZMSCORE key a,
-    ZRANGEBYLEX key - +
+    SMISMEMBER key a, XRANGE key - +, XREAD STREAMS key 0, XREVRANGE key + -, ZCOUNT key 1 1, ZMSCORE key a
 """
 
 

@@ -11,6 +11,8 @@
 --        {'absent', key}                    there is no such key
 --        {'has', key, field, 1 or 0}        the field is there, or is not
 --        {'scored', key, member, overdue}   the member is there and, if overdue is 1, its time has come
+--        {'room', key, allowance, ...}      the allowance has room, as `allowances.lua` judges it
+--        {'below', key, field, name, ...}   a sum of `sums.lua` is below this amount
 --   4. Count the write. A full Redis refuses it here, unless the field that `exemption` names is there.
 --   5. Run its commands. Each is one of `special` below, or a Redis command whose first argument is a key.
 --   6. After stages 3 to 5 for every write, keep the replies with the serial number, and return them.
@@ -100,6 +102,15 @@ function special.offers(name, ...)
   offer_commands[name](...)
 end
 
+-- Those of `allowances.lua` and `sums.lua`. They report what they changed, which saves the writer a read.
+function special.permits(shared, index, timers, run, ...)
+  open_allowances(now, report).change(KEYS[shared], KEYS[index], KEYS[timers], KEYS[run], ...)
+end
+
+function special.add_to_sums(run, field, amounts)
+  report('learnt', {field, open_sums(KEYS[run], field).add(amounts)})
+end
+
 function special.at(key, delay, member)
   call('ZADD', KEYS[key], now + delay, member)
 end
@@ -150,6 +161,10 @@ local function failed_guard(guards)
       if call('EXISTS', key) == 1 then return position end
     elseif kind == 'has' then
       if call('HEXISTS', key, guard[3]) ~= guard[4] then return position end
+    elseif kind == 'room' then
+      if not open_allowances(now, report).has_room(key, unpack(guard, 3)) then return position end
+    elseif kind == 'below' then
+      if not open_sums(key, guard[3]).is_below(unpack(guard, 4)) then return position end
     else -- 'scored', and if asked, in the past
       local score = call('ZSCORE', key, guard[3])
       if not score or (guard[4] == 1 and tonumber(score) > now) then return position end

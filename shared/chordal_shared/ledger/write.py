@@ -25,6 +25,8 @@ class Reply(msgspec.Struct, gc=False):
     epoch: int = 0
     follow_ups: list[str] = msgspec.field(default_factory=list, name="chores")
     counts: list[tuple[str, int]] = []
+    learnt: list[tuple[str, str]] = []
+    """Fields that Redis itself has changed or read, with their texts."""
     wakes: list[tuple[str, str]] = []
     due: list[str] = []
     taken: list[tuple[str, str]] = []
@@ -44,6 +46,10 @@ class Stale(Rejected):
 
 class PrimaryChanged(Rejected):
     """The rule read from an earlier primary, which may have had writes that this one never got."""
+
+
+class Misjudged(Stale):
+    """Something that the rule guessed at is not as it guessed."""
 
 
 class RunGone(Rejected):

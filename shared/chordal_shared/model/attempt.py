@@ -1,5 +1,6 @@
 """What the rules hand to a worker for one attempt, and what the worker hands back."""
 
+from decimal import Decimal
 from typing import Any, Literal
 
 import msgspec
@@ -97,3 +98,4 @@ class Report(msgspec.Struct, gc=False):
     """Whether a step with no guarded effect asked for its idempotency key."""
     cached_by: str | None = None
     """The run whose result this is, if it came from the cache and the step was not called."""
+    charges: dict[str, Decimal] | None = None

@@ -154,6 +154,13 @@ class WarningEvent(Event):
     message: FreeText
 
 
+class ChargedEvent(Event):
+    """What an attempt, a call or a probe charged, as a decimal for each unit."""
+
+    NAME = "charged"
+    amounts: dict[str, str]
+
+
 # Effects.
 
 
@@ -216,6 +223,15 @@ class EscalatedEvent(Event):
 
 
 # What people did.
+
+
+class BudgetEvent(Event):
+    """Somebody changed the run's budget to this."""
+
+    NAME = "budget"
+    budget: dict[str, str]
+    by: Given = None
+    reason: Given = None
 
 
 class CancelEvent(Event):

@@ -16,6 +16,9 @@ the id of a loop or subworkflow together with its attempt. Sealed bundles hold t
 HEAD = "@head"  # `Head`: what it was submitted with
 RESULT = "@result"  # `RunResult`, once it has ended
 PAUSE = "@pause"  # true while it is paused
+BUDGET = "@budget"  # the most that it may spend of each unit
+SPENT = "@spent"  # what its family's steps have charged of each unit, as `ledger/sums.lua` keeps it
+OUT_OF_BUDGET = "@out-of-budget"  # present while its budget is spent; true unless a person has paused it too
 ERRORS = "@errors"  # list of `Error`
 ABANDONED = "@abandoned"  # true if a rule raised while it was stopping, so that its graph cannot close
 RESTORED = "@restored"  # true if it stopped early after a restore, and may have effects that it has forgotten
@@ -93,9 +96,10 @@ def is_permit_for(permit: str, attempt: int) -> bool:
     return permit.endswith(f"\n{attempt}")
 
 
-def permit_list_field(allowance: str, lane: int) -> str:
-    """Lists the permits that wait for an allowance in one priority lane."""
-    return f"{allowance}|{lane}"
+def holder_of(permit: str) -> tuple[str, str]:
+    """Its run and its operation."""
+    _, run_id, rest = permit.split("\n", 2)
+    return run_id, rest.rsplit("\n", 2)[0]
 
 
 def owed_field(run_id: str, operation: str, attempt: int) -> str:

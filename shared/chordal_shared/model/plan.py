@@ -198,6 +198,9 @@ class Limit(Model, frozen=True):
     concurrency: int | None = None
     rate: int | None = None
     per: float = 1.0
+    weight: Expression | None = None
+    """How much of the rate a step is expected to take. What it charges in `unit` then corrects that."""
+    unit: str = "tokens"
 
 
 class Environment(Model, frozen=True):

@@ -38,11 +38,13 @@ def test_refunds_are_as_wide_as_the_loop_and_end_before_an_earlier_node_is_undon
 @pytest.mark.parametrize("seed", range(4))
 def test_ordered_items_are_undone_one_at_a_time_in_reverse(seed):
     chance = random.Random(seed)
-    items = [[chance.choice("abc"), number] for number in range(14)]
-    _, refunds, _ = undo(saga(items, max_concurrency=8, ordered_by=Expr("item[0]")))
+    items = [{"account": chance.choice("abc"), "number": number} for number in range(14)]
+    _, refunds, _ = undo(saga(items, max_concurrency=8, ordered_by="account"))
     for account in "abc":
-        own = [each for each in refunds if each.inputs["item"][0] == account]
-        assert [each.inputs["item"] for each in own] == [item for item in items[::-1] if item[0] == account]
+        own = [each for each in refunds if each.inputs["item"]["account"] == account]
+        assert [each.inputs["item"] for each in own] == [
+            item for item in items[::-1] if item["account"] == account
+        ]
         assert len({each.at for each in own}) == len(own)
     assert len({each.at for each in refunds}) < 14
 
@@ -63,7 +65,7 @@ def test_subworkflows_are_undone_side_by_side_and_each_in_its_own_order(tmp_path
     flow = Workflow("parent")
     each = flow.repeat("each", 4, flow.subworkflow("order", str(tmp_path / "child.hxml")), max_concurrency=4)
     flow.task("bad", "any.step", after=each)
-    simulation = Simulation(flow, {"bad": Fail(), "order/refund": Ok(after=1)})
+    simulation = Simulation(flow, {"bad": Fail(), "refund": Ok(after=1)})
     assert simulation.finish().outcome == "compensated"
     undone = [(each.at, each.operation.rpartition("/")[2]) for each in simulation.attempts[-8:]]
     assert undone == [(0, "refund")] * 4 + [(1, "release")] * 4

@@ -117,6 +117,8 @@ class LimitElement(NamedElement):
     concurrency: Positive | None = None
     rate: Positive | None = None
     per: Seconds | None = None
+    weight: ExpressionText | msgspec.UnsetType = msgspec.UNSET
+    unit: Annotated[str | msgspec.UnsetType, datatypes.identifier] = msgspec.UNSET
 
 
 class CacheElement(Element):

@@ -12,6 +12,7 @@ from chordal.language.validation.analysis import Analysis
 from chordal.language.validation.declarations import as_mapping
 from chordal.language.validation.extensions import items_in, limits_of, may_be_cached
 from chordal.language.validation.index import our_extension
+from chordal_shared.amounts import TOKENS
 from chordal_shared.model import plan
 
 T = TypeVar("T", bound=plan.Model)
@@ -147,7 +148,7 @@ class GraphWriter:
 def _settings(node: NodeElement, analysis: Analysis) -> dict[str, Any]:
     """The fields of a plan's node that come from its extension, laid over the document's."""
     own, defaults = our_extension(node.extensions), analysis.index.defaults
-    keys = analysis.expressions.limit_keys
+    keys, weights = analysis.expressions.limit_keys, analysis.expressions.limit_weights
 
     def nearest(name: str) -> Any:
         return getattr(own, name, None) or getattr(defaults, name, None)
@@ -169,7 +170,14 @@ def _settings(node: NodeElement, analysis: Analysis) -> dict[str, Any]:
             image=environment.image,
         )
     settings["limits"] = tuple(
-        _copy(plan.Limit, limit, key=keys.get((node.id, limit.name)), per=limit.per or 1.0)
+        _copy(
+            plan.Limit,
+            limit,
+            key=keys.get((node.id, limit.name)),
+            per=limit.per or 1.0,
+            weight=weights.get((node.id, limit.name)),
+            unit=limit.unit or TOKENS,
+        )
         for limit in limits_of(node, defaults)
     )
     return settings

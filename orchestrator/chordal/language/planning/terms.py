@@ -17,7 +17,7 @@ def terms_of(node: Node) -> tuple[str, ...]:
 def limit_in_words(limit: Limit) -> str:
     bounds = [f"{limit.concurrency:,} at once"] if limit.concurrency else []
     if limit.rate:
-        bounds.append(f"{limit.rate:,} starts in {limit.per:g} s")
+        bounds.append(f"{limit.rate:,} {limit.unit if limit.weight else 'starts'} in {limit.per:g} s")
     each = f" for each {limit.key.source}" if limit.key else ""
     return f"limit {limit.name!r} of {' and '.join(bounds)}{each}"
 

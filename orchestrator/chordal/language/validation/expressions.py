@@ -50,7 +50,7 @@ class Parsed(msgspec.Struct, gc=False):
 class ExpressionCompiler:
     """Fills in `compiled` throughout a document, and lists what it has `parsed` and what that `reads`.
 
-    A limit's key and an artifact's uri can serve many nodes, so they go to `limit_keys` and `addresses`.
+    Limits and artifacts can serve many nodes, so theirs go to `limit_keys`, `limit_weights` and `addresses`.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class ExpressionCompiler:
         self.reads: list[Read] = []
         self.parsed: list[Parsed] = []
         self.limit_keys: dict[tuple[str, str], Expression | None] = {}
+        self.limit_weights: dict[tuple[str, str], Expression | None] = {}
         self.addresses: dict[str, dict[str, Expression]] = {}
         self._index, self._flow, self._location, self._report = index, flow, location, report
         self._max_depth = limits.max_depth
@@ -117,6 +118,11 @@ class ExpressionCompiler:
                     key = ExpressionText(limit.key.text)
                     self._compile(node, key, limit.at, f"the key of limit '{limit.name}'")
                     self.limit_keys[node.id, limit.name] = key.compiled
+                if limit.weight:
+                    text = limit.weight.text.strip()
+                    weight = ExpressionText(f"${{{text}}}" if text.isdigit() else text)
+                    self._compile(node, weight, limit.at, f"the weight under limit '{limit.name}'")
+                    self.limit_weights[node.id, limit.name] = weight.compiled
 
     def _compile_address(self, node: NodeElement, artifact: str, uri: str, at: TagIndex) -> None:
         part = f"the uri of artifact '{artifact}'"

@@ -1,5 +1,6 @@
 """Refuses extensions that cannot be honoured, and checks Chordal's own."""
 
+import re
 from collections.abc import Sequence
 
 from chordal.language.document.elements import (
@@ -74,6 +75,13 @@ def _problem_with(limit: LimitElement, first: LimitElement, repeated: bool) -> s
         return "needs a concurrency, a rate or both"
     if limit.per is not None and (limit.rate is None or limit.per == 0):
         return "has 'per', which needs a rate and must be longer than zero"
+    if limit.weight and limit.rate is None:
+        return "has a weight, which needs a rate"
+    if limit.unit and not limit.weight:
+        return "has a unit, which needs a weight"
+    text = limit.weight.text.strip() if limit.weight else "0"
+    if "${" not in text and not (re.fullmatch("[0-9]{1,18}", text) and int(text) <= (limit.rate or 0)):
+        return f"has the weight {quote(text)}, which must be an expression, or a count within its rate"
     if (limit.concurrency, limit.rate, limit.per or 1) != (first.concurrency, first.rate, first.per or 1):
         return "has other numbers elsewhere in the document"
     return None

@@ -19,6 +19,7 @@ from chordal.rules.attempts.reports import end_attempt
 from chordal.rules.digests import digest_of
 from chordal.rules.effects import reconciliation
 from chordal.rules.inputs import store_all
+from chordal.rules.limits import budgets
 from chordal.rules.operations.halts import halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import EffectUnknown, Fault, StepError
@@ -90,6 +91,8 @@ def open_call(
         answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
     if answer is None and terms.contract.guarded and _is_stopping(tx, running):
         answer = StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
+    if answer is None and len(running) == 1 and _must_wait_for_budget(tx, caller):
+        answer = StepError(f"call {name!r} was not made: the run's budget is spent", code="CH-4112")
     if answer is None:
         op = tx.create(operation) if earlier is None else tx.edit(operation)
         op.sub_call, op.fence, op.generation = frozen, record.fence, record.generation
@@ -152,6 +155,15 @@ def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
     step = tx.read(running[0].ref.id)
     has_intent = any(claim.invocation.contract.guarded for claim in running)
     return not has_intent and step is not None and halt_stopping(tx, running[0].ref, step) is not None
+
+
+def _must_wait_for_budget(tx: Transaction, step: Claim) -> bool:
+    """Whether the step is cut short, to run again from its recorded calls once the budget is raised."""
+    op = tx.read(step.ref.id)
+    if op is None or op.effect or not (op.out_of_budget or budgets.is_paused_for_budget(tx)):
+        return False
+    tx.edit(step.ref.id).out_of_budget = True
+    return True
 
 
 def _find_position(

@@ -11,7 +11,7 @@ import msgspec
 
 from chordal.rules import waits
 from chordal.rules.artifacts import apply_addresses
-from chordal.rules.digests import digest_of
+from chordal.rules.digests import digest_and_size, digest_of
 from chordal.rules.effects import intents, reconciliation, senders
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import indexes_round, resolve_inputs, store_all
@@ -39,6 +39,8 @@ from chordal_shared.steps.retries import forbidden_retry
 TIMEOUT_GRACE = 1.0
 """A slot stops an idempotent step by itself. The ledger's timer is for when it cannot."""
 _LOOK_FOR_STEP_AGAIN = 1.0
+_MOST_BATCHED_BYTES = 128 * 1024
+"""Each claim copies its inputs, which is wasted if the batch's time is up before its step starts."""
 _PLAIN = Contract()
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
@@ -87,6 +89,8 @@ class Claim(msgspec.Struct, gc=False, eq=False):
     """For each name that this attempt has given to `ctx.call`."""
     overlaps: bool = False
     """Whether it runs beside others, and not in its process's main thread."""
+    size: int = 0
+    """Of its inputs, as JSON. The step has a copy of its own, which takes several times that."""
 
 
 def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim | None:
@@ -116,7 +120,7 @@ def is_claimable(op: Operation, fence: int) -> bool:
 def may_share_commit(ref: OperationRef, op: Operation, contract: Contract) -> bool:
     """Whether the step can simply be run again, with no need to account for each attempt."""
     node = ref.node
-    special = node.timeout or node.limits or node.compensators or node.type in ("human", "sink")
+    special = node.timeout or node.compensators or node.type in ("human", "sink")
     return not (special or contract.guarded or op.runs_alone or op.losses or op.made_calls)
 
 
@@ -124,7 +128,13 @@ def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim |
     """Returns a batched claim, and writes nothing. None leaves the operation for an ordinary claim."""
     operation, fence = ticket
     op = tx.read(operation)
-    if op is None or op.fence != fence or op.state != READY or op.waiting:
+    if (
+        op is None
+        or op.fence != fence
+        or op.state != READY
+        or op.waiting
+        or tx.claimed_bytes > _MOST_BATCHED_BYTES
+    ):
         return None
     ref = tx.locate(operation)
     try:
@@ -136,6 +146,8 @@ def claim_in_batch(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Claim |
         batched_claim = make_claim(tx, ref, op, ref.node, resolve_inputs(tx, ref, op), terms)
     except Fault:
         return None
+    if ref.node.limits and not permits.may_start_in_batch(tx, ref, op):
+        return None
     batched_claim.invocation.attempt += 1
     batched_claim.invocation.fence += 1
     batched_claim.batched = True
@@ -146,6 +158,8 @@ def record_claim(tx: Transaction, op: Operation, claimed: Claim, slot: str) -> N
     begin_attempt(tx, claimed.ref, op)
     op.holder, op.effect, op.doubted_call, op.failed_calls = slot, None, None, ()
     op.inputs_digest, op.code_digest = claimed.inputs_digest, claimed.code_digest
+    if op.permits:
+        permits.note_start(tx, claimed.ref, op)
     claimed.invocation.attempt, claimed.invocation.fence = op.attempt, op.fence
 
 
@@ -172,7 +186,8 @@ def key_seed_in(namespace: str, head: Head, operation: str, generation: int) -> 
 def make_claim(
     tx: Transaction, ref: OperationRef, op: Operation, node: Node, inputs: dict[str, Any], terms: StepTerms
 ) -> Claim:
-    digest = digest_of(inputs)
+    digest, size = digest_and_size(inputs)
+    tx.claimed_bytes += size
     # The step may change what it is given, and plans and large values are shared.
     own = {k: _decode(_encode(v)) if isinstance(v, list | dict | tuple) else v for k, v in inputs.items()}
     graph = apply_addresses(node, ref.scope.graph_index.graph, own)
@@ -184,7 +199,7 @@ def make_claim(
         tx.run.id, ref.id, node, graph, indexes, op.attempt, op.fence, seed, own, terms.contract
     )
     invocation.no_cache = node.cache and passes_cache_by(tx.run.head, ref.id)
-    return Claim(invocation, ref, digest, terms.code_digest, False, op.permits)
+    return Claim(invocation, ref, digest, terms.code_digest, False, op.permits, size=size)
 
 
 def node_to_run(ref: OperationRef, op: Operation) -> Node:
@@ -296,6 +311,7 @@ def _claim_unknown(tx: Transaction, ref: OperationRef, slot: str, catalog: Catal
         tx.move(ref, op, READY)
         begin_attempt(tx, ref, op)
         _start_timeout(tx, ref, op, op.effect.contract)
+        permits.note_start(tx, ref, op)
     op.holder = slot
     frozen = op.sub_call
     inputs = {k: tx.value(v) for k, v in frozen.inputs.items()} if frozen else resolve_inputs(tx, ref, op)

@@ -11,7 +11,7 @@ from chordal.rules.attempts.late_reports import apply_late_report
 from chordal.rules.effects import reconciliation
 from chordal.rules.effects.settlement import NEVER_ARRIVED
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.limits import permits
+from chordal.rules.limits import budgets, permits
 from chordal.rules.operations.endings import (
     after_loss,
     fail,
@@ -47,6 +47,8 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
         tx.record(ref.id, LogEvent(report.log), invocation.attempt)
     if report.facts and not invocation.probing:
         tx.record(ref.id, FactsEvent.of(report.facts), invocation.attempt)
+    if report.charges:
+        budgets.charge(tx, ref.id, invocation.attempt, report.charges)
     ending = _ending(tx, claimed, report)
     if op is None or op.holder != slot or op.fence != invocation.fence:
         if claimed.permits and op and op.state == CANCELLED:
@@ -60,6 +62,10 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
         reconciliation.apply_verdict(tx, ref, op, ending.kind, ending.outputs, detail)
     else:
         op.used_key = op.used_key or (report.keyed and op.sub_call is None)
+        if report.charges:
+            budgets.note_usage(
+                tx, tx.locate([ref.id, *reconciliation.callers_of(tx, op)][-1]), report.charges
+            )
         if report.cached_by:
             mark_reused(tx, ref, op, "cache", report.cached_by)
         op.loss_excused, op.company, tx.seconds[ref.id] = False, 0, round(report.seconds, 6)
@@ -79,6 +85,9 @@ def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Endin
         reconciliation.after_attempt(tx, ref, op, op.attempt, ending)
     elif op.sub_call is not None and kind != "returned":
         fail(tx, ref, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
+    elif op.out_of_budget:
+        op.out_of_budget = False
+        run_again(tx, ref, op, "a call had to wait for the run's budget to be raised")
     elif ref.node.type == "human" and (kind == "returned" or (kind == "lost" and not ref.node.idempotent)):
         waits.ask_person(tx, ref, op)
     elif kind == "returned":
@@ -135,6 +144,8 @@ def recover(
                 unrecorded -= 1
                 op = tx.edit(operation)
                 op.runs_alone = True
+                if op.permits:
+                    permits.after_lost_batch(tx, ref, op)
                 tx.record(operation, LostEvent(slot, started="perhaps"), op.attempt)
             tx.offer(ref, op)
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from chordal.rules.effects import senders, settlement
 from chordal.rules.effects.senders import effect_of
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.operations.endings import release_permits
+from chordal.rules.limits.allowances import release_permits
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import KEY_REUSED, Failure

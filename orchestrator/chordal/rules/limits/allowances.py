@@ -1,236 +1,129 @@
-"""The fleet's side of a limit: how much of it is in use, and who is next.
+"""Asks the ledger to change allowances: to take a permit, to wait for one, or to give one back.
 
-Every run competes for an allowance's record, so it is changed mostly in short writes of the fleet's own. It
-has a waiting list for each priority lane. A run appends to one, which conflicts with nobody, and is told by
-a deferred task when its permit is granted. The lanes take turns, the higher ones more often, so none starves.
-
-A permit counts against concurrency from its grant until it is returned. Against a rate it counts from its
+A permit counts against concurrency from its grant until it is given back. Against a rate it counts from its
 grant until one period after its step has started, since the step may start at any moment in between.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
-from msgspec.structs import replace
+import msgspec
 
-from chordal.rules.operations.routing import BULK, HIGH, HUGE, LOW, NORMAL
+from chordal.rules.graph_index import OperationRef
 from chordal.rules.transaction import Transaction
-from chordal_shared.model.deferred import FLEET, AcceptPermit, CountStart, GrantPermits
-from chordal_shared.model.fields import allowance_of, item_field, permit_list_field
-from chordal_shared.model.offers import LANES
-from chordal_shared.model.plan import Limit
-from chordal_shared.model.records import Record
+from chordal_shared.model import deferred
+from chordal_shared.model.deferred import FLEET
+from chordal_shared.model.fields import allowance_of
+from chordal_shared.model.permits import Allowance, AllowanceChange, Permit
+from chordal_shared.model.plan import Limit, Node
+from chordal_shared.model.records import Operation
 
-_TURNS = (HIGH, NORMAL, HIGH, BULK, HIGH, NORMAL, HIGH, LOW, HIGH, NORMAL, HIGH, BULK, HIGH, NORMAL, HUGE)
-_MOST_AT_ONCE = 32
-_BUCKETS_IN_A_PERIOD = 100
+_PRIORITIES = {"high": 1, "normal": 2, "low": 3}
 _TIMER_ROUNDING = 0.002
+_LONGEST_STOP = 8.0
+"""By when a cancelled step has stopped, or been killed."""
+_LONGEST_BATCH = 1.0
+_UNUSED = Allowance()
+_UNKNOWN = -1
+_encode = msgspec.json.Encoder().encode
 
 
-class Permit(Record, frozen=True):
-    """An operation's share of an allowance. It is `counted` once its start counts against the rate."""
-
-    run: str
-    operation: str
-    terms: Limit
-    urgent: bool = False
-    stage: Literal["waiting", "granted", "counted"] = "waiting"
-    counted_at: float = 0.0
+def limits_in_order(node: Node) -> Sequence[Limit]:
+    """The node's limits. Those with keys come first, since holding one of them keeps fewer others waiting."""
+    limits = node.limits
+    return limits if len(limits) == 1 else sorted(limits, key=lambda limit: (limit.key is None, limit.name))
 
 
-class Allowance(Record, frozen=True):
-    """One limit at one value of its key. It is removed once it has nothing to remember."""
-
-    held: int = 0
-    uncounted: int = 0
-    """Permits whose steps may start at any moment."""
-    spent: tuple[tuple[float, int], ...] = ()
-    """How many starts cease to count at each time, soonest first."""
-    paused_until: float = 0.0
-    served: tuple[int, ...] = (0,) * len(LANES)
-    """How many items of each lane's waiting list have been dealt with."""
-    turn: int = 0
-    """The position in `_TURNS` of the lane that is served next."""
-
-    def as_of(self, now: float) -> "Allowance":
-        spent = tuple(bucket for bucket in self.spent if bucket[0] > now)
-        return replace(self, spent=spent, paused_until=self.paused_until if self.paused_until > now else 0.0)
-
-    def opens_at(self, terms: Limit) -> float:
-        """When there is next room: zero if there is now, and infinity if time alone will not make any."""
-        if terms.concurrency is not None and self.held >= terms.concurrency:
-            return math.inf
-        if terms.rate is not None and self.uncounted + sum(count for _, count in self.spent) >= terms.rate:
-            return max(self.spent[0][0], self.paused_until) if self.spent else math.inf
-        return self.paused_until
-
-    def granting(self, terms: Limit) -> "Allowance":
-        return replace(self, held=self.held + 1, uncounted=self.uncounted + (terms.rate is not None))
-
-    def counting(self, terms: Limit, now: float) -> "Allowance":
-        # Starts close together share the latest one's time, so that the record does not grow with the rate.
-        until, bucket, spent = now + terms.per, terms.per / _BUCKETS_IN_A_PERIOD, self.spent
-        if spent and (until < spent[-1][0] or until // bucket == spent[-1][0] // bucket):
-            spent = (*spent[:-1], (max(until, spent[-1][0]), spent[-1][1] + 1))
-        else:
-            spent = (*spent, (until, 1))
-        return replace(self, uncounted=self.uncounted - 1, spent=spent)
-
-
-def enqueue(tx: Transaction, field: str, permit: Permit, lane: int) -> None:
-    """Puts a permit on its allowance's waiting list."""
-    allowance = allowance_of(field)
-    tx.set(field, permit)
-    tx.append(permit_list_field(allowance, lane), field)
-    _grant_in_later_write(tx, allowance)
-
-
-def take_at_once(tx: Transaction, permits: dict[str, Permit]) -> bool:
-    """Grants all the permits, if each has room and nobody waits for it. Otherwise grants none."""
-    now = tx.run.now()
-    allowances = {field: _read(tx, allowance_of(field), now) for field in permits}
-    for field, allowance in allowances.items():
-        lists = [permit_list_field(allowance_of(field), lane) for lane in range(len(LANES))]
-        tx.read_fields(lists)
-        if allowance.opens_at(permits[field].terms) or any(tx.read_field(waiting, int) for waiting in lists):
-            return False
-    for field, permit in permits.items():
-        tx.set(field, replace(permit, stage="granted"))
-        tx.set(allowance_of(field), allowances[field].granting(permit.terms))
+def take(tx: Transaction, field: str, permit: Permit) -> bool:
+    """Takes a permit if there seems to be room and nobody waits. The commit checks that."""
+    name, terms = allowance_of(field), permit.terms
+    change, known = _change_to(tx, name), tx.guess(name, Allowance) or _UNUSED
+    weight = permit.weight if terms.rate else 0
+    most_held = (terms.concurrency or math.inf) - change.held - 1
+    most_used = (terms.rate or math.inf) - change.used - weight
+    is_contended = change.has_waiters or known.paused_until or any(known.waiting)
+    if is_contended or known.held > most_held or known.used > most_used:
+        return False
+    change.most_held, change.most_used = min(change.most_held, most_held), min(change.most_used, most_used)
+    change.held, change.used = change.held + 1, change.used + weight
+    change.actions.append(("take", field, _encode(permit).decode(), weight))
     return True
 
 
-def grant_permits(tx: Transaction, field: str) -> None:
-    """Grants permits while there is room, to the lanes by turns and within a lane in order of arrival."""
-    now = tx.run.now()
-    allowance = _read(tx, field, now)
-    for _ in range(_MOST_AT_ONCE):
-        waiter = _next_waiter(tx, field, allowance)
-        if waiter is None:
-            _tidy_up(tx, field, allowance, now)
-            return
-        turn, item, permit_field = waiter
-        if permit := tx.read_field(permit_field, Permit):
-            if opens_at := allowance.opens_at(permit.terms):
-                tx.set(field, allowance)
-                _look_again(tx, field, opens_at - now)
-                return
-            allowance = allowance.granting(permit.terms)
-            tx.set(permit_field, replace(permit, stage="granted"))
-            tx.do_in_later_write(AcceptPermit(permit.operation, permit_field, permit.urgent), run=permit.run)
-        tx.set(item, None)
-        served = tuple(count + (lane == _TURNS[turn]) for lane, count in enumerate(allowance.served))
-        allowance = replace(allowance, served=served, turn=(turn + 1) % len(_TURNS))
-    tx.set(field, allowance)
-    tx.do_in_later_write(GrantPermits(field), run=FLEET)
+def wait(tx: Transaction, ref: OperationRef, field: str, permit: Permit, *, urgent: bool) -> None:
+    """Puts a permit on the waiting list. Runs take turns there, and so do a run's outermost loops."""
+    change = _change_to(tx, allowance_of(field))
+    waiter = Permit(permit.terms, permit.weight, run=tx.run.id, operation=ref.id, urgent=urgent)
+    loops = [outer.id for outer in ref.outwards()[1:] if outer.node.loop]
+    line = "\n".join((tx.run.id, *loops[-1:]))
+    priority = _PRIORITIES["high" if urgent else ref.node.priority]
+    change.actions.append(("wait", field, _encode(waiter).decode(), priority, line))
+    change.has_waiters = True
+
+
+def release_permits(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+    """Gives the operation's permits back to the fleet, or takes them off their waiting lists."""
+    if not op.permits:
+        return
+    tx.cancel_timer(deferred.ForfeitPermits(ref.id, op.permits[0]))
+    has_all = op.waiting != "limit"
+    if op.holder or op.in_batch:
+        # The step may still be running. Its slot gives them back sooner if it reports.
+        delay = _LONGEST_STOP if op.holder else _LONGEST_BATCH
+        tx.set_timer(delay, deferred.ReturnPermits(op.permits, True), run=FLEET)
+    else:
+        started, seconds = has_all and op.state == "RUNNING", tx.seconds.get(ref.id, _UNKNOWN)
+        for field, limit in zip(op.permits, limits_in_order(ref.node), strict=True):
+            used = op.usage.get(limit.unit, _UNKNOWN) if op.usage and limit.weight else _UNKNOWN
+            change = _change_to(tx, allowance_of(field))
+            change.actions.append(("give_back", field, started, seconds, used))
+            change.held -= has_all
+            if started and limit.rate:
+                tx.cancel_timer(deferred.CountStart(field), run=FLEET)
+    op.permits, op.in_batch, op.usage = (), False, None
+
+
+def pause(tx: Transaction, field: str, seconds: float) -> None:
+    """Grants no more of a permit's allowance for a while."""
+    change = _change_to(tx, allowance_of(field))
+    change.actions.append(("pause", seconds))
+    change.has_waiters, change.paused_for = True, max(change.paused_for, seconds + 2 * _TIMER_ROUNDING)
+
+
+def paused_for(tx: Transaction, field: str) -> float:
+    """The seconds left of a pause of a permit's allowance. The commit checks an answer of none."""
+    name = allowance_of(field)
+    change, known = _change_to(tx, name), tx.guess(name, Allowance)
+    left = known.paused_until + _TIMER_ROUNDING - tx.run.now() if known and known.paused_until else 0.0
+    if (left := max(left, change.paused_for)) > 0:
+        return left + _TIMER_ROUNDING
+    change.must_be_unpaused = True
+    return 0.0
+
+
+# Deferred tasks.
+
+
+def grant_permits(tx: Transaction, allowance: str) -> None:
+    """Grants the permits that time has made room for, and removes an allowance that is no longer in use."""
+    _change_to(tx, allowance).actions.append(("look",))
 
 
 def count_start(tx: Transaction, field: str) -> None:
     """Counts a permit's step against the rate, as having started now."""
-    permit = tx.read_field(field, Permit)
-    if permit and permit.stage == "granted" and permit.terms.rate is not None:
-        now, allowance = tx.run.now(), allowance_of(field)
-        tx.set(field, replace(permit, stage="counted", counted_at=now))
-        tx.set(allowance, _read(tx, allowance, now).counting(permit.terms, now))
-        _grant_in_this_write(tx, allowance)
+    _change_to(tx, allowance_of(field)).actions.append(("count", field))
 
 
 def return_permits(
     tx: Transaction, permits: Sequence[str], started: bool, seconds: float | None = None
 ) -> None:
-    """Takes permits back, or off their waiting lists. `seconds` is for how long the step ran."""
-    tx.read_fields(permits)
+    """Gives back the permits of a step that was still running when its operation ended."""
     for field in permits:
-        if seconds is not None:
-            _recount_if_late(tx, field, seconds)
-        if started:
-            count_start(tx, field)
-        permit = tx.read_field(field, Permit)
-        if permit is None:
-            continue
-        tx.set(field, None)
-        if permit.stage == "waiting":
-            # This leaves the contended record unread, since a cancellation may withdraw thousands.
-            _grant_in_later_write(tx, allowance_of(field))
-            continue
-        tx.cancel_timer(CountStart(field), run=FLEET)
-        allowance = tx.read_field(allowance_of(field), Allowance) or Allowance()
-        unused = permit.stage == "granted" and permit.terms.rate is not None
-        allowance = replace(allowance, held=allowance.held - 1, uncounted=allowance.uncounted - unused)
-        tx.set(allowance_of(field), allowance)
-        _grant_in_this_write(tx, allowance_of(field))
+        action = ("give_back", field, started, _UNKNOWN if seconds is None else seconds, _UNKNOWN)
+        _change_to(tx, allowance_of(field)).actions.append(action)
+        tx.cancel_timer(deferred.CountStart(field), run=FLEET)
 
 
-def pause(tx: Transaction, permit_field: str, seconds: float) -> None:
-    """Grants no more of a permit's allowance for a while."""
-    now, field = tx.run.now(), allowance_of(permit_field)
-    allowance = _read(tx, field, now)
-    tx.set(field, replace(allowance, paused_until=max(allowance.paused_until, now + seconds)))
-    tx.do_in_later_write(GrantPermits(field), run=FLEET)
-
-
-def paused_for(tx: Transaction, permit_field: str) -> float:
-    """The seconds left of a pause. Unchecked: one that begins meanwhile came just after the claim."""
-    field = allowance_of(permit_field)
-    tx.preload((field,))
-    allowance = tx.peek(field, Allowance)
-    if allowance is None or not allowance.paused_until:
-        return 0.0
-    left = allowance.paused_until - tx.run.now()
-    return left + _TIMER_ROUNDING if left > 0 else 0.0
-
-
-def _recount_if_late(tx: Transaction, field: str, seconds: float) -> None:
-    """Counts a start again if its slot was held up, and so began the step after it was counted."""
-    permit = tx.read_field(field, Permit)
-    if permit and permit.stage == "counted" and (began := tx.run.now() - seconds) > permit.counted_at:
-        allowance = _read(tx, allowance_of(field), began)
-        again = replace(allowance, uncounted=allowance.uncounted + 1)
-        tx.set(allowance_of(field), again.counting(permit.terms, began))
-
-
-def _next_waiter(tx: Transaction, field: str, allowance: Allowance) -> tuple[int, str, str] | None:
-    """The turn, the list item and the permit's field of whoever is served next."""
-    heads = [
-        item_field(permit_list_field(field, lane), served + 1) for lane, served in enumerate(allowance.served)
-    ]
-    tx.read_fields(heads)
-    for turn in (*range(allowance.turn, len(_TURNS)), *range(allowance.turn)):
-        head = heads[_TURNS[turn]]
-        if permit_field := tx.read_field(head, str):
-            return turn, head, permit_field
-    return None
-
-
-def _tidy_up(tx: Transaction, field: str, allowance: Allowance, now: float) -> None:
-    """Removes the waiting lists, which the commit checks are empty, and the allowance if it is unused."""
-    for lane, served in enumerate(allowance.served):
-        if served:
-            tx.set(permit_list_field(field, lane), None)
-    allowance = replace(allowance, served=Allowance().served, turn=0)
-    forgotten_at = max([allowance.paused_until, *(until for until, _ in allowance.spent[-1:])])
-    tx.set(field, allowance if allowance.held or forgotten_at else None)
-    _look_again(tx, field, forgotten_at - now if forgotten_at and not allowance.held else math.inf)
-
-
-def _look_again(tx: Transaction, field: str, seconds: float) -> None:
-    if seconds < math.inf:
-        tx.set_timer(seconds + _TIMER_ROUNDING, GrantPermits(field), run=FLEET)
-    else:
-        tx.cancel_timer(GrantPermits(field), run=FLEET)
-
-
-def _grant_in_this_write(tx: Transaction, field: str) -> None:
-    if GrantPermits(field) not in tx.pending:
-        tx.do_in_this_write(GrantPermits(field))
-
-
-def _grant_in_later_write(tx: Transaction, field: str) -> None:
-    # The same follow-up twice in one write is recorded once, so this only saves sending it twice.
-    if (FLEET, GrantPermits(field)) not in tx.outbox.later_tasks[-_MOST_AT_ONCE:]:
-        tx.do_in_later_write(GrantPermits(field), run=FLEET)
-
-
-def _read(tx: Transaction, field: str, now: float) -> Allowance:
-    return (tx.read_field(field, Allowance) or Allowance()).as_of(now)
+def _change_to(tx: Transaction, allowance: str) -> AllowanceChange:
+    changes = tx.outbox.allowances
+    return changes.get(allowance) or changes.setdefault(allowance, AllowanceChange())

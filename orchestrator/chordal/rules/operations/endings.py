@@ -8,12 +8,12 @@ from msgspec import Raw
 from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, loop_with_body
+from chordal.rules.limits.allowances import release_permits
 from chordal.rules.operations import invalidation, left_in_place
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import RETRY_ASKED, Failure, Fault
 from chordal_shared.model import deferred
-from chordal_shared.model.deferred import FLEET
 from chordal_shared.model.events import MoveEvent
 from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, FAILED_ITEMS_WITHIN, SPENT_KEYS, UNDO_LIST
 from chordal_shared.model.lifecycle import (
@@ -30,9 +30,8 @@ from chordal_shared.model.plan import Node, Retry, Route
 from chordal_shared.model.records import Error, Halt, Operation
 
 TIMED_OUT = "HX-4108"
+_REFUSED_CALLS = ("CH-4005", "CH-4006", "CH-4008", "CH-4101", "CH-4103", "CH-4112", "CH-4113")
 _LONGEST_DELAY = 100 * 365 * 86400.0
-_LONGEST_STOP = 8.0
-"""By when a cancelled step has stopped, or been killed."""
 _AFTER_ENDING = {
     "graph": deferred.NotifyTargets,
     "iteration": deferred.AdvanceIteration,
@@ -83,6 +82,9 @@ def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Fai
         retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure) or _may_have_acted(op)
     ):
         fail(tx, ref, op, failure)
+    elif op.effect and not op.effect.contract.idempotent and _is_a_call_s_error(tx, op, failure):
+        why = "It is not retried, as the error is a call's, and the step may have acted before that call"
+        fail(tx, ref, op, msgspec.structs.replace(failure, message=f"{failure.message}. {why}"))
     elif ref.node.impl is None and (undone := tx.read_field(SPENT_KEYS + ref.id, str)):
         # A remote that ignores a repeated key would say that it had done what has since been undone.
         why = f"It is not retried, as {undone} was undone and would be sent under its old key; resume the run"
@@ -121,6 +123,14 @@ def _allows_retry(node: Node, charged: int, failure: Failure) -> bool:
 def _may_have_acted(op: Operation) -> bool:
     """Whether it is not idempotent, and one of its attempts is not proven to have done nothing."""
     return op.effect is not None and not op.effect.contract.idempotent and not op.effect.is_proven_absent
+
+
+def _is_a_call_s_error(tx: Transaction, op: Operation, failure: Failure) -> bool:
+    """Whether the step only let a call's `StepError` through, which says nothing of its own effect."""
+    if op.effect is None or op.effect.settled_by != "step":
+        return False
+    of_calls = (call.failure for call in map(tx.read, op.failed_calls) if call and call.failure)
+    return failure.code in _REFUSED_CALLS or any(each.message == failure.message for each in of_calls)
 
 
 def _on_timeout(node: Node, failure: Failure) -> str | None:
@@ -183,21 +193,6 @@ def finish(
 
 def report_error(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
     tx.append(ERRORS, Error(ref.id, ref.node.id, op.attempt, failure))
-
-
-def release_permits(tx: Transaction, ref: OperationRef, op: Operation) -> None:
-    """Gives the operation's permits back to the fleet."""
-    if not op.permits:
-        return
-    tx.cancel_timer(deferred.ForfeitPermits(ref.id, op.permits[0]))
-    started = op.state == RUNNING and op.waiting != "limit"
-    if op.holder is None:
-        seconds = tx.seconds.get(ref.id)
-        tx.do_in_later_write(deferred.ReturnTimedPermits(op.permits, started, seconds), run=FLEET)
-    else:
-        # The step is still running. Its slot gives them back sooner if it reports.
-        tx.set_timer(_LONGEST_STOP, deferred.ReturnPermits(op.permits, started), run=FLEET)
-    op.permits = ()
 
 
 def taken_handlers(tx: Transaction, ref: OperationRef) -> list[Route]:
