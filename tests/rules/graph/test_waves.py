@@ -38,13 +38,11 @@ def test_refunds_are_as_wide_as_the_loop_and_end_before_an_earlier_node_is_undon
 @pytest.mark.parametrize("seed", range(4))
 def test_ordered_items_are_undone_one_at_a_time_in_reverse(seed):
     chance = random.Random(seed)
-    items = [{"account": chance.choice("abc"), "number": number} for number in range(14)]
-    _, refunds, _ = undo(saga(items, max_concurrency=8, ordered_by="account"))
-    for account in "abc":
-        own = [each for each in refunds if each.inputs["item"]["account"] == account]
-        assert [each.inputs["item"] for each in own] == [
-            item for item in items[::-1] if item["account"] == account
-        ]
+    items = chance.sample(range(100), 14)
+    _, refunds, _ = undo(saga(items, max_concurrency=8, ordered_by=Expr("item % 3")))
+    for account in range(3):
+        own = [each for each in refunds if each.inputs["item"] % 3 == account]
+        assert [each.inputs["item"] for each in own] == [item for item in items[::-1] if item % 3 == account]
         assert len({each.at for each in own}) == len(own)
     assert len({each.at for each in refunds}) < 14
 

@@ -120,8 +120,8 @@ def test_a_step_s_cost_does_not_grow_with_the_number_of_waiters_or_keys(key):
         simulation = Simulation(loops(a=(count, {"limits": limits})), {"a": Ok(after=0.01)})
         link, sizes = simulation._engine.ledger.connection, []
         exchange = link._exchange
-        link._exchange = lambda commands, binary: (
-            sizes.append(len(str(commands))) or exchange(commands, binary)
+        link._exchange = lambda commands, *options: (
+            sizes.append(len(str(commands))) or exchange(commands, *options)
         )
         simulation.advance(60)
         assert len(simulation.attempts) == count
