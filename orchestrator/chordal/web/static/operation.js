@@ -52,7 +52,7 @@ function memberList(found, filter, page, change) {
   const filterChip = (state) => chip(state ? word(state) : `all ${number(found.total)}`, state === filter.state, () => change({ state, start: 0 }));
   const tile = ({ operation, state }) => h(`button.tile.${state}`, {
     title: `${operation}: ${word(state)}`, onclick: () => page.pick(operation),
-  }, operation.match(/\[(\d+)\]\/[^/]*$/)?.[1] ?? operation.split("/").pop());
+  }, operation.match(/\[=?([^\]]+)\]\/[^/]*$/)?.[1] ?? operation.split("/").pop());
   return [
     h("div.chips", null, FILTERS.map(filterChip)),
     found.operations.length > 0 ? h("div.tiles", null, found.operations.map(tile)) : empty("None."),
@@ -63,7 +63,7 @@ function memberList(found, filter, page, change) {
 function breadcrumbs(name, page) {
   const parts = name.split("/");
   return parts.map((part, index) => {
-    const holder = [...parts.slice(0, index), part.replace(/(#\d+)?(\[\d+\])?(:undo|:call)?$/, "")].join("/");
+    const holder = [...parts.slice(0, index), part.replace(/(#\d+)?(\[[^\]]+\])?(:undo|:call)?$/, "")].join("/");
     return index < parts.length - 1 ? [h("button.link", { onclick: () => page.pick(holder) }, part), "/"] : isGroup(part) ? "Nodes" : part;
   });
 }
