@@ -40,14 +40,18 @@ class Worker:
 
 
 class Fleet(ExitStack):
-    """`with Fleet(tmp_path, steps=[file]) as fleet`. Keywords are settings, but for `redis`."""
+    """`with Fleet(tmp_path, steps=[file]) as fleet`. Keywords are settings, but for `redis`.
+
+    That is the configuration of its Redis, or something from `support.replicated` to take its place.
+    """
 
     def __init__(self, folder, steps=(), redis=None, **settings):
         super().__init__()
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.steps = [str(step) for step in steps]
-        self.redis = RedisServer(self.folder / "redis", **(redis or {}))
+        is_config = redis is None or isinstance(redis, dict)
+        self.redis = RedisServer(self.folder / "redis", **(redis or {})) if is_config else redis
         defaults = {"url": self.redis.url, "lease": 2.0, "witness": str(self.folder / "witness")}
         self.settings = Settings(**{**defaults, **settings})
         self.workers = []

@@ -1,12 +1,21 @@
-"""A TCP proxy in front of a test's own server, which loses replies, resets links and stalls them."""
+"""A TCP proxy in front of a test's own server, which loses replies, resets links and stalls them.
 
+Those faults are for clients. The link of a replica or a Sentinel can be held up instead.
+"""
+
+import re
 import select
 import socket
 import socketserver
 import struct
+import time
 from contextlib import suppress
 
 from support.servers import TcpServer
+
+SENTINELS = "sentinels"
+_INTRODUCTION = re.compile(rb"listening-port\r\n\$\d+\r\n(\d+)|SETNAME\r\n\$\d+\r\nsentinel-")
+_SAID_BY_THEN = 4
 
 
 class Proxy(TcpServer):
@@ -18,13 +27,15 @@ class Proxy(TcpServer):
         self.doomed = []
         """For each text here, the next request that holds it is carried out, but its reply is lost."""
         self.stalling = False
+        self.held = set()
+        """The peers that are sent nothing for now: `SENTINELS`, or a replica by the port that it announces."""
 
     def server_close(self):
-        self.reset()
+        self.reset(everyone=True)
         super().server_close()
 
-    def reset(self):
-        for link in list(self.links):
+    def reset(self, everyone=False):
+        for link in [link for link in list(self.links) if everyone or not link.peer]:
             link.fate = "reset"
             with suppress(OSError):
                 link.request.shutdown(socket.SHUT_RD)
@@ -32,7 +43,7 @@ class Proxy(TcpServer):
     def stall(self):
         """Every link goes silent for good, and so does each new one until `heal`."""
         self.stalling = True
-        for link in list(self.links):
+        for link in [link for link in list(self.links) if not link.peer]:
             link.fate = "stall"
 
     def heal(self):
@@ -45,6 +56,7 @@ class Proxy(TcpServer):
 class _Link(socketserver.BaseRequestHandler):
     def handle(self):
         self.fate = "stall" if self.server.stalling else None
+        self.peer, self._requests = None, 0
         self.server.links.add(self)
         with suppress(OSError), socket.create_connection(self.server.upstream) as upstream:
             for end in (self.request, upstream):
@@ -61,6 +73,12 @@ class _Link(socketserver.BaseRequestHandler):
         while True:
             for end in select.select([self.request, upstream], [], [])[0]:
                 data = end.recv(65536)
+                if end is self.request and self._requests < _SAID_BY_THEN:
+                    self._requests += 1
+                    if found := _INTRODUCTION.search(data):
+                        self.peer = int(found[1]) if found[1] else SENTINELS
+                while self.peer in self.server.held and not self.fate:
+                    time.sleep(0.01)
                 if not data or self.fate:
                     return
                 (upstream if end is self.request else self.request).sendall(data)

@@ -86,6 +86,8 @@ class RedisServer:
     Keywords change its configuration: `RedisServer(maxmemory_policy="allkeys-lru")`.
     """
 
+    program = ("redis-server",)
+
     def __init__(self, folder=None, **config):
         self._owns_folder = folder is None
         self.folder = Path(folder or tempfile.mkdtemp(prefix="chordal-redis-"))
@@ -117,7 +119,7 @@ class RedisServer:
         if self.process and self.process.poll() is None:
             return self
         self.folder.mkdir(parents=True, exist_ok=True)
-        command = [require("redis-server")]
+        command = [require(self.program[0]), *self.program[1:]]
         for name, value in self.config.items():
             command += [f"--{name.replace('_', '-')}", str(value)]
         self.process = subprocess.Popen(command, cwd=self.folder, stdin=subprocess.DEVNULL)
