@@ -12,8 +12,8 @@ LEDGER = Path(chordal_shared.ledger.__file__).parent
 PACKAGES = [LEDGER.parent, Path(chordal.__file__).parent, Path(chordal_workers.__file__).parent]
 ATTRIBUTES = (
     r"ledger\.(keys|fields)$|write\.keys$"
-    r"|ledger\.connection\.(?!(address|patience|failed_at|after_failure|close|shortage|impatient"
-    r"|provisional|confirm(ed|ing|s_reads)?|may_fail_over)\b)"
+    r"|ledger\.connection\.(?!(address|patience|failed_at|after_failure|close|shortage|may_fail_over"
+    r"|provisional|confirm(ed|ing|s_reads)?|not_waiting_for_replicas)\b)"
     r"|write\.(commands?|guards|key|set_fields|schedule|take_due|require_\w+)$"
 )
 PATTERNS = {

@@ -1,32 +1,55 @@
 """Reads statuses, with what lies outside a run's own records: held effects, conflicts and family."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from chordal.engine.engine import Engine
 from chordal.history import conflicts, worklists
 from chordal.history.runs import glance_at, read_run
-from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, Status, describe_error, read_status, summarize
+from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, Status, Summary, describe_error, read_status, summarize
 from chordal.history.view import RunView
 from chordal_shared.errors import ChordalError, Failure, Unavailable
+from chordal_shared.ledger import summaries
+from chordal_shared.ledger.connection import NoReplica
 from chordal_shared.ledger.glances import Glance
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
 from chordal_shared.store.store import Corrupt, Missing
 
+Standing = TypeVar("Standing", Status, Summary)
 _READ_AT_ONCE = 100
 
 
 def status_of(engine: Engine, run_id: str) -> Status:
-    (glance,) = glance_at(engine, [run_id])
-    return _completed(engine, read_run(engine, run_id, read_status, glance), glance)
+    def read() -> Status:
+        (glance,) = glance_at(engine, [run_id])
+        return _completed(engine, read_run(engine, run_id, read_status, glance), glance)
+
+    return read_progress(engine, run_id, read)
 
 
 def status_at_rest(engine: Engine, run_id: str, wait: float = 0.0) -> Status | None:
     """The status if the run has ended or is held. It waits up to `wait` seconds for it to end."""
-    return _if_at_rest(engine, run_id, *glance_at(engine, [run_id], wait))
+    return engine.ledger.connection.confirmed(
+        lambda: _if_at_rest(engine, run_id, *glance_at(engine, [run_id], wait)), only_if=bool
+    )
+
+
+def read_progress(engine: Engine, run_id: str, read: Callable[[], Standing]) -> Standing:
+    """Reads how a run stands. While no replica confirms, it gives all but an outcome that could be lost."""
+    ledger, connection = engine.ledger, engine.ledger.connection
+    if not connection.may_fail_over:
+        return read()
+    with suppress(NoReplica), connection.not_waiting_for_replicas():
+        return connection.confirmed(read)
+    # A run is sealed only once its end has been confirmed.
+    return connection.confirmed(
+        read, lambda found: found.outcome not in ("running", "paused") and not summaries.exists(ledger, run_id)
+    )
 
 
 def statuses_at_rest(engine: Engine, run_ids: Sequence[str]) -> Iterator[Status | ChordalError | None]:

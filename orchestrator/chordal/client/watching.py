@@ -37,8 +37,11 @@ class Watch:
 
         Finding those that have ended is cheap. Finding those that are held is not, so it is done less often.
         """
+        thorough = thorough or time.monotonic() >= self._thorough_at
+        return self._engine.ledger.connection.confirmed(lambda: self._look(run_ids, thorough), only_if=bool)
+
+    def _look(self, run_ids: Sequence[str], thorough: bool) -> dict[str, Status | ChordalError]:
         started = time.monotonic()
-        thorough = thorough or started >= self._thorough_at
         likely: dict[str, None] = {}
         for first in range(0, len(run_ids), _ASKED_AT_ONCE):
             batch = run_ids[first : first + _ASKED_AT_ONCE]

@@ -67,6 +67,10 @@ class _SealAgain(Exception):
 
 def seal(engine: Engine, run_id: str) -> bool:
     """Returns whether the run is sealed now. It is not if it has not ended, or if the fleet has no store."""
+    return engine.ledger.connection.confirmed(lambda: _seal(engine, run_id))
+
+
+def _seal(engine: Engine, run_id: str) -> bool:
     ledger, store = engine.ledger, engine.store.open()
     while store is not None:
         with reading_run(run_id):

@@ -34,6 +34,10 @@ def read_run(
     A run can be sealed while it is being read, and `reader` is then called again with its bundle. So it must
     change nothing, and must finish reading before it returns.
     """
+    return engine.ledger.connection.confirmed(lambda: _read(engine, run_id, reader, glance))
+
+
+def _read(engine: Engine, run_id: str, reader: Callable[[RunView], T], glance: Glance) -> T:
     with reading_run(run_id):
         if glance.fields is None or HEAD in glance.fields:
             with suppress(RunGone):

@@ -19,6 +19,7 @@ log = logging.getLogger("chordal.sweeper")
 
 T = TypeVar("T")
 _BATCH = 200
+_WAIT_AFTER_A_FAILURE = 0.7
 
 
 class Sweeper:
@@ -57,10 +58,16 @@ class Sweeper:
                 log.exception("what %s held could not be recovered", slot)
 
     def resend_lost_offers(self) -> None:
-        """Sends again each offer that is unclaimed half a lease after the broker moved past its message."""
+        """Sends again each offer that is unclaimed half a lease after the broker moved past its message.
+
+        It waits less just after Redis has failed, since a failover loses the latest messages.
+        """
+        wait = self._lease / 2
+        if 0 < self._ledger.connection.failed_at > time.monotonic() - self._lease:
+            wait = min(wait, _WAIT_AFTER_A_FAILURE)
         for lane in queues.lanes(self._ledger):
             mark = self._marks.get(lane)
-            if mark is not None and time.monotonic() - mark[1] < self._lease / 2:
+            if mark is not None and time.monotonic() - mark[1] < wait:
                 continue
             if mark is None or self._resend(lane, mark[0]) < _BATCH:
                 self._marks[lane] = offers.delivered_until(self._ledger, lane), time.monotonic()

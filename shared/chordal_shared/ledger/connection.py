@@ -7,7 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -57,7 +57,7 @@ class _Local(threading.local):
 
     connection: Any = None
     failures = 0
-    is_recovering = is_impatient = False
+    is_recovering = is_hasty = False
     line = ""
     reading: Any = None
 
@@ -126,7 +126,7 @@ class Connection:
                 if first_failure is None:
                     first_failure = now
                     log.info("Redis at %s failed: %s", self.address, error)
-                if now - first_failure >= self._patience():
+                if now - first_failure >= self.patience:
                     raise self.explain(error) from None
                 time.sleep(min(0.02 + (now - first_failure) / 4, 0.5))
 
@@ -161,14 +161,9 @@ class Connection:
         """Why writes are not being confirmed. Without `look`, it tries only if the process has waited."""
         return None
 
-    @contextmanager
-    def impatient(self) -> Iterator[None]:
-        """In this block, this thread repeats no call."""
-        outer, self._local.is_impatient = self._local.is_impatient, True
-        try:
-            yield
-        finally:
-            self._local.is_impatient = outer
+    def not_waiting_for_replicas(self) -> AbstractContextManager[None]:
+        """In this block, this thread gives them a second to confirm, and then raises `NoReplica`."""
+        return nullcontext()
 
     def first_time(self, key: str, lowest: int | str = "-inf") -> float | None:
         """The earliest time, in seconds, of a sorted set whose scores are milliseconds."""
@@ -195,9 +190,6 @@ class Connection:
             cursor = following if cursor is None or self._local.failures == failures else None
             failures = self._local.failures
             yield page
-
-    def _patience(self) -> float:
-        return 0.0 if self._local.is_impatient else self.patience
 
     def explain(self, error: Exception) -> Unavailable:
         if isinstance(error, redis.AuthenticationError):
@@ -234,6 +226,13 @@ class Connection:
             connection = self._pool.connection_class(**self._pool.connection_kwargs)
             self._local.connection = connection
         return connection
+
+
+def once_replicated(action: Callable[[], T]) -> T:
+    """Repeats the action for as long as it fails for want of a replica."""
+    while True:
+        with suppress(NoReplica):
+            return action()
 
 
 def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:

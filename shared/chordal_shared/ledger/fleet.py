@@ -23,8 +23,11 @@ def ping(ledger: Ledger) -> None:
 
 def try_a_write(ledger: Ledger) -> None:
     """Raises `Unavailable` if Redis answers but takes no writes, for want of replicas or of disk."""
-    with ledger.connection.impatient():
+    patience, ledger.connection.patience = ledger.connection.patience, 0
+    try:
         ledger.connection.call("DEL", ledger.keys.staged("doctor"), may_be_lost=True)
+    finally:
+        ledger.connection.patience = patience
 
 
 def epoch(ledger: Ledger) -> int:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from chordal_shared.ledger.connection import Command
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected, Reply, Write
 from chordal_shared.model.offers import PRIORITIES, Offer, QueueLane
@@ -156,9 +157,11 @@ def drop_messages(write: Write, queue_lane: QueueLane) -> None:
 def delivered_until(ledger: Ledger, queue_lane: QueueLane) -> float:
     """A time, in milliseconds, up to which every message that was sent has left the broker."""
     now, keys = ledger.now() * 1000, ledger.keys
-    reads = [("EXISTS", keys.messages(queue_lane)), ("HGET", keys.passed, queue_lane.name)]
-    queued, last = ledger.connection.batch(reads)
-    return float(last or 0) - 1 if queued else now
+    reads: list[Command] = [("EXISTS", keys.messages(queue_lane)), ("HGET", keys.passed, queue_lane.name)]
+    # After a failover to a server whose clock is behind, some were sent later than now.
+    reads += [("ZRANGE", key(queue_lane), -1, -1, "WITHSCORES") for key in (keys.sent, keys.wakes)]
+    queued, last, *latest = ledger.connection.batch(reads)
+    return float(last or 0) - 1 if queued else max([now, *(float(found[1]) for found in latest if found)])
 
 
 def take_lost(ledger: Ledger, queue_lane: QueueLane, until: float, most: int) -> list[str | None]:

@@ -1,8 +1,7 @@
 """Reports how a Redis that can fail over stands, and refuses a set-up that could not lose a host."""
 
 import re
-from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Literal
 
 import msgspec
@@ -10,7 +9,7 @@ import msgspec
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.address import Node
 from chordal_shared.ledger.cluster import ClusterRoute
-from chordal_shared.ledger.connection import Connection, NoReplica, T
+from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.durability import (
     OR_RELAX,
     UNFIT_TO_FAIL_OVER,
@@ -103,13 +102,13 @@ def check_topology(connection: Connection, keys: Keys, durability: str) -> None:
     # A fleet that has lost a host must go on, even if its Sentinels have forgotten that host.
     if connection.call("HGET", keys.fleet, _WAS_COMPLETE, may_be_lost=True):
         return
-    if lack := what_is_lacking(state):
+    if lack := _what_is_lacking(state):
         message = f"Redis at {connection.address} could not lose a host and go on. {lack}; {OR_RELAX}"
         raise Unavailable(message, code=UNFIT_TO_FAIL_OVER)
     connection.call("HSET", keys.fleet, _WAS_COMPLETE, 1, may_be_lost=True)
 
 
-def what_is_lacking(state: Replication) -> str | None:
+def _what_is_lacking(state: Replication) -> str | None:
     """What a set-up with Sentinels needs before it can lose any one host."""
     if state.known_replicas < _FEWEST_REPLICAS:
         return f"It needs {_FEWEST_REPLICAS} replicas, and has {state.known_replicas}. Start another"
@@ -118,13 +117,6 @@ def what_is_lacking(state: Replication) -> str | None:
     if state.quorum >= state.sentinels:
         return f"Its Sentinels' quorum is {state.quorum}. Lower that to {state.sentinels // 2 + 1}"
     return None
-
-
-def once_replicated(action: Callable[[], T]) -> T:
-    """Repeats the action for as long as it fails for want of a replica."""
-    while True:
-        with suppress(NoReplica):
-            return action()
 
 
 def _check_replicas(connection: ReplicatedConnection, nodes: list[Node], durability: str) -> dict[Node, str]:

@@ -26,6 +26,7 @@ from chordal.maintenance.monitoring.reporting import require_extras
 from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
 from chordal.witness.processes import Location, container_ends_with_this_process
 from chordal_shared.errors import Unavailable
+from chordal_shared.ledger.connection import once_replicated
 from chordal_shared.ledger.keys import LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
@@ -56,7 +57,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     initial = ProcessState.capture()
     registry = load_steps(steps, settings)
     worker = _describe(settings, registry, concurrency, queues)
-    _join_fleet(ledger, worker)
+    once_replicated(lambda: _join_fleet(ledger, worker))
     parent = _become_parent(ledger, worker)
     app = make_worker_app(ledger, registry, parent)
     # The keeper gets whatever the steps' modules have added, such as the store's credentials.

@@ -19,6 +19,7 @@ from chordal_shared.errors import ChordalError
 from chordal_shared.ledger import fleet, indexes, queues, timers
 from chordal_shared.ledger.durability import memory_use, read_info
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.replication import read_replication
 from chordal_shared.model.offers import whole_queue
 from chordal_shared.store.fleet import try_writing
 
@@ -46,17 +47,24 @@ def doctor(files: Sequence[str], steps: Sequence[str]) -> int:
     checks = _run_check("redis", _redis(client), "Put that right in Redis, or check CHORDAL_URL.")
     if client.is_connected:
         ledger = client.engine.ledger
-        cure = "CHORDAL_STORE must be this fleet's, and writable, with room."
-        checks += _run_check("store", _store(client), cure)
-        cure = "Set CHORDAL_WITNESS to a folder on a local disk that has room."
-        checks += _run_check("witness", _witness(ledger), cure)
-        checks += [*_workers(ledger), *_timers(ledger), *_stuck_runs(client), *_effects(ledger)]
-        for file in files:
-            cure = "Correct the document, or start a worker with the module that defines the step."
-            checks += _run_check("steps", _steps(client, file, steps), cure)
+        checks += _run_check("replicas", _replicas(ledger), "Check that Redis's servers are up.")
+        with ledger.connection.provisional():  # It has most to say when no replica is left.
+            checks += _rest_of_fleet(client, files, steps)
     healthy = all(check.status != "problem" for check in checks)
     show({"ok": healthy, "checks": checks}, lambda _: _print_checks(checks))
     return 0 if healthy else 1
+
+
+def _rest_of_fleet(client: Client, files: Sequence[str], steps: Sequence[str]) -> Iterator[Check]:
+    ledger = client.engine.ledger
+    cure = "CHORDAL_STORE must be this fleet's, and writable, with room."
+    yield from _run_check("store", _store(client), cure)
+    cure = "Set CHORDAL_WITNESS to a folder on a local disk that has room."
+    yield from _run_check("witness", _witness(ledger), cure)
+    yield from (*_workers(ledger), *_timers(ledger), *_stuck_runs(client), *_effects(ledger))
+    for file in files:
+        cure = "Correct the document, or start a worker with the module that defines the step."
+        yield from _run_check("steps", _steps(client, file, steps), cure)
 
 
 def _print_checks(checks: list[Check]) -> None:
@@ -84,9 +92,11 @@ def _redis(client: Client) -> Iterator[Check]:
         message = "durability is relaxed, so a crash may lose writes and repeat effects"
         cure = "Set appendonly yes and appendfsync always, and unset CHORDAL_DURABILITY."
         yield Check("redis", "note", message, cure)
-    elif int(info.get("connected_slaves", 0)):
+    elif client.settings.durability == "managed":
+        yield Check("redis", "note", "durability is managed, so Chordal trusts the service to lose no write")
+    elif int(info.get("connected_slaves", 0)) and not ledger.connection.may_fail_over:
         message = "it has a replica, which may lack acknowledged writes"
-        cure = "Let nothing promote it automatically, and treat promoting it as a restore from a backup."
+        cure = "Let nothing promote it automatically, or else use Sentinel and a sentinel:// URL."
         yield Check("redis", "note", message, cure)
     if not int(info.get("maxmemory", 0)) and not ledger.settings.local:
         message = "maxmemory is not set, so Redis may be killed for its size before new runs are refused"
@@ -96,6 +106,35 @@ def _redis(client: Client) -> Iterator[Check]:
         message = f"{used >> 20} of its {most >> 20} MB are used, so new runs are refused"
         cure = "Raise maxmemory, or set CHORDAL_STORE so that finished runs leave it."
         yield Check("redis", "problem", message, cure)
+
+
+def _replicas(ledger: Ledger) -> Iterator[Check]:
+    if (state := read_replication(ledger.connection)) is None:
+        return
+    found = f"{state.live_replicas} of {plural(state.known_replicas, 'replica')}"
+    place = "" if state.hash_slot is None else f" has hash slot {state.hash_slot}, and"
+    message = f"the primary at {state.primary}{place} has {found} in step"
+    forget = "SENTINEL RESET" if state.kind == "sentinel" else "CLUSTER FORGET"
+    cure = f"Start the replicas that are down. If one is gone for good, replace it and use {forget}."
+    if state.shortage:
+        yield Check("replicas", "problem", state.shortage, cure)
+    elif state.needed_replicas and state.live_replicas <= state.needed_replicas:
+        is_down = state.live_replicas < state.known_replicas
+        message += ", so work will wait if another host is lost"
+        yield Check("replicas", "note", message, cure if is_down else "Add a replica.")
+    elif not state.known_replicas:
+        yield Check("replicas", "note", f"{message}, so nothing can take its place", "Add two replicas.")
+    else:
+        yield Check("replicas", "ok", message)
+    if state.kind == "sentinel" and state.live_sentinels:
+        message = f"{state.live_sentinels} of {plural(state.sentinels, 'Sentinel')} are watching it"
+        cure = "Start the Sentinels that are down. If one is gone for good, replace it and use SENTINEL RESET."
+        if state.live_sentinels < max(state.quorum, state.sentinels // 2 + 1):
+            yield Check("sentinel", "problem", f"{message}, which is too few to promote a replica", cure)
+        elif state.live_sentinels < state.sentinels:
+            yield Check("sentinel", "note", message, cure)
+        else:
+            yield Check("sentinel", "ok", message)
 
 
 def _store(client: Client) -> Iterator[Check]:

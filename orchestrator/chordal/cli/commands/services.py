@@ -87,6 +87,7 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
     from chordal.maintenance.heartbeat import Heartbeat
     from chordal.maintenance.service import Service
     from chordal.witness.deaths import check_witness
+    from chordal_shared.ledger.connection import once_replicated
     from chordal_shared.ledger.ledger import Ledger
 
     log = logging.getLogger("chordal.reconciler")
@@ -101,8 +102,8 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
         ledger = Ledger.open(settings, patience=1.0)
         engine = Engine(ledger, CeleryPublisher(settings), f"reconciler {whoami()}")
         ledger.check_access()
-        engine.store.join()
-        engine.store.check_mark()
+        once_replicated(engine.store.join)
+        once_replicated(engine.store.check_mark)
         if metrics_port:
             from chordal.maintenance.monitoring.metrics import serve_metrics
 
