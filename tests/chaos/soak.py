@@ -78,22 +78,27 @@ def soak(folder, count, faults, seed, say=print):
     bank = MoodyBank(seed, moody=max(0.015, 20 / count))
     with PayingFleet(folder, bank, store=str(Path(folder) / "store"), lease=1.0) as fleet:
         saboteur = Saboteur(fleet, seed)
-        sizes = submit(fleet, count)
         plan = [*saboteur.plan(faults - 1), saboteur.restore_backup]  # Last, as it revives every run.
-        for number, fault in enumerate(plan, 1):
-            bank.pace = count * number / (faults + 1) * 0.9
-            if not wait_for_progress(fleet, bank.is_busy):
-                break
-            say(announcement(number, bank, fault))
-            saboteur.strike(fault)
-        bank.pace = float("inf")
-        saboteur.attest()
-        wait_for_progress(fleet, lambda: all(run.summary().result for run in sizes))
-        time.sleep(bank.settle)
-        figures, wrongs = audit(fleet, sizes)
-        figures["faults"] = saboteur.struck
-        verdicts = saboteur.verdicts_before_restore or saboteur.verdicts()
-        return {**figures, **verdicts}, wrongs
+        return pay_under_faults(fleet, saboteur, count, plan, say)
+
+
+def pay_under_faults(fleet, saboteur, count, plan, say):
+    """Spreads the faults of the plan over that many payments. Returns the figures, and what was wrong."""
+    bank, sizes = fleet.bank, submit(fleet, count)
+    for number, fault in enumerate(plan, 1):
+        bank.pace = count * number / (len(plan) + 1) * 0.9
+        if not wait_for_progress(fleet, bank.is_busy):
+            break
+        say(announcement(number, bank, fault))
+        saboteur.strike(fault)
+    bank.pace = float("inf")
+    saboteur.attest()
+    wait_for_progress(fleet, lambda: all(run.summary().result for run in sizes))
+    time.sleep(bank.settle)
+    figures, wrongs = audit(fleet, sizes)
+    figures["faults"] = saboteur.struck
+    verdicts = saboteur.verdicts_before_restore or saboteur.verdicts()
+    return {**figures, **verdicts}, wrongs
 
 
 def soak_rich_workflows(folder, faults, seed, say=print):

@@ -28,7 +28,7 @@ class Proxy(TcpServer):
         """For each text here, the next request that holds it is carried out, but its reply is lost."""
         self.stalling = False
         self.held = set()
-        """The peers that are sent nothing for now: `SENTINELS`, or a replica by the port that it announces."""
+        """The peers that are sent nothing for now: `SENTINELS`, or a replica by its announced port."""
 
     def server_close(self):
         self.reset(everyone=True)

@@ -64,7 +64,9 @@ class Sentinel(Server):
         super().start()
         if self._hasty:
             periods = {"INFO": 300, "PUBLISH": 150, "ASK": 200, "TILT": 500}
-            self.call("SENTINEL", "DEBUG", *(w for name, ms in periods.items() for w in (f"{name}-PERIOD", ms)))
+            self.call(
+                "SENTINEL", "DEBUG", *(w for name, ms in periods.items() for w in (f"{name}-PERIOD", ms))
+            )
         return self
 
     def view(self):
@@ -141,7 +143,9 @@ class WatchedRedis(ExitStack):
 
     def promotion(self, old):
         """Waits until the Sentinels name another primary than `old`, and returns it."""
-        return wait_until(lambda: time.sleep(0.04) or ((new := self.primary()) is not old and new), "a promotion")
+        return wait_until(
+            lambda: time.sleep(0.04) or ((new := self.primary()) is not old and new), "a promotion"
+        )
 
     def hold_up(self, *replicas):
         """Keeps from them what the primary writes, until `mend`. Returns the primary."""
@@ -179,7 +183,9 @@ class WatchedRedis(ExitStack):
             view, replicas = sentinel.view(), sentinel.call("SENTINEL", "REPLICAS", MASTER)
             if any(view[name] != str(value) for name, value in wanted.items()):
                 return False
-            if any(replica[replica.index("flags") + 1] != "slave" or "ok" not in replica for replica in replicas):
+            if any(
+                replica[replica.index("flags") + 1] != "slave" or "ok" not in replica for replica in replicas
+            ):
                 return False
         return self._is_followed(primary)
 

@@ -10,7 +10,15 @@ from msgspec.structs import replace
 from chordal.engine.engine import Engine
 from chordal.history import conflicts, worklists
 from chordal.history.runs import glance_at, read_run
-from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, Status, Summary, describe_error, read_status, summarize
+from chordal.history.status import (
+    MOST_ERRORS,
+    SUMMARY_FIELDS,
+    Status,
+    Summary,
+    describe_error,
+    read_status,
+    summarize,
+)
 from chordal.history.view import RunView
 from chordal_shared.errors import ChordalError, Failure, Unavailable
 from chordal_shared.ledger import summaries
@@ -48,7 +56,8 @@ def read_progress(engine: Engine, run_id: str, read: Callable[[], Standing]) -> 
         return connection.confirmed(read)
     # A run is sealed only once its end has been confirmed.
     return connection.confirmed(
-        read, lambda found: found.outcome not in ("running", "paused") and not summaries.exists(ledger, run_id)
+        read,
+        lambda found: found.outcome not in ("running", "paused") and not summaries.exists(ledger, run_id),
     )
 
 

@@ -1,4 +1,4 @@
--- Makes a change for WAIT to wait for, even on a full Redis, and names the server's line of replication.
+-- Makes a change for WAIT to wait for, even on a full Redis, and says how the server's replication stands.
 redis.call('DEL', KEYS[1] .. '\0')
 redis.call('SET', KEYS[1], 1)
-return string.match(redis.call('INFO', 'replication'), 'master_replid:%x+')
+return redis.call('INFO', 'replication')

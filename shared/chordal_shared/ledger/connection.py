@@ -59,6 +59,7 @@ class _Local(threading.local):
     failures = 0
     is_recovering = is_hasty = False
     line = ""
+    replicas_in_step = replicas_last_time = 0
     reading: Any = None
 
 

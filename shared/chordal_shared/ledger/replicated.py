@@ -8,6 +8,10 @@ A read is confirmed too, since it may show another process's write that no repli
 only what its own connection has changed, and neither a read nor a repeated write changes anything, so
 `confirm.lua` always makes a change first.
 
+A majority is enough if the primary has stopped. But a running primary can be replaced too, and may then go on
+with one replica after the other has been promoted. So it waits a moment for every replica that is in step,
+and when fewer answer than before it first makes sure that no failover has begun.
+
 Confirming is the default, and there are three ways to do without it:
 
     may_be_lost=True          for one batch whose loss does no harm, such as a heartbeat
@@ -28,6 +32,7 @@ import redis
 from redis.utils import str_if_bytes
 
 from chordal_shared.errors import ChordalError, Unavailable
+from chordal_shared.ledger.address import Node
 from chordal_shared.ledger.connection import Command, Connection, NoReplica, Script, T
 from chordal_shared.ledger.keys import Keys
 from chordal_shared.ledger.route import Route
@@ -35,10 +40,12 @@ from chordal_shared.ledger.route import Route
 log = logging.getLogger("chordal.ledger")
 
 _CONFIRM = Script("confirm")
-_WAIT_MS = 500
+_WAIT_MS, _WAIT_FOR_ALL_MS = 500, 100
+_LAG_IGNORED_FOR = 3.0
 _FIRST_WARNING, _WARN_EVERY = 1.5, 15.0
-_LINE = re.compile(r"master_replid:\w+")
-_WHICH_LINE = ("INFO", "replication")
+_LINE = re.compile(r"master_replid:(\w+)")
+_IN_STEP = re.compile(r"state=online,offset=\d+,lag=[01]\b")
+_STANDING = ("INFO", "replication")
 _NOT_ABOUT_RUNS = {"BGREWRITEAOF", "BLPOP", "CONFIG", "INFO", "PING", "PUBSUB", "TIME"}
 _READS = _NOT_ABOUT_RUNS | {
     *("EXEC", "EXISTS", "GET", "LINDEX", "LLEN", "LRANGE", "MGET", "MULTI", "PTTL", "SCAN", "TTL"),
@@ -73,7 +80,7 @@ class ReplicatedConnection(Connection):
         self.route, self.confirms, self.in_cluster = route, confirms, keys.in_cluster
         self._keys = keys
         self._stalled_since: float | None = None
-        self._warned_at = -math.inf
+        self._warned_at = self._lagging_until = -math.inf
 
     @property
     def replicas_needed(self) -> int:
@@ -141,9 +148,10 @@ class ReplicatedConnection(Connection):
     def _exchange(self, commands: Sequence[Command], binary: bool, may_be_lost: bool = False) -> list[Any]:
         local = self._local
         if self.confirms and not self._connection().is_connected:
-            local.line = _line_in(super()._exchange((_WHICH_LINE,), False)[0])
+            local.line, local.replicas_in_step = _standing(super()._exchange((_STANDING,), False)[0])
+            local.replicas_last_time = self.route.find().replicas
         names = {command[0] for command in commands}
-        if may_be_lost or (names and names <= _NOT_ABOUT_RUNS) or not (needed := self.replicas_needed):
+        if may_be_lost or (names and names <= _NOT_ABOUT_RUNS) or not self.replicas_needed:
             return self._send(commands, binary)
         reading, is_write = local.reading, not names <= _READS
         if reading and reading.line not in (None, local.line):
@@ -155,8 +163,8 @@ class ReplicatedConnection(Connection):
             return replies
         if is_write and self._stalled_since is not None:
             # A write that was reported as failed would otherwise take effect once a replica is back.
-            self._send_confirmed((), False, needed, is_write=False)
-        replies = self._send_confirmed(commands, binary, needed, is_write=is_write)
+            self._send_confirmed((), False, is_write=False)
+        replies = self._send_confirmed(commands, binary, is_write=is_write)
         if reading:
             reading.line = None
         return replies
@@ -172,38 +180,50 @@ class ReplicatedConnection(Connection):
             guarded.append(("EXISTS", absent))
         return super()._exchange(guarded, binary)[: len(commands)]
 
-    def _send_confirmed(
-        self, commands: Sequence[Command], binary: bool, needed: int, *, is_write: bool
-    ) -> list[Any]:
-        started = time.monotonic()
+    def _send_confirmed(self, commands: Sequence[Command], binary: bool, *, is_write: bool) -> list[Any]:
+        local, started, needed = self._local, time.monotonic(), self.replicas_needed
+        wanted = needed if started < self._lagging_until else max(needed, local.replicas_in_step)
+        waits = _waits(wanted, _WAIT_FOR_ALL_MS if wanted > needed else _WAIT_MS)
         change = ("EVAL", _CONFIRM.source, 1, self._keys.confirmed)
         while True:
             try:
-                *replies, line, _, synced = self._send((*commands, change, *_waits(needed)), binary)
+                *replies, info, _, (here, count) = self._send((*commands, change, *waits), binary)
                 break
             except redis.ResponseError as error:
                 if not str(error).startswith("NOREPLICAS"):  # The server's own min-replicas-to-write.
                     raise
-                self._note_stall(started, 0, needed, is_sent=False)
+                self._note_stall(started, 0, is_sent=False)
                 time.sleep(_WAIT_MS / 1000)
         while True:
-            if _line_in(line) != self._local.line:
+            line, local.replicas_in_step = _standing(info)
+            if line != local.line:
                 self._connection().disconnect()
                 raise redis.ConnectionError("it has been a replica since this connection was made")
-            if synced[0] and synced[1] >= needed:
-                self._note_progress()
-                return replies
-            self._note_stall(started, synced[1], needed, is_sent=is_write)
+            if here and count >= needed:
+                break
+            if time.monotonic() - started >= _WAIT_MS / 1000:
+                self._note_stall(started, count, is_sent=is_write)
             needed = self.replicas_needed
-            _, synced, line = self._send((*_waits(needed), _WHICH_LINE), False)
+            _, (here, count), info = self._send((*_waits(needed, _WAIT_MS), _STANDING), False)
+        if count < max(wanted, local.replicas_last_time) and self.route.is_replacing(self._primary()):
+            self._connection().disconnect()
+            raise redis.ConnectionError("another server is taking the primary's place")
+        if count < wanted:
+            self._lagging_until = time.monotonic() + _LAG_IGNORED_FOR
+        local.replicas_last_time = min(count, wanted)
+        self._note_progress()
+        return replies
 
-    def _note_stall(self, started: float, count: int, needed: int, *, is_sent: bool) -> None:
+    def _primary(self) -> Node:
+        return Node(self._connection().host, self._connection().port)
+
+    def _note_stall(self, started: float, count: int, *, is_sent: bool) -> None:
         """Raises `NoReplica` if patience is over. It counts from when any thread first had to wait."""
         self.failed_at = now = time.monotonic()
         since = self._stalled_since = min(self._stalled_since or started, started)
-        primary = self._connection()
+        needed = self.replicas_needed
         problem = (
-            f"the primary of Redis at {primary.host}:{primary.port} needs {needed} "
+            f"the primary of Redis at {self._primary()} needs {needed} "
             f"replica{'s' * (needed > 1)} to have each write on disk, and has {count or 'none'}"
         )
         if self._local.is_hasty or now - since >= self.patience:
@@ -220,16 +240,16 @@ class ReplicatedConnection(Connection):
                 log.info("Redis's replicas are confirming writes again")
 
 
-def _waits(needed: int) -> tuple[Command, Command]:
+def _waits(replicas: int, milliseconds: int) -> tuple[Command, Command]:
     # A replica reports what it had synced before it read the request, and then nothing for a second. So the
     # first request lets it sync, and the second has it say so.
-    return ("WAIT", needed, _WAIT_MS), ("WAITAOF", 1, needed, _WAIT_MS)
+    return ("WAIT", replicas, milliseconds), ("WAITAOF", 1, replicas, milliseconds)
 
 
-def _line_in(info: str | bytes | None) -> str:
-    """What a primary shares with its replicas, and with no server that could have other data."""
-    found = _LINE.search(str_if_bytes(info or ""))
-    return found[0] if found else "unknown"
+def _standing(info: str | bytes) -> tuple[str, int]:
+    """The id that the primary shares with its replicas alone, and how many of those keep up with it."""
+    line = _LINE.search(text := str_if_bytes(info))
+    return line[1] if line else "unknown", len(_IN_STEP.findall(text))
 
 
 def _with_key(command: Command, key: str) -> Command:

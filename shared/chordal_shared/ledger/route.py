@@ -30,6 +30,7 @@ ASKING_TIMEOUT = 1.0
 _CONNECTING_TIMEOUT = 2.0
 _WATCH_EVERY = 0.5
 _FRESH_FOR = 0.1
+_MOST_ASKED = 7
 
 
 class Sighting(NamedTuple):
@@ -42,6 +43,8 @@ class Sighting(NamedTuple):
     """How many servers could take its place, counting those that are down."""
     sentinels: int = 0
     quorum: int = 0
+    outgoing: Node | None = None
+    """The primary that a failover is replacing, if the informant leads one."""
 
 
 class Route(ABC):
@@ -77,6 +80,15 @@ class Route(ABC):
                     log.info("the primary of %s is now %s", self.address.shown, self.latest.primary)
             return self.latest
 
+    def is_replacing(self, primary: Node) -> bool:
+        """Whether anybody knows of a failover from that primary, even one that has only begun."""
+        with self._asking:
+            heard = self._hear(self.informants()[0], most=_MOST_ASKED)[0]
+        latest = max(heard, key=lambda sighting: sighting.version, default=None)
+        return latest is not None and (
+            latest.primary != primary or any(it.outgoing == primary for it in heard)
+        )
+
     @cached_property
     def connection_class(self) -> type[redis.Connection]:
         """Makes connections that go to the primary, whatever host and port they are given."""
@@ -104,8 +116,7 @@ class Route(ABC):
             self._clients.pop(informant).close()
             raise
 
-    def _ask_round(self) -> Sighting:
-        informants, enough = self.informants()
+    def _hear(self, informants: list[Node], most: int) -> tuple[list[Sighting], list[redis.RedisError]]:
         heard: list[Sighting] = []
         errors: list[redis.RedisError] = []
         for informant in sorted(informants, key=lambda node: self._failed_at.get(node, -math.inf)):
@@ -114,8 +125,13 @@ class Route(ABC):
             except redis.RedisError as error:
                 self._failed_at[informant] = time.monotonic()
                 errors.append(error)
-            if len(heard) == enough:
+            if len(heard) == most:
                 break
+        return heard, errors
+
+    def _ask_round(self) -> Sighting:
+        informants, enough = self.informants()
+        heard, errors = self._hear(informants, enough)
         # Too few may all be cut off with an old primary. Enough are believed even if they have begun anew.
         if len(heard) < enough and self.latest:
             heard.append(self.latest)

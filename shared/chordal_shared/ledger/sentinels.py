@@ -46,4 +46,5 @@ class SentinelRoute(Route):
             replicas=int(told["num-slaves"]),
             sentinels=int(told["num-other-sentinels"]) + 1,
             quorum=int(told["quorum"]),
+            outgoing=Node(told["ip"], int(told["port"])) if "failover_in_progress" in told["flags"] else None,
         )

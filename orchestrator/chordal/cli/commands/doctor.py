@@ -128,7 +128,7 @@ def _replicas(ledger: Ledger) -> Iterator[Check]:
         yield Check("replicas", "ok", message)
     if state.kind == "sentinel" and state.live_sentinels:
         message = f"{state.live_sentinels} of {plural(state.sentinels, 'Sentinel')} are watching it"
-        cure = "Start the Sentinels that are down. If one is gone for good, replace it and use SENTINEL RESET."
+        cure = f"Start the Sentinels that are down. If one is gone for good, replace it and use {forget}."
         if state.live_sentinels < max(state.quorum, state.sentinels // 2 + 1):
             yield Check("sentinel", "problem", f"{message}, which is too few to promote a replica", cure)
         elif state.live_sentinels < state.sentinels:

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from kombu import Connection
+from kombu.connection import Connection, ConnectionPool, PooledConnection
 from kombu.messaging import Producer
 from kombu.transport import redis
 
@@ -22,7 +22,7 @@ def check() -> None:
 def broker_connection_class(redis_class: type) -> type:
     """A kombu connection whose channels reach Redis through that class, and which is quick to reconnect."""
     require("kombu", redis.Channel, "connection_class", "connection_class_ssl")
-    require("kombu", Connection, "get_transport_cls", "_ensure_connection")
+    require("kombu", Connection, "get_transport_cls", "_ensure_connection", "_info")
 
     class Channel(redis.Channel):  # type: ignore[misc]
         connection_class = connection_class_ssl = redis_class
@@ -39,6 +39,14 @@ def broker_connection_class(redis_class: type) -> type:
             # Its own pauses grow to 30 s, and a promotion may come at any moment.
             return super()._ensure_connection(errback, max_retries, **options | _RECONNECTING)
 
+        def Pool(self, limit: int | None = None, **options: Any) -> Any:
+            return Pool(self, limit, **options)
+
+    class Pool(ConnectionPool):  # type: ignore[misc]
+        def new(self) -> Any:
+            return pooled(self, **dict(self.connection._info(resolve=False)))
+
+    pooled = type("PooledConnection", (PooledConnection, BrokerConnection), {})
     return BrokerConnection
 
 
