@@ -44,6 +44,13 @@ def idempotency_key(seed: str, *parts: object) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def check_group(group: str) -> str:
+    if not isinstance(group, str) or not _RUN_ID.fullmatch(group):
+        problem = "must be 1 to 200 characters, with no control characters"
+        raise Refused(f"group {describe(group)} {problem}", code="CH-1110")
+    return str.__str__(group)
+
+
 def check_run_id(run_id: str) -> str:
     if not isinstance(run_id, str) or not _RUN_ID.fullmatch(run_id):
         raise Refused(f"run id {describe(run_id)} must be 1 to 200 characters, with no control characters")

@@ -16,6 +16,7 @@ from msgspec import Meta
 from msgspec.structs import FieldInfo, asdict, fields, force_setattr
 
 from chordal_shared.errors import ChordalError
+from chordal_shared.resources import CPUS_WANTED, MEMORY_WANTED, bytes_of
 from chordal_shared.sizes import parse_size
 from chordal_shared.suggestions import closest
 
@@ -82,6 +83,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     async_slots: AsyncSlots = 100
     max_tasks_per_child: Annotated[Count | None, Meta(description="a whole number, 1 or more")] = None
     max_memory_per_child: str | Annotated[int, Meta(ge=0)] | None = None
+    cpus: Annotated[Annotated[float, Meta(ge=0.001, le=1e6)] | None, Meta(description=CPUS_WANTED)] = None
+    memory: str | None = None
     sweep: Switch = True
     seal_after: Annotated[float, Meta(ge=0, le=86_400, description="seconds, from 0 to 86400")] = 3.0
     allow: tuple[str, ...] = ()
@@ -269,6 +272,11 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
         return "Variables are not expanded in it"
     if name in _PATHS and re.match(r"[a-z][a-z0-9+]+:/", text) and not (name == "store" and "://" in text):
         return "Expected a path" + (", or a URL with '://'" if name == "store" else "")
+    if name == "memory":
+        try:
+            bytes_of(text)
+        except ValueError:
+            return f"Expected {MEMORY_WANTED}"
     if name == "max_memory_per_child" and parse_size(text) is None:
         return "Expected a size such as 500M or 2G"
     if name == "url" and re.match("rediss?://", text) and not _HOST_AND_DATABASE.match(text):

@@ -90,6 +90,8 @@ class Defaults(TypedDict, total=False):
     security: Security
     queue: str
     priority: Literal["high", "normal", "low"]
+    cpus: float
+    memory: str | int
     limits: Sequence[Limit]
     cache: bool
     effects: Sequence[str]

@@ -275,6 +275,8 @@ def add_extension(parent: XmlElement, options: Defaults) -> None:
     for name, attribute in (("queue", "name"), ("priority", "level"), ("cache", "enabled")):
         if (value := options.get(name)) is not None:
             add(extension, f"c:{name}", {attribute: value})
+    if request := {name: amount for name, amount in options.items() if name in ("cpus", "memory")}:
+        add(extension, "c:request", request)
     for limit in options.get("limits", ()):
         bounds = {"concurrency": limit.concurrency, "rate": limit.rate, "per": duration(limit.per, "per")}
         weighting = {"weight": _of_limit(limit.weight, "weight"), "unit": limit.unit}

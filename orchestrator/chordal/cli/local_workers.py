@@ -81,9 +81,11 @@ class LocalWorkers(LocalStack):
         """Starts workers for the plan if need be. Raises `Refused` if no worker has one of its steps."""
         from chordal.engine.admission import check_steps
         from chordal.engine.dispatch.local_queues import serving
+        from chordal.history.competition import check_requests
 
         client = self.client
         ledger, nodes = client.engine.ledger, prepared.working_nodes
+        queues = tuple({node.queue for node in nodes})
         if self._steps and not detach:
             self.start_for(prepared.plan)
             client.warm_up()
@@ -97,6 +99,9 @@ class LocalWorkers(LocalStack):
         own_nodes = [node for node in nodes if node.impl in names or (node.queue, node.impl) not in served]
         lack = "no module given with --steps has that step" if self._steps else "no --steps was given"
         check_steps(own_nodes, names, non_idempotent, lack)
+        if self._steps and not detach:  # No other worker is going to come, so it would wait for ever.
+            cure = "CHORDAL_CPUS and CHORDAL_MEMORY say what local workers have."
+            check_requests(client.engine.traits, nodes, [*others, replace(own, queues=queues)], cure)
         client.admission.expect(names)
         others_suffice = len(own_nodes) < len(nodes) and all((n.queue, n.impl) in served for n in nodes)
         self.is_needed = bool(self._steps) or not others_suffice

@@ -57,6 +57,9 @@ common_options = combined(_json(), fleet_options)
 json_option = _json(expose_value=True)
 """`--json` for a plug-in's command, which gets it as `as_json`."""
 
+group_option = click.option(
+    "--group", metavar="NAME", help="Whose share of the fleet to use.  [default: the workflow's id]"
+)
 steps_option = click.option(
     "--steps", metavar="MODULE", multiple=True, help="A module or file that defines steps. May be repeated."
 )

@@ -37,6 +37,8 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
     echo(f"run {status.run}: {outcome}{evidence}", state=status.outcome)
     if status.lineage:
         echo(f"  a {status.lineage.kind} of {status.lineage.source}")
+    if status.group:
+        echo(f"  in group {one_line(status.group)}")
     _print_nodes(status.nodes, status.reused)
     if status.outputs:
         echo("\nOutputs:")
@@ -45,6 +47,10 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
         _print_error(error)
     if (unshown := len(status.errors[_MOST_ERRORS:]) + status.more_errors) > 0:
         echo(f"\n{unshown:,} more errors are not shown; `chordal trace` has them all.")
+    if status.mixed_code:
+        echo("\nThis run mixed code versions, of:")
+        mixed = islice(status.mixed_code.items(), _MOST_NODES)
+        print_details((step, ", ".join(digests)) for step, digests in mixed)
     if status.waiting_for:
         echo("\nWaiting for:")
         print_details([reason] for reason in status.waiting_for)

@@ -48,12 +48,16 @@ class Client(Session):
         run_id: str | None = None,
         *,
         no_cache: bool = False,
+        group: str | None = None,
     ) -> Run:
         """Starts a run, and returns once it is durable. The same id, plan and inputs give the same run.
 
         `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
+        `group` is whose share of the fleet the run uses, which is its workflow's id unless given.
         """
-        submission = new_submission(self, self.documents.prepare(document), inputs, run_id, no_cache=no_cache)
+        submission = new_submission(
+            self, self.documents.prepare(document), inputs, run_id, no_cache=no_cache, group=group
+        )
         if error := submit_each(self, [submission])[0]:
             raise error
         return Run(self, submission.run_id)
@@ -195,6 +199,7 @@ class Client(Session):
         overlap: "Overlap" = "wait",
         missed: "Missed | None" = None,
         replace: bool = False,
+        group: str | None = None,
     ) -> "Schedule":
         """Runs the document, as it is now, at set times. An input may be a `ScheduledTime`.
 
@@ -204,7 +209,7 @@ class Client(Session):
         from chordal.maintenance.schedules import manager
 
         prepared = self.documents.prepare(document)
-        spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed)
+        spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed, group)
         self.admission.check(prepared, 0)
         return manager.add(
             self.engine, name, prepared, spec, self.by, overwrite=replace, keep_missed=missed is None

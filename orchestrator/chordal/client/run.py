@@ -18,6 +18,7 @@ from chordal.engine.arguments import (
 )
 from chordal.engine.documents import Document, Prepared
 from chordal.history import audit, conflicts, event_log, worklists
+from chordal.history.mixed_code import mixed_code
 from chordal.history.runs import read_run
 from chordal.history.status import SUMMARY_FIELDS, Status, Summary, summarize
 from chordal.history.view import RunView
@@ -72,6 +73,8 @@ class Run:
         status = status_of(self._engine, self.id)
         if status.outcome in ("running", "paused"):
             status.waiting_for = self.waiting_for(status)
+        if status.progress.total > 1 and status.evidence != "removed":
+            status.mixed_code = self.read(lambda view: mixed_code(self._engine.ledger, view))
         return status
 
     def waiting_for(self, known: Summary | Status | None = None) -> list[str]:

@@ -36,6 +36,7 @@ def new_submission(
     run_id: str | None = None,
     *,
     no_cache: bool = False,
+    group: str | None = None,
 ) -> Submission:
     """Checks the arguments of `Client.submit`, and makes up an id if there is none. It does no I/O."""
     texts, workflow = checked_inputs(prepared, inputs), prepared.plan.graphs[0].id
@@ -45,7 +46,10 @@ def new_submission(
     else:
         run_id = identities.check_run_id(run_id)
     identity = identity_of(prepared, texts)
-    head = Head(workflow, prepared.packed.key, identity, run_id, by=session.by, no_cache=bool(no_cache))
+    group = workflow if group is None else identities.check_group(group)
+    head = Head(
+        workflow, prepared.packed.key, identity, run_id, by=session.by, no_cache=bool(no_cache), group=group
+    )
     return Submission(run_id, prepared, texts, head, has_fresh_id=has_fresh_id)
 
 

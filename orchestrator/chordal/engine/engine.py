@@ -40,6 +40,7 @@ from chordal.engine.change import Change, CommitResult, Rule, T
 from chordal.engine.commit import add_offers, add_to_write, store_blobs
 from chordal.engine.dispatch.local_queues import LocalRouting
 from chordal.engine.dispatch.offers import MOST_IN_A_BATCH, make_offers
+from chordal.engine.dispatch.withdrawal import has_stopped, withdraw_settled
 from chordal.engine.durations import StepDurations
 from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
@@ -137,10 +138,18 @@ class Engine:
         finally:
             for lock in locks:
                 lock.release()
-        for outcome in outcomes.values():
+        for change, outcome in outcomes.items():
             if not isinstance(outcome, Exception):
                 self.send(outcome.reply, outcome.offers)
+                if change.deferred and has_stopped(change.run, change.deferred, outcome.follow_ups):
+                    self._withdraw_offers(change.run.id)
         return [outcomes[change] for change in changes]
+
+    def _withdraw_offers(self, run_id: str) -> None:
+        try:
+            withdraw_settled(self.ledger, self.new_snapshot(run_id))
+        except Exception as error:
+            log.info("the cancelled offers of run %r are left for slots to drop: %r", run_id, error)
 
     def _try_once(
         self, changes: Sequence[Change[T]], outcomes: dict[Change[T], CommitResult[T] | Exception]

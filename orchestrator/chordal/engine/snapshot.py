@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from chordal.engine.blobs import Blobs, Lost
+from chordal.engine.dispatch.local_queues import serving
 from chordal.engine.plans import Plans
 from chordal.rules.graph_index import Program
 from chordal_shared.errors import Fault
 from chordal_shared.ledger import assignments, runs, slots
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.workers import live_workers
 from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.model.fields import HEAD, SHARED_MARK
 from chordal_shared.model.records import Head
@@ -113,6 +115,13 @@ class RunSnapshot:
 
     def gone_at(self, slot: str) -> float | None:
         return slots.gone_at(self._ledger, slot)
+
+    def versions(self, queue: str, step: str) -> dict[str, str]:
+        """The version of the step on each live worker that would serve this run from the queue."""
+        workers = serving(self._ledger, live_workers(self._ledger), self.id)
+        return {
+            one.name: one.versions[step] for one in workers if queue in one.queues and step in one.versions
+        }
 
     def has_assignments(self) -> bool:
         return assignments.any_of_run(self._ledger, self.id)

@@ -12,7 +12,7 @@ from chordal_shared.ledger import steps
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.plan import Node
-from chordal_shared.model.requests import Traits
+from chordal_shared.model.requests import NO_REQUEST, Request, Traits
 from chordal_shared.steps.registry import AnyStep, Registry
 from chordal_shared.steps.traits import traits_of
 
@@ -57,6 +57,22 @@ class StepTraits:
         else:
             known.traits = steps.traits(self._ledger, name)
             known.stale_at = now + (1.0 if known.traits else 0.02)
+
+
+def request_of_node(traits: Traits | None, node: Node) -> Request:
+    """What the node requests, laid over what its step's code does."""
+    of_code = traits.request if traits else NO_REQUEST
+    return Request(node.millicpus, node.memory).over(of_code) if node.millicpus or node.memory else of_code
+
+
+def describe_steps(ledger: Ledger, registry: Registry) -> None:
+    """Tells the fleet of the steps that a worker starts with."""
+    write = ledger.write()
+    write.allow_when_full()
+    for step in registry.loaded():
+        steps.describe(write, step.name, traits_of(step))
+        steps.note_code(write, step.name, step.code_digest)
+    ledger.apply_anyway(write)
 
 
 def _is_at_most_once(node: Node, traits: Traits, step: AnyStep | None) -> bool:

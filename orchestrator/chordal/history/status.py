@@ -61,6 +61,10 @@ class Status(msgspec.Struct, omit_defaults=True):
     evidence: str = ""
     more_errors: int = 0
     waiting_for: list[str] = []
+    mixed_code: dict[str, list[str]] = {}
+    """Each step of which the run used more than one version, with their code digests."""
+    group: str = ""
+    """Whose share of the fleet it uses, unless that is its workflow's."""
     cancellation: Cancellation | None = None
     cleanup: Cleanup | None = None
     """For a failed run that left in place something that a compensator covers. A cancellation has its own."""
@@ -118,6 +122,7 @@ def read_status(view: RunView) -> Status:
         more_errors=summary.errors - listed,
         cancellation=read_cancellation(view, halt) if halt and cancelled else None,
         cleanup=read_cleanup(view) if summary.outcome == "failed" and halt and not cancelled else None,
+        group="" if view.head.group == graph.id else view.head.group,
         lineage=view.head.lineage,
         reused={
             node: kind

@@ -8,9 +8,11 @@ from itertools import islice
 import msgspec
 
 from chordal.engine.dispatch.local_queues import serving
+from chordal.engine.dispatch.offers import request_for
 from chordal.engine.engine import Engine
 from chordal.history import worklists
 from chordal.history.commands import command, output_options
+from chordal.history.competition import behind_whom, for_request
 from chordal.history.limits import spending_of, why_no_permit
 from chordal.history.live import LiveView
 from chordal.history.status import Progress
@@ -25,6 +27,7 @@ from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import READY, RETRYING
 from chordal_shared.model.plan import Node
 from chordal_shared.model.records import Operation
+from chordal_shared.model.requests import NO_REQUEST
 
 _MOST_SCANNED = 20_000
 _MOST_EXAMINED = 1000
@@ -41,6 +44,8 @@ def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool
         when = f" by {question.deadline:{TIME_FORMAT}}" if question.deadline else ""
         reasons.append(f"{who} to decide {question.operation!r}{when}: {question.command}")
     reasons += causes.of_operations()
+    if progress.ready and not paused:
+        reasons += causes.of_competition()
     if progress.waiting and not reasons:
         reasons.append(f"timers, events or limits, in {progress.waiting:,} operations")
     return reasons
@@ -57,7 +62,11 @@ class _Causes:
         self._ledger, self._view = engine.ledger, LiveView(engine, run_id)
         self._program = self._view.program
         self._served: dict[str, set[str]] = defaultdict(set)
-        for worker in serving(engine.ledger, live_workers(engine.ledger), run_id):
+        self._traits, self._workers = (
+            engine.traits,
+            serving(engine.ledger, live_workers(engine.ledger), run_id),
+        )
+        for worker in self._workers:
             for queue in worker.queues:
                 self._served[queue].update(worker.steps)
 
@@ -74,6 +83,10 @@ class _Causes:
                 by_node[kind] = cause
         return sorted(set(by_node.values()))[:_MOST_LISTED]
 
+    def of_competition(self) -> list[str]:
+        head = self._view.head
+        return list(behind_whom(self._ledger, head.group or head.workflow, self._view.id, [*self._served]))
+
     def _cause(self, operation: str, node: Node, op: Operation) -> str | None:
         probed = is_unsettled(op) and op.effect is not None and op.effect.next is not None
         if node.impl and (probed or op.state == READY) and op.waiting in (None, "step"):
@@ -83,6 +96,10 @@ class _Causes:
                 return f"a worker on queue {node.queue!r} that has step {node.impl!r}"
             if op.waiting == "step":
                 return f"a worker that can import step {node.impl!r}; the workers' logs say why they cannot"
+            request = request_for(self._traits.of(node), self._program.locate(operation), op)
+            if request != NO_REQUEST:
+                able = [one for one in self._workers if node.queue in one.queues and node.impl in one.steps]
+                return for_request(node.impl, node.queue, request, able)
         if probed:
             return f"the unknown effect of {operation!r} to be reconciled"
         if op.state == RETRYING:

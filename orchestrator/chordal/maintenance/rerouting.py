@@ -1,7 +1,8 @@
 """Moves waiting offers between the shared queues and those of commands' local workers.
 
 The keeper of a local worker fetches its run's offers from wherever else they wait. Any other sweeper returns
-to the shared queues what a command's workers cannot serve, because they have gone or lack the step.
+to the shared queues what a command's workers cannot serve, because they have gone or lack the step. Every
+sweeper also takes back the offers that wait for a version of a step which no worker has any longer.
 """
 
 from contextlib import suppress
@@ -14,7 +15,7 @@ from chordal.witness.survivors import surviving_workers
 from chordal_shared.ledger import offers, queues
 from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.ledger.write import RunGone
-from chordal_shared.model.offers import Offer, QueueLane, queue_for_step
+from chordal_shared.model.offers import Offer, QueueLane, without_version
 
 _BATCH = 200
 _LOCAL_WORKERS_LOOK_EVERY = 0.1
@@ -29,12 +30,19 @@ class Rerouter:
     def reroute(self) -> float:
         """Makes one pass, and returns the seconds until the next."""
         command = self._routing.command
-        lanes = [lane for lane in queues.lanes(self._ledger) if command or command_of(lane.queue)]
+        lanes = [
+            lane
+            for lane in queues.lanes(self._ledger)
+            if command or command_of(lane.queue) or without_version(lane.queue) != lane.queue
+        ]
         workers = surviving_workers(self._ledger) if lanes else []
         own = [worker for worker in workers if command_of(worker.queues[0]) == command]
         for queue_lane in lanes:
             is_served, owner = _is_served(queue_lane.queue, workers), command_of(queue_lane.queue)
-            if owner and is_served:
+            if not is_served and without_version(queue_lane.queue) != queue_lane.queue:
+                self._give_to_any_version(queue_lane)
+                continue
+            if is_served and (owner or not command):
                 continue
             if not command:
                 self._move(list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
@@ -56,6 +64,15 @@ class Rerouter:
                     self._free_permits(offer)
         if can_serve:
             self._move(found)
+
+    def _give_to_any_version(self, queue_lane: QueueLane) -> None:
+        """Takes back the steps that were passed on to a version whose workers have all gone."""
+        found = list(offers.waiting(self._ledger, queue_lane, ()))
+        for _, offer in found:
+            offer.queue_lane = queue_lane._replace(queue=without_version(queue_lane.queue))
+            offer.is_sorted = True  # Sorting would send it back.
+        self._move(found)
+        queues.forget_if_empty(self._ledger, queue_lane)
 
     def _move(self, found: list[tuple[str, Offer]]) -> None:
         for first in range(0, len(found), _BATCH):
@@ -81,10 +98,4 @@ class Rerouter:
 
 
 def _is_served(queue: str, workers: list[WorkerInfo]) -> bool:
-    return any(queue in worker.queues for worker in workers) or any(
-        queue == queue_for_step(whole, step)
-        for worker in workers
-        for whole in worker.queues
-        if queue.startswith(whole)
-        for step in worker.steps
-    )
+    return any(worker.serves(queue) for worker in workers)

@@ -71,6 +71,7 @@ class Continuation:
             earlier.first_run,
             by=by,
             key_scope=earlier.key_scope,
+            group=earlier.group,
             no_cache=no_cache or tuple(sorted(self._rerun)) or False,
         )
 

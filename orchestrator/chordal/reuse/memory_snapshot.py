@@ -95,6 +95,9 @@ class MemorySnapshot:
     def gone_at(self, slot: str) -> float | None:
         return None
 
+    def versions(self, queue: str, step: str) -> dict[str, str]:
+        return {}
+
     def has_assignments(self) -> bool:
         return False
 

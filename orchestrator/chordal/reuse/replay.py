@@ -59,6 +59,7 @@ class Replay:
                 by=by,
                 lineage=lineage,
                 key_scope=earlier.key_scope,
+                group=earlier.group,
             )
             fields = self._read(partial(self._copy_record, new_id))
             staging.start_run(engine, admission, new_id, prepared, inputs, head, fields, lambda tx: None)

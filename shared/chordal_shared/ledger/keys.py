@@ -34,6 +34,7 @@ class Keys:
         self.passed = prefix + "passed"  # hash: queue lane to when its last claimed message was sent
         self.first_assignments = prefix + "hands"  # hash: in Chordal 0.1.0, slot to the offer that it holds
         self.lane_shares = prefix + "shares"  # hash: what waits and runs in each queue lane
+        self.code = prefix + "code"  # set: each code digest that a step has had, with the step's name
         self.traits = prefix + "traits"  # hash: what workers have said of each step
         self.leases = prefix + "leases"  # zset: slots by expiry
         self.suspects = prefix + "suspects"  # set: slots that may still send a request in doubt

@@ -6,6 +6,8 @@ import msgspec
 
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.offers import queue_for_step
+from chordal_shared.model.requests import Request
 from chordal_shared.policy import Policy
 
 _FORGOTTEN_AT_ONCE = 100
@@ -25,6 +27,19 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     trusted_keys: dict[str, bytes] = {}
     ledger_format: str = FIRST_LEDGER_FORMAT
     """The latest that it reads."""
+    resources: Request | None = None
+    """What its heavy steps are fitted into."""
+    versions: dict[str, str] = {}
+    """The version of each step that it was given."""
+
+    @property
+    def step_queues(self) -> set[str]:
+        """The parts of its queues that it may serve, since it has a step or a version of one."""
+        steps = [*((step, None) for step in self.steps), *self.versions.items()]
+        return {queue_for_step(queue, step, version) for queue in self.queues for step, version in steps}
+
+    def serves(self, queue: str) -> bool:
+        return queue in self.queues or (queue.startswith(self.queues) and queue in self.step_queues)
 
 
 def announce(ledger: Ledger, worker: WorkerInfo) -> None:

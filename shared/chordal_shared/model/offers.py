@@ -23,9 +23,13 @@ UNKNOWN = "u"
 """No worker has yet said what its step is like."""
 
 
-def queue_for_step(queue: str, step: str) -> str:
-    """The part of a queue that only workers with the step serve."""
-    return f"{queue}~{quote(step, safe='')}"
+def queue_for_step(queue: str, step: str, version: str | None = None) -> str:
+    """The part of a queue that only workers with the step serve, or only those with one version of it."""
+    return f"{queue}~{quote(step, safe='')}" + (f"={version}" if version else "")
+
+
+def without_version(queue: str) -> str:
+    return queue.partition("=")[0]
 
 
 def whole_queue(queue: str) -> str:

@@ -267,6 +267,9 @@ class Node(Model, frozen=True):
 
     queue: str = "default"
     priority: Literal["high", "normal", "low"] = "normal"
+    millicpus: int = 0
+    memory: int = 0
+    """It and `millicpus` take the place of what the step's code requests."""
     limits: tuple[Limit, ...] = ()
     cache: bool = False
     effects: tuple[str, ...] | None = None

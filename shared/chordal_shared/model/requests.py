@@ -21,6 +21,10 @@ class Request(NamedTuple):
     def of_kind(cls, kind: str) -> "Request":
         return cls(*map(int, kind[1:].split("m")))
 
+    def over(self, other: "Request") -> "Request":
+        """Its own amounts, and the other's where it has none."""
+        return Request(self.millicpus or other.millicpus, self.memory or other.memory)
+
     def covers(self, other: "Request") -> bool:
         return self.millicpus >= other.millicpus and self.memory >= other.memory
 

@@ -25,6 +25,7 @@ from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import ChordalError, Refused
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Node
+from chordal_shared.resources import request_of
 from chordal_shared.steps.annotations import globals_of, unwrapped
 from chordal_shared.steps.celery_tasks import as_task, function_of
 from chordal_shared.steps.composition import COMPOSER, Callee, CallOptions, checked_options, lacks_context
@@ -209,6 +210,7 @@ def step(
     `idempotent=False` holds whatever the document says. `dedup_window` is how long the remote system
     ignores a repeated key. `contract` is for adapters, whose promises depend on the node's config.
     `threaded` says that a plain function mostly waits, and is safe to run in many threads at once.
+    `cpus` and `memory` are what a worker sets aside while it runs.
     The other options are for the nodes that call it from a workflow.
 
     A Celery task will do for the function. It keeps its name, and is idempotent only with `acks_late`.
@@ -229,8 +231,11 @@ def step(
             raise BadStep(f"step {label!r} is async, and so overlaps already; leave out threaded=True")
         try:
             for_calls = checked_options(options)
+            request_of(options.get("cpus"), options.get("memory"))
         except Refused as refusal:
             raise BadStep(f"step {label!r}: {refusal.message}") from None
+        except ValueError as error:
+            raise BadStep(f"step {label!r}: {error}") from None
         window = None if dedup_window is None else _window(label, dedup_window)
         by_default = bool(task.acks_late) if task else True
         terms = Contract(idempotent=by_default if idempotent is None else idempotent, dedup_window=window)

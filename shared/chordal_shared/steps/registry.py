@@ -69,6 +69,10 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self._steps, *filter(self._allows, _installed())})
 
+    def loaded(self) -> list[AnyStep]:
+        """The given steps, and the installed ones that have been asked for."""
+        return list(self._steps.values())
+
     def non_idempotent(self) -> list[str]:
         """The steps that say so whatever their config."""
         return [name for name, step in self._steps.items() if step.is_never_idempotent]

@@ -14,7 +14,6 @@ from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import queues
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo
-from chordal_shared.model.offers import queue_for_step
 from chordal_workers.executor.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
@@ -31,7 +30,7 @@ class ConsumerMonitor:
     def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
         self._ledger, self._table = ledger, table
         self._heartbeat = Heartbeat(ledger.settings, "worker")
-        self._could_serve = {queue_for_step(queue, step) for queue in worker.queues for step in worker.steps}
+        self._could_serve = worker.step_queues
         self._wanted: frozenset[str] = frozenset()
         self._strays: dict[Any, int] = {}
 

@@ -19,6 +19,7 @@ from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.engine import Engine
 from chordal.engine.logs import set_up_logging
 from chordal.engine.recovery import is_assignment_wanted, offer_unstarted_steps
+from chordal.maintenance import heavy_steps
 from chordal.maintenance.service import Service
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import assignments
@@ -50,6 +51,7 @@ class Keeper:
             self._enforce_deadlines,
             self._relieve_blocked,
             self._find_given_up,
+            self._fetch_heavy_steps,
         )
 
     def stop(self) -> None:
@@ -67,6 +69,11 @@ class Keeper:
         assignments.renew(ledger, working)
         announce(ledger, self._worker)
         return ledger.settings.lease / _RENEWALS_IN_A_LEASE
+
+    def _fetch_heavy_steps(self) -> float:
+        if sum(state.busy for state in self._table.living().values()) < self._worker.slots:
+            heavy_steps.wake_for_heavy_steps(self._service.engine, self._worker)
+        return heavy_steps.LOOK_EVERY
 
     def _note_deaths(self) -> float:
         self._service.witness.note_ended(self._table.remove_dead())

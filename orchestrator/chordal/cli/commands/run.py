@@ -10,7 +10,7 @@ import click
 from chordal.cli.forecast_report import print_forecast
 from chordal.cli.launch import Launcher, concurrency_option, follow_and_report, new_option
 from chordal.cli.local_workers import LocalWorkers
-from chordal.cli.options import PATH, current_settings, fleet_command, open_client, steps_option
+from chordal.cli.options import PATH, current_settings, fleet_command, group_option, open_client, steps_option
 from chordal.cli.output import echo_err
 from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.run_ids import RUN_ID
@@ -32,8 +32,9 @@ _MOST_WARNINGS = 10
 @click.option("--detach", is_flag=True, help="Print the run's id and return, leaving it going.")
 @click.option("--dry-run", is_flag=True, help="Say what would run and what the cache has, and start nothing.")
 @click.option("--no-cache", is_flag=True, help="Run every cached step, and replace what the cache holds.")
+@group_option
 @concurrency_option
-def run(file: str, pairs: Sequence[str], inputs_file: str | None, **options: Any) -> int:
+def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | None, **options: Any) -> int:
     """Run a workflow, showing its progress.
 
     In local mode this starts a private Redis and workers with your --steps, and stops them afterwards.
@@ -54,6 +55,8 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, **options: Any
     source = read_document(file, launcher.settings.max_document_bytes)
     if launcher.run_id is not None:
         identities.check_run_id(launcher.run_id)
+    if group is not None:
+        identities.check_group(group)
     if launcher.workers and not launcher.detach:
         launcher.workers.start_early()
     elif not launcher.workers and (launcher.steps or launcher.concurrency):
@@ -70,7 +73,9 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, **options: Any
     paths = [path and os.fsencode(os.path.realpath(path)) for path in (file, inputs_file)]
     interrupted = launcher.provide_workers(prepared, [identity], [*paths, sorted(pairs)])
     try:
-        started = interrupted or client.submit(prepared, inputs, launcher.run_id, no_cache=launcher.no_cache)
+        started = interrupted or client.submit(
+            prepared, inputs, launcher.run_id, no_cache=launcher.no_cache, group=group
+        )
     except KeyboardInterrupt:
         message = "Interrupted while submitting. `chordal runs` shows whether the run exists."
         raise CommandInterrupted(message) from None

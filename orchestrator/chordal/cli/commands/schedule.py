@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from chordal.cli.options import PATH, common_options, open_client, wants_json
+from chordal.cli.options import PATH, common_options, group_option, open_client, wants_json
 from chordal.cli.output import echo, print_table, show, show_table
 from chordal.cli.values import input_options, read_inputs
 from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime
@@ -37,6 +37,7 @@ def schedule() -> None:
     "--missed", type=click.Choice(get_args(Missed)),
     help="Which of the times that went by to make up.  [default: all with a --time-input, otherwise latest]",
 )  # fmt: skip
+@group_option
 @click.option("--replace", is_flag=True, help="Change a schedule that exists.")
 @common_options
 def add(

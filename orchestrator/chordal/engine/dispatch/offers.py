@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from chordal.engine.dispatch.chords import Member, Ready, chords_of, label_of, members_of_wide_loops
 from chordal.engine.durations import QUICK, StepDurations
-from chordal.engine.traits import StepTraits
+from chordal.engine.traits import StepTraits, request_of_node
 from chordal.language.planning.chords import MANY_UNMEASURED
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.routing import queue_lane_of
@@ -33,7 +33,7 @@ def quick_seconds(durations: StepDurations, ref: OperationRef, op: Operation) ->
 def kind_of(traits: StepTraits, ref: OperationRef, op: Operation) -> str:
     """The kind of offer that suits the operation."""
     known = traits.of(ref.node)
-    if (request := _request_of(known, ref, op)) != NO_REQUEST:
+    if (request := request_for(known, ref, op)) != NO_REQUEST:
         return request.kind
     if known is None:
         return UNKNOWN
@@ -46,14 +46,15 @@ def overlaps(traits: StepTraits, ref: OperationRef, op: Operation) -> bool:
 
 def has_room(traits: StepTraits, held: Offer, ref: OperationRef, op: Operation) -> bool:
     """Whether what the worker set aside for an assignment is enough for the operation."""
-    request = _request_of(traits.of(ref.node), ref, op)
-    return request is NO_REQUEST or held.request.covers(request)
+    request = request_for(traits.of(ref.node), ref, op)
+    return request == NO_REQUEST or held.request.covers(request)
 
 
-def _request_of(known: Traits | None, ref: OperationRef, op: Operation) -> Request:
+def request_for(known: Traits | None, ref: OperationRef, op: Operation) -> Request:
+    """What a worker must set aside for the operation. `known` are its step's traits."""
     if op.state != READY and op.effect is not None and op.effect.next == "ask":
         return NO_REQUEST  # A probe only asks.
-    return known.request if known else NO_REQUEST
+    return request_of_node(known, ref.node)
 
 
 def make_offers(

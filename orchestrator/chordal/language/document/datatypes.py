@@ -8,6 +8,8 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
+from chordal_shared import resources
+
 Reader = Callable[[str], Any]
 
 WHITESPACE = " \t\r\n"
@@ -118,6 +120,21 @@ def decimal(text: str) -> float:
     if not _DECIMAL.fullmatch(trimmed(text)):
         raise BadAttribute("must be a decimal number such as 1.5")
     return float(text)
+
+
+def cpus(text: str) -> int:
+    """In thousandths."""
+    try:
+        return resources.millicpus_of(decimal(text))
+    except (BadAttribute, ValueError):
+        raise BadAttribute(f"must be {resources.CPUS_WANTED}", stand_in=1) from None
+
+
+def memory(text: str) -> int:
+    try:
+        return resources.bytes_of(text)
+    except ValueError:
+        raise BadAttribute(f"must be {resources.MEMORY_WANTED}", stand_in=1) from None
 
 
 def duration(text: str) -> float:

@@ -112,6 +112,11 @@ class PriorityElement(Element):
     level: Required[Literal["high", "normal", "low"]] = "normal"
 
 
+class RequestElement(Element):
+    cpus: Annotated[int | None, datatypes.cpus] = None
+    memory: Annotated[int | None, datatypes.memory] = None
+
+
 class LimitElement(NamedElement):
     key: ExpressionText | None = None
     concurrency: Positive | None = None
@@ -191,6 +196,7 @@ class ExtensionElement(Element):
     cache: CacheElement | None = None
     effects: EffectsElement | None = None
     environment: EnvironmentElement | None = None
+    request: RequestElement | msgspec.UnsetType = msgspec.UNSET
     items: ItemsElement | msgspec.UnsetType = msgspec.UNSET
     retry: SafeRetryElement | msgspec.UnsetType = msgspec.UNSET
     approval: ApprovalElement | msgspec.UnsetType = msgspec.UNSET

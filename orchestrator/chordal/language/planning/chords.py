@@ -10,15 +10,19 @@ import msgspec
 from chordal_shared.model.plan import FORWARD, MOST_IN_A_WRITE, Graph, Loop, Node
 
 MANY_UNMEASURED = 64
-"""Of more siblings than this, most wait until their step has been timed, and so join no chord."""
+"""Of more blocking siblings than this, most wait until their step has been timed, and so join no chord."""
 _MOST_SEARCHED = 1000
+_OVERLAPS = "the step is async or threaded"
 
 Task = TypeVar("Task", bound=Hashable)
 Join = TypeVar("Join", bound=Hashable)
 
 
 class PlannedChord(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A chord that a run will form. `body` is a join or a loop; `only_if` is what a plan cannot tell."""
+    """A chord that a run will form. `body` is a join or a loop; `only_if` is what a plan cannot tell.
+
+    `header` names steps. Those that overlap travel several to a member.
+    """
 
     workflow: str
     header: list[str]
@@ -54,20 +58,23 @@ def planned_chords(graph: Graph) -> list[PlannedChord]:
 
 def _of_loop(graph: Graph, node: Node, loop: Loop) -> PlannedChord | None:
     """The loop's chord, if all of its iterations start at once."""
-    widest = min(loop.max_concurrency, loop.max_iterations, MOST_IN_A_WRITE)
+    all_at_once = min(loop.max_concurrency, loop.max_iterations)
+    widest = min(all_at_once, MOST_IN_A_WRITE)
     if widest < 2 or not _is_sent_when_ready(graph.nodes[loop.body]):
         return None
     if loop.kind == "forEach":
         only_if = f"it has 2 to {min(widest, MANY_UNMEASURED)} items"
         only_if += f", or up to {widest} once the step has been timed" if widest > MANY_UNMEASURED else ""
+        only_if += f", or up to {all_at_once} if {_OVERLAPS}" if all_at_once > MANY_UNMEASURED else ""
         return PlannedChord(graph.id, [loop.body], node.id, only_if)
-    if loop.kind == "times" and loop.count and 2 <= loop.count <= widest:
-        return PlannedChord(graph.id, [loop.body], node.id, _if_timed(loop.count))
+    if loop.kind == "times" and loop.count and 2 <= loop.count <= all_at_once:
+        condition = _if_timed(loop.count) if loop.count <= widest else _OVERLAPS
+        return PlannedChord(graph.id, [loop.body], node.id, condition)
     return None
 
 
 def _if_timed(siblings: int) -> str | None:
-    return "the step has been timed by an earlier run" if siblings > MANY_UNMEASURED else None
+    return f"{_OVERLAPS}, or has been timed by an earlier run" if siblings > MANY_UNMEASURED else None
 
 
 def _is_sent_when_ready(node: Node) -> bool:

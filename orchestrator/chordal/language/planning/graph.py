@@ -158,6 +158,9 @@ def _settings(node: NodeElement, analysis: Analysis) -> dict[str, Any]:
         settings["queue"] = queue.name
     if priority := nearest("priority"):
         settings["priority"] = priority.level
+    for request in filter(None, (getattr(holder, "request", None) for holder in (defaults, own))):
+        given = {"millicpus": request.cpus, "memory": request.memory}
+        settings |= {name: amount for name, amount in given.items() if amount}
     if cache := nearest("cache"):
         settings["cache"] = cache.enabled and may_be_cached(node)
     if effects := nearest("effects"):

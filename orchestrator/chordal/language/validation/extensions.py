@@ -61,6 +61,8 @@ def _check_holder(
     ours = [extension for extension in extensions if extension.namespace == CHORDAL_NAMESPACE]
     for extra in ours[1:]:
         report.error("CH-2010", extra.at, f"{owner} already has a {CHORDAL_NAMESPACE} extension")
+    if ours and (request := ours[0].request) and not (request.cpus or request.memory):
+        report.error("CH-2010", request.at, f"{owner}: <request> needs cpus, memory or both")
     names = set()
     for limit in ours[0].limits if ours else ():
         if problem := _problem_with(limit, bounds.setdefault(limit.name, limit), limit.name in names):

@@ -27,6 +27,8 @@ _QUEUE_GAUGES = {
     "offers": ("backlog", "Offers of work that no slot has claimed. One may carry many quick steps."),
     "age": ("backlog_age_seconds", "For how long the oldest unclaimed offer has waited."),
     "busy": ("running", "Slots that are at work."),
+    "waiting": ("steps_waiting", "Steps that are ready and wait for a slot."),
+    "running": ("steps_running", "Steps that slots have taken. A batch of quick steps counts as one."),
     "slots": ("slots", "Slots of the live workers that serve the queue."),
     "workers": ("workers", "Live workers that serve the queue."),
 }

@@ -109,7 +109,8 @@ class ScheduleStarter:
             self._ledger.apply_anyway(write)
             return
         self._admission.check(prepared, size_of(prepared, inputs))
-        head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=f"schedule {moved_on.name}")
+        by, group = f"schedule {moved_on.name}", spec.group or ""
+        head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=by, group=group)
         create_run(
             self._engine, run_id, prepared, inputs, head, lambda _, write: stored.replace(write, moved_on)
         )

@@ -17,6 +17,7 @@ from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedul
 from chordal.maintenance.schedules.records import StoredSchedule
 from chordal.maintenance.schedules.timetable import BAD_SCHEDULE, Timetable
 from chordal_shared.errors import NotFound, Refused
+from chordal_shared.identities import check_group
 from chordal_shared.ledger import plans, schedules, streams
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.schedules import ScheduleChanged
@@ -36,6 +37,7 @@ def checked_spec(
     inputs: Mapping[str, Any],
     overlap: Overlap,
     missed: Missed | None,
+    group: str | None = None,
 ) -> ScheduleSpec:
     times = {name: value for name, value in inputs.items() if isinstance(value, ScheduledTime)}
     if missed is None:
@@ -55,8 +57,9 @@ def checked_spec(
                 "with one or more of strftime's codes, such as %Y-%m-%d"
             )
             raise Refused(message, code=BAD_SCHEDULE)
+    workflow, group = prepared.plan.graphs[0].id, None if group is None else check_group(group)
     spec = ScheduleSpec(
-        cron, zone, prepared.plan.graphs[0].id, prepared.packed.key, dict(inputs), times, overlap, missed
+        cron, zone, workflow, prepared.packed.key, dict(inputs), times, overlap, missed, group
     )
     texts = {name: text for name, text in inputs_at(spec, prepared, 10**9).items() if name not in times}
     if (size := sum(map(len, texts.values()))) > MOST_INPUT_BYTES:

@@ -40,6 +40,7 @@ class ScheduleSpec(msgspec.Struct, frozen=True):
     time_inputs: dict[str, ScheduledTime]
     overlap: Overlap
     missed: Missed
+    group: str | None = None
 
 
 class Firing(msgspec.Struct, frozen=True):

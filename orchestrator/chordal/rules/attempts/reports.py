@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from chordal.rules import waits
+from chordal.rules.attempts import misfits
 from chordal.rules.attempts.claims import Claim, is_claimable, record_claim
 from chordal.rules.attempts.late_reports import apply_late_report
 from chordal.rules.effects import reconciliation
@@ -69,6 +70,8 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
         if report.cached_by:
             mark_reused(tx, ref, op, "cache", report.cached_by)
         op.loss_excused, op.company, tx.seconds[ref.id] = False, 0, round(report.seconds, 6)
+        if ending.failure:
+            misfits.choose_version(tx, ref, op, ending, slot)
         end_attempt(tx, ref, op, ending)
 
 
@@ -98,7 +101,7 @@ def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Endin
         op.maybe_applied = op.maybe_applied or kind != "declined"
         if ending.failure is None:
             after_loss(tx, ref, op)
-        elif kind == "unusable":
+        elif kind == "unusable" and not op.version:
             fail(tx, ref, op, ending.failure)
         else:
             fail_attempt(tx, ref, op, ending.failure)

@@ -30,6 +30,8 @@ from chordal_shared.model.plan import Node, Retry, Route
 from chordal_shared.model.records import Error, Halt, Operation
 
 TIMED_OUT = "HX-4108"
+MISFIT_CODES = {"CH-4004": "declined", "CH-4005": "declined", "CH-4003": "unusable"}
+"""How an attempt ends if its step has other parameters, takes other values, or gives other outputs."""
 _REFUSED_CALLS = ("CH-4005", "CH-4006", "CH-4008", "CH-4101", "CH-4103", "CH-4112", "CH-4113")
 _LONGEST_DELAY = 100 * 365 * 86400.0
 _AFTER_ENDING = {
@@ -73,7 +75,9 @@ def fail(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) ->
 def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
     """Retries, skips or fails an operation whose attempt has failed, as its policy says."""
     charged, retry = op.attempt - op.excused_attempts, ref.node.retry
-    if _on_timeout(ref.node, failure) == "skip":
+    if op.version and failure.code in MISFIT_CODES and not _may_have_acted(op):
+        run_again(tx, ref, op, f"it was passed on to a worker with other code, after {failure.code}")
+    elif _on_timeout(ref.node, failure) == "skip":
         finish(tx, ref, op, SKIPPED, MoveEvent(error=failure))
     elif failure.code == RETRY_ASKED and not (op.sub_call or _may_have_acted(op)):
         op.excused_attempts += 1

@@ -12,7 +12,9 @@ def queue_lane_of(ref: OperationRef, op: Operation | None = None) -> QueueLane:
 
 
 def queue_of(ref: OperationRef, op: Operation | None) -> str:
-    return queue_for_step(ref.node.queue, op.missing_step) if op and op.missing_step else ref.node.queue
+    if op is None or not (op.missing_step or op.version):
+        return ref.node.queue
+    return queue_for_step(ref.node.queue, op.missing_step or ref.node.impl or "", op.version)
 
 
 def lane_of(ref: OperationRef) -> int:
