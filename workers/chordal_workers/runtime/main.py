@@ -20,6 +20,7 @@ from celery.signals import worker_ready
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal.engine.dispatch.local_queues import command_queue
 from chordal.engine.logs import set_up_logging
+from chordal.engine.traits import describe_steps
 from chordal.language.document.datatypes import BadAttribute, queue_name
 from chordal.language.document.signing import read_trusted_keys
 from chordal.maintenance.monitoring.reporting import require_extras
@@ -31,8 +32,10 @@ from chordal_shared.ledger.keys import LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
 from chordal_shared.policy import load_policy
+from chordal_shared.resources import available, request_of
 from chordal_shared.settings import BadSetting, Settings
 from chordal_shared.steps.registry import Registry, load_steps
+from chordal_shared.steps.traits import version_of
 from chordal_shared.store.fleet import FleetStore
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.consumer import ConsumerMonitor
@@ -57,7 +60,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     initial = ProcessState.capture()
     registry = load_steps(steps, settings)
     worker = _describe(settings, registry, concurrency, queues)
-    once_replicated(lambda: _join_fleet(ledger, worker))
+    once_replicated(lambda: _join_fleet(ledger, worker, registry))
     parent = _become_parent(ledger, worker)
     app = make_worker_app(ledger, registry, parent)
     # The keeper gets whatever the steps' modules have added, such as the store's credentials.
@@ -109,10 +112,12 @@ def _describe(
         requires_signatures=settings.require_signatures,
         trusted_keys=read_trusted_keys(settings.trusted_keys),
         ledger_format=LEDGER_FORMAT,
+        resources=request_of(settings.cpus, settings.memory).over(available()),
+        versions={step.name: version_of(step) for step in registry.loaded()},
     )
 
 
-def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
+def _join_fleet(ledger: Ledger, worker: WorkerInfo, registry: Registry) -> None:
     ledger.check_access()
     without = next((other for other in live_workers(ledger) if not other.has_store), None)
     if worker.has_store and without is not None:
@@ -126,6 +131,7 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo) -> None:
     # Before any message is taken, so that a restore is noticed before anything is sent.
     store.check_mark()
     Witness(ledger).report()
+    describe_steps(ledger, registry)
     announce(ledger, worker)
 
 

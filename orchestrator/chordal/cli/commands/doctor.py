@@ -12,6 +12,7 @@ from chordal.cli.output import duration, echo, plural, show
 from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.engine.admission import FULL, check_steps
+from chordal.history.competition import LARGER_WORKER, check_requests, unmet
 from chordal.history.listing import list_runs
 from chordal.witness.deaths import check_witness
 from chordal.witness.survivors import surviving_workers
@@ -168,6 +169,12 @@ def _workers(ledger: Ledger) -> Iterator[Check]:
         if queues.load(ledger, queue):
             cure = f"Start one: chordal worker --steps MODULE -Q {queue}"
             yield Check("workers", "problem", f"work waits on queue {queue!r}, which has no worker", cure)
+    waiting = {
+        (lane.queue, request) for lane, use in queues.in_use(ledger).items() for request in use.requests
+    }
+    for queue, request in sorted(waiting):
+        if lack := unmet(whole_queue(queue), request, [worker for worker in workers if worker.serves(queue)]):
+            yield Check("workers", "problem", f"work waits for {lack}", LARGER_WORKER)
 
 
 def _timers(ledger: Ledger) -> Iterator[Check]:
@@ -202,4 +209,5 @@ def _steps(client: Client, file: str, modules: Sequence[str]) -> Iterator[Check]
         check_steps(nodes, registry.names(), registry.non_idempotent(), "no module given with --steps has it")
     else:
         client.admission.check_served(nodes, workers, strict=True)
+        check_requests(client.engine.traits, nodes, workers, LARGER_WORKER)
     yield Check("steps", "ok", f"every step of {file} is there")

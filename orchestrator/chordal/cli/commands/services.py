@@ -39,6 +39,11 @@ slot_options = combined(
         "--max-memory-per-child", metavar="SIZE",
         help="Replace a process that has grown past SIZE, such as 2G. A bare number is in kilobytes.",
     ),
+    click.option(
+        "--cpus", type=float, metavar="N",
+        help="The CPUs that steps' requests are fitted into.  [default: the container's or the host's]",
+    ),
+    click.option("--memory", metavar="SIZE", help="Likewise the memory, such as 16G."),
 )  # fmt: skip
 """Each of these is a setting."""
 
