@@ -7,9 +7,12 @@ import threading
 import pytest
 
 from chordal import AsyncClient, Client, NotFound, Refused, Run, Unavailable, Workflow
+from chordal.client import submitting
 from chordal.client.asynchronous import AsyncRun
-from chordal.evidence.sealing import seal
+from chordal.engine.admission import FULL
+from chordal.evidence.sealing import seal, seal_all
 from chordal_shared.ledger.connection import Connection
+from chordal_shared.ledger.durability import read_info
 from support.fleet import Fleet
 
 
@@ -96,6 +99,29 @@ def test_a_submission_that_is_cut_short_can_be_repeated_with_its_ids(fleet, monk
         client.submit_many(echo("cut"), numbers(150))
     client.submit_many(echo("cut"), numbers(150), caught.value.run_ids)
     assert len(client.runs(workflow="cut", limit=None)) == 151
+
+
+def test_an_input_that_nothing_can_store_is_refused_before_any_run_starts(tmp_path):
+    flow = Workflow("texts")
+    flow.source("start", outputs={"text": "string"})
+    with Fleet(tmp_path, max_value_bytes=100_000, durability="relaxed") as fleet:
+        with pytest.raises(Refused, match=r"inputs\[1\]: input 'text', of 100,002 bytes"):
+            fleet.client.submit_many(flow, [{"text": ""}, {"text": "x" * 100_000}])
+        assert fleet.client.runs() == []
+
+
+def test_many_runs_wait_for_room_in_redis(fleet, monkeypatch):
+    engine, call = fleet.client.engine, fleet.client.engine.ledger.connection.call
+    seal_all(engine)
+    used = int(read_info(engine.ledger.connection, "memory")["used_memory"])
+    call("CONFIG", "SET", "maxmemory", int((used + 1_500_000) / FULL))
+    pauses = []
+    monkeypatch.setattr(submitting.time, "sleep", lambda _: pauses.append(seal_all(engine)))
+    try:
+        with Client(settings=fleet.settings) as client:
+            assert len(client.submit_many(echo(), numbers(1000))) == 1000 and pauses
+    finally:
+        call("CONFIG", "SET", "maxmemory", 0)
 
 
 def test_waiting_for_many_names_those_that_go_on_or_do_not_exist(fleet):

@@ -1,6 +1,9 @@
 """Large values and bundles in S3, and sealing in local mode."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -98,6 +101,27 @@ def test_values_and_bundles_pass_through_s3(server, tmp_path):
         assert fleet.client.verify(tmp_path / "bundle").intact
         assert command("gc", "--older-than", "0")["removed"] == ["big"]
         assert stored("fleet/blobs/") == stored("fleet/runs/") == []
+
+
+PACKING = """
+from chordal import Client, Workflow
+from chordal.evidence.sealing import seal_all
+flow = Workflow("echo")
+flow.sink("end", inputs={"n": flow.source("start", outputs={"n": "integer"})["n"]})
+client = Client()
+client.engine.store.join()
+runs, store = client.submit_many(flow, [{"n": n} for n in range(40)]), client.engine.store.open()
+assert seal_all(client.engine) == 40 and len(store.list("packs")) == 1
+assert [status.outputs["n"] for status in client.wait_many(runs)] == list(range(40))
+assert runs[0].erase().erased and runs[0].verify().intact and runs[1].verify().intact
+assert len(client.gc(0).removed) == 40 and store.list("packs") == store.list("runs") == []
+"""
+
+
+def test_packs_pass_through_s3(server, tmp_path):
+    with evidence_fleet(tmp_path, store="s3://reports/packed") as fleet:
+        environment = os.environ | fleet.settings.to_environment() | credentials(server, server.port)
+        subprocess.run([sys.executable, "-c", PACKING], env=environment, check=True)
 
 
 def test_a_value_past_the_limit_of_redis_passes_through_a_folder(fleet):

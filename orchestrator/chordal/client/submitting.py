@@ -8,7 +8,14 @@ from typing import Any
 from chordal.client.session import Session
 from chordal.engine.admission import NoRoom, size_of
 from chordal.engine.documents import Prepared
-from chordal.engine.submission import Submission, checked_inputs, create_runs, find_submitted, identity_of
+from chordal.engine.submission import (
+    Submission,
+    checked_inputs,
+    create_runs,
+    find_submitted,
+    identity_of,
+    require_storable,
+)
 from chordal_shared import identities
 from chordal_shared.errors import ChordalError, Refused, Unavailable
 from chordal_shared.model.records import Head
@@ -118,9 +125,9 @@ def _checked(
     for position, (given, run_id) in enumerate(zip(each, ids, strict=True)):
         try:
             submissions.append(one := new_submission(session, prepared, given, run_id, **options))
-            _require_storable(session, one)
+            require_storable(session.engine, one.inputs)
             if submissions[first := firsts.setdefault(one.run_id, position)].head != one.head:
-                raise Refused(f"run {one.run_id!r} has other inputs at position {first}", code="CH-1007")
+                raise Refused(f"run {one.run_id!r} has other inputs at position {first}")
         except Refused as error:
             raise _at(position, error) from None
     return submissions
@@ -130,14 +137,6 @@ def _listed(given: Any, wanted: str) -> list[Any]:
     if isinstance(given, Mapping | str | bytes | set | frozenset) or not isinstance(given, Iterable):
         raise Refused(f"{wanted}, and is a {type(given).__name__}")
     return list(given)
-
-
-def _require_storable(session: Session, submission: Submission) -> None:
-    limit = session.settings.max_value_bytes
-    for name, text in submission.inputs.items():
-        if len(text) > limit and session.engine.store.open() is None:
-            problem = f"is past Redis's limit of {limit:,}, and the fleet has no CHORDAL_STORE"
-            raise Refused(f"input {name!r}, of {len(text):,} bytes, {problem}", code="CH-4105")
 
 
 def _admit(session: Session, batch: Sequence[Submission], patience: float = 0.0) -> None:

@@ -53,6 +53,15 @@ def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
 
 
+def require_storable(engine: Engine, inputs: dict[str, bytes]) -> None:
+    """Refuses, before any write is tried, an input that creating the run would find too large."""
+    limit = engine.ledger.settings.max_value_bytes
+    for name, text in inputs.items():
+        if len(text) > limit and engine.store.open() is None:
+            problem = f"is past Redis's limit of {limit:,}, and the fleet has no CHORDAL_STORE"
+            raise Refused(f"input {name!r}, of {len(text):,} bytes, {problem}", code="CH-4105")
+
+
 def identity_of(prepared: Prepared, inputs: dict[str, bytes]) -> str:
     """A digest of the plan and the inputs, which a repeated submission must match."""
     fingerprint = prepared.plan.fingerprint
