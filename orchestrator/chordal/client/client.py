@@ -7,16 +7,12 @@ from typing import TYPE_CHECKING, Any
 from chordal.client.run import Run, ids_of
 from chordal.client.selection import ActionResult, Selection, apply_to_effects
 from chordal.client.session import Session
-from chordal.client.submitting import new_submission, submit_all, submit_each
 from chordal.client.watching import wait_for_all
 from chordal.engine.arguments import checked_text, require_reason
 from chordal.engine.documents import Document, Prepared
-from chordal.engine.submission import checked_inputs
-from chordal.history import audit, worklists
+from chordal.history import audit
 from chordal.history.listing import UNFINISHED, Listed, list_runs
 from chordal.history.status import Status
-from chordal.history.worklists import Question, UnsettledEffect
-from chordal.rules.actions import Resolution
 from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Refused
@@ -29,9 +25,11 @@ if TYPE_CHECKING:
     from chordal.evidence.diff import Difference
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
+    from chordal.history.worklists import Question, UnsettledEffect
     from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
     from chordal.reuse.comparison import ReplayVerdict
     from chordal.reuse.forecast import Forecast
+    from chordal.rules.actions import Resolution
 
 
 class Client(Session):
@@ -55,6 +53,8 @@ class Client(Session):
         `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
         `group` is whose share of the fleet the run uses, which is its workflow's id unless given.
         """
+        from chordal.client.submitting import new_submission, submit_each
+
         submission = new_submission(
             self, self.documents.prepare(document), inputs, run_id, no_cache=no_cache, group=group
         )
@@ -73,6 +73,8 @@ class Client(Session):
 
         If any is refused, none is started. Repeating the call with the same `run_ids` gives the same runs.
         """
+        from chordal.client.submitting import submit_all
+
         started = submit_all(self, self.documents.prepare(document), inputs, run_ids, **options)
         return [Run(self, run_id) for run_id in started]
 
@@ -89,6 +91,7 @@ class Client(Session):
         no_cache: bool = False,
     ) -> "Forecast":
         """Says what `submit` would run, and why. To look in the cache, it needs the modules of `steps`."""
+        from chordal.engine.submission import checked_inputs
         from chordal.reuse.cache_reader import CacheReader
         from chordal.reuse.forecast import make_forecast
 
@@ -148,18 +151,22 @@ class Client(Session):
         matches = list_runs(self.engine.ledger, outcome or UNFINISHED, workflow)
         return Selection(self, [listed.run for listed in matches])
 
-    def effects(self, run_id: str | None = None) -> list[UnsettledEffect]:
+    def effects(self, run_id: str | None = None) -> "list[UnsettledEffect]":
         """Every effect that is unknown, held or in conflict, in one run or in the fleet."""
+        from chordal.history import worklists
+
         return list(worklists.unsettled_effects(self.engine, run_id))
 
-    def inbox(self, run_id: str | None = None, *, approver: str | None = None) -> list[Question]:
+    def inbox(self, run_id: str | None = None, *, approver: str | None = None) -> "list[Question]":
         """The human nodes that wait for a decision. With `approver`, those that this person may answer."""
+        from chordal.history import worklists
+
         return list(worklists.questions(self.engine, run_id, approver=approver))
 
     def resolve(
         self,
-        effects: Collection[UnsettledEffect],
-        resolution: Resolution,
+        effects: "Collection[UnsettledEffect]",
+        resolution: "Resolution",
         outputs: Mapping[str, Any] | None = None,
         *,
         reason: str,

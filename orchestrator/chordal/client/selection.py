@@ -1,15 +1,18 @@
 """Acts on many runs or effects. Each is a write of its own, and one refusal does not stop the rest."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from chordal.client.run import Run
 from chordal.client.session import Session
 from chordal.history.unreadable import Unreadable, reading_run
-from chordal.history.worklists import UnsettledEffect
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.store.store import Corrupt, Missing
+
+if TYPE_CHECKING:
+    from chordal.history.worklists import UnsettledEffect
 
 
 class ActionResult(msgspec.Struct, omit_defaults=True):
@@ -50,7 +53,7 @@ class Selection:
 
 
 def apply_to_effects(
-    session: Session, effects: Iterable[UnsettledEffect], action: Callable[[Run, str, int], object]
+    session: Session, effects: "Iterable[UnsettledEffect]", action: Callable[[Run, str, int], object]
 ) -> list[ActionResult]:
     """Calls the action with each effect's run, operation and attempt."""
     return [

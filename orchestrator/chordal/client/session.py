@@ -1,17 +1,26 @@
 """A client's connection: what `Client`, `Run` and `Selection` all act through."""
 
 import atexit
+import logging
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from chordal.engine.admission import Admission
 from chordal.engine.arguments import LONGEST_NAME, checked_text
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.documents import Documents
 from chordal.engine.engine import Engine, whoami
+from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import ended
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from chordal.engine.admission import Admission
+
+log = logging.getLogger("chordal.sealer")
+
+_PARTING_SECONDS = 2.0
 
 
 class Session:
@@ -69,19 +78,31 @@ class Session:
         self._resources.callback(engine.ledger.connection.close)
         self._resources.callback(publisher.close)
         if settings.local:
-            from chordal.maintenance.sealer import seal_before_leaving
-
-            self._resources.callback(seal_before_leaving, engine)
+            self._resources.callback(_seal_before_leaving, engine)
         return engine
 
     @cached_property
-    def admission(self) -> Admission:
+    def admission(self) -> "Admission":
+        from chordal.engine.admission import Admission
+
         self.engine.store.check_before_submitting()
         return Admission(self.engine.ledger)
 
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""
         self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
+
+
+def _seal_before_leaving(engine: Engine) -> None:
+    """Seals for a moment, since local mode may have no sweeper once this process has gone."""
+    engine.ledger.connection.patience = 0
+    try:
+        if ended.count(engine.ledger):
+            from chordal.evidence.sealing import seal_all
+
+            seal_all(engine, _PARTING_SECONDS)
+    except Unavailable as error:
+        log.warning("finished runs stay in Redis until they can be sealed: %s", error)
 
 
 def _reinstate(engine: Engine, run_id: str) -> bool:

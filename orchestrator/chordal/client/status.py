@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from chordal.engine.engine import Engine
-from chordal.history import conflicts, worklists
+from chordal.history import conflicts
 from chordal.history.runs import glance_at, read_run
 from chordal.history.status import (
     MOST_ERRORS,
@@ -27,6 +27,9 @@ from chordal_shared.ledger.glances import Glance
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
 from chordal_shared.store.store import Corrupt, Missing
+
+if TYPE_CHECKING:
+    from chordal.history import worklists
 
 Standing = TypeVar("Standing", Status, Summary)
 _READ_AT_ONCE = 100
@@ -87,6 +90,8 @@ def _read_if_at_rest(view: RunView) -> Status | None:
 
 def _completed(engine: Engine, status: Status, glance: Glance) -> Status:
     if status.progress.held:
+        from chordal.history import worklists
+
         unsettled = worklists.unsettled_effects(engine, status.run)
         held = (effect for effect in unsettled if effect.held and effect.status != "conflict")
         status.errors += [describe_error(_as_error(effect)) for effect in islice(held, MOST_ERRORS)]
@@ -113,7 +118,7 @@ def _add_conflicts(status: Status, found: list[Conflict]) -> None:
     ]
 
 
-def _as_error(effect: worklists.UnsettledEffect) -> Error:
+def _as_error(effect: "worklists.UnsettledEffect") -> Error:
     cause = effect.cause or Failure("CH-4100", "its worker was lost")
     failure = Failure(cause.code, f"{cause.message}. Held: {effect.held}", cause.error_class, cause.traceback)
     return Error(effect.operation, effect.node, effect.attempt, failure)

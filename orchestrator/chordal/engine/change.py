@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 from chordal.engine.blobs import Lost
 from chordal.engine.dispatch.offers import MOST_IN_A_BATCH
 from chordal.engine.snapshot import RunSnapshot
-from chordal.rules.containment import failure_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import ChordalError, Failure, Fault, Unavailable
 from chordal_shared.ledger import timers
@@ -97,6 +96,8 @@ class Change(Generic[T]):
 
     def get_ready_to_repeat(self, error: Exception, ledger: Ledger) -> None:
         """Changes what made the last try fail. Raises if another try would do no better."""
+        from chordal.rules.containment import failure_of
+
         run, tx, deferred = self.run, self.tx, self.deferred
         if isinstance(error, Misjudged):
             run.refresh(list(tx.outbox.guessed))

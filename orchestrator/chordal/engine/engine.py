@@ -32,7 +32,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Protocol
 
 from chordal.engine.blobs import Blobs
@@ -46,8 +46,6 @@ from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
 from chordal.engine.snapshot import RunSnapshot
 from chordal.engine.traits import StepTraits
-from chordal.rules.containment import failure_of, put_off, stop_run
-from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Unavailable
 from chordal_shared.ledger import timers
@@ -96,6 +94,13 @@ class Engine:
         self.reinstate: Callable[[Engine, str], bool] | None = None
         """Looks in the store for a run that the ledger has forgotten. Whoever submits runs must set it."""
         self._snapshots = lru_cache(_REMEMBERED_RUNS)(lambda run_id, epoch: self.new_snapshot(run_id))
+
+    @cached_property
+    def _work_through(self) -> Callable[[Transaction], None]:
+        """The rules are imported for the first write, which a command that only reads never makes."""
+        from chordal.rules.runner import work_through
+
+        return work_through
 
     def new_snapshot(self, run_id: str) -> RunSnapshot:
         return RunSnapshot(run_id, self.ledger, self.plans, self.blobs)
@@ -185,7 +190,7 @@ class Engine:
         """Applies the rule and builds the write. False if a large value was refused."""
         tx, write = change.begin(self.ledger)
         change.result = change.rule(tx, write)
-        work_through(tx)
+        self._work_through(tx)
         if tx.blobs and not store_blobs(tx, self.blobs.put, change.blobs_tried):
             return False
         change.offers = []
@@ -230,6 +235,8 @@ class Engine:
 
     def _do(self, entries: list[DeferredEntry], rule: Rule[None] | None = None) -> list[DeferredEntry]:
         """Does tasks of one run in one write, and returns their follow-ups."""
+        from chordal.rules.containment import failure_of
+
         run_id = entries[0].run
         try:
             run = self.cached_snapshot(run_id)
@@ -251,6 +258,8 @@ class Engine:
 
 
 def _stop_instead(entry: DeferredEntry, failure: Failure, tx: Transaction, write: Write) -> None:
+    from chordal.rules.containment import put_off, stop_run
+
     tx.pending.clear()
     if tx.run.id == FLEET or stop_run(tx, "", failure):
         put_off(tx, entry.task)

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -13,15 +14,16 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.plan import Node
 from chordal_shared.model.requests import NO_REQUEST, Request, Traits
-from chordal_shared.steps.registry import AnyStep, Registry
-from chordal_shared.steps.traits import traits_of
+
+if TYPE_CHECKING:
+    from chordal_shared.steps.registry import AnyStep, Registry
 
 _MOST_STEPS = 20_000
 
 
 class _Known(msgspec.Struct, gc=False):
     traits: Traits | None = None
-    step: AnyStep | None = None
+    step: "AnyStep | None" = None
     stale_at: float = 0.0
 
 
@@ -53,6 +55,8 @@ class StepTraits:
         with suppress(ChordalError):
             known.step = self.registry.get(name) if self.registry else None
         if known.step:
+            from chordal_shared.steps.traits import traits_of
+
             known.traits = self._unshared[name] = traits_of(known.step)
         else:
             known.traits = steps.traits(self._ledger, name)
@@ -65,8 +69,10 @@ def request_of_node(traits: Traits | None, node: Node) -> Request:
     return Request(node.millicpus, node.memory).over(of_code) if node.millicpus or node.memory else of_code
 
 
-def describe_steps(ledger: Ledger, registry: Registry) -> None:
+def describe_steps(ledger: Ledger, registry: "Registry") -> None:
     """Tells the fleet of the steps that a worker starts with."""
+    from chordal_shared.steps.traits import traits_of
+
     write = ledger.write()
     write.allow_when_full()
     for step in registry.loaded():
@@ -75,7 +81,7 @@ def describe_steps(ledger: Ledger, registry: Registry) -> None:
     ledger.apply_anyway(write)
 
 
-def _is_at_most_once(node: Node, traits: Traits, step: AnyStep | None) -> bool:
+def _is_at_most_once(node: Node, traits: Traits, step: "AnyStep | None") -> bool:
     """A process has one such intent open at a time, so these steps do not overlap each other."""
     if step is None:
         return not (traits.is_recoverable or (traits.is_idempotent and node.idempotent))

@@ -15,7 +15,7 @@ from contextlib import suppress
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.engine import Engine
 from chordal.evidence.packing import FEWEST_IN_A_PACK, LARGE_PLAN_BYTES, MOST_IN_A_PACK, pack_runs
-from chordal.evidence.sealing import seal, seal_all
+from chordal.evidence.sealing import seal
 from chordal.history.unreadable import passing_over
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger import ended, fleet
@@ -33,7 +33,6 @@ _LONG_LAG = 60.0
 _SHORT_OF_MEMORY = 0.5
 _LARGE_RUN_FIELDS = 2000
 _NICENESS = 10
-_PARTING_SECONDS = 2.0
 
 
 def try_to_seal(engine: Engine, run_id: str) -> bool:
@@ -41,15 +40,6 @@ def try_to_seal(engine: Engine, run_id: str) -> bool:
     with suppress(Unavailable), passing_over(run_id):
         return seal(engine, run_id)
     return False
-
-
-def seal_before_leaving(engine: Engine) -> None:
-    """Seals for a moment, since local mode may have no sweeper once this process has gone."""
-    engine.ledger.connection.patience = 0
-    try:
-        seal_all(engine, _PARTING_SECONDS)
-    except Unavailable as error:
-        log.warning("finished runs stay in Redis until they can be sealed: %s", error)
 
 
 class Sealer:
