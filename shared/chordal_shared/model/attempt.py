@@ -55,7 +55,8 @@ class Invocation(msgspec.Struct, gc=False):
     operation: str
     node: Node
     graph: Graph
-    iteration: tuple[int, ...]
+    iteration: tuple[Any, ...]
+    """The index, or the key as text, of each iteration round it."""
     attempt: int
     fence: int
     key_seed: str

@@ -23,7 +23,6 @@ def payout(body=None, **options):
 
 
 def pay(ctx, row, at):
-    assert ctx.iteration == at
     if isinstance(row, dict) and row.get("bad"):
         raise StepError("no such account", error_class="not_found")
     return {"receipt": ctx.idempotency_key}
@@ -98,6 +97,12 @@ def test_a_key_may_be_an_expression_or_a_path():
     assert list(keys_sent(paid(rows, key="a.b"))) == [1]
     assert list(keys_sent(paid(rows, key=Expr("${item.c}/${item.a.b}")))) == ["x/1"]
     assert list(keys_sent(paid(["ann"], key=Expr("item")))) == ["ann"]
+
+
+def test_a_step_is_told_its_key_and_never_a_position_that_a_fork_could_change():
+    ran = paid([{"id": "a/b"}, {"id": 7}], {"pay": lambda ctx: {"receipt": ctx.iteration}}, key="id")
+    assert keys_sent(ran) == {"a/b": "a/b", 7: "7"}
+    assert [inputs["at"] for inputs in ran.inputs("pay")] == [0, 1]
 
 
 def test_ordering_by_a_field_that_no_item_has_is_refused():

@@ -14,7 +14,7 @@ from chordal.rules.artifacts import apply_addresses
 from chordal.rules.digests import digest_and_size, digest_of
 from chordal.rules.effects import intents, reconciliation, senders
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.inputs import indexes_round, resolve_inputs, store_all
+from chordal.rules.inputs import resolve_inputs, store_all
 from chordal.rules.limits import permits
 from chordal.rules.operations.endings import begin_attempt, fail, finish, succeed
 from chordal.rules.operations.halts import halt_over, halt_stopping
@@ -194,9 +194,9 @@ def make_claim(
     seed = key_seed(tx, ref.id, op.generation)
     if node.cache and replay.is_replay(tx):
         node = msgspec.structs.replace(node, cache=False)
-    indexes = indexes_round(tx, ref.scope) if ref.scope.owner else ()
+    iteration = ref.iteration if ref.scope.owner else ()
     invocation = Invocation(
-        tx.run.id, ref.id, node, graph, indexes, op.attempt, op.fence, seed, own, terms.contract
+        tx.run.id, ref.id, node, graph, iteration, op.attempt, op.fence, seed, own, terms.contract
     )
     invocation.no_cache = node.cache and passes_cache_by(tx.run.head, ref.id)
     return Claim(invocation, ref, digest, terms.code_digest, False, op.permits, size=size)
