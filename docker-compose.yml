@@ -30,8 +30,11 @@ x-chordal: &chordal
   image: chordal:local
   env_file: [*settings]
   environment: *environment
-  tmpfs: [/tmp]
   volumes:
+    # Each container's own, and on disk: large files pass through it.
+    - /tmp
+    # For your steps' own files, which outlive the containers.
+    - data:/data
     - store:/var/lib/chordal/store
     # Lock files, by which any container here can see that another's attempt has died.
     - witness:/var/lib/chordal/witness
@@ -48,7 +51,7 @@ x-chordal: &chordal
 services:
   redis:
     <<: *confined
-    image: redis:8-alpine
+    image: redis:8.8.0-alpine
     user: redis
     command:
       - redis-server
@@ -111,6 +114,7 @@ services:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5555/healthcheck')"]
 
 volumes:
+  data:
   redis:
   store:
   witness:

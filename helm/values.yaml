@@ -4,6 +4,7 @@
 image:
   repository: chordal
   tag: ""  # The chart's appVersion if empty.
+  digest: ""  # sha256:..., to pin the image whatever becomes of its tag.
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -11,6 +12,7 @@ imagePullSecrets: []
 secret:
   name: ""
   redisPasswordKey: redis-password
+  sentinelPasswordKey: ""  # For external Sentinels that have a password.
   flowerAuthKey: flower-auth  # user:password
 
 # Chordal's settings, by their names in docs/reference/settings.md. Give `webhook` through `envFrom`, as it is a secret.
@@ -27,6 +29,23 @@ envFrom: []
 volumes: []
 volumeMounts: []
 
+labels: {}  # For every object and every pod.
+podLabels: {}
+podAnnotations: {}
+
+# Where every pod runs. Each of `workers.defaults`, a queue, `reconciler`, `flower`, `backup` and `redis.bundled`
+# may override these, and may also have `podLabels`, `podAnnotations`, `initContainers`, `sidecars` and `resources`.
+# A container's memory limit is its memory request, unless you give one.
+pods:
+  priorityClassName: ""
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  # A constraint with no labelSelector spreads each part's own pods.
+  topologySpreadConstraints:
+    - {topologyKey: topology.kubernetes.io/zone, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
+    - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
+
 workers:
   # One Deployment for each queue. An entry overrides any of `defaults`; `default: null` removes that queue.
   # `queue` gives the real name where that cannot be part of a Kubernetes name.
@@ -36,6 +55,7 @@ workers:
     image: ""  # A full reference, for a queue with an image of its own.
     steps: [steps]
     concurrency: 4
+    args: []  # Further options of `chordal worker`.
     minReplicas: 0
     maxReplicas: 10
     replicas: 1  # Used only without KEDA.
@@ -47,10 +67,7 @@ workers:
     volumes: []
     volumeMounts: []
     resources:
-      requests: {cpu: 250m, memory: 512Mi}
-    nodeSelector: {}
-    tolerations: []
-    affinity: {}
+      requests: {cpu: 250m, memory: 2Gi}
 
 keda:
   enabled: true
@@ -61,30 +78,61 @@ keda:
 reconciler:
   replicas: 1
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
+    requests: {cpu: 50m, memory: 512Mi}
 
 # Prometheus metrics from the reconciler, with no login. Let the scraper in with `networkPolicy.metricsFrom`.
 metrics:
   enabled: false
+  serviceMonitor:  # For the Prometheus Operator.
+    enabled: false
+    interval: 30s
+    labels: {}
 
 flower:
   enabled: true
+  replicas: 1
+  args: []  # Further options of `chordal flower`.
   resources:
-    requests: {cpu: 50m, memory: 256Mi}
+    requests: {cpu: 50m, memory: 1Gi}
+  # With a host, an Ingress serves Flower there over TLS. Let its controller in with `networkPolicy.flowerFrom`.
+  ingress:
+    host: ""
+    className: ""
+    tlsSecret: ""  # If empty, the controller's own certificate.
+    annotations: {}
+
+# With a URL, a job runs `chordal backup`. It may also be the path of a volume that you mount here.
+backup:
+  url: ""  # Such as s3://another-bucket/chordal.
+  schedule: "17 * * * *"
+  timeZone: Etc/UTC
+  keep: 48
+  env: []
+  envFrom: []
+  volumes: []
+  volumeMounts: []
+  resources:
+    requests: {cpu: 100m, memory: 512Mi}
 
 redis:
   bundled:
-    image: redis:8-alpine
+    image: redis:8.8.0-alpine
+    # With 3, each pod has a node of its own and a Sentinel, and the fleet survives the loss of any one.
+    replicas: 1
     # Keep it to half of the memory request: rewriting the log can double what Redis uses.
     maxmemory: 1gb
     size: 8Gi
     storageClass: ""
     resources:
       requests: {cpu: 250m, memory: 2Gi}
+    sentinelResources:
+      requests: {cpu: 20m, memory: 64Mi}
   # With a host, that server is used and none is bundled.
   external:
-    host: ""
-    port: 6379
+    host: ""  # For Sentinels or a cluster, several hosts separated by commas.
+    port: 0  # If 0, it is 6379, or 26379 for Sentinels.
+    sentinelMaster: ""  # If the hosts are Sentinels, their name for the primary.
+    cluster: false
     database: 0
     username: ""
     tls: true  # The certificate and the host name are always checked.
@@ -100,8 +148,6 @@ store:
 
 serviceAccount:
   annotations: {}
-
-podAnnotations: {}
 
 disruptionBudget:
   enabled: true

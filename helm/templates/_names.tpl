@@ -12,6 +12,12 @@
 {{- .Values.secret.name | default (include "chordal.name" .) -}}
 {{- end -}}
 
+{{- define "chordal.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}:{{ .tag | default $.Chart.AppVersion }}{{ with .digest }}@{{ . }}{{ end }}
+{{- end -}}
+{{- end -}}
+
 {{/* These three take a dict of `root`, and optionally `component` and a worker's `pool`. */}}
 {{- define "chordal.selector" -}}
 app.kubernetes.io/name: chordal
@@ -35,36 +41,15 @@ labels:
   {{- include "chordal.selector" . | nindent 2 }}
   app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
   app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  {{- with merge (dict) (.labels | default dict) .root.Values.labels }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end -}}
 
-{{/* Fully qualified, because KEDA connects from its own namespace. */}}
-{{- define "chordal.redisAddress" -}}
-{{- with .Values.redis.external -}}
-{{- if .host -}}
-{{ .host }}:{{ .port }}
-{{- else -}}
-{{ include "chordal.name" $ }}-redis.{{ $.Release.Namespace }}.svc:6379
-{{- end -}}
-{{- end -}}
-{{- end -}}
-
-{{- define "chordal.redisUrl" -}}
-{{- $external := .Values.redis.external -}}
-{{- $tls := and $external.host $external.tls -}}
-{{ if $tls }}rediss{{ else }}redis{{ end }}://
-{{- if and $external.host $external.username }}{{ urlquery $external.username }}@{{ end -}}
-{{ include "chordal.redisAddress" . }}/{{ if $external.host }}{{ $external.database }}{{ else }}0{{ end }}
-{{- if $tls }}?ssl_cert_reqs=required{{ end -}}
-{{- if include "chordal.redisCa" . }}&ssl_ca_certs=/etc/chordal/redis/ca.crt{{ end -}}
-{{- end -}}
-
-{{- define "chordal.redisCa" -}}
-{{- with .Values.redis.external }}{{ if and .host .tls }}{{ .caSecret }}{{ end }}{{ end -}}
-{{- end -}}
-
-{{- define "chordal.redisPassword" -}}
+{{/* Takes a list of the root and the Secret's key. */}}
+{{- define "chordal.fromSecret" -}}
 valueFrom:
   secretKeyRef:
-    name: {{ include "chordal.secret" . | quote }}
-    key: {{ .Values.secret.redisPasswordKey | quote }}
+    name: {{ include "chordal.secret" (first .) | quote }}
+    key: {{ last . | quote }}
 {{- end -}}

@@ -8,6 +8,11 @@ spec:
     - parameter: password
       name: {{ include "chordal.secret" . | quote }}
       key: {{ .Values.secret.redisPasswordKey | quote }}
+    {{- with include "chordal.sentinelPasswordKey" . }}
+    - parameter: sentinelPassword
+      name: {{ include "chordal.secret" $ | quote }}
+      key: {{ . | quote }}
+    {{- end }}
     {{- with include "chordal.redisCa" . }}
     - parameter: ca
       name: {{ . | quote }}

@@ -22,7 +22,7 @@ spec:
       {{- include "chordal.selector" $part | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    - ports: [{port: 6379}]
+    - ports: [{port: 6379}{{ if include "chordal.sentinelMaster" . }}, {port: 26379}{{ end }}]
       from:
         - podSelector:
             matchLabels:

@@ -17,5 +17,23 @@ spec:
 {{ include "chordal.disruptionBudget" $part }}
 {{- if .Values.metrics.enabled }}
 {{ include "chordal.service" $part }}
-{{ include "chordal.ingress" $part }}
+{{ include "chordal.networkPolicy" $part }}
+{{- end }}
+{{- with .Values.metrics.serviceMonitor }}
+{{- if .enabled }}
+{{- if or (not $.Values.metrics.enabled) (and $.Values.networkPolicy.enabled (not $part.from)) }}
+{{- fail "metrics.serviceMonitor: set metrics.enabled, and name Prometheus in networkPolicy.metricsFrom" }}
+{{- end }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  {{- include "chordal.metadata" (set $part "labels" .labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "chordal.selector" $part | nindent 6 }}
+  endpoints:
+    - {port: http, interval: {{ .interval | quote }}}
+{{- end }}
 {{- end }}

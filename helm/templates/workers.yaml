@@ -1,4 +1,6 @@
 {{- $external := .Values.redis.external }}
+{{- $master := include "chordal.sentinelMaster" . }}
+{{- $inCluster := and $external.host $external.cluster }}
 {{- range $pool, $overrides := .Values.workers.queues }}
 {{- if not (kindIs "invalid" $overrides) }}
 {{- $worker := mergeOverwrite (deepCopy $.Values.workers.defaults) $overrides }}
@@ -10,7 +12,7 @@
 {{- range $worker.steps }}
 {{- $args = concat $args (list "--steps" .) }}
 {{- end }}
-{{- $args = concat $args (list "-c" (toString $worker.concurrency) "-Q" $queue) }}
+{{- $args = concat $args (list "-c" (toString $worker.concurrency) "-Q" $queue) $worker.args }}
 {{- $part := dict "root" $ "component" "worker" "pool" $pool "args" $args "values" $worker }}
 ---
 apiVersion: apps/v1
@@ -39,11 +41,14 @@ spec:
   pollingInterval: {{ $.Values.keda.pollingInterval }}
   cooldownPeriod: {{ $.Values.keda.cooldownPeriod }}
   triggers:
-    - type: redis
+    - type: redis{{ if $master }}-sentinel{{ else if $inCluster }}-cluster{{ end }}
       metadata:
-        address: {{ include "chordal.redisAddress" $ | quote }}
+        address{{ if or $master $inCluster }}es{{ end }}: {{ include "chordal.redisAddresses" $ | quote }}
+        {{- with $master }}
+        sentinelMaster: {{ . | quote }}
+        {{- end }}
         {{- /* Ready plus running. Celery's own list is empty while a long step runs. */}}
-        listName: {{ printf "chordal:%s:load:%s" $.Values.settings.namespace $queue | quote }}
+        listName: {{ printf (empty $inCluster | ternary "chordal:%s:load:%s" "chordal:{%s}:load:%s") $.Values.settings.namespace $queue | quote }}
         listLength: {{ $worker.concurrency | quote }}
         activationListLength: "0"
         {{- if $external.host }}
