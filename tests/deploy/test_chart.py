@@ -1,13 +1,12 @@
 import json
 import re
 import subprocess
-from collections import defaultdict
 
 import pytest
 import redis
-import yaml
 
 from chordal_shared.settings import Settings, load_settings
+from support.chart import containers, helm, output_of, render
 from support.kubernetes import api_server
 from support.servers import ROOT, free_port, require, wait_until
 
@@ -46,29 +45,29 @@ EXTERNAL = {
 MINIMAL = {name: {"enabled": False} for name in ("keda", "flower", "networkPolicy", "disruptionBudget")} | {
     "store": {"existingClaim": "mine"}
 }
-VARIANTS = {"defaults": {}, "external": EXTERNAL, "minimal": MINIMAL}
-
-
-def helm(*arguments, values):
-    command = [require("helm"), *arguments, ROOT / "helm", "--namespace=fleet", "--values=-"]
-    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-
-
-def output_of(process):
-    assert process.returncode == 0, process.stdout + process.stderr
-    return process.stdout
-
-
-def render(values):
-    by_kind = defaultdict(list)
-    for resource in filter(None, yaml.safe_load_all(output_of(helm("template", "prod", values=values)))):
-        by_kind[resource["kind"]].append(resource)
-    return by_kind
-
-
-def containers(chart):
-    pods = [each["spec"]["template"]["spec"] for each in chart["Deployment"] + chart["StatefulSet"]]
-    return {pod["containers"][0]["name"]: pod["containers"][0] for pod in pods}
+SIDECAR = {
+    "name": "proxy",
+    "image": "proxy:1",
+    "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+}
+PRODUCTION = {
+    "labels": {"team": "payments"},
+    "pods": {"priorityClassName": "high", "tolerations": [{"key": "fleet", "operator": "Exists"}]},
+    "workers": {
+        "queues": {
+            "default": {"runtimeClassName": "gvisor", "priorityClassName": "low", "sidecars": [SIDECAR]}
+        }
+    },
+    "redis": {"bundled": {"replicas": 3, "resources": {"limits": {"memory": "3Gi"}}}},
+    "flower": {
+        "replicas": 2,
+        "ingress": {"host": "flower.example", "className": "nginx", "tlsSecret": "tls"},
+    },
+    "backup": {"url": "s3://other/chordal"},
+    "metrics": {"enabled": True},
+    "networkPolicy": EXTERNAL["networkPolicy"],
+}
+VARIANTS = {"defaults": {}, "external": EXTERNAL, "minimal": MINIMAL, "production": PRODUCTION}
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -166,6 +165,9 @@ def test_the_bundled_redis_command_starts_a_durable_server_with_a_password(tmp_p
         ({"workers": {"queues": {"default": {"minReplicas": 11}}}}, "minReplicas 11 is above"),
         ({"workers": {"queues": {"Not_A_Name": {}}}}, "Not_A_Name"),
         ({"settings": {"durability": "lax"}}, "durability"),
+        ({"redis": {"bundled": {"replicas": 2}}}, "replicas"),
+        ({"flower": {"ingress": {"host": "flower.example"}}}, "flowerFrom"),
+        ({"metrics": {"serviceMonitor": {"enabled": True}}}, "metricsFrom"),
         ({"redis": {"external": {"password": "inline"}}}, "password"),
     ],
 )
@@ -186,6 +188,8 @@ def test_every_setting_can_be_given_but_the_secrets_and_the_charts_own():
     assert left_out == {
         "url",
         "redis_password",
+        "sentinel_password",
+        "profile",
         "home",
         "store",
         "local",
@@ -214,3 +218,86 @@ def test_metrics_with_no_login_are_served_only_on_request_and_only_to_the_peers_
     assert container["ports"] == [{"name": service["ports"][0]["targetPort"], "containerPort": 9108}]
     assert policy["ingress"] == [{"ports": [{"port": 9108}], "from": PROMETHEUS}]
     assert {"prometheus.io/port", "team"} < set(pods["template"]["metadata"]["annotations"])
+
+
+def pods_of(chart):
+    jobs = [each["spec"]["jobTemplate"] for each in chart["CronJob"]]
+    templates = [each["spec"]["template"] for each in chart["Deployment"] + chart["StatefulSet"] + jobs]
+    return {template["spec"]["containers"][0]["name"]: template for template in templates}
+
+
+def test_every_pod_is_labelled_spread_and_limited_and_a_part_s_own_values_come_first():
+    chart = render(PRODUCTION)
+    assert all(each["metadata"]["labels"]["team"] == "payments" for kind in chart.values() for each in kind)
+    pods = pods_of(chart)
+    assert set(pods) == {"worker", "reconciler", "flower", "redis", "backup"}
+    for name, template in pods.items():
+        pod, labels = template["spec"], template["metadata"]["labels"]
+        assert pod["priorityClassName"] == ("low" if name == "worker" else "high")
+        assert pod.get("runtimeClassName") == ("gvisor" if name == "worker" else None)
+        assert pod["tolerations"] == PRODUCTION["pods"]["tolerations"]
+        spread = pod["topologySpreadConstraints"][0]["labelSelector"]["matchLabels"]
+        assert spread | {"team": "payments"} == labels
+        assert pod["containers"][0]["resources"]["limits"]["memory"]
+    assert pods["worker"]["spec"]["containers"][1] == SIDECAR
+    assert containers(chart)["redis"]["resources"]["limits"] == {"memory": "3Gi"}
+    assert pods["redis"]["spec"]["affinity"]["podAntiAffinity"][
+        "requiredDuringSchedulingIgnoredDuringExecution"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("redis_values", "url", "kind", "load"),
+    [
+        (
+            {"bundled": {"replicas": 3}},
+            "sentinel://:pw@"
+            + ",".join(f"prod-chordal-redis-{n}.fleet.svc:26379" for n in range(3))
+            + "/chordal/0",
+            "redis-sentinel",
+            "chordal:default:load:default",
+        ),
+        (
+            {"external": {"host": "a,b,c", "sentinelMaster": "main"}},
+            "sentinel://:pw@a:26379,b:26379,c:26379/main/0?ssl_cert_reqs=required",
+            "redis-sentinel",
+            "chordal:default:load:default",
+        ),
+        (
+            {"external": {"host": "a,b", "port": 7000, "cluster": True}},
+            "rediss://:pw@a:7000,b:7000/0?ssl_cert_reqs=required",
+            "redis-cluster",
+            "chordal:{default}:load:default",
+        ),
+    ],
+)
+def test_chordal_and_keda_both_follow_the_primary(monkeypatch, redis_values, url, kind, load):
+    chart = render({"redis": redis_values})
+    for variable in containers(chart)["worker"]["env"]:
+        monkeypatch.setenv(variable["name"], variable.get("value", "pw"))
+    assert load_settings().url == url
+    (trigger,) = chart["ScaledObject"][0]["spec"]["triggers"]
+    assert (trigger["type"], trigger["metadata"]["listName"]) == (kind, load)
+    assert f"@{trigger['metadata']['addresses']}/" in url
+
+
+def test_the_ingress_and_the_service_monitor_lead_to_their_services():
+    monitor = {"enabled": True, "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}}}
+    chart = render(PRODUCTION | {"metrics": monitor})
+    services = {each["metadata"]["name"]: each for each in chart["Service"]}
+    (ingress,), (scraped,) = chart["Ingress"], chart["ServiceMonitor"]
+    assert ingress["spec"]["tls"] == [{"hosts": ["flower.example"], "secretName": "tls"}]
+    assert ingress["spec"]["rules"][0]["http"]["paths"][0]["backend"]["service"]["name"] in services
+    assert "flower.example" in containers(chart)["flower"]["args"]
+    wanted = scraped["spec"]["selector"]["matchLabels"].items()
+    assert [name for name, each in services.items() if wanted <= each["metadata"]["labels"].items()] == [
+        "prod-chordal-reconciler"
+    ]
+    assert scraped["metadata"]["labels"]["release"] == "prometheus"
+
+
+def test_every_image_is_pinned_to_a_release():
+    images = [container["image"] for container in containers(render({})).values()]
+    images += re.findall(r"(?:^FROM |--from=(?=\S+:))(\S+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    images += re.findall(r"image: (redis\S+)", (ROOT / "docker-compose.yml").read_text())
+    assert [image for image in images if not re.search(r":\d+\.\d+\.\d+", image)] == []

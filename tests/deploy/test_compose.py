@@ -57,7 +57,8 @@ def test_the_environment_names_the_password_and_the_volumes(services, monkeypatc
         monkeypatch.setenv(name, value)
     settings = load_settings()
     assert settings.url == "redis://:p%2Fw%40%201@redis:6379/0"
-    assert {settings.store, settings.witness} == {each["target"] for each in services["worker"]["volumes"]}
+    on_disk = {each["target"] for each in services["worker"]["volumes"] if each["type"] == "volume"}
+    assert on_disk == {settings.store, settings.witness, "/data", "/tmp"}
     assert "--requirepass p/w@ 1 --appendonly yes --appendfsync always" in " ".join(
         services["redis"]["command"]
     )

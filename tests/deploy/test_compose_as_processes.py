@@ -39,7 +39,8 @@ class Project(ExitStack):
             "5555": str(self.ports["flower"]),
             "0.0.0.0": "127.0.0.1",
         }
-        for volume in (volume for service in self.services.values() for volume in service["volumes"]):
+        mounted = (volume for service in self.services.values() for volume in service["volumes"])
+        for volume in (volume for volume in mounted if "source" in volume):
             (folder / volume["source"]).mkdir(exist_ok=True)
             self._stand_ins[volume["target"]] = str(folder / volume["source"])
 
