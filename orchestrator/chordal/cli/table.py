@@ -44,6 +44,7 @@ SECTIONS: dict[str, list[Row]] = {
         Row("cancel", "control", "Stop runs for good."),
         Row("pause", "control", "Start no more steps of some runs."),
         Row("resume", "control", "Let paused runs go on, or carry on one that failed."),
+        Row("budget", "control", "Show or change what a run may spend."),
         Row("signal", "decisions", "Send a run an event."),
         Row("decide", "decisions", "Answer a human node."),
         Row("resolve", "effects", "Say what became of an unknown effect."),

@@ -49,6 +49,11 @@ def split_pairs(pairs: Sequence[str], noun: str) -> dict[str, str]:
     return texts
 
 
+def read_budget(given: Sequence[str]) -> dict[str, str] | None:
+    """Reads each `AMOUNT` or `UNIT=AMOUNT`. None if there is none."""
+    return split_pairs([text if "=" in text else f"cost={text}" for text in given], "budget") or None
+
+
 def read_file(path: str) -> bytes:
     try:
         return sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes()

@@ -1,9 +1,11 @@
 """Checks what a caller gives to be recorded, before anything is written."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from chordal_shared import values
+from chordal_shared.amounts import Budget, by_unit
 from chordal_shared.errors import Refused
 
 LONGEST_NAME = 1_000
@@ -45,3 +47,10 @@ def checked_outputs(outputs: object) -> dict[str, Any]:
     if not isinstance(outputs, Mapping | None):
         raise Refused(f"outputs must map names to values, and are {values.describe(outputs)}")
     return {checked_text(name, "an output's name"): value for name, value in (outputs or {}).items()}
+
+
+def checked_budget(budget: Budget) -> dict[str, Decimal]:
+    try:
+        return by_unit(budget)
+    except ValueError as error:
+        raise Refused(f"the budget cannot be used: {error}", code="CH-1143") from None

@@ -15,6 +15,7 @@ _ACTIONS = {
     "cancel": "cancel",
     "pause": "pause",
     "resume": "resume",
+    "budget": "budget",
     "signal": "signal",
     "decision": "decide",
     "resolution": "resolve",

@@ -182,6 +182,13 @@ def pause(request: ApiRequest, reason: str | None = None) -> Changed:
     return _reply(run)
 
 
+@endpoint("POST", "/runs/ID/budget")
+def budget(request: ApiRequest, budget: dict[str, str] | None, reason: str | None = None) -> Changed:
+    """Changes what a run may spend of these units, each a decimal as text. Null removes the budget."""
+    (run := request.run).set_budget(budget, reason)
+    return _reply(run)
+
+
 @endpoint("POST", "/runs/ID/resume")
 def resume(request: ApiRequest, reason: str | None = None) -> Changed:
     """Lets a paused run go on, or carries an ended one on as a new run."""

@@ -3,15 +3,16 @@
 import copy
 import logging
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 import msgspec
 
-from chordal_shared import identities
+from chordal_shared import amounts, identities
 from chordal_shared.steps.awaited_calls import AwaitedCall, may_await, run_on_private_loop
 from chordal_shared.steps.calls import Call, Called, CallNames, gives_outputs, ports_of, read_call
 from chordal_shared.steps.resources import ResolvedResource
@@ -45,6 +46,7 @@ class Context(BaseContext):
     resources: Mapping[str, ResolvedResource] = NOTHING
     artifacts: Mapping[str, "ArtifactHandle"] = NOTHING
     _notes: Mapping[str, bytes] = NOTHING
+    _charges: Sequence[tuple[str, Decimal]] = ()
     _key_seed: str
     _key: str | None = None
     _call_names: CallNames | None = None
@@ -151,6 +153,22 @@ class Context(BaseContext):
             notes[to_json(name, "string", place="ctx.note")] = text
         self._notes = notes
 
+    def charge(self, amount: amounts.Amount, unit: str = amounts.COST) -> None:
+        """Adds to what the run has spent. It is recorded when the attempt ends, even if that fails.
+
+        A limit that is weighted in this `unit` counts it in place of its estimate.
+        """
+        charge = amounts.as_unit(unit), amounts.as_amount(amount)
+        vars(self).setdefault("_charges", []).append(charge)  # Both are atomic, so threads may charge.
+
+    @property
+    def charges(self) -> dict[str, Decimal]:
+        """What `charge` has added up, for each unit."""
+        total: dict[str, Decimal] = {}
+        for unit, amount in self._charges:
+            total = amounts.added(total, {unit: amount})
+        return total
+
     @property
     def facts(self) -> dict[str, Any] | None:
         """A copy of what `note` has recorded."""
@@ -233,6 +251,7 @@ class Context(BaseContext):
         inner.config, inner._outputs = config or NOTHING, NOTHING
         inner._key = inner._key_seed = self.key_for("call", name)
         inner.unmade_calls = None
+        inner._charges = vars(self).setdefault("_charges", [])
         vars(inner).pop("_call_names", None)
         return step.function(**Signature(step.function).bind(inner, dict(inputs), ports_of(step)))
 

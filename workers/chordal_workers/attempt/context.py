@@ -320,6 +320,10 @@ class AttemptContext(Context, Attempt):
             with _reading(artifact, Unusable):
                 artifact.record_result()
 
+    @property
+    def has_charged(self) -> bool:
+        return bool(self._charges)
+
     def all_facts(self) -> dict[str, Any]:
         """The detail of the attempt's `facts` event, with credentials masked.
 

@@ -158,6 +158,8 @@ class AttemptRunner:
         if context.made_calls and context.is_in_blocking_call:
             await how.aside(context, context.wait_for_open_call)
         report.log, report.keyed = log, context.used_key
+        if context.has_charged:
+            report.charges = context.charges
         if context.facts or context.own_facts:
             report.facts = context.all_facts()
         for secret in context.secrets:

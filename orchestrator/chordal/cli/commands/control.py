@@ -8,6 +8,7 @@ import click
 from chordal.cli.action_report import note_if_no_worker, print_results
 from chordal.cli.launch import Launcher, continuation_options
 from chordal.cli.options import (
+    RUN_ID,
     combined,
     fleet_command,
     open_client,
@@ -15,7 +16,10 @@ from chordal.cli.options import (
     reason_option,
     workflow_option,
 )
+from chordal.cli.output import show
 from chordal.cli.run_ids import RUN_ID
+from chordal.cli.status_report import describe_spending
+from chordal.cli.values import read_budget
 from chordal.client.run import Run
 from chordal.client.selection import ActionResult
 from chordal.history.commands import command
@@ -70,6 +74,31 @@ def cancel(reason: str | None, compensate: bool, **selection: Any) -> int:
 def pause(reason: str | None, **selection: Any) -> int:
     """Start no more steps of these runs. Those that are running finish."""
     return _SelectedRuns(**selection).apply(lambda run: run.pause(reason), "paused")
+
+
+@fleet_command
+@click.argument("run_id", metavar="ID", type=RUN_ID)
+@click.argument("amounts", metavar="[[UNIT=]AMOUNT]...", nargs=-1)
+@click.option("--remove", is_flag=True, help="Let the run spend without a budget.")
+@reason_option
+def budget(run_id: str, amounts: Sequence[str], remove: bool, reason: str | None) -> None:
+    """Show what a run has spent, or change its budget. A run that was paused for it goes on if there is room.
+
+    AMOUNT is the whole budget, and not what is added to it. UNIT is `cost` unless it is given.
+    """
+    if amounts and remove:
+        raise click.UsageError("give an amount or --remove, and not both")
+    client = open_client()
+    run = client.run(run_id)
+    if amounts or remove:
+        run.set_budget(read_budget(amounts), reason)
+        note_if_no_worker(client, run.id)
+    status = run.status()
+    shown = {"run": run.id, "outcome": status.outcome, "budget": status.budget, "spent": status.spent}
+    show(
+        shown,
+        f"run {run.id}: {status.outcome}; {describe_spending(status) or 'no budget, and nothing spent'}",
+    )
 
 
 @fleet_command

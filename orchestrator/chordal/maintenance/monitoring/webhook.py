@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _SENTENCES = {
     "held": "has an effect that waits for a person",
     "escalated": "has an approval that nobody has answered yet",
+    "out_of_budget": "has spent its budget",
     "failed": "failed",
     "compensated": "failed, and what it did was undone",
     "failed_items": "ended with {failed_items:,} of its items failed",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from chordal_shared.amounts import Budget
 from chordal_shared.durations import Duration
 from chordal_shared.errors import ChordalError
 
@@ -21,6 +22,7 @@ class Ok:
     outputs: Mapping[str, Any] | None = None
     _: KW_ONLY
     after: Duration = 0.0
+    charges: Budget | None = None
     any_port: bool = field(default=False, repr=False)
     """Whether it may bind a port that the node does not declare."""
 
@@ -33,6 +35,8 @@ class Fail:
     message: str = "simulated failure"
     _: KW_ONLY
     after: Duration = 0.0
+    charges: Budget | None = None
+    retry_after: float | None = None
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from chordal.client.run import Run
 from chordal.engine.documents import Document, Prepared
 from chordal.engine.engine import Change, CommitResult, T
-from chordal.engine.submission import create_run
+from chordal.engine.submission import create_run, with_budget
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
 from chordal.rules.attempts import claims, reports
@@ -31,6 +31,7 @@ from chordal.testing.simulation.scenario import Scenario, ScenarioSource
 from chordal.testing.simulation.stubs import OpenCatalog, ask, default_outputs, report_of, with_stand_ins
 from chordal.testing.virtual import START, VirtualEngine, VirtualFleet
 from chordal_shared import values
+from chordal_shared.amounts import Budget
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import timers
@@ -53,9 +54,10 @@ def simulate(
     inputs: Mapping[str, Any] | None = None,
     *,
     events: Events | None = None,
+    budget: Budget | None = None,
 ) -> Simulated:
     """Runs a workflow to its end. `scenario` is its text, a `Path`, or a mapping of targets to scripts."""
-    return Simulation(document, scenario, inputs, events=events).finish()
+    return Simulation(document, scenario, inputs, events=events, budget=budget).finish()
 
 
 class Simulation:
@@ -71,6 +73,7 @@ class Simulation:
         inputs: Mapping[str, Any] | None = None,
         *,
         events: Events | None = None,
+        budget: Budget | None = None,
         defaults: bool = True,
         settings: Settings | None = None,
     ) -> None:
@@ -96,7 +99,9 @@ class Simulation:
         prepared = Prepared(plan, real.documents)
         for event, given in self._events.items():
             self._plan_signal(prepared, event, as_answer(given, f"event {event!r}"))
-        create_run(self._engine, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key))
+        create_run(
+            self._engine, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key), with_budget(budget)
+        )
         self.run = Run(client, _RUN_ID)
 
     def advance(self, duration: Duration = 0.0) -> Simulated:

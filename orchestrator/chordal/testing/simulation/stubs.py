@@ -1,5 +1,6 @@
 """Puts scripts where a real run has steps."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from chordal.rules.operations.endings import timeout_failure
 from chordal.rules.ports import unknown_port
 from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, as_answer
 from chordal_shared import identities, values
+from chordal_shared.amounts import by_unit
+from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import Failure, StepError
 from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.plan import Node, Plan, Port
@@ -86,10 +89,20 @@ def ask(function: Callable[..., Any], ref: OperationRef, invocation: Invocation)
 
             result = asyncio.run(result)
     except StepError as error:
-        return Fail(error.error_class, error.message)
+        return Fail(
+            error.error_class,
+            error.message,
+            charges=context.charges,
+            retry_after=usable_seconds(error.retry_after),
+        )
     if hasattr(type(result), "model_dump"):
         result = values.dump_model(result)
-    return as_answer({} if result is None else result, f"the function for {ref.id!r}")
+    answer = as_answer({} if result is None else result, f"the function for {ref.id!r}")
+    return (
+        dataclasses.replace(answer, charges=context.charges)
+        if isinstance(answer, Ok | Fail) and answer.charges is None
+        else answer
+    )
 
 
 def default_outputs(node: Node) -> dict[str, Any]:
@@ -107,12 +120,16 @@ def _default(node: Node, port: Port) -> Any:
 
 
 def report_of(answer: Answer, ref: OperationRef, defaults: Mapping[str, Any]) -> Report:
-    if isinstance(answer, Fail):
-        return Report("declined", failure=Failure(StepError("").code, answer.message, answer.error_class))
-    if not isinstance(answer, Ok):
+    if not isinstance(answer, Ok | Fail):
         return Report("declined", failure=timeout_failure(ref))
     try:
-        return Report("returned", _encoded(answer, ref.node, defaults))
+        charges = None if answer.charges is None else by_unit(answer.charges)
+        if isinstance(answer, Fail):
+            failure = Failure(
+                StepError("").code, answer.message, answer.error_class, None, answer.retry_after
+            )
+            return Report("declined", failure=failure, charges=charges)
+        return Report("returned", _encoded(answer, ref.node, defaults), charges=charges)
     except ValueError as error:
         raise BadScenario(f"the scenario for {ref.id!r}: {error}") from None
 

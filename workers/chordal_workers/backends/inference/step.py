@@ -10,6 +10,7 @@ import httpx
 import msgspec
 
 from chordal_shared import identities
+from chordal_shared.amounts import TOKENS
 from chordal_shared.errors import EffectUnknown, Failure, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.definition import step
@@ -49,6 +50,7 @@ def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     except (LookupError, TypeError, AttributeError, BadValue):
         raise _unusable(f"the endpoint's reply is not a model's answer: {_quote(reply)}") from None
     ctx.note(model=answer.model, usage=answer.usage)
+    _charge_tokens(ctx, answer.usage)
     if answer.stopped:
         raise _unusable(f"model {answer.model!r} did not finish its answer (reason: {answer.stopped})")
     try:
@@ -63,6 +65,13 @@ def _check(node: Node) -> None:
 
 
 inference.check = _check
+
+
+def _charge_tokens(ctx: AttemptContext, usage: Mapping[str, Any]) -> None:
+    for unit, count in usage.items():
+        with suppress(ValueError):  # Not every server counts them.
+            ctx.charge(count, unit)
+            ctx.charge(count, TOKENS)
 
 
 def _model_resource(ctx: AttemptContext) -> ResolvedResource:
