@@ -36,8 +36,8 @@ def why_no_permit(ledger: Ledger, node: Node, op: Operation) -> str:
         causes.append(f"{used:,.0f} of its rate is used")
     if holders := permits.holders(ledger, allowance_of(field), _HOLDERS_READ):
         causes.append(f"it is held by {_listed(holders, is_whole=len(holders) >= allowance.held)}")
-    if (waiting := sum(allowance.waiting)) > 1:
-        causes.append(f"{waiting:,.0f} steps wait")
+    if allowance.waiting > 1:
+        causes.append(f"{allowance.waiting:,.0f} steps wait")
     return f"room for {node.id!r} under {limit_in_words(limit)}" + f": {'; '.join(causes)}" * bool(causes)
 
 

@@ -1,5 +1,6 @@
 -- Counts permits under a limit, and keeps those who wait for one in order. It is a part of the script
 -- `write`, and `model/permits.py` has its records. An allowance and its permits are fields of the shared hash.
+-- So is the state of its waiting list, apart from it, since a worker of ledger 1 may rewrite the allowance.
 --
 -- The index is one sorted set, in text order. It lists a permit that is held as 'h' and its field. It lists one
 -- that waits as its priority, its allowance, its round, its serial number and the rest of its field. Waiters that
@@ -7,15 +8,14 @@
 local function open_allowances(now, report)
   local call, time = redis.call, now / 1000
   local TURNS, MOST_GRANTED, BUCKETS_IN_A_PERIOD = {1, 2, 1, 1, 2, 1, 3, 1, 2, 1, 1, 2}, 256, 100
-  local shared, index, name, allowance
+  local shared, index, name, allowance, list
 
   local function load(key, field)
     local stored = cjson.decode(call('HGET', key, field) or '{}')
     shared, name = key, field
     allowance = {
       held = stored.held or 0, uncounted = stored.uncounted or 0, spent = {},
-      waiting = stored.waiting or {0, 0, 0}, rounds = stored.rounds or {0, 0, 0},
-      turn = stored.turn or 0, serial = stored.serial or 0, served = stored.served,
+      waiting = stored.waiting or 0, served = stored.served,
       paused_until = (stored.paused_until or 0) > time and stored.paused_until or nil,
     }
     allowance.used = allowance.uncounted
@@ -28,7 +28,7 @@ local function open_allowances(now, report)
   end
 
   local function waiters()
-    return allowance.waiting[1] + allowance.waiting[2] + allowance.waiting[3]
+    return list.lengths[1] + list.lengths[2] + list.lengths[3]
   end
 
   local function read(field)
@@ -71,7 +71,7 @@ local function open_allowances(now, report)
   local function leave_line(permit)
     if not permit.place then return end
     call('ZREM', index, permit.place)
-    allowance.waiting[permit.priority] = allowance.waiting[permit.priority] - 1
+    list.lengths[permit.priority] = list.lengths[permit.priority] - 1
     if permit.line and tonumber(call('HGET', shared, permit.line)) == permit.round then
       call('HDEL', shared, permit.line)
     end
@@ -87,14 +87,14 @@ local function open_allowances(now, report)
   end
 
   function action.wait(field, text, priority, line)
-    local permit, round = cjson.decode(text), allowance.rounds[priority]
+    local permit, round = cjson.decode(text), list.rounds[priority]
     if not permit.urgent then
       permit.line = name .. '>' .. priority .. line
       round = math.max(round, tonumber(call('HGET', shared, permit.line)) or 0) + 1
       call('HSET', shared, permit.line, round)
     end
-    allowance.serial, allowance.waiting[priority] = allowance.serial + 1, allowance.waiting[priority] + 1
-    local position = string.format('%013.0f%013.0f', round, allowance.serial)
+    list.serial, list.lengths[priority] = list.serial + 1, list.lengths[priority] + 1
+    local position = string.format('%013.0f%013.0f', round, list.serial)
     permit.priority, permit.round = priority, round
     permit.place = priority .. name .. position .. string.sub(field, #name + 1)
     call('HSET', shared, field, cjson.encode(permit))
@@ -144,14 +144,14 @@ local function open_allowances(now, report)
   local function migrate_lists()
     local lengths = call('HMGET', shared, name .. '|0', name .. '|1', name .. '|2', name .. '|3', name .. '|4')
     for lane, priority in ipairs({1, 2, 2, 2, 3}) do
-      local list = name .. '|' .. (lane - 1)
+      local old = name .. '|' .. (lane - 1)
       for position = (allowance.served or {0, 0, 0, 0, 0})[lane] + 1, tonumber(lengths[lane]) or 0 do
-        local field = cjson.decode(call('HGET', shared, list .. ':' .. position))
+        local field = cjson.decode(call('HGET', shared, old .. ':' .. position))
         local text = call('HGET', shared, field)
         if text then action.wait(field, text, priority, cjson.decode(text).run) end
-        call('HDEL', shared, list .. ':' .. position)
+        call('HDEL', shared, old .. ':' .. position)
       end
-      if lengths[lane] then call('HDEL', shared, list) end
+      if lengths[lane] then call('HDEL', shared, old) end
     end
     allowance.served = nil
   end
@@ -172,20 +172,24 @@ local function open_allowances(now, report)
   local function grant(tell)
     for _ = 1, MOST_GRANTED do
       if waiters() == 0 then return end
-      local turn = allowance.turn % #TURNS
-      while allowance.waiting[TURNS[turn + 1]] == 0 do turn = (turn + 1) % #TURNS end
+      local turn = list.turn % #TURNS
+      while list.lengths[TURNS[turn + 1]] == 0 do turn = (turn + 1) % #TURNS end
       local priority = TURNS[turn + 1]
       local prefix = priority .. name
       local place = call('ZRANGEBYLEX', index, '[' .. prefix .. '0', '(' .. prefix .. ':', 'LIMIT', 0, 1)[1]
       local field = name .. string.sub(place, #prefix + 27)
       local permit = read(field)
-      local at = fits_at(permit)
-      if at ~= 0 then return at end
-      leave_line(permit)
-      allowance.turn, allowance.rounds[priority] = turn + 1, permit.round
-      local granted = {terms = permit.terms, weight = permit.weight, stage = 'granted'}
-      action.take(field, cjson.encode(granted), weight_of(permit))
-      tell(permit, field)
+      if permit then
+        local at = fits_at(permit)
+        if at ~= 0 then return at end
+        leave_line(permit)
+        list.turn, list.rounds[priority] = turn + 1, permit.round
+        permit.stage, permit.place, permit.line, permit.round, permit.priority = 'granted'
+        action.take(field, cjson.encode(permit), weight_of(permit))
+        tell(permit, field)
+      else -- A worker of ledger 1 has withdrawn it.
+        leave_line({place = place, priority = priority})
+      end
     end
     return 0
   end
@@ -194,11 +198,21 @@ local function open_allowances(now, report)
   local function save()
     local a, last = allowance, allowance.spent[#allowance.spent]
     local forgotten_at = math.max(a.paused_until or 0, last and last[1] or 0)
-    local is_idle = a.held == 0 and waiters() == 0
+    a.waiting = waiters()
+    if a.waiting > 0 then
+      call('HSET', shared, name .. '>', cjson.encode(list))
+    elseif list.serial > 0 then
+      call('HDEL', shared, name .. '>')
+    end
+    local is_idle = a.held == 0 and a.waiting == 0
     local summary = {held = a.held, uncounted = a.used, waiting = a.waiting, paused_until = a.paused_until}
     report('learnt', {name, cjson.encode(summary)})
     a.used, a.spent = nil, last and a.spent
-    if is_idle and forgotten_at == 0 then call('HDEL', shared, name) else call('HSET', shared, name, cjson.encode(a)) end
+    if is_idle and forgotten_at == 0 then
+      call('HDEL', shared, name)
+    else
+      call('HSET', shared, name, cjson.encode(a))
+    end
     return is_idle and forgotten_at > 0 and forgotten_at or nil
   end
 
@@ -207,7 +221,7 @@ local function open_allowances(now, report)
   function exported.has_room(key, field, takes, most_held, most_used)
     load(key, field)
     if allowance.paused_until then return false end
-    return not takes or (waiters() == 0 and allowance.held <= most_held and allowance.used <= most_used)
+    return not takes or (allowance.waiting == 0 and allowance.held <= most_held and allowance.used <= most_used)
   end
 
   -- `look_again` is the allowance's timer, and `accept` names the task that tells a run of its permit.
@@ -218,6 +232,7 @@ local function open_allowances(now, report)
     end
     index = index_key
     load(key, field)
+    list = read(name .. '>') or {lengths = {0, 0, 0}, rounds = {0, 0, 0}, turn = 0, serial = 0}
     migrate_lists()
     for _, each in ipairs(actions) do action[each[1]](unpack(each, 2)) end
     local due = grant(function(permit, permit_field)

@@ -1,5 +1,7 @@
 """Permits under fleet-wide limits: changing an allowance in a write, and reading who has it."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from chordal_shared.ledger.ledger import Ledger
@@ -9,6 +11,7 @@ from chordal_shared.model.fields import holder_of
 from chordal_shared.model.permits import Allowance, AllowanceChange
 
 _BEYOND_ANY_LIMIT = 1e19
+_PLACE_DIGITS = 26
 
 
 def change(write: Write, run_id: str, allowance: str, wanted: AllowanceChange) -> None:
@@ -34,6 +37,15 @@ def is_waiting(ledger: Ledger, permit: str) -> bool:
     """Whether the permit is on its allowance's waiting list."""
     text = ledger.fields(ledger.keys.shared, [permit])[0]
     return text is not None and "stage" not in msgspec.json.decode(text)
+
+
+def waited_for(ledger: Ledger) -> Iterator[str]:
+    """The allowances that have waiters. One comes once for each priority."""
+    after = "[0"
+    while found := ledger.connection.call("ZRANGEBYLEX", ledger.keys.permits, after, "(h", "LIMIT", 0, 1):
+        prefix = found[0].partition("\n")[0][:-_PLACE_DIGITS]
+        yield prefix[1:]
+        after = f"[{prefix}:"
 
 
 def holders(ledger: Ledger, allowance: str, most: int) -> list[tuple[str, str]]:

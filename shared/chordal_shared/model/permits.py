@@ -11,6 +11,7 @@ from chordal_shared.model.records import Record
 class Terms(Record, frozen=True):
     """A limit's numbers. Each permit carries its own, since two documents may differ in them."""
 
+    name: str
     concurrency: int | None = None
     rate: int | None = None
     per: float = 1.0
@@ -19,12 +20,12 @@ class Terms(Record, frozen=True):
 class Permit(Record, frozen=True):
     """An operation's share of an allowance. The ledger adds where it waits, and when it was counted."""
 
+    run: str
+    operation: str
     terms: Terms
     weight: int = 1
     """How much of the rate it takes."""
     stage: Literal["waiting", "granted", "counted"] = "waiting"
-    run: str = ""
-    operation: str = ""
     urgent: bool = False
     """A slot has come for the operation already, so it goes to the front and is not forfeited."""
 
@@ -38,8 +39,8 @@ class Allowance(Record, frozen=True):
     spent: tuple[tuple[float, float], ...] = ()
     """How much weight ceases to count against the rate at each time, soonest first."""
     paused_until: float = 0.0
-    waiting: tuple[float, ...] = ()
-    """How many permits wait at each priority."""
+    waiting: float = 0
+    """How many permits wait for it."""
 
     @property
     def used(self) -> float:

@@ -41,7 +41,7 @@ def take(tx: Transaction, field: str, permit: Permit) -> bool:
     weight = permit.weight if terms.rate else 0
     most_held = (terms.concurrency or math.inf) - change.held - 1
     most_used = (terms.rate or math.inf) - change.used - weight
-    is_contended = change.has_waiters or known.paused_until or any(known.waiting)
+    is_contended = change.has_waiters or known.paused_until or known.waiting
     if is_contended or known.held > most_held or known.used > most_used:
         return False
     change.most_held, change.most_used = min(change.most_held, most_held), min(change.most_used, most_used)
@@ -53,7 +53,7 @@ def take(tx: Transaction, field: str, permit: Permit) -> bool:
 def wait(tx: Transaction, ref: OperationRef, field: str, permit: Permit, *, urgent: bool) -> None:
     """Puts a permit on the waiting list. Runs take turns there, and so do a run's outermost loops."""
     change = _change_to(tx, allowance_of(field))
-    waiter = Permit(permit.terms, permit.weight, run=tx.run.id, operation=ref.id, urgent=urgent)
+    waiter = msgspec.structs.replace(permit, stage="waiting", urgent=urgent)
     loops = [outer.id for outer in ref.outwards()[1:] if outer.node.loop]
     line = "\n".join((tx.run.id, *loops[-1:]))
     priority = _PRIORITIES["high" if urgent else ref.node.priority]

@@ -147,7 +147,8 @@ def _permit(tx: Transaction, ref: OperationRef, limit: Limit) -> Permit:
         problem = f"must be a number from 0 to its rate of {limit.rate}"
         shown = f"{values.encode(weight).decode():.80}"
         raise Fault("CH-4342", f"the weight under limit {limit.name!r} {problem}, and is {shown}")
-    return Permit(Terms(limit.concurrency, limit.rate, limit.per), math.ceil(weight), "granted")
+    terms = Terms(limit.name, limit.concurrency, limit.rate, limit.per)
+    return Permit(tx.run.id, ref.id, terms, math.ceil(weight), "granted")
 
 
 def _allowance(tx: Transaction, ref: OperationRef, limit: Limit) -> str:
