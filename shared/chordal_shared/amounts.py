@@ -6,6 +6,8 @@ from contextlib import suppress
 from decimal import ROUND_HALF_EVEN, Context, Decimal
 from numbers import Real
 
+import msgspec
+
 COST, TOKENS = "cost", "tokens"
 PLACES = 12
 EXACT = Context(prec=60, rounding=ROUND_HALF_EVEN)
@@ -41,6 +43,15 @@ def by_unit(given: Budget) -> dict[str, Decimal]:
 
 def added(first: Mapping[str, Decimal], second: Mapping[str, Decimal]) -> dict[str, Decimal]:
     return {**first, **{unit: tidy(EXACT.add(first.get(unit, 0), more)) for unit, more in second.items()}}
+
+
+def read_amounts(texts: Mapping[str, str] | None) -> dict[str, Decimal]:
+    """Amounts as the ledger keeps them."""
+    return {unit: tidy(Decimal(text)) for unit, text in sorted((texts or {}).items())}
+
+
+def decode_amounts(stored: str | None) -> dict[str, Decimal]:
+    return read_amounts(msgspec.json.decode(stored)) if stored else {}
 
 
 def tidy(amount: Decimal) -> Decimal:

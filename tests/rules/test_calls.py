@@ -30,6 +30,15 @@ class Agent(VirtualFleet):
         def pay(what):
             self.paid.append(what)
 
+        @step("card", idempotent=False)
+        def card(ctx):
+            ctx.charge(1)
+            if self.refusals:
+                raise self.refusals.pop()
+            self.paid.append("card")
+
+        self.card = card
+
         @step("charge")
         def charge(ctx, what):
             self.paid.append(ctx.idempotency_key)
@@ -40,7 +49,7 @@ class Agent(VirtualFleet):
 
         self.model, self.pay, self.charge, self.order = model, pay, charge, order
         others = [step("agent")(lambda ctx: body(self, ctx)), step("undo")(self.paid.clear)]
-        self._registry = Registry([model, pay, charge, order, *others], allow=("*",))
+        self._registry = Registry([model, card, pay, charge, order, *others], allow=("*",))
         flow = Workflow("agent")
         agent = flow.task("agent", "agent", **node)
         if undone:
@@ -187,3 +196,80 @@ def test_a_cancellation_that_undoes_nothing_stops_a_step_between_its_calls():
     status = (agent := pay_twice_and_be_cancelled(compensate=False)).finish()
     assert (status.outcome, agent.paid) == ("cancelled", ["deposit"])
     assert status.cancellation.committed == ["agent:call/first"]
+
+
+def card_or_cheque(agent, ctx):
+    for _ in range(2):
+        try:
+            return ctx.call(agent.card, "card", {})
+        except StepError:
+            pass
+    return ctx.call(agent.pay, "cheque", {"what": "cheque"})
+
+
+def test_a_call_that_another_effect_stood_in_for_is_not_made_again():
+    bodies = count()
+
+    def body(agent, ctx):
+        card_or_cheque(agent, ctx)
+        if next(bodies) < 5:
+            raise StepError("a later failure")
+
+    agent = Agent(body, retry=Retry(2, "none"))
+    agent.refusals += [StepError("declined")] * 2
+    for _ in range(2):
+        assert (agent.finish().outcome, agent.paid) == ("failed", ["cheque"])
+        agent.run = agent.run.resume()
+    assert (agent.finish().outcome, agent.paid) == ("succeeded", ["cheque"])
+    assert agent.run.verify().problems == []
+
+
+def test_calls_that_all_failed_are_all_made_again():
+    def body(agent, ctx):
+        errors = []
+        for name in "ab":
+            try:
+                ctx.call(agent.card, name, {})
+            except StepError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    agent = Agent(body, retry=Retry(2, "none"))
+    agent.refusals += [StepError("busy")] * 2
+    assert (agent.finish().outcome, agent.paid) == ("succeeded", ["card", "card"])
+
+
+@pytest.mark.parametrize(("is_own_error", "outcome"), [(False, "failed"), (True, "succeeded")])
+def test_a_call_s_error_is_no_proof_that_its_caller_did_nothing(is_own_error, outcome):
+    def body(agent, ctx):
+        try:
+            agent.ask(ctx)
+        except StepError as error:
+            raise (StepError("I did nothing") if is_own_error else error) from None
+
+    agent = Agent(body, idempotent=False, safe_retry=Retry(2, "none"))
+    agent.refusals.append(StepError("busy"))
+    assert agent.finish().outcome == outcome
+
+
+def test_a_step_whose_calls_spend_the_budget_goes_on_from_them_once_it_is_raised():
+    def body(agent, ctx):
+        for number in range(5):
+            try:
+                ctx.call(agent.card, f"card-{number}", {})
+            except StepError:
+                ctx.call(agent.pay, f"cheque-{number}", {"what": "cheque"})
+
+    agent = Agent(body)
+    agent.run.set_budget(2)
+    assert (agent.finish().outcome, agent.paid) == ("paused", ["card"] * 2)
+    agent.run.set_budget(100)
+    status = agent.finish()
+    assert (status.outcome, agent.paid, status.spent, status.errors) == (
+        "succeeded",
+        ["card"] * 5,
+        {"cost": 5},
+        [],
+    )
+    assert agent.run.verify().problems == []

@@ -1,6 +1,7 @@
 """Prints a run's status."""
 
 from collections import Counter
+from decimal import Decimal
 from itertools import islice
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
         echo(f"  a {status.lineage.kind} of {status.lineage.source}")
     if status.group:
         echo(f"  in group {one_line(status.group)}")
+    if spending := describe_spending(status):
+        echo(f"  {spending}")
     _print_nodes(status.nodes, status.reused)
     if status.outputs:
         echo("\nOutputs:")
@@ -60,6 +63,15 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
         echo(f"\nClean-up: {_describe_cleanup(status.cleanup)}")
     if client and status.progress.held:
         _print_how_to_settle(client, status)
+
+
+def describe_spending(status: "Status") -> str:
+    parts = [
+        f"{unit} {status.spent.get(unit, Decimal(0)):,f}"
+        + (f" of {status.budget[unit]:,f}" if unit in status.budget else "")
+        for unit in sorted({*status.spent, *status.budget})
+    ]
+    return f"spent: {', '.join(parts)}" if parts else ""
 
 
 def _print_nodes(nodes: dict[str, str], reused: dict[str, str]) -> None:

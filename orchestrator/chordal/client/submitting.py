@@ -7,6 +7,7 @@ from typing import Any
 
 from chordal.client.session import Session
 from chordal.engine.admission import NoRoom, size_of
+from chordal.engine.arguments import with_budget
 from chordal.engine.documents import Prepared
 from chordal.engine.submission import (
     Submission,
@@ -17,6 +18,7 @@ from chordal.engine.submission import (
     require_storable,
 )
 from chordal_shared import identities
+from chordal_shared.amounts import Budget
 from chordal_shared.errors import ChordalError, Refused, Unavailable
 from chordal_shared.model.records import Head
 
@@ -44,6 +46,7 @@ def new_submission(
     *,
     no_cache: bool = False,
     group: str | None = None,
+    budget: Budget | None = None,
 ) -> Submission:
     """Checks the arguments of `Client.submit`, and makes up an id if there is none. It does no I/O."""
     texts, workflow = checked_inputs(prepared, inputs), prepared.plan.graphs[0].id
@@ -57,7 +60,7 @@ def new_submission(
     head = Head(
         workflow, prepared.packed.key, identity, run_id, by=session.by, no_cache=bool(no_cache), group=group
     )
-    return Submission(run_id, prepared, texts, head, has_fresh_id=has_fresh_id)
+    return Submission(run_id, prepared, texts, head, with_budget(budget), has_fresh_id)
 
 
 def submit_each(session: Session, submissions: Sequence[Submission]) -> list[Exception | None]:

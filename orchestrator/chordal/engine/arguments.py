@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
+from chordal.engine.change import Rule
+from chordal.rules.limits import budgets
 from chordal_shared import values
 from chordal_shared.amounts import Budget, by_unit
 from chordal_shared.errors import Refused
@@ -54,3 +56,11 @@ def checked_budget(budget: Budget) -> dict[str, Decimal]:
         return by_unit(budget)
     except ValueError as error:
         raise Refused(f"the budget cannot be used: {error}", code="CH-1143") from None
+
+
+def with_budget(budget: Budget | None) -> Rule[None] | None:
+    """The rule that gives a new run this budget, if it is to have one."""
+    if budget is None:
+        return None
+    checked = checked_budget(budget)
+    return lambda tx, _: budgets.begin(tx, checked, {})

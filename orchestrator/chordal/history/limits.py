@@ -3,20 +3,17 @@
 from collections import Counter
 from decimal import Decimal
 
-import msgspec
-
 from chordal.history.view import RunView
 from chordal.language.planning.terms import limit_in_words
 from chordal.rules.approvals import TIME_FORMAT, as_time
 from chordal.rules.limits.allowances import limits_in_order
-from chordal.rules.limits.budgets import as_amounts
+from chordal_shared.amounts import decode_amounts
 from chordal_shared.ledger import permits
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.fields import BUDGET, SPENT, allowance_of
 from chordal_shared.model.plan import Node
 from chordal_shared.model.records import Operation
 
-SPENDING_FIELDS = (BUDGET, SPENT)
 _HOLDERS_READ = 200
 _RUNS_NAMED = 3
 
@@ -52,10 +49,5 @@ def _listed(holders: list[tuple[str, str]], *, is_whole: bool) -> str:
 
 def spending_of(view: RunView) -> tuple[dict[str, Decimal], dict[str, Decimal]]:
     """A run's budget, and what it has spent."""
-    return decode_spending(*view.fields(SPENDING_FIELDS))
-
-
-def decode_spending(budget: str | None, spent: str | None) -> tuple[dict[str, Decimal], dict[str, Decimal]]:
-    return as_amounts((budget and msgspec.json.decode(budget)) or None), as_amounts(
-        (spent and msgspec.json.decode(spent)) or None
-    )
+    budget, spent = view.fields((BUDGET, SPENT))
+    return decode_amounts(budget), decode_amounts(spent)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -9,7 +10,18 @@ import msgspec
 from chordal.history.cancellation import Cancellation, Cleanup, read_cancellation, read_cleanup
 from chordal.history.view import RunView
 from chordal_shared import values
-from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, HALT, PAUSE, RESULT, TALLIES, tally_field
+from chordal_shared.amounts import decode_amounts
+from chordal_shared.model.fields import (
+    BUDGET,
+    ERRORS,
+    FAILED_ITEMS,
+    HALT,
+    PAUSE,
+    RESULT,
+    SPENT,
+    TALLIES,
+    tally_field,
+)
 from chordal_shared.model.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
 from chordal_shared.model.plan import Graph
 from chordal_shared.model.records import Error, Halt, Lineage, RunResult
@@ -71,6 +83,9 @@ class Status(msgspec.Struct, omit_defaults=True):
     lineage: Lineage | None = None
     reused: dict[str, str] = {}
     """The top-level nodes whose results were not made in this run, each with the kind of reuse."""
+    budget: dict[str, Decimal] = {}
+    spent: dict[str, Decimal] = {}
+    """What its steps have charged, with those of the earlier runs of its family."""
 
     def to_json(self) -> dict[str, Any]:
         shown: dict[str, Any] = msgspec.to_builtins(self)
@@ -104,7 +119,7 @@ def summarize(texts: Sequence[str | None]) -> Summary:
 
 def read_status(view: RunView) -> Status:
     graph = view.sparse_program.plan.graphs[0]
-    halt_text, *texts = view.fields([HALT, *SUMMARY_FIELDS, *graph.nodes])
+    halt_text, budget, spent, *texts = view.fields([HALT, BUDGET, SPENT, *SUMMARY_FIELDS, *graph.nodes])
     halt = msgspec.json.decode(halt_text, type=Halt) if halt_text else None
     cancelled = halt is not None and halt.kind == "cancelled"
     summary, node_texts = summarize(texts[: len(SUMMARY_FIELDS)]), texts[len(SUMMARY_FIELDS) :]
@@ -124,6 +139,8 @@ def read_status(view: RunView) -> Status:
         cleanup=read_cleanup(view) if summary.outcome == "failed" and halt and not cancelled else None,
         group="" if view.head.group == graph.id else view.head.group,
         lineage=view.head.lineage,
+        budget=decode_amounts(budget),
+        spent=decode_amounts(spent),
         reused={
             node: kind
             for node, text in zip(graph.nodes, node_texts, strict=True)

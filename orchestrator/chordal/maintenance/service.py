@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from chordal.engine.engine import Engine
 from chordal.maintenance.monitoring.reporting import reporting_tasks
@@ -13,9 +14,12 @@ from chordal.maintenance.schedules.watch import ScheduleWatch
 from chordal.maintenance.sealer import Sealer
 from chordal.maintenance.sorter import Sorter
 from chordal.maintenance.sweeper import Sweeper
+from chordal.rules.limits.allowances import grant_permits
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger import fleet
+from chordal_shared.ledger import fleet, permits
+from chordal_shared.ledger.upgrading import is_upgraded
+from chordal_shared.model.deferred import FLEET
 
 log = logging.getLogger("chordal.sweeper")
 
@@ -42,12 +46,14 @@ class Service:
         self._tick = min(self._lease / 8, 0.25)
         self._connected_since = self._last_ping = time.monotonic()
         self._outage_ended = -math.inf
+        self._may_have_earlier_workers = True
 
     def periodic_tasks(self) -> list[PeriodicTask]:
         tasks: list[PeriodicTask] = [self._ping, self._leave_mark, Rerouter(self.engine).reroute]
         if self._ledger.settings.sweep:
             tasks += [self._fire_timers, self._recover, Sealer(self.engine).seal_due]
             tasks += [ScheduleWatch(self.engine).fire_schedules, Sorter(self._ledger).sort_runs]
+            tasks.append(self._grant_missed_permits)
         return tasks + reporting_tasks(self.engine)
 
     def start(self, *more: PeriodicTask) -> None:
@@ -96,6 +102,15 @@ class Service:
         self._sweeper.recover_leases(trust_silence=self._is_connected(since=self._connected_since), as_of=now)
         self._sweeper.resend_lost_offers()
         return self._tick
+
+    def _grant_missed_permits(self) -> float:
+        """Until the ledger is upgraded, a worker of format 1 may make room and not see who waits for it."""
+        if self._may_have_earlier_workers:
+            is_last_pass = is_upgraded(self._ledger)
+            for allowance in permits.waited_for(self._ledger):
+                self.engine.apply_rule(FLEET, partial(grant_permits, allowance=allowance))
+            self._may_have_earlier_workers = not is_last_pass
+        return self._lease / 4
 
     def _leave_mark(self) -> float:
         self.engine.store.keep_mark()

@@ -12,6 +12,7 @@ from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.submission import checked_inputs, identity_of
 from chordal.history.conflicts import conflicts_of
+from chordal.history.limits import spending_of
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.reuse import family, inherited_fields, staging
@@ -22,6 +23,7 @@ from chordal.reuse.prior_results import PriorResultBuilder
 from chordal.reuse.sources import prepared_from, read_source
 from chordal.rules.approvals import submitters
 from chordal.rules.inputs import store_all
+from chordal.rules.limits import budgets
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
 from chordal_shared.model.fields import SIGNAL
@@ -105,9 +107,12 @@ class Continuation:
         if self.is_started(run_id):
             return new_id
 
+        spending = self._read_latest(spending_of)
+
         def first(tx: Transaction) -> None:
             family.join(tx, lineage.family)
             self._hand_on_signals(tx)
+            budgets.begin(tx, *spending)
 
         self.check()
         results = (

@@ -2,16 +2,20 @@
 
 import random
 from collections import defaultdict
+from functools import partial
 
 import pytest
 
 from chordal import Workflow
 from chordal.authoring.builder import Limit, Retry
 from chordal.rules.attempts import claims, reports
+from chordal.rules.limits.allowances import release_permits
 from chordal.testing.simulation import Fail, Ok, Simulation
 from chordal.testing.simulation.stubs import OpenCatalog
-from chordal_shared.ledger import timers
+from chordal.testing.virtual import VirtualFleet
+from chordal_shared.ledger import permits, timers
 from chordal_shared.model.attempt import Report
+from chordal_shared.settings import Settings
 from support.operating import most_at_once, most_within
 
 
@@ -128,3 +132,44 @@ def test_a_step_s_cost_does_not_grow_with_the_number_of_waiters_or_keys(key):
         return sum(sizes) / count
 
     assert bytes_for_each_step(120) < 1.2 * bytes_for_each_step(20)
+
+
+@pytest.mark.parametrize("key", [None, "index"])
+def test_a_limit_with_room_adds_no_round_trip(key):
+    def round_trips(limits):
+        simulation = Simulation(loops(a=(20, {"limits": limits, "idempotent": False})), {"a": Ok(after=0.01)})
+        link, trips = simulation._engine.ledger.connection, []
+        exchange = link._exchange
+        link._exchange = lambda commands, *options: trips.append(commands) or exchange(commands, *options)
+        assert simulation.finish().outcome == "succeeded"
+        return len(trips)
+
+    assert round_trips([Limit("wide", concurrency=20, rate=1000, key=key)]) <= round_trips([]) + 1
+
+
+def queued_runs(*sizes):
+    fleet = VirtualFleet(Settings())
+    one = {"limits": [Limit("one", concurrency=1)]}
+    return fleet, [fleet.client.submit(loops(a=(n, one)), run_id=f"r{i}") for i, n in enumerate(sizes)]
+
+
+def test_a_waiter_is_told_who_holds_the_limit():
+    _, (_, small) = queued_runs(3, 1)
+    expected = (
+        "room for 'a' under limit 'one' of 1 at once: it is held by each-a[0]/a in run r0; 3 steps wait"
+    )
+    assert small.waiting_for() == [expected]
+
+
+def test_runs_take_turns_under_a_limit():
+    def give_back(operation, tx):
+        release_permits(tx, tx.locate(operation), tx.edit(operation))
+
+    fleet, _ = queued_runs(30, 3)
+    turns = []
+    for _ in range(6):
+        (name,) = permits.waited_for(fleet.ledger)
+        ((run, operation),) = permits.holders(fleet.ledger, name, 9)
+        turns.append(run)
+        fleet.client.engine.apply_rule(run, partial(give_back, operation))
+    assert turns == ["r0", "r0", "r1", "r0", "r1", "r0"]

@@ -8,7 +8,6 @@ import click
 from chordal.cli.action_report import note_if_no_worker, print_results
 from chordal.cli.launch import Launcher, continuation_options
 from chordal.cli.options import (
-    RUN_ID,
     combined,
     fleet_command,
     open_client,

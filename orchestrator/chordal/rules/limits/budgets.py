@@ -39,7 +39,7 @@ def charge(tx: Transaction, operation: str, attempt: int, charges: Amounts) -> N
     outbox.charges = amounts.added(outbox.charges, charges)
     if not (budget := tx.read_field(BUDGET, _BUDGET)):
         return
-    if why := exhaustion(budget, amounts.added(as_amounts(tx.guess(SPENT, _SUMS)), outbox.charges)):
+    if why := exhaustion(budget, amounts.added(amounts.read_amounts(tx.guess(SPENT, _SUMS)), outbox.charges)):
         pause(tx, why)
         return
     for unit in charges.keys() & budget.keys():
@@ -70,7 +70,7 @@ def is_paused_for_budget(tx: Transaction) -> bool:
 
 def read_exhaustion(tx: Transaction) -> str | None:
     """As `exhaustion`, by checked reads."""
-    return exhaustion(read_budget(tx), as_amounts(tx.read_field(SPENT, _SUMS)))
+    return exhaustion(read_budget(tx), amounts.read_amounts(tx.read_field(SPENT, _SUMS)))
 
 
 def read_budget(tx: Transaction) -> dict[str, Decimal]:
@@ -85,7 +85,3 @@ def exhaustion(budget: Amounts, spent: Amounts) -> str | None:
         if spent.get(unit, 0) >= most
     ]
     return f"it has spent {' and '.join(parts)}" if parts else None
-
-
-def as_amounts(sums: Mapping[str, str] | None) -> dict[str, Decimal]:
-    return {unit: amounts.tidy(Decimal(text)) for unit, text in sorted((sums or {}).items())}

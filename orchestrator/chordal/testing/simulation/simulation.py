@@ -13,9 +13,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from chordal.client.run import Run
+from chordal.engine.arguments import with_budget
 from chordal.engine.documents import Document, Prepared
 from chordal.engine.engine import Change, CommitResult, T
-from chordal.engine.submission import create_run, with_budget
+from chordal.engine.submission import create_run
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
 from chordal.rules.attempts import claims, reports
@@ -187,6 +188,7 @@ class Simulation:
         if timeout and ref.node.idempotent and (delay is None or delay > _milliseconds(timeout.seconds)):
             delay = _milliseconds(timeout.seconds)
             report = Report("interrupted", failure=timeout_failure(ref))
+        report.seconds = (delay or 0) / 1000
         self._plan(delay, partial(_conclude, claim, report))
 
     def _ask_person(self, ref: OperationRef, op: Operation) -> None:
