@@ -2,6 +2,7 @@ import pytest
 
 from chordal import Expr, Refused, Workflow
 from support.reuse import ended, operations, payees
+from support.servers import wait_until
 
 
 def keyed(book, **options):
@@ -110,3 +111,22 @@ def test_keys_follow_items_through_nested_loops_and_a_subworkflow(client, book, 
     ended(fork, "succeeded")
 
     assert book.paid() == ["a", "ann/deposit", "b", "bo/deposit", "c", "cy/deposit", "x", "z"]
+
+
+def test_a_held_item_keeps_only_its_own_sequence_waiting_and_is_found_by_its_key(client, book):
+    book.set("silent-a/1")
+    given = payees("a/1", "b1", "a2", "b2", b1=2, b2=2)
+    run = client.submit(keyed(book, ordered_by="amount", max_concurrency=2), given)
+    ended(run, "held")
+    wait_until(
+        lambda: [item.state for item in run.items("pay")] == ["HELD", "SUCCEEDED", "PENDING", "SUCCEEDED"]
+    )
+    (effect,) = client.effects(run.id)
+    assert (effect.operation, effect.iteration) == ("each[=a%2F1]/pay", ("a/1",))
+    assert run.explain(effect.operation).why == ["it started because the loop each reached item 'a/1'"]
+
+    run.resolve("pay", "committed", {"receipt": "seen"}, reason="looked", iteration="a/1")
+    ended(run, "succeeded")
+    assert book.entries("payment")[-1]["to"] == "a2"
+    assert run.explain("each").items.counts == {"succeeded": 4}
+    assert client.replay(run.id).verdict == "match"
