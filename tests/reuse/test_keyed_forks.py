@@ -114,18 +114,18 @@ def test_keys_follow_items_through_nested_loops_and_a_subworkflow(client, book, 
 
 
 def test_a_held_item_keeps_only_its_own_sequence_waiting_and_is_found_by_its_key(client, book):
-    book.set("silent-a/1")
-    given = payees("a/1", "b1", "a2", "b2", b1=2, b2=2)
+    book.set("silent-a#1")
+    given = payees("a#1", "b1", "a2", "b2", b1=2, b2=2)
     run = client.submit(keyed(book, ordered_by="amount", max_concurrency=2), given)
     ended(run, "held")
     wait_until(
         lambda: [item.state for item in run.items("pay")] == ["HELD", "SUCCEEDED", "PENDING", "SUCCEEDED"]
     )
     (effect,) = client.effects(run.id)
-    assert (effect.operation, effect.iteration) == ("each[=a%2F1]/pay", ("a/1",))
-    assert run.explain(effect.operation).why == ["it started because the loop each reached item 'a/1'"]
+    assert (effect.operation, effect.iteration) == ("each[=a%231]/pay", ("a#1",))
+    assert run.explain(effect.operation).why == ["it started because the loop each reached item 'a#1'"]
 
-    run.resolve("pay", "committed", {"receipt": "seen"}, reason="looked", iteration="a/1")
+    run.resolve("pay", "committed", {"receipt": "seen"}, reason="looked", iteration="a#1")
     ended(run, "succeeded")
     assert book.entries("payment")[-1]["to"] == "a2"
     assert run.explain("each").items.counts == {"succeeded": 4}

@@ -38,7 +38,7 @@ class Context(BaseContext):
     node: str
     operation: str
     """The operation's id: the node within its loops and subworkflows. It is the same for every attempt."""
-    iteration_path: tuple[int, ...]
+    iteration_path: tuple[Any, ...]
     attempt: int
     fence: int
     """Rises with every claim of the operation."""
@@ -58,8 +58,8 @@ class Context(BaseContext):
         run_id: str = "test",
         node: str = "node",
         operation: str | None = None,
-        iteration: int | None = None,
-        iteration_path: tuple[int, ...] = (),
+        iteration: int | str | None = None,
+        iteration_path: tuple[int | str, ...] = (),
         attempt: int = 1,
         fence: int = 1,
         config: Mapping[str, str] = NOTHING,
@@ -84,8 +84,8 @@ class Context(BaseContext):
         self._cancelled = cancelled
 
     @property
-    def iteration(self) -> int | None:
-        """The index in the innermost loop, or None outside loops."""
+    def iteration(self) -> Any:
+        """The index in the innermost loop, or the key as text if its items have keys. None outside loops."""
         return self.iteration_path[-1] if self.iteration_path else None
 
     @property

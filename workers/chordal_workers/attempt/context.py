@@ -108,7 +108,7 @@ class AttemptContext(Context, Attempt):
         return self.invocation.operation
 
     @property
-    def iteration_path(self) -> tuple[int, ...]:  # type: ignore[override]
+    def iteration_path(self) -> tuple[Any, ...]:  # type: ignore[override]
         self.knows_position = True
         return self.invocation.iteration
 
