@@ -13,10 +13,11 @@ import pytest
 from pydantic import TypeAdapter
 
 from chordal_shared.errors import StepError
+from chordal_shared.model.logs import LOG_LIMIT
 from chordal_shared.model.plan import Resource
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Conflicting
-from chordal_workers.attempt.log_table import LOG_LIMIT, CapturedLog
+from chordal_workers.attempt.log_table import CapturedLog
 from chordal_workers.attempt.redaction import SECRETS
 from support.performing import Bench, outputs_of, perform
 

@@ -16,10 +16,10 @@ from pydantic import BaseModel, Field
 
 from chordal_shared.errors import StepError
 from chordal_shared.model.attempt import Contract
+from chordal_shared.model.logs import LOG_LIMIT
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import step
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate
-from chordal_workers.attempt.log_table import LOG_LIMIT
 from support.performing import Bench, call_of, interrupting, outputs_of, perform
 
 

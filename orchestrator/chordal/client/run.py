@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from chordal.client.items import Items
 from chordal.client.session import Session
 from chordal.client.status import status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
@@ -18,6 +17,7 @@ from chordal.engine.arguments import (
 )
 from chordal.engine.documents import Document, Prepared
 from chordal.history import audit, conflicts, event_log, worklists
+from chordal.history.logs import LogFollower, read_logs
 from chordal.history.mixed_code import mixed_code
 from chordal.history.runs import read_run
 from chordal.history.status import SUMMARY_FIELDS, Status, Summary, summarize
@@ -35,6 +35,7 @@ from chordal_shared.errors import NotFound, Refused
 from chordal_shared.ledger.write import RunGone, Write
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import PAUSE, SIGNAL, is_operation
+from chordal_shared.model.logs import Log
 from chordal_shared.model.records import Operation
 from chordal_shared.values import describe
 
@@ -117,20 +118,23 @@ class Run:
                 return
             time.sleep(POLL_SECONDS)
 
-    def logs(self, node: str | None = None) -> list[event_log.Log]:
-        """Returns what each attempt printed and logged. `node` is a node's id or an operation's."""
+    def logs(self, node: str | None = None) -> list[Log]:
+        """Returns what each attempt has printed and logged. `node` is a node's id or an operation's."""
         self.require_node(node)
-        return self.read(
-            lambda view: [log for log in event_log.logs(view) if node in (None, log.node, log.operation)]
-        )
+        return [log for log in self.read(read_logs) if node in (None, log.node, log.operation)]
 
-    def items(self, node: str, *, failed: bool = False) -> Items:
-        """The items of a loop, which is named by its id or its body's. The run may still be going.
-
-        With `failed`, only those that have an error: they failed, or the loop ended without them.
-        """
-        name, failed = checked_text(node, "the node"), checked_flag(failed, "`failed`")
-        return Items(self._engine, self.id, name, failed, lambda item: item)
+    def follow_logs(self, node: str | None = None) -> Iterator[Log]:
+        """Yields each addition to the logs as it is written, until the run ends or is held."""
+        self.require_node(node)
+        follower = LogFollower()
+        while True:
+            is_last = self.summary().is_at_rest
+            yield from (
+                log for log in self.read(follower.additions) if node in (None, log.node, log.operation)
+            )
+            if is_last:
+                return
+            time.sleep(POLL_SECONDS)
 
     def require_node(self, name: str | None) -> None:
         """Raises `NotFound` for a name that fits no node, which as a filter would quietly match nothing."""

@@ -39,6 +39,7 @@ from chordal.evidence.packing import (
 )
 from chordal.evidence.writer import BundleSource, archive_writer, write_bundle
 from chordal.history.live import LiveView
+from chordal.history.logs import record_live_logs
 from chordal.history.removed import RemovedView
 from chordal.history.sealed.bundle import CHUNK, Bundle, archive_path, superseded_path
 from chordal.history.sealed.format import Damaged, Erasure, Manifest, RecordLine, ValueLine
@@ -81,6 +82,7 @@ def _seal(engine: Engine, run_id: str) -> bool:
         if result is None:
             return False
         with _reading_ended(engine, run_id), suppress(_SealAgain):
+            record_live_logs(engine, run_id)
             source = LiveSource(engine, run_id)
             engine.store.reopen()
             manifest = _store_bundle(store, source, source.require_unchanged)

@@ -1,6 +1,6 @@
-"""A run's log as users see it: the dicts of `Run.trace`, and what each attempt printed."""
+"""A run's log as users see it: the dicts of `Run.trace`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ import msgspec
 from chordal.history.view import RunView
 from chordal_shared.model.events import EventLine, FactsEvent, LogEvent
 from chordal_shared.model.facts import as_fields
+from chordal_shared.model.logs import Log
 from chordal_shared.model.operation_id import node_of
 
 EVENT_FIELDS = frozenset(
@@ -15,16 +16,6 @@ EVENT_FIELDS = frozenset(
 )
 """What a trace's event has beside its detail."""
 _TAKEN = EVENT_FIELDS | {"error"}
-
-
-class Log(msgspec.Struct, frozen=True):
-    """What one attempt, or a probe of it, printed and logged. `time` is when it ended."""
-
-    node: str
-    operation: str
-    attempt: int
-    time: float
-    text: str
 
 
 def events(view: RunView) -> Iterator[dict[str, Any]]:
@@ -45,10 +36,5 @@ def describe(line: EventLine) -> dict[str, Any]:
     return event
 
 
-def logs(view: RunView) -> Iterator[Log]:
-    lines = view.events(mentioning=LogEvent.NAME)
-    return filter(None, (as_log(describe(line)) for line in lines if line.event == LogEvent.NAME))
-
-
-def as_log(event: dict[str, Any]) -> Log | None:
-    return msgspec.convert(event, Log) if event.get("event") == LogEvent.NAME else None
+def logs_among(lines: Iterable[EventLine]) -> Iterator[Log]:
+    return (msgspec.convert(describe(line), Log) for line in lines if line.event == LogEvent.NAME)

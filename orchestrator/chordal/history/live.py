@@ -10,10 +10,11 @@ from chordal.engine.engine import Engine
 from chordal.history.view import RunView
 from chordal.rules.graph_index import Program
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger import runs
+from chordal_shared.ledger import live_logs, runs
 from chordal_shared.ledger.write import PlanGone, RunGone
 from chordal_shared.model.events import EventLine, decode_entries
 from chordal_shared.model.fields import HEAD
+from chordal_shared.model.logs import Log
 from chordal_shared.model.records import Head
 
 
@@ -73,6 +74,9 @@ class LiveView(RunView):
             if quoted in entry:
                 yield from decode_entries([(number, entry)])
         self._require_live()
+
+    def live_logs(self) -> list[Log]:
+        return [msgspec.json.decode(text, type=Log) for text in live_logs.read(self._ledger, self.id)]
 
     def blob(self, digest: str) -> bytes:
         try:

@@ -11,6 +11,7 @@ from msgspec import Raw
 from chordal.rules.graph_index import Program
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import HEAD, RESULT, is_operation, item_field
+from chordal_shared.model.logs import Log
 from chordal_shared.model.records import EvidenceState, Head, Operation, RunResult, blob_digest
 
 T = TypeVar("T")
@@ -66,6 +67,10 @@ class RunView(ABC):
     def sparse_program(self) -> Program:
         """The program, for a reader that only looks nodes up and so need not decode a large plan whole."""
         return self.program
+
+    def live_logs(self) -> list[Log]:
+        """The logs of attempts that are running, or were killed. A sealed run has them among its events."""
+        return []
 
     @cached_property
     def head(self) -> Head:

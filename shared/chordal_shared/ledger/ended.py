@@ -70,7 +70,9 @@ def read_small(ledger: Ledger, run_ids: Sequence[str]) -> Iterator[SmallRun]:
     """Reads those of the runs that are small, each at one instant."""
     keys, done = ledger.keys, 0
     while batch := run_ids[done : done + _READ_AT_ONCE]:
-        touched = [key(run_id) for run_id in batch for key in (keys.run, keys.log, keys.blobs)]
+        touched = [
+            key(run_id) for run_id in batch for key in (keys.run, keys.log, keys.blobs, keys.live_logs)
+        ]
         try:
             answers = ledger.connection.run(_READ, touched)
         except UnicodeError:

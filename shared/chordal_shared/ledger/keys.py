@@ -55,6 +55,7 @@ class Keys:
         self.run = _by_id(prefix + "run:")  # hash: the run's operations, counters and other records
         self.log = _by_id(prefix + "log:")  # list: one entry of events for each write
         self.blobs = _by_id(prefix + "blobs:")  # hash: values by digest, too large for a record, in no store
+        self.live_logs = _by_id(prefix + "live-logs:")  # hash: the logs of attempts that have not reported
         self.completion = _by_id(prefix + "bell:")  # stream: an entry at its end, for clients to block on
 
         # By slot.

@@ -1,12 +1,13 @@
--- Reads small runs whole, for sealing. KEYS are each run's hash, log and blobs.
+-- Reads small runs whole, for sealing. KEYS are each run's hash, log, blobs and live logs.
 -- It answers for as many runs as fit in one reply: with their fields, log and blobs, or with nothing for a run
--- that is large or damaged.
+-- that is large or damaged, or has live logs to record first.
 local MOST_FIELDS, MOST_ENTRIES, MOST_BLOBS = 1000, 500, 32
 local MOST_BYTES_OF_A_RUN, MOST_BYTES = 512 * 1024, 1024 * 1024
 local call = redis.call
 local answers, total = {}, 0
 
-local function read(run, log, blobs)
+local function read(run, log, blobs, live_logs)
+  if call('EXISTS', live_logs) == 1 then return end
   local blob_count, size = call('HLEN', blobs), 0
   if call('HLEN', run) > MOST_FIELDS or blob_count > MOST_BLOBS then return end
   local parts = {call('HGETALL', run), call('LRANGE', log, 0, MOST_ENTRIES), {}}
@@ -22,8 +23,8 @@ local function read(run, log, blobs)
   return parts
 end
 
-for first = 1, #KEYS - 2, 3 do
-  local is_sound, parts = pcall(read, KEYS[first], KEYS[first + 1], KEYS[first + 2])
+for first = 1, #KEYS - 3, 4 do
+  local is_sound, parts = pcall(read, unpack(KEYS, first, first + 3))
   answers[#answers + 1] = is_sound and parts or {}
   if total > MOST_BYTES then break end
 end

@@ -51,7 +51,7 @@ def in_packs(ledger: Ledger, names: Collection[str]) -> list[str]:
 def replace_runs(ledger: Ledger, runs: Sequence[Dropping]) -> list[DropAnswer]:
     """Drops live runs and keeps their summaries. One has `changed` if its log has grown."""
     keys, answers = ledger.keys, []
-    own = keys.run, keys.log, keys.blobs, keys.completion
+    own = keys.run, keys.log, keys.blobs, keys.completion, keys.live_logs
     for first in range(0, len(runs), _DROPPED_AT_ONCE):
         touched: list[str] = [keys.ended, keys.sealed]
         arguments: list[object] = []

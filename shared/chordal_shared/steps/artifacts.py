@@ -14,6 +14,7 @@ from urllib.parse import unquote, urlsplit
 from chordal_shared import identities
 from chordal_shared.errors import Fault
 from chordal_shared.identities import DIGEST_ALGORITHMS
+from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.store.folder import sync_file, sync_folder
 
 _CHUNK = 1 << 20
@@ -136,7 +137,7 @@ class ArtifactHandle:
 
     def _scratch(self) -> Path:
         if self._folder is None:
-            self._folder = tempfile.TemporaryDirectory(prefix="chordal-", ignore_cleanup_errors=True)
+            self._folder = scratch_folder()
         return Path(tempfile.mkdtemp(dir=self._folder.name))
 
     def _expected(self, access: str) -> str | None:

@@ -18,11 +18,10 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from chordal_shared.model.logs import LOG_LIMIT, shortened
 from chordal_workers.attempt.redaction import SECRETS, Secrets
 
 T = TypeVar("T")
-LOG_LIMIT = 64_000
-"""In characters. Half of them are from the start of the log, and half from its end."""
 _HALF = LOG_LIMIT // 2
 _PART = 4 * _HALF + 3_072
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -133,11 +132,6 @@ class LogCopy(NamedTuple):
         margin, head = secrets.longest, secrets.mask(head)
         head = head[: max(0, len(head) - margin)][:_HALF]
         return shortened(head, masked[margin:][-_HALF:], self.characters + len(masked) - len(last))
-
-
-def shortened(head: str, tail: str, length: int) -> str:
-    gap = length - len(head) - len(tail)
-    return f"{head}\n[{gap} characters left out]\n{tail}" if gap > 0 else head + tail
 
 
 def _leading_bytes(data: bytes) -> bytes:

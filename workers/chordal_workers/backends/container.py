@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from msgspec import Meta
 from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
+from chordal_shared.steps.scratch import scratch_folder
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import builtin_step
 from chordal_workers.attempt.context import AttemptContext
@@ -69,7 +69,7 @@ def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     image = options.image_for(ctx.plan_node)
     name = f"chordal-{ctx.idempotency_key[:12]}-{os.urandom(6).hex()}"
     environment = processes.worker_environment()  # A registry's credential helper may read any variable.
-    with tempfile.TemporaryDirectory(prefix="chordal-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         command = Command(ctx, options, Path(folder), seen_at=_ARTIFACTS)
         credentials = command.credentials()
         flags = [

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from chordal_shared.errors import EffectUnknown
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.log_table import CapturedLog
 
 _SUPERVISOR = str(Path(__file__).with_name("supervisor.py"))
@@ -64,14 +65,16 @@ def run(
             stdout.extend(data)
 
     out = collect if keep_stdout else _as_text(sys.stdout.write)
-    answer = _supervise(job, stdin, out, _as_text(sys.stderr.write, errors.write))
+    answer = _supervise(ctx, job, stdin, out, _as_text(sys.stderr.write, errors.write))
     if "error" in answer:
         error_class = _START_ERRORS.get(answer["errno"], "internal")
         raise nothing_done(f"{argv[0]!r} could not be started: {answer['error']}", error_class)
     return CommandResult(answer["status"], bytes(stdout), errors.text()[-_QUOTED:].strip())
 
 
-def _supervise(job: dict[str, Any], stdin: bytes, out: Sink, err: Sink) -> dict[str, Any]:
+def _supervise(
+    ctx: AttemptContext, job: dict[str, Any], stdin: bytes, out: Sink, err: Sink
+) -> dict[str, Any]:
     channel, far_end = socket.socketpair()
     with channel, far_end, tempfile.TemporaryFile() as source:
         source.write(stdin)
@@ -88,7 +91,10 @@ def _supervise(job: dict[str, Any], stdin: bytes, out: Sink, err: Sink) -> dict[
         pipes = {supervisor.stdout: out, supervisor.stderr: err}
         try:
             channel.sendall(json.dumps(job).encode() + b"\n")
-            _pump(pipes, channel, None)
+            with ctx.stopped_by(lambda: channel.shutdown(socket.SHUT_WR)):
+                _pump(pipes, channel, None)
+            if ctx.interrupted:
+                raise Interrupted
             answer = channel.recv(_CHUNK)
         finally:
             _stop(supervisor, pipes, channel)

@@ -1,10 +1,10 @@
 """`chordal.shell`: a command in a process of its own. It is no sandbox."""
 
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
+from chordal_shared.steps.scratch import scratch_folder
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.options import builtin_step
 from chordal_workers.attempt.context import AttemptContext
@@ -26,7 +26,7 @@ class ShellOptions(CommandOptions, kw_only=True):
 @builtin_step("chordal.shell", ShellOptions)
 def shell(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     options = ShellOptions.read(ctx.config)
-    with tempfile.TemporaryDirectory(prefix="chordal-", ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         command = Command(ctx, options, Path(folder), seen_at=Path(folder))
         argv = command.arguments()
         inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}

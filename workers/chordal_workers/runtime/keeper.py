@@ -1,12 +1,13 @@
 """The process beside a worker that renews its slots' leases, stops overdue steps, and sweeps.
 
 It is a process of its own so that no step can hold it up, not even one that keeps the GIL. It reads
-the worker's description from standard input, and ends when that closes. Its argument is the descriptor
-of the worker's `SlotTable`.
+the worker's description from standard input, and ends when that closes. Its arguments are the
+descriptors of the worker's `SlotTable`, and of the socket on which slots hand over their output.
 """
 
 import os
 import signal
+import socket
 import sys
 import time
 from contextlib import suppress
@@ -27,6 +28,7 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
 from chordal_shared.settings import load_settings
 from chordal_workers.executor.slot_table import SlotTable
+from chordal_workers.runtime.slot_output import SlotOutput
 
 _ENFORCE_EVERY = 0.1
 _RENEWALS_IN_A_LEASE = 6
@@ -38,14 +40,17 @@ _LAST_LOOKS = 3
 class Keeper:
     """Each of its periodic tasks returns the seconds until it is next due."""
 
-    def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable) -> None:
+    def __init__(self, ledger: Ledger, worker: WorkerInfo, table: SlotTable, link: socket.socket) -> None:
         self._ledger, self._worker, self._table = ledger, worker, table
+        self._output = SlotOutput(ledger, link)
         self._service = Service(Engine(ledger, CeleryPublisher(ledger.settings), worker.name))
         self._relieved: dict[str, float] = {}
         self._given_up: dict[tuple[str, float], float] = {}
 
     def start(self) -> None:
+        self._output.start()
         self._service.start(
+            self._output.publish,
             self._renew,
             self._note_deaths,
             self._enforce_deadlines,
@@ -58,6 +63,7 @@ class Keeper:
         self._service.stopping.set()
         self._ledger.connection.patience = 0
         with suppress(Unavailable):
+            self._output.stop()
             withdraw(self._ledger, self._worker.name)
             for _ in range(_LAST_LOOKS):  # A killed slot closes its files a moment before it has ended.
                 self._service.witness.report()
@@ -134,8 +140,9 @@ def main() -> None:
     settings = load_settings()
     set_up_logging(settings)
     worker = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerInfo)
+    link = socket.socket(fileno=int(sys.argv[2]))
     try:
-        keeper = Keeper(Ledger.open(settings, patience=1.0), worker, SlotTable(int(sys.argv[1])))
+        keeper = Keeper(Ledger.open(settings, patience=1.0), worker, SlotTable(int(sys.argv[1])), link)
     except Unavailable:
         sys.exit(1)
     keeper.start()

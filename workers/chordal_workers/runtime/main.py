@@ -4,6 +4,7 @@ import gc
 import logging
 import os
 import re
+import resource
 import secrets
 import socket
 import subprocess
@@ -37,19 +38,24 @@ from chordal_shared.settings import BadSetting, Settings
 from chordal_shared.steps.registry import Registry, load_steps
 from chordal_shared.steps.traits import version_of
 from chordal_shared.store.fleet import FleetStore
+from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.consumer import ConsumerMonitor
+from chordal_workers.runtime.fork_safety import ForkSafety
 from chordal_workers.runtime.shutdown import Drain
 from chordal_workers.runtime.spawn import ProcessState, prepare_to_spawn
 from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
 
 log = logging.getLogger("chordal.worker")
 
+_MANY_FILES = 65_536
+
 
 def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tuple[str, ...]) -> int:
     """Runs a worker until it is told to stop, and returns its exit status."""
     set_up_logging(settings)
     require_extras(settings)
+    _allow_many_files()
     _check_queues(queues)
     queues = tuple(command_queue(queue, settings.crew) for queue in queues)
     celery_internals.load_worker_modules()
@@ -58,17 +64,23 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
         log.warning("%s", note)
     ledger = Ledger.open(settings)
     initial = ProcessState.capture()
-    registry = load_steps(steps, settings)
+    fork_safety = ForkSafety()
+    with CAPTURE.importing_steps():
+        registry = load_steps(steps, settings)
+    start_method = settings.start_method or _choose_start_method(fork_safety)
     worker = _describe(settings, registry, concurrency, queues)
     once_replicated(lambda: _join_fleet(ledger, worker, registry))
-    parent = _become_parent(ledger, worker)
+    link, keepers_end = socket.socketpair(type=socket.SOCK_DGRAM)
+    link.setblocking(False)
+    parent = _become_parent(ledger, worker, link)
     app = make_worker_app(ledger, registry, parent)
     # The keeper gets whatever the steps' modules have added, such as the store's credentials.
     environment = os.environ | settings.to_environment()
-    start_method = settings.start_method or celery_internals.default_start_method()
     load_app = (lambda: app) if start_method == "fork" else prepare_to_spawn(initial, settings, steps, parent)
     ConsumerMonitor(ledger, worker, parent.table).attach(app)
-    threading.Thread(target=_supervise_keeper, args=(environment, parent), name="keeper", daemon=True).start()
+    threading.Thread(
+        target=_supervise_keeper, args=(environment, parent, keepers_end), name="keeper", daemon=True
+    ).start()
     ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
     worker_ready.connect(lambda **_: log.info(ready), weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
@@ -87,6 +99,26 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     gc.freeze()  # The slots share these objects, and need never look through them for garbage.
     celery.start()
     return int(celery.exitcode or 0)
+
+
+def _allow_many_files() -> None:
+    """Each waiting step may hold a connection, and the usual limit is 1,024 descriptors."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MANY_FILES if most == resource.RLIM_INFINITY else min(most, _MANY_FILES)
+    if 0 <= allowed < wanted:
+        with suppress(ValueError):  # macOS has a lower limit than the one that it states.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+
+
+def _choose_start_method(fork_safety: ForkSafety) -> str:
+    if (method := celery_internals.default_start_method()) == "fork" and (obstacle := fork_safety.obstacle()):
+        log.info(
+            "importing the steps %s, which cannot be forked, so each slot imports them for itself; "
+            "CHORDAL_START_METHOD=fork would share their memory all the same",
+            obstacle,
+        )
+        return "spawn"
+    return method
 
 
 def _check_queues(queues: tuple[str, ...]) -> None:
@@ -135,26 +167,32 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo, registry: Registry) -> None:
     announce(ledger, worker)
 
 
-def _become_parent(ledger: Ledger, worker: WorkerInfo) -> ParentWorker:
+def _become_parent(ledger: Ledger, worker: WorkerInfo, link: socket.socket) -> ParentWorker:
     """Takes the worker's own lock file, and makes what it shares with its slots."""
     folder = folder_of(ledger)
     location, ends_container = Location.here(folder), container_ends_with_this_process(ledger.settings.local)
     LockFile(folder / worker.name, location, ends_container=ends_container)
-    return ParentWorker(os.getpid(), worker, SlotTable.create(worker.slots), folder, location)
+    return ParentWorker(os.getpid(), worker, SlotTable.create(worker.slots), folder, location, link)
 
 
-def _supervise_keeper(environment: dict[str, str], parent: ParentWorker) -> None:
+def _supervise_keeper(environment: dict[str, str], parent: ParentWorker, link: socket.socket) -> None:
     """Starts the keeper, and another whenever it dies."""
-    worker, table = parent.info, parent.table
-    command = [sys.executable, "-P", "-m", "chordal_workers.runtime.keeper", str(table.fd)]
+    worker, fds = parent.info, [parent.table.fd, link.fileno()]
+    command = [sys.executable, "-P", "-m", "chordal_workers.runtime.keeper", *map(str, fds)]
     # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.
     starting = threading.Lock()
-    os.register_at_fork(
-        before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release
-    )
+    keeper: subprocess.Popen[bytes] | None = None
+
+    def in_child() -> None:
+        starting.release()
+        # The keeper ends when this closes, and must not wait for a process that a step has left behind.
+        if os.getppid() != parent.pid and keeper and keeper.stdin:
+            keeper.stdin.close()
+
+    os.register_at_fork(before=starting.acquire, after_in_parent=starting.release, after_in_child=in_child)
     while True:
         with starting:
-            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[table.fd])
+            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=fds)
         assert keeper.stdin is not None
         with suppress(BrokenPipeError):
             os.write(keeper.stdin.fileno(), msgspec.json.encode(worker) + b"\n")

@@ -15,6 +15,7 @@ from chordal_shared.errors import ChordalError
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
 from chordal_shared.steps.registry import load_steps
+from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.executor.slot import until_available
 from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
 
@@ -58,7 +59,8 @@ def _load_app(
     set_up_logging(settings)
     ledger = until_available(partial(Ledger.open, settings), "a new slot")
     try:
-        registry = load_steps(steps, settings)
+        with CAPTURE.importing_steps():
+            registry = load_steps(steps, settings)
     except ChordalError as error:
         log.error("a slot could not start: %s %s", error.code, error.message)
         os._exit(2)

@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+import socket
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ from chordal_shared.ledger.workers import WorkerInfo
 from chordal_shared.model.deferred import task_from
 from chordal_shared.model.offers import QueueLane
 from chordal_shared.steps.registry import Registry
+from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.executor.slot import Slot
 from chordal_workers.executor.slot_table import SlotEntry, SlotTable
 
@@ -35,6 +37,8 @@ class ParentWorker(NamedTuple):
     table: SlotTable
     witness_folder: Path
     location: Location
+    keeper_link: socket.socket
+    """Where a slot sends the keeper what it needs to read the slot's output."""
 
 
 def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) -> Celery:
@@ -48,6 +52,7 @@ def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) ->
         ledger.connection.patience = math.inf
         name = f"{parent.info.name}:{os.getpid()}-{secrets.token_hex(2)}"
         entry = SlotEntry(name, parent.table, parent.witness_folder, parent.location)
+        CAPTURE.serve_slot(name, parent.keeper_link, ledger.settings.async_slots)
         engine = Engine(ledger, CeleryPublisher(ledger.settings, app), name)
         return Slot(engine, registry, parent.info.queues, entry)
 

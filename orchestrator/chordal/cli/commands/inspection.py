@@ -11,7 +11,7 @@ from chordal.cli.options import fleet_command, open_client, outcome_option, want
 from chordal.cli.output import echo, echo_err, local_time, one_line, print_json, short_json, show_table
 from chordal.cli.run_ids import RUN_ID
 from chordal.cli.status_report import outcome_text, print_status
-from chordal.history.event_log import EVENT_FIELDS, Log, as_log
+from chordal.history.event_log import EVENT_FIELDS
 from chordal.history.listing import Listed
 from chordal_shared.model.facts import NOTES
 
@@ -81,13 +81,10 @@ def trace(run_id: str, node: str | None, moves: bool, follow: bool) -> None:
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Only this attempt.")
 @follow_option
 def logs(run_id: str, node: str | None, attempt: int | None, follow: bool) -> None:
-    """Show what the steps printed and logged. An attempt's log is recorded when it ends."""
+    """Show what the steps have printed and logged, also those that are still running."""
     run = open_client().run(run_id)
-    run.require_node(node)
-    every: Iterable[Log] = filter(None, map(as_log, run.follow())) if follow else run.logs(node)
-    found = (
-        log for log in every if node in (None, log.node, log.operation) and attempt in (None, log.attempt)
-    )
+    every = run.follow_logs(node) if follow else run.logs(node)
+    found = (log for log in every if attempt in (None, log.attempt))
     if wants_json():
         _print_records(found, follow)
         return

@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,6 +26,7 @@ TASK_CONSUMER = "celery.worker.consumer.tasks:Tasks"
 """The bootstep that opens the channel on which a worker takes messages."""
 _URLS = ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
 _TRIES_TO_START = 4
+_retirement_checks: list[Callable[[], bool]] = []
 
 
 class _OwnSettings(Settings):  # type: ignore[misc]
@@ -96,7 +98,7 @@ def load_worker_modules() -> None:
     """
     hidden = hide_variables()
     try:
-        from billiard import reduction, spawn
+        from billiard import pool, reduction, spawn
         from celery.app import trace
         from celery.apps.worker import Worker
         from celery.backends.redis import RedisBackend
@@ -104,6 +106,8 @@ def load_worker_modules() -> None:
         from celery.worker import state
     finally:
         os.environ.update(hidden)
+    require("billiard", pool, "EX_RECYCLE")
+    require("billiard", pool.Worker, "_make_child_methods")
     require("billiard", reduction, "DupFd")
     require("billiard", spawn, "get_preparation_data")
     require("celery", _state, "_tls", "default_app", "push_current_task", "pop_current_task")
@@ -208,6 +212,8 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str, unready: 
     platforms.signals.reset(*prefork.WORKER_SIGRESET)
     platforms.signals.ignore(*prefork.WORKER_SIGIGNORE)
     platforms.set_mp_process_title("celeryd", hostname=hostname)
+    _allow_child_processes()
+    _check_before_each_task()
     app = load_app()
     app.loader.init_worker()
     app.log.setup()
@@ -217,6 +223,35 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str, unready: 
     state.reset_state()
     signals.worker_process_init.send(sender=hostname)
     unready.value = 0
+
+
+def _allow_child_processes() -> None:
+    """A pool process is a daemon, which may have no children, and billiard tells `multiprocessing` so."""
+    billiard.current_process()._config["daemon"] = False
+    own: Any = multiprocessing.process
+    own._current_process = process = own.BaseProcess(name="MainProcess")
+    # Billiard's own kind of key cannot be handed to a process that `multiprocessing` spawns.
+    process.authkey = os.urandom(32)
+
+
+def retire_when(is_due: Callable[[], bool]) -> None:
+    """Has this pool process leave, and be replaced, once `is_due` says so between two tasks."""
+    _retirement_checks.append(is_due)
+
+
+def _check_before_each_task() -> None:
+    """Billiard's own limits know nothing of steps that go on after their task."""
+    from billiard.pool import EX_RECYCLE
+
+    worker = billiard.current_process()._target
+    wait = worker.wait_for_job
+
+    def wait_unless_retiring() -> Any:
+        if any(is_due() for is_due in _retirement_checks):
+            sys.exit(EX_RECYCLE)
+        return wait()
+
+    worker.wait_for_job = wait_unless_retiring
 
 
 def hand_to_spawned(fd: int) -> Any:
