@@ -4,7 +4,7 @@
 RUN = .venv/bin/python -m compileall -q shared orchestrator workers && PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo check test test-long lint bench chaos families interleavings redis
+.PHONY: help demo check test test-long lint bench chaos chaos-replicated families interleavings redis
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1: /p' Makefile
@@ -29,10 +29,15 @@ lint: .venv/.has-lint ## Check style, types and the direction of imports
 
 bench: .venv/.has-bench redis ## Run the benchmarks (ARGS=--short for five minutes of them)
 	@sh scripts/ensure-peers.sh
+	-@sh scripts/ensure-valkey.sh
 	PATH="$$PATH:$$PWD/.tools/bin"; $(RUN) benchmarks/run.py $(ARGS)
 
 chaos: .venv/.has-test redis ## Run workflows under random kills and check every effect
 	$(RUN) tests/chaos/soak.py $(ARGS)
+
+chaos-replicated: .venv/.has-test ## Pay 20,000 times while Redis fails over, and check every effect
+	@sh scripts/ensure-valkey.sh
+	$(RUN) tests/chaos/failovers.py $(ARGS)
 
 families: .venv/.has-test redis ## Check 2,000 seeded families of rich workflows on a virtual fleet
 	$(RUN) tests/chaos/virtual_soak.py $(ARGS)

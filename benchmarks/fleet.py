@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import psutil
+import replicas
 from peers import common
 
 from chordal import Client
@@ -16,23 +17,19 @@ STEPS = Path(__file__).resolve().with_name("steps.py")
 
 
 class Fleet(common.Scratch):
-    def __init__(self, workers=common.WORKERS, slots=1, *, store=True, delay=0, **environment):
+    def __init__(
+        self, workers=common.WORKERS, slots=1, *, store=True, delay=0, replicated=False, **environment
+    ):
         super().__init__()
         self._shape, self._store, self._environment = (workers, slots), store, environment
-        self._delay = delay
+        self._delay, self._replicated = delay, replicated
 
     def __enter__(self):
         super().__enter__()
-        port = self.port()
-        durable = ["--save", "", "--appendonly", "yes", "--appendfsync", "always"]
-        self.redis = self.start(
-            common.binary("redis-server"), "--bind", common.HOST, "--port", port, *durable, port=port
-        )
-        port = self.delayed(port, self._delay)
+        self.servers, url = replicas.start(self) if self._replicated else self._start_redis()
+        self.redis = self.servers[0]
         store = str(self.dir / "store") if self._store else None
-        self.settings = Settings(
-            url=f"redis://{common.HOST}:{port}/0", store=store, witness=str(self.dir / "witness")
-        )
+        self.settings = Settings(url=url, store=store, witness=str(self.dir / "witness"))
         self.environment = {**os.environ, **self.settings.to_environment(), **self._environment}
         count, slots = self._shape
         command = [sys.executable, "-m", "chordal_workers", "--steps", STEPS, "-c", slots]
@@ -42,15 +39,20 @@ class Fleet(common.Scratch):
         self.client = self.enter_context(Client(settings=self.settings))
         return self
 
+    def _start_redis(self):
+        port, program = self.port(), common.binary("redis-server")
+        server = self.start(program, "--bind", common.HOST, "--port", port, *replicas.DURABLE, port=port)
+        return [server], f"redis://{common.HOST}:{self.delayed(port, self._delay)}/0"
+
     def result(self, document, inputs=None):
         return result_of(self.client.submit(document, inputs))
 
     def processor_seconds(self):
         """What the client, Redis and the workers have used so far."""
-        redis, workers = psutil.Process(self.redis.pid), self._worker_processes()
+        servers, workers = [psutil.Process(server.pid) for server in self.servers], self._worker_processes()
         return {
             "client": time.process_time(),
-            "redis": sum(redis.cpu_times()[:4]),
+            "redis": sum(sum(server.cpu_times()[:4]) for server in servers),
             "workers": sum(sum(process.cpu_times()[:4]) for process in workers),
         }
 

@@ -58,6 +58,12 @@ def variant(name, flags, workload, **options):
 
 CHORDAL = [
     Entrant("Chordal", "workloads.py", workloads=tuple(WORKLOADS), can_delay=True, is_in_short=True),
+    Entrant(
+        "Chordal, with two replicas",
+        "workloads.py --replicated",
+        ("chordal", "valkey-server"),
+        workloads=tuple(WORKLOADS),
+    ),
     variant("under an unreached limit", "--limit", "payments", can_delay=True, is_in_short=True),
     variant("one `submit` for each run", "--one-by-one", "small"),
     variant("fan as separate nodes", "--fan nodes", "fan"),
@@ -172,7 +178,8 @@ def main():
     words = args.peers.lower().split(",")
     asked = [peer for peer in PEERS if any(word in peer.name.lower() for word in words)]
     peers = [peer for peer in asked if not peer.lacks()]
-    entrants = [entrant for entrant in (*CHORDAL, *peers) if entrant.is_in_short or not args.short]
+    ours = [entrant for entrant in CHORDAL if not entrant.lacks()]
+    entrants = [entrant for entrant in (*ours, *peers) if entrant.is_in_short or not args.short]
     report(figures := medians(entrants, args.workloads, args), peers)
     if args.json:
         args.json.write_text(json.dumps(figures, indent=2) + "\n")
@@ -180,8 +187,8 @@ def main():
         figures = medians([entrant for entrant in entrants if entrant.can_delay], delayed, args, DELAY)
         print(f"\nWith the server {DELAY} ms away:")
         report(figures, peers)
-    for peer in asked:
-        if peer not in peers:
+    for peer in (*CHORDAL, *asked):
+        if peer.lacks():
             print(f"Left out: {peer.name}, for lack of {' and '.join(peer.lacks())}", flush=True)
     if args.short:
         return

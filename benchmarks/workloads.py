@@ -63,14 +63,19 @@ def main():
     parser.add_argument("--slots", type=int, default=1, help="processes of each worker")
     parser.add_argument("--async-slots", type=int)
     parser.add_argument("--no-store", action="store_true", help="leave finished runs unsealed in Redis")
+    parser.add_argument("--replicated", action="store_true", help="with two replicas and three Sentinels")
     args = parser.parse_args()
+    if args.replicated and args.delay:
+        parser.error("--replicated and --delay cannot be combined")
     chain, nodes, diamond = cache(workflows.chain), cache(workflows.fan_of_nodes), workflows.diamond()
     # Writing the XML is the author's work, not the orchestrator's.
     if args.workload == "chain" or args.fan == "nodes":
         (chain if args.workload == "chain" else nodes)(args.n or common.SIZES[args.workload])
     most = common.THREADS if args.workload == "blocking" else common.OVERLAP
     overlap = {"CHORDAL_ASYNC_SLOTS": str(args.async_slots or most)}
-    with Fleet(slots=args.slots, store=not args.no_store, delay=args.delay, **overlap) as fleet:
+    with Fleet(
+        slots=args.slots, store=not args.no_store, delay=args.delay, replicated=args.replicated, **overlap
+    ) as fleet:
         client = fleet.client
 
         def loop(n, **options):

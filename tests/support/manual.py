@@ -17,3 +17,8 @@ def name_of(page):
 
 def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def acl_rules():
+    """What the manual says that Redis's user needs."""
+    return blocks((ROOT / "docs/how-to/set-up-redis.md").read_text(), "text")[0].strip()

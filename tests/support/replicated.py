@@ -227,8 +227,8 @@ class RedisCluster(ExitStack):
         return self
 
     def shard_of(self, namespace="default"):
-        """The primary that has the namespace, and then its replicas."""
-        slot, informant = key_slot(namespace.encode()), next(s for s in self.servers if s.is_up)
+        """The primary that has the namespace, and then its replicas, as the first node has it."""
+        slot, informant = key_slot(namespace.encode()), self.servers[0]
         ranges = informant.call("CLUSTER", "SLOTS")
         nodes = next(nodes for low, high, *nodes in ranges if low <= slot <= high)
         return [server for node in nodes for server in self.servers if server.port == node[1]]

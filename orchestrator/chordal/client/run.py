@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from chordal.client.session import Session
-from chordal.client.status import status_at_rest, status_of
+from chordal.client.status import read_progress, status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
 from chordal.engine.arguments import (
     checked_flag,
@@ -67,7 +67,7 @@ class Run:
 
     def summary(self) -> Summary:
         """The outcome and the counts, at a cost that does not grow with the run."""
-        return self.read(_summary)
+        return read_progress(self._engine, self.id, lambda: self.read(_summary))
 
     def status(self) -> Status:
         """The outcome, each node's state, the outputs and the errors."""
@@ -81,10 +81,13 @@ class Run:
     def waiting_for(self, known: Summary | Status | None = None) -> list[str]:
         """What keeps the run from moving: a worker, a step, a person, an event, a timer or a limit."""
         known = known or self.summary()
+        connection = self._engine.ledger.connection
+        read = partial(waiting_for, self._engine, self.id, known.progress, paused=known.outcome == "paused")
         try:
-            return waiting_for(self._engine, self.id, known.progress, paused=known.outcome == "paused")
+            reasons = connection.confirmed(read, only_if=lambda _: False)
         except RunGone:
             return []
+        return [f"a replica: {shortage}", *reasons] if (shortage := connection.shortage()) else reasons
 
     def poll(self) -> Status | None:
         """The status if the run has ended or is held, and otherwise None."""

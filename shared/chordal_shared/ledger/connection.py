@@ -4,6 +4,8 @@ import hashlib
 import logging
 import math
 import os
+import re
+import ssl
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +35,15 @@ _PASSING_REPLIES = ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED")
 _DENIALS = (redis.AuthenticationError, redis.exceptions.NoPermissionError)
 
 
-class NoReplica(Unavailable):
+class Unreachable(Unavailable):
+    """Redis is down, starting or failing over, and nothing need be changed for it to come back."""
+
+
+class Misdirected(redis.ConnectionError):
+    """Something answered, and is not what the URL says that it is."""
+
+
+class NoReplica(Unreachable):
     """The primary answers, but too few of its replicas have what it has written."""
 
     code = "CH-1180"
@@ -197,7 +207,8 @@ class Connection:
             return Unavailable(f"Redis at {self.address} refused the password: {error}")
         if isinstance(error, redis.exceptions.NoPermissionError):
             return Unavailable(f"Redis at {self.address} must grant its user more: {error}", code="CH-1065")
-        return Unavailable(f"cannot use Redis at {self.address}: {error}")
+        kind = Unreachable if _is_outage(error) else Unavailable
+        return kind(f"cannot use Redis at {self.address}: {error}")
 
     def _recover(self) -> None:
         if self.after_failure is None or self._local.is_recovering:
@@ -229,13 +240,6 @@ class Connection:
         return connection
 
 
-def once_replicated(action: Callable[[], T]) -> T:
-    """Repeats the action for as long as it fails for want of a replica."""
-    while True:
-        with suppress(NoReplica):
-            return action()
-
-
 def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     """Pairs up a reply in which names and values alternate."""
     return zip(flat[::2], flat[1::2], strict=True)
@@ -244,6 +248,15 @@ def pairs(flat: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
 def stream_time(entry_id: str) -> float:
     """When a stream's entry was added, in seconds."""
     return int(entry_id.partition("-")[0]) / 1000
+
+
+def _is_outage(error: Exception) -> bool:
+    cause = error.__cause__ or error.__context__
+    is_tls = isinstance(cause, ssl.SSLError) and not isinstance(cause, ssl.SSLEOFError)
+    # A socket's file appears when its server starts, and a certificate's does not.
+    lacks_file = isinstance(cause, FileNotFoundError | PermissionError) and re.search(r":\d+\. ", str(error))
+    outages = redis.ConnectionError, redis.TimeoutError, redis.exceptions.ClusterDownError
+    return isinstance(error, outages) and not (is_tls or lacks_file or isinstance(error, Misdirected))
 
 
 def _may_pass(error: redis.RedisError) -> bool:

@@ -3,12 +3,8 @@
 import redis
 
 from chordal_shared.ledger.address import Address, Node
-from chordal_shared.ledger.connection import pairs
+from chordal_shared.ledger.connection import Misdirected, pairs
 from chordal_shared.ledger.route import Route, Sighting
-
-
-class UnknownMaster(redis.ConnectionError):
-    """A Sentinel answered, and watches nothing by that name."""
 
 
 class SentinelRoute(Route):
@@ -38,7 +34,7 @@ class SentinelRoute(Route):
         except redis.exceptions.NoPermissionError:
             raise
         except redis.ResponseError:
-            raise UnknownMaster(f"{informant} is not a Sentinel that watches a master {name!r}") from None
+            raise Misdirected(f"{informant} is not a Sentinel that watches a master {name!r}") from None
         told = dict(pairs(flat))
         return Sighting(
             version=int(told["config-epoch"]),

@@ -21,6 +21,7 @@ from celery.signals import worker_ready
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal.engine.dispatch.local_queues import command_queue
 from chordal.engine.logs import set_up_logging
+from chordal.engine.starting import once_redis_answers
 from chordal.engine.traits import describe_steps
 from chordal.language.document.datatypes import BadAttribute, queue_name
 from chordal.language.document.signing import read_trusted_keys
@@ -28,7 +29,6 @@ from chordal.maintenance.monitoring.reporting import require_extras
 from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
 from chordal.witness.processes import Location, container_ends_with_this_process
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.connection import once_replicated
 from chordal_shared.ledger.keys import LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, live_workers
@@ -62,14 +62,14 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     kombu_internals.check()
     for note in check_witness(settings):
         log.warning("%s", note)
-    ledger = Ledger.open(settings)
+    ledger = once_redis_answers(settings, lambda: Ledger.open(settings))
     initial = ProcessState.capture()
     fork_safety = ForkSafety()
     with CAPTURE.importing_steps():
         registry = load_steps(steps, settings)
     start_method = settings.start_method or _choose_start_method(fork_safety)
     worker = _describe(settings, registry, concurrency, queues)
-    once_replicated(lambda: _join_fleet(ledger, worker, registry))
+    once_redis_answers(settings, lambda: _join_fleet(ledger, worker, registry))
     link, keepers_end = socket.socketpair(type=socket.SOCK_DGRAM)
     link.setblocking(False)
     parent = _become_parent(ledger, worker, link)

@@ -89,10 +89,10 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
     from chordal.engine.dispatch.publisher import CeleryPublisher
     from chordal.engine.engine import Engine, whoami
     from chordal.engine.logs import set_up_logging
+    from chordal.engine.starting import once_redis_answers
     from chordal.maintenance.heartbeat import Heartbeat
     from chordal.maintenance.service import Service
     from chordal.witness.deaths import check_witness
-    from chordal_shared.ledger.connection import once_replicated
     from chordal_shared.ledger.ledger import Ledger
 
     log = logging.getLogger("chordal.reconciler")
@@ -104,11 +104,10 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
             settings = click.get_current_context().with_resource(LocalStack(settings)).settings
         for note in check_witness(settings):
             log.warning("%s", note)
-        ledger = Ledger.open(settings, patience=1.0)
+        ledger = once_redis_answers(settings, lambda: Ledger.open(settings, patience=1.0))
         engine = Engine(ledger, CeleryPublisher(settings), f"reconciler {whoami()}")
-        ledger.check_access()
-        once_replicated(engine.store.join)
-        once_replicated(engine.store.check_mark)
+        for step in (ledger.check_access, engine.store.join, engine.store.check_mark):
+            once_redis_answers(settings, step)
         if metrics_port:
             from chordal.maintenance.monitoring.metrics import serve_metrics
 
@@ -209,11 +208,13 @@ def flower(port: int, address: str, hosts: tuple[str, ...]) -> None:
     machine is served, and the pages and the API need the token in the link that is printed.
     """
     from chordal.engine.logs import set_up_logging
+    from chordal.engine.starting import once_redis_answers
     from chordal.web.access import Access
     from chordal.web.server import serve
 
     settings = current_settings()
     access = Access(settings.flower_auth, address, hosts)
     client = open_client(settings)
-    set_up_logging(client.engine.ledger.settings)
+    set_up_logging(settings)
+    once_redis_answers(settings, lambda: client.engine)
     serve(client, access, address, port, lambda link: print(f"Flower is at {link}", flush=True))
