@@ -55,6 +55,7 @@ workers:
     image: ""  # A full reference, for a queue with an image of its own.
     steps: [steps]
     concurrency: 4
+    asyncSlots: 100  # How many async or threaded steps each of those processes holds at once.
     args: []  # Further options of `chordal worker`.
     minReplicas: 0
     maxReplicas: 10

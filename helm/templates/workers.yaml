@@ -12,6 +12,9 @@
 {{- range $worker.steps }}
 {{- $args = concat $args (list "--steps" .) }}
 {{- end }}
+{{- if ne (int $worker.asyncSlots) 100 }}
+{{- $args = concat $args (list "--async-slots" (toString (int $worker.asyncSlots))) }}
+{{- end }}
 {{- $args = concat $args (list "-c" (toString $worker.concurrency) "-Q" $queue) $worker.args }}
 {{- $part := dict "root" $ "component" "worker" "pool" $pool "args" $args "values" $worker }}
 ---
@@ -40,15 +43,24 @@ spec:
   maxReplicaCount: {{ $worker.maxReplicas }}
   pollingInterval: {{ $.Values.keda.pollingInterval }}
   cooldownPeriod: {{ $.Values.keda.cooldownPeriod }}
+  advanced:
+    scalingModifiers:
+      {{- /* The slots that are needed: one for each step, except that overlapping steps share theirs. */}}
+      formula: {{ printf "load - overlapping + overlapping / %d" (int $worker.asyncSlots) | quote }}
+      target: {{ $worker.concurrency | quote }}
+      activationTarget: "0"
+      metricType: AverageValue
   triggers:
-    - type: redis{{ if $master }}-sentinel{{ else if $inCluster }}-cluster{{ end }}
+    {{- range $set := list "load" "overlapping" }}
+    - name: {{ $set }}
+      type: redis{{ if $master }}-sentinel{{ else if $inCluster }}-cluster{{ end }}
       metadata:
         address{{ if or $master $inCluster }}es{{ end }}: {{ include "chordal.redisAddresses" $ | quote }}
         {{- with $master }}
         sentinelMaster: {{ . | quote }}
         {{- end }}
         {{- /* Ready plus running. Celery's own list is empty while a long step runs. */}}
-        listName: {{ printf (empty $inCluster | ternary "chordal:%s:load:%s" "chordal:{%s}:load:%s") $.Values.settings.namespace $queue | quote }}
+        listName: {{ printf (empty $inCluster | ternary "chordal:%s:%s:%s" "chordal:{%s}:%s:%s") $.Values.settings.namespace $set $queue | quote }}
         listLength: {{ $worker.concurrency | quote }}
         activationListLength: "0"
         {{- if $external.host }}
@@ -61,6 +73,7 @@ spec:
         {{- end }}
       authenticationRef:
         name: {{ include "chordal.name" $ }}
+    {{- end }}
 {{- end }}
 {{- end }}
 {{- end }}

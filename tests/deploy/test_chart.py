@@ -98,6 +98,10 @@ def test_keda_scales_each_queue_on_its_load_and_the_reconciler_stays():
     trigger = scaled["triggers"][0]["metadata"]
     assert (trigger["listName"], trigger["listLength"]) == ("chordal:pay:load:GPU_jobs", "2")
     assert (trigger["enableTLS"], trigger["unsafeSsl"], trigger["databaseIndex"]) == ("true", "false", "2")
+    assert scaled["triggers"][1]["metadata"] == trigger | {"listName": "chordal:pay:overlapping:GPU_jobs"}
+    modifiers = scaled["advanced"]["scalingModifiers"]
+    sizes = dict(zip((each["name"] for each in scaled["triggers"]), (1003, 1000), strict=True))
+    assert (eval(modifiers["formula"], sizes), modifiers["target"]) == (13, "2")
     assert scaled["minReplicaCount"] == 0
     assert replicas[scaled["scaleTargetRef"]["name"]] is None
     assert replicas["prod-chordal-reconciler"] == 1
@@ -276,7 +280,7 @@ def test_chordal_and_keda_both_follow_the_primary(monkeypatch, redis_values, url
     for variable in containers(chart)["worker"]["env"]:
         monkeypatch.setenv(variable["name"], variable.get("value", "pw"))
     assert load_settings().url == url
-    (trigger,) = chart["ScaledObject"][0]["spec"]["triggers"]
+    trigger, _ = chart["ScaledObject"][0]["spec"]["triggers"]
     assert (trigger["type"], trigger["metadata"]["listName"]) == (kind, load)
     assert f"@{trigger['metadata']['addresses']}/" in url
 

@@ -221,3 +221,16 @@ def test_every_step_is_taken_once_and_nothing_is_left(pool, seed):
         pool.release("w0:0")
     assert taken == made
     assert pool.leftovers() <= {"reserved"}
+
+
+def test_a_lone_batch_is_counted_and_gets_its_share_when_other_work_comes(pool):
+    def usage():
+        return queues.measure(pool.ledger, [LANE], pool.now)[3:]
+
+    pool.offer("a", steps=3, cost=100)
+    assert usage() == (0, 3, 0)
+    assert (pool.runs_taken("w:1"), usage()) == (["a"], (1, 0, 1))
+    pool.offer("a"), pool.offer("b")
+    assert (pool.runs_taken("w:2"), usage()) == (["b"], (2, 1, 2))
+    pool.release("w:1"), pool.release("w:2"), pool.take("w:1"), pool.release("w:1")
+    assert pool.leftovers() == set()

@@ -45,7 +45,7 @@ class Rerouter:
             if is_served and (owner or not command):
                 continue
             if not command:
-                self._move(list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)))
+                self._move(list(offers.waiting(self._ledger, queue_lane, self._of_other_runs)), None)
             elif self._routing.run and owner != command:
                 can_serve = _is_served(command_queue(queue_lane.queue, command), own)
                 self._fetch(queue_lane, is_served, can_serve=can_serve)
@@ -63,7 +63,7 @@ class Rerouter:
                 if not is_served:
                     self._free_permits(offer)
         if can_serve:
-            self._move(found)
+            self._move(found, self._routing.command)
 
     def _give_to_any_version(self, queue_lane: QueueLane) -> None:
         """Takes back the steps that were passed on to a version whose workers have all gone."""
@@ -71,16 +71,16 @@ class Rerouter:
         for _, offer in found:
             offer.queue_lane = queue_lane._replace(queue=without_version(queue_lane.queue))
             offer.is_sorted = True  # Sorting would send it back.
-        self._move(found)
+        self._move(found, command_of(queue_lane.queue))
         queues.forget_if_empty(self._ledger, queue_lane)
 
-    def _move(self, found: list[tuple[str, Offer]]) -> None:
+    def _move(self, found: list[tuple[str, Offer]], command: str | None) -> None:
         for first in range(0, len(found), _BATCH):
             batch, write = found[first : first + _BATCH], self._ledger.write()
             offers.remove(write, batch)
             moved = [offer for _, offer in batch]
             for offer in moved:
-                move(offer, self._routing.command)
+                move(offer, command)
             offers.add_all(write, moved)
             with suppress(offers.OfferGone):
                 self._engine.send(self._ledger.apply_anyway(write), moved)

@@ -96,6 +96,10 @@ class Keys:
     def unclaimed(self, queue_lane: QueueLane) -> tuple[str, str, str]:
         return self.sent(queue_lane), self.pool(queue_lane), self.heavy(queue_lane)
 
+    def lone(self, queue_lane: QueueLane) -> str:
+        """string: a quick batch that is all the work in the queue lane, and so has no share"""
+        return f"{self.prefix}lone:{queue_lane.name}"
+
     def shares(self, queue_lane: QueueLane, group: str | None = None) -> str:
         """hash: the share of each group in the queue lane, or of each run of one group"""
         return f"{self.prefix}shares:{queue_lane.name}" + ("" if group is None else f":{group}")

@@ -10,9 +10,15 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   local MOST_WAKES, MOST_TAKEN, BATCH_MICROSECONDS, SPENT_KEPT_FOR = 4, 128, 50000, 86400
   -- A run's offers are taken in this order: pooled ones, those with a message, and those that were put off.
   local POOLED, SENT, RANK = 0, 1, 1e13
-  local shares = open_shares(prefix, now)
+  local SLOT = 100 -- What a whole slot weighs.
+  local opened_shares, lone_batches = nil, {}
   local listed, fully_woken, overlapping, workers, added, wakes_made = {}, {}, {}, {}, 0, 0
   local commands = {}
+
+  local function shares()
+    opened_shares = opened_shares or open_shares(prefix, now, SLOT)
+    return opened_shares
+  end
 
   local function is_heavy(kind) return #kind > 1 end
   local function whole_queue(lane) return string.match(lane, '^[^~|]*') end
@@ -23,7 +29,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   local function has_message(offer) return math.floor(offer.order / RANK) == SENT end
 
   local function reservations(worker)
-    workers[worker] = workers[worker] or open_reservations(prefix, now, shares, worker)
+    workers[worker] = workers[worker] or open_reservations(prefix, now, shares(), worker)
     return workers[worker]
   end
 
@@ -49,6 +55,38 @@ local function open_offers(prefix, now, report, answer, get_stamp)
       lane = string.format('%s|%d', stored.line[1], stored.line[2]), group = stored.group, run = stored.run,
       kind = stored.kind or BLOCKING, id = id, steps = #stored.tickets, text = text
     }
+  end
+
+  -- A quick batch that is all the work in its lane has no turn to wait for, and is spared the cost of a share. It
+  -- is kept in lone:LANE until it is released, or other work comes. Returns it, or false.
+  local function lone(lane)
+    if lone_batches[lane] == nil then
+      local text = call('GET', prefix .. 'lone:' .. lane)
+      lone_batches[lane] = text and cjson.decode(text)
+    end
+    return lone_batches[lane]
+  end
+
+  local function set_lone(lane, offer)
+    lone_batches[lane] = offer
+    local key = prefix .. 'lone:' .. lane
+    if offer then call('SET', key, cjson.encode(offer)) else call('DEL', key) end
+  end
+
+  local function give_lone_a_share(lane)
+    local offer = lone(lane)
+    if not offer then return end
+    set_lone(lane, false)
+    if offer.is_taken then shares().occupy(offer, SLOT, 1) else shares().add(offer, offer.order) end
+  end
+
+  local function take_lone(offer)
+    offer.is_taken = true
+    set_lone(offer.lane, offer)
+    offer.text = call('HGET', OFFERS, offer.id)
+    if not offer.text then return set_lone(offer.lane, false) end -- A worker of 0.1.0 took it.
+    call('ZREM', pool(offer.lane, BLOCKING), offer.id)
+    return offer
   end
 
   -- Sees to it that slots will come for the pool: the idle waiter, or else a few messages.
@@ -84,7 +122,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
 
   -- Takes an offer out of the lists in which it waits. A message that is on its way will find it `spent`.
   local function unlist(offer)
-    if offer.group then shares.remove(offer) end
+    if offer.group then shares().remove(offer) end
     if offer.is_delivered or call('ZREM', pool(offer.lane, offer.kind), offer.id) == 1 then return end
     if call('ZREM', sent(offer.lane), offer.id) == 1 and string.find(offer.text or '', '"chord":', 1, true) then
       call('SET', prefix .. 'spent:' .. offer.id, 1, 'EX', SPENT_KEPT_FOR)
@@ -93,7 +131,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
 
   local function move_to_pool(offer, since)
     call('ZADD', pool(offer.lane, offer.kind), 'NX', since, offer.id)
-    if offer.group then shares.add(offer, POOLED * RANK + since) end
+    if offer.group then shares().add(offer, POOLED * RANK + since) end
   end
 
   -- The pool's oldest offer. Those of 0.1.0 have no group, and are found only in this way.
@@ -109,9 +147,9 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   local function next_offer(lane, accepts)
     for _ = 1, MOST_TAKEN do
       local best
-      for kind in pairs(shares.kinds(lane)) do
-        local first = accepts(lane, kind) and shares.first(lane, kind)
-        if first and (not best or shares.precedes(first, best)) then best = first end
+      for kind in pairs(shares().kinds(lane)) do
+        local first = accepts(lane, kind) and shares().first(lane, kind)
+        if first and (not best or shares().precedes(first, best)) then best = first end
       end
       if not best then return nil end
       best.text = call('HGET', OFFERS, best.id)
@@ -120,18 +158,23 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     end
   end
 
-  local function are_wakes_unheeded(lane)
-    return call('ZRANGEBYSCORE', prefix .. 'wakes:' .. lane, '-inf', now - PATIENCE, 'LIMIT', 0, 1)[1] ~= nil
+  -- Whether an idle slot would have taken it by now.
+  local function is_left_over(offer)
+    if not is_young(offer) then return true end
+    return call('ZRANGEBYSCORE', prefix .. 'wakes:' .. offer.lane, '-inf', now - PATIENCE, 'LIMIT', 0, 1)[1] ~= nil
   end
 
   -- What a slot that asks the pool gets. It leaves an offer to its own message, or to an idle slot, if it can.
   local function from_pool(lane, accepts, is_busy)
-    local offer = next_offer(lane, accepts)
-    if is_busy then return offer and (not is_young(offer) or are_wakes_unheeded(lane)) and offer end
-    if offer and not has_message(offer) then return offer end
-    if offer and not is_young(offer) and call('EXISTS', pool(lane, BLOCKING), pool(lane, 'heavy')) > 0 then
-      return offer
+    local offer = lone(lane)
+    if offer and not offer.is_taken then
+      local may_take = accepts(lane, BLOCKING) and (not is_busy or is_left_over(offer))
+      return may_take and take_lone(offer)
     end
+    if not is_busy and call('EXISTS', pool(lane, BLOCKING), pool(lane, 'heavy')) == 0 then return nil end
+    offer = next_offer(lane, accepts)
+    if is_busy then return offer and is_left_over(offer) and offer end
+    if offer and not (has_message(offer) and is_young(offer)) then return offer end
     offer = oldest(lane, now)
     return offer and accepts(lane, offer.kind) and offer
   end
@@ -161,7 +204,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   end
 
   local function occupy(offer, weight)
-    if offer.group then shares.occupy(offer, weight, offer.kind == OVERLAPPING and offer.steps or 1) end
+    if offer.group then shares().occupy(offer, weight, offer.kind == OVERLAPPING and offer.steps or 1) end
   end
 
   -- Takes overlapping offers, each in its turn, until they have `room` steps.
@@ -190,7 +233,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     unlist(first)
     most = cost and math.min(most - 1, math.floor(call('ZCARD', pool(first.lane, BLOCKING)) / 2)) or 0
     if most > 0 then
-      for offer in shares.next_in_group(first, most) do
+      for offer in shares().next_in_group(first, most) do
         offer.text = call('HGET', OFFERS, offer.id)
         cost = cost + (cost_of(offer) or BATCH_MICROSECONDS)
         if cost > BATCH_MICROSECONDS then break end
@@ -198,7 +241,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
         table.insert(taken, offer)
       end
     end
-    local weight = math.ceil(shares.SLOT / #taken)
+    local weight = math.ceil(SLOT / #taken)
     for _, offer in ipairs(taken) do occupy(offer, weight) end
     return taken, weight
   end
@@ -230,12 +273,18 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     return true
   end
 
-  function commands.offer(lane, group, run, kind, id, steps, rank, text)
+  function commands.offer(lane, group, run, kind, id, steps, rank, is_quick, text)
     local offer = {lane = lane, group = group, run = run, kind = kind, id = id, steps = steps}
     call('HSET', OFFERS, id, text)
     call('ZADD', rank == SENT and sent(lane) or pool(lane, kind), now, id)
     added = added + 1
-    shares.add(offer, rank * RANK + now + added / 256)
+    if is_quick and not opened_shares and not lone(lane) and call('HEXISTS', prefix .. 'shares', lane) == 0 then
+      offer.order = now
+      set_lone(lane, offer)
+    else
+      give_lone_a_share(lane)
+      shares().add(offer, rank * RANK + now + added / 256)
+    end
     if kind == OVERLAPPING then
       count_overlapping(lane, steps)
     else
@@ -251,7 +300,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
 
   -- Sends `count` messages if the worker has room for a heavy offer, so that one of them reaches it.
   function commands.wake_for_heavy(lane, worker, cpus, memory, count)
-    for kind in pairs(shares.kinds(lane)) do
+    for kind in pairs(shares().kinds(lane)) do
       if is_heavy(kind) and reservations(worker).admit(lane, kind, cpus, memory) then return wake(lane, count) end
     end
   end
@@ -283,7 +332,9 @@ local function open_offers(prefix, now, report, answer, get_stamp)
       offer = from_message(own, sent_at, accepts)
       must_wake = offer ~= own or own.kind == OVERLAPPING
     end
-    if offer and (offer.kind == OVERLAPPING or not takes_blocking) then
+    if offer and offer.is_taken then
+      assign(slot, lease, {offer}, SLOT)
+    elseif offer and (offer.kind == OVERLAPPING or not takes_blocking) then
       assign(slot, lease, take_overlapping(offer, most_overlapping, is_busy))
     elseif offer then
       assign(slot, lease, take_blocking(offer, most_batches))
@@ -303,7 +354,8 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     call('HSET', prefix .. 'hands:' .. slot, name, text)
     call('ZADD', LEASES, now + lease, slot)
     call('SADD', load(lane), id)
-    shares.occupy({lane = lane, group = group, run = run}, shares.SLOT, 1)
+    give_lone_a_share(lane)
+    shares().occupy({lane = lane, group = group, run = run}, SLOT, 1)
   end
 
   -- Records the steps that an overlapping assignment has left. With no text, it is released.
@@ -312,7 +364,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     local before = call('HGET', key, name)
     if not before then return end
     local change = steps - #cjson.decode(before).tickets
-    shares.occupy({lane = lane, group = group, run = run}, change, change)
+    shares().occupy({lane = lane, group = group, run = run}, change, change)
     count_overlapping(lane, change)
     if text then call('HSET', key, name, text) else call('HDEL', key, name) end
   end
@@ -324,7 +376,11 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     elseif call('HDEL', key, name) == 1 then
       call('SREM', load(lane), id)
       local weight = tonumber(string.match(name, '%d+$'))
-      if group ~= '' then shares.occupy({lane = lane, group = group, run = run}, -weight, -1) end
+      if lone(lane) and lone(lane).id == id then
+        set_lone(lane, false)
+      elseif group ~= '' then
+        shares().occupy({lane = lane, group = group, run = run}, -weight, -1)
+      end
       if is_heavy(kind) then
         reservations(worker_of(slot)).remove(name)
         wake(lane, math.min(call('ZCARD', pool(lane, kind)), MOST_WAKES))
@@ -336,6 +392,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   function commands.withdraw(id)
     local offer = find(id)
     if not offer then return end
+    give_lone_a_share(offer.lane)
     unlist(offer)
     call('HDEL', OFFERS, id)
     if offer.kind == OVERLAPPING then return count_overlapping(offer.lane, -offer.steps) end
@@ -365,7 +422,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   end
 
   local function save()
-    shares.save()
+    if opened_shares then opened_shares.save() end
     for _, worker in pairs(workers) do worker.save() end
     for queue, change in pairs(overlapping) do
       if change ~= 0 then save_overlapping(queue, change) end

@@ -49,7 +49,9 @@ def add(write: Write, offer: Offer) -> None:
     offer.group = offer.group or offer.run
     rank = _SENT if not offer.pooled else _PUT_OFF if offer.must_be_sorted and not offer.cost else _POOLED
     about = offer.queue_lane.name, offer.group, offer.run, offer.kind, offer.id, len(offer.tickets)
-    write.commands.append(("offers", "offer", *about, rank, _encode(offer).decode()))
+    write.commands.append(
+        ("offers", "offer", *about, rank, rank == _POOLED and offer.cost > 0, _encode(offer).decode())
+    )
 
 
 def add_all(write: Write, made: Sequence[Offer]) -> None:

@@ -17,7 +17,7 @@ _IN_SCRIPTS = """
 """
 _ELSEWHERE = """
     BLPOP key 1, BRPOP key 1, EVALSHA a 0, EXEC, HGETALL key, HLEN key, HSCAN key 0, HSTRLEN key a, INFO,
-    LPUSH key a, LRANGE key 1 1, MULTI, PING, PTTL key, SISMEMBER key a, SMEMBERS key,
+    LPUSH key a, LRANGE key 1 1, MGET key, MULTI, PING, PTTL key, SISMEMBER key a, SMEMBERS key,
     SMISMEMBER key a, XRANGE key - +, XREAD STREAMS key 0, XREVRANGE key + -, ZCOUNT key 1 1, ZMSCORE key a
 """
 

@@ -39,7 +39,21 @@ class Share(msgspec.Struct, array_like=True, frozen=True):
         return sorted(Request.of_kind(kind) for kind in self.kinds if len(kind) > 1)
 
 
+class _LoneBatch(msgspec.Struct):
+    """A quick batch that is all the work in its lane. It is given a share only when other work comes."""
+
+    id: str
+    run: str
+    steps: int
+    is_taken: bool = False
+
+    @property
+    def share(self) -> Share:
+        return Share(_WHOLE_SLOT, running=1) if self.is_taken else Share(waiting=self.steps)
+
+
 _decode_share = msgspec.json.Decoder(Share).decode
+_decode_lone = msgspec.json.Decoder(_LoneBatch).decode
 
 
 class QueueUsage(NamedTuple):
@@ -70,7 +84,7 @@ def load(ledger: Ledger, queue: str) -> int:
 
 
 def in_use(ledger: Ledger) -> dict[QueueLane, Share]:
-    """Each queue lane in which steps wait or run."""
+    """Each queue lane in which steps wait or run, other than a lone quick batch."""
     found = ledger.connection.scan_hash(ledger.keys.lane_shares)
     return {QueueLane.named(name.decode()): _decode_share(text) for name, text in found}
 
@@ -91,6 +105,11 @@ def shares_of_run(ledger: Ledger, group: str, run_id: str) -> dict[QueueLane, Sh
 
 def offers_of_run(ledger: Ledger, group: str, run_id: str) -> Iterator[Offer]:
     """The run's unclaimed offers."""
+    used = lanes(ledger)
+    texts = ledger.connection.call("MGET", *map(ledger.keys.lone, used)) if used else []
+    lone = map(_decode_lone, filter(None, texts))
+    ids = [batch.id for batch in lone if batch.run == run_id]
+    yield from map(offers.decode_offer, filter(None, ledger.fields(ledger.keys.offers, ids)))
     for queue_lane, share in shares_of_run(ledger, group, run_id).items():
         for kind in share.kinds:
             for page in offers.pages(ledger, ledger.keys.offers_of_run(queue_lane, run_id, kind)):
@@ -104,12 +123,14 @@ def measure(ledger: Ledger, queue_lanes: Sequence[QueueLane], now: float) -> Que
     waiting = [key for queue_lane in queue_lanes for key in keys.unclaimed(queue_lane)]
     commands = [
         ("HMGET", keys.lane_shares, *(queue_lane.name for queue_lane in queue_lanes)),
+        ("MGET", *map(keys.lone, queue_lanes)),
         *(("ZCARD", key) for key in waiting),
         *(("ZRANGE", key, 0, 0, "WITHSCORES") for key in waiting),
         *(("LLEN", keys.messages(queue_lane)) for queue_lane in queue_lanes),
     ]
-    texts, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
+    texts, lone, *replies = ledger.connection.batch([("MULTI",), *commands, ("EXEC",)])[-1]
     used = [_decode_share(text) for text in texts if text]
+    used += [_decode_lone(text).share for text in lone if text]
     sizes, firsts = replies[: len(waiting)], replies[len(waiting) : -len(queue_lanes)]
     oldest = min((float(first[1]) / 1000 for first in firsts if first), default=now)
     return QueueUsage(

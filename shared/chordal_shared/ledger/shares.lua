@@ -11,14 +11,13 @@
 --   turns:KIND:LANE, turns:KIND:LANE:GROUP    zsets: the groups, and the runs, with such offers, in order
 --   waiting:KIND:LANE:RUN                     zset: the run's offers, each as ID#STEPS
 --
--- Records are read once for a whole call of the script, and written by `save`.
-local function open_shares(prefix, now)
+-- Records are read once for a whole call of the script, and written by `save`. SLOT is what a whole slot weighs.
+local function open_shares(prefix, now, SLOT)
   local call = redis.call
-  local SLOT = 100 -- What a whole slot weighs.
   local SLOT_AS_TIME = 600000 -- In the order, holding a slot counts as this many milliseconds of use.
   local root = {hash = prefix .. 'shares', children = {}, floor = 0, members = 0}
   local changed, unranked = {{}, {}, {}}, {}
-  local shares = {SLOT = SLOT}
+  local shares = {}
 
   local function score(share)
     return share.used + share.held * (SLOT_AS_TIME / SLOT)
