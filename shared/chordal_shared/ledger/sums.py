@@ -18,4 +18,5 @@ def require_below(write: Write, run_id: str, field: str, name: str, bound: Decim
 
 
 def _split(amount: Decimal) -> tuple[int, int]:
-    return divmod(int(amount.scaleb(PLACES, EXACT)), 10**PLACES)
+    whole, fraction = divmod(int(amount.scaleb(PLACES, EXACT)), 10**PLACES)
+    return whole, fraction

@@ -119,8 +119,8 @@ class ExpressionCompiler:
                     self._compile(node, key, limit.at, f"the key of limit '{limit.name}'")
                     self.limit_keys[node.id, limit.name] = key.compiled
                 if limit.weight:
-                    text = limit.weight.text.strip()
-                    weight = ExpressionText(f"${{{text}}}" if text.isdigit() else text)
+                    given = limit.weight.text.strip()
+                    weight = ExpressionText(f"${{{given}}}" if given.isdigit() else given)
                     self._compile(node, weight, limit.at, f"the weight under limit '{limit.name}'")
                     self.limit_weights[node.id, limit.name] = weight.compiled
 
