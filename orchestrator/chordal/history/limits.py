@@ -5,8 +5,8 @@ from decimal import Decimal
 
 from chordal.history.view import RunView
 from chordal.language.planning.terms import limit_in_words
+from chordal.rules.allowances import limits_in_order
 from chordal.rules.approvals import TIME_FORMAT, as_time
-from chordal.rules.limits.allowances import limits_in_order
 from chordal_shared.amounts import decode_amounts
 from chordal_shared.ledger import permits
 from chordal_shared.ledger.ledger import Ledger

@@ -14,7 +14,7 @@ from chordal.maintenance.schedules.watch import ScheduleWatch
 from chordal.maintenance.sealer import Sealer
 from chordal.maintenance.sorter import Sorter
 from chordal.maintenance.sweeper import Sweeper
-from chordal.rules.limits.allowances import grant_permits
+from chordal.rules.allowances import grant_permits
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import fleet, permits

@@ -9,8 +9,10 @@ Start with `transaction`, which explains the design, and then `runner`, which li
     reuse/        prior results, in a resume, a fork or a replay
     effects/      reconciling an effect that is unknown
     waits         timers, events, conditions and people
-    limits/       fleet-wide limits on concurrency and rate
+    approvals     who may answer a human node, and what a refusal does
+    limits/       when an operation takes its permits, and a run's budget
     operations/   how an operation ends, or is retried
+    allowances    taking, awaiting and giving back one permit
     iterations    the keys of a loop's items, and the order in which they may start
     inputs, ports, artifacts, digests, graph_index    what an operation reads, and where it is in the plan
 """

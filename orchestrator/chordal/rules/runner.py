@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVarTuple
 
-from chordal.rules import approvals, containment, waits
+from chordal.rules import allowances, approvals, containment, waits
 from chordal.rules.attempts import calls, reports
 from chordal.rules.effects import reconciliation
 from chordal.rules.graph import compensation, loops, progress, starting, stopping
-from chordal.rules.limits import allowances, permits
+from chordal.rules.limits import permits
 from chordal.rules.reuse import replay
 from chordal.rules.transaction import Transaction
 from chordal_shared.model import deferred

@@ -4,10 +4,10 @@ from typing import Any
 
 from chordal.language.expressions.evaluation import holds
 from chordal.rules import approvals
+from chordal.rules.allowances import release_permits
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, loops_round
 from chordal.rules.limits import permits
-from chordal.rules.limits.allowances import release_permits
 from chordal.rules.operations.endings import fail, succeed
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault

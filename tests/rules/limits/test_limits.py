@@ -8,8 +8,8 @@ import pytest
 
 from chordal import Workflow
 from chordal.authoring.builder import Limit, Retry
+from chordal.rules.allowances import release_permits
 from chordal.rules.attempts import claims, reports
-from chordal.rules.limits.allowances import release_permits
 from chordal.testing.simulation import Fail, Ok, Simulation
 from chordal.testing.simulation.stubs import OpenCatalog
 from chordal.testing.virtual import VirtualFleet

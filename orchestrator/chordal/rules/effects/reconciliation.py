@@ -5,10 +5,10 @@ from typing import Any, Literal
 from msgspec import Raw
 from msgspec.structs import replace
 
+from chordal.rules.allowances import release_permits
 from chordal.rules.effects import senders, settlement
 from chordal.rules.effects.senders import effect_of
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.limits.allowances import release_permits
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import KEY_REUSED, Failure

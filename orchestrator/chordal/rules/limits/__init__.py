@@ -7,7 +7,7 @@ does the counting, in writes that the run makes anyway, so a limit with room cos
     a slot claims it                a timer is set, which counts the start against the rate
     its attempt ends                its permits are given back
 
-`permits` says when each of these happens, and `allowances` puts it in the transaction. A rule takes a permit
+`permits` says when each of these happens, and `rules.allowances` asks the ledger. A rule takes a permit
 if the allowance had room when this process last heard of it, and Redis refuses the write if it has none now.
 With no room, the operation joins the waiting list and is not offered, so waiting holds no slot. The write
 that makes room grants the next permit, and leaves an `AcceptPermit` for its run.

@@ -8,10 +8,10 @@ import math
 from functools import lru_cache
 
 from chordal.language.expressions.evaluation import evaluate
+from chordal.rules import allowances
+from chordal.rules.allowances import limits_in_order, release_permits
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader
-from chordal.rules.limits import allowances
-from chordal.rules.limits.allowances import limits_in_order, release_permits
 from chordal.rules.operations.endings import fail
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities, values

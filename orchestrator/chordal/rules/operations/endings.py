@@ -6,9 +6,9 @@ import msgspec
 from msgspec import Raw
 
 from chordal.language.expressions.evaluation import evaluate
+from chordal.rules.allowances import release_permits
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, loop_with_body
-from chordal.rules.limits.allowances import release_permits
 from chordal.rules.operations import invalidation, left_in_place
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
