@@ -16,19 +16,12 @@ from chordal.engine.arguments import (
     require_reason,
 )
 from chordal.engine.documents import Document, Prepared
-from chordal.history import audit, conflicts, event_log, worklists
+from chordal.history import audit, conflicts, event_log
 from chordal.history.logs import LogFollower, read_logs
-from chordal.history.mixed_code import mixed_code
 from chordal.history.runs import read_run
 from chordal.history.status import SUMMARY_FIELDS, Status, Summary, summarize
 from chordal.history.view import RunView
-from chordal.history.waiting import waiting_for
-from chordal.history.worklists import Iteration
-from chordal.rules import actions
-from chordal.rules.actions import Resolution
-from chordal.rules.effects.reconciliation import is_unsettled
 from chordal.rules.transaction import Transaction
-from chordal.witness.deaths import Witness
 from chordal_shared import identities
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import NotFound, Refused
@@ -45,8 +38,10 @@ if TYPE_CHECKING:
     from chordal.evidence.retention import Collected
     from chordal.evidence.verify import Verification
     from chordal.history.sealed.format import Manifest, Promotion
+    from chordal.history.worklists import Iteration
     from chordal.reuse.continuation import Continuation
     from chordal.reuse.forecast import Forecast
+    from chordal.rules.actions import Resolution
 
 T = TypeVar("T")
 
@@ -74,12 +69,12 @@ class Run:
         status = status_of(self._engine, self.id)
         if status.outcome in ("running", "paused"):
             status.waiting_for = self.waiting_for(status)
-        if status.progress.total > 1 and status.evidence != "removed":
-            status.mixed_code = self.read(lambda view: mixed_code(self._engine.ledger, view))
         return status
 
     def waiting_for(self, known: Summary | Status | None = None) -> list[str]:
         """What keeps the run from moving: a worker, a step, a person, an event, a timer or a limit."""
+        from chordal.history.waiting import waiting_for
+
         known = known or self.summary()
         connection = self._engine.ledger.connection
         read = partial(waiting_for, self._engine, self.id, known.progress, paused=known.outcome == "paused")
@@ -181,15 +176,20 @@ class Run:
 
     def cancel(self, reason: str | None = None, *, compensate: bool = False) -> None:
         """Stops what can be stopped safely, and waits for the rest. Nothing is undone unless asked."""
+        from chordal.rules import actions
+
         reason, compensate = optional_reason(reason), checked_flag(compensate, "`compensate`")
         self._act(lambda tx: actions.cancel(tx, self._session.by, reason, compensate=compensate))
 
     def pause(self, reason: str | None = None) -> None:
         """Starts no further step. Those that are running finish."""
+        from chordal.rules import actions
+
         self._act(lambda tx: actions.pause(tx, self._session.by, optional_reason(reason)))
 
     def unpause(self, reason: str | None = None) -> bool:
         """Lets a paused run go on. False if it was not paused."""
+        from chordal.rules import actions
 
         def rule(tx: Transaction) -> bool:
             was_paused = bool(tx.read_field(PAUSE, bool))
@@ -260,6 +260,8 @@ class Run:
 
     def signal(self, event: str, outputs: Mapping[str, Any] | None = None) -> bool:
         """Sends an event. False if it had been signalled already, in which case the first signal stands."""
+        from chordal.rules import actions
+
         event = checked_text(event, "the event")
         try:
             return self._act(lambda tx: actions.signal(tx, event, checked_outputs(outputs), self._session.by))
@@ -274,12 +276,14 @@ class Run:
         outputs: Mapping[str, Any] | None = None,
         *,
         shown: str | None = None,
-        iteration: Iteration = None,
+        iteration: "Iteration" = None,
     ) -> str:
         """Answers a human node, and returns the operation. `shown` must be the digest of its inputs.
 
         A node's id will do for an operation's if only one of its iterations waits.
         """
+        from chordal.rules import actions
+
         operation = self.find_question(checked_text(node, "the node"), iteration)
         self._act(lambda tx: actions.decide(tx, operation, checked_outputs(outputs), self._session.by, shown))
         return operation
@@ -287,17 +291,20 @@ class Run:
     def resolve(
         self,
         operation: str,
-        resolution: Resolution,
+        resolution: "Resolution",
         outputs: Mapping[str, Any] | None = None,
         *,
         reason: str,
         attempt: int | None = None,
-        iteration: Iteration = None,
+        iteration: "Iteration" = None,
     ) -> str:
         """Settles an unknown effect as `committed`, `absent` or `failed`, and returns the operation.
 
         A node's id will do for an operation's if only one of its iterations is unsettled.
         """
+        from chordal.rules import actions
+        from chordal.witness.deaths import Witness
+
         if resolution not in ("committed", "absent", "failed"):
             raise Refused(f"an effect is resolved as committed, absent or failed, not {describe(resolution)}")
         reason, given = require_reason(reason), checked_outputs(outputs)
@@ -317,9 +324,11 @@ class Run:
         return operation
 
     def acknowledge(
-        self, operation: str, *, reason: str, attempt: int | None = None, iteration: Iteration = None
+        self, operation: str, *, reason: str, attempt: int | None = None, iteration: "Iteration" = None
     ) -> str:
         """Takes a conflict off the list of unsettled effects. It stays on record, and in the run's errors."""
+        from chordal.history import worklists
+
         reason = require_reason(reason)
         ledger = self._engine.ledger
         candidates = (c for c in worklists.conflicts(ledger, self.id) if attempt in (None, c.attempt))
@@ -329,24 +338,30 @@ class Run:
         conflicts.acknowledge(ledger, self.id, found.operation, found.attempt, self._session.by, reason)
         return found.operation
 
-    def find_question(self, name: str, iteration: Iteration = None) -> str:
+    def find_question(self, name: str, iteration: "Iteration" = None) -> str:
         """Returns the operation that `decide` would take `name` for."""
+        from chordal.history import worklists
+
         if self._is_exact(name, iteration):
             return name
         waiting = worklists.questions(self._engine, self.id, with_inputs=False)
         found = worklists.the_one(waiting, name, iteration, "open question")
         return found.operation if found else name
 
-    def find_effect(self, name: str, iteration: Iteration = None) -> str:
+    def find_effect(self, name: str, iteration: "Iteration" = None) -> str:
         """Returns the operation that `resolve` would take `name` for."""
+        from chordal.history import worklists
+
         if self._is_exact(name, iteration):
             return name
         unknown = (e for e in worklists.unsettled_effects(self._engine, self.id) if e.status != "conflict")
         found = worklists.the_one(unknown, name, iteration, "unsettled effect")
         return found.operation if found else name
 
-    def _is_exact(self, name: str, iteration: Iteration) -> bool:
+    def _is_exact(self, name: str, iteration: "Iteration") -> bool:
         """Whether the name needs no search, which would make settling a whole loop take quadratic time."""
+        from chordal.rules.effects.reconciliation import is_unsettled
+
         if iteration is not None or not name or not is_operation(name):
             return False
         op = self.read(lambda view: view.get(name, Operation))

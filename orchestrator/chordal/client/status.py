@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from chordal.engine.engine import Engine
 from chordal.history import conflicts
+from chordal.history.mixed_code import mixed_code
 from chordal.history.runs import glance_at, read_run
 from chordal.history.status import (
     MOST_ERRORS,
@@ -36,9 +37,15 @@ _READ_AT_ONCE = 100
 
 
 def status_of(engine: Engine, run_id: str) -> Status:
+    def read_whole(view: RunView) -> Status:
+        status = read_status(view)
+        if status.progress.total > 1 and status.evidence != "removed":
+            status.mixed_code = mixed_code(engine.ledger, view)
+        return status
+
     def read() -> Status:
         (glance,) = glance_at(engine, [run_id])
-        return _completed(engine, read_run(engine, run_id, read_status, glance), glance)
+        return _completed(engine, read_run(engine, run_id, read_whole, glance), glance)
 
     return read_progress(engine, run_id, read)
 

@@ -9,7 +9,6 @@ from itertools import chain
 from typing import NamedTuple
 
 from chordal.engine.engine import Engine
-from chordal.evidence.references import sealed_runs_at
 from chordal.history.sealed.bundle import RUNS, Bundle, archive_path
 from chordal.history.sealed.pack import PACKS, Pack, PackedView, pack_name
 from chordal.history.sealed.summary import readable_summaries, summarize_sealed
@@ -96,6 +95,8 @@ def _from_archives(
     ledger: Ledger, store: Store, packed: dict[str, tuple[float, str]]
 ) -> Iterator[list[_Found]]:
     """An archive counts before a packed copy that ended no later, since it may have been erased."""
+    from chordal.evidence.references import sealed_runs_at
+
     paths = set(store.list(RUNS))
     for path in sorted(paths - sealed_runs_at(ledger, paths).keys()):
         found = []

@@ -64,6 +64,9 @@ class LiveView(RunView):
         return texts
 
     def all_fields(self) -> Iterator[tuple[str, str]]:
+        if self._fields:
+            yield from self._fields.items()
+            return
         for name, text in runs.all_fields(self._ledger, self.id):
             yield name.decode(), text.decode()
         self._require_live()

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -28,14 +27,13 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _LONGEST_DURATION = 365_000 * 86_400
 
 
-@dataclass(eq=False)
 class BadAttribute(Exception):
     """An attribute's text is wrong. A `stand_in` takes its place, so that one mistake gives one finding."""
 
-    wanted: str
-    code: str = "HX-1001"
-    choices: Sequence[str] = ()
-    stand_in: Any = None
+    def __init__(
+        self, wanted: str, code: str = "HX-1001", choices: Sequence[str] = (), stand_in: Any = None
+    ) -> None:
+        self.wanted, self.code, self.choices, self.stand_in = wanted, code, choices, stand_in
 
 
 def matching(pattern: re.Pattern[str], wanted: str, code: str = "HX-1001") -> Reader:
