@@ -27,6 +27,7 @@ from chordal import Refused, StepError, Workflow
 from chordal.engine.documents import Documents
 from chordal.engine.durations import StepDurations
 from chordal.engine.executor import Executor, RunningAttempt, State, WaitForOffer
+from chordal.engine.questions import CallEnded, OpenCall
 from chordal.engine.watchdog import Watchdog
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
@@ -34,16 +35,17 @@ from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
 from chordal.rules.effects import reconciliation
 from chordal.testing.virtual import VirtualFleet
-from chordal_shared.errors import EffectUnknown, Failure
+from chordal_shared.errors import Failure
 from chordal_shared.ledger.connection import Connection
 from chordal_shared.ledger.offers import decode_offer
 from chordal_shared.ledger.slots import declare_gone
 from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.model.lifecycle import ENDED, SUCCEEDED
+from chordal_shared.model.requests import Traits
 from chordal_shared.settings import Settings
 from support.servers import RedisServer
 
-SETTINGS = Settings(url="redis://virtual", lease=2.0)
+SETTINGS = Settings(url="redis://virtual", lease=2.0, async_slots=3)
 RUN = "run"
 PROBED = {"probe": True, "patience": 5.0}
 CONTRACTS = {
@@ -55,7 +57,8 @@ CONTRACTS = {
     "idempotent with settle": Contract(True, settle=SETTLE, **PROBED),
     "idempotent in a window": Contract(True, WINDOW, settle=SETTLE, **PROBED),
 }
-SHAPES = ("one", "one", "timeout", "two", "call", "batch")
+SHAPES = ("one", "one", "timeout", "two", "call", "batch", "many", "many", "gather")
+ENDINGS = ("returned", "declined", "raised", "interrupted")
 BOOM = Failure("CH-4002", "no answer", "transient")
 
 
@@ -63,11 +66,12 @@ BOOM = Failure("CH-4002", "no answer", "transient")
 def prepared(shape, idempotent):
     flow = Workflow("payments")
     options = {"timeout": 3} if shape == "timeout" else {}
-    if idempotent or shape == "call":
+    if idempotent or shape in ("call", "gather"):
         options["retry"] = 2
-    impl = "caller" if shape == "call" else "pay"
-    payments = [flow.task(name, impl, **options) for name in "ab"[: 1 + (shape == "two")]]
-    if shape == "two":
+    impl = {"call": "caller", "gather": "gatherer"}.get(shape, "pay")
+    names = {"two": "ab", "gather": "ab", "many": "abcde"}.get(shape, "a")
+    payments = [flow.task(name, impl, **options) for name in names]
+    if shape in ("two", "many"):
         flow.task("join", "plain", after=payments)
     if shape == "batch":
         for name in "xyz":
@@ -102,25 +106,47 @@ class FixedDurations(StepDurations):
 
 
 class Slot:
-    """Drives the real executor and watchdog. `life` yields wherever a real slot could be frozen or killed."""
+    """Drives the real executor and watchdog. Its threads yield wherever a slot could freeze or die."""
 
     def __init__(self, story):
         self.story, self.name = story, f"host:{next(story.serial)}"
         self.executor = Executor(story.engine(self.name), story, lambda: story.fleet.now, ("default",))
         self.watchdog = Watchdog(self.executor, self._send)
-        self.life = self._live()
+        self.threads = [self._live()]
+        self._committer = self._commit()
         # A witness sees every living slot.
         story.link.call("SET", story.keys.alive(self.name), 1)
 
     @property
     def idle(self):
-        return self.executor.state is State.IDLE
+        return not self.executor.is_busy
+
+    def move(self):
+        """Lets one of its threads, or of its overlapping steps, go on a little."""
+        executor = self.executor
+        has_news = executor.overlapping or executor.calls.any_wait or executor.state is State.OVERLAPPING
+        is_needed = has_news or (executor.holdings.due and executor.state in (State.IDLE, State.RUNNING))
+        thread = self.story.dice.choice([*self.threads, *[self._committer] * bool(is_needed)])
+        if next(thread, self) is self:
+            self.threads.remove(thread)
 
     def _send(self, event, *args, **options):
         before = self.executor.state
         result = event(*args, **options)
+        self.threads += map(self._perform_step, self.executor.launched)
+        self.executor.launched.clear()
+        self._check_capacity()
         self.story.transitions[f"{before.name} {event.__name__} -> {self.executor.state.name}"] += 1
         return result
+
+    def _check_capacity(self):
+        executor = self.executor
+        steps = [*executor.overlapping, *filter(None, [executor.blocking])]
+        assert len(executor.overlapping) == executor.capacity.overlapping <= SETTINGS.async_slots
+        attempts = [*steps, *(call for step in steps for call in step.open_calls)]
+        guarantees = [attempt.claim.invocation.contract.guarantee for attempt in attempts]
+        assert guarantees.count("at-most-once") <= 1, "a process has two at-most-once intents open"
+        self.story.transitions[f"{len(steps)} steps in a process"] += 1
 
     def _live(self):
         story, executor = self.story, self.executor
@@ -128,40 +154,67 @@ class Slot:
             while not (message := story.next_message()):
                 yield
             self._send(executor.message_received, message)
-            while not self.idle:
+            while executor.state is not State.IDLE:
                 yield
                 match self._send(executor.advance):
                     case RunningAttempt() as step:
-                        yield from self._perform(step)
+                        yield from self._perform_step(step)
                     case WaitForOffer(queue):
                         yield
                         woken = story.link.call("LPOP", story.keys.wake_up(queue))
                         story.link.call("DEL", story.keys.idle_waiter(queue))  # It would have expired.
                         self._send(executor.wait_ended, woken=bool(woken))
 
+    def _commit(self):
+        while True:
+            self._send(self.executor.carry_on)
+            yield
+
+    def _perform_step(self, step):
+        report = yield from self._perform(step)
+        self._send(self.executor.attempt_ended, step, report)
+
     def _perform(self, attempt):
         call = attempt.claim.invocation
         yield
         if call.probing:
-            report = self._probe(call)
-        elif call.node.impl == "caller":
-            report = yield from self._call_through(attempt)
-        else:
-            report = self._pay(attempt) if call.node.impl == "pay" else Report("returned")
-        if attempt.caller:
-            yield
-        self._send(self.executor.attempt_ended, attempt, report)
-        return report
+            return self._probe(call)
+        if call.node.impl == "caller":
+            return (yield from self._call_through(attempt, ["pay"]))
+        if call.node.impl == "gatherer":
+            return (yield from self._call_through(attempt, ["pay", "again", "pay"]))
+        return self._pay(attempt) if call.node.impl == "pay" else Report("returned")
 
-    def _call_through(self, caller):
-        try:
-            answer = self._send(self.executor.call_requested, caller, Request("pay", "pay", {}, {}))
-        except (StepError, EffectUnknown) as error:
-            return Report("declined" if isinstance(error, StepError) else "raised", failure=BOOM)
+    def _call_through(self, caller, names):
+        """Makes the calls at once, and ends as the worst of them does."""
+        calls, reports = [self._call(caller, name) for name in names], []
+        while calls:
+            try:
+                yield next(call := self.story.dice.choice(calls))
+            except StopIteration as end:
+                calls.remove(call)
+                reports.append(end.value)
+        return max(reports, key=lambda report: ENDINGS.index(report.ending))
+
+    def _call(self, caller, name):
+        request = OpenCall(caller.chain, Request(name, "pay", {}, {}))
+        answer = yield from self._ask(self.executor.asked, caller, request)
+        if isinstance(answer, Exception):
+            return Report("declined" if isinstance(answer, StepError) else "raised", failure=BOOM)
         if not isinstance(answer, RunningAttempt):
             return Report("returned")
         report = yield from self._perform(answer)
+        yield
+        yield from self._ask(self.executor.call_ended, answer, report, CallEnded())
         return Report("returned") if report.ending == "unusable" else report
+
+    def _ask(self, event, *arguments):
+        self._send(event, *arguments)
+        if not self.story.overlaps:
+            self._send(self.executor.carry_on)
+        while not arguments[-1].is_answered:
+            yield
+        return arguments[-1].answer
 
     def _pay(self, attempt):
         story, call = self.story, attempt.claim.invocation
@@ -195,6 +248,7 @@ class Story:
         link.call("FLUSHDB")
         self.kind, self.shape = self.dice.choice(list(CONTRACTS)), self.dice.choice(SHAPES)
         self.contract, self._durations = CONTRACTS[self.kind], FixedDurations(self.dice.choice([1e-4, None]))
+        self.overlaps = self.dice.random() < 0.5
         self.fleet = VirtualFleet(SETTINGS, link)
         self.keys = self.fleet.ledger.keys
         self.remote = Remote(lambda: self.fleet.now, self.contract.dedup_window)
@@ -202,17 +256,25 @@ class Story:
         self.sweepers = [self.fleet.sweeper, Sweeper(self.engine("other sweeper"))]
         self.people = [self.fleet.client.engine, self.engine("other person")]
         for engine in (self.fleet.client.engine, self.fleet.sweeper.engine):
-            engine.durations = self._durations
+            self._inform(engine)
         self.dead, self.acting, self.given_up = [], [], set()
         self.run = self.fleet.submit(prepared(self.shape, self.contract.idempotent), RUN)
 
     def engine(self, actor):
-        engine = self.fleet.engine(actor)
+        return self._inform(self.fleet.engine(actor))
+
+    def _inform(self, engine):
         engine.durations = self._durations
+        engine.traits.of = self._traits
         return engine
 
+    def _traits(self, node):
+        terms = self.terms(node)
+        return Traits(overlaps=terms.overlaps and terms.contract.guarantee != "at-most-once")
+
     def terms(self, node):
-        return StepTerms(self.contract if node.impl == "pay" else Contract(), None)
+        overlaps = self.overlaps and node.impl != "plain"
+        return StepTerms(self.contract if node.impl == "pay" else Contract(), None, overlaps, overlaps)
 
     def target(self, call):
         return None
@@ -260,7 +322,8 @@ class Story:
             self.acting.pop()
 
     def _step(self, slot):
-        next(slot.life)
+        for _ in range(self.dice.randint(1, 4) if self.overlaps else 1):
+            slot.move()
 
     def _watch(self, slot):
         self.fleet.now += self.dice.choice([0.03, 0.15])
@@ -313,7 +376,8 @@ class Story:
             self._send_again()
             while self.fleet.messages or not all(slot.idle for slot in self.slots):
                 for slot in self.slots:
-                    next(slot.life)
+                    slot.move()
+                self.fleet.now += 0.001
             outcome = self.run.summary().outcome
             if outcome in ENDED:
                 return

@@ -6,6 +6,7 @@ import pytest
 
 from chordal import StepError, Workflow
 from chordal.engine.executor import Executor, State
+from chordal.engine.questions import AboutToCommit, CallEnded, OpenCall
 from chordal.engine.watchdog import Watchdog
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
@@ -15,6 +16,7 @@ from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.settings import Settings
 
 RETURNED = Report("returned")
+PAYMENT = Request("payment", "pay", {}, {})
 
 
 class OneSlot(VirtualFleet):
@@ -41,6 +43,13 @@ class OneSlot(VirtualFleet):
     def wait(self, seconds):
         self.now += seconds
         self.watchdog.time_passed()
+
+    def ask(self, attempt, question):
+        self.executor.asked(attempt, question)
+        self.executor.carry_on()
+        if isinstance(question.answer, Exception):
+            raise question.answer
+        return question.answer
 
     def finish(self):
         """Returns the operations that it ran before its Celery task ended."""
@@ -86,10 +95,10 @@ def test_a_step_is_overdue_after_its_timeout_but_not_while_its_call_has_an_effec
     slot = OneSlot(steps("a", timeout=1))
     step = slot.executor.advance()
     assert slot.watchdog.overdue() == []
-    call = slot.executor.call_requested(step, Request("payment", "pay", {}, {}))
+    call = slot.ask(step, OpenCall(step.chain, PAYMENT))
     slot.now += 1.5
     assert (call.step, slot.watchdog.overdue()) == (step, [])
-    slot.executor.attempt_ended(call, RETURNED)
+    slot.executor.call_ended(call, RETURNED, CallEnded())
     assert slot.watchdog.overdue() == [step]
 
 
@@ -118,19 +127,19 @@ def test_an_attempt_that_has_ended_cannot_act_in_the_name_of_the_next():
     slot.executor.attempt_ended(first := slot.executor.advance(), RETURNED)
     second = slot.executor.advance()
     with pytest.raises(StepError, match="already ended"):
-        slot.executor.call_requested(first, Request("payment", "pay", {}, {}))
+        slot.ask(first, OpenCall(first.chain, PAYMENT))
     with pytest.raises(StepError, match="already ended"):
-        slot.executor.about_to_commit(first)
-    assert slot.executor.assignment.running == [second.claim]
+        slot.ask(first, AboutToCommit(first.claim))
+    assert second.assignment.claims == [second.claim]
 
 
 def test_a_report_outlasts_a_write_that_has_to_wait(monkeypatch):
-    def unavailable(*args, **options):
-        raise Unavailable("the store is away")
+    def unavailable(changes):
+        return [Unavailable("the store is away")] * len(changes)
 
     slot = OneSlot(steps("a b", chained=True))
     slot.executor.attempt_ended(slot.executor.advance(), RETURNED)
     with monkeypatch.context() as patch, pytest.raises(Unavailable):
-        patch.setattr(slot.executor.assignment.engine, "transact", unavailable)
+        patch.setattr(slot.executor.engine, "transact_many", unavailable)
         slot.executor.advance()
     assert (slot.finish(), slot.run.summary().outcome) == (["b"], "succeeded")

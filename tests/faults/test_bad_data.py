@@ -6,7 +6,6 @@ from itertools import count
 import pytest
 
 from chordal import Expr, Workflow
-from chordal.engine.assignment import Assignment
 from chordal.rules import runner
 from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
@@ -14,6 +13,7 @@ from chordal_shared import values
 from chordal_shared.errors import ChordalError, Failure, Unavailable
 from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.settings import Settings
+from support.by_hand import SlotByHand
 from support.faults import ended, frozen
 from support.lifecycle import assert_sound
 
@@ -45,7 +45,7 @@ class Scene(VirtualFleet):
 
     def take(self):
         slot = f"host:{next(self._slots)}"
-        assignment = Assignment(self.engine(slot), slot, self)
+        assignment = SlotByHand(self.engine(slot), self)
         assignment.take(self.messages.popleft())
         return assignment
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from chordal import Workflow
-from chordal.engine.assignment import Assignment
 from chordal.maintenance import service, sweeper
 from chordal.rules.attempts.claims import StepTerms
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.model.attempt import Contract
 from chordal_shared.settings import Settings
+from support.by_hand import SlotByHand
 
 PLAIN_STEPS = SimpleNamespace(terms=lambda node: StepTerms(Contract(), None))
 
@@ -43,7 +43,7 @@ def test_a_killed_workers_step_runs_elsewhere_within_the_lease_and_two_seconds(
     flow = Workflow("work")
     flow.task("work", "plain")
     run = fleet.submit(fleet.client.documents.prepare(flow), "run")
-    doomed, other = (Assignment(fleet.engine(slot), slot, PLAIN_STEPS) for slot in ("a:1", "b:1"))
+    doomed, other = (SlotByHand(fleet.engine(slot), PLAIN_STEPS) for slot in ("a:1", "b:1"))
 
     message = fleet.messages.popleft()
     if killed_with != "the message":

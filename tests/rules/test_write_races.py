@@ -12,6 +12,7 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.attempt import Report
 from chordal_shared.model.deferred import CloseGraph, DeferredEntry
 from chordal_shared.settings import Settings
+from support.by_hand import SlotByHand
 from support.documents import document, gives, node
 from support.interleaving import Crowd, body_of
 from support.lifecycle import assert_sound
@@ -33,7 +34,7 @@ def claimed_by(crowd, assignment):
 
 def test_a_join_opens_though_its_last_member_commits_while_an_early_chord_body_is_looking(crowd):
     run = crowd.client.submit(document(*tasks("a b join", impl="x"), *chain("a join"), *chain("b join")))
-    first, last, body = (executor.assignment for executor in crowd.executors)
+    first, last, body = (SlotByHand(executor.engine, OpenCatalog()) for executor in crowd.executors)
     first.commit_and_claim(claimed_by(crowd, first))
     reports, (_, chord) = claimed_by(crowd, last), crowd.bodies.popitem()
     ledger = body.engine.ledger
@@ -66,7 +67,7 @@ def test_a_loop_forgets_the_items_of_a_write_that_was_never_committed(crowd):
     )
     run = crowd.client.submit(document(*parts))
     crowd.executors[1:] = []
-    tx = Transaction(crowd.executors[0].assignment.engine.cached_snapshot(run.id))
+    tx = Transaction(crowd.executors[0].engine.cached_snapshot(run.id))
     claim = claims.claim(tx, ("a", 0), "w:0", OpenCatalog())
     attempts.conclude(tx, claim, Report("returned", {"v": b'["lost"]'}), "w:0", has_lease=True)
     work_through(tx)

@@ -6,7 +6,7 @@ import random
 from chordal import Client, Refused
 from chordal.engine.assignment import Join, TaskMessage
 from chordal.engine.engine import Engine
-from chordal.engine.executor import Executor, State
+from chordal.engine.executor import Executor, RunningAttempt, State
 from chordal.engine.recovery import recover_assignment
 from chordal.engine.watchdog import Watchdog
 from chordal.rules import actions
@@ -76,15 +76,16 @@ class Crowd:
             self._move()
 
     def lose_a_slot(self):
-        idle = [executor for executor in self.executors if executor.assignment.slot not in self.busy]
+        idle = [executor for executor in self.executors if executor.engine.actor not in self.busy]
         lost = self.rng.choice(idle) if idle else None
-        if lost and not any(claim.invocation.contract.guarded for claim, _ in lost.reports):
-            self.executors[self.executors.index(lost)] = self._executor(lost.assignment.slot + "+")
-            recover_assignment(self.client.engine, lost.assignment.slot, only_if_lapsed=False)
+        reports = [claim for each in lost.holdings.due for claim, _ in each.reports] if lost else []
+        if lost and not any(claim.invocation.contract.guarded for claim in reports):
+            self.executors[self.executors.index(lost)] = self._executor(lost.engine.actor + "+")
+            recover_assignment(self.client.engine, lost.engine.actor, only_if_lapsed=False)
 
     def _move(self):
         moves = [
-            (executor.assignment.slot, self._work, executor)
+            (executor.engine.actor, self._work, executor)
             for executor in self.executors
             if executor.state is not State.IDLE or self.messages or self.bodies
         ]
@@ -116,7 +117,7 @@ class Crowd:
             executor.message_received(body_of(self.run, self.bodies.pop(rng.choice(list(self.bodies)))))
 
     def _advance(self, executor):
-        if (step := executor.advance()) is None:
+        if not isinstance(step := executor.advance(), RunningAttempt):
             return
         at, call = step.claim.ref, step.claim.invocation
         self.calls.append(call)
@@ -127,7 +128,7 @@ class Crowd:
             Watchdog(executor, operator.call).time_passed()
         answer = Ok({}) if at.node.type == "human" else self.answer(at.id, call.attempt, call.inputs)
         executor.attempt_ended(step, report_of(answer, at, {}))
-        executor.assignment.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
+        executor.engine.durations.observe(at.node, 1.0 if at.node.type == "inference" else 1e-4)
 
     def _sweep(self, due):
         entries = [

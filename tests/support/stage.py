@@ -3,7 +3,6 @@
 from itertools import count
 
 from chordal import Workflow
-from chordal.engine.assignment import Assignment
 from chordal.rules import actions
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
@@ -11,6 +10,7 @@ from chordal.testing.virtual import VirtualFleet
 from chordal_shared.errors import Failure
 from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.settings import Settings
+from support.by_hand import SlotByHand
 
 
 class Stage(VirtualFleet):
@@ -33,7 +33,7 @@ class Stage(VirtualFleet):
     def claim(self):
         while self.messages or self.skip_to_next_timer():
             slot = f"host:{next(self._slots)}"
-            assignment = Assignment(self.engine(slot), slot, self)
+            assignment = SlotByHand(self.engine(slot), self)
             if self.messages and assignment.take(self.messages.popleft()):
                 assignment.running = assignment.commit_and_claim()
                 if assignment.running:

@@ -1,45 +1,47 @@
-"""The offer that a slot has claimed, and the writes that the slot makes for it.
+"""One offer that a slot has claimed, and what goes into each write that the slot makes for it.
 
-`chordal.engine.executor` decides when each write is made. This module decides what goes into it.
+`holdings` gathers those writes into one round trip, and `executor` decides when that is made.
 """
 
+import math
 from collections import deque
-from collections.abc import Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from chordal.engine.dispatch.local_queues import shared_queue
-from chordal.engine.dispatch.offers import BATCH_SECONDS, MOST_IN_A_BATCH, quick_seconds
-from chordal.engine.engine import CommitResult, Engine, Rule, T
+from chordal.engine.capacity import Capacity, Need, need_of
+from chordal.engine.change import Change, CommitResult
+from chordal.engine.dispatch.offers import MOST_IN_A_BATCH, has_room
+from chordal.engine.engine import Engine
+from chordal.engine.keeping import keep_overlapping, keep_quick
 from chordal.engine.plans import OtherPlanFormat
+from chordal.engine.questions import AskedInWrite, Question
 from chordal.engine.recovery import (
-    Reports,
     recover_assignment,
+    report_after_sealing,
     return_assignment,
     salvage_assignment,
     smaller_batch,
 )
 from chordal.rules import containment
-from chordal.rules.attempts import calls, claims, late_reports
-from chordal.rules.attempts.claims import Asked, Catalog, Claim
+from chordal.rules.attempts import claims
+from chordal.rules.attempts.claims import Catalog, Claim
 from chordal.rules.attempts.reports import MOST_IN_A_COMMIT, conclude
-from chordal.rules.effects import senders
-from chordal.rules.operations.routing import queue_of
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import StepError, Unavailable
-from chordal_shared.ledger import assignments, blobs, offers
-from chordal_shared.ledger.write import AssignmentChanged, Reply, Restored, RunGone, Write
-from chordal_shared.model.deferred import FLEET, AdvanceLoop, DeferredEntry, EvaluateJoin
+from chordal_shared.errors import Unavailable
+from chordal_shared.ledger import assignments
+from chordal_shared.ledger.write import AssignmentChanged, Restored, RunGone, Write
+from chordal_shared.model.attempt import Report
+from chordal_shared.model.deferred import AdvanceLoop, DeferredEntry, EvaluateJoin
 from chordal_shared.model.fields import PAUSE
 from chordal_shared.model.lifecycle import READY
-from chordal_shared.model.offers import Offer, QueueLane, Ticket
+from chordal_shared.model.offers import OVERLAPPING, Offer, QueueLane, Ticket
 
 Join = EvaluateJoin | AdvanceLoop
 """What the body of a chord does."""
-_ROOM = offers.Room(overlapping=1)
 
 
 class TaskMessage(NamedTuple):
@@ -52,331 +54,304 @@ class TaskMessage(NamedTuple):
     join: Join | None = None
 
 
-class _Kind(Enum):
-    NOTHING = auto()
-    JOIN = auto()
-    """The body of a chord. It is recorded and leased only if the join has a step to run."""
-    POOLED = auto()
-    """A leased offer, fresh from the pool. The next write sorts its steps again into quick and slow."""
-    LEASED = auto()
+@dataclass(slots=True)
+class Turn:
+    """The terms of one round trip, which its writes share, and what their rules have come to so far."""
+
+    may_claim: bool = True
+    keep: bool = False
+    """Whether the steps that become ready may stay on this slot."""
+    most_kept: int = 0
+    """How many of them, if they overlap."""
+    is_crowded: bool = False
+    """Whether several assignments may add plain steps to the batch."""
+    has_tickets: bool = False
+    has_offered: bool = False
 
 
 class Assignment:
-    """What a slot holds of one run: an offer, the tickets left in it, and the follow-ups of its last write.
+    """What a slot holds of one offer: its tickets, its claims, and what waits to be written for them."""
 
-    `queues` are those whose messages come before waiting for the pool. A slot with none never waits.
-    """
-
-    def __init__(self, engine: Engine, slot: str, catalog: Catalog, queues: tuple[str, ...] = ()) -> None:
-        self.engine, self.slot, self.catalog, self.queues = engine, slot, catalog, queues
+    def __init__(
+        self, engine: Engine, catalog: Catalog, capacity: Capacity, offer: Offer, name: str | None
+    ) -> None:
+        self.engine, self.catalog, self.capacity = engine, catalog, capacity
+        self.offer, self.run = offer, engine.cached_snapshot(offer.run)
+        self.name = name
+        """Its name in the ledger, while that has it. A chord's body has one only if it has a step to run."""
+        self.join: Join | None = None
         self.task_id: str | None = None
-        """The Celery task that the run's log names for these writes."""
-        self.offer: Offer | None = None
-        self.name = ""
-        self.tickets: deque[Ticket] = deque()
+        """The Celery task that the run's log names for its writes."""
+        self.tickets: deque[Ticket] = deque(offer.tickets)
+        self.claims: list[Claim] = []
+        """Those whose steps or calls have not ended."""
+        self.blocking: Claim | None = None
+        """The one whose step is in the main thread."""
+        self.reports: list[tuple[Claim, Report]] = []
+        self.questions: list[Question] = []
         self.follow_ups: list[DeferredEntry] = []
-        self.running: list[Claim] = []
-        """The claims whose steps or calls have begun and have not ended."""
-        self.last_reply = Reply()
-        self.sent_own_tasks = False
-        """Whether a write has offered steps in Celery tasks of their own, which need a free slot."""
-        self._kind = _Kind.NOTHING
-        self._join: Join | None = None
-        self._run = engine.new_snapshot("")
+        self.absorbed: list[tuple[str, Offer]] = []
+        """Further assignments whose tickets it has taken over. Its next write ends them."""
+        self.is_urgent = False
+        """Whether its next write cannot wait for a plain step to end."""
+        self.blocked_by: Need | None = None
+        """What its first ticket needs, if the process had no room for that."""
+        self.give_back_at = math.inf
+        self.not_before = 0.0
+        self._is_unsorted = offer.must_be_sorted
+        # Those of the write that is being made.
+        self._claimed: list[Claim] = []
+        self._next_name: str | None = None
+        self._asked: AskedInWrite = {}
+        self._put_off: list[DeferredEntry] = []
 
     @property
-    def has_work(self) -> bool:
-        return bool(self.offer or self.follow_ups)
+    def has_news(self) -> bool:
+        """Whether it has something to write, apart from claims."""
+        is_spent = self.name is not None and not (self.claims or self.tickets)
+        return bool(self.reports or self.follow_ups or self.questions or self.join or is_spent)
 
-    @property
-    def epoch(self) -> int:
-        """The ledger's epoch when the last claim was made."""
-        return self._run.epoch
+    def change(
+        self, turn: Turn, give_back: bool, then: Callable[[Write], None] | None
+    ) -> Change[deque[Ticket]]:
+        """Commits the reports, answers the questions, does the follow-ups and claims the next steps.
 
-    def take(self, message: TaskMessage) -> bool:
-        """Takes what the message points at. False if that is gone."""
-        if message.join:
-            self.offer = Offer(message.id, message.run, message.queue_lane, [])
-            self._kind, self._join = _Kind.JOIN, message.join
-            self._run = self.engine.cached_snapshot(message.run)
-            return True
-        write = self.engine.ledger.write()
-        if message.pooled:
-            self._ask_pool(write, message.queue_lane, may_wait=True, wake_id=message.id)
-        else:
-            offers.take(write, self.slot, _ROOM, [message.queue_lane], message.id, pooled=False)
-        return self._take(write)
-
-    def take_pooled(self, queue_lane: QueueLane, *, may_wait: bool) -> bool:
-        """Takes the pool's first offer. If there is none, `may_wait` asks to be the queue's idle waiter."""
-        self._ask_pool(write := self.engine.ledger.write(), queue_lane, may_wait=may_wait)
-        return self._take(write)
-
-    def commit_and_claim(
-        self,
-        reports: Reports = (),
-        *,
-        keep: bool = False,
-        give_back: bool = False,
-        pool: QueueLane | None = None,
-    ) -> list[Claim]:
-        """Commits the reports, does the follow-ups and claims the next steps, all in one write.
-
-        `keep` takes on the quick steps that become ready. `give_back` offers all that has not started, and
-        claims nothing. If nothing is left, the write takes the next offer from `pool`.
-        Raises only `Unavailable`: after any other error, what the slot held is left to others.
+        `give_back` offers all that has not been claimed instead. `then` adds to the write, after all that.
         """
-        while True:
-            try:
-                return self._commit_and_claim(reports, keep, give_back, pool)
-            except (AssignmentChanged, Restored):
-                if self._kind is _Kind.JOIN:
-                    recover_assignment(self.engine, self.slot, only_if_lapsed=False)
-                else:
-                    self._drop()
-                self._run = self.engine.cached_snapshot(self._run.id)
-            except RunGone:
-                self._report_after_sealing(reports)
-                break
-            except OtherPlanFormat:
-                return_assignment(self.engine, self.slot)
-                break
-            except Unavailable:
-                raise
-            except Exception as error:
-                salvage_assignment(self.engine, self.slot, self._run.id, reports, error)
-                break
-        self.follow_ups = []  # The ledger has them.
-        self._drop()
-        return []
+
+        def rule(tx: Transaction, write: Write) -> deque[Ticket]:
+            tickets = self._fill(tx, write, turn, give_back)
+            turn.has_tickets = turn.has_tickets or bool(tickets)
+            turn.has_offered = turn.has_offered or bool(tx.ready) or tx.is_partial
+            if then:
+                then(write)
+            return tickets
+
+        # Slots contend for a loop's cursor, so its window is topped up once a batch, not once a step.
+        puts_off = self.tickets and self.reports and not give_back and _only_loops(self.follow_ups)
+        self._put_off, deferred = (self.follow_ups, []) if puts_off else ([], self.follow_ups)
+        # An overlapping member's Celery task may go on to other work, so nothing is left to its chord's body.
+        chord = self.offer.chord if self.name and self.offer.kind != OVERLAPPING else None
+        most = smaller_batch(self.tickets) if give_back and self.capacity.plain else MOST_IN_A_BATCH
+        return Change(self.run, rule, deferred, chord.counter if chord else None, self.task_id, most)
+
+    def committed(self, done: CommitResult[deque[Ticket]]) -> list[Claim]:
+        """Takes in what its write came to, and returns the claims of the steps to start."""
+        claimed, self._claimed, self.tickets = self._claimed, [], done.result
+        self.claims += claimed
+        self.follow_ups = self._put_off + done.follow_ups
+        if self.questions:
+            self._note_answers()
+        if self.blocking:
+            self.blocking.batched = False
+        self.name, self.join, self.absorbed, self._is_unsorted = self._next_name, None, [], False
+        self._forget_reports()
+        return claimed
+
+    def failed(self, error: Exception) -> bool:
+        """Leaves its work to others. True if its reports are still to be written, as late ones.
+
+        Raises `Unavailable`, with nothing lost, if the same write is to be tried again.
+        """
+        self.capacity.withdraw(self._claimed)
+        self._claimed = []
+        engine, names = self.engine, [name for name, _ in self.absorbed] + [self.name or ""]
+        if isinstance(error, Unavailable):
+            raise error
+        if isinstance(error, AssignmentChanged | Restored):
+            if self.absorbed:
+                recover_assignment(engine, engine.actor, names, only_if_lapsed=False)
+            self.lose()
+            return True
+        if isinstance(error, RunGone):
+            report_after_sealing(engine, self.run.id, self.reports)
+            engine.run_deferred(self.follow_ups)
+            recover_assignment(engine, engine.actor, names, only_if_lapsed=False)
+        elif isinstance(error, OtherPlanFormat):
+            return_assignment(engine, engine.actor, names)
+        else:
+            salvage_assignment(engine, names, self.run.id, self.reports, error)
+        self.follow_ups, self.join = [], None  # The ledger has the follow-ups.
+        self.lose()
+        self._forget_reports()
+        return False
+
+    def lose(self) -> None:
+        """Goes on without its lease. Its running steps can still report."""
+        self.name, self.tickets, self.absorbed, self.blocked_by = None, deque(), [], None
+        self.run = self.engine.cached_snapshot(self.run.id)
+        self._refuse_questions()
 
     def unclaim(self, batched: Sequence[Claim]) -> None:
         """Turns batched claims that have not started, and so were never written, back into tickets."""
-        self.tickets.extendleft(map(_ticket_of, reversed(batched)))
+        self.capacity.withdraw(batched)
+        self.claims = [claim for claim in self.claims if claim not in batched]
+        if self.name:
+            self.tickets.extendleft(map(_ticket_of, reversed(batched)))
 
-    def open_call(self, chain: list[Claim], request: calls.Request) -> Claim | dict[str, Any]:
-        """Claims a `ctx.call`, or returns its recorded outputs. `chain` leads from the step to the caller.
+    def _fill(self, tx: Transaction, write: Write, turn: Turn, give_back: bool) -> deque[Ticket]:
+        """Returns the tickets that are left. It may be applied again, so it first undoes its last try."""
+        slot, name = self.engine.actor, self.name
+        if self._claimed:
+            self.capacity.withdraw(self._claimed)
+        self._claimed, self._next_name = [], None
+        if len(self.reports) + len(self.tickets) > 1:
+            wanted = [*(claim.ref.id for claim, _ in self.reports), *(ticket[0] for ticket in self.tickets)]
+            self.run.fill_in(wanted)
+        for claim, report in self.reports:
+            conclude(tx, claim, report, slot, has_lease=name is not None)
+        if name is None and not self.join:
+            self._refuse_questions()
+            return deque()
+        if self.join:
+            _do_join(tx, self.join)
+        if self.blocking:
+            self._record_as_only_plain_step(tx, self.blocking)
+        calls = self._answer_questions(tx) if self.questions else []
+        tickets, changed = self._select_next(tx, turn, give_back)
+        if name:
+            assignments.require(write, slot, name)
+        held = [*self.claims, *calls, *self._claimed]
+        if held or tickets or self._awaits_next_window(tx, turn):
+            changed = changed or bool(calls or (self.offer.kind == OVERLAPPING and self.reports))
+            self._next_name = self._record(write, held, tickets) if changed or self.absorbed else name
+        elif name:
+            assignments.release(write, slot, name, self.offer)
+        for other, offer in self.absorbed:
+            assignments.require(write, slot, other)
+            assignments.release(write, slot, other, offer)
+        return tickets
 
-        Raises what the caller is to see if the call must not be made.
-        """
+    def _answer_questions(self, tx: Transaction) -> list[Claim]:
+        """Returns the claims of the calls that are to be made."""
+        work_through(tx)
+        self._asked = {}
+        for place, question in enumerate(self.questions):
+            if failure := tx.enter("question", place):
+                question.refuse(failure.message, failure.code)
+            else:
+                question.apply(tx, self.engine.actor, self.catalog, self._asked)
+            tx.leave()
+        return [question.answer for question in self.questions if isinstance(question.answer, Claim)]
 
-        def rule(tx: Transaction, write: Write) -> tuple[calls.Answer, Asked | None]:
-            before = (chain[-1].asked or {}).get(request.name, Asked())
-            answer, asked = calls.open_call(tx, chain, request, before, self.slot, self.catalog)
-            if isinstance(answer, Claim):
-                self._record(write, [*self.running, answer], self.tickets)
-            return answer, asked
+    def _refuse_questions(self) -> None:
+        self._asked = {}
+        for question in self.questions:
+            question.refuse("the worker lost its lease")
 
-        answer, asked = self._under_lease(rule, f"call {request.name!r} was not made")
-        if asked is not None:
-            caller = chain[-1]
+    def _note_answers(self) -> None:
+        self.claims += [question.answer for question in self.questions if isinstance(question.answer, Claim)]
+        for (caller, name), asked in self._asked.items():
             caller.asked = caller.asked or {}
-            caller.asked[request.name] = asked
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+            caller.asked[name] = asked
 
-    def about_to_commit(self, claim: Claim) -> None:
-        """Records that the attempt's effect may come next. Raises `StepError` if it must not."""
-        invocation, refusal = claim.invocation, "it stopped short of its effect"
-        if not self._under_lease(
-            lambda tx, _: senders.about_to_commit(tx, invocation.operation, invocation.fence, self.slot),
-            refusal,
-        ):
-            raise StepError(f"{refusal}: this attempt has been given up", code="CH-4112")
+    def _forget_reports(self) -> None:
+        if self.capacity.intents:
+            self.capacity.intents.difference_update(claim for claim, _ in self.reports)
+        self.reports, self.is_urgent = [], False
 
-    def _under_lease(self, rule: Rule[T], refusal: str) -> T:
-        def leased(tx: Transaction, write: Write) -> T:
-            assignments.require(write, self.slot, self.name)
-            return rule(tx, write)
-
-        try:
-            if self.offer is None:
-                raise AssignmentChanged
-            return self._transact(leased).result
-        except (AssignmentChanged, Restored, RunGone):
-            raise StepError(f"{refusal}: the worker lost its lease", code="CH-4112") from None
-
-    def _take(self, write: Write) -> bool:
-        assignments.require_none(write, self.slot)
-        while True:
-            try:
-                reply = self.engine.ledger.apply_anyway(write)
-                break
-            except AssignmentChanged:
-                recover_assignment(self.engine, self.slot, only_if_lapsed=False)
-        self._receive(reply)
-        self.engine.send(reply, about=self.offer)
-        return self.offer is not None
-
-    def _ask_pool(
-        self, write: Write, queue_lane: QueueLane, *, may_wait: bool, wake_id: str | None = None
-    ) -> None:
-        offers.take(write, self.slot, _ROOM, [queue_lane], wake_id, waits_for=self.queues if may_wait else ())
-
-    def _receive(self, reply: Reply) -> None:
-        self.last_reply = reply
-        for self.name, offer in offers.taken(reply, self.task_id):  # noqa: B020
-            self.offer, self.tickets = offer, deque(offer.tickets)
-            self._kind = _Kind.POOLED if offer.must_be_sorted else _Kind.LEASED
-            if self.follow_ups:
-                self.engine.run_deferred(self.follow_ups)
-                self.follow_ups = []
-            self._run = self.engine.cached_snapshot(offer.run)
-            self._run.look_ahead([operation for operation, _ in offer.tickets])
-
-    def _drop(self) -> None:
-        self.offer, self.tickets, self._kind, self._join = None, deque(), _Kind.NOTHING, None
-
-    def _transact(self, rule: Rule[T], most_in_a_batch: int = MOST_IN_A_BATCH) -> CommitResult[T]:
-        chord = self.offer.chord if self.offer else None
-        done = self.engine.transact(
-            self._run,
-            rule,
-            deferred=self.follow_ups,
-            chorded=chord.counter if chord else None,
-            task=self.task_id,
-            most_in_a_batch=most_in_a_batch,
-        )
-        self.follow_ups = done.follow_ups
-        if done.follow_ups:
-            self.follow_ups = [entry for entry in done.follow_ups if entry.run == self._run.id]
-            self.engine.run_deferred(entry for entry in done.follow_ups if entry.run != self._run.id)
-        return done
-
-    def _commit_and_claim(
-        self, reports: Reports, keep: bool, give_back: bool, pool: QueueLane | None
-    ) -> list[Claim]:
-        leased = self.offer is not None and self._join is None
-
-        def rule(tx: Transaction, write: Write) -> tuple[list[Claim], deque[Ticket]]:
-            for claim, report in reports:
-                conclude(tx, claim, report, self.slot, has_lease=leased)
-            if self.offer is None:
-                return [], deque()
-            if self._join:
-                _do_join(tx, self._join)
-            for claim in self.running:
-                self._record_as_only_one_running(tx, claim)
-            claimed, tickets, changed = self._select_next(tx, keep, give_back)
-            holds = bool(claimed or tickets or self.running)
-            if leased:
-                assignments.require(write, self.slot, self.name)
-            elif holds:
-                assignments.require_none(write, self.slot)
-            if holds and changed:
-                self._record(write, [*self.running, *claimed], tickets)
-            elif leased and not holds:
-                assignments.release(write, self.slot, self.name, self.offer)
-                # Its own follow-ups and messages come first, so that other slots are not kept waiting.
-                if pool and not (tx.ready or tx.is_partial):
-                    self._ask_pool(write, pool, may_wait=True)
-            return claimed, tickets
-
-        most = smaller_batch(self.tickets) if give_back and self.running else MOST_IN_A_BATCH
-        # Slots contend for a loop's cursor, so its window is topped up once a batch, not once a step.
-        put_off = self.follow_ups if self.tickets and not give_back and _only_loops(self.follow_ups) else []
-        self.follow_ups = [] if put_off else self.follow_ups
-        try:
-            done = self._transact(rule, most)
-        finally:
-            self.follow_ups = put_off + self.follow_ups
-        claimed, self.tickets = done.result
-        if self.offer and (claimed or self.tickets or self.running):
-            self._kind, self._join = _Kind.LEASED, None
-        else:
-            self._drop()
-        if done.offers and not all(offer.pooled for offer in done.offers):
-            self.sent_own_tasks = True
-        for claim in self.running:
-            claim.batched = False
-        self._receive(done.reply)
-        return claimed
-
-    def _select_next(
-        self, tx: Transaction, keep: bool, give_back: bool
-    ) -> tuple[list[Claim], deque[Ticket], bool]:
-        """Returns the new claims, the tickets left, and whether the ledger's record of them must change."""
-        tickets, changed, fresh = self.tickets.copy(), give_back, self._kind is _Kind.POOLED
-        if give_back or fresh:
+    def _select_next(self, tx: Transaction, turn: Turn, give_back: bool) -> tuple[deque[Ticket], bool]:
+        """Makes the new claims. Returns the tickets left, and whether the record of them must change."""
+        tickets, changed, unsorted = self.tickets.copy(), give_back, self._is_unsorted
+        if give_back or unsorted:
             _offer_again(tx, tickets)
         work_through(tx)
-        while not self.running and not give_back:
-            if tx.ready and (keep or fresh or self._join):
+        if give_back or not turn.may_claim:
+            return tickets, changed or unsorted
+        self.blocked_by = None
+        while True:
+            if tx.ready and not tx.is_partial and (turn.keep or unsorted or self.join):
                 before = len(tickets)
-                self._keep_quick_steps(tx, tickets)
-                kept_whole = fresh and not tx.ready and len(tickets) == len(self.tickets) and not tx.writes
-                changed = changed or (not kept_whole and (fresh or len(tickets) > before))
+                if self.offer.kind == OVERLAPPING:
+                    keep_overlapping(self.engine, tx, self.offer, tickets, self._most_kept(turn, tickets))
+                else:
+                    keep_quick(
+                        self.engine, tx, self.offer, tickets, self.join.operation if self.join else None
+                    )
+                is_whole = unsorted and not tx.ready and len(tickets) == len(self.tickets) and not tx.writes
+                changed = changed or (not is_whole and (unsorted or len(tickets) > before))
             if not tickets:
-                break
-            claimed = self._claim(tx, tickets)
+                return tickets, changed
+            self._claim(tx, tickets, turn)
             work_through(tx)
-            if claimed:
-                return claimed, tickets, changed
-        return [], tickets, changed
+            if self._claimed or self.blocked_by:
+                return tickets, changed
 
-    def _keep_quick_steps(self, tx: Transaction, tickets: deque[Ticket]) -> None:
-        """Moves a batch's worth of this queue's quick steps from `tx.ready` to `tickets`."""
-        assert self.offer is not None
-        if tx.is_partial:
-            return
-        left, spent, queue = [], 0.0, shared_queue(self.offer.queue_lane.queue)
-        for ref, op in tx.ready:
-            is_the_join = self._join and ref.id == self._join.operation
-            seconds = 0.0 if is_the_join else quick_seconds(self.engine.durations, ref, op)
-            fits = len(tickets) < MOST_IN_A_BATCH and spent < BATCH_SECONDS
-            if seconds is not None and fits and queue_of(ref, op) == queue:
-                tickets.append((ref.id, op.fence))
-                spent += seconds
-            else:
-                left.append((ref, op))
-        tx.ready = left
+    def _most_kept(self, turn: Turn, tickets: Sequence[Ticket]) -> int:
+        free = min(self.capacity.room, 2 * MOST_IN_A_BATCH - len(self.claims)) - len(tickets)
+        return min(turn.most_kept, free)
 
-    def _claim(self, tx: Transaction, tickets: deque[Ticket]) -> list[Claim]:
-        """Claims the first ticket, and after it those that may be committed in the same write."""
-        first = containment.claim(tx, tickets.popleft(), self.slot, self.catalog)
-        if first is None:
-            return []
-        claimed, op = [first], tx.edit(first.ref.id)
-        if (
-            tickets
-            and claims.may_share_commit(first.ref, op, first.invocation.contract)
-            and not tx.read_field(PAUSE, bool)
-        ):
-            while tickets and len(claimed) < MOST_IN_A_COMMIT:
+    def _claim(self, tx: Transaction, tickets: deque[Ticket], turn: Turn) -> None:
+        """Claims overlapping steps while there is room, or else a plain one and those of its batch."""
+        capacity, catalog = self.capacity, self.catalog
+        while tickets:
+            need = need_of(tx, tickets[0], catalog)
+            if need and not capacity.admits(need, (claim for claim, _ in self.reports)):
+                self.blocked_by = need
+                return
+            if need and not need.overlaps and capacity.plain:
+                if not self._claim_batch(tx, tickets):
+                    self.blocked_by = need._replace(may_share=False)
+                return
+            if need and self.offer.kind != OVERLAPPING and self._is_too_heavy(tx, tickets[0]):
+                _offer_again(tx, deque([tickets.popleft()]))
+                return
+            claim = containment.claim(tx, tickets.popleft(), self.engine.actor, catalog)
+            if claim is None or need is None:
+                return
+            claim.overlaps = need.overlaps
+            self._claimed.append(claim)
+            is_alone = need.company == 1 if need.overlaps else not capacity.overlapping
+            try:
+                if need.may_share and (self._claim_batch(tx, tickets) or turn.is_crowded):
+                    is_alone = False
+            finally:
+                capacity.add(claim, need, is_alone=is_alone)
+            if not claim.invocation.probing:
+                tx.edit(claim.ref.id).loss_excused = not is_alone
+            if tx.pending or not need.overlaps:
+                return
+
+    def _is_too_heavy(self, tx: Transaction, ticket: Ticket) -> bool:
+        """Whether its step requests more than was set aside, as whoever offered it may not have known."""
+        op = tx.read(ticket[0])
+        return op is not None and not has_room(self.engine.traits, self.offer, tx.locate(ticket[0]), op)
+
+    def _claim_batch(self, tx: Transaction, tickets: deque[Ticket]) -> bool:
+        """Makes batched claims of the plain steps that come next. False if there is none."""
+        before = len(self._claimed)
+        if tickets and not tx.read_field(PAUSE, bool):
+            while tickets and len(self._claimed) < MOST_IN_A_COMMIT:
                 if (batched := containment.claim_in_batch(tx, tickets[0], self.catalog)) is None:
                     break
-                claimed.append(batched)
+                self._claimed.append(batched)
+                self.capacity.plain += 1
                 tickets.popleft()
-            op.loss_excused = len(claimed) > 1
-        return claimed
+        return len(self._claimed) > before
 
-    def _record_as_only_one_running(self, tx: Transaction, claim: Claim) -> None:
+    def _record_as_only_plain_step(self, tx: Transaction, claim: Claim) -> None:
         """Gives a step of a batch that has turned out slow a claim of its own, so that its loss counts."""
-        op = tx.read(claim.ref.id)
+        op, slot = tx.read(claim.ref.id), self.engine.actor
+        has_company = self.capacity.held > 1
         if op and claim.batched and op.state == READY and op.fence + 1 == claim.invocation.fence:
-            claims.record_claim(tx, tx.edit(claim.ref.id), claim, self.slot)
-        elif op and op.loss_excused and op.holder == self.slot:
+            claims.record_claim(tx, op := tx.edit(claim.ref.id), claim, slot)
+            op.loss_excused = has_company
+        elif op and op.loss_excused and op.holder == slot and not (has_company or claim.invocation.probing):
             tx.edit(claim.ref.id).loss_excused = False
 
-    def _record(self, write: Write, claimed: list[Claim], tickets: deque[Ticket]) -> None:
-        assert self.offer is not None
-        offer = replace(self.offer, tickets=[*map(_ticket_of, claimed), *tickets], chord=None)
-        if self._join is None:
-            assignments.hold(write, self.slot, self.name, offer)
-        else:
-            offer.group = self.offer.group = self._run.head.group or self._run.head.workflow
-            self.name = assignments.begin(write, self.slot, offer)
+    def _awaits_next_window(self, tx: Transaction, turn: Turn) -> bool:
+        """Whether this write is sure to leave a follow-up, whose overlapping steps could stay here."""
+        if not (turn.keep and self.name and self.reports and self.offer.kind == OVERLAPPING):
+            return False
+        return any(0 < arrival.threshold <= arrival.amount for arrival in tx.arrivals.values())
 
-    def _report_after_sealing(self, reports: Reports) -> None:
-        blobs.discard(self.engine.ledger, self._run.id)
-        for claim, report in reports:
-            if claim.invocation.contract.guarded:
-                record = late_reports.apply_report_after_sealing
-                self.engine.apply_rule(FLEET, lambda tx: record(tx, claim, report.ending, self.slot))  # noqa: B023
-        self.engine.run_deferred(self.follow_ups)
-        self.follow_ups = []
-        recover_assignment(self.engine, self.slot, only_if_lapsed=False)
+    def _record(self, write: Write, held: list[Claim], tickets: deque[Ticket]) -> str:
+        offer = replace(self.offer, tickets=[*map(_ticket_of, held), *tickets], chord=None)
+        if self.name:
+            assignments.hold(write, self.engine.actor, self.name, offer)
+            return self.name
+        offer.group = self.offer.group = self.run.head.group or self.run.head.workflow
+        return assignments.begin(write, self.engine.actor, offer)
 
 
 def _ticket_of(claim: Claim) -> Ticket:

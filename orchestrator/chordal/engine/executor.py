@@ -1,8 +1,8 @@
 """The loop of a slot, as a state machine: events in, instructions out.
 
-An executor decides what its slot does next, and makes the slot's ledger writes through its `Assignment`. It
+An executor decides what its slot does next, and makes the slot's ledger writes through its `Holdings`. It
 calls no step, never sleeps, starts no thread, sends no signal, and reads only the clock that it is given.
-All of that is left to whoever drives it:
+All of that is left to whoever drives it. The main thread runs the plain steps, one at a time:
 
     executor.message_received(message)
     while executor.state is not State.IDLE:
@@ -11,34 +11,40 @@ All of that is left to whoever drives it:
                 executor.attempt_ended(attempt, perform(attempt))
             case WaitForOffer(queue):
                 executor.wait_ended(woken=wait_for_wake_up(queue))
+            case WaitForSteps():
+                wait_until(lambda: executor.state is not State.OVERLAPPING)
+
+Steps that overlap go on in any state. After each event, the driver starts those in `launched`, and wakes
+whoever asked the questions in `calls.answered`. It sends `carry_on` whenever such a step has ended or asked
+something, and every few milliseconds besides. A *turn* is one round trip, with a write for each assignment
+that has anything to commit, answer or claim.
 
 A worker drives it from `chordal_workers.executor.slot`. The crash kit and the seeded interleavings drive the
 same class on a virtual clock, and can freeze or kill a slot between any two events.
 
 States
 ------
-IDLE        It is in no Celery task.
-COMMITTING  It has reports, tickets or follow-ups. One write commits and claims.
-STARTING    It has claims that it has not started.
-RUNNING     A step is running, with any calls that it has opened.
-EMPTY       It holds nothing. It may go on to the pool that its message was for.
-WAITING     It is its queue's idle waiter: the next write to fill the pool wakes it, with no message.
+IDLE         It is in no Celery task. It claims only what it already holds, and no plain step.
+COMMITTING   It has something to write: `advance` makes a turn.
+STARTING     It has claims of plain steps that it has not started.
+RUNNING      A plain step is running. What overlaps it is committed, but nothing new is claimed.
+OVERLAPPING  The main thread has nothing to do, and `carry_on` makes the turns.
+EMPTY        It holds nothing. It may go on to the pool that its message was for.
+WAITING      It is its queue's idle waiter: the next write to fill the pool wakes it, with no message.
 
-| State      | Event            | Leads to                         |
-|------------|------------------|----------------------------------|
-| IDLE       | message_received | COMMITTING, EMPTY, IDLE          |
-| COMMITTING | advance          | RUNNING, COMMITTING, EMPTY       |
-| STARTING   | advance          | RUNNING                          |
-| RUNNING    | attempt_ended    | STARTING, COMMITTING, RUNNING    |
-| RUNNING    | call_requested   | RUNNING                          |
-| RUNNING    | about_to_commit  | RUNNING                          |
-| RUNNING    | batch_overran    | RUNNING                          |
-| RUNNING    | step_checked     | RUNNING                          |
-| EMPTY      | advance          | COMMITTING, EMPTY, WAITING, IDLE |
-| WAITING    | wait_ended       | COMMITTING, EMPTY, IDLE          |
+| State       | Event            | Leads to                                      |
+|-------------|------------------|-----------------------------------------------|
+| IDLE        | message_received | COMMITTING, EMPTY, IDLE                       |
+| COMMITTING  | advance          | RUNNING, COMMITTING, OVERLAPPING, EMPTY, IDLE |
+| STARTING    | advance          | RUNNING                                       |
+| STARTING    | attempt_ended    | COMMITTING                                    |
+| RUNNING     | attempt_ended    | STARTING, COMMITTING                          |
+| OVERLAPPING | carry_on         | STARTING, COMMITTING, EMPTY, IDLE             |
+| EMPTY       | advance          | COMMITTING, EMPTY, WAITING, IDLE              |
+| WAITING     | wait_ended       | COMMITTING, EMPTY, IDLE                       |
 
-`batch_overran` and `step_checked` are how time reaches it; `chordal.engine.watchdog` sends them. They do
-nothing if their step has ended meanwhile.
+No other event changes the state. `batch_overran` and `step_checked` are how time reaches it, and
+`chordal.engine.watchdog` sends them.
 
 Rules for drivers
 -----------------
@@ -49,16 +55,18 @@ Rules for drivers
 
 Rules for changing it
 ---------------------
-- What belongs to an attempt (its deadline, its cancellation, its caller and its open call) is in its
-  `RunningAttempt`, and every event about an attempt names it. Nothing means "the current step".
-- What belongs to a run is in the `Assignment`.
-- A slot runs one step at a time only because RUNNING has no `advance`.
+- What belongs to an attempt (its deadline, its cancellation, its caller and its open calls) is in its
+  `RunningAttempt`, and every event about an attempt names it.
+- What belongs to an offer is in its `Assignment`, and what may be held together is up to `Capacity`.
 
 Two budgets
 -----------
 A batch has `BATCH_SECONDS`. After that, the steps that it has not started go back for others to claim. A
-Celery task has `QUANTUM`, in which it goes on to the quick steps that it makes ready and to further offers in
-its pool. A member of a chord goes on to nothing, as the chord's body is waiting for it.
+Celery task has `QUANTUM`, in which it goes on to the steps that it makes ready and to further offers in the
+pool. A blocking member of a chord goes on to nothing, as the chord's body is waiting for it.
+
+A task stays open while its steps wait, so that Celery gives messages to idle processes first. If messages
+are left in the broker, it ends early to make way for the next, and its steps carry on.
 """
 
 import math
@@ -66,26 +74,30 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 
-from chordal.engine.assignment import Assignment, TaskMessage
+from chordal.engine.assignment import Assignment, TaskMessage, Turn
 from chordal.engine.dispatch.offers import BATCH_SECONDS
 from chordal.engine.engine import Engine
-from chordal.rules.attempts.calls import Request
+from chordal.engine.holdings import Holdings
+from chordal.engine.open_calls import OpenCalls
+from chordal.engine.questions import OpenCall, Question
+from chordal.engine.running import RunningAttempt, time_allowed
 from chordal.rules.attempts.claims import Catalog, Claim
 from chordal.rules.operations.endings import may_halt
-from chordal_shared.errors import StepError, Unavailable
 from chordal_shared.ledger.queues import has_messages
 from chordal_shared.model.attempt import Report
-from chordal_shared.model.offers import Offer, QueueLane
+from chordal_shared.model.offers import OVERLAPPING, QueueLane
+
+__all__ = ["QUANTUM", "Executor", "P", "RunningAttempt", "Send", "State", "T", "WaitForOffer", "WaitForSteps"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
 QUANTUM = 0.25
 _MOST_QUANTA = 4
 """A task takes further quanta while no message waits, but not so many that a drain or Flower has to wait."""
-_PROBE_SECONDS = (5.0, 60.0)
-"""The least and the most time that a probe is given, whatever its `patience`."""
+_LOOK_WITH_ROOM, _LOOK_WHEN_FULL = 0.02, 1.0
+"""How often a task whose steps all wait looks for messages."""
 
 
 class State(Enum):
@@ -93,6 +105,7 @@ class State(Enum):
     COMMITTING = auto()
     STARTING = auto()
     RUNNING = auto()
+    OVERLAPPING = auto()
     EMPTY = auto()
     WAITING = auto()
 
@@ -103,53 +116,26 @@ class Send(Protocol):
     def __call__(self, event: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
-@dataclass(slots=True, eq=False)
-class RunningAttempt:
-    """A step, a probe or a call that has started. As an instruction: perform it, then send `attempt_ended`.
-
-    Times are on the executor's clock. A call goes by the deadline and the cancellation of its `step`.
-    """
-
-    claim: Claim
-    started: float
-    deadline: float = math.inf
-    caller: "RunningAttempt | None" = None
-    open_call: "RunningAttempt | None" = None
-    cancelled: bool = False
-    ended: bool = False
-    checked: float = 0.0
-    """For how long it had run when its run was last asked whether it still wants it."""
-
-    @property
-    def step(self) -> "RunningAttempt":
-        return self.caller.step if self.caller else self
-
-    @property
-    def chain(self) -> list[Claim]:
-        """The claims from its step down to its own."""
-        return [*self.caller.chain, self.claim] if self.caller else [self.claim]
-
-    @property
-    def may_interrupt(self) -> bool:
-        """Whether it, and each call that is open under it, can safely be stopped half-way."""
-        invocation, inner = self.claim.invocation, self.open_call
-        is_safe = invocation.probing or invocation.contract.idempotent
-        return is_safe and (inner is None or inner.may_interrupt)
-
-
 class WaitForOffer(NamedTuple):
     """An instruction: wait briefly for the queue's wake-up, then send `wait_ended`."""
 
     queue: str
 
 
+class WaitForSteps:
+    """An instruction: wait until some other event has led to another state."""
+
+
 @dataclass(slots=True)
 class _CeleryTask:
     pool: QueueLane | None = None
-    is_chord_member: bool = False
+    member: Assignment | None = None
+    """Its own offer, if that is a member of a chord."""
     until: float = math.inf
-    """When its quantum ends. Unless it is for a pool, the first begins once its own steps have run."""
+    """When its quantum ends. Unless it is for a pool, the first begins once one of its steps has run."""
     quanta: int = 1
+    looked_at: float = -math.inf
+    """When it last saw that it need not make way for a message."""
 
 
 class Executor:
@@ -158,184 +144,269 @@ class Executor:
     def __init__(
         self, engine: Engine, catalog: Catalog, clock: Callable[[], float], queues: tuple[str, ...] = ()
     ) -> None:
-        self.assignment = Assignment(engine, engine.actor, catalog, queues)
-        self.clock = clock
+        self.engine, self.clock = engine, clock
+        self.holdings = Holdings(engine, catalog, clock, queues)
+        self.capacity = self.holdings.capacity
+        self.calls = OpenCalls(self.holdings, clock)
         self.state = State.IDLE
         self.draining = False
         """Set it, at any time, to have the executor take on no further work."""
-        self.steps: dict[RunningAttempt, None] = {}
-        """The running steps and probes, as an ordered set. Their calls hang from them."""
-        self.unstarted: deque[Claim] = deque()
-        self.reports: list[tuple[Claim, Report]] = []
+        self.is_stalled = False
+        """Set it while a step blocks the event loop, to the same effect."""
+        self.blocking: RunningAttempt | None = None
+        """The plain step or probe that is running."""
+        self.overlapping: dict[RunningAttempt, None] = {}
+        """The other running steps and probes, as an ordered set. Their calls hang from them."""
+        self.timed: dict[RunningAttempt, None] = {}
+        """Those of either kind that have a deadline."""
+        self.launched: list[RunningAttempt] = []
+        self.unstarted: deque[tuple[Assignment, Claim]] = deque()
         self.batch_started = 0.0
-        self._batch: Offer | None = None
         self._task = _CeleryTask()
+        self._ended = self._ended_before = 0
+        """How many overlapping steps ended since the last turn, and in the time before it."""
+
+    @property
+    def is_busy(self) -> bool:
+        return self.state is not State.IDLE or bool(self.overlapping or self.holdings.due)
 
     def message_received(self, message: TaskMessage) -> bool:
         """Begins a Celery task. False if another copy of the message has taken its offer."""
         assert self.state is State.IDLE
-        assignment = self.assignment
-        assignment.task_id, assignment.sent_own_tasks = message.id, False
-        if not (assignment.take(message) or message.pooled or assignment.last_reply.is_first_copy):
+        if (taken := self.holdings.take(message)) is None:
             return False
-        self._task = _CeleryTask(is_chord_member=bool(assignment.offer and assignment.offer.chord))
+        now = self.clock()
+        self._task = task = _CeleryTask(member=next((it for it in taken if it.offer.chord), None))
         if message.pooled:
-            self._task.pool, self._task.until = message.queue_lane, self.clock() + QUANTUM
-        self.state = State.COMMITTING if assignment.has_work else State.EMPTY
+            task.pool, task.until = message.queue_lane, now + QUANTUM
+        # Messages that come in a burst are first left to idle processes.
+        if not self.overlapping or (message.pooled and not taken):
+            task.looked_at = now
+        self.capacity.may_block = True
+        self.state = State.COMMITTING if self.holdings.due or self.overlapping else State.EMPTY
         return True
 
-    def advance(self) -> RunningAttempt | WaitForOffer | None:
-        """Makes at most one write, and returns the instruction that follows from it, if any does."""
-        if self.state is State.EMPTY:
+    def advance(self) -> RunningAttempt | WaitForOffer | WaitForSteps | None:
+        """Makes at most one turn, and returns the instruction that follows from it, if any does."""
+        if self.state is State.COMMITTING:
+            self._take_turn()
+        elif self.state is State.EMPTY:
             return self._go_on_to_pool()
-        if self.state is State.COMMITTING and not self._claim_next():
-            self.state = State.COMMITTING if self.assignment.has_work else State.EMPTY
-            return None
-        claim, now = self.unstarted.popleft(), self.clock()
-        step = RunningAttempt(claim, now, now + _time_allowed(claim))
-        self.assignment.running.append(claim)
-        self.steps[step] = None
-        self.state = State.RUNNING
-        return step
+        if self.state is not State.STARTING:
+            return WaitForSteps() if self.state is State.OVERLAPPING else None
+        assignment, claim = self.unstarted.popleft()
+        assignment.blocking, self.state = claim, State.RUNNING
+        self.blocking = self._start(assignment, claim, self.clock())
+        return self.blocking
 
-    def attempt_ended(self, attempt: RunningAttempt, report: Report) -> None:
-        """A step's report waits for the next write. A call's is committed before its caller goes on."""
-        self._forget(attempt)
-        if attempt.caller:
-            attempt.caller.open_call = None
-            if not attempt.step.claim.invocation.probing:
-                self.assignment.commit_and_claim([(attempt.claim, report)])
-            return
-        del self.steps[attempt]
-        self.reports.append((attempt.claim, report))
-        now = self.clock()
-        if self.unstarted and (now - self.batch_started > BATCH_SECONDS or _may_halt(attempt.claim, report)):
+    def carry_on(self) -> bool:
+        """Makes the turn that the main thread is not there to make. True if another is due at once."""
+        if self.calls.any_wait:
+            self.calls.start_waiting()
+        if self.state in (State.IDLE, State.OVERLAPPING):
+            self._take_turn()
+            return self.state in (State.IDLE, State.OVERLAPPING) and bool(self.holdings.ready())
+        if self.state is State.RUNNING and (urgent := self.holdings.urgent()):
+            self._write(urgent, Turn(may_claim=False))
+            return bool(self.holdings.urgent())
+        return False
+
+    def attempt_ended(self, step: RunningAttempt, report: Report) -> None:
+        """The step's report waits for the next turn."""
+        assignment, claim = step.assignment, step.claim
+        if step.open_calls:
+            self.calls.forget_calls_of(step)
+        step.ended = True
+        if step.deadline < math.inf:
+            del self.timed[step]
+        self.capacity.remove(claim)
+        assignment.claims.remove(claim)
+        assignment.reports.append((claim, report))
+        self.holdings.due[assignment] = None
+        if self.draining:
             self._unclaim()
+            for each in self.holdings.due:
+                each.give_back_at = -math.inf
+        if claim.overlaps:
+            del self.overlapping[step]
+            assignment.is_urgent = True
+            self._ended += 1
+            if self.state is State.STARTING and not self.unstarted:
+                self.state = State.COMMITTING
+            return
+        self.blocking = assignment.blocking = None
+        now = self.clock()
+        if self.unstarted and now - self.batch_started > BATCH_SECONDS:
+            self._unclaim()
+        elif self.unstarted and _may_halt(claim, report):
+            self._unclaim(assignment.run.id)
         if self.unstarted:
             self.state = State.STARTING
         else:
             self.state, self._task.until = State.COMMITTING, min(self._task.until, now + QUANTUM)
 
-    def call_requested(self, caller: RunningAttempt, request: Request) -> RunningAttempt | dict[str, Any]:
-        """Answers a `ctx.call` with the attempt to perform, or with the outputs that are on record.
+    def asked(self, attempt: RunningAttempt, question: Question) -> None:
+        """Takes an attempt's question, which a later turn answers."""
+        if isinstance(question, OpenCall):
+            self.batch_overran(attempt.step)
+        self.calls.ask(attempt, question)
 
-        Raises what the caller is to see if the call must not be made. A caller opens one call at a time.
-        """
-        if caller.ended:
-            raise StepError(f"call {request.name!r} was not made: its step has already ended", code="CH-4112")
-        self._forget(caller.open_call)
-        self.batch_overran(caller.step)
-        answer = self.assignment.open_call(caller.chain, request)
-        if not isinstance(answer, Claim):
-            return answer
-        self.assignment.running.append(answer)
-        caller.open_call = RunningAttempt(answer, self.clock(), caller=caller)
-        return caller.open_call
-
-    def about_to_commit(self, attempt: RunningAttempt) -> None:
-        """Records that the attempt's effect may come next. Raises `StepError` if it must not."""
-        if attempt.ended:
-            raise StepError("it stopped short of its effect: its step has already ended", code="CH-4112")
-        self.assignment.about_to_commit(attempt.claim)
+    def call_ended(self, call: RunningAttempt, report: Report, question: Question) -> None:
+        """Answers the question once the call's report has been written."""
+        self.calls.end(call, report, question)
 
     def batch_overran(self, step: RunningAttempt) -> None:
-        """While the step runs on, commits what came before it and offers what was to come after it."""
-        assignment = self.assignment
-        others = self.reports or self.unstarted or assignment.tickets or assignment.follow_ups
-        if not step.ended and (others or step.claim.batched):
+        """While a plain step runs on, commits what came before it and offers what was to come after it."""
+        if step is self.blocking and (self.unstarted or self.holdings.due or step.claim.batched):
+            self.holdings.due[step.assignment] = None
             self.give_back()
-            while assignment.follow_ups:
-                self.give_back()
 
     def step_checked(self, step: RunningAttempt, *, has_lease: bool, wanted: bool) -> None:
         """Takes word of whether the slot still holds the step, and whether its run still wants it."""
         now, invocation = self.clock(), step.claim.invocation
         step.checked, step.cancelled = now - step.started, step.cancelled or not wanted
         # A guarded step goes on, since what it reports late may settle its effect.
-        if not has_lease and (invocation.probing or not invocation.contract.guarded):
-            step.deadline = min(step.deadline, now)
+        if not (has_lease or step.ended) and (invocation.probing or not invocation.contract.guarded):
+            step.deadline, self.timed[step] = min(step.deadline, now), None
 
     def give_back(self) -> None:
         """Commits the reports and offers all that has not started. A failing slot does this last."""
         self._unclaim()
-        self._commit(give_back=True)
+        while due := [each for each in self.holdings.due if each.not_before <= self.clock()]:
+            self._write(due, Turn(may_claim=False), give_back=True)
 
     def wait_ended(self, *, woken: bool) -> None:
         """Asks the pool even if it was not woken: a wake-up replaces a message, and may have come late."""
         assert self.state is State.WAITING
         self._take_pooled(may_wait=woken and self._next_pool(self.clock()) is not None)
 
-    def _claim_next(self) -> bool:
-        assignment, now = self.assignment, self.clock()
-        if assignment.offer is not self._batch or not assignment.tickets:
-            self._batch, self.batch_started = assignment.offer, now
-        keep = self._may_go_on(now)
-        overran = bool(self.reports) and now - self.batch_started > BATCH_SECONDS
-        pool = self._task.pool if keep and not assignment.sent_own_tasks else None
-        self.unstarted.extend(self._commit(keep=keep, give_back=overran, pool=pool))
-        return bool(self.unstarted)
+    def _take_turn(self) -> None:
+        holdings, task = self.holdings, self._task
+        if ready := holdings.ready():
+            now, is_in_task = self.clock(), self.state is not State.IDLE
+            if self._ended or self.overlapping:
+                task.until = min(task.until, now + QUANTUM)
+            turn = Turn(keep=is_in_task and self._may_go_on(now), most_kept=self._ended + self._ended_before)
+            self._write(ready, turn, pool=([task.pool] if task.pool else []) if turn.keep else None)
+            self._ended, self._ended_before = 0, self._ended
+        if self.state is State.IDLE:
+            return
+        if self.unstarted:
+            self.state = State.STARTING
+        elif not (self.overlapping or holdings.due):
+            self.state = State.EMPTY
+        elif holdings.ready():
+            if not self.overlapping:
+                self.state = State.COMMITTING
+        elif self._makes_way():
+            self._end_task()
+        else:
+            self.state = State.OVERLAPPING
 
-    def _commit(self, *, give_back: bool, keep: bool = False, pool: QueueLane | None = None) -> list[Claim]:
-        reports, self.reports = self.reports, []
-        try:
-            return self.assignment.commit_and_claim(reports, keep=keep, give_back=give_back, pool=pool)
-        except Unavailable:
-            self.reports = reports
-            raise
+    def _write(
+        self,
+        writing: list[Assignment],
+        turn: Turn,
+        give_back: bool = False,
+        pool: list[QueueLane] | None = None,
+    ) -> None:
+        holdings = self.holdings
+        holdings.write(writing, turn, give_back=give_back, pool=pool)
+        if holdings.claimed:
+            claimed, holdings.claimed, now = holdings.claimed, [], self.clock()
+            self.batch_started = now
+            for pair in claimed:
+                if pair[1].overlaps:
+                    self.launched.append(step := self._start(*pair, now))
+                    self.overlapping[step] = None
+                elif pair[1].batched:
+                    self.unstarted.append(pair)
+                else:
+                    self.unstarted.appendleft(pair)  # A claim that is on record cannot be given back.
+        if holdings.answered:
+            self.calls.take_answers()
+        if self.calls.any_wait or self.capacity.calls_wait:
+            self.calls.start_waiting()
 
-    def _forget(self, attempt: RunningAttempt | None) -> None:
-        """Ends it, with any call under it that an error kept from being reported."""
-        while attempt and not attempt.ended:
-            attempt.ended = True
-            self.assignment.running.remove(attempt.claim)
-            attempt = attempt.open_call
+    def _start(self, assignment: Assignment, claim: Claim, now: float) -> RunningAttempt:
+        step = RunningAttempt(claim, assignment, now, now + time_allowed(claim))
+        if step.deadline < math.inf:
+            self.timed[step] = None
+        return step
 
-    def _unclaim(self) -> None:
-        self.assignment.unclaim(self.unstarted)
-        self.unstarted.clear()
+    def _unclaim(self, run_id: str | None = None) -> None:
+        """Makes tickets again of the batched claims that have not started: all, or those of one run."""
+        returned: dict[Assignment, list[Claim]] = {}
+        unstarted, self.unstarted = self.unstarted, deque()
+        for assignment, claim in unstarted:
+            if claim.batched and run_id in (None, assignment.run.id):
+                returned.setdefault(assignment, []).append(claim)
+            else:
+                self.unstarted.append((assignment, claim))
+        for assignment, claims in returned.items():
+            assignment.unclaim(claims)
+            self.holdings.due[assignment] = None
 
     def _may_go_on(self, now: float) -> bool:
         """Whether the Celery task may take on more than it came for."""
         task = self._task
         if now >= task.until and task.quanta < _MOST_QUANTA:
-            if self.assignment.queues and has_messages(self.assignment.engine.ledger, self.assignment.queues):
-                task.quanta = _MOST_QUANTA
+            if self._has_messages():
+                task.quanta, task.looked_at = _MOST_QUANTA, -math.inf
             else:
                 task.quanta, task.until = task.quanta + 1, now + QUANTUM
-        return now < task.until and not (task.is_chord_member or self.draining)
+        if (member := task.member) and (member.offer.kind != OVERLAPPING or member not in self.holdings):
+            return False
+        return now < task.until and not (self.draining or self.is_stalled)
+
+    def _makes_way(self) -> bool:
+        """Whether the Celery task is to end while steps still wait."""
+        task, now = self._task, self.clock()
+        if self.draining or self.is_stalled or self.holdings.due:
+            return False
+        if task.member and task.member not in self.holdings:
+            return True
+        if now < task.looked_at + (_LOOK_WITH_ROOM if self.capacity.room else _LOOK_WHEN_FULL):
+            return False
+        task.looked_at = now
+        return self._has_messages()
+
+    def _has_messages(self) -> bool:
+        return bool(queues := self.holdings.queues) and has_messages(self.engine.ledger, queues)
+
+    def _end_task(self) -> None:
+        if self._task.member:
+            self._task.member.offer.chord = None  # The chord's body will have come too early.
+        self.state, self.capacity.may_block = State.IDLE, False
 
     def _next_pool(self, now: float) -> QueueLane | None:
         pool = self._task.pool
-        return pool if pool and self._may_go_on(now) and not self.assignment.sent_own_tasks else None
+        return pool if pool and self._may_go_on(now) and not self.holdings.sent_own_tasks else None
 
     def _go_on_to_pool(self) -> WaitForOffer | None:
-        pool, reply = self._task.pool, self.assignment.last_reply
+        pool, reply = self._task.pool, self.holdings.last_reply
         if pool and reply.is_idle_waiter:
             self.state = State.WAITING
             return WaitForOffer(pool.queue)
         if not reply.asked_pool and self._next_pool(self.clock()):
             self._take_pooled(may_wait=True)
         else:
-            self.state = State.IDLE
+            self._end_task()
         return None
 
     def _take_pooled(self, *, may_wait: bool) -> None:
         assert self._task.pool is not None
-        if self.assignment.take_pooled(self._task.pool, may_wait=may_wait):
-            self.state = State.COMMITTING
+        self.holdings.take_pooled(self._task.pool, may_wait=may_wait)
+        if self.holdings.due or self.holdings.last_reply.is_idle_waiter:
+            self.state = State.COMMITTING if self.holdings.due else State.EMPTY
         else:
-            self.state = State.EMPTY if self.assignment.last_reply.is_idle_waiter else State.IDLE
+            self._end_task()
 
 
 def _may_halt(claim: Claim, report: Report) -> bool:
     """Whether the report may stop the run, after which nothing more may start."""
+    if report.charges:
+        return True  # They may use up the run's budget.
     if report.ending in ("declined", "raised") and report.failure:
         return may_halt(claim.ref, claim.invocation.attempt, report.failure)
     return report.ending != "returned"
-
-
-def _time_allowed(claim: Claim) -> float:
-    if claim.invocation.probing:
-        least, most = _PROBE_SECONDS
-        return min(max(claim.invocation.contract.patience, least), most)
-    return timeout.seconds if (timeout := claim.ref.node.timeout) else math.inf

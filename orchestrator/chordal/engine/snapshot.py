@@ -60,28 +60,21 @@ class RunSnapshot:
     def refusal(self) -> Fault | None:
         return self._plans.refusal(self.head.plan)
 
-    def look_ahead(self, operations: Sequence[str]) -> None:
-        """Gets up to date before work on these. A small run comes whole in one read.
-
-        It never raises. The write that follows meets the same error, and lays it to this run.
-        """
-        with suppress(Exception):
-            if not self.texts:
-                self.texts, is_whole = runs.some_fields(self._ledger, self.id, _FIRST_LOOK)
-                if is_whole:
-                    return
-            self.refresh(operations)
+    def fill_in(self, fields: Sequence[str]) -> None:
+        """Reads in one go those of the run's own fields that it has never seen."""
+        if unseen := [field for field in fields if field not in self.texts]:
+            self.refresh(unseen)
 
     def fetch(self, fields: Sequence[str]) -> list[str]:
         return [text or "" for text in runs.fields(self._ledger, self.id, fields)]
 
     def refresh(self, fields: Sequence[str]) -> None:
         own = [field for field in fields if field[0] != SHARED_MARK]
-        self._learn(own, runs.fields(self._ledger, self.id, own))
+        self.learn(own, runs.fields(self._ledger, self.id, own))
         if shared := [field for field in fields if field[0] == SHARED_MARK]:
-            self._learn(shared, runs.shared_fields(self._ledger, shared))
+            self.learn(shared, runs.shared_fields(self._ledger, shared))
 
-    def _learn(self, fields: list[str], texts: list[str | None]) -> None:
+    def learn(self, fields: Sequence[str], texts: list[str | None]) -> None:
         for field, text in zip(fields, texts, strict=True):
             if self.texts.get(field) != (text or ""):
                 self.texts[field] = text or ""
@@ -128,3 +121,30 @@ class RunSnapshot:
 
     def seen_alive(self, slot: str) -> bool:
         return slots.seen_alive(self._ledger, slot)
+
+
+Wanted = Sequence[tuple[RunSnapshot, Sequence[str]]]
+
+
+def look_ahead(ledger: Ledger, wanted: Wanted) -> None:
+    """Gets each run up to date before work on these operations. Small runs come whole, in one read."""
+    whole = set()
+    if unseen := [run for run, _ in wanted if not run.texts]:
+        with suppress(Exception):  # See `refresh_all`.
+            found = runs.some_fields_of_many(ledger, [run.id for run in unseen], _FIRST_LOOK)
+            for run, (texts, is_whole) in zip(unseen, found, strict=True):
+                run.texts = texts
+                if is_whole:
+                    whole.add(run)
+    refresh_all(ledger, [(run, operations) for run, operations in wanted if run not in whole])
+
+
+def refresh_all(ledger: Ledger, wanted: Wanted) -> None:
+    """Refreshes fields of many runs in one round trip.
+
+    It never raises. Whatever next reads a field that failed meets the same error, and lays it to that run.
+    """
+    with suppress(Exception):
+        found = runs.fields_of_many(ledger, [(run.id, fields) for run, fields in wanted])
+        for (run, fields), texts in zip(wanted, found, strict=True):
+            run.learn(fields, texts)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
@@ -18,12 +19,16 @@ class _Death(BaseException):
 
 
 class VirtualSlot:
-    """Drives a worker's executor a stage at a time. Give `executor` a message first."""
+    """Drives a worker's executor a stage at a time. Give `executor` a message first.
+
+    Its steps run one at a time, whatever their kind. Only their calls overlap.
+    """
 
     def __init__(self, engine: Engine, registry: Registry) -> None:
         # Only the workers' package can call a step, and it is above this one.
         make_driver = import_module("chordal_workers.executor.driver").AttemptDriver
-        self._driver = make_driver(engine, registry, engine.ledger.now, self._send)
+        self._driver = make_driver(engine, registry, engine.ledger.now, self._ask, overlap=False)
+        self._lock = threading.RLock()
         self.executor: Executor = self._driver.executor
         self.name = engine.actor
         self._registry = registry
@@ -46,7 +51,8 @@ class VirtualSlot:
             if dies_when is not None:
                 sys.settrace(self._trace)
             with suppress(_Death):
-                self._driver.perform(attempt)
+                assert attempt is not None
+                self._send(self.executor.attempt_ended, attempt, self._driver.perform(attempt))
         finally:
             sys.settrace(tracer)
             self._dies_when = None
@@ -56,15 +62,31 @@ class VirtualSlot:
         while self.claim():
             self.perform()
 
+    def _ask(self, event: Callable[[], None]) -> None:
+        self._send(event)
+        while self._send(self.executor.carry_on):
+            pass
+
     def _send(self, event: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        self._die_if_due()
-        result = event(*args, **kwargs)
-        if isinstance(result, RunningAttempt):
-            step = self._registry.get(result.claim.invocation.node.impl or "")
-            if step and (code := getattr(inspect.unwrap(step.function), "__code__", None)):
-                self._step_files.add(code.co_filename)
-        self._die_if_due()
+        with self._lock:
+            try:
+                self._die_if_due()
+                result = event(*args, **kwargs)
+                for attempt in (result, *(question.answer for question in self.executor.calls.answered)):
+                    if isinstance(attempt, RunningAttempt):
+                        self._note_file(attempt)
+                self._die_if_due()
+            except _Death:
+                self.executor.calls.refuse_waiting("its slot has died")
+                raise
+            finally:
+                self._driver.deliver_answers()
         return result
+
+    def _note_file(self, attempt: RunningAttempt) -> None:
+        step = self._registry.get(attempt.claim.invocation.node.impl or "")
+        if step and (code := getattr(inspect.unwrap(step.function), "__code__", None)):
+            self._step_files.add(code.co_filename)
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
         if frame.f_code.co_filename not in self._step_files:

@@ -42,10 +42,12 @@ def fields_of_many(ledger: Ledger, wanted: Sequence[tuple[str, Sequence[str]]]) 
     return ledger.connection.batch(reads) if reads else []
 
 
-def some_fields(ledger: Ledger, run_id: str, count: int) -> tuple[dict[str, str], bool]:
-    """About `count` fields, and whether the run has no others."""
-    cursor, flat = ledger.connection.call("HSCAN", ledger.keys.run(run_id), 0, "COUNT", count)
-    return dict(pairs(flat)), cursor == "0"
+def some_fields_of_many(
+    ledger: Ledger, run_ids: Sequence[str], count: int
+) -> list[tuple[dict[str, str], bool]]:
+    """For each run, about `count` fields and whether it has no others, all in one round trip."""
+    reads = [("HSCAN", ledger.keys.run(run_id), 0, "COUNT", count) for run_id in run_ids]
+    return [(dict(pairs(flat)), cursor == "0") for cursor, flat in ledger.connection.batch(reads)]
 
 
 def all_fields(ledger: Ledger, run_id: str) -> Iterator[tuple[bytes, bytes]]:

@@ -1,15 +1,21 @@
 """Joins an executor to real steps. Workers and the crash kit share it."""
 
+import asyncio
 import logging
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from chordal.engine.engine import Engine
-from chordal.engine.executor import Executor, RunningAttempt, Send
+from chordal.engine.executor import Executor
+from chordal.engine.questions import AboutToCommit, CallEnded, OpenCall, Question
+from chordal.engine.running import RunningAttempt
+from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
 from chordal_shared import identities, values
-from chordal_shared.errors import ChordalError, EffectUnknown, Fault, StepError
+from chordal_shared.errors import ChordalError, Fault, StepError
 from chordal_shared.model.attempt import Invocation, Report
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
@@ -22,39 +28,73 @@ from chordal_workers.attempt.runner import AttemptRunner
 
 log = logging.getLogger("chordal.worker")
 
+Ask = Callable[[Callable[[], None]], None]
+"""Gives the executor an event that asks a question, from any thread, and sees to it that a turn follows."""
+
 
 class AttemptDriver:
-    """Makes an executor for a registry's steps, and performs the attempts that it starts."""
+    """Makes an executor for a registry's steps, and performs the attempts that it starts.
+
+    Without `overlap`, the executor takes every step for a plain one.
+    """
 
     def __init__(
         self,
         engine: Engine,
         registry: Registry,
         clock: Callable[[], float],
-        send: Send,
+        ask: Ask,
         queues: tuple[str, ...] = (),
         lock_fd: int | None = None,
+        *,
+        overlap: bool = True,
     ) -> None:
         engine.traits.registry = registry
-        self.executor = Executor(engine, _StepCatalog(registry), clock, queues)
+        self.executor = Executor(engine, _StepCatalog(registry, overlap), clock, queues)
         self.runner = AttemptRunner(registry, engine.ledger.settings)
-        self.send, self.lock_fd = send, lock_fd
+        self.ask, self.lock_fd = ask, lock_fd
 
     def perform(self, attempt: RunningAttempt, caller: AttemptContext | None = None) -> Report:
-        """Calls the step or its probe, and tells the executor how that ended."""
-        report = self.runner.perform(attempt.claim.invocation, _AttemptHost(self, attempt), caller)
-        self.send(self.executor.attempt_ended, attempt, report)
-        return report
+        """Calls the step or its probe in this thread."""
+        return self.runner.perform(attempt.claim.invocation, _AttemptHost(self, attempt), caller)
+
+    def start(self, attempt: RunningAttempt) -> "asyncio.Task[Report]":
+        """Starts a step or a probe that overlaps. Call it in the event loop's thread."""
+        performing = self.runner.perform_async(attempt.claim.invocation, _AttemptHost(self, attempt))
+        return asyncio.Task(performing)
+
+    def deliver_answers(self) -> None:
+        """Wakes the attempts whose questions have been answered. Call it after each event."""
+        answered, self.executor.calls.answered = self.executor.calls.answered, []
+        for question in answered:
+            if question.then:
+                question.then()
 
 
 class _StepCatalog:
     """Tells the rules what a registry's steps promise."""
 
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, overlap: bool) -> None:
+        self._registry, self._overlap = registry, overlap
         self._reported: set[str | None] = set()
+        self._without_config: dict[tuple[str | None, bool], StepTerms] = {}
 
     def terms(self, node: Node) -> StepTerms | None:
+        if node.config:
+            return self._work_out(node)
+        terms = self._without_config.get(key := (node.impl, node.idempotent))
+        if terms is None and (terms := self._work_out(node)):
+            self._without_config[key] = terms
+        return terms
+
+    def target(self, invocation: Invocation) -> str | None:
+        node = invocation.node
+        if (node.impl or "").startswith(BUILTIN_PREFIX):
+            key = identities.idempotency_key(invocation.key_seed)
+            return target_of(node, invocation.graph, invocation.inputs, key)
+        return node.resources[0][1] if node.resources else None
+
+    def _work_out(self, node: Node) -> StepTerms | None:
         try:
             step = self._registry.get(node.impl or "")
         except BadStep as error:
@@ -65,22 +105,21 @@ class _StepCatalog:
         if step is None:
             return None
         try:
-            return StepTerms(step.contract_for(node.config).under(node), step.code_digest)
+            contract = step.contract_for(node.config).under(node)
         except (StepError, ChordalError) as error:
             raise Fault(error.code, error.message) from None
         except Exception as error:
             raise Fault("CH-4114", f"the config does not suit step {step.name!r}: {error}") from None
-
-    def target(self, invocation: Invocation) -> str | None:
-        node = invocation.node
-        if (node.impl or "").startswith(BUILTIN_PREFIX):
-            key = identities.idempotency_key(invocation.key_seed)
-            return target_of(node, invocation.graph, invocation.inputs, key)
-        return node.resources[0][1] if node.resources else None
+        overlaps, probe_overlaps = (
+            self._overlap and step.runs_on(probing) != "main" for probing in (False, True)
+        )
+        return StepTerms(contract, step.code_digest, overlaps, probe_overlaps)
 
 
 class _AttemptHost:
     """Turns what one attempt asks of its slot into events that name the attempt."""
+
+    __slots__ = ("_attempt", "_driver", "lock_fd")
 
     def __init__(self, driver: AttemptDriver, attempt: RunningAttempt) -> None:
         self._driver, self._attempt, self.lock_fd = driver, attempt, driver.lock_fd
@@ -90,28 +129,53 @@ class _AttemptHost:
         return step.cancelled or self._driver.executor.clock() > step.deadline
 
     def call(self, caller: AttemptContext, request: Request) -> dict[str, Any]:
-        driver = self._driver
-        answer = driver.send(driver.executor.call_requested, self._attempt, request)
-        if isinstance(answer, RunningAttempt):
-            return _outputs_of(driver.perform(answer, caller), request.name)
-        return answer
+        driver, attempt = self._driver, self._attempt
+        call = self._wait_for(OpenCall(attempt.chain, request), driver.executor.asked, attempt)
+        if not isinstance(call, RunningAttempt):
+            return dict(call)
+        report = driver.perform(call, caller)
+        self._wait_for(CallEnded(), driver.executor.call_ended, call, report)
+        return _outputs_of(report, request.name)
+
+    async def call_async(self, caller: AttemptContext, request: Request) -> dict[str, Any]:
+        driver, attempt = self._driver, self._attempt
+        call = await self._await(OpenCall(attempt.chain, request), driver.executor.asked, attempt)
+        if not isinstance(call, RunningAttempt):
+            return dict(call)
+        report = await driver.runner.perform_async(call.claim.invocation, _AttemptHost(driver, call), caller)
+        await self._await(CallEnded(), driver.executor.call_ended, call, report)
+        return _outputs_of(report, request.name)
 
     def about_to_commit(self) -> None:
-        self._driver.send(self._driver.executor.about_to_commit, self._attempt)
+        self._wait_for(AboutToCommit(self._attempt.claim), self._driver.executor.asked, self._attempt)
+
+    def _wait_for(self, question: Question, event: Callable[..., None], *about: object) -> Any:
+        answered = threading.Lock()
+        answered.acquire()
+        question.then = answered.release
+        self._driver.ask(partial(event, *about, question))
+        answered.acquire()
+        return _answer_to(question)
+
+    async def _await(self, question: Question, event: Callable[..., None], *about: object) -> Any:
+        loop = asyncio.get_running_loop()
+        answered = loop.create_future()
+        question.then = partial(loop.call_soon_threadsafe, answered.set_result, None)
+        self._driver.ask(partial(event, *about, question))
+        await answered
+        return _answer_to(question)
+
+
+def _answer_to(question: Question) -> Any:
+    if isinstance(question.answer, Exception):
+        raise question.answer
+    return question.answer
 
 
 def _outputs_of(report: Report, name: str) -> dict[str, Any]:
     """What `ctx.call` returns or raises for the report of its call."""
-    failure = report.failure
     if report.ending == "returned":
         return {port: values.decode(text) for port, text in (report.outputs or {}).items()}
-    if report.ending == "interrupted" or failure is None:
+    if report.ending == "interrupted" or report.failure is None:
         raise Interrupted
-    if report.ending == "declined":
-        raise StepError(
-            failure.message,
-            error_class=failure.error_class,
-            code=failure.code,
-            retry_after=failure.retry_after,
-        )
-    raise EffectUnknown(f"call {name!r}: {failure.message}", failure.error_class, failure.retry_after)
+    raise error_for(name, report.failure, did_nothing=report.ending == "declined")
