@@ -156,7 +156,7 @@ class Assignment:
         self.capacity.withdraw(self._claimed)
         self._claimed = []
         engine, names = self.engine, [name for name, _ in self.absorbed] + [self.name or ""]
-        if isinstance(error, Unavailable):
+        if isinstance(error, Unavailable) and not isinstance(error, OtherPlanFormat):
             raise error
         if isinstance(error, AssignmentChanged | Restored):
             if self.absorbed:
