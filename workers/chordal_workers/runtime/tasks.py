@@ -54,7 +54,7 @@ def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) ->
         entry = SlotEntry(name, parent.table, parent.witness_folder, parent.location)
         CAPTURE.serve_slot(name, parent.keeper_link, ledger.settings.async_slots)
         engine = Engine(ledger, CeleryPublisher(ledger.settings, app), name)
-        return Slot(engine, registry, parent.info.queues, entry)
+        return Slot(engine, registry, parent.info.queues, entry, parent.info.resources)
 
     def run_offer(task: Any, queue: str, lane: int) -> str:
         summary = slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane)))
