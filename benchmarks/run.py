@@ -118,7 +118,8 @@ def medians(entrants, workloads, args, delay=0):
     """Takes turns, so that a slow spell of the machine falls on everybody."""
     samples = defaultdict(lambda: defaultdict(list))
     for repeat, workload, entrant in product(range(args.repeats), workloads, entrants):
-        is_enough = args.short and repeat and (delay or workload == "sustained")
+        is_slow = delay or workload == "sustained" or workload in (entrant.sizes or ())
+        is_enough = args.short and repeat and is_slow
         if workload in entrant.workloads and not is_enough:
             for name, figure in measure(entrant, workload, delay, args.short).items():
                 samples[entrant.name][name].append(figure)
@@ -156,7 +157,7 @@ def arguments():
     parser.add_argument(
         "--short",
         action="store_true",
-        help="only Chordal, Restate and DBOS; the sustained load once; with the server away, only payments",
+        help="only Chordal, Restate and DBOS; the slow cases once; with the server away, only payments",
     )
     parser.add_argument(
         "--peers", default="", metavar="WORDS", help="only those named with one of these, by commas"
@@ -177,6 +178,7 @@ def main():
     args = arguments()
     words = args.peers.lower().split(",")
     asked = [peer for peer in PEERS if any(word in peer.name.lower() for word in words)]
+    asked = [peer for peer in asked if peer.is_in_short or not args.short]
     peers = [peer for peer in asked if not peer.lacks()]
     ours = [entrant for entrant in CHORDAL if not entrant.lacks()]
     entrants = [entrant for entrant in (*ours, *peers) if entrant.is_in_short or not args.short]
