@@ -74,3 +74,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Chordal gave up on sending some {{ $labels.kind }} messages."
+
+      - alert: ChordalWaitingForReplica
+        expr: max(chordal_replication_stalled) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No work goes on, because too few of Redis's replicas are up. See `chordal doctor`.
+
+      - alert: ChordalRedundancyLost
+        expr: >-
+          max(chordal_replicas_known - chordal_replicas_live) > 0
+          or max(chordal_sentinels_known - chordal_sentinels_live) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A replica or a Sentinel is down, so the loss of another host may stop the fleet.
+
+      - alert: ChordalRedisFilling
+        expr: max(chordal_redis_memory_bytes / chordal_redis_memory_limit_bytes) > 0.7
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis is {{ $value | humanizePercentage }} full, and will soon refuse new runs."
+
+      - alert: ChordalScheduleLate
+        expr: max by (schedule) (chordal_schedule_lag_seconds) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: "Schedule {{ $labels.schedule }} is overdue. See `chordal schedule list`."

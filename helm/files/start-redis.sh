@@ -17,8 +17,12 @@ known_primary() {
     done
 }
 
+# The password may have changed since Redis wrote it into the file, and Sentinel does not quote it.
+forget_password() { sed -i -E '/^(user default|requirepass|sentinel auth-pass) /d' "$1"; }
+
 if [ "$part" = sentinel ]; then
     until [ -e sentinel.conf ]; do sleep 1; done
+    forget_password sentinel.conf
     exec redis-server sentinel.conf --sentinel --port "$SENTINEL_PORT" --requirepass "$REDISCLI_AUTH" \
         --sentinel auth-pass chordal "$REDISCLI_AUTH" --sentinel announce-ip "$own" "$@"
 fi
@@ -40,5 +44,6 @@ sentinel failover-timeout chordal 10000
 END
     mv sentinel.new sentinel.conf
 fi
+forget_password redis.conf
 exec redis-server redis.conf --port "$PORT" --requirepass "$REDISCLI_AUTH" --masterauth "$REDISCLI_AUTH" \
     --replica-announce-ip "$own" "$@"

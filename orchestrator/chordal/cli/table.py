@@ -62,6 +62,8 @@ SECTIONS: dict[str, list[Row]] = {
     ],
     "Operate": [
         Row("doctor", "doctor", "Find what would keep runs from finishing."),
+        Row("backup", "backup", "Save the ledger and the store."),
+        Row("restore", "backup", "Bring a fleet back from a backup."),
         Row("adopt", "adopt", "Hand the store to this ledger from one that is lost."),
         Row("config", "about", "Show each setting and where it came from."),
         Row("history", "inspection", "List what operators did."),

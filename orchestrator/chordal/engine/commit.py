@@ -51,8 +51,8 @@ def add_to_write(tx: Transaction, write: Write, actor: str, task: str | None) ->
         runs.count_arrivals(write, run_id, counter, arrival.amount, arrival.threshold, entry, delay)
     if tx.used_outbox is not None:
         _add_outbox(tx.used_outbox, write, run_id)
-        if tx.used_outbox.ended:
-            _list_as_ended(tx, write)
+        if tx.used_outbox.ended or tx.used_outbox.metrics:
+            _add_by_workflow(tx, write)
         if tx.used_outbox.ended and tx.run.settings.otlp_endpoint:
             streams.add_untraced(write, run_id)
     return texts
@@ -88,10 +88,17 @@ def store_blobs(tx: Transaction, put: Callable[[str, bytes], object], tried: dic
     return not is_refused
 
 
-def _list_as_ended(tx: Transaction, write: Write) -> None:
-    result = tx.writes[RESULT]
+def _add_by_workflow(tx: Transaction, write: Write) -> None:
+    """Adds the transaction's counts to its workflow's, and moves a run that has ended to its new list."""
+    run_id, workflow = tx.run.id, ""
     with suppress(msgspec.DecodeError):  # A run must be able to end even if its head is damaged.
-        lists.end(write, tx.run.id, RunList(tx.run.head.workflow, result.outcome, result.failed_items > 0))
+        workflow = tx.run.head.workflow if run_id else ""
+    for counter, amount in tx.outbox.metrics.items():
+        metrics.add_for_workflow(write, workflow, counter, amount)
+    if tx.outbox.ended and workflow:
+        result = tx.writes[RESULT]
+        metrics.add_run_time(write, workflow, run_id, RunList(workflow).name)
+        lists.end(write, run_id, RunList(workflow, result.outcome, result.failed_items > 0))
 
 
 def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -135,8 +142,6 @@ def _add_outbox(outbox: Outbox, write: Write, run_id: str) -> None:
         indexes.update(write, index, run_id, operation, present)
     for slot in outbox.suspects:
         slots.suspect(write, slot)
-    for counter, amount in outbox.metrics.items():
-        metrics.add(write, counter, amount)
     for kind, operation in outbox.notices:
         streams.add_notice(write, kind, run_id or outbox.conflicts[0].run, operation)
     for conflict in outbox.conflicts:

@@ -107,11 +107,6 @@ def _pages(submitted: Iterator[tuple[str, float]]) -> Iterator[dict[str, float]]
         size = min(size * 4, _LARGEST_PAGE)
 
 
-def failed_items_of(ledger: Ledger, run_id: str) -> int:
-    """Counts a run's failed items, without reading its bundle."""
-    return sum(listed.failed_items for listed in describe_runs(ledger, {run_id: 0.0}))
-
-
 def describe_runs(ledger: Ledger, submitted: dict[str, float]) -> Iterator[Listed]:
     """Reads the runs that `submitted` gives a time for, and passes over any that does not exist."""
     for found in read_in_bulk(list(submitted), lambda ids: _read(ledger, ids, submitted)):

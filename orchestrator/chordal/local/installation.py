@@ -21,15 +21,16 @@ INSTALL_LINES = {
 }
 
 
-def find_server() -> str:
+def find_server(needed_by: str = "local mode") -> str:
     """Returns the server's path. One beside the running Python comes first, as the system's may be old."""
     for folders in (os.path.dirname(sys.executable), None):
         for name in NAMES:
             if found := shutil.which(name, path=folders):
                 return os.path.abspath(found)
+    instead = "\nOr set CHORDAL_URL to a Redis that is already running." * (needed_by == "local mode")
     raise Unavailable(
-        f"local mode needs redis-server ({OLDEST}.0 or later) or valkey-server, and neither is on PATH. "
-        f"Install it with:\n  {install_line()}\nOr set CHORDAL_URL to a Redis that is already running.",
+        f"{needed_by} needs redis-server ({OLDEST}.0 or later) or valkey-server, and neither is on PATH. "
+        f"Install it with:\n  {install_line()}{instead}",
         code="CH-1015",
     )
 

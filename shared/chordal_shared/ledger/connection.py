@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import socket
 import ssl
 import threading
 import time
@@ -190,6 +191,15 @@ class Connection:
     def close(self) -> None:
         """Closes this thread's connection. Those of other threads close as they are collected."""
         self._connection().disconnect()
+
+    def new_socket(self) -> socket.socket:
+        """Logs in to the primary anew, for an exchange that is not in commands and replies."""
+        connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        connection.connect()
+        # Its parser would read ahead into what follows an answer.
+        link: socket.socket = connection._sock
+        connection._sock = None
+        return link
 
     def _scan(self, command: Command, *options: str) -> Iterator[list[bytes]]:
         cursor, failures = None, 0

@@ -40,8 +40,13 @@ class Keys:
         self.suspects = prefix + "suspects"  # set: slots that may still send a request in doubt
         self.workers = prefix + "workers"  # hash: worker name to what it serves
         self.workers_seen = prefix + "workers-seen"  # zset: worker names by expiry
+        self.workers_memory = prefix + "workers-memory"  # hash: worker name to the bytes that it uses
         self.conflicts = prefix + "conflicts"  # hash: second receipts
         self.metrics = prefix + "metrics"  # hash: fleet-wide counters
+        self.workflow_metrics = prefix + "workflow-metrics"  # hash: counters for each workflow
+        self.workflow_labels = (
+            prefix + "workflow-labels"
+        )  # set: the workflows that have counters of their own
         self.notices = prefix + "notices"  # stream: runs held or failed
         self.actions = prefix + "actions"  # stream: what operators did
         self.untraced = prefix + "untraced"  # stream: ended runs whose trace has not been sent

@@ -26,9 +26,9 @@ def actions(ledger: Ledger) -> Iterator[tuple[float, str]]:
         newest = "(" + entries[-1][0]
 
 
-def add_notice(write: Write, kind: str, run_id: str, operation: str = "") -> None:
-    """Queues a notice for the webhook."""
-    notice = ("kind", kind, "run", run_id, "operation", operation)
+def add_notice(write: Write, kind: str, run_id: str, operation: str = "", *, workflow: str = "") -> None:
+    """Queues a notice for the webhook. `workflow` is for a run that never came to exist."""
+    notice = ("kind", kind, "run", run_id, "workflow", workflow, "operation", operation)
     write.command("XADD", write.keys.notices, "MAXLEN", "~", _KEPT_ENTRIES, "*", *notice)
 
 

@@ -53,10 +53,21 @@ def announce(ledger: Ledger, worker: WorkerInfo) -> None:
     withdraw(ledger, *ledger.connection.batch(commands, may_be_lost=True)[-1])
 
 
+def report_memory(ledger: Ledger, name: str, used: int) -> None:
+    ledger.connection.call("HSET", ledger.keys.workers_memory, name, used, may_be_lost=True)
+
+
+def memory_of(ledger: Ledger, names: list[str]) -> dict[str, int]:
+    """The bytes that each worker used, with its slots and their children, when it last reported."""
+    found = zip(names, ledger.fields(ledger.keys.workers_memory, names), strict=True)
+    return {name: int(used) for name, used in found if used}
+
+
 def withdraw(ledger: Ledger, *names: str) -> None:
     if names:
         keys = ledger.keys
         commands = [("ZREM", keys.workers_seen, *names), ("HDEL", keys.workers, *names)]
+        commands.append(("HDEL", keys.workers_memory, *names))
         ledger.connection.batch(commands, may_be_lost=True)
 
 

@@ -124,6 +124,27 @@ function special.enlist(from, to, directory, name, run)
   call('HSET', KEYS[directory], name, math.max(now, tonumber(submitted)))
 end
 
+-- Adds to a counter under a label. Once there are `most` labels, each new one is counted under an empty one.
+local known_labels = {}
+function special.tally(counters, labels, most, label, counter, amount)
+  if not known_labels[label] then
+    local fits = call('SISMEMBER', KEYS[labels], label) == 1
+      or (call('SCARD', KEYS[labels]) < most and call('SADD', KEYS[labels], label))
+    known_labels[label] = fits and label or ''
+  end
+  call('HINCRBY', KEYS[counters], counter .. ' ' .. known_labels[label], amount)
+end
+
+-- Tallies the time since a member's score, in a histogram whose buckets grow fourfold from `least`.
+function special.tally_age(counters, labels, most, label, counter, least, key, member)
+  local since = call('ZSCORE', KEYS[key], member)
+  if not since then return end
+  local age, bound = math.max(now - since, 0), least
+  while age > bound do bound = bound * 4 end
+  special.tally(counters, labels, most, label, string.format('%s:%.0f', counter, bound), 1)
+  special.tally(counters, labels, most, label, counter .. ':sum', string.format('%.0f', age))
+end
+
 function special.log(key, rest)
   call('RPUSH', KEYS[key], string.format('[%.0f,', now) .. rest)
 end

@@ -17,7 +17,7 @@ from chordal_shared.store.store import Missing, Store
 
 log = logging.getLogger("chordal.store")
 
-_IDENTITY = "store-id"
+IDENTITY = "store-id"
 _OWNERS = "owners"
 _TRIAL_BYTES = 64 * 1024
 _MARK_AT_LEAST_EVERY = 60.0
@@ -107,7 +107,7 @@ class FleetStore:
             raise Refused("CHORDAL_STORE must name the store to adopt")
         identity = self._identity()
         store = Store(url) if identity is None else self._identified(url, identity)
-        if not store.exists(_IDENTITY):
+        if not store.exists(IDENTITY):
             raise Refused(f"no fleet has used {mask_url(url)}, so there is nothing to adopt; start a worker")
         rivals = self._rivals(store) if identity is None else {self._owner(store)} - {None, ledger.fleet_id}
         displaced = sorted(filter(None, rivals))
@@ -179,10 +179,10 @@ class FleetStore:
             store.delete(path)
 
     def _bind(self, store: Store) -> None:
-        if not store.exists(_IDENTITY):
-            store.create(_IDENTITY, secrets.token_hex(16).encode())
+        if not store.exists(IDENTITY):
+            store.create(IDENTITY, secrets.token_hex(16).encode())
         self._claim(store)
-        fleet.bind_store(self._ledger, store.read(_IDENTITY))
+        fleet.bind_store(self._ledger, store.read(IDENTITY))
 
     def _claim(self, store: Store) -> None:
         if self._owner(store) is None:
@@ -200,9 +200,9 @@ class FleetStore:
         if not url:
             raise Unavailable("this fleet has a store; set CHORDAL_STORE to it", code="CH-1013")
         store = Store(url, self._ledger.connection.confirm)
-        if identity is None or _read(store, _IDENTITY) != identity:
+        if identity is None or _read(store, IDENTITY) != identity:
             raise Unavailable(
-                f"{mask_url(url)} is not the store that this fleet uses (its file {_IDENTITY!r} should hold "
+                f"{mask_url(url)} is not the store that this fleet uses (its file {IDENTITY!r} should hold "
                 f"{identity}); every worker needs the same CHORDAL_STORE, on a shared volume or bucket",
                 code="CH-1013",
             )

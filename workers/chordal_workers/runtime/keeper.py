@@ -25,11 +25,12 @@ from chordal.maintenance.service import Service
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import assignments
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.workers import WorkerInfo, announce, withdraw
+from chordal_shared.ledger.workers import WorkerInfo, announce, report_memory, withdraw
 from chordal_shared.settings import load_settings
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.slot_output import SlotOutput
 
+_REPORT_MEMORY_EVERY = 10.0
 _ENFORCE_EVERY = 0.1
 _RENEWALS_IN_A_LEASE = 6
 _RELIEVE_AFTER = 0.3
@@ -52,6 +53,7 @@ class Keeper:
         self._service.start(
             self._output.publish,
             self._renew,
+            self._report_memory,
             self._note_deaths,
             self._enforce_deadlines,
             self._relieve_blocked,
@@ -80,6 +82,14 @@ class Keeper:
         if sum(state.busy for state in self._table.living().values()) < self._worker.slots:
             heavy_steps.wake_for_heavy_steps(self._service.engine, self._worker)
         return heavy_steps.LOOK_EVERY
+
+    def _report_memory(self) -> float:
+        worker, used = psutil.Process(os.getppid()), 0
+        for process in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.Error):
+                used += process.memory_info().rss
+        report_memory(self._ledger, self._worker.name, used)
+        return _REPORT_MEMORY_EVERY
 
     def _note_deaths(self) -> float:
         self._service.witness.note_ended(self._table.remove_dead())

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from operator import itemgetter
@@ -15,6 +15,8 @@ from prometheus_client.utils import floatToGoString
 from chordal.engine import latency
 from chordal.history.backlog import backlogs
 from chordal.history.unreadable import Unreadable, read_in_bulk
+from chordal.maintenance.monitoring.server_metrics import gauge, of_redis, of_workers
+from chordal.maintenance.monitoring.workflow_metrics import fleet_totals, of_schedules, of_workflows
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger import ended, indexes, metrics, runs, timers
 from chordal_shared.ledger.ledger import Ledger
@@ -54,25 +56,27 @@ class FleetCollector:
         try:
             with self._ledger.connection.provisional():  # They matter most when no replica is left.
                 found = [*self._queues(), *self._waiting(), *self._lags(), *self._counters()]
+                found += [*of_schedules(self._ledger), *of_workers(self._ledger)]
+            found += of_redis(self._ledger)
         except Unavailable as error:
             log.warning("%s", error)
             found = []
-        return [_gauge("ledger_up", "Whether the ledger could be read.", bool(found)), *found]
+        return [gauge("ledger_up", "Whether the ledger could be read.", bool(found)), *found]
 
     def _queues(self) -> Iterator[Metric]:
         queues = backlogs(self._ledger)
         for field, (name, text) in _QUEUE_GAUGES.items():
-            gauge = GaugeMetricFamily(f"chordal_queue_{name}", text, labels=["queue"])
+            family = GaugeMetricFamily(f"chordal_queue_{name}", text, labels=["queue"])
             for queue, backlog in queues.items():
-                gauge.add_metric([queue], getattr(backlog, field))
-            yield gauge
+                family.add_metric([queue], getattr(backlog, field))
+            yield family
 
     def _waiting(self) -> Iterator[Metric]:
         effects, conflicts, inbox = indexes.sizes(self._ledger, "effects", "conflicts", "inbox")
-        yield _gauge("effects_unsettled", "Effects that are not settled, held or not.", effects)
-        yield _gauge("effects_held", "Effects that wait for a person to resolve them.", self._held())
-        yield _gauge("effects_conflicting", "Effects that may have happened twice.", conflicts)
-        yield _gauge("decisions_waiting", "Human nodes that wait for a decision.", inbox)
+        yield gauge("effects_unsettled", "Effects that are not settled, held or not.", effects)
+        yield gauge("effects_held", "Effects that wait for a person to resolve them.", self._held())
+        yield gauge("effects_conflicting", "Effects that may have happened twice.", conflicts)
+        yield gauge("decisions_waiting", "Human nodes that wait for a decision.", inbox)
 
     def _held(self) -> int:
         def tallies(wanted: Sequence[tuple[str, str]]) -> list[str | None]:
@@ -89,14 +93,16 @@ class FleetCollector:
         return held
 
     def _lags(self) -> Iterator[Metric]:
-        yield _gauge("timer_lag_seconds", "How overdue the earliest timer is.", timers.lag(self._ledger))
+        yield gauge("timer_lag_seconds", "How overdue the earliest timer is.", timers.lag(self._ledger))
         unsealed = ended.backlog(self._ledger)
-        yield _gauge("sealing_backlog", "Ended runs that are not sealed yet.", unsealed.runs)
-        yield _gauge("sealing_lag_seconds", "How long ago the next run to be sealed ended.", unsealed.seconds)
+        yield gauge("sealing_backlog", "Ended runs that are not sealed yet.", unsealed.runs)
+        yield gauge("sealing_lag_seconds", "How long ago the next run to be sealed ended.", unsealed.seconds)
 
     def _counters(self) -> Iterator[Metric]:
         counts = defaultdict(dict, {name: dict.fromkeys(known[2], 0) for name, known in _COUNTERS.items()})
-        for field, count in metrics.counters(self._ledger).items():
+        workflows = metrics.by_workflow(self._ledger)
+        yield from of_workflows(workflows)
+        for field, count in (fleet_totals(workflows) + Counter(metrics.counters(self._ledger))).items():
             name, _, value = field.partition(":")
             counts[name][value] = count
         yield _latencies(counts.pop(latency.COUNTER, {}))
@@ -122,10 +128,6 @@ def serve_metrics(ledger: Ledger, address: str, port: int) -> None:
     except OSError as error:
         message = f"cannot serve metrics on {address} port {port}: {error.strerror}"
         raise ChordalError(message, code="CH-1606") from None
-
-
-def _gauge(name: str, text: str, value: float) -> Metric:
-    return GaugeMetricFamily(f"chordal_{name}", text, value)
 
 
 def _latencies(counts: dict[str, int]) -> Metric:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from chordal.history.listing import failed_items_of
+from chordal.history.listing import describe_runs
 from chordal.maintenance.monitoring.relay import Relay, TryLater, refusal
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.streams import StreamEntry
@@ -56,13 +56,15 @@ class Webhook(Relay):
 
     def _body(self, entry: StreamEntry) -> dict[str, Any]:
         kind, run, operation = (entry.fields[name] for name in ("kind", "run", "operation"))
-        counts = {kind: failed_items_of(self._ledger, run)} if kind == "failed_items" else {}
+        listed = next(describe_runs(self._ledger, {run: 0.0}), None)
+        counts = {kind: listed.failed_items if listed else 0} if kind == "failed_items" else {}
         where = f" (at {operation})" if operation else ""
         sentence = f"Run {run} {_SENTENCES.get(kind, kind).format_map(counts)}{where}."
         return {
             "id": f"{self._ledger.fleet_id}-{entry.id}",
             "event": kind,
             "namespace": self._ledger.settings.namespace,
+            "workflow": listed.workflow if listed else entry.fields.get("workflow", ""),
             "run": run,
             "operation": operation,
             **counts,

@@ -96,7 +96,7 @@ class ScheduleStarter:
             write = self._put_off(stored, schedule, why)
             if not (schedule.problem or "").startswith(error.code):
                 log.warning("schedule %r cannot start run %s yet: %s", schedule.name, run_id, why)
-                streams.add_notice(write, "schedule-refused", run_id)
+                streams.add_notice(write, "schedule-refused", run_id, workflow=schedule.terms.workflow)
             self._ledger.apply_anyway(write)
 
     def _start(self, stored: StoredSchedule, moved_on: Schedule, due: int) -> None:
@@ -118,7 +118,7 @@ class ScheduleStarter:
     def _pass_over(self, stored: StoredSchedule, old: Schedule, firing: Firing, then: int | None) -> None:
         run_id = old.run_id(firing.time)
         stored.replace(write := self._ledger.write(), old.after(firing, then))
-        streams.add_notice(write, f"schedule-{firing.outcome}", run_id)
+        streams.add_notice(write, f"schedule-{firing.outcome}", run_id, workflow=old.terms.workflow)
         self._ledger.apply_anyway(write)
         log.warning("schedule %r: run %s was %s: %s", old.name, run_id, firing.outcome, firing.why)
 

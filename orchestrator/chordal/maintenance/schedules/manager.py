@@ -150,7 +150,7 @@ def resume(ledger: Ledger, name: str, by: str) -> None:
             return replace(new, next=max(old.owed or first, first))
         if old.terms.missed == "all":
             return replace(new, next=old.owed, gaps=(*old.gaps, (old.paused_at, int(ledger.now()))))
-        streams.add_notice(write, "schedule-missed", old.run_id(old.owed))
+        streams.add_notice(write, "schedule-missed", old.run_id(old.owed), workflow=old.terms.workflow)
         return new.after(Firing(old.owed, "missed", why=WAS_PAUSED, before=first), first)
 
     _change(ledger, name, "resume", by, resumed)
