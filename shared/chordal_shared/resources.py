@@ -6,27 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from chordal_shared.model.requests import Request
-from chordal_shared.sizes import parse_size
-from chordal_shared.values import describe
-
-_MOST_CPUS, _LEAST_MEMORY, _MOST_MEMORY = 1_000_000, 2**20, 2**46
-CPUS_WANTED = "a number from 0.001 to 1000000"
-MEMORY_WANTED = "a size from 1M to 64T, such as 512M or 8G"
-
-
-def millicpus_of(cpus: object) -> int:
-    """Raises `ValueError`, with the end of a sentence, unless it is a number of CPUs."""
-    if isinstance(cpus, bool) or not isinstance(cpus, int | float) or not 0.001 <= cpus <= _MOST_CPUS:
-        raise ValueError(f"must be {CPUS_WANTED}, not {describe(cpus)}")
-    return round(cpus * 1000)
-
-
-def bytes_of(memory: object) -> int:
-    """As `millicpus_of`, for a size. A bare number is in bytes, so a forgotten unit is refused."""
-    size = parse_size(memory) if isinstance(memory, str) else memory
-    if not isinstance(size, int) or not _LEAST_MEMORY <= size <= _MOST_MEMORY:
-        raise ValueError(f"must be {MEMORY_WANTED}, not {describe(memory)}")
-    return size
+from chordal_shared.sizes import bytes_of, millicpus_of
 
 
 def request_of(cpus: object, memory: object) -> Request:

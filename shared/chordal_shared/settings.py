@@ -16,8 +16,7 @@ from msgspec import Meta
 from msgspec.structs import FieldInfo, asdict, fields, force_setattr
 
 from chordal_shared.errors import ChordalError
-from chordal_shared.resources import CPUS_WANTED, MEMORY_WANTED, bytes_of
-from chordal_shared.sizes import parse_size
+from chordal_shared.sizes import CPUS_WANTED, MEMORY_WANTED, bytes_of, parse_size
 from chordal_shared.suggestions import closest
 
 FILE = "chordal.toml"

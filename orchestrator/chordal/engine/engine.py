@@ -40,12 +40,12 @@ from chordal.engine.change import Change, CommitResult, Rule, T
 from chordal.engine.commit import add_offers, add_to_write, store_blobs
 from chordal.engine.dispatch.local_queues import LocalRouting
 from chordal.engine.dispatch.offers import MOST_IN_A_BATCH, make_offers
-from chordal.engine.dispatch.withdrawal import has_stopped, withdraw_settled
 from chordal.engine.durations import StepDurations
 from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
 from chordal.engine.snapshot import RunSnapshot
 from chordal.engine.traits import StepTraits
+from chordal.engine.withdrawal import has_stopped, withdraw_settled
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Unavailable
 from chordal_shared.ledger import timers

@@ -7,7 +7,7 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from chordal_shared import resources
+from chordal_shared import sizes
 
 Reader = Callable[[str], Any]
 
@@ -123,16 +123,16 @@ def decimal(text: str) -> float:
 def cpus(text: str) -> int:
     """In thousandths."""
     try:
-        return resources.millicpus_of(decimal(text))
+        return sizes.millicpus_of(decimal(text))
     except (BadAttribute, ValueError):
-        raise BadAttribute(f"must be {resources.CPUS_WANTED}", stand_in=1) from None
+        raise BadAttribute(f"must be {sizes.CPUS_WANTED}", stand_in=1) from None
 
 
 def memory(text: str) -> int:
     try:
-        return resources.bytes_of(text)
+        return sizes.bytes_of(text)
     except ValueError:
-        raise BadAttribute(f"must be {resources.MEMORY_WANTED}", stand_in=1) from None
+        raise BadAttribute(f"must be {sizes.MEMORY_WANTED}", stand_in=1) from None
 
 
 def duration(text: str) -> float:
