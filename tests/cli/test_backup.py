@@ -79,7 +79,7 @@ def test_a_restore_replaces_one_namespace_only_when_told_and_can_be_repeated(fle
     with pytest.raises(ChordalError, match="--replace"):
         restore(fleet.settings, str(snapshot), None, replace=False)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(snapshots, "_send_once", lambda *_: 1 / 0)
+        patch.setattr(snapshots, "_commands_to_copy", lambda *_: 1 / 0)
         restore(fleet.settings, str(snapshot), None, replace=True)
     with pytest.raises(ChordalError, match="restore has not finished"):
         Ledger.open(fleet.settings)

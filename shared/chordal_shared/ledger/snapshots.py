@@ -90,7 +90,10 @@ def has_runs(connection: Connection, keys: Keys) -> bool:
 
 
 def replace_ledger(source: Connection, theirs: Keys, target: Connection, ours: Keys) -> None:
-    """Makes the target's ledger a copy of the source's, in a new epoch. Until then nothing can open it."""
+    """Makes the target's ledger a copy of the source's, in a new epoch. Until then nothing can open it.
+
+    The target must have no patience, since a command that adds to a list is not safe to repeat.
+    """
     record = dict(pairs(source.call("HGETALL", theirs.fleet)))
     epoch, writes = target.call("HMGET", ours.fleet, "epoch", "writes")
     # Its epoch is ahead of every process's, so it also refuses one that is still connected.
@@ -108,18 +111,12 @@ def replace_ledger(source: Connection, theirs: Keys, target: Connection, ours: K
             for command in _commands_to_copy(source, key, name):
                 commands.append(command)
                 if len(commands) > _PAGE or len(command) > _PAGE:
-                    _send_once(target, commands)
+                    target.batch(commands)
+                    commands = []
     sign = "+" * record.get("writes", "").startswith("+")
     record |= {"epoch": epoch, "writes": f"{sign}{writes}"}
     last = [("MULTI",), ("DEL", ours.fleet), ("HSET", ours.fleet, *chain(*record.items())), ("EXEC",)]
-    _send_once(target, commands + last)
-
-
-def _send_once(target: Connection, commands: list[Command]) -> None:
-    """Sends the commands and forgets them. They add to lists, and so must not be repeated."""
-    with target.impatient():
-        target.batch(commands)
-    commands.clear()
+    target.batch(commands + last)
 
 
 def _commands_to_copy(source: Connection, key: bytes, name: bytes) -> Iterator[Command]:

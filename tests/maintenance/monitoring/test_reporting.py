@@ -85,6 +85,9 @@ def test_a_running_step_is_counted_and_more_runs_add_no_series(site, fleet, tmp_
     wait_until(
         lambda: {("chordal_step_seconds_count", f"watched.{step}") for step in steps} <= scrape(site).keys()
     )
+    echoes = scrape(site)["chordal_step_seconds_count", "watched.echo"]
+    fleet.client.submit(watched.echoing(), {"text": "the first of its workflow"}).wait(30)
+    wait_until(lambda: scrape(site)["chordal_step_seconds_count", "watched.echo"] == echoes + 1)
     before, timed = scrape(site), ("chordal_step_seconds_count", "watched.echo")
     for run in [fleet.client.submit(watched.echoing(), {"text": str(number)}) for number in range(40)]:
         run.wait(30)
@@ -101,10 +104,11 @@ def test_the_reconciler_serves_them_too(fleet):
 
 
 def test_the_alerts_and_the_manual_name_real_metrics(site):
-    served = {name.removesuffix("_bucket") for name, *_ in scrape(site)}
+    served = set(re.findall(r"# TYPE (chordal_\w+)", site.http.get("/metrics").text))
     manual = (ROOT / "docs" / "reference" / "monitoring.md").read_text()
-    assert set(re.findall(r"chordal_\w+", ALERTS.read_text() + manual)) <= served | {"chordal_step_seconds"}
-    assert [name for name in served if name not in manual and "step_seconds" not in name] == []
+    named = set(re.findall(r"chordal_\w+", ALERTS.read_text() + manual))
+    # A single server has none of replication's.
+    assert {name for name in named if not name.startswith(("chordal_replica", "chordal_sentinels"))} == served
 
 
 def test_prometheus_accepts_the_metrics_and_the_alerts(site):
