@@ -27,9 +27,11 @@ NOT_RUN = {
     "deploy-on-kubernetes",
     "deploy-with-compose",
     "monitor-a-fleet",
+    "replicate-redis",
     "scale-out",
     "set-up-redis",
     "upgrade",
+    "use-a-cluster",
     "watch-runs",
 }
 # These tell the reader to keep workers going, with this module of steps.

@@ -43,7 +43,7 @@ def test_every_key_is_on_one_shard_and_chords_run_before_and_after_it_moves(flee
     with cluster.moving():
         wait_until(lambda: "being moved" in worker.log.read_text(), "the worker to notice")
     assert run.wait(60).outputs == {"result": 10}
-    assert (fleet.operations_called(run), run.verify().ok) == (["b0", "b1", "b2", "b3", "join"], True)
+    assert (fleet.operations_called(run), run.verify().intact) == (["b0", "b1", "b2", "b3", "join"], True)
     (keys,) = filter(None, keys_by_node(cluster))
     assert all(key.startswith("chordal:{default}:") for key in keys)
     assert fleet_record.epoch(fleet.client.engine.ledger) == 0
@@ -93,7 +93,7 @@ def test_the_payouts_example_finishes_while_its_slot_is_moved(tmp_path):
             else:
                 with cluster.moving():
                     pass
-        assert (run.wait(120).outcome, run.verify().ok, fleet.client.effects()) == ("succeeded", True, [])
+        assert (run.wait(120).outcome, run.verify().intact, fleet.client.effects()) == ("succeeded", True, [])
         assert Counter(Counter(payment["to"] for payment in bank.payments).values()) == {1: 200}
         assert max(paid_at_each_move) < 200
 
