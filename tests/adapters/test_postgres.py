@@ -16,7 +16,7 @@ from chordal_workers.adapters import postgres
 from chordal_workers.adapters.postgres.connection import parameters_of
 from chordal_workers.adapters.postgres.statements import parse
 from support.operations import Operation, refusal
-from support.performing import outputs_of
+from support.performing import Bench, outputs_of
 from support.remotes import certificate, closed_port, faulty_link, postgres_server
 from support.servers import wait_until
 
@@ -304,3 +304,37 @@ def test_a_step_can_run_a_transaction_with_a_connection_string_as_its_credential
     expected = {"rows": [{"payee": "Ann", "amount": "0.10"}, {"n": 2, "d": "2027-01-03"}]}
     assert outputs_of(booking.attempt(1)) == outputs_of(booking.attempt(2)) == expected
     assert payees(db) == ["Ann"]
+
+
+def test_attempts_share_a_connection_but_nothing_of_its_session(db, operation):
+    leave = "SET search_path = ''; CREATE TEMP TABLE mine ();"
+    leave += "SELECT pg_advisory_lock(1), pg_backend_pid()"
+    look = "SELECT pg_backend_pid(), to_regclass('mine') AS mine, count(*) AS paid FROM payments"
+    (first,) = outputs_of(operation(leave, {}).attempt())["rows"]
+    assert db.execute("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'").fetchone() == (0,)
+    (second,) = outputs_of(operation(look, {}, config={"readOnly": "true"}).attempt())["rows"]
+    # The first may have reached the end of its life.
+    (third,) = outputs_of(operation(look, {}, config={"readOnly": "true"}).attempt())["rows"]
+    assert second["pg_backend_pid"] in (first["pg_backend_pid"], third["pg_backend_pid"])
+    assert (second["mine"], second["paid"]) == (None, 0)
+    assert "authentication" in refusal(operation(credential="another word").attempt())
+    db.execute("SELECT pg_terminate_backend(%s, 5000)", [third["pg_backend_pid"]])
+    assert outputs_of(operation(seed="other").attempt()) == PAID
+
+
+def test_attempts_overlap_on_a_bounded_number_of_connections(operation):
+    sql, few = "SELECT pg_backend_pid() AS pid, pg_sleep(0.05)", {"maxConnections": "3"}
+    ask = operation(sql, {}, config={"readOnly": "true"}, properties=few)
+    with ThreadPoolExecutor(12) as threads:
+        assert len(set(threads.map(lambda _: ask.run_bare()["rows"][0]["pid"], range(12)))) == 3
+
+
+def test_an_interruption_cancels_the_statement(server, db, operation, monkeypatch):
+    monkeypatch.setenv("REMOTE_LOGIN", server.password)
+    bench, invocation = Bench(), operation("SELECT pg_sleep(600)", {}).call
+    sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+    report = bench.start(invocation)
+    wait_until(lambda: db.execute(sleeping).fetchone(), "the statement to begin")
+    bench.runner.interrupt(invocation)
+    assert report.result(10).ending == "interrupted"
+    wait_until(lambda: not db.execute(sleeping).fetchone(), "the statement to end")

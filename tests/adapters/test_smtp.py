@@ -216,3 +216,12 @@ def test_a_step_can_send_html_and_attachments(server):
     assert [(part.get_filename(), part.get_content()) for part in message.iter_attachments()] == [
         ("été.bin", b"\xff\0")
     ]
+
+
+def test_mails_share_a_session_and_one_that_breaks_before_the_dot_costs_nothing(server):
+    with faulty_link(server.port, b"third@example.com", "cut") as link:
+        reports = [operation(link.port, to=f"{name}@example.com").attempt() for name in ("a", "b")]
+        assert server.greetings == 1
+        reports.append(operation(link.port, to="third@example.com").attempt())
+    assert [report.ending for report in reports] == ["returned"] * 3
+    assert (len(server.messages), server.greetings) == (3, 2)

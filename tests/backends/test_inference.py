@@ -309,7 +309,7 @@ def test_the_wait_that_a_provider_asks_for_is_exact_and_bounded(headers, delay):
 @pytest.mark.parametrize(("status", "kind"), [(429, "insufficient_quota"), (402, "billing_error")])
 def test_an_account_with_no_credit_is_not_a_rate_limit(status, kind):
     failure = ask("openai", (status, {"error": {"type": kind}}, {"retry-after": "1"}))[0].failure
-    assert (failure.error_class, failure.retry_after) == ("unauthorized", None)
+    assert (failure.error_class, failure.retry_after, failure.structural) == ("unauthorized", None, True)
 
 
 def test_a_dropped_connection_leaves_the_effect_unknown():

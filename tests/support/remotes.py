@@ -146,11 +146,12 @@ class Mailbox:
     def __init__(self):
         self.messages = []
         self.replies = {}
+        self.greetings = 0
         self.hang_up_after_storing = False
 
     async def handle_EHLO(self, server, session, envelope, name, responses):
         """As Postfix with `reject_non_fqdn_helo_hostname`."""
-        self.greeted_as = name
+        self.greeted_as, self.greetings = name, self.greetings + 1
         if not re.fullmatch(r"[\w-]+(\.[\w-]+)+|\[([0-9.]+|IPv6:[0-9a-f:.]+)\]", name):
             return ["504 5.5.2 Helo command rejected: need fully-qualified hostname"]
         session.host_name = name

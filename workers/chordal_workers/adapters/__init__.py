@@ -7,6 +7,7 @@ An adapter's job is to know what its system's answers prove. Each attempt ends i
 - It raises `EffectUnknown`, as for a lost reply. The adapter's probe then asks the system what happened.
 
 So an adapter never retries, nor lets its library retry: that would hide a lost reply behind a later answer.
+The one exception is what is harmless to repeat, when a connection from a `pool` turns out to be closed.
 It builds its request from the config, the inputs and the idempotency key alone, so that every attempt and
 the probe mean the same request.
 

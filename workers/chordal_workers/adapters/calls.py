@@ -1,26 +1,42 @@
 """What the functions that call an adapter from a Python step share: their arguments and their results."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
+from chordal_shared.steps.awaited_calls import AwaitedCall, LikeCoroutine
 from chordal_shared.suggestions import camel_case
 
 T = TypeVar("T")
 OptionValue = str | float | bool | timedelta | None
 
 
-class CallResult:
-    """A call's outputs. If a person resolved the call, it has only those that they gave."""
+class CallResult(LikeCoroutine[Any]):
+    """A call's outputs. If a person resolved the call, it has only those that they gave.
+
+    An async step awaits it, as it would the call.
+    """
 
     def __init__(self, outputs: Mapping[str, Any]) -> None:
         self.outputs = outputs
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({dict(self.outputs)!r})"
+        return f"{type(self).__name__}({self.outputs!r})"
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._wait().__await__()
+
+    def withdraw(self) -> None:
+        if isinstance(self.outputs, AwaitedCall):
+            self.outputs.withdraw()
+
+    async def _wait(self) -> Self:
+        if isinstance(self.outputs, AwaitedCall):
+            self.outputs = await self.outputs
+        return self
 
 
 class ResultField(Generic[T]):

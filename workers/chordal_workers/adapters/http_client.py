@@ -2,15 +2,18 @@
 
 import base64
 import re
+import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.proxies import proxy_for
+from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.pool import Pool, key_of
 from chordal_workers.adapters.tls import verifying_context
 
 if TYPE_CHECKING:
@@ -19,57 +22,121 @@ if TYPE_CHECKING:
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 LONGEST_RETRY_AFTER = 86_400.0
+_IDLE_SECONDS = 4.0
+_CLOSED_WITHIN = 1.0
+"""A connection that fails later than this was not already being closed."""
 
 
 class NotSent(Exception):
     """The request failed before its first byte was written."""
 
 
-@contextmanager
-def send(
-    method: str,
-    url: str,
-    headers: Mapping[str, str],
-    body: bytes | None,
-    *,
-    ca_file: str | None,
-    timeout: "float | httpx.Timeout",
-) -> Iterator["httpx.Response"]:
-    """Send one request, and yield the response with its body unread. Nothing is retried or followed."""
-    import httpx
+class _Connection:
+    """A client with one connection. httpcore's own pool does work for each connection on every request."""
 
-    context, begun = verifying_context(ca_file), False
+    def __init__(self, ca_file: str | None, proxy: str | None) -> None:
+        import httpx
 
-    def trace(event: str, details: Mapping[str, Any]) -> None:
-        nonlocal begun
-        if event.endswith(".send_request_headers.started") and details["request"].method != b"CONNECT":
-            begun = True
-
-    try:
-        address = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
-    with ExitStack() as cleanup:
+        context = verifying_context(ca_file)
         try:
-            # A new connection each time: on a reused one, an unread request looks like a lost reply.
-            client = httpx.Client(verify=context, timeout=timeout, proxy=proxy_for(url), trust_env=False)
+            self.client = httpx.Client(verify=context, proxy=proxy, trust_env=False)
         except (ValueError, ImportError, httpx.InvalidURL):
             # Without the error's text, which may quote the proxy's password.
             raise NotSent(
                 "the proxy in the worker's HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is not an http or https URL "
                 "(a SOCKS proxy needs the package socksio)"
             ) from None
-        cleanup.enter_context(client)
+        self.is_stopped = False
+        self._socket: socket.socket | None = None
+        self._is_reused = self._has_begun = False
+
+    def send(self, request: "httpx.Request") -> "httpx.Response":
+        import httpx
+
+        started = time.monotonic()
         try:
-            stream = client.stream(
-                method, address, headers=headers, content=body, extensions={"trace": trace}
-            )
-            response = cleanup.enter_context(stream)
+            return self._send_once(request)
+        except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
+            if self.is_stopped or not self._is_reused or time.monotonic() > started + _CLOSED_WITHIN:
+                raise
+            # The server closed the connection as the request was on its way, and may or may not have read it.
+            try:
+                return self._send_once(request)
+            except NotSent:
+                raise error from None
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        if self._socket:
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)  # TLS's own is not for another thread.
+
+    def _send_once(self, request: "httpx.Request") -> "httpx.Response":
+        import httpx
+
+        self._is_reused, self._has_begun, request.extensions["trace"] = True, False, self._trace
+        try:
+            return self.client.send(request, stream=True)
         except (httpx.HTTPError, ValueError) as error:
-            if begun:
+            if self._has_begun:
                 raise
             raise NotSent(str(error)) from None
-        yield response
+
+    def _trace(self, event: str, details: Mapping[str, Any]) -> None:
+        if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
+            self._is_reused, self._socket = False, details["return_value"].get_extra_info("socket")
+        elif event.endswith(".send_request_headers.started") and details["request"].method != b"CONNECT":
+            if self.is_stopped:
+                raise NotSent("the attempt was interrupted")
+            self._has_begun = True
+
+
+_pool = Pool[_Connection](lambda connection: connection.client.close(), _IDLE_SECONDS)
+
+
+@contextmanager
+def send(
+    ctx: Context,
+    resource: ResolvedResource,
+    method: str,
+    url: str,
+    headers: Mapping[str, str],
+    body: bytes | None,
+    *,
+    timeout: "float | httpx.Timeout",
+    may_resend: bool,
+) -> Iterator["httpx.Response"]:
+    """Send one request, and yield the response with its body unread. Nothing is followed.
+
+    On a connection that has been used before, a request that was never read looks like a lost reply. So only
+    one that `may_resend` shares connections. Any other has a new one, and is sent once.
+    """
+    import httpx
+
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
+    proxy = proxy_for(url)
+    key = key_of(resource, address.scheme, address.netloc, proxy)
+    connection = (may_resend and _pool.take(key)) or _Connection(resource.properties.get("caFile"), proxy)
+    try:
+        with ctx.stopped_by(connection.stop):
+            try:
+                request = connection.client.build_request(
+                    method, address, headers=headers, content=body, timeout=timeout
+                )
+            except ValueError as error:
+                raise NotSent(str(error)) from None
+            with closing(connection.send(request)) as response:
+                yield response
+    except BaseException:
+        _pool.close(connection)
+        raise
+    if may_resend and not connection.is_stopped:
+        connection.client.cookies.clear()
+        _pool.give_back(key, connection)
+    else:
+        _pool.close(connection)
 
 
 def credential_header(resource: ResolvedResource, default: str = "bearer") -> dict[str, str]:

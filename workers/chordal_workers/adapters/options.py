@@ -89,11 +89,13 @@ class StepOptions(msgspec.Struct, rename="camel", kw_only=True):
             raise bad_input(f"{where}: {problem}") from None
 
 
-def builtin_step(name: str, options: type[StepOptions]) -> Callable[[Callable[P, T]], Step[P, T]]:
+def builtin_step(
+    name: str, options: type[StepOptions], *, threaded: bool = False
+) -> Callable[[Callable[P, T]], Step[P, T]]:
     """As `@step`, for a step whose options give its contract and check its nodes."""
 
     def define(function: Callable[P, T]) -> Step[P, T]:
-        made = Step[P, T](function, name, Contract(), options.contract_for)
+        made = Step[P, T](function, name, Contract(), options.contract_for, threaded=threaded)
         made.check = lambda node: options.read(node.config).check(node)
         return made
 

@@ -4,6 +4,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from chordal_shared.errors import EffectUnknown
+from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.adapters.http.options import HttpOptions
@@ -28,16 +29,18 @@ class HttpReply(NamedTuple):
 
 
 def exchange(
-    request: HttpRequest, resource: ResolvedResource, options: HttpOptions, *, follow: bool
+    ctx: Context, request: HttpRequest, resource: ResolvedResource, options: HttpOptions, *, follow: bool
 ) -> HttpReply:
     import httpx
 
     headers = {"accept-encoding": "identity", **request.headers, **credential_header(resource)}
-    ca_file, timeout = resource.properties.get("caFile"), options.timeout.total_seconds()
+    timeout = options.timeout.total_seconds()
+    is_read = options.reads or request.method == "GET"  # As a look-up is.
+    may_resend = is_read or (ctx.may_resend and not options.contract.guarded)
     hop, redirects_left = request._replace(headers=headers), MAX_REDIRECTS if follow else 0
     try:
         while True:
-            with send(*hop, ca_file=ca_file, timeout=timeout) as response:
+            with send(ctx, resource, *hop, timeout=timeout, may_resend=may_resend) as response:
                 if not redirects_left or (onward := _redirected(hop, response)) is None:
                     return _read(response, options)
             hop, redirects_left = onward, redirects_left - 1

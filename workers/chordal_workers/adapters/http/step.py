@@ -14,7 +14,7 @@ from chordal_workers.adapters.options import builtin_step, wants
 from chordal_workers.attempt.redaction import SECRETS
 
 
-@builtin_step("chordal.http", HttpOptions)
+@builtin_step("chordal.http", HttpOptions, threaded=True)
 def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     options = HttpOptions.for_attempt(ctx, outputs=("status", "headers", "body"))
     resource = options.resource_in(ctx)
@@ -22,7 +22,7 @@ def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     if options.lookup:  # A look-up that cannot be built must fail now, not when it is needed.
         requests.build_lookups(options, resource.uri, inputs, ctx.idempotency_key)
     ctx.note(target=str(request))
-    reply = exchange(request, resource, options, follow=options.method in ("GET", "HEAD"))
+    reply = exchange(ctx, request, resource, options, follow=options.method in ("GET", "HEAD"))
     answered = f"{request} answered {reply.status}"
     if not replies.succeeded(reply, options):
         raise replies.failure(reply, options, answered + _excerpt(reply))
@@ -44,7 +44,9 @@ def look_up(ctx: Context, **inputs: Any) -> ProbeResult:
     resource = options.resource_in(ctx)
     verdicts: list[Absent | Indeterminate] = []
     for request in requests.build_lookups(options, resource.uri, inputs, ctx.idempotency_key):
-        verdict = replies.verdict(exchange(request, resource, options, follow=False), options.lookup_field)
+        verdict = replies.verdict(
+            exchange(ctx, request, resource, options, follow=False), options.lookup_field
+        )
         if isinstance(verdict, Committed):
             record = content.to_json(verdict.outputs)
             found = HttpReply(200, {"content-type": "application/json"}, record, "utf-8")

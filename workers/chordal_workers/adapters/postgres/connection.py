@@ -2,10 +2,14 @@
 
 import ipaddress
 import os
+import random
 import re
+import socket
 import ssl
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import threading
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,9 +17,11 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from chordal_shared.errors import EffectUnknown, StepError
+from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import split_uri
+from chordal_workers.adapters.pool import Pool, key_of, most_connections
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 _READ_ONLY = "25006"
@@ -34,6 +40,12 @@ _REFUSALS = (
     ('permission denied|not permitted|role ".*" does not exist', "unauthorized"),
     ('database ".*" does not exist', "not_found"),
 )
+_NO_ROOM = re.compile("too many clients|too many connections|connection slots are reserved")
+_MOST_CONNECTIONS = 10
+_IDLE_SECONDS = 4.0
+_LIFETIME = 10.0
+"""Short, so that a process that has found the server full gets its turn."""
+_WAIT_FOR_ROOM = 3 * _LIFETIME
 _DEFAULTS = {
     "connect_timeout": 10,
     "keepalives_idle": 30,
@@ -42,18 +54,75 @@ _DEFAULTS = {
 }
 
 
-@contextmanager
-def connect(resource: ResolvedResource, *, read_only: bool = False) -> Iterator[Connection]:
-    """Connects. What is not committed when the block ends never will be, so its errors did nothing."""
-    parameters = parameters_of(resource)
-    try:
-        connection = psycopg.connect(
+class _Session:
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.connection: Connection = psycopg.connect(
             **parameters, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
         )
-        with closing(connection):
-            yield connection
+        self._until = time.monotonic() + _LIFETIME
+
+    def answers(self) -> bool:
+        with suppress(psycopg.Error):
+            return bool(self.connection.execute("SELECT 1"))
+        return False
+
+    def reset(self) -> bool:
+        """Undoes all that an attempt's statements did to the session. False if it is not to be used again."""
+        with suppress(psycopg.Error):
+            if time.monotonic() < self._until:
+                self.connection.rollback()
+                return bool(self.connection.execute("DISCARD ALL"))
+        return False
+
+    def stop(self) -> None:
+        self._until = 0.0
+        own = socket.socket(fileno=os.dup(self.connection.fileno()))
+        threading.Thread(target=self._cancel, args=(own,), daemon=True).start()
+
+    def _cancel(self, own: socket.socket) -> None:
+        with suppress(psycopg.Error):
+            self.connection.cancel_safe(timeout=2)
+        with own, suppress(OSError):
+            own.shutdown(socket.SHUT_RDWR)
+
+
+_pool = Pool[_Session](lambda session: session.connection.close(), _IDLE_SECONDS)
+
+
+@contextmanager
+def connect(ctx: Context, resource: ResolvedResource, *, read_only: bool = False) -> Iterator[Connection]:
+    """Lends a connection. What is not committed when the block ends never will be, so errors did nothing."""
+    key = key_of(resource)
+    try:
+        with _pool.turn(ctx, key, most_connections(resource, _MOST_CONNECTIONS)):
+            session, is_reusable = _open(ctx, resource, key), False
+            try:
+                with ctx.stopped_by(session.stop):
+                    yield session.connection
+                is_reusable = session.reset()
+            finally:
+                if is_reusable:
+                    _pool.give_back(key, session)
+                else:
+                    _pool.close(session)
     except psycopg.Error as error:
         raise _nothing_done(error, read_only) from None
+
+
+def _open(ctx: Context, resource: ResolvedResource, key: Hashable) -> _Session:
+    """If the server has no connection to spare, which a wide run may itself bring about, it waits for one."""
+    until = time.monotonic() + _WAIT_FOR_ROOM
+    while True:
+        while session := _pool.take(key):
+            if session.answers():
+                return session
+            _pool.close(session)
+        try:
+            return _Session(parameters_of(resource))
+        except psycopg.OperationalError as error:
+            if not _NO_ROOM.search(str(error)) or time.monotonic() > until or ctx.cancelled:
+                raise
+        time.sleep(random.uniform(0.1, 1.0))
 
 
 def begin(connection: Connection, mode: str, idle_timeout: timedelta) -> None:

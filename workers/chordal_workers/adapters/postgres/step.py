@@ -11,7 +11,7 @@ from chordal_workers.adapters.postgres.options import PostgresOptions
 from chordal_workers.adapters.postgres.statements import parse
 
 
-@builtin_step("chordal.postgres", PostgresOptions)
+@builtin_step("chordal.postgres", PostgresOptions, threaded=True)
 def postgres_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     options = PostgresOptions.for_attempt(ctx, outputs=("rows", "rowCount"))
     statements = parse(options.sql)

@@ -36,13 +36,13 @@ class SqlRequest:
         self._isolation = f"ISOLATION LEVEL {options.isolation}" if options.isolation else ""
 
     def read(self, statements: list[Statement]) -> dict[str, Any]:
-        with connect(self._resource, read_only=True) as connection:
+        with connect(self._ctx, self._resource, read_only=True) as connection:
             begin(connection, f"{self._isolation} READ ONLY", self._options.idle_timeout)
             return self._run(connection, statements)
 
     def write(self, statements: list[Statement]) -> dict[str, Any]:
         key, fence, digest = self._ctx.idempotency_key, self._ctx.fence, self._digest()
-        with connect(self._resource) as connection:
+        with connect(self._ctx, self._resource) as connection:
             receipts = Receipts(connection, self._options.receipts)
             begin(connection, self._isolation, self._options.idle_timeout)
             receipt = receipts.lock(key)
@@ -59,7 +59,7 @@ class SqlRequest:
             return outputs
 
     def probe(self) -> ProbeResult:
-        with connect(self._resource) as connection:
+        with connect(self._ctx, self._resource) as connection:
             receipts = Receipts(connection, self._options.receipts)
             begin(connection, "ISOLATION LEVEL READ COMMITTED", self._options.idle_timeout)
             set_timeout(connection, "lock_timeout", self._options.lock_timeout)

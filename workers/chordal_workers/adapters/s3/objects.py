@@ -3,9 +3,11 @@
 import base64
 import functools
 import hashlib
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import botocore.config
 import botocore.session
@@ -13,9 +15,11 @@ from botocore import exceptions
 
 from chordal_shared import identities
 from chordal_shared.errors import EffectUnknown
+from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting
 from chordal_workers.adapters.errors import bad_input, nothing_done
+from chordal_workers.adapters.pool import Pool, key_of, most_connections
 
 _NOT_SENT = (
     exceptions.EndpointConnectionError,
@@ -32,7 +36,11 @@ _REFUSALS = {
     "SlowDown": "rate_limit",
     "NotImplemented": "invalid_input",
 }
+_MOST_CONNECTIONS = 32
 _session = functools.cache(botocore.session.get_session)
+_making_client = threading.Lock()
+_used = WeakSet[Any]()
+_pool = Pool[Any](lambda client: client.close(), idle_seconds=4.0)
 
 
 class Put(NamedTuple):
@@ -58,7 +66,22 @@ class Put(NamedTuple):
 
 
 @contextmanager
-def connect(resource: ResolvedResource, timeout: float) -> Iterator[Any]:
+def connect(ctx: Context, resource: ResolvedResource, timeout: float) -> Iterator[Any]:
+    """Lends a client. Each has one connection, so a PUT goes where its look-up has just been answered."""
+    key = key_of(resource, timeout)
+    with _pool.turn(ctx, key, most_connections(resource, _MOST_CONNECTIONS)):
+        with _making_client:
+            client = _pool.take(key) or _new_client(resource, timeout)
+        try:
+            yield client
+        except BaseException:
+            _pool.close(client)
+            raise
+        _used.add(client)
+        _pool.give_back(key, client)
+
+
+def _new_client(resource: ResolvedResource, timeout: float) -> Any:
     config = botocore.config.Config(
         # A retry inside botocore would hide a lost reply behind a later refusal.
         retries={"total_max_attempts": 1},
@@ -67,7 +90,7 @@ def connect(resource: ResolvedResource, timeout: float) -> Iterator[Any]:
         request_checksum_calculation="when_required",
     )
     try:
-        client = _session().create_client(
+        return _session().create_client(
             "s3",
             region_name=resource.properties.get("region"),
             endpoint_url=resource.properties.get("endpoint"),
@@ -77,8 +100,6 @@ def connect(resource: ResolvedResource, timeout: float) -> Iterator[Any]:
         )
     except (ValueError, exceptions.BotoCoreError) as error:
         raise bad_input(f"resource {resource.id!r}: {error}") from None
-    with closing(client):
-        yield client
 
 
 def put(client: Any, request: Put, before_sending: Callable[[], None]) -> dict[str, Any]:
@@ -104,7 +125,7 @@ def put(client: Any, request: Put, before_sending: Callable[[], None]) -> dict[s
 
 def look_up(client: Any, request: Put) -> Committed | Absent | Conflicting:
     try:
-        found = client.head_object(Bucket=request.bucket, Key=request.name)
+        found = _head(client, request)
     except exceptions.ClientError as error:
         if _status(error) != 404:
             raise
@@ -115,6 +136,14 @@ def look_up(client: Any, request: Put) -> Committed | Absent | Conflicting:
     if found["ETag"].strip('"') == request.replaces:
         return Absent()
     return Conflicting(f"{request.uri} holds an object that this operation did not write")
+
+
+def _head(client: Any, request: Put) -> Any:
+    """Asks once more if the connection was closed, as a store does to one that has been idle."""
+    if client in _used:
+        with suppress(exceptions.ConnectionClosedError):
+            return client.head_object(Bucket=request.bucket, Key=request.name)
+    return client.head_object(Bucket=request.bucket, Key=request.name)
 
 
 def _send(client: Any, request: Put) -> Any:

@@ -31,14 +31,14 @@ class S3Options(content.StoreOptions, kw_only=True):
         return Contract(probe=True, fences=True, patience=patience.total_seconds())
 
 
-@builtin_step("chordal.s3", S3Options)
+@builtin_step("chordal.s3", S3Options, threaded=True)
 def s3_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     options = S3Options.for_attempt(ctx, outputs=("uri", "etag", "digest", "size"))
     request = _request(ctx, options, inputs)
     ctx.note(target=request.uri)
     from chordal_workers.adapters.s3 import objects
 
-    with objects.connect(options.resource_in(ctx), options.timeout.total_seconds()) as client:
+    with objects.connect(ctx, options.resource_in(ctx), options.timeout.total_seconds()) as client:
         return objects.put(client, request, ctx.about_to_commit)
 
 
@@ -48,7 +48,7 @@ def find_object(ctx: Context, **inputs: Any) -> ProbeResult:
     request = _request(ctx, options, inputs)
     from chordal_workers.adapters.s3 import objects
 
-    with objects.connect(options.resource_in(ctx), options.timeout.total_seconds()) as client:
+    with objects.connect(ctx, options.resource_in(ctx), options.timeout.total_seconds()) as client:
         verdict = objects.look_up(client, request)
     if isinstance(verdict, Absent) and ctx.reached_commit:
         return Indeterminate(

@@ -12,6 +12,7 @@ from chordal_shared.errors import EffectUnknown, StepError
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import split_uri
+from chordal_workers.adapters.pool import Pool, key_of
 from chordal_workers.adapters.smtp.message import Mail
 from chordal_workers.adapters.tls import verifying_context
 
@@ -22,18 +23,50 @@ _DOMAIN = re.compile(
 _NOT_A_HOST_NAME = re.compile(r"^localhost|\.(arpa|local|localdomain)$", re.IGNORECASE)
 
 
+def _quit(server: smtplib.SMTP) -> None:
+    with closing(server):
+        server.putcmd("QUIT")
+
+
+_pool = Pool[smtplib.SMTP](_quit, idle_seconds=4.0)
+
+
 def deliver(mail: Mail, resource: ResolvedResource, timeout: float, accept_timeout: float) -> str:
     """Sends the mail, and returns the server's words of acceptance."""
-    with ExitStack() as stack:
+    key = key_of(resource, timeout)
+    server = _begin_on_used(_pool.take(key), mail, timeout) or _begin_on_new(resource, mail, timeout)
+    with ExitStack() as on_failure:
+        on_failure.callback(server.close)
+        words = _finish(server, accept_timeout)
+        on_failure.pop_all()
+    _pool.give_back(key, server)
+    return words
+
+
+def _begin_on_used(server: smtplib.SMTP | None, mail: Mail, timeout: float) -> smtplib.SMTP | None:
+    """None on any failure. Nothing has been delivered, and the session may only be stale, or used up."""
+    if server and server.sock:
+        with ExitStack() as on_failure, suppress(OSError, UnicodeError, StepError):
+            on_failure.callback(server.close)
+            server.sock.settimeout(timeout)
+            _send_all_but_the_dot(server, mail)
+            on_failure.pop_all()
+            return server
+    return None
+
+
+def _begin_on_new(resource: ResolvedResource, mail: Mail, timeout: float) -> smtplib.SMTP:
+    with ExitStack() as on_failure:
         try:
-            server = stack.enter_context(closing(_connect(resource, timeout)))
+            server = on_failure.enter_context(closing(_connect(resource, timeout)))
             _secure(server, resource)
             _send_all_but_the_dot(server, mail)
         except smtplib.SMTPResponseException as error:
             raise _refusal("the session", error.smtp_code, error.smtp_error) from None
         except (OSError, UnicodeError) as error:
             raise nothing_done(f"the mail was not sent to {resource.uri}: {error}", "unavailable") from None
-        return _finish(server, accept_timeout)
+        on_failure.pop_all()
+        return server
 
 
 def _connect(resource: ResolvedResource, timeout: float) -> smtplib.SMTP:
@@ -122,8 +155,6 @@ def _finish(server: smtplib.SMTP, accept_timeout: float) -> str:
         raise _refusal("the mail", code, text)
     if code // 100 != 2:
         raise EffectUnknown(f"the mail was sent, and answered with {code} {text!r:.200}")
-    with suppress(OSError):
-        server.putcmd("QUIT")
     return text.decode(errors="replace")
 
 

@@ -27,7 +27,7 @@ class SmtpOptions(StepOptions, kw_only=True):
         return {name: value for name, value in given if value is not None}
 
 
-@builtin_step("chordal.smtp", SmtpOptions)
+@builtin_step("chordal.smtp", SmtpOptions, threaded=True)
 def smtp_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
     from chordal_workers.adapters.smtp import message, session
 

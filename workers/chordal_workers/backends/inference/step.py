@@ -20,7 +20,7 @@ from chordal_shared.values import BadValue, decode, encode, parse_text
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http_client import NotSent, retry_after, send
 from chordal_workers.attempt.context import AttemptContext
-from chordal_workers.attempt.failures import Unusable
+from chordal_workers.attempt.failures import Declined, Unusable
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import safe_message
 from chordal_workers.backends.inference.apis import ModelAnswer, ModelOptions, ModelRequest, api_of
@@ -37,7 +37,7 @@ _ABOUT_STRUCTURE = re.compile(
 )
 
 
-@step("chordal.inference")
+@step("chordal.inference", threaded=True)
 def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     resource = _model_resource(ctx)
     api, source = api_of(resource), f"the properties of resource {resource.id!r} and the node's config"
@@ -93,7 +93,7 @@ def _ask(ctx: AttemptContext, requests: list[ModelRequest], resource: ResolvedRe
     """Go on to the next request for as long as the server refuses the structure that one asks for."""
     for request in requests:
         ctx.note(requested_model=request.body["model"], prompt_digest=identities.digest(encode(request.body)))
-        response, reply = _send(request, resource, ctx.settings.max_value_bytes)
+        response, reply = _send(ctx, request, resource)
         if response.is_success:
             return reply
         if response.status_code not in (400, 422, 500, 501) or not _ABOUT_STRUCTURE.search(reply):
@@ -102,12 +102,16 @@ def _ask(ctx: AttemptContext, requests: list[ModelRequest], resource: ResolvedRe
     raise _failure(response, reply)
 
 
-def _send(request: ModelRequest, resource: ResolvedResource, limit: int) -> tuple[httpx.Response, bytes]:
-    host, ca_file = urlsplit(request.url).netloc, resource.properties.get("caFile")
+def _send(
+    ctx: AttemptContext, request: ModelRequest, resource: ResolvedResource
+) -> tuple[httpx.Response, bytes]:
+    host, limit = urlsplit(request.url).netloc, ctx.settings.max_value_bytes
     headers, body = {"content-type": "application/json", **request.headers}, encode(request.body)
     reply = bytearray()
     try:
-        with send("POST", request.url, headers, body, ca_file=ca_file, timeout=_TIMEOUT) as response:
+        with send(
+            ctx, resource, "POST", request.url, headers, body, timeout=_TIMEOUT, may_resend=ctx.may_resend
+        ) as response:
             for chunk in response.iter_bytes():
                 reply += chunk
                 if len(reply) > limit:
@@ -124,7 +128,7 @@ def _failure(response: httpx.Response, reply: bytes) -> Exception:
     status = response.status_code
     message = f"{response.url.netloc.decode()} answered {status}: {_quote(reply)}"
     if status == 402 or _is_out_of_credit(reply):
-        return StepError(message, error_class="unauthorized", code=NO_ANSWER)
+        return Declined(Failure(NO_ANSWER, message, "unauthorized", structural=True))
     delay = retry_after(response.headers)
     if status < 500 or status in _TURNED_AWAY:
         return StepError(message, error_class=class_of_status(status), code=NO_ANSWER, retry_after=delay)
