@@ -12,7 +12,9 @@ step("share.three", cpus=3, memory="100M")(lambda ctx: work(ctx))
 
 @step("share.wait")
 async def wait(ctx):
+    record(ctx, "start")
     await asyncio.sleep(float(ctx.config["seconds"]))
+    record(ctx, "end")
 
 
 if os.environ.get("RELEASE") == "new":
