@@ -19,7 +19,8 @@ SLOTS = 4
 
 
 class Saboteur:
-    def __init__(self, fleet, seed):
+    def __init__(self, fleet, seed, slots=SLOTS):
+        self._slots = slots
         self.fleet, self.struck, self.verdicts_before_restore = fleet, 0, None
         self._dice, self._lease = random.Random(seed), fleet.settings.lease
         self._host_names = (str(fleet.folder / f"host-{number}") for number in itertools.count())
@@ -179,6 +180,6 @@ class Saboteur:
 
     def _start(self, hosts):
         for host in hosts:
-            self._hosts[self.fleet.start_worker(SLOTS, wait=False, CHORDAL_WITNESS=host)] = host
+            self._hosts[self.fleet.start_worker(self._slots, wait=False, CHORDAL_WITNESS=host)] = host
         for worker in self._hosts:
             self.fleet.wait_for(worker)

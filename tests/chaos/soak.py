@@ -1,6 +1,7 @@
 """Pushes payments through a moody bank under seeded faults, then checks the bank's own records.
 
-First come long loops of plain payments. Then come rich workflows, which an operator steers at random.
+First come long loops of plain payments, and then of async ones, 200 at once in each process. Last come rich
+workflows, which an operator steers at random.
 The seed fixes the faults and their order. What each one hits depends on the timing of real processes.
 """
 
@@ -22,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from chaos import rich_steps
 from chaos.families import EXERCISED, Family
 from chaos.report import conclude, print_figures
-from chaos.saboteur import Saboteur
+from chaos.saboteur import SLOTS, WORKERS, Saboteur
 from chordal import Unavailable
 from support.bank import Bank
 from support.faults import PayingFleet, payments
@@ -30,6 +31,7 @@ from support.faults import PayingFleet, payments
 STEPS = ("settled", "settled", "fenced", "forward")
 PAYMENTS_IN_A_RUN = 500
 IN_FLIGHT = 32
+IN_A_PROCESS = 200
 FAMILIES_AT_ONCE = 10
 RICH_PAYMENTS_FOR_A_FAULT = 25
 LONGEST_LULL = 90
@@ -73,18 +75,19 @@ class MoodyBank(Bank):
         return len(self.payments) >= self.pace and len(self.dawdling) >= 2
 
 
-def soak(folder, count, faults, seed, say=print):
+def soak(folder, count, faults, seed, say=print, overlapping=False):
     """Returns the figures, and what was wrong."""
     bank = MoodyBank(seed, moody=max(0.015, 20 / count))
-    with PayingFleet(folder, bank, store=str(Path(folder) / "store"), lease=1.0) as fleet:
-        saboteur = Saboteur(fleet, seed)
+    settings = {"store": str(Path(folder) / "store"), "lease": 1.0, "async_slots": IN_A_PROCESS}
+    with PayingFleet(folder, bank, **settings) as fleet:
+        saboteur = Saboteur(fleet, seed, 1 if overlapping else SLOTS)
         plan = [*saboteur.plan(faults - 1), saboteur.restore_backup]  # Last, as it revives every run.
-        return pay_under_faults(fleet, saboteur, count, plan, say)
+        return pay_under_faults(fleet, saboteur, count, plan, say, overlapping)
 
 
-def pay_under_faults(fleet, saboteur, count, plan, say):
+def pay_under_faults(fleet, saboteur, count, plan, say, overlapping=False):
     """Spreads the faults of the plan over that many payments. Returns the figures, and what was wrong."""
-    bank, sizes = fleet.bank, submit(fleet, count)
+    bank, sizes = fleet.bank, submit(fleet, count, overlapping)
     for number, fault in enumerate(plan, 1):
         bank.pace = count * number / (len(plan) + 1) * 0.9
         if not wait_for_progress(fleet, bank.is_busy):
@@ -97,6 +100,7 @@ def pay_under_faults(fleet, saboteur, count, plan, say):
     time.sleep(bank.settle)
     figures, wrongs = audit(fleet, sizes)
     figures["faults"] = saboteur.struck
+    figures["in flight in one process"] = max(payment.get("in_flight", 1) for payment in bank.payments)
     verdicts = saboteur.verdicts_before_restore or saboteur.verdicts()
     return {**figures, **verdicts}, wrongs
 
@@ -152,10 +156,11 @@ def unsettled(fleet):
     return [f"{e.run} {e.operation} is {e.status}: {e.held}" for e in fleet.client.effects()]
 
 
-def submit(fleet, count):
+def submit(fleet, count, overlapping):
     size = min(PAYMENTS_IN_A_RUN, -(-count // len(STEPS)))
     sizes = [min(size, count - start) for start in range(0, count, size)]
-    flows = {step: payments(step, max(IN_FLIGHT // len(sizes), 2), impatient=True) for step in STEPS}
+    in_flight, kind = (2 * WORKERS * IN_A_PROCESS, "async ") if overlapping else (IN_FLIGHT, "")
+    flows = {step: payments(kind + step, max(in_flight // len(sizes), 2), impatient=True) for step in STEPS}
     return {
         fleet.client.submit(flows[step], {"items": [0] * size}, f"{step}-{number}"): size
         for number, (step, size) in enumerate(zip(itertools.cycle(STEPS), sizes))
@@ -210,6 +215,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--payments", type=int, default=20_000, help="plain ones; 0 leaves them out")
     parser.add_argument("--faults", type=int, default=200, help="during the plain payments")
+    parser.add_argument("--async-payments", type=int, default=20_000, help="0 leaves them out")
+    parser.add_argument("--async-faults", type=int, default=38, help="during the async payments")
     parser.add_argument(
         "--rich-faults", type=int, default=100, help="during the rich workflows; 0 leaves them out"
     )
@@ -225,6 +232,12 @@ def main():
             figures, wrong = soak(folder / "plain", options.payments, options.faults, options.seed)
             verdicts = dict.fromkeys(("Committed verdicts", "final Absent verdicts"), options.payments // 400)
             wrongs += wrong + too_few(figures, {"faults": options.faults, **verdicts})
+            print_figures(figures)
+        if options.async_payments:
+            size = options.async_payments, options.async_faults
+            figures, wrong = soak(folder / "async", *size, options.seed, overlapping=True)
+            wanted = {"faults": options.async_faults, "in flight in one process": IN_A_PROCESS}
+            wrongs += wrong + too_few(figures, wanted)
             print_figures(figures)
         if options.rich_faults:
             figures, wrong = soak_rich_workflows(folder / "rich", options.rich_faults, options.seed)

@@ -3,6 +3,7 @@
 The config's `before` and `after` say what goes wrong round the call: in the first attempt, or `always`.
 """
 
+import asyncio
 import ctypes
 import json
 import os
@@ -129,3 +130,27 @@ def caller(ctx):
 @step("forward")
 def forward(ctx):
     return ctx.call(settled, "payment", {}, ctx.config)
+
+
+in_flight = set()
+
+
+async def pay_beside_others(ctx):
+    """It takes its time, so that its process fills up."""
+    in_flight.add(token := object())
+    try:
+        await asyncio.sleep(0.3)
+        return await asyncio.to_thread(pay, ctx, in_flight=len(in_flight))
+    finally:
+        in_flight.discard(token)
+
+
+async_settled = step("async settled", idempotent=False)(pay_beside_others)
+async_settled.probe(settle=SETTLE, patience=PATIENCE)(lambda ctx: find(ctx))
+async_fenced = step("async fenced", idempotent=False)(pay_beside_others)
+async_fenced.probe(fences=True, patience=PATIENCE)(lambda ctx: find(ctx, bar=True))
+
+
+@step("async forward")
+async def async_forward(ctx):
+    return await ctx.call(async_settled, "payment", {}, ctx.config)

@@ -1,0 +1,102 @@
+"""Steps that overlap. Each notes what it does in the fleet's folder, where a file is also a gate."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from chordal import Absent, Committed, step
+
+
+def note(ctx, what):
+    who = {"run": ctx.run_id, "operation": ctx.operation, "attempt": ctx.attempt, "pid": os.getpid()}
+    with open("notes", "a") as notes:
+        notes.write(json.dumps({"what": what, **who}) + "\n")
+
+
+_open_gates = {}
+
+
+async def gate(name):
+    """All who wait at one gate share one look at its file."""
+    if (opened := _open_gates.get(name)) is None:
+        opened = _open_gates[name] = asyncio.Event()
+
+        def look():
+            opened.set() if Path(name).exists() else asyncio.get_running_loop().call_later(0.02, look)
+
+        look()
+    await opened.wait()
+
+
+@step("wait")
+async def wait(ctx, item=None):
+    note(ctx, "start")
+    print("printed by", ctx.operation)
+    if item == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        await (asyncio.sleep(item) if isinstance(item, float) else gate(ctx.config["gate"]))
+    except asyncio.CancelledError:
+        note(ctx, "cancelled")
+        raise
+
+
+@step("wait in a thread", threaded=True)
+def wait_in_a_thread(ctx, item=None):
+    note(ctx, "start")
+    while not Path(ctx.config["gate"]).exists():
+        time.sleep(0.02)
+
+
+@step("block")
+def block(ctx, item=None):
+    wait_in_a_thread(ctx)
+
+
+@step("block the loop")
+async def block_the_loop(ctx, item=None):
+    wait_in_a_thread(ctx)
+
+
+@step("pay blindly", idempotent=False)
+async def pay_blindly(ctx, item=None):
+    note(ctx, "start")
+    await asyncio.sleep(0.01)
+    note(ctx, "end")
+
+
+@step("pay", idempotent=False)
+async def pay(ctx, item=None):
+    note(ctx, "pay")
+    await gate(ctx.config["gate"])
+    return {"paid": item}
+
+
+@pay.probe(settle=0.1)
+async def find(ctx, item=None):
+    lines = map(json.loads, Path("notes").read_text().splitlines())
+    is_paid = any((line["run"], line["operation"]) == (ctx.run_id, ctx.operation) for line in lines)
+    return Committed({"paid": item}) if is_paid else Absent()
+
+
+@step("double")
+async def double(ctx, number):
+    note(ctx, "double")
+    await asyncio.sleep(0.05 - number / 100)
+    return {"twice": 2 * number}
+
+
+@step("agent")
+async def agent(ctx, item=None):
+    """Its first attempt fails after its calls, and its second asks in another order."""
+    numbers = range(5) if ctx.attempt == 1 else range(4, -1, -1)
+    doubled = await asyncio.gather(*(ctx.call(double, "double", {"number": n}) for n in numbers))
+    assert doubled == [{"twice": 2 * n} for n in numbers]
+    paid = await asyncio.gather(*(ctx.call(pay, f"pay-{n}", {"item": n}, ctx.config) for n in [*numbers, 0]))
+    assert paid == [{"paid": n} for n in [*numbers, 0]]
+    await asyncio.gather(*(ctx.call(pay_blindly, f"blind-{n}", {}) for n in numbers))
+    if ctx.attempt == 1:
+        raise ConnectionError("after all that")

@@ -1,0 +1,182 @@
+"""Many steps in a process, on real workers."""
+
+import secrets
+import signal
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from chordal import Expr, Retry, Workflow
+from support.faults import ended, events
+from support.fleet import Fleet
+from support.servers import wait_until
+
+
+class WaitingFleet(Fleet):
+    def __init__(self, folder, **settings):
+        super().__init__(folder, steps=[Path(__file__).with_name("steps_that_wait.py")], **settings)
+        self.new_gate()
+
+    def new_gate(self):
+        self.gate = secrets.token_hex(4)
+
+    def open_gate(self):
+        (self.folder / self.gate).touch()
+
+    def one(self, impl, gate=None, **options):
+        flow = Workflow("one")
+        flow.task("step", impl, config={"gate": gate or self.gate}, **options)
+        return flow
+
+    def loop(self, impl, items, width=None):
+        flow = Workflow("many")
+        start = flow.source("start", outputs={"items": "array<json>"})
+        body = flow.task("step", impl, inputs={"item": Expr("item")}, config={"gate": self.gate})
+        options = {"max_concurrency": width or len(items), "on_item_failure": "continue"}
+        each = flow.for_each(
+            "each", start["items"], body, max_iterations=10**6, outputs=["failed"], **options
+        )
+        flow.sink("end", inputs={"failed": each["failed"]})
+        return self.client.submit(flow, {"items": items})
+
+    def noted(self, what, *runs):
+        ids = {run.id for run in runs}
+        return [note for note in self.written("notes") if note["what"] == what and note["run"] in ids]
+
+    def wait_for_notes(self, count, what, *runs):
+        wait_until(lambda: len(self.noted(what, *runs)) >= count, f"{count} notes of {what}")
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    with WaitingFleet(tmp_path_factory.mktemp("fleet"), async_slots=120) as fleet:
+        fleet.start_worker()
+        yield fleet
+
+
+@pytest.fixture
+def shared(one_process):
+    one_process.new_gate()
+    yield one_process
+    one_process.open_gate()
+
+
+@pytest.mark.parametrize("impl", ["wait", "wait in a thread"])
+def test_a_process_holds_as_many_steps_as_it_has_async_slots(shared, impl):
+    run = shared.loop(impl, [0] * 150)
+    shared.wait_for_notes(120, "start", run)
+    progress = run.summary().progress
+    assert (progress.running, progress.ready) == (120, 30)
+    shared.open_gate()
+    assert (ended(run).outputs["failed"], len(shared.noted("start", run))) == ([], 150)
+
+
+def test_the_steps_of_separate_runs_overlap_and_each_has_its_own_log(shared):
+    runs = [shared.client.submit(shared.one("wait")) for _ in range(30)]
+    runs += [loop := shared.loop("wait", [0] * 3), *shared.client.submit_many(shared.one("wait"), [{}] * 60)]
+    shared.wait_for_notes(93, "start", *runs)
+    shared.open_gate()
+    assert {ended(run).outcome for run in runs} == {"succeeded"}
+    logs = {event["operation"]: event["text"] for event in events(loop, "log")}
+    assert logs == {f"each[{n}]/step": f"printed by each[{n}]/step\n" for n in range(3)}
+
+
+def test_a_timeout_and_a_cancellation_each_stop_only_their_own_step(shared):
+    innocent, cancelled = (shared.client.submit(shared.one("wait")) for _ in range(2))
+    late = shared.client.submit(shared.one("wait", timeout=0.3))
+    shared.wait_for_notes(3, "start", innocent, cancelled, late)
+    cancelled.cancel()
+    shared.wait_for_notes(2, "cancelled", cancelled, late)
+    assert [error["code"] for error in ended(late).errors] == ["HX-4108"]
+    shared.open_gate()
+    assert (ended(innocent).outcome, len(shared.noted("start", innocent))) == ("succeeded", 1)
+
+
+def test_a_plain_step_runs_beside_waiting_ones_and_does_not_hold_up_their_commits(shared):
+    waiting = shared.loop("wait", [0] * 5)
+    shared.wait_for_notes(5, "start", waiting)
+    blocking = shared.client.submit(shared.one("block", "plain gate"))
+    shared.wait_for_notes(1, "start", blocking)
+    shared.open_gate()
+    assert (ended(waiting).outcome, blocking.summary().outcome) == ("succeeded", "running")
+    (shared.folder / "plain gate").touch()
+    assert ended(blocking).outcome == "succeeded"
+
+
+def test_a_step_that_blocks_the_loop_is_named_and_costs_no_lease(shared):
+    waiting = shared.client.submit(shared.one("wait"))
+    shared.wait_for_notes(1, "start", waiting)
+    blocking, log = shared.client.submit(shared.one("block the loop")), shared.workers[0].log
+    wait_until(lambda: "CH-4300 step 'block the loop'" in log.read_text(), "the step to be named")
+    named_at = time.monotonic()
+    wait_until(lambda: time.monotonic() > named_at + 1.25 * shared.settings.lease, "a lease to pass")
+    shared.open_gate()
+    assert [(ended(run).outcome, events(run, "lost")) for run in (waiting, blocking)] == [
+        ("succeeded", [])
+    ] * 2
+    assert "steps_that_wait.py:" in events(blocking, "log")[0]["text"]
+
+
+def test_at_most_once_steps_take_turns_in_a_process(shared):
+    run = shared.loop("pay blindly", [0] * 12)
+    assert ended(run).outputs["failed"] == []
+    assert [note["what"] for note in shared.written("notes") if note["run"] == run.id] == [
+        "start",
+        "end",
+    ] * 12
+
+
+def test_awaited_calls_overlap_and_a_later_attempt_gets_their_results_in_any_order(shared):
+    run = shared.client.submit(shared.one("agent", retry=Retry(2, "none")))
+    shared.wait_for_notes(5, "pay", run)
+    shared.open_gate()
+    assert ended(run).outcome == "succeeded"
+    notes = [note["what"] for note in shared.written("notes") if note["run"] == run.id]
+    assert notes == ["double"] * 5 + ["pay"] * 5 + ["start", "end"] * 5
+
+
+def test_idle_processes_get_work_first_and_a_drain_waits_for_every_step(tmp_path):
+    with WaitingFleet(tmp_path) as fleet:
+        worker, runs = fleet.start_worker(slots=2), []
+        for count in range(1, 11):
+            runs.append(fleet.client.submit(fleet.one("wait")))
+            fleet.wait_for_notes(count, "start", *runs)
+        assert len({note["pid"] for note in fleet.noted("start", *runs[:2])}) == 2
+        worker.process.send_signal(signal.SIGTERM)
+        with pytest.raises(Exception, match="timed out"):
+            worker.process.wait(0.5)
+        fleet.open_gate()
+        assert worker.process.wait(30) == 0
+        assert {run.summary().outcome for run in runs} == {"succeeded"}
+
+
+def test_payments_in_flight_at_a_crash_are_all_found_by_their_probes(tmp_path):
+    with WaitingFleet(tmp_path, async_slots=200) as fleet:
+        worker, run = fleet.start_worker(), fleet.loop("pay", list(range(200)))
+        fleet.wait_for_notes(200, "pay", run)
+        worker.slots()[0].kill()
+        assert (ended(run).outputs["failed"], len(fleet.noted("pay", run))) == ([], 200)
+
+
+@pytest.mark.long
+def test_killing_a_worker_four_times_under_500_steps_fails_none(tmp_path):
+    with WaitingFleet(tmp_path, async_slots=500) as fleet:
+        run = fleet.loop("wait", [2.0] * 2000, width=500)
+        for _ in range(4):
+            worker, before = fleet.start_worker(), len(fleet.noted("start", run))
+            fleet.wait_for_notes(before + 30, "start", run)
+            worker.kill()
+        fleet.start_worker()
+        assert run.wait(120).outputs["failed"] == []
+
+
+@pytest.mark.long
+def test_one_step_among_500_that_kills_its_process_is_the_only_one_to_fail(tmp_path):
+    with WaitingFleet(tmp_path, async_slots=500) as fleet:
+        fleet.start_worker()
+        run = fleet.loop("wait", [0.5] * 333 + ["die"] + [0.5] * 166)
+        assert run.wait(120).outputs["failed"] == [333]
+        starts = Counter(note["operation"] for note in fleet.noted("start", run))
+        assert starts.total() < 3 * 500 and starts["each[333]/step"] <= 13
