@@ -82,7 +82,8 @@ class Fleet(VirtualFleet):
 def many(count):
     flow = Workflow("many")
     body = flow.task("step", "wait")
-    flow.for_each("each", list(range(count)), body, max_concurrency=count, on_item_failure="continue")
+    options = {"max_iterations": count, "max_concurrency": count, "on_item_failure": "continue"}
+    flow.for_each("each", list(range(count)), body, **options)
     return flow
 
 
