@@ -32,6 +32,9 @@ _HOST_AND_DATABASE = re.compile(r"(?s)\w+://(.*@)?[^:/@?][^/@?]*(/[0-9]*/?)?(\?.
 Count = Annotated[int, Meta(ge=1, description="a whole number, 1 or more")]
 Switch = Annotated[bool, Meta(description="true or false")]
 Lease = Annotated[float, Meta(ge=0.1, le=86_400, description="seconds, from 0.1 to 86400")]
+Delay = Annotated[
+    Annotated[float, Meta(ge=0, le=86_400)] | None, Meta(description="seconds, from 0 to 86400")
+]
 Namespace = Annotated[
     str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z", description="1 to 64 letters, digits, '_', '.' or '-'")
 ]
@@ -85,7 +88,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cpus: Annotated[Annotated[float, Meta(ge=0.001, le=1e6)] | None, Meta(description=CPUS_WANTED)] = None
     memory: str | None = None
     sweep: Switch = True
-    seal_after: Annotated[float, Meta(ge=0, le=86_400, description="seconds, from 0 to 86400")] = 3.0
+    seal_after: Delay = None
     allow: tuple[str, ...] = ()
     policy: str | None = None
     secrets_dir: str = "/run/secrets"

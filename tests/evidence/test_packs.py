@@ -102,6 +102,21 @@ def test_a_busy_fleet_does_not_hold_back_a_pack(tmp_path):
         assert (ended.count(engine.ledger), len(files(fleet, "packs"))) == (0, 1)
 
 
+@pytest.mark.parametrize(("seal_after", "count", "left"), [(None, 500, 0), (None, 100, 100), (3, 500, 500)])
+def test_a_heavy_load_is_sealed_sooner_unless_the_delay_is_set(
+    tmp_path, monkeypatch, seal_after, count, left
+):
+    with start(tmp_path, seal_after=seal_after) as fleet:
+        (engine := fleet.client.engine).store.join()
+        began = engine.ledger.now()
+        echoed(fleet, count=count)
+        for run_id in ended.latest(engine.ledger, count):
+            engine.ledger.connection.call("ZADD", engine.ledger.keys.ended, int(began * 1000), run_id)
+        monkeypatch.setattr(engine.ledger, "now", lambda: began + 1)
+        Sealer(engine).seal_due()
+        assert ended.count(engine.ledger) == left
+
+
 def test_gc_frees_the_space_of_each_run_that_it_removes(fleet):
     old, new = packed(fleet, "old"), packed(fleet, "new")
     new[3].promote("text", fleet.folder / "promoted")

@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Any
 
 from chordal.engine.change import Rule
-from chordal.rules.limits import budgets
 from chordal_shared import values
 from chordal_shared.amounts import Budget, by_unit
 from chordal_shared.errors import Refused
@@ -60,6 +59,8 @@ def checked_budget(budget: Budget) -> dict[str, Decimal]:
 
 def with_budget(budget: Budget | None) -> Rule[None] | None:
     """The rule that gives a new run this budget, if it is to have one."""
+    from chordal.rules.limits import budgets
+
     if budget is None:
         return None
     checked = checked_budget(budget)

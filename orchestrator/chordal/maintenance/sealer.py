@@ -29,6 +29,8 @@ log = logging.getLogger("chordal.sealer")
 _LOOK_EVERY = 1.0
 _MOST_FAILURES = 20
 _BUSY_WRITES_A_SECOND = 20
+_USUAL_AGE, _AGE_UNDER_LOAD = 3.0, 0.5
+_HEAVY_LOAD_RUNS = 500
 _LONG_LAG = 60.0
 _SHORT_OF_MEMORY = 0.5
 _LARGE_RUN_FIELDS = 2000
@@ -47,6 +49,7 @@ class Sealer:
         self._engine, self._ledger = engine, engine.ledger
         self._settings = engine.ledger.settings
         self._writes, self._counted_at = 0, time.monotonic()
+        self._loaded_until = 0.0
 
     def seal_due(self) -> float:
         """Makes one pass, and returns the seconds until the next."""
@@ -57,7 +60,7 @@ class Sealer:
         is_urgent = short or waiting.seconds >= _LONG_LAG
         if busy and not is_urgent and waiting.runs < FEWEST_IN_A_PACK:
             return _LOOK_EVERY
-        taken = ended.take(self._ledger, 0.0 if short else self._settings.seal_after, MOST_IN_A_PACK)
+        taken = ended.take(self._ledger, 0.0 if short else self._age(waiting.runs), MOST_IN_A_PACK)
         try:
             rest = deque(pack_runs(self._engine, taken))
         except Unavailable as error:
@@ -67,6 +70,15 @@ class Sealer:
         if rest:
             ended.put_back(self._ledger, rest)
         return 0.0 if (rest or len(taken) == MOST_IN_A_PACK) and not has_failed else _LOOK_EVERY
+
+    def _age(self, waiting: int) -> float:
+        """How long a run stays once it has ended. Under a heavy load, each second of that is megabytes."""
+        if self._settings.seal_after is not None:
+            return self._settings.seal_after
+        now = time.monotonic()
+        if waiting >= _HEAVY_LOAD_RUNS:
+            self._loaded_until = now + _USUAL_AGE
+        return _AGE_UNDER_LOAD if now < self._loaded_until else _USUAL_AGE
 
     def _seal_singly(self, waiting: deque[str], is_urgent: bool) -> bool:
         """Takes runs from `waiting` for a part of the lease that they are held for. False if one failed."""
