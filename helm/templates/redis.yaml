@@ -44,7 +44,7 @@ spec:
               exec redis-server "$@" --requirepass "${REDISCLI_AUTH:?the Redis password is empty}"
             - sh
           {{- end }}
-          args: [--appendonly, "yes", --appendfsync, always, --save, "",
+          args: [--appendonly, "yes", --appendfsync, always, --save, "", --repl-diskless-sync-delay, "0",
                  --maxmemory, {{ $redis.maxmemory | quote }}, --maxmemory-policy, noeviction]
           ports:
             - {name: redis, containerPort: 6379}

@@ -50,7 +50,7 @@ def test_a_fleet_comes_back_on_a_new_redis_and_a_new_store_and_repeats_no_effect
         assert (report["backup"], report["files"]) == (second.name, second.files)
         client = fleet.client
         assert client.run("done").status().outputs == {"text": text}
-        assert client.run("done").verify().ok
+        assert client.run("done").verify().problems == []
         assert {listed.run for listed in client.runs()} == {"done", "live"}
         assert [schedule.name for schedule in client.schedules()] == ["nightly"]
         assert client.history()[0]["reason"] == "fire"

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, BinaryIO
 
-import hiredis
 import redis
 
 from chordal_shared.errors import Refused, Unavailable
@@ -29,9 +28,9 @@ def save_snapshot(connection: Connection, file: BinaryIO) -> None:
     try:
         with connection.new_socket() as link, link.makefile("rb") as replies:
             link.settimeout(_LONGEST_SILENCE)
-            link.sendall(hiredis.pack_command(("REPLCONF", "rdb-only", 1)))
+            link.sendall(b"REPLCONF rdb-only 1\r\n")
             _answer(replies)
-            link.sendall(hiredis.pack_command(("SYNC",)))
+            link.sendall(b"SYNC\r\n")
             left = int(_answer(replies))
             while left:
                 if not (chunk := replies.read(min(left, _CHUNK))):
@@ -61,7 +60,7 @@ def _answer(replies: BinaryIO) -> bytes:
 
 def connect_to_scratch(path: str, database: int) -> Connection:
     """Connects to a server that is loading a snapshot. Raises `Unavailable` until it has finished."""
-    options = {"path": path, "db": database, "protocol": 2, "decode_responses": True}
+    options: dict[str, Any] = {"path": path, "db": database, "protocol": 2, "decode_responses": True}
     pool = redis.ConnectionPool(connection_class=redis.UnixDomainSocketConnection, **options)
     connection = Connection(pool, "the backup", patience=0)
     connection.call("PING")

@@ -50,7 +50,7 @@ def of_workflows(workflows: Counters) -> Iterator[Metric]:
             family.add_metric([label], counters.get(name, 0))
         timed = {name.partition(":")[2]: n for name, n in counters.items() if name.startswith(RUN_TIME)}
         seconds = timed.pop("sum", 0) / 1000
-        bounds = (floatToGoString(bound / 1000) for bound in RUN_TIME_BOUNDS)
+        bounds = map(floatToGoString, (bound / 1000 for bound in RUN_TIME_BOUNDS))
         buckets = zip(bounds, accumulate(timed.get(str(bound), 0) for bound in RUN_TIME_BOUNDS), strict=True)
         times.add_metric([label], [*buckets, ("+Inf", sum(timed.values()))], seconds)
     yield from (runs, times, *plain.values())
