@@ -12,15 +12,31 @@ if TYPE_CHECKING:
     from chordal.authoring.parts import Escalation as Escalation
     from chordal.authoring.parts import Limit as Limit
     from chordal.authoring.parts import Port as Port
+    from chordal.authoring.parts import Resource as Resource
     from chordal.authoring.parts import Retry as Retry
     from chordal.authoring.parts import Security as Security
+    from chordal.authoring.typed.constructs import approval as approval
+    from chordal.authoring.typed.constructs import ask as ask
+    from chordal.authoring.typed.constructs import choose as choose
+    from chordal.authoring.typed.constructs import contains as contains
+    from chordal.authoring.typed.constructs import either as either
+    from chordal.authoring.typed.constructs import length as length
+    from chordal.authoring.typed.constructs import otherwise as otherwise
+    from chordal.authoring.typed.constructs import parallel as parallel
+    from chordal.authoring.typed.constructs import sleep as sleep
+    from chordal.authoring.typed.constructs import wait_for as wait_for
+    from chordal.authoring.typed.constructs import when as when
+    from chordal.authoring.typed.flows import Flow as Flow
+    from chordal.authoring.typed.flows import workflow as workflow
     from chordal.client.asynchronous import AsyncClient as AsyncClient
     from chordal.client.client import Client as Client
+    from chordal.client.results import RunFailed as RunFailed
     from chordal.client.run import Run as Run
     from chordal.history.status import Status as Status
     from chordal.maintenance.schedules.model import ScheduledTime as ScheduledTime
     from chordal_shared.errors import ChordalError as ChordalError
     from chordal_shared.errors import EffectUnknown as EffectUnknown
+    from chordal_shared.errors import Failure as Failure
     from chordal_shared.errors import NotFound as NotFound
     from chordal_shared.errors import Refused as Refused
     from chordal_shared.errors import StepError as StepError
@@ -28,6 +44,7 @@ if TYPE_CHECKING:
     from chordal_shared.steps.context import Context as Context
     from chordal_shared.steps.definition import step as step
     from chordal_shared.steps.error_classes import register_error_class as register_error_class
+    from chordal_shared.steps.items import Item as Item
     from chordal_shared.steps.verdicts import Absent as Absent
     from chordal_shared.steps.verdicts import Committed as Committed
     from chordal_shared.steps.verdicts import Conflicting as Conflicting
@@ -40,12 +57,37 @@ _HOMES = {
     "chordal.client.run": ("Run",),
     "chordal.authoring.builder": ("Node", "Workflow"),
     "chordal.authoring.operators": ("Expr", "Output"),
-    "chordal.authoring.parts": ("Environment", "Escalation", "Limit", "Port", "Retry", "Security"),
+    "chordal.authoring.parts": (
+        "Environment",
+        "Escalation",
+        "Limit",
+        "Port",
+        "Resource",
+        "Retry",
+        "Security",
+    ),
+    "chordal.authoring.typed.constructs": (
+        "approval",
+        "ask",
+        "choose",
+        "contains",
+        "either",
+        "length",
+        "otherwise",
+        "parallel",
+        "sleep",
+        "wait_for",
+        "when",
+    ),
+    "chordal.authoring.typed.flows": ("Flow", "workflow"),
+    "chordal.client.results": ("RunFailed",),
+    "chordal_shared.steps.items": ("Item",),
     "chordal.history.status": ("Status",),
     "chordal.maintenance.schedules.model": ("ScheduledTime",),
     "chordal_shared.errors": (
         "ChordalError",
         "EffectUnknown",
+        "Failure",
         "NotFound",
         "Refused",
         "StepError",

@@ -20,6 +20,12 @@ import msgspec
 MAX_DEPTH = 128
 RETURN = "return"
 """The output that takes the whole of what a step returns."""
+RESULT = "result"
+"""The run's output that has what its workflow returns."""
+FAILURE_TYPE = "chordal.failure"
+"""The type of a handler's optional input that is told the error."""
+PREVIOUS = "chordal.previous"
+"""As a loop's `var`, it has the outputs of the iteration before."""
 _INTEGER_BOUND = 10**4000  # Python will not turn much longer integers into text.
 _EXACT_FLOAT_BOUND = 2**53
 _ARRAY = re.compile(r"array(?:<(.+)>)?")
@@ -127,6 +133,11 @@ def from_json(value: Any, port_type: str | None, *, place: str = "value") -> Any
         return _converter(port_type, False)(value, 0)
     except BadValue as error:
         raise error.within(place) from None
+
+
+def has_domain_type(port_type: str | None) -> bool:
+    """Whether the type is not a core one, or is an array or a map of such a type."""
+    return not {*re.findall(r"[^<>,\s]+", port_type or "")} <= {*_SCALARS, "array", "map", "json"}
 
 
 def parse_text(text: str, port_type: str | None, *, place: str = "value") -> Any:

@@ -5,12 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
-from lxml import etree
-
 from chordal.authoring import operators, writer
+from chordal.authoring.markup import XmlElement
 from chordal.authoring.operators import Condition, Expr, Output, as_condition
 from chordal.authoring.options import checked, require, several
 from chordal.authoring.parts import (
@@ -27,8 +25,8 @@ from chordal.authoring.parts import (
     Retry,
     Security,
 )
-from chordal.authoring.writer import XmlElement, add, condition, duration, element
-from chordal.language.document.elements import EdgeType
+from chordal.authoring.writer import add, condition, duration, element
+from chordal.language.document.elements import HARNESS_NAMESPACE, EdgeType
 from chordal_shared.durations import Duration
 from chordal_shared.errors import Refused
 from chordal_shared.model.plan import APPROVED, DECIDED_BY
@@ -109,7 +107,13 @@ class Workflow:
         self, id: str, *, name: str | None = None, entry: str | None = None, **defaults: Unpack[Defaults]
     ) -> None:
         self.id = id
-        self._attributes = {"id": id, "specVersion": "1.0", "name": name, "entry": entry}
+        self._attributes = {
+            "xmlns": HARNESS_NAMESPACE,
+            "id": id,
+            "specVersion": "1.0",
+            "name": name,
+            "entry": entry,
+        }
         self._defaults: Defaults = checked(defaults, Defaults, f"workflow '{id}'")
         self._sections = {name: element(name) for name in ("resources", "artifacts", "nodes", "edges")}
         self._ids: set[str] = set()
@@ -129,30 +133,36 @@ class Workflow:
 
         root = element("harness", self._attributes)
         writer.add_security(root, self._defaults)
-        sections = {name: copy.deepcopy(section) for name, section in self._sections.items()}
+        sections = {name: section.copy() for name, section in self._sections.items()}
         for loop, collection in self._collections.items():
             if loop not in self._led_to:
                 add(sections["edges"], "edge", {"from": collection.node, "to": loop})
-        root.extend([section for name, section in sections.items() if len(section) or name == "nodes"])
+        root.children += [
+            section for name, section in sections.items() if section.children or name == "nodes"
+        ]
         writer.add_extension(root, self._defaults)
-        document = etree.tostring(root, xml_declaration=True, encoding="UTF-8", pretty_print=True)
-        return Draft(f"Workflow({self.id!r})", document, tuple(self._escaped))
+        return Draft(f"Workflow({self.id!r})", root.as_document(), tuple(self._escaped))
+
+    def copy(self) -> "Workflow":
+        """The workflow so far, to be built on without changing this one."""
+        made = copy.copy(self)
+        vars(made).update({name: copy.copy(part) for name, part in vars(self).items()})
+        made._sections = {name: section.copy() for name, section in self._sections.items()}
+        return made
+
+    @property
+    def has_nodes(self) -> bool:
+        return bool(self._ids)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the document. Raises `InvalidDocument`, and writes nothing, unless it is valid."""
-        from chordal.language.findings import InvalidDocument, errors_in
-        from chordal.language.validation.validator import validate_documents
-
-        draft = self.draft()
-        findings = validate_documents({fspath(path): draft.source}, check=draft.refuse_mistakes)
-        if errors_in(findings):
-            raise InvalidDocument(findings)
-        Path(path).write_bytes(draft.source)
+        (draft := self.draft()).validate(fspath(path))
+        draft.save(path)
 
     def task(self, id: str, impl: Step, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "task", options, impl)
 
-    def transform(self, id: str, impl: Step, **options: Unpack[NodeOptions]) -> Node:
+    def transform(self, id: str, impl: Step | None = None, **options: Unpack[NodeOptions]) -> Node:
         return self._node(id, "transform", options, impl)
 
     def inference(
@@ -409,7 +419,7 @@ class Workflow:
                 self.edge(earlier, id)
         except Refused as problem:
             raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
-        self._sections["nodes"].append(written)
+        self._sections["nodes"].children.append(written)
         self._ids.add(id)
         return Node(self, id, outputs)
 

@@ -65,7 +65,7 @@ class Expr:
         return f"Expr({self.text!r})"
 
     def __str__(self) -> str:
-        return f"{_OPEN}{self.within(_ATOM)}{_CLOSE}"
+        return marked(self.within(_ATOM))
 
     def __format__(self, spec: str) -> str:
         if spec:
@@ -217,6 +217,10 @@ def as_mixed_text(text: str) -> Expr:
 def decimal(number: float) -> str:
     """With no exponent, which neither expressions nor durations have."""
     return str(int(number)) if isinstance(number, int) else f"{Decimal(repr(float(number))).normalize():f}"
+
+
+def marked(text: str) -> str:
+    return f"{_OPEN}{text}{_CLOSE}"
 
 
 def has_marks(text: str) -> bool:

@@ -78,6 +78,19 @@ class Security:
     permissions: Sequence[tuple[str, str]] = ()
 
 
+@dataclass(frozen=True)
+class Resource:
+    """A remote system that a typed workflow's step uses. `credential` names a secret, and never holds it."""
+
+    id: str
+    type: str = "service"
+    uri: str | None = None
+    provider: str | None = None
+    properties: Mapping[str, Any] | None = None
+    credential: str | None = None
+    store: str | None = None
+
+
 class AddedNode(Protocol):
     """A `Node`, as a workflow's methods return it."""
 

@@ -7,9 +7,8 @@ from datetime import date, datetime
 from os import PathLike, fspath
 from typing import Any
 
-from lxml import etree
-
 from chordal.authoring import operators
+from chordal.authoring.markup import XmlElement, escaped, is_plain
 from chordal.authoring.operators import Condition, Expr, Output, as_condition, decimal, has_marks, plain
 from chordal.authoring.options import require, several
 from chordal.authoring.parts import (
@@ -22,15 +21,15 @@ from chordal.authoring.parts import (
     Port,
     Retry,
 )
-from chordal.language.document.elements import CHORDAL_NAMESPACE, HARNESS_NAMESPACE
+from chordal.language.document.elements import CHORDAL_NAMESPACE
 from chordal.language.findings import quote
 from chordal_shared import values
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
 
-XmlElement = etree._Element
 Ports = Mapping[str, Port]
 
+_IN_THE_EXTENSION = {*Defaults.__annotations__, *ItemOptions.__annotations__} - {"security"}
 _TYPES = (
     (bool, "boolean"),
     (int, "integer"),
@@ -44,27 +43,19 @@ _TYPES = (
 
 def element(tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None) -> XmlElement:
     """A new element, without the attributes that are None."""
-    made = etree.Element(f"{{{HARNESS_NAMESPACE}}}{tag}", nsmap={None: HARNESS_NAMESPACE})  # type: ignore[dict-item]
-    return _fill(made, attributes, text)
+    written = ""
+    for name, value in attributes.items() if attributes else ():
+        if type(value) is str and is_plain(value):
+            written += f' {name}="{value}"'
+        elif value is not None:
+            written += f' {name}="{escaped(literal(value), f"<{tag}> {name}")}"'
+    return XmlElement(tag, written, escaped(plain(text), f"<{tag}> text") if text else "")
 
 
 def add(
     parent: XmlElement, tag: str, attributes: Mapping[str, Any] | None = None, text: str | None = None
 ) -> XmlElement:
-    namespace, name = (CHORDAL_NAMESPACE, tag[2:]) if tag.startswith("c:") else (HARNESS_NAMESPACE, tag)
-    return _fill(etree.SubElement(parent, f"{{{namespace}}}{name}"), attributes, text)
-
-
-def _fill(made: XmlElement, attributes: Mapping[str, Any] | None, text: str | None) -> XmlElement:
-    name, value = "text", text
-    try:
-        made.text = text and plain(text)
-        for name, value in (attributes or {}).items():
-            if value is not None:
-                made.set(name, literal(value))
-    except ValueError:
-        tag = etree.QName(made).localname
-        raise Refused(f"<{tag}> {name}: {quote(str(value))} has a character that XML cannot hold") from None
+    parent.children.append(made := element(tag, attributes, text))
     return made
 
 
@@ -128,7 +119,7 @@ def node(
     _add_ports(written, "input", inputs)
     _add_ports(written, "output", outputs)
     _add_policies(written, options)
-    written.extend([] if own is None else [own])
+    written.children += [] if own is None else [own]
     add_security(written, options)
     add_extension(written, options)
     if (retry := options.get("safe_retry")) is not None:
@@ -248,10 +239,9 @@ def _add_approvers(parent: XmlElement, approvers: Approvers, place: str) -> int:
 
 def _extension_of(parent: XmlElement) -> XmlElement:
     """Our extension of a node or a document, which is added if it has none. It is always the last child."""
-    tag = f"{{{HARNESS_NAMESPACE}}}extension"
-    if len(parent) and parent[-1].tag == tag:
-        return parent[-1]
-    return etree.SubElement(parent, tag, namespace=CHORDAL_NAMESPACE, nsmap={"c": CHORDAL_NAMESPACE})
+    if parent.children and parent.children[-1].tag == "extension":
+        return parent.children[-1]
+    return add(parent, "extension", {"xmlns:c": CHORDAL_NAMESPACE, "namespace": CHORDAL_NAMESPACE})
 
 
 def add_security(parent: XmlElement, options: Defaults) -> None:
@@ -266,9 +256,9 @@ def add_security(parent: XmlElement, options: Defaults) -> None:
 
 
 def add_extension(parent: XmlElement, options: Defaults) -> None:
-    of_items = {name: value for name, value in options.items() if name in ItemOptions.__annotations__}
-    if not (of_items or options.keys() & Defaults.__annotations__.keys() - {"security"}):
+    if _IN_THE_EXTENSION.isdisjoint(options):
         return
+    of_items = {name: value for name, value in options.items() if name in ItemOptions.__annotations__}
     extension = _extension_of(parent)
     if of_items:
         _add_items(extension, of_items)

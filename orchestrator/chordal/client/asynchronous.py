@@ -98,6 +98,15 @@ class AsyncRun(_Wrapper):
             raise self.sync.timeout_error(timeout)
         return status
 
+    async def result(self, timeout: float | None = None) -> Any:
+        """As `Run.result`, and it waits as `wait` does."""
+        status = await self.wait(timeout)
+        return (
+            self.sync._result_in(status)
+            if self.sync._types
+            else await asyncio.to_thread(self.sync._result_in, status)
+        )
+
     poll = _threaded(Run.poll)
 
 
@@ -177,6 +186,8 @@ class AsyncClient(_Wrapper):
         good = [one for one in made if isinstance(one, Submission)]
         errors = iter(submit_each(self.sync, good) if good else ())
         return [
-            one if isinstance(one, Exception) else next(errors) or AsyncRun(Run(self.sync, one.run_id), self)
+            one
+            if isinstance(one, Exception)
+            else next(errors) or AsyncRun(Run(self.sync, one.run_id, one.prepared.types), self)
             for one in made
         ]

@@ -50,7 +50,7 @@ class Client(Session):
     ) -> Run:
         """Starts a run, and returns once it is durable. The same id, plan and inputs give the same run.
 
-        `document` is a path, a document's bytes, or a `Workflow`. With `no_cache`, every cached step runs.
+        `document` is a workflow, a step, a path or a document's bytes. With `no_cache`, cached steps run too.
         `group` is whose share of the fleet the run uses, which is its workflow's id unless given.
         """
         from chordal.client.submitting import new_submission, submit_each
@@ -60,7 +60,7 @@ class Client(Session):
         )
         if error := submit_each(self, [submission])[0]:
             raise error
-        return Run(self, submission.run_id)
+        return Run(self, submission.run_id, submission.prepared.types)
 
     def submit_many(
         self,
@@ -75,8 +75,9 @@ class Client(Session):
         """
         from chordal.client.submitting import submit_all
 
-        started = submit_all(self, self.documents.prepare(document), inputs, run_ids, **options)
-        return [Run(self, run_id) for run_id in started]
+        prepared = self.documents.prepare(document)
+        started = submit_all(self, prepared, inputs, run_ids, **options)
+        return [Run(self, run_id, prepared.types) for run_id in started]
 
     def wait_many(self, runs: Iterable[Run | str], timeout: float | None = None) -> list[Status]:
         """Waits until every run has ended or is held, and returns their statuses in the same order."""

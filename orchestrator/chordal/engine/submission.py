@@ -47,7 +47,8 @@ def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict
     if not isinstance(inputs, Mapping | None):
         raise Refused(f"inputs must map names to values, and are a {type(inputs).__name__}")
     try:
-        given = values_for_inputs(graph, inputs or {})
+        typed = prepared.types.inputs_as_json(inputs) if prepared.types and inputs else inputs
+        given = values_for_inputs(graph, typed or {})
         return {name: msgspec.json.encode(value) for name, value in given.items()}
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None

@@ -49,6 +49,9 @@ TITLES = {
     "HX-4103": "A decision has no otherwise",
     "HX-4106": "A loop's over is text and not an array",
     "HX-4109": "A subworkflow cannot be loaded, so its node will fail",
+    "CH-1150": "A stand-in is used where Python needs a value at once",
+    "CH-1151": "A name or a type in a workflow's calls is wrong",
+    "CH-1152": "A workflow's control flow would not do what it seems to",
     "CH-2001": "The document is larger than CHORDAL_MAX_DOCUMENT_BYTES",
     "CH-2002": "The document has more nodes than CHORDAL_MAX_NODES",
     "CH-2003": "Elements, loops or subworkflows are nested deeper than CHORDAL_MAX_DEPTH",
@@ -86,4 +89,5 @@ TITLES = {
     "CH-2136": "An approval lacks its answer, could be passed by, or escalates to no purpose",
     "CH-2150": "An item's key or order reads something other than the item",
     "CH-2151": "A loop has maxFailures, but does not go on after a failed item",
+    "CH-2140": "A formula is malformed, or names something that is not an input",
 }

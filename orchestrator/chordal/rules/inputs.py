@@ -13,6 +13,8 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Fault
 from chordal_shared.model import events
+from chordal_shared.model.lifecycle import FAILED
+from chordal_shared.model.operation_id import iteration_prefix
 from chordal_shared.model.plan import Link, Loop, Node, Port, Route
 from chordal_shared.model.records import Operation
 
@@ -69,10 +71,21 @@ class Reader:
                 if name == loop.var and loop.kind == "forEach":
                     body = self._tx.peek(scope.prefix + loop.body, Operation)
                     return self._tx.value(body.item) if body else None
+                if name == loop.var == values.PREVIOUS:
+                    return self._previous_outputs(scope, loop)
                 if name in (loop.var, loop.index_var):
                     return index_of(self._tx, scope)
             scope = scope.owner.scope
         return None
+
+    def _previous_outputs(self, iteration: Scope, loop: Loop) -> dict[str, Any] | None:
+        index = index_of(self._tx, iteration)
+        before = (
+            self._tx.peek_settled(iteration_prefix(iteration.attempt_id, index - 1) + loop.body)
+            if index
+            else None
+        )
+        return before and {name: self._tx.value(stored) for name, stored in (before.outputs or {}).items()}
 
     def record(self, node_id: str) -> Operation | None:
         """The settled operation that stands for a node here."""
@@ -167,7 +180,7 @@ def _bound_value(tx: Transaction, ref: OperationRef, port: Port, reader: Reader)
     if port.default is not None:
         return evaluate(port.default, reader)
     if not port.required:
-        return _NOTHING
+        return _handled_failure(tx, ref, reader) if port.type == values.FAILURE_TYPE else _NOTHING
     if port.value is not None:
         cause = f"{port.value.source} is null"
         if tx.run.head.simulated:
@@ -179,6 +192,17 @@ def _bound_value(tx: Transaction, ref: OperationRef, port: Port, reader: Reader)
         link = next(feeds, None)
         cause = f"{link.source!r} gave no output {link.from_port!r}" if link else "nothing feeds it"
     raise Fault("HX-4101", f"required input {port.name!r} has no value and no default: {cause}")
+
+
+def _handled_failure(tx: Transaction, ref: OperationRef, reader: Reader) -> Any:
+    """The failure that has led to a handler. Of several, it is the first in the document."""
+    sources = [link.source for link in ref.node.links if link.kind == "error"]
+    if ref.scope.kind == "iteration":
+        sources = [
+            node.id for node in ref.scope.nodes.values() if ref.node.id in (r.target for r in node.handlers)
+        ]
+    failures = (op.failure for op in map(reader.record, sources) if op and op.state == FAILED)
+    return next((failure.as_value() for failure in failures if failure), _NOTHING)
 
 
 def items_of(tx: Transaction, ref: OperationRef, op: Operation) -> list[Any]:

@@ -1,6 +1,7 @@
 """Checks values that come from outside against the ports that they are meant for."""
 
 from collections.abc import Iterable, Mapping
+from enum import Enum
 from typing import Any
 
 from chordal.rules.graph_index import OperationRef
@@ -81,8 +82,15 @@ def unknown_port(ports: Mapping[str, Port], name: str, noun: str) -> str:
 
 
 def _as_json(value: Any, port: Port) -> Any:
-    """The value as JSON. A date or bytes may be given as such, or as the text that JSON carries them in."""
+    """The value as JSON. A date or bytes may be given as such, or as the text that JSON carries them in.
+
+    A port of a domain type also takes what pydantic can write, such as a `Decimal` or a dataclass.
+    """
     try:
         return values.to_json(value, port.type)
     except ValueError:
+        if isinstance(value, Enum) or values.has_domain_type(port.type):
+            from pydantic_core import to_jsonable_python
+
+            value = to_jsonable_python(value, by_alias=True, round_trip=True)
         return values.to_json(values.from_json(value, port.type), port.type)

@@ -240,10 +240,10 @@ class Direct:
                 self._run(compensator, (), arguments)
             if (handler := options.get("on_error")) is None or isinstance(error, Refused):
                 raise
-            given = callee.interface.bind(args, kwargs)
+            given = callee.interface.defaults | callee.interface.bind(args, kwargs)
             return self.call(handler, (), follower_arguments(handler, given, _failure_of(error)))
         if (undo := options.get("undo")) is not None:
-            given = callee.interface.bind(args, kwargs)
+            given = callee.interface.defaults | callee.interface.bind(args, kwargs)
             self._to_undo[earlier:] = [(undo, follower_arguments(undo, given, result))]
         return result
 
@@ -336,7 +336,7 @@ def is_true(condition: object) -> bool:
 
 
 def _key_of(item: Any, field: str) -> Any:
-    for name in field.split("."):
+    for name in filter(None, field.split(".")):
         item = item[name] if isinstance(item, Mapping) else getattr(item, name)
     return Codec(type(item)).dump(item, f"the key {field!r}")
 

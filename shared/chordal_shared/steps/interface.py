@@ -48,12 +48,19 @@ class Codec:
             value = self.load(value, place)
         return self.dump(value, place)
 
-    def check(self) -> None:
-        """Raises whatever pydantic has against the type."""
-        if not self._is_core:
-            from chordal_shared.steps.conversion import Conversion
+    def check(self, owner: str) -> None:
+        """Raises `Mismatch` if the type has no form in JSON."""
+        if self._is_core:
+            return
+        from chordal_shared.steps.conversion import Conversion
 
+        try:
             Conversion(self.hint, self._globals, any_class=False)
+        except Exception as error:  # A model's schema is the user's code, and may raise anything.
+            reason = str(error).partition(". ")[0].partition("\n")[0]
+            advice = "use a pydantic model, a dataclass or plain data"
+            problem = f"{owner} is {hints.name_of(self.hint)}, which cannot be stored as JSON ({reason})"
+            raise Mismatch(f"{problem}; {advice}") from None
 
     @cached_property
     def _conversion(self) -> "Conversion":
@@ -133,6 +140,21 @@ class Interface:
     def ports(self) -> tuple[Port, ...]:
         """The typed inputs of a call, which has no node to declare them."""
         return tuple(Port(name, self.codec(name).port_type) for name in self.parameters)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {name: p.default for name, p in self.parameters.items() if p.default is not p.empty}
+
+    @cached_property
+    def checked(self) -> "Interface":
+        """Itself, once each of its types is known to have a form in JSON. Raises `Mismatch` otherwise."""
+        self.check_parameters()
+        self.returns.check("its return value")
+        return self
+
+    def check_parameters(self) -> None:
+        for name in self.parameters:
+            self.codec(name).check(f"its parameter {name!r}")
 
     @property
     def returns_nothing(self) -> bool:

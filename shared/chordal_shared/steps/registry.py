@@ -91,7 +91,7 @@ class Registry:
 def load_steps(specs: Sequence[str], settings: Settings) -> Registry:
     """Serve every step and Celery task that the given modules or files define or import."""
     registry = Registry(allow=("*",) if settings.local or settings.url is None else settings.allow)
-    modules = [_import(spec) for spec in specs]
+    modules = [import_module(spec, f"--steps {spec}") for spec in specs]
     for module in modules:
         for step in _steps_in(module):
             if not step.name.startswith(BUILTIN_PREFIX):
@@ -129,20 +129,21 @@ def _steps_in(module: ModuleType) -> list[AnyStep]:
     return [*(value for value in vars(module).values() if isinstance(value, Step)), *_made.get(module, ())]
 
 
-def _import(spec: str) -> ModuleType:
+def import_module(spec: str, given_as: str) -> ModuleType:
+    """Imports a file, or a module from the current folder. `given_as` is how a message names it."""
     is_file = spec.endswith(".py") or os.sep in spec
     if is_file and not Path(spec).is_file():
-        raise BadStep(f"--steps {spec}: there is no such file")
+        raise BadStep(f"{given_as}: there is no such file")
     if not is_file and (not spec or spec.startswith(".")):
-        raise BadStep(f"--steps {spec!r}: give a module name or a .py file")
+        raise BadStep(f"{spec!r}: give a module name or a .py file")
     before = len(Step.defined)
     try:
         _search_first(Path(spec).resolve().parent if is_file else Path.cwd())
         module = _import_file(Path(spec).resolve()) if is_file else importlib.import_module(spec)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{spec}.".startswith(f"{error.name}.") and not is_file:
-            raise BadStep(f"--steps {spec}: there is no such module in {Path.cwd()} or installed") from None
-        raise BadStep(f"--steps {spec} could not be imported:\n{user_traceback(error)}") from None
+            raise BadStep(f"{given_as}: there is no such module in {Path.cwd()} or installed") from None
+        raise BadStep(f"{given_as} could not be imported:\n{user_traceback(error)}") from None
     _made.setdefault(module, Step.defined[before:])
     return module
 

@@ -3,7 +3,12 @@
 import os
 import traceback
 
-_OURS = tuple(f"{os.sep}{package}{os.sep}" for package in ("chordal_shared", "chordal_workers"))
+_PACKAGES = (
+    "chordal_shared",
+    "chordal_workers",
+    *(f"chordal{os.sep}{part}" for part in ("authoring", "cli", "engine")),
+)
+_OURS = tuple(f"{os.sep}{package}{os.sep}" for package in _PACKAGES)
 _PLUMBING = ("<frozen importlib", *(f"{os.sep}{package}{os.sep}" for package in ("importlib", "asyncio")))
 
 

@@ -9,6 +9,7 @@ import msgspec
 
 from chordal.cli.options import PATH, fleet_command, import_steps, open_client, steps_option
 from chordal.cli.output import duration, echo, plural, show
+from chordal.cli.references import find_document, with_own_steps
 from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.engine.admission import FULL, check_steps
@@ -203,9 +204,9 @@ def _effects(ledger: Ledger) -> Iterator[Check]:
 
 
 def _steps(client: Client, file: str, modules: Sequence[str]) -> Iterator[Check]:
-    nodes, workers = client.documents.prepare(file).working_nodes, client.workers()
+    nodes, workers = client.documents.prepare(find_document(file)).working_nodes, client.workers()
     if modules or not workers:
-        registry = import_steps(modules)
+        registry = import_steps(with_own_steps(modules, file))
         check_steps(nodes, registry.names(), registry.non_idempotent(), "no module given with --steps has it")
     else:
         client.admission.check_served(nodes, workers, strict=True)

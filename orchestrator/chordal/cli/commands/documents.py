@@ -15,12 +15,14 @@ from chordal.cli.options import (
     steps_option,
     wants_json,
 )
-from chordal.cli.output import echo, echo_err, plural, print_json, print_section, print_table
-from chordal.engine.sources import read_document
+from chordal.cli.output import echo, echo_err, plural, print_json, print_section, print_table, show
+from chordal.cli.references import find_document, with_own_steps
+from chordal.engine.sources import draft_of, read_document
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.findings import errors_in
 from chordal.language.validation import output
 from chordal.language.validation.validator import validate_documents
+from chordal_shared.errors import Refused
 
 if TYPE_CHECKING:
     from chordal.language.planning.outline import Outline
@@ -54,8 +56,15 @@ def validate(files: Sequence[str], form: str | None, sarif: bool) -> int:
     write = {"text": output.as_text, "json": output.as_json, "sarif": output.as_sarif}
     form = _chosen_format(form, sarif=sarif)
     limits = DocumentLimits.of(current_settings())
-    sources = {file: read_document(file, limits.max_document_bytes)[0] for file in files}
-    findings = validate_documents(sources, limits)
+    sources, findings = {}, []
+    for file in files:
+        try:
+            sources[file] = read_document(find_document(file), limits.max_document_bytes)[0]
+        except Refused as refusal:
+            if not isinstance(found := getattr(refusal, "findings", None), tuple):
+                raise
+            findings += found
+    findings += validate_documents(sources, limits)
     echo(write[form](findings))
     return 1 if errors_in(findings) else 0
 
@@ -75,7 +84,13 @@ def plan(file: str, steps: Sequence[str], form: str | None, mermaid: bool, dot: 
 
     form = _chosen_format(form, mermaid=mermaid, dot=dot)
     limits = DocumentLimits.of(current_settings())
-    planned = plan_document(read_document(file, limits.max_document_bytes)[0], location=file, limits=limits)
+    steps = with_own_steps(steps, file)
+    if (draft := draft_of(find_document(file))) is not None:
+        planned = draft.plan(limits)
+    else:
+        planned = plan_document(
+            read_document(file, limits.max_document_bytes)[0], location=file, limits=limits
+        )
     for finding in planned.warnings:
         echo_err(str(finding))
     if form in ("mermaid", "dot"):
@@ -84,6 +99,29 @@ def plan(file: str, steps: Sequence[str], form: str | None, mermaid: bool, dot: 
         print_json(outline(planned.plan, import_steps(steps)))
     else:
         _print_outline(outline(planned.plan, import_steps(steps)))
+
+
+@offline_command
+@click.argument("reference", metavar="FILE:NAME")
+@click.option(
+    "-o", "--out", type=click.Path(dir_okay=False), help="Write here, with its subworkflows beside it."
+)
+def compile(reference: str, out: str | None) -> None:
+    """Print the HarnessXML document that a workflow written in Python compiles to."""
+    if (draft := draft_of(find_document(reference))) is None:
+        raise Refused(f"{reference} is no workflow in Python; write FILE:NAME or MODULE:NAME")
+    draft.validate()
+    if out:
+        files = [str(path) for path in draft.save(out)]
+        show({"files": files}, f"Wrote {', '.join(files)}.")
+        return
+    children = {name: source.decode() for name, source in draft.children}
+    show(
+        {"document": draft.source.decode(), "subworkflows": children},
+        lambda _: click.echo(draft.source, nl=False),
+    )
+    if children and not wants_json():
+        echo_err(f"note: it calls {', '.join(children)}; give --out to write those too")
 
 
 def _print_outline(outline: "Outline") -> None:

@@ -9,6 +9,7 @@ from chordal.cli.launch import Launcher, concurrency_option, continuation_option
 from chordal.cli.options import PATH, fleet_command, reason_option, steps_option
 from chordal.cli.output import echo, echo_err, plural, print_details, print_table, short_json, show
 from chordal.cli.progress import wait_with_progress
+from chordal.cli.references import find_document, with_own_steps
 from chordal.cli.run_ids import RUN_ID, RUN_ID_OR_FOLDER
 from chordal.cli.values import input_options, read_inputs
 from chordal.reuse.comparison import ReplayVerdict
@@ -37,8 +38,9 @@ def fork(
     refused as a conflict. Inputs that are not given keep their values. Exits as `run` does.
     """
     launcher = Launcher(**options)
+    launcher.steps = with_own_steps(launcher.steps, file)
     earlier = launcher.client.run(source)
-    prepared = None if file is None else launcher.client.documents.prepare(file)
+    prepared = None if file is None else launcher.client.documents.prepare(find_document(file))
     plan = prepared.plan if prepared else earlier.read(lambda view: view.program.plan)
     inputs = read_inputs(plan, pairs, inputs_file)
     return launcher.continue_run(earlier, "fork", reason, prepared, inputs)

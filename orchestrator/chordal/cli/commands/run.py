@@ -13,6 +13,7 @@ from chordal.cli.local_workers import LocalWorkers
 from chordal.cli.options import PATH, current_settings, fleet_command, group_option, open_client, steps_option
 from chordal.cli.output import echo_err
 from chordal.cli.program import CommandInterrupted, stop_on_signals
+from chordal.cli.references import find_document, with_own_steps
 from chordal.cli.run_ids import RUN_ID
 from chordal.cli.values import input_options, read_inputs
 from chordal.engine.sources import read_document
@@ -37,6 +38,8 @@ _MOST_WARNINGS = 10
 def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | None, **options: Any) -> int:
     """Run a workflow, showing its progress.
 
+    FILE is a document, or FILE:NAME or MODULE:NAME for a workflow in Python, which needs no --steps.
+
     In local mode this starts a private Redis and workers with your --steps, and stops them afterwards.
     If it is interrupted there, the same command carries the run on. A fleet's workers have their own steps.
 
@@ -45,27 +48,32 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | N
     """
     launcher = Launcher(**options)
     launcher.check_options()
+    has_local_options = bool(launcher.steps or launcher.concurrency)
+    launcher.steps = with_own_steps(launcher.steps, file)
     if launcher.dry_run:
         client = open_client()
-        prepared = client.documents.prepare(file)
+        prepared = client.documents.prepare(find_document(file))
         inputs = read_inputs(prepared.plan, pairs, inputs_file)
         forecast = client.dry_run(prepared, inputs, steps=launcher.steps, no_cache=launcher.no_cache)
         return print_forecast(forecast)
     stop_on_signals()
-    source = read_document(file, launcher.settings.max_document_bytes)
+    document = find_document(file)
+    source = read_document(file, launcher.settings.max_document_bytes) if document is file else None
     if launcher.run_id is not None:
         identities.check_run_id(launcher.run_id)
     if group is not None:
         identities.check_group(group)
     if launcher.workers and not launcher.detach:
         launcher.workers.start_early()
-    elif not launcher.workers and (launcher.steps or launcher.concurrency):
+    elif not launcher.workers and has_local_options:
         echo_err("note: --steps and -c are for local mode; the fleet's workers run their own steps")
 
     from chordal.engine.submission import checked_inputs, identity_of
 
     client = launcher.client
-    prepared = client.documents.prepare_source(*source)
+    prepared = (
+        client.documents.prepare_source(*source) if source else client.documents.prepare(document, logs=False)
+    )
     for warning in prepared.warnings[:_MOST_WARNINGS]:
         echo_err(warning)
     inputs = read_inputs(prepared.plan, pairs, inputs_file)

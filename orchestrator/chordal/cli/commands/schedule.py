@@ -7,6 +7,7 @@ import click
 
 from chordal.cli.options import PATH, common_options, group_option, open_client, wants_json
 from chordal.cli.output import echo, print_table, show, show_table
+from chordal.cli.references import find_document
 from chordal.cli.values import input_options, read_inputs
 from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime
 from chordal.maintenance.schedules.timetable import Timetable
@@ -45,7 +46,7 @@ def add(
 ) -> None:
     """Add a schedule. It keeps the workflow as the file has it now."""
     client = open_client()
-    prepared = client.documents.prepare(file)
+    prepared = client.documents.prepare(find_document(file))
     inputs = read_inputs(prepared.plan, pairs, inputs_file)
     for port, _, pattern in (time.partition("=") for time in times):
         if port in inputs:

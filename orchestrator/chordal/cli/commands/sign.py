@@ -9,8 +9,9 @@ import click
 
 from chordal.cli.options import PATH, current_settings, key_id_option, offline_command
 from chordal.cli.output import show
+from chordal.cli.references import find_document
 from chordal.cli.values import read_file
-from chordal.engine.sources import read_document
+from chordal.engine.sources import draft_of, read_document
 from chordal.language.document import signing
 from chordal.language.document.limits import DocumentLimits
 from chordal.language.findings import InvalidDocument, errors_in
@@ -43,13 +44,21 @@ def sign(file: str, key: str | None, key_id: str | None, out: str | None, check:
     if bool(key) == check or (check and (key_id or out)):
         raise click.UsageError("give either --key, to sign, or --check alone; `chordal keygen` makes a key")
     settings = current_settings()
-    source = read_document(file, settings.max_document_bytes)[0]
+    draft = draft_of(document := find_document(file))
+    if draft is not None and not out:
+        raise click.UsageError(f"{file} has no document's file to sign or check; give --key and --out")
+    source = read_document(document, settings.max_document_bytes)[0]
     if errors_in(findings := validate_documents({file: source}, DocumentLimits.of(settings))):
         raise InvalidDocument(findings)
     if key:
         key_id = key_id or Path(key).stem
         signed = signing.sign(source, read_file(key), key_id)
-        if out:
+        if out and draft is not None:
+            children = tuple(
+                (name, signing.sign(child, read_file(key), key_id)) for name, child in draft.children
+            )
+            draft._replace(source=signed, children=children).save(out)
+        elif out:
             Path(out).write_bytes(signed)
         else:
             _replace(Path(file).resolve(), signed)

@@ -7,6 +7,7 @@ import click
 
 from chordal.cli.options import PATH, current_settings, offline_command, wants_json
 from chordal.cli.output import duration, echo, print_table
+from chordal.cli.references import find_document
 from chordal.cli.status_report import exit_status, print_status
 from chordal.cli.values import input_options, read_inputs
 from chordal.engine.documents import Documents
@@ -33,7 +34,7 @@ def simulate(
     Exits 0 if the run succeeded; 1 if it did not, or is invalid; 2 if the scenario is wrong.
     """
     settings = current_settings()
-    prepared = Documents(settings).prepare(file)
+    prepared = Documents(settings).prepare(find_document(file))
     inputs = read_inputs(prepared.plan, pairs, inputs_file)
     simulation = Simulation(prepared, scenario, inputs, settings=settings)
     result = simulation.finish()

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from chordal.language.expressions.formulas import formula_of
 from chordal.language.planning.chords import PlannedChord, planned_chords
 from chordal.language.planning.terms import terms_of
 from chordal_shared.errors import ChordalError, Refused, StepError
@@ -60,7 +61,14 @@ def width(plan: Plan) -> int:
 
 def _operation(graph: Graph, node: Node, registry: Registry) -> PlannedOperation:
     after = list(dict.fromkeys(link.source for link in node.links))
-    planned = PlannedOperation(graph.id, node.id, node.type, after, node.owners, terms=terms_of(node))
+    planned = PlannedOperation(
+        graph.id,
+        node.id,
+        "formula" if formula_of(node) else node.type,
+        after,
+        node.owners,
+        terms=terms_of(node),
+    )
     if node.impl is None:
         return planned
     check_builtin(node)

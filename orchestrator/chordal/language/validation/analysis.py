@@ -14,6 +14,7 @@ from chordal.language.validation.declarations import check_declarations
 from chordal.language.validation.dependencies import ReadDependencies
 from chordal.language.validation.expressions import ExpressionCompiler
 from chordal.language.validation.extensions import check_extensions
+from chordal.language.validation.formulas import check_formulas
 from chordal.language.validation.graphs import reachable
 from chordal.language.validation.index import Index
 from chordal.language.validation.output_warnings import OutputWarnings
@@ -43,6 +44,7 @@ def analyse(
         index = Index(read_document(source, report, limits), report)
         check_declarations(index, report)
         check_extensions(index, report)
+        check_formulas(index, report)
         edges = check_wiring(index, report)
         flow = ControlFlow(index, edges, report, limits)
         check_roles(index, edges, flow, report)

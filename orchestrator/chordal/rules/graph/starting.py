@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from chordal.language.expressions.evaluation import holds
+from chordal.language.expressions.formulas import compute, formula_of
 from chordal.rules import waits
 from chordal.rules.artifacts import reserve_addresses
 from chordal.rules.graph_index import OperationRef
@@ -23,6 +24,7 @@ from chordal_shared.model.fields import tally_field
 from chordal_shared.model.lifecycle import CANCELLED, READY, RETRYING, SKIPPED
 from chordal_shared.model.operation_id import subworkflow_prefix
 from chordal_shared.model.records import Operation
+from chordal_shared.values import RETURN
 
 
 def start(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None = None) -> None:
@@ -99,6 +101,8 @@ def _run_without_a_step(tx: Transaction, ref: OperationRef, op: Operation) -> No
             _begin_loop(tx, ref, op)
         case "subworkflow":
             _begin_subworkflow(tx, ref, op, inputs)
+        case "transform" if formula := formula_of(ref.node):
+            succeed(tx, ref, op, store_all(tx, {RETURN: compute(formula, inputs)}))
         case _:
             raise Fault("CH-4101", f"the {ref.node.type} node has no impl")
 
