@@ -287,7 +287,7 @@ class Tracer(Graph):
             call.handler = added if option == "on_error" else None
 
     def _add_outcome(self, call: _Call) -> tuple[str, Term]:
-        """Adds the node that follows a call or else its handler, and has the result of whichever succeeded."""
+        """Adds the node that follows a call or else its handler, with the result of whichever succeeded."""
         calls = [call]
         while calls[-1].handler is not None:
             calls.append(calls[-1].handler)

@@ -252,7 +252,7 @@ def ask(
     deadline: Duration | None = None,
     id: str | None = None,
 ) -> T:
-    """Waits for a person to give a value of this type, as for `wait_for`. `shown` is there for them to see."""
+    """Waits for a person to give a value of this type, as for `wait_for`. They can see `shown`."""
     if (tracer := _run_needed("ask")) is None:
         return NotRun()  # type: ignore[return-value]
     inputs, reads = tracer.inputs(_given(question=question, shown=shown))

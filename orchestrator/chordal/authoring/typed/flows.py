@@ -155,7 +155,7 @@ class Flow(Callee[P, R]):
         }
 
     def _returned(self, tracer: Tracer, value: Any) -> tuple[Codec, Term]:
-        """The type of the result and its term. An annotation that says too little gives way to the value's."""
+        """The result's type and its term. An annotation that says too little gives way to the value's."""
         declared, place = self.interface.returns, f"the result of {self.__name__}"
         is_vague = hints.bare(declared.hint) is Any or (value is not None and not self._is_annotated)
         if is_vague or holds_stand_in(value):
