@@ -19,6 +19,7 @@ SECTIONS: dict[str, list[Row]] = {
         Row("init", "init", "Start a working project."),
         Row("validate", "documents", "Check documents."),
         Row("plan", "documents", "Show operations, chords and guarantees, or draw them."),
+        Row("compile", "documents", "Print the document of a workflow written in Python."),
         Row("simulate", "simulate", "Try a workflow with scripted steps."),
         Row("sign", "sign", "Sign a document, or check its signature."),
         Row("keygen", "sign", "Make a key to sign with."),

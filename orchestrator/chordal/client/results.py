@@ -1,5 +1,6 @@
 """A run's result, with the Python type that its workflow gave it."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from chordal_shared.values import RESULT, BadValue
 
 if TYPE_CHECKING:
     from chordal.authoring.typed.compiled import Compiled
+    from chordal.authoring.typed.flows import Flow
     from chordal_shared.steps.interface import Codec
 
 
@@ -62,9 +64,8 @@ def result_type(view: RunView) -> "Codec | None":
 
 def defined_types(workflow: str) -> "Compiled | None":
     """Those of the workflow with this id, if this process has defined one."""
-    from chordal.authoring.typed.flows import Flow
-
-    flow = Flow.defined.get(workflow)
+    flows = sys.modules.get("chordal.authoring.typed.flows")
+    flow: Flow[..., Any] | None = flows and flows.Flow.defined.get(workflow)
     with suppress(Refused):
         return flow.compile() if flow else None
     return None

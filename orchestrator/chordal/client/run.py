@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from chordal.client import results
 from chordal.client.session import Session
 from chordal.client.status import read_progress, status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
@@ -33,7 +34,9 @@ from chordal_shared.model.records import Operation
 from chordal_shared.values import describe
 
 if TYPE_CHECKING:
+    from chordal.authoring.typed.compiled import Compiled
     from chordal.client.evidence import StrPath
+    from chordal.client.items import Items
     from chordal.evidence.explain import Explanation
     from chordal.evidence.retention import Collected
     from chordal.evidence.verify import Verification
@@ -49,8 +52,8 @@ T = TypeVar("T")
 class Run:
     """One run, live or sealed. It holds only the id: every call reads the run as it is then."""
 
-    def __init__(self, session: Session, run_id: str) -> None:
-        self.id = run_id
+    def __init__(self, session: Session, run_id: str, types: "Compiled | None" = None) -> None:
+        self.id, self._types = run_id, types
         self._session, self._engine = session, session.engine
 
     def __repr__(self) -> str:
@@ -97,6 +100,15 @@ class Run:
             status = status_at_rest(self._engine, self.id, min(left, POLL_SECONDS))
         return status
 
+    def result(self, timeout: float | None = None) -> Any:
+        """Waits as `wait` does, and gives what the workflow returned. Raises `RunFailed` unless it succeeded."""
+        return self._result_in(self.wait(timeout))
+
+    def _result_in(self, status: Status) -> Any:
+        return results.result_of(
+            status, lambda: self._types.returns if self._types else self.read(results.result_type)
+        )
+
     def timeout_error(self, timeout: float | None) -> TimeoutError:
         return timeout_error([self.id], timeout)
 
@@ -133,6 +145,17 @@ class Run:
             if is_last:
                 return
             time.sleep(POLL_SECONDS)
+
+    def items(self, node: str, *, failed: bool = False) -> "Items":
+        """The items of a loop, which is named by its id or its body's. The run may still be going.
+
+        With `failed`, only those that have an error: they failed, or the loop ended without them.
+        """
+        from chordal.client.items import Items
+
+        name, failed = checked_text(node, "the node"), checked_flag(failed, "`failed`")
+        types = self._types or results.defined_types(self.read(lambda view: view.head.workflow))
+        return Items(self._engine, self.id, name, failed, partial(results.typed_item, types, name))
 
     def require_node(self, name: str | None) -> None:
         """Raises `NotFound` for a name that fits no node, which as a filter would quietly match nothing."""
@@ -256,7 +279,7 @@ class Run:
             inputs=inputs,
             rerun=rerun,
         )
-        return NextRun(session, continuation)
+        return NextRun(session, continuation, continuation.prepared.types if document else self._types)
 
     def signal(self, event: str, outputs: Mapping[str, Any] | None = None) -> bool:
         """Sends an event. False if it had been signalled already, in which case the first signal stands."""
@@ -384,8 +407,8 @@ class Run:
 class NextRun:
     """A resume or a fork that has been worked out but not started."""
 
-    def __init__(self, session: Session, continuation: "Continuation") -> None:
-        self._session, self.continuation = session, continuation
+    def __init__(self, session: Session, continuation: "Continuation", types: "Compiled | None") -> None:
+        self._session, self.continuation, self._types = session, continuation, types
 
     @property
     def forecast(self) -> "Forecast":
@@ -393,7 +416,7 @@ class NextRun:
         return self.continuation.forecast
 
     def start(self, run_id: str | None = None) -> Run:
-        return Run(self._session, self.continuation.submit(self._session.admission, run_id))
+        return Run(self._session, self.continuation.submit(self._session.admission, run_id), self._types)
 
 
 def ids_of(runs: Iterable[object]) -> list[str]:

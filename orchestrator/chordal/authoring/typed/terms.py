@@ -105,7 +105,9 @@ class Term:
         if self.constant is not NOTHING:
             # A config's text must not look like an expression.
             return f"({self.constant!r})".replace("$", "\\x24")
-        return self.formula or f"{MARK}{self.expression.within(0) if self.expression is not None else ''}{MARK}"
+        return (
+            self.formula or f"{MARK}{self.expression.within(0) if self.expression is not None else ''}{MARK}"
+        )
 
     @property
     def typed(self) -> str:
