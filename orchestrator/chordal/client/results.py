@@ -65,7 +65,7 @@ def result_type(view: RunView) -> "Codec | None":
 def defined_types(workflow: str) -> "Compiled | None":
     """Those of the workflow with this id, if this process has defined one."""
     flows = sys.modules.get("chordal.authoring.typed.flows")
-    flow: Flow[..., Any] | None = flows and flows.Flow.defined.get(workflow)
+    flow: Flow[..., Any] | None = flows.Flow.defined.get(workflow) if flows else None
     with suppress(Refused):
         return flow.compile() if flow else None
     return None

@@ -101,7 +101,7 @@ class Run:
         return status
 
     def result(self, timeout: float | None = None) -> Any:
-        """Waits as `wait` does, and gives what the workflow returned. Raises `RunFailed` unless it succeeded."""
+        """Waits, and gives what the workflow returned. Raises `RunFailed` unless the run succeeded."""
         return self._result_in(self.wait(timeout))
 
     def _result_in(self, status: Status) -> Any:

@@ -1,7 +1,7 @@
 """Reads what a caller gives as a document."""
 
 import os
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from chordal_shared.errors import ChordalError
 
@@ -48,7 +48,7 @@ def read_document(document: Document, most_bytes: int) -> tuple[bytes, str | Non
             return draft.source, None
         if not hasattr(document, "to_bytes") or isinstance(document, int):
             raise ChordalError(f"a document is a path, bytes or a Workflow, not {type(document).__name__}")
-        return document.to_bytes(), None
+        return cast(Buildable, document).to_bytes(), None
     path = os.fspath(document)
     try:
         with open(path, "rb") as file:

@@ -85,7 +85,8 @@ class Reader:
             if index
             else None
         )
-        return before and {name: self._tx.value(stored) for name, stored in (before.outputs or {}).items()}
+        outputs = before.outputs if before else None
+        return {name: self._tx.value(stored) for name, stored in outputs.items()} if outputs else None
 
     def record(self, node_id: str) -> Operation | None:
         """The settled operation that stands for a node here."""

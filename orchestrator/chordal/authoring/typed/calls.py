@@ -328,7 +328,7 @@ def _key(hint: Any, field: Any, variable: str, option: str) -> str | Expr | None
         return None
     if field == ".":
         return Expr(variable)
-    path, names = [], field.split(".")
+    path, names = list[str | int](), field.split(".")
     while (
         names and (hint := hints.without_none(hint)) is not Any and hints.class_of(hint) not in hints.MAPPINGS
     ):

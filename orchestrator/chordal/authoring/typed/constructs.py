@@ -157,7 +157,7 @@ class otherwise(_Construct):
 def either(first: T | None, second: T, /) -> T: ...
 @overload
 def either(first: T | None, second: T | None, /, *others: T) -> T: ...
-def either(*values: Any) -> Any:  # type: ignore[misc]
+def either(*values: Any) -> Any:
     """The first value that is not None. One from a `when` block that did not run counts as None."""
     tracer = _tracer()
     if tracer is None or not holds_stand_in(values):
@@ -202,7 +202,7 @@ def choose(condition: object, then: T, otherwise: U) -> T | U:
 def length(value: Sized) -> int:
     """`len(value)`, which Python does not let a stand-in answer."""
     if (tracer := _tracer()) and isinstance(value, StandIn):
-        return tracer.apply(terms.length, value)
+        return tracer.apply(terms.length, value)  # type: ignore[return-value]
     return NotRun() if _is_skipping() else len(value)  # type: ignore[return-value]
 
 

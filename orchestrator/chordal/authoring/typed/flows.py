@@ -83,7 +83,7 @@ class Flow(Callee[P, R]):
 
     def _compile(self) -> Compiled:
         if self in (callers := _callers.get()):
-            circle = " -> ".join(each.id for each in (*callers[callers.index(self) :], self))
+            circle = " -> ".join(each.id for each in callers[callers.index(self) :]) + f" -> {self.id}"
             raise Refused(f"a workflow cannot call itself ({circle}); write repeat, or map", code=BAD_CONTROL)
         body = self._code()
         checks, token = SourceChecks(body), _callers.set((*callers, self))
@@ -210,7 +210,7 @@ def workflow(function: Callable[P, T], /) -> Flow[P, T]: ...
 def workflow(
     id: str | None = None, **defaults: Unpack[Defaults]
 ) -> Callable[[Callable[P, T]], Flow[P, T]]: ...
-def workflow(id: Any = None, **defaults: Any) -> Any:  # type: ignore[misc]
+def workflow(id: Any = None, **defaults: Any) -> Any:
     """Make a function a workflow, whose id is its name unless it is given one.
 
     `defaults`, such as `queue`, are for all of its steps.

@@ -195,9 +195,9 @@ def _collection(value: Any, parts: dict[Any, Any]) -> Any:
     each, generic = hints.union(parts.values()), cast(Any, type(value))
     if isinstance(value, Mapping) and parts and all(type(key) is str for key in parts):
         is_uniform = all(hint == each for hint in parts.values())
-        return dict[str, each] if is_uniform else cast(Any, TypedDict)("dict", parts)  # type: ignore[valid-type]
+        return cast(Any, dict)[str, each] if is_uniform else cast(Any, TypedDict)("dict", parts)
     if isinstance(value, Mapping):
-        return dict[hints.union(map(_hint_of, parts)), each]  # type: ignore[misc, valid-type]
+        return cast(Any, dict)[hints.union(map(_hint_of, parts)), each]
     if isinstance(value, tuple):
         return generic[tuple(parts.values())] if parts else tuple
-    return list[each] if isinstance(value, range) else generic[each]  # type: ignore[valid-type]
+    return cast(Any, list)[each] if isinstance(value, range) else generic[each]

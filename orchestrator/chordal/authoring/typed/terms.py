@@ -139,7 +139,7 @@ def _refuse(problem: str) -> NoReturn:
 def _kind_of(term: Term) -> Any:
     """The one class of its values, apart from None. It is `Any` if only the run can tell."""
     kinds = {class_of(choice) for choice in hints.choices(hints.without_none(term.hint))}
-    kind = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else None
+    kind: Any = float if kinds == {int, float} else kinds.pop() if len(kinds) == 1 else None
     if hints.is_enum(kind):
         return next((base for base in (int, float, str) if issubclass(kind, base)), kind)
     return kind or (Any if hints.is_json(term.hint) else object)

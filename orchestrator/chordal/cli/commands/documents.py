@@ -19,7 +19,7 @@ from chordal.cli.output import echo, echo_err, plural, print_json, print_section
 from chordal.cli.references import find_document, with_own_steps
 from chordal.engine.sources import draft_of, read_document
 from chordal.language.document.limits import DocumentLimits
-from chordal.language.findings import errors_in
+from chordal.language.findings import DocumentFinding, errors_in
 from chordal.language.validation import output
 from chordal.language.validation.validator import validate_documents
 from chordal_shared.errors import Refused
@@ -56,7 +56,7 @@ def validate(files: Sequence[str], form: str | None, sarif: bool) -> int:
     write = {"text": output.as_text, "json": output.as_json, "sarif": output.as_sarif}
     form = _chosen_format(form, sarif=sarif)
     limits = DocumentLimits.of(current_settings())
-    sources, findings = {}, []
+    sources, findings = {}, list[DocumentFinding]()
     for file in files:
         try:
             sources[file] = read_document(find_document(file), limits.max_document_bytes)[0]
