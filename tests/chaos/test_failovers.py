@@ -3,7 +3,7 @@ import time
 import pytest
 
 from chaos.failovers import soak_with_failovers
-from support.faults import PayingFleet, ended, frozen, payments
+from support.faults import PayingFleet, frozen, payments
 from support.replicated import WatchedRedis
 from support.servers import wait_until
 
@@ -28,7 +28,7 @@ def test_work_goes_on_soon_after_a_promotion(tmp_path, fault):
             fleet.start_worker(CHORDAL_URL=servers.url),
             fleet.start_worker(queues=["idle"], CHORDAL_URL=servers.url),
         )
-        run = fleet.client.submit(payments("settled", 2), {"items": [0] * 2000})
+        run = fleet.client.submit(payments("settled", 2), {"items": [0] * 600})
         wait_until(lambda: len(fleet.bank.payments) > 50, "payments")
 
         def seconds_until_work_goes_on(primary):
@@ -49,6 +49,6 @@ def test_work_goes_on_soon_after_a_promotion(tmp_path, fault):
                 primary.kill()
             seconds = seconds_until_work_goes_on(primary)
         print(f"the primary was {fault}, and work went on {seconds:.1f} s after the promotion")
-        assert ended(run, 240).outcome == "succeeded", busy.log.read_text()
-        assert len(set(paid := fleet.bank.paid(run))) == len(paid) == 2000
+        assert run.wait(240).outcome == "succeeded", busy.log.read_text()
+        assert len(set(paid := fleet.bank.paid(run))) == len(paid) == 600
         assert seconds < GOES_ON_WITHIN

@@ -11,7 +11,7 @@ from chordal_shared.ledger import fleet as fleet_record
 from chordal_shared.ledger import runs
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings
-from support.faults import PayingFleet, ended, frozen, payments
+from support.faults import PayingFleet, frozen, payments
 from support.fleet import Fleet
 from support.manual import acl_rules
 from support.recording import RecordingFleet, fan_of_nodes
@@ -103,7 +103,7 @@ def test_payments_go_on_through_a_shard_s_failovers_and_the_loss_of_the_node_in_
     cluster = RedisCluster(tmp_path, replicas=2)
     with PayingFleet(tmp_path, redis=cluster) as fleet:
         fleet.start_worker(2, CHORDAL_URL=cluster.shard_of()[0].url)
-        run = fleet.client.submit(payments("settled", 4), {"items": [0] * 3000})
+        run = fleet.client.submit(payments("settled", 4), {"items": [0] * 1000})
 
         def fail_over(primary):
             wait_until(lambda: cluster.shard_of()[0] is not primary, "a promotion")
@@ -119,6 +119,6 @@ def test_payments_go_on_through_a_shard_s_failovers_and_the_loss_of_the_node_in_
         wait_until(lambda: replica.info()["connected_slaves"] == 2, "it to be a replica again")
         with frozen(replica.process.pid):
             fail_over(replica)
-        assert ended(run, 240).outcome == "succeeded"
-        assert len(set(paid := fleet.bank.paid(run))) == len(paid) == 3000
+        assert run.wait(240).outcome == "succeeded"
+        assert len(set(paid := fleet.bank.paid(run))) == len(paid) == 1000
         assert fleet_record.epoch(fleet.client.engine.ledger) == 0

@@ -19,17 +19,17 @@ def check() -> None:
     require("kombu", Producer, "batch")
 
 
-def broker_connection_class(redis_class: type) -> type:
+def broker_connection_class(redis_class: Any) -> type:
     """A kombu connection whose channels reach Redis through that class, and which is quick to reconnect."""
     require("kombu", redis.Channel, "connection_class", "connection_class_ssl")
     require("kombu", Connection, "get_transport_cls", "_ensure_connection", "_info")
 
-    class Channel(redis.Channel):  # type: ignore[misc]
+    class Channel(redis.Channel):
         connection_class = connection_class_ssl = redis_class
 
     transport = type("Transport", (redis.Transport,), {"Channel": Channel})
 
-    class BrokerConnection(Connection):  # type: ignore[misc]
+    class BrokerConnection(Connection):
         def get_transport_cls(self) -> type:
             return transport
 
@@ -37,12 +37,12 @@ def broker_connection_class(redis_class: type) -> type:
             self, errback: Any = None, max_retries: Any = None, *_: Any, **options: Any
         ) -> Any:
             # Its own pauses grow to 30 s, and a promotion may come at any moment.
-            return super()._ensure_connection(errback, max_retries, **options | _RECONNECTING)
+            return super()._ensure_connection(errback, max_retries, **options | _RECONNECTING)  # type: ignore[no-untyped-call]
 
         def Pool(self, limit: int | None = None, **options: Any) -> Any:
-            return Pool(self, limit, **options)
+            return Pool(self, limit, **options)  # type: ignore[no-untyped-call]
 
-    class Pool(ConnectionPool):  # type: ignore[misc]
+    class Pool(ConnectionPool):
         def new(self) -> Any:
             return pooled(self, **dict(self.connection._info(resolve=False)))
 
