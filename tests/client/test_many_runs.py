@@ -137,6 +137,13 @@ def test_waiting_for_many_names_those_that_go_on_or_do_not_exist(fleet):
     assert [one.outcome for one in client.wait_many(runs, 30)] == ["succeeded", "cancelled", "cancelled"]
 
 
+def test_waiting_for_many_notices_a_run_that_comes_to_be_held(fleet):
+    ledger, (run,) = fleet.client.engine.ledger, fleet.client.submit_many(echo(waits=True), numbers(1))
+    hold = ("HSET", ledger.keys.run(run.id), "=held", 1, "=waiting", 0)
+    threading.Timer(0.05, ledger.connection.call, hold).start()
+    assert fleet.client.wait_many([run])[0].outcome == "held"
+
+
 def test_coroutines_share_round_trips_and_fail_alone(fleet, round_trips):
     async def one(client, flow, n):
         run = await client.submit(flow, {"n": "bad" if n == 5 else n})
