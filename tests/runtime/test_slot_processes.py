@@ -2,6 +2,7 @@
 
 import os
 import signal
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -123,3 +124,18 @@ def test_what_is_imported_is_shared_unless_a_fork_would_break_it(tmp_path, at_im
     with Fleet(tmp_path, ["steps.py"]) as fleet:
         fleet.start_worker()
         assert fleet.client.submit(one_step("ask", ["v"])).wait(60).outputs == {"v": [1, is_shared]}
+
+
+@pytest.mark.parametrize(
+    ("bound", "megabytes"), [({"max_tasks_per_child": 3}, 0), ({"max_memory_per_child": "160M"}, 40)]
+)
+def test_a_slot_is_replaced_between_steps_at_its_bound(tmp_path, bound, megabytes):
+    flow = Workflow("w")
+    leak = flow.task("leak", "leak", inputs={"megabytes": megabytes}, outputs=["v"])
+    flow.sink("end", inputs={"v": flow.repeat("each", 9, leak, outputs=["v"], max_concurrency=9)["v"]})
+    with Fleet(tmp_path, [STEPS], **bound) as fleet:
+        fleet.start_worker()
+        status = (run := fleet.client.submit(flow)).wait(60)
+        assert max(Counter(status.outputs["v"]).values()) in (2, 3)
+        assert {event["attempt"] for event in run.trace() if event.get("to") == "running"} == {1}
+        assert "is being replaced" in fleet.logs() and "ERROR" not in fleet.logs()

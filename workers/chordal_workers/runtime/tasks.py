@@ -1,11 +1,12 @@
 """The three Celery tasks. Steps are looked up inside them, so old and new workers can share a queue."""
 
+import logging
 import math
 import os
 import secrets
 import socket
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from celery.exceptions import Ignore
 
 from chordal.engine.assignment import Join, TaskMessage
 from chordal.engine.dispatch.app import RUN_JOIN, RUN_OFFER, RUN_POOL, make_app
-from chordal.engine.dispatch.celery_internals import default_to_users_app, no_current_task
+from chordal.engine.dispatch.celery_internals import default_to_users_app, no_current_task, retire_when
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.dispatch.task_summary import LONGEST_RESULT, TaskSummary
 from chordal.engine.engine import Engine
@@ -27,6 +28,8 @@ from chordal_shared.steps.registry import Registry
 from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.executor.slot import Slot
 from chordal_workers.executor.slot_table import SlotEntry, SlotTable
+
+log = logging.getLogger("chordal.worker")
 
 
 class ParentWorker(NamedTuple):
@@ -54,24 +57,39 @@ def make_worker_app(ledger: Ledger, registry: Registry, parent: ParentWorker) ->
         entry = SlotEntry(name, parent.table, parent.witness_folder, parent.location)
         CAPTURE.serve_slot(name, parent.keeper_link, ledger.settings.async_slots)
         engine = Engine(ledger, CeleryPublisher(ledger.settings, app), name)
-        return Slot(engine, registry, parent.info.queues, entry, parent.info.resources)
+        made = Slot(engine, registry, parent.info.queues, entry, parent.info.resources)
+        retire_when(partial(_is_retiring, made, name))
+        return made
+
+    def serve(message: TaskMessage) -> TaskSummary | None:
+        summary = slot().serve(message)
+        if slot().runner.wear.reason():
+            slot().finish()  # Within the task, so that Celery gives this process no other meanwhile.
+        return summary
 
     def run_offer(task: Any, queue: str, lane: int) -> str:
-        summary = slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane)))
+        summary = serve(TaskMessage(task.request.id, QueueLane(queue, lane)))
         if summary is None and task.request.chord:
             raise Ignore  # Returning would count this copy as the member's part in the chord.
         return str(summary or TaskSummary())
 
     def run_pool(task: Any, queue: str, lane: int) -> str:
-        return str(slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane), pooled=True)))
+        return str(serve(TaskMessage(task.request.id, QueueLane(queue, lane), pooled=True)))
 
     def run_join(task: Any, run_id: str, task_name: str, join: str, queue: str, lane: int) -> str:
         if not isinstance(body := task_from(task_name, (join,)), Join):
             raise ValueError(f"a chord's body cannot do {task_name!r}")
-        return str(slot().serve(TaskMessage(task.request.id, QueueLane(queue, lane), run=run_id, join=body)))
+        return str(serve(TaskMessage(task.request.id, QueueLane(queue, lane), run=run_id, join=body)))
 
     tasks: dict[str, Callable[..., str]] = {RUN_OFFER: run_offer, RUN_POOL: run_pool, RUN_JOIN: run_join}
     for name, function in tasks.items():
         options = {"typing": False, "trail": False, "shared": False, "resultrepr_maxsize": LONGEST_RESULT}
         app.task(name=name, bind=True, **options)(no_current_task()(function))
     return app
+
+
+def _is_retiring(slot: Slot, name: str) -> bool:
+    if (reason := slot.runner.wear.reason()) is None or not slot.is_idle:
+        return False
+    log.info("slot %s is being replaced: %s", name, reason)
+    return True
