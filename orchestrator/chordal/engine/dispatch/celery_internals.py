@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -26,6 +27,7 @@ TASK_CONSUMER = "celery.worker.consumer.tasks:Tasks"
 """The bootstep that opens the channel on which a worker takes messages."""
 _URLS = ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
 _TRIES_TO_START = 4
+_TIME_TO_END = 0.5
 _retirement_checks: list[Callable[[], bool]] = []
 
 
@@ -116,6 +118,7 @@ def load_worker_modules() -> None:
     require("celery", RedisBackend, "set_chord_size")
     require("celery", prefork, "WORKER_SIGRESET", "WORKER_SIGIGNORE")
     require("celery", prefork.TaskPool, "Pool", "task_join_will_block")
+    require("celery", prefork.TaskPool.Pool, "_event_process_exit")
     require("celery", state, "reserved_requests", "active_requests", "task_ready", "reset_state")
 
 
@@ -177,6 +180,14 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Cal
     class PoolContext(type(billiard.get_context(start_method))):  # type: ignore[misc]
         Value = _ResultCounter
 
+    class Processes(TaskPool.Pool):  # type: ignore[misc]
+        def _event_process_exit(self, hub: Any, process: Any) -> None:
+            """A process closes its files just before it ends. Celery would then not look again for 5 s."""
+            deadline = time.monotonic() + _TIME_TO_END
+            while process.exitcode is None and time.monotonic() < deadline:
+                time.sleep(0.001)
+            super()._event_process_exit(hub, process)
+
     class Pool(TaskPool):  # type: ignore[misc]
         task_join_will_block = False  # A step may wait for the user's task, which runs on other workers.
 
@@ -188,7 +199,7 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Cal
 
             signals.worker_before_create_process.connect(count, weak=False)
             own = {"initializer": _start_pool_process, "initargs": (load_app, initargs[1], unready)}
-            return TaskPool.Pool(context=PoolContext(), **own, **options)
+            return Processes(context=PoolContext(), **own, **options)
 
     return Pool
 
