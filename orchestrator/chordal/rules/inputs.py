@@ -42,15 +42,6 @@ def index_of(tx: Transaction, iteration: Scope) -> int:
     return body.index if body else 0
 
 
-def indexes_round(tx: Transaction, scope: Scope) -> tuple[int, ...]:
-    """The index of each iteration that a scope is or lies in, outermost first."""
-    indexes: tuple[int, ...] = ()
-    while scope.owner:
-        indexes = (index_of(tx, scope), *indexes) if scope.kind == "iteration" else indexes
-        scope = scope.owner.scope
-    return indexes
-
-
 class Reader:
     """Gives an expression its values. `loop` is for a loop's own condition, which sees its iterations."""
 
