@@ -14,6 +14,7 @@ from chordal.history import audit
 from chordal.history.listing import UNFINISHED, Listed, list_runs
 from chordal.history.status import Status
 from chordal_shared import identities
+from chordal_shared.amounts import Budget
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import Refused
 from chordal_shared.ledger.workers import WorkerInfo, live_workers
@@ -47,16 +48,24 @@ class Client(Session):
         *,
         no_cache: bool = False,
         group: str | None = None,
+        budget: Budget | None = None,
     ) -> Run:
         """Starts a run, and returns once it is durable. The same id, plan and inputs give the same run.
 
         `document` is a workflow, a step, a path or a document's bytes. With `no_cache`, cached steps run too.
         `group` is whose share of the fleet the run uses, which is its workflow's id unless given.
+        The run is paused once its steps have charged `budget`, an amount or a dict of units and amounts.
         """
         from chordal.client.submitting import new_submission, submit_each
 
         submission = new_submission(
-            self, self.documents.prepare(document), inputs, run_id, no_cache=no_cache, group=group
+            self,
+            self.documents.prepare(document),
+            inputs,
+            run_id,
+            no_cache=no_cache,
+            group=group,
+            budget=budget,
         )
         if error := submit_each(self, [submission])[0]:
             raise error

@@ -10,6 +10,7 @@ from chordal.client.session import Session
 from chordal.client.status import read_progress, status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
 from chordal.engine.arguments import (
+    checked_budget,
     checked_flag,
     checked_outputs,
     checked_text,
@@ -24,6 +25,7 @@ from chordal.history.status import SUMMARY_FIELDS, Status, Summary, summarize
 from chordal.history.view import RunView
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
+from chordal_shared.amounts import Budget
 from chordal_shared.durations import checked_timeout
 from chordal_shared.errors import NotFound, Refused
 from chordal_shared.ledger.write import RunGone, Write
@@ -209,6 +211,16 @@ class Run:
         from chordal.rules import actions
 
         self._act(lambda tx: actions.pause(tx, self._session.by, optional_reason(reason)))
+
+    def set_budget(self, budget: Budget | None, reason: str | None = None) -> None:
+        """Changes what the run may spend in all, of the units given. None removes its budget.
+
+        A run that was paused for its budget goes on if it now has room.
+        """
+        from chordal.rules import actions
+
+        changes = None if budget is None else checked_budget(budget)
+        self._act(lambda tx: actions.set_budget(tx, changes, self._session.by, optional_reason(reason)))
 
     def unpause(self, reason: str | None = None) -> bool:
         """Lets a paused run go on. False if it was not paused."""

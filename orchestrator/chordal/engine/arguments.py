@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from chordal.engine.change import Rule
 from chordal_shared import values
 from chordal_shared.amounts import Budget, by_unit
 from chordal_shared.errors import Refused
+
+if TYPE_CHECKING:
+    from chordal.engine.change import Rule
 
 LONGEST_NAME = 1_000
 LONGEST_REASON = 100_000
@@ -57,11 +59,12 @@ def checked_budget(budget: Budget) -> dict[str, Decimal]:
         raise Refused(f"the budget cannot be used: {error}", code="CH-1143") from None
 
 
-def with_budget(budget: Budget | None) -> Rule[None] | None:
+def with_budget(budget: Budget | None) -> "Rule[None] | None":
     """The rule that gives a new run this budget, if it is to have one."""
-    from chordal.rules.limits import budgets
 
     if budget is None:
         return None
+    from chordal.rules.limits import budgets
+
     checked = checked_budget(budget)
     return lambda tx, _: budgets.begin(tx, checked, {})

@@ -86,6 +86,7 @@ def submit(
     inputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
     run_id: str | None = None,
+    budget: dict[str, str] | None = None,
     group: str | None = None,
 ) -> Changed:
     """Starts a run of a document. With a `run_id`, it is safe to repeat."""
@@ -93,7 +94,9 @@ def submit(
     documents = SentDocuments(client.settings, subworkflows) if subworkflows else client.documents
     prepared = documents.prepare(document.encode())
     inputs = answers.merge_texts(input_ports(prepared.plan.graphs[0]), texts, inputs, "input")
-    return _reply(client.submit(prepared, inputs, run_id, group=group), warnings=prepared.warnings)
+    return _reply(
+        client.submit(prepared, inputs, run_id, group=group, budget=budget), warnings=prepared.warnings
+    )
 
 
 @endpoint("GET", "/runs/ID")

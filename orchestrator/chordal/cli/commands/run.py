@@ -15,7 +15,7 @@ from chordal.cli.output import echo_err
 from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.references import find_document, with_own_steps
 from chordal.cli.run_ids import RUN_ID
-from chordal.cli.values import input_options, read_inputs
+from chordal.cli.values import input_options, read_budget, read_inputs
 from chordal.engine.sources import read_document
 from chordal_shared import identities
 
@@ -34,8 +34,19 @@ _MOST_WARNINGS = 10
 @click.option("--dry-run", is_flag=True, help="Say what would run and what the cache has, and start nothing.")
 @click.option("--no-cache", is_flag=True, help="Run every cached step, and replace what the cache holds.")
 @group_option
+@click.option(
+    "--budget", "amounts", metavar="[UNIT=]AMOUNT", multiple=True,
+    help="Pause the run once its steps have charged this much. May be repeated.",
+)  # fmt: skip
 @concurrency_option
-def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | None, **options: Any) -> int:
+def run(
+    file: str,
+    pairs: Sequence[str],
+    inputs_file: str | None,
+    group: str | None,
+    amounts: Sequence[str],
+    **options: Any,
+) -> int:
     """Run a workflow, showing its progress.
 
     FILE is a document, or FILE:NAME or MODULE:NAME for a workflow in Python, which needs no --steps.
@@ -61,6 +72,7 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | N
     source = read_document(file, launcher.settings.max_document_bytes) if document is file else None
     if launcher.run_id is not None:
         identities.check_run_id(launcher.run_id)
+    budget = read_budget(amounts)
     if group is not None:
         identities.check_group(group)
     if launcher.workers and not launcher.detach:
@@ -82,7 +94,7 @@ def run(file: str, pairs: Sequence[str], inputs_file: str | None, group: str | N
     interrupted = launcher.provide_workers(prepared, [identity], [*paths, sorted(pairs)])
     try:
         started = interrupted or client.submit(
-            prepared, inputs, launcher.run_id, no_cache=launcher.no_cache, group=group
+            prepared, inputs, launcher.run_id, no_cache=launcher.no_cache, group=group, budget=budget
         )
     except KeyboardInterrupt:
         message = "Interrupted while submitting. `chordal runs` shows whether the run exists."
