@@ -92,6 +92,8 @@ class Assignment:
         self.follow_ups: list[DeferredEntry] = []
         self.absorbed: list[tuple[str, Offer]] = []
         """Further assignments whose tickets it has taken over. Its next write ends them."""
+        self.is_just_read = False
+        """Whether its run was read whole when it was taken, and no turn has passed since."""
         self.is_urgent = False
         """Whether its next write cannot wait for a plain step to end."""
         self.blocked_by: Need | None = None
@@ -133,7 +135,9 @@ class Assignment:
         # An overlapping member's Celery task may go on to other work, so nothing is left to its chord's body.
         chord = self.offer.chord if self.name and self.offer.kind != OVERLAPPING else None
         most = smaller_batch(self.tickets) if give_back and self.capacity.plain else MOST_IN_A_BATCH
-        return Change(self.run, rule, deferred, chord.counter if chord else None, self.task_id, most)
+        change = Change(self.run, rule, deferred, chord.counter if chord else None, self.task_id, most)
+        change.is_just_read, self.is_just_read = self.is_just_read, False
+        return change
 
     def committed(self, done: CommitResult[deque[Ticket]]) -> list[Claim]:
         """Takes in what its write came to, and returns the claims of the steps to start."""
@@ -289,10 +293,13 @@ class Assignment:
             if need and not capacity.admits(need, (claim for claim, _ in self.reports)):
                 self.blocked_by = need
                 return
-            if need and not need.overlaps and capacity.plain:
-                if not self._claim_batch(tx, tickets):
+            # A batch that is fresh from the pool needs no write to start, if all its claims are batched.
+            if need and need.may_share and (capacity.plain or (self._is_unsorted and not tx.writes)):
+                if self._claim_batch(tx, tickets):
+                    return
+                if capacity.plain:
                     self.blocked_by = need._replace(may_share=False)
-                return
+                    return
             if need and self.offer.kind != OVERLAPPING and self._is_too_heavy(tx, tickets[0]):
                 _offer_again(tx, deque([tickets.popleft()]))
                 return

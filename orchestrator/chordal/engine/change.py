@@ -64,6 +64,8 @@ class Change(Generic[T]):
     ) -> None:
         self.run, self.rule, self.deferred = run, rule, deferred
         self.chorded, self.task, self.most_in_a_batch = chorded, task, most_in_a_batch
+        self.is_just_read = False
+        """Set it if the snapshot is whole and new. A write that would only check it is then left out."""
         self.blobs_tried: dict[str, Fault | None] = {}
         self._failed_parts: list[tuple[tuple[Any, ...], Failure]] = []
         self._is_afresh = False
@@ -82,6 +84,11 @@ class Change(Generic[T]):
                 tx.do_in_this_write(entry.task)
         return tx, write
 
+    @property
+    def only_checks_its_run(self) -> bool:
+        tx = self.tx
+        return not (self.write.commands or tx.touches_shared or tx.used_outbox)
+
     def committed(self, reply: Reply) -> CommitResult[T]:
         """Has the snapshot learn what was written."""
         run = self.run
@@ -98,7 +105,7 @@ class Change(Generic[T]):
         """Changes what made the last try fail. Raises if another try would do no better."""
         from chordal.rules.containment import failure_of
 
-        run, tx, deferred = self.run, self.tx, self.deferred
+        run, tx, deferred, self.is_just_read = self.run, self.tx, self.deferred, False
         if isinstance(error, Misjudged):
             run.refresh(list(tx.outbox.guessed))
             return

@@ -164,7 +164,11 @@ class Engine:
         prepared = []
         for change in changes:
             try:
-                if self._prepare(change):
+                if not self._prepare(change):
+                    continue
+                if change.is_just_read and change.only_checks_its_run:
+                    outcomes[change] = change.committed(Reply())
+                else:
                     prepared.append(change)
             except Exception as error:
                 errors.append((change, error))

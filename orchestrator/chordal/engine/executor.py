@@ -151,8 +151,6 @@ class Executor:
         self.state = State.IDLE
         self.draining = False
         """Set it, at any time, to have the executor take on no further work."""
-        self.is_stalled = False
-        """Set it while a step blocks the event loop, to the same effect."""
         self.blocking: RunningAttempt | None = None
         """The plain step or probe that is running."""
         self.overlapping: dict[RunningAttempt, None] = {}
@@ -357,12 +355,12 @@ class Executor:
                 task.quanta, task.until = task.quanta + 1, now + QUANTUM
         if (member := task.member) and (member.offer.kind != OVERLAPPING or member not in self.holdings):
             return False
-        return now < task.until and not (self.draining or self.is_stalled)
+        return now < task.until and not (self.draining or self.calls.blocks_loop)
 
     def _makes_way(self) -> bool:
         """Whether the Celery task is to end while steps still wait."""
         task, now = self._task, self.clock()
-        if self.draining or self.is_stalled or self.holdings.due:
+        if self.draining or self.calls.blocks_loop or self.holdings.due:
             return False
         if task.member and task.member not in self.holdings:
             return True

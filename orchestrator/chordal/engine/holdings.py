@@ -248,7 +248,9 @@ class Holdings:
             for name, offer in offers.taken(reply, message_id)
         ]
         wanted = [(each.run, [ticket[0] for ticket in each.tickets]) for each in dict.fromkeys(taken)]
-        look_ahead(self.engine.ledger, wanted)
+        whole = look_ahead(self.engine.ledger, wanted)
+        for each in taken:
+            each.is_just_read = each.run in whole
         return taken
 
     def _add(self, offer: Offer, name: str | None) -> Assignment:

@@ -2,7 +2,8 @@
 
 Calls overlap freely, with two exceptions. An at-most-once call waits until the process has no other such
 intent open, apart from those of the attempts that it is made under. And a call with an effect waits for an
-open call of the same name, whose result is then its own.
+open call of the same name, whose result is then its own. A step that blocks the event loop for its call, by
+not awaiting it, cannot be kept waiting for anything on that loop, so its call goes ahead.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from chordal.engine.questions import OpenCall, Question
 from chordal.engine.running import RunningAttempt
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import Claim
-from chordal_shared.model.attempt import Contract, Report
+from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.operation_id import call_id, stable_id
 
 
@@ -32,6 +33,8 @@ class OpenCalls:
 
     def __init__(self, holdings: Holdings, clock: Callable[[], float]) -> None:
         self.answered: list[Question] = []
+        self.blocks_loop: Invocation | None = None
+        """Set it, at any time, to the attempt that is blocking the event loop."""
         self._holdings, self._capacity, self._clock = holdings, holdings.capacity, clock
         self._waiting: dict[OpenCall, _Call] = {}
         self._asking: dict[Question, _Call] = {}
@@ -121,10 +124,11 @@ class OpenCalls:
     def _start(self, question: OpenCall, call: _Call) -> bool:
         capacity = self._capacity
         if call.contract.guarded:
-            if call.name in self._names:
+            may_wait = all(claim.invocation is not self.blocks_loop for claim in question.chain)
+            if may_wait and call.name in self._names:
                 return False
             if is_at_most_once(call.contract):
-                if capacity.intents.difference(question.chain):
+                if may_wait and capacity.intents.difference(question.chain):
                     capacity.calls_wait = True
                     return False
                 capacity.intents.add(question)

@@ -78,11 +78,11 @@ def recover_assignment(
     """
     held = assignments.read(engine.ledger, slot)
     company = sum(len(each.offer.tickets) for each in held)
-    shared_a_batch = sum(each.offer.kind != OVERLAPPING for each in held) > 1
+    shares_a_batch = sum(each.offer.kind != OVERLAPPING for each in held) > 1
     problem: Exception | None = None
     for each in held:
         if names is None or each.name in names:
-            batch: Batch = "from the start" if shared_a_batch else "after a claim"
+            batch: Batch = "from the start" if each.offer.cost or shares_a_batch else "after a claim"
             try:
                 _recover(
                     engine, each, company, "none" if each.offer.kind == OVERLAPPING else batch, only_if_lapsed

@@ -126,8 +126,8 @@ class RunSnapshot:
 Wanted = Sequence[tuple[RunSnapshot, Sequence[str]]]
 
 
-def look_ahead(ledger: Ledger, wanted: Wanted) -> None:
-    """Gets each run up to date before work on these operations. Small runs come whole, in one read."""
+def look_ahead(ledger: Ledger, wanted: Wanted) -> set[RunSnapshot]:
+    """Gets each run up to date before work on these operations. Returns the small ones, which came whole."""
     whole = set()
     if unseen := [run for run, _ in wanted if not run.texts]:
         with suppress(Exception):  # See `refresh_all`.
@@ -137,6 +137,7 @@ def look_ahead(ledger: Ledger, wanted: Wanted) -> None:
                 if is_whole:
                     whole.add(run)
     refresh_all(ledger, [(run, operations) for run, operations in wanted if run not in whole])
+    return whole
 
 
 def refresh_all(ledger: Ledger, wanted: Wanted) -> None:

@@ -20,9 +20,9 @@ log = logging.getLogger("chordal.worker")
 TICK = 0.02
 _FIRST_CHECK = 0.1
 _LONGEST_BETWEEN_CHECKS = 1.0
-_OVERLAPPING_CHECKS = 0.2
-"""Overlapping steps are checked together, this often, once they are this old."""
-_MOST_CHECKED = 2000
+_FIRST_OVERLAPPING_CHECK, _BETWEEN_ROUNDS = 0.5, 0.2
+_MOST_IN_A_ROUND = 1000
+"""Overlapping steps are checked in rounds, whose size and pace bound what thousands of them cost."""
 
 
 class Watchdog:
@@ -44,11 +44,11 @@ class Watchdog:
             if now - step.started >= TICK:
                 self._send(executor.batch_overran, step)
             due = _due_for_check([step], now, _FIRST_CHECK)
-        if executor.overlapping and now - self._checked_at >= _OVERLAPPING_CHECKS:
+        if executor.overlapping and now - self._checked_at >= _BETWEEN_ROUNDS:
             self._checked_at = now
-            due += _due_for_check(tuple(executor.overlapping), now, _OVERLAPPING_CHECKS)
-        if len(due) > _MOST_CHECKED:
-            due = sorted(due, key=lambda step: step.started + step.checked)[:_MOST_CHECKED]
+            due += _due_for_check(tuple(executor.overlapping), now, _FIRST_OVERLAPPING_CHECK)
+        if len(due) > _MOST_IN_A_ROUND:
+            due = sorted(due, key=lambda step: step.started + step.checked)[:_MOST_IN_A_ROUND]
         if due:
             self._send(self._tell, self._check(due))
 
@@ -83,7 +83,8 @@ def _due_for_check(steps: Sequence[RunningAttempt], now: float, first: float) ->
     return [
         step
         for step in steps
-        if now - step.started > max(step.checked + min(step.checked / 4, _LONGEST_BETWEEN_CHECKS), first)
+        if now - step.started > first
+        and now - step.started > step.checked + min(step.checked / 4, _LONGEST_BETWEEN_CHECKS)
     ]
 
 

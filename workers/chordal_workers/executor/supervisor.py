@@ -93,7 +93,7 @@ class Supervisor:
                 else:
                     signal.pthread_kill(self._main_thread, signal.SIGUSR2)
         blocker = self.loop_watch.look(now) if executor.overlapping else None
-        executor.is_stalled = blocker is not None
+        executor.calls.blocks_loop = blocker
         if executor.overlapping:
             with self._showing:
                 self._ticked_at, self._kill_at = now, self._next_kill_time(overdue, blocker, now)

@@ -131,7 +131,8 @@ def recover(
     For the same reason, a step that was lost in a `company` of overlapping ones gets half as many next time.
     """
     tx.preload([operation for operation, _ in tickets])
-    unrecorded = MOST_IN_A_COMMIT if batch == "from the start" else 0
+    has_claim = any((op := tx.read(operation)) and op.holder == slot for operation, _ in tickets)
+    unrecorded = MOST_IN_A_COMMIT if batch == "from the start" and not has_claim else 0
     for operation, fence in dict(tickets).items():
         op, ref = tx.read(operation), tx.locate(operation)
         if op is None:
