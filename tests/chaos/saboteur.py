@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 from chordal import NotFound, Refused
+from chordal_shared.ledger import metrics
 from support.faults import frozen, keeper_of, name_of
 from support.servers import wait_until
 
@@ -62,9 +63,8 @@ class Saboteur:
 
     def verdicts(self):
         names = {"Committed verdicts": "verdicts:committed", "final Absent verdicts": "verdicts:absent_final"}
-        return {
-            what: int(self.fleet.call("HGET", self.fleet.keys.metrics, n) or 0) for what, n in names.items()
-        }
+        counters = metrics.by_workflow(self.fleet.client.engine.ledger).values()
+        return {what: sum(each.get(name, 0) for each in counters) for what, name in names.items()}
 
     def kill_slot(self):
         with suppress(psutil.NoSuchProcess):

@@ -304,8 +304,9 @@ class Assignment:
                 _offer_again(tx, deque([tickets.popleft()]))
                 return
             claim = containment.claim(tx, tickets.popleft(), self.engine.actor, catalog)
-            if claim is None or need is None:
+            if claim is None:
                 return
+            need = need or Need(overlaps=False)  # Its step could not be loaded a moment ago.
             claim.overlaps = need.overlaps
             self._claimed.append(claim)
             is_alone = need.company == 1 if need.overlaps else not capacity.overlapping
@@ -321,7 +322,7 @@ class Assignment:
 
     def _is_too_heavy(self, tx: Transaction, ticket: Ticket) -> bool:
         """Whether its step requests more than was set aside, as whoever offered it may not have known."""
-        op = tx.read(ticket[0])
+        op = None if ticket[0] in tx.writes else tx.read(ticket[0])  # One that was kept has been looked at.
         return op is not None and not has_room(self.engine.traits, self.offer, tx.locate(ticket[0]), op)
 
     def _claim_batch(self, tx: Transaction, tickets: deque[Ticket]) -> bool:
