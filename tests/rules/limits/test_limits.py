@@ -1,5 +1,6 @@
 """Limits on a virtual clock, where every start and end has an exact time."""
 
+import json
 import random
 from collections import defaultdict
 from functools import partial
@@ -8,13 +9,14 @@ import pytest
 
 from chordal import Workflow
 from chordal.authoring.builder import Limit, Retry
-from chordal.rules.allowances import release_permits
+from chordal.rules.allowances import release_permits, return_permits
 from chordal.rules.attempts import claims, reports
 from chordal.testing.simulation import Fail, Ok, Simulation
 from chordal.testing.simulation.stubs import OpenCatalog
 from chordal.testing.virtual import VirtualFleet
 from chordal_shared.ledger import permits, timers
 from chordal_shared.model.attempt import Report
+from chordal_shared.model.fields import permit_field
 from chordal_shared.settings import Settings
 from support.operating import most_at_once, most_within
 
@@ -173,3 +175,24 @@ def test_runs_take_turns_under_a_limit():
         turns.append(run)
         fleet.client.engine.apply_rule(run, partial(give_back, operation))
     assert turns == ["r0", "r0", "r1", "r0", "r1", "r0"]
+
+
+def test_waiters_in_the_lists_of_ledger_1_are_served_in_their_order():
+    fleet, name = VirtualFleet(Settings()), "!limit:old"
+    fields = {name: {"held": 1, "served": [0, 1, 0, 0, 0], "turn": 14}, f"{name}|1": 4}
+    for position, run in enumerate("azyb", 1):
+        permit = {"run": run, "operation": "pay", "terms": {"name": "bank", "concurrency": 1}}
+        field = permit_field(name, run, "pay", 0, 0)
+        if run != "y":  # It was withdrawn.
+            fields[field] = permit | ({"stage": "granted"} if run == "a" else {})
+        if run != "a":
+            fields[f"{name}|1:{position}"] = field
+    call = fleet.ledger.connection.call
+    call("HSET", fleet.ledger.keys.shared, *(part for f, v in fields.items() for part in (f, json.dumps(v))))
+    following = []
+    for run in "azb":
+        give_back = partial(return_permits, permits=[permit_field(name, run, "pay", 0, 0)], started=True)
+        fleet.client.engine.apply_rule("", give_back)
+        following += [holder for holder, _ in permits.holders(fleet.ledger, name, 9)]
+    assert following == ["z", "b"]
+    assert not call("EXISTS", fleet.ledger.keys.shared, fleet.ledger.keys.permits)
