@@ -61,7 +61,7 @@ def make_offers(
     tx: Transaction, durations: StepDurations, traits: StepTraits, most_in_a_batch: int
 ) -> list[Offer]:
     """Batches quick steps and those that overlap. Each other gets a message, in a chord if it can."""
-    sorter = _Sorter(tx, most_in_a_batch)
+    sorter = _Sorter(tx, durations, most_in_a_batch)
     node = None
     kind, seconds = BLOCKING, None
     for ready in tx.ready:
@@ -77,8 +77,8 @@ def make_offers(
 class _Sorter:
     """Sorts ready operations by the way in which they will travel."""
 
-    def __init__(self, tx: Transaction, most_in_a_batch: int) -> None:
-        self._tx, self._most = tx, most_in_a_batch
+    def __init__(self, tx: Transaction, durations: StepDurations, most_in_a_batch: int) -> None:
+        self._tx, self._durations, self._most = tx, durations, most_in_a_batch
         self._quick: dict[QueueLane, list[tuple[Ready, float]]] = defaultdict(list)
         self._unmeasured: dict[str | None, list[Member]] = defaultdict(list)
         self._slow: list[Member] = []
@@ -122,15 +122,35 @@ class _Sorter:
         offers = [self._offer(member.kind, member.steps) for member in members]
         for offer, member in zip(offers, members, strict=True):
             offer.chord, offer.index = member.chord, member.place
-        singles = [self._offer(one.kind, one.steps) for one in loose if one.kind != OVERLAPPING]
-        if len(singles) > MANY_UNMEASURED:  # So many messages would only lie in the broker.
-            for offer in singles:
-                offer.pooled = offer.is_sorted = True
         overlapping = [one for one in loose if one.kind == OVERLAPPING]
-        offers += singles + self._pool(overlapping, min(self._most, _MOST_OVERLAPPING))
+        offers += self._offer_loose([one for one in loose if one.kind != OVERLAPPING])
+        offers += self._pool(overlapping, min(self._most, _MOST_OVERLAPPING))
         for offer in self._pool([one._replace(kind=_until_sorted(one.kind)) for one in put_off], self._most):
             offer.weigh(len(offer.tickets) - 1)
             offers.append(offer)
+        return offers
+
+    def _offer_loose(self, singles: list[Member]) -> list[Offer]:
+        """Gives each a message, unless they are part of a backlog, whose messages would lie in the broker.
+
+        Those wait in the pool, and if they are short a few go together, to share their writes.
+        """
+        offers, is_backlog = [], len(singles) > MANY_UNMEASURED
+        by_node: dict[int, list[Member]] = defaultdict(list)
+        for one in singles:
+            by_node[id(one.steps[0][0].node)].append(one)
+        for alike in by_node.values():
+            ref = alike[0].steps[0][0]
+            is_plain = all(one.kind == BLOCKING and one.steps[0][1].state == READY for one in alike)
+            seconds = self._durations.seconds(ref.node) if is_plain else None
+            together = min(int(0.9 * BATCH_SECONDS / seconds), self._most) if seconds else 0
+            if is_backlog or (together > 1 and _is_in_wide_loop(ref)):
+                for offer in self._pool(alike, max(together, 1) if is_backlog else 1):
+                    offer.is_sorted = True
+                    offer.weigh(len(offer.tickets) - 1)
+                    offers.append(offer)
+            else:
+                offers += [self._offer(one.kind, one.steps) for one in alike]
         return offers
 
     def _pool(self, singles: list[Member], most: int) -> list[Offer]:
@@ -160,6 +180,11 @@ class _Sorter:
         offer = Offer(uuid.uuid4().hex, run.id, queue_lane_of(first, op), tickets, label_of(first), pooled)
         offer.group, offer.kind = run.head.group or run.head.workflow, kind
         return offer
+
+
+def _is_in_wide_loop(ref: OperationRef) -> bool:
+    loop = ref.scope.owner and ref.scope.owner.node.loop
+    return bool(loop and loop.max_concurrency > MANY_UNMEASURED)
 
 
 def _until_sorted(kind: str) -> str:
