@@ -1,10 +1,12 @@
 """Steps that start processes, print in every way, leak, and die."""
 
 import asyncio
+import contextlib
 import ctypes
 import logging
 import multiprocessing
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -98,6 +100,16 @@ def fork_and_leave():
     if (child := os.fork()) == 0:
         time.sleep(600)
     return {"v": child}
+
+
+@step("redirect")
+def redirect(path):
+    with open(path, "w") as file, contextlib.redirect_stdout(file):
+        subprocess.run(["echo", "filed"], stdout=sys.stdout)
+    child, terminal = pty.fork()
+    if child == 0:
+        os.execvp("printf", ["printf", "typed"])
+    return {"v": [Path(path).read_text(), os.read(terminal, 100).decode()]}
 
 
 @step("leak")

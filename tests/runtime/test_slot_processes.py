@@ -82,6 +82,11 @@ def test_a_child_that_is_left_behind_does_not_write_in_the_next_attempts_log(fle
     wait_until(lambda: "late\n" in fleet.logs(), "the child's words in the worker's output")
 
 
+def test_a_childs_output_still_goes_where_the_step_sends_it(fleet, tmp_path):
+    run = fleet.client.submit(one_step("redirect", ["v"], inputs={"path": f"{tmp_path}/out"}))
+    assert (run.wait(60).outputs, text_of(run)) == ({"v": ["filed\n", "typed"]}, "")
+
+
 @pytest.mark.parametrize("ending", ["timeout", "cancel", "kill"])
 def test_an_idempotent_attempts_processes_and_files_go_with_it(fleet, tmp_path, ending):
     flow, note = Workflow("w"), tmp_path / "note"

@@ -23,6 +23,7 @@ from chordal.web.endpoints import ENDPOINTS, ApiRequest, endpoint
 from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
 from chordal_shared.ledger import indexes
+from chordal_shared.model.logs import Log
 
 __all__ = ["ENDPOINTS"]
 
@@ -52,7 +53,7 @@ class ItemPage(TypedDict):
 
 
 class LogPage(TypedDict):
-    logs: list[event_log.Log]
+    logs: list[Log]
     next: int | None
 
 

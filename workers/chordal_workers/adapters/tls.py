@@ -1,12 +1,15 @@
 """Certificates are always checked: against the system's authorities, or a resource's `caFile`."""
 
-import functools
 import ssl
+import threading
+
+from cachetools import LRUCache, cached
 
 from chordal_workers.adapters.errors import bad_input
 
 
-@functools.lru_cache(maxsize=16)
+# With a condition, so that hundreds of attempts that start together do not each load the certificates.
+@cached(LRUCache(16), condition=threading.Condition())
 def verifying_context(ca_file: str | None) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -41,7 +42,10 @@ class Blocking:
     def shared(self) -> EventLoop:
         if self._shared is None:
             with self._lock:
-                self._shared = self._shared or EventLoop()
+                if self._shared is None:
+                    self._shared = EventLoop()
+                    # The crash kit makes a runner for every slot that it kills.
+                    weakref.finalize(self, self._shared.close).atexit = False
         return self._shared
 
     async def call(

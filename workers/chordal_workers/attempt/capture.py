@@ -195,7 +195,7 @@ class Capture:
     def continue_in_fork(self, pipe: int | None) -> None:
         """Has a forked child write to the pipe, and let go of the worker's own output."""
         if pipe is not None:
-            for descriptor in (1, 2):
+            for descriptor in self.output.captured():
                 os.dup2(pipe, descriptor)
             os.close(pipe)
         if self._for_life:

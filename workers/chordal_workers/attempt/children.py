@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -94,7 +94,8 @@ def _owner() -> tuple[Attempt, _Children] | None:
 def _starting_child(*, pooled: bool = False) -> Iterator[tuple[int | None, Callable[[int], None]]]:
     """Yields the descriptor for a child's output, if it has one, and a function to give the child's id to."""
     if (owner := _owner()) is None:
-        yield None, lambda _: None
+        with nullcontext() if CAPTURE.is_forked else _starting:  # Or it could get another attempt's mark.
+            yield None, lambda _: None
         return
     attempt, children = owner
     children.has_pool |= pooled
@@ -126,13 +127,18 @@ def _wrap_popen(start: Callable[..., None]) -> Any:
         if (locks := set(_locks)) and options.get("close_fds", True):
             options["pass_fds"] = (*options.get("pass_fds", ()), *locks)
         with _starting_child() as (pipe, started):
-            for name in ("stdout", "stderr")[max(len(args) - 4, 0) :] if pipe is not None else ():
-                if options.get(name) in (None, 1, 2, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            captured = [] if pipe is None else CAPTURE.output.captured()
+            for name, default in (("stdout", 1), ("stderr", 2))[max(len(args) - 4, 0) :]:
+                if captured and _descriptor_of(options.get(name), default) in captured:
                     options[name] = pipe
             start(self, *args, **options)
             started(self.pid)
 
     return start_for_attempt
+
+
+def _descriptor_of(stream: Any, default: int) -> int:
+    return default if stream is None else int(stream if isinstance(stream, int) else stream.fileno())
 
 
 def _wrap_start(start: Callable[[BaseProcess], None]) -> Any:
@@ -150,7 +156,9 @@ def _wrap_spawn(spawn: Callable[..., int]) -> Any:
     def spawn_for_attempt(*args: Any, **options: Any) -> int:
         with _starting_child() as (pipe, started):
             if pipe is not None:
-                redirections = [(os.POSIX_SPAWN_DUP2, pipe, descriptor) for descriptor in (1, 2)]
+                redirections = [
+                    (os.POSIX_SPAWN_DUP2, pipe, descriptor) for descriptor in CAPTURE.output.captured()
+                ]
                 options["file_actions"] = [*redirections, *(options.get("file_actions") or ())]
             started(pid := spawn(*args, **options))
         return pid
@@ -182,7 +190,7 @@ def _after_fork() -> None:
 
 
 def _in_fork() -> None:
-    if not getattr(_fork, "is_marked", False):
+    if not (CAPTURE.is_forked or getattr(_fork, "is_marked", False)):
         set_mark(_fork.mark)
     CAPTURE.continue_in_fork(_fork.pipe)
     if CAPTURE.is_forked:

@@ -39,10 +39,16 @@ class EventLoop:
         self.owners: dict[asyncio.Future[Any], Attempt] = {}
         """Each task that is in a step's own code, with the step."""
         self._started: dict[Attempt, set[asyncio.Future[Any]]] = {}
+        self._is_closing = False
         self.loop.set_task_factory(self._make_task)
         self.loop.set_default_executor(self.threads)
         self.thread = threading.Thread(target=self._run_for_life, name="event-loop", daemon=True)
         Context().run(self.thread.start)
+
+    def close(self) -> None:
+        self._is_closing = True
+        with suppress(RuntimeError):  # It has seen the flag already.
+            self.loop.call_soon_threadsafe(self.loop.stop)
 
     def has_tasks_of(self, attempt: Attempt) -> bool:
         return attempt in self._started
@@ -75,10 +81,11 @@ class EventLoop:
 
     def _run_for_life(self) -> None:
         asyncio.set_event_loop(self.loop)
-        while True:
+        while not self._is_closing:
             # Either of these stops the loop when a task raises it, though the task has its own copy.
             with suppress(KeyboardInterrupt, SystemExit):
                 self.loop.run_forever()
+        self.loop.close()
 
 
 async def outlast(*futures: asyncio.Future[Any]) -> bool:

@@ -51,6 +51,7 @@ class Output:
         reading_end, writing_end = os.pipe()
         for descriptor in (1, 2):
             os.dup2(writing_end, descriptor)
+        self._standard_stat = os.fstat(writing_end)
         os.close(writing_end)
         _stop_buffering()
         self._standard = OutputPipe(reading_end, self._table, self._stray)
@@ -67,6 +68,16 @@ class Output:
         if self._link is not None:
             self._link = None
             os.close(self._alive)
+
+    def captured(self) -> list[int]:
+        """Those of descriptors 1 and 2 that a step has not led elsewhere."""
+        if self._standard is None:
+            return [1, 2]
+        found = []
+        for descriptor in (1, 2):
+            with suppress(OSError):
+                found += [descriptor] * os.path.samestat(os.fstat(descriptor), self._standard_stat)
+        return found
 
     def begin(self, attempt: Attempt) -> None:
         """Notes that a step or a probe has begun."""

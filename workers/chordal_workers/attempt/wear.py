@@ -41,7 +41,7 @@ class Wear:
 
     def note_attempt(self, step: str | None, now: float) -> None:
         self._attempts += 1
-        if self._attempts == self._most_attempts:
+        if self._most_attempts and self._attempts >= self._most_attempts:
             self.note(f"it has made {self._attempts} attempts")
         if now > self._measured_at + _MEASURE_EVERY or step not in self._seen:
             self._measure(step, now)

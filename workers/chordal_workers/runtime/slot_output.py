@@ -70,16 +70,16 @@ class _WatchedSlot:
         if self.had_children:
             kill_marked(lambda mark: running.get(mark & ~POOLED, bool(mark & POOLED)), self.name)
 
-    def changes(self, ledger: Ledger) -> Changes:
+    def changes(self, now: float) -> Changes:
         """A log is left out until its second look, so that a quick step costs the ledger nothing."""
         self.table.note_read()
         changes: Changes = {}
-        rows = {(row.index, now): row for row in self.table.rows() if (now := row.generation) % 2}
+        rows = {(row.index, use): row for row in self.table.rows() if (use := row.generation) % 2}
         for place, row in rows.items():
             if place not in self._copies and not self.is_dead:
                 self._copies[place] = _Copy()
             elif (copy := self._copies.setdefault(place, _Copy())).size != row.size:
-                changes |= self._grown(row, place, copy, ledger.now())
+                changes |= self._grown(row, place, copy, now)
         for place in self._copies.keys() - rows.keys():
             copy = self._copies[place]
             copy.ended_at = copy.ended_at or time.monotonic()
@@ -127,7 +127,7 @@ class SlotOutput:
         with self._publishing:
             for slot in list(self._slots.values()):
                 is_finished = slot.is_dead and not slot.pipes
-                self._unpublished |= slot.changes(self._ledger)
+                self._unpublished |= slot.changes(time.time())
                 if is_finished:
                     os.close(self._slots.pop(slot.name).table.fd)
             live_logs.put(self._ledger, self._unpublished)
