@@ -219,7 +219,7 @@ def test_async_steps_share_a_loop_but_leave_no_task_running():
 
 
 def stop():
-    os.kill(os.getpid(), signal.SIGUSR1)
+    signal.raise_signal(signal.SIGUSR1)
 
 
 def blocked():
@@ -235,14 +235,15 @@ def claims_to_have_done_nothing():
 
 
 async def stopped_in_a_callback():
-    asyncio.get_running_loop().call_soon(stop)
-    await asyncio.sleep(600)
+    while True:  # A slot, too, signals until the step has stopped.
+        asyncio.get_running_loop().call_soon(stop)
+        await asyncio.sleep(0.01)
 
 
 async def stopped_in_a_child_task():
     async def child():
-        stop()
         while True:
+            stop()
             time.sleep(0.01)
 
     await asyncio.gather(child(), asyncio.sleep(600), return_exceptions=True)

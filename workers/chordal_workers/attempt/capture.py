@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 from chordal_shared.steps.context import STEP_LOGGER
@@ -124,17 +125,14 @@ class Capture:
     """A worker keeps the streams for life. Any other process has them back whenever no step is running."""
 
     def __init__(self) -> None:
-        self._output: Output | None = None
         self._for_life = False
         self._switching = threading.RLock()
         self._displaced: list[Any] = []
         self.is_forked = False
 
-    @property
+    @cached_property
     def output(self) -> Output:
-        if self._output is None:
-            self._output = Output(_SPARE_ROWS, _stderr.pass_on)
-        return self._output
+        return Output(_SPARE_ROWS, _stderr.pass_on)
 
     @contextmanager
     def importing_steps(self) -> Iterator[None]:
@@ -167,8 +165,8 @@ class Capture:
 
     def serve_slot(self, slot: str, link: socket.socket, attempts: int) -> None:
         """Also captures the descriptors, and shows the keeper the logs of about that many attempts."""
-        self._output = Output(4 * attempts + _SPARE_ROWS, _stderr.pass_on)
-        self._output.serve_slot(slot, link)
+        self.output = Output(4 * attempts + _SPARE_ROWS, _stderr.pass_on)
+        self.output.serve_slot(slot, link)
 
     def begin(self, attempt: Attempt) -> None:
         """Call it for a step or a probe, and not for a call."""
@@ -178,11 +176,11 @@ class Capture:
                     self._take_streams()
                 if _handler not in logging.root.handlers:
                     logging.root.addHandler(_handler)
-            (self._output or self.output).begin(attempt)
+            self.output.begin(attempt)
 
     def end(self, attempt: Attempt) -> str:
         """Marks any attempt as over, and returns its log."""
-        text = (self._output or self.output).end(attempt)
+        text = self.output.end(attempt)
         if not self._for_life:
             with self._switching:
                 if not running_steps:
@@ -203,8 +201,8 @@ class Capture:
                 for stream in (_stdout, _stderr):
                     os.dup2(nowhere.fileno(), stream.real.fileno(), inheritable=False)
         self.is_forked = self._for_life or pipe is not None
-        if self._output:
-            self._output.leave_in_fork()
+        if self._for_life:
+            self.output.leave_in_fork()
 
     def _take_streams(self) -> None:
         for stream, found in ((_stdout, sys.stdout), (_stderr, sys.stderr)):

@@ -139,7 +139,7 @@ def _leading_bytes(data: bytes) -> bytes:
 
 
 class LogTable:
-    """The slot opens and closes rows. It and its keeper may each write to them, by `exclusively`."""
+    """The slot takes and frees rows. It and its keeper may each write to them, by `exclusively`."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -164,26 +164,24 @@ class LogTable:
             self._rows.append(CapturedLog(self._memory[_HEADER + _ROW * index :][:_ROW], index))
         return self._rows
 
-    def open_row(self, label: tuple[str, str, int]) -> CapturedLog:
+    def take_row(self) -> CapturedLog:
+        """A row that is not in use, or private memory if there is none."""
         if self._free:
-            row = self._free.pop()
-        elif self._words[_ROWS_USED] < self._words[_ROWS]:
-            self._words[_ROWS_USED] += 1
-            row = self.rows()[-1]
-        else:
-            row = CapturedLog()
-        row.open(label)
-        return row
+            return self._free.pop()
+        if self._words[_ROWS_USED] == self._words[_ROWS]:
+            return CapturedLog()
+        self._words[_ROWS_USED] += 1
+        return self.rows()[-1]
 
-    def close_row(self, row: CapturedLog) -> None:
-        row.close()
+    def free_row(self, row: CapturedLog) -> None:
         if row.index >= 0:
             self._free.append(row)
 
     @property
     def standard_row(self) -> CapturedLog | None:
-        """The log that gets what is written to the slot's descriptors 1 and 2."""
-        return self.rows()[number - 1] if (number := self._words[_STANDARD_ROW]) else None
+        """The log that gets what is written to the slot's descriptors 1 and 2, if it is open."""
+        row = self.rows()[number - 1] if (number := self._words[_STANDARD_ROW]) else None
+        return row if row and row.generation % 2 else None
 
     @standard_row.setter
     def standard_row(self, row: CapturedLog | None) -> None:

@@ -40,6 +40,8 @@ class Output:
         self._child_pipes: dict[Attempt, _ChildPipe] = {}
         self._notices: dict[OutputPipe, PipeNotice] = {}
         self._unsent: set[OutputPipe] = set()
+        self._lone_row = self._table.take_row()
+        """For a step that begins while no other is running."""
         self._standard: OutputPipe | None = None
         self._alone: Attempt | None = None
         self._link: socket.socket | None = None
@@ -55,6 +57,7 @@ class Output:
         os.close(writing_end)
         _stop_buffering()
         self._standard = OutputPipe(reading_end, self._table, self._stray)
+        self._table.standard_row = self._lone_row
         self._standard_poll = select.poll()
         self._standard_poll.register(reading_end, select.POLLIN)
         self._life, self._alive = os.pipe()
@@ -82,9 +85,15 @@ class Output:
     def begin(self, attempt: Attempt) -> None:
         """Notes that a step or a probe has begun."""
         with self._lock:
+            if self._standard and not running_steps:
+                # The usual case, made quick: the standard row is still the last lone step's, and is closed.
+                call = attempt.invocation
+                self._lone_row.open((call.run_id, call.operation, call.attempt))
+                self._alone, self._logs[attempt], running_steps[attempt] = attempt, self._lone_row, None
+                return
             running_steps[attempt] = None
-            if self._standard and len(running_steps) <= 2:
-                self._hand_over(self._standard, read_first=self._alone is not None)
+            if self._standard and len(running_steps) == 2:
+                self._hand_over(self._standard)
 
     def end(self, attempt: Attempt) -> str:
         """Marks any attempt as over, and returns its log."""
@@ -92,8 +101,10 @@ class Output:
             attempt.over = True
             if attempt in running_steps:
                 del running_steps[attempt]
+                if self._standard and not running_steps and self._close_if_silent(attempt):
+                    return ""
                 if self._standard and len(running_steps) <= 1:
-                    self._hand_over(self._standard, read_first=True)
+                    self._hand_over(self._standard)
             if (log := self._logs.pop(attempt, None)) is None:
                 return ""
             if child := self._child_pipes.pop(attempt, None):
@@ -101,9 +112,11 @@ class Output:
                 child.pipe.pump()
             copy = log.copy() if log.size else None
             if child:
-                self._table.exclusively(lambda: self._table.close_row(log))
+                self._table.exclusively(log.close)
             else:
-                self._table.close_row(log)
+                log.close()
+            if log is not self._lone_row:
+                self._table.free_row(log)
         return copy.text(SECRETS) if copy else ""
 
     def write(self, attempt: Attempt, data: bytes) -> bool:
@@ -146,16 +159,28 @@ class Output:
     def _log_of(self, attempt: Attempt) -> CapturedLog:
         if (log := self._logs.get(attempt)) is None:
             invocation = attempt.invocation
-            label = invocation.run_id, invocation.operation, invocation.attempt
-            log = self._logs[attempt] = self._table.open_row(label)
+            log = self._logs[attempt] = self._table.take_row()
+            log.open((invocation.run_id, invocation.operation, invocation.attempt))
         return log
 
-    def _hand_over(self, standard: OutputPipe, *, read_first: bool) -> None:
+    def _close_if_silent(self, attempt: Attempt) -> bool:
+        row = self._lone_row
+        if self._has_unread() or self._logs[attempt] is not row or attempt.has_children or row.size:
+            return False
+        row.close()
+        del self._logs[attempt]
+        self._alone = None
+        return True
+
+    def _has_unread(self) -> bool:
         # The table is locked if the keeper has emptied the pipe, and has yet to write what it read.
-        if read_first and (self._standard_poll.poll(0) or self._table.is_locked):
+        return bool(self._standard_poll.poll(0)) or self._table.is_locked
+
+    def _hand_over(self, standard: OutputPipe) -> None:
+        if self._has_unread():
             standard.pump()
         self._alone = alone = next(iter(running_steps)) if len(running_steps) == 1 else None
-        self._table.standard_row = self._log_of(alone) if alone else None
+        self._table.standard_row = self._log_of(alone) if alone else None if running_steps else self._lone_row
 
     @cached_property
     def _selector(self) -> selectors.BaseSelector:
