@@ -40,6 +40,16 @@ def total(values: list[int] | None = None, **parts: int) -> dict[str, int]:
     return {"sum": sum(values or ()) + sum(parts.values())}
 
 
+@step
+def plus(x: int, y: int) -> int:
+    return x + y
+
+
+@step
+def summed(values: list[int]) -> int:
+    return sum(values)
+
+
 @step("bench.work")
 def work(ctx: Context) -> None:
     time.sleep(float(ctx.config["seconds"]) * float(os.environ.get("BENCH_SCALE", "1")))

@@ -5,6 +5,7 @@ import time
 from contextlib import contextmanager
 from functools import cache, partial
 
+import flows
 import workflows
 from fleet import Fleet, result_in, result_of
 from peers import common
@@ -60,6 +61,7 @@ def main():
     parser.add_argument(
         "--one-by-one", action="store_true", help="call `submit` and `wait` for each small run"
     )
+    parser.add_argument("--typed", action="store_true", help="write chain, fan and small with @workflow")
     parser.add_argument("--slots", type=int, default=1, help="processes of each worker")
     parser.add_argument("--async-slots", type=int)
     parser.add_argument("--no-store", action="store_true", help="leave finished runs unsealed in Redis")
@@ -67,10 +69,14 @@ def main():
     args = parser.parse_args()
     if args.replicated and args.delay:
         parser.error("--replicated and --delay cannot be combined")
+    if args.typed and (args.fan != "loop" or args.workload in ("calls", "blocking", "payments")):
+        parser.error("--typed has only the plain chain, fan and diamond")
     chain, nodes, diamond = cache(workflows.chain), cache(workflows.fan_of_nodes), workflows.diamond()
     # Writing the XML is the author's work, not the orchestrator's.
     if args.workload == "chain" or args.fan == "nodes":
         (chain if args.workload == "chain" else nodes)(args.n or common.SIZES[args.workload])
+    if args.typed:
+        chain, diamond = flows.chain, flows.diamond
     most = common.THREADS if args.workload == "blocking" else common.OVERLAP
     overlap = {"CHORDAL_ASYNC_SLOTS": str(args.async_slots or most)}
     with Fleet(
@@ -79,7 +85,7 @@ def main():
         client = fleet.client
 
         def loop(n, **options):
-            return fleet.result(workflows.fan_as_loop(n, **options), {"items": list(range(n))})
+            return fleet.result((flows if args.typed else workflows).fan_as_loop(n, **options), {"items": list(range(n))})
 
         def fan(n):
             return fleet.result(nodes(n)) if args.fan == "nodes" else loop(n, idempotent=args.fan == "loop")

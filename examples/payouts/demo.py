@@ -6,17 +6,18 @@ import sys
 import tempfile
 import threading
 from collections import Counter
+from datetime import date
 from pathlib import Path
 
 import psutil
 from bank import Bank
+from payouts import SELLERS, payouts
 
 from chordal import ChordalError, Client, Run
 from chordal.local.stack import LocalStack
 from chordal_shared.settings import Settings, load_settings
 
 HERE = Path(__file__).resolve().parent
-SELLERS = 200
 SLOTS = 4
 KILL_AFTER = 80
 PATIENCE = 120
@@ -47,8 +48,8 @@ def pay_and_kill(stack: LocalStack, client: Client, bank: Bank) -> Run:
     print(f"Paying {SELLERS} sellers through a bank that does not deduplicate.")
     if method := stack.settings.start_method:
         print(f"The workers' slots are started by {method}.")
-    guard = stack.start_workers([str(HERE / "steps.py")], SLOTS)
-    run = client.submit(HERE / "payouts.hxml", inputs={"day": "2027-01-02"}, run_id="payouts-2027-01-02")
+    guard = stack.start_workers([str(HERE / "payouts.py")], SLOTS)
+    run = client.submit(payouts, {"day": date(2027, 1, 2)}, run_id="payouts-2027-01-02")
     if not bank.stalled.wait(PATIENCE):
         stack.check()
         raise TimeoutError(f"the payments did not get under way: {run.status().errors}")
@@ -56,7 +57,7 @@ def pay_and_kill(stack: LocalStack, client: Client, bank: Bank) -> Run:
     (worker,) = psutil.Process(guard.pid).children()
     os.killpg(worker.pid, signal.SIGKILL)
     print(f"Sent SIGKILL to the worker's process group, {worker.pid}. Starting another worker.")
-    stack.start_workers([str(HERE / "steps.py")], SLOTS)
+    stack.start_workers([str(HERE / "payouts.py")], SLOTS)
     return run
 
 
@@ -65,7 +66,7 @@ def show_verdicts(run: Run) -> None:
     verdicts = [event for event in run.trace() if event.get("event") == "verdict"]
     lines = [(event["operation"], event["verdict"], event.get("final", False)) for event in verdicts]
     for operation, verdict, final in sorted(dict.fromkeys(lines), key=lambda line: line[0]):
-        print(f"  {operation:14} {MEANINGS.get((verdict, final), verdict)}")
+        print(f"  {operation:27} {MEANINGS.get((verdict, final), verdict)}")
 
 
 def audit(bank: Bank) -> bool:

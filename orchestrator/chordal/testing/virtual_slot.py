@@ -43,6 +43,11 @@ class VirtualSlot:
                 self._claimed = instruction
         return self._claimed is not None
 
+    @property
+    def operation(self) -> str | None:
+        """The one that has been claimed and is still to be performed."""
+        return self._claimed.claim.ref.id if self._claimed else None
+
     def perform(self, dies_when: Callable[[], bool] | None = None) -> None:
         """Runs the claimed step. `dies_when` is asked before each line of its file, and round each write."""
         attempt, self._claimed = self._claimed, None

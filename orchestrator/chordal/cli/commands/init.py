@@ -11,8 +11,8 @@ from chordal.cli.options import offline_command
 from chordal.cli.output import show
 from chordal_shared.errors import Refused
 
-_NEEDED = ("workflow.hxml", "steps.py", "test_steps.py")
-_RUN = "chordal run workflow.hxml --steps steps --input name=Ada"
+_NEEDED = ("flows.py", "test_flows.py")
+_RUN = "chordal run flows.py:greetings --input name=Ada"
 
 
 @offline_command

@@ -19,7 +19,8 @@ class BadScenario(ChordalError):
 class Ok:
     """Succeeds with exactly these outputs, or with default ones if none are given."""
 
-    outputs: Mapping[str, Any] | None = None
+    outputs: Any = None
+    """A mapping by port, or the value that a typed step returns."""
     _: KW_ONLY
     after: Duration = 0.0
     charges: Budget | None = None

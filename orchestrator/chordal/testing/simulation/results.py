@@ -25,12 +25,16 @@ class ScriptedAttempt(NamedTuple):
     inputs: dict[str, Any]
 
 
-class Simulated(Status, kw_only=True):
+class Simulated(Status, kw_only=True, dict=True):
     """A run's status, with its conformance trace and how many virtual seconds have passed."""
 
     trace: list[dict[str, Any]]
     seconds: float
     notes: list[str]
+
+    def result(self) -> Any:
+        """What the workflow returned. Raises `RunFailed` unless the run succeeded."""
+        return vars(self)["run_of"]._result_in(self)
 
 
 def result_of(run: Run, seconds: float, notes: list[str]) -> Simulated:
@@ -38,7 +42,9 @@ def result_of(run: Run, seconds: float, notes: list[str]) -> Simulated:
     warnings = (f"{event['node']}: {event['message']}" for event in events if event.get("event") == "warning")
     notes = [*notes, *dict.fromkeys(warnings), _SKIPPED_CHECKS]
     status = replace(run.status(), waiting_for=[])  # That is worded as commands for a fleet.
-    return Simulated(**asdict(status), trace=conformance_trace(events), seconds=seconds, notes=notes)
+    simulated = Simulated(**asdict(status), trace=conformance_trace(events), seconds=seconds, notes=notes)
+    vars(simulated)["run_of"] = run
+    return simulated
 
 
 def conformance_trace(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from chordal_shared.model.operation_id import stable_id
 from chordal_shared.suggestions import did_you_mean
 from chordal_shared.values import MAX_DEPTH
 
-ScenarioSource = str | bytes | os.PathLike[str] | Mapping[str, Script | Sequence[Script]] | None
+ScenarioSource = str | bytes | os.PathLike[str] | Mapping[Any, Any] | None
 
 _LITERALS = {"true": True, "false": False, "null": None}
 _INTEGER = re.compile(r"[+-]?[0-9]{1,300}")
@@ -25,8 +25,8 @@ _LINE_END = re.compile(r"\r\n?|\n")
 class Scenario:
     """A target is a node or an operation, with `@N` for one attempt."""
 
-    def __init__(self, source: ScenarioSource, program: Program) -> None:
-        self._program = program
+    def __init__(self, source: ScenarioSource, program: Program, *, is_typed: bool = False) -> None:
+        self._program, self._is_typed = program, is_typed
         self._scripts: dict[tuple[str, int | None], Script] = {}
         self.scripted: set[tuple[int, str]] = set()
         """Each node that has a script, with the number of its graph."""
@@ -37,9 +37,13 @@ class Scenario:
             self._add_text(*_text_of(source))
 
     def script_for(self, ref: OperationRef, attempt: int) -> Script | None:
-        """A plain name means the top workflow's node, and a subworkflow's only if there is none."""
+        """A plain name means the top workflow's node, and a subworkflow's only if there is none.
+
+        In a typed workflow it also means a subworkflow's node of that name that calls the same step.
+        """
         names = [stable_id(ref.id)]
-        if ref.scope.home.owner is None or ref.node.id not in self._program.root.nodes:
+        top = self._program.root.nodes.get(ref.node.id)
+        if ref.scope.home.owner is None or top is None or (self._is_typed and top.impl == ref.node.impl):
             names.append(ref.node.id)
         keys = ((name, number) for name in names for number in (attempt, None))
         return next((self._scripts[key] for key in keys if key in self._scripts), None)

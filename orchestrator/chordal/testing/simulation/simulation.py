@@ -26,6 +26,7 @@ from chordal.rules.operations.endings import fail_attempt, succeed, timeout_fail
 from chordal.rules.ports import input_ports, values_for
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
+from chordal.testing.simulation import typed
 from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, Script, Silence, as_answer
 from chordal.testing.simulation.results import ScriptedAttempt, Simulated, result_of
 from chordal.testing.simulation.scenario import Scenario, ScenarioSource
@@ -40,7 +41,7 @@ from chordal_shared.ledger.write import Write
 from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
-from chordal_shared.model.plan import DECIDED_BY, Graph
+from chordal_shared.model.plan import DECIDED_BY
 from chordal_shared.model.records import Head, Operation, RunResult
 from chordal_shared.settings import Settings
 
@@ -86,8 +87,11 @@ class Simulation:
         fleet.sweeper = Sweeper(self._engine)
         real = document if isinstance(document, Prepared) else client.documents.prepare(document)
         self.attempts: list[ScriptedAttempt] = []
-        self._scenario = Scenario(scenario, real.program)
-        self._inputs = _checked_inputs(real.plan.graphs[0], inputs or {})
+        types = typed.types_by_graph(real.plan, real.types)
+        if types and isinstance(scenario, Mapping):
+            scenario = typed.typed_scenario(scenario, types)
+        self._scenario = Scenario(scenario, real.program, is_typed=bool(types))
+        self._inputs = _checked_inputs(real, inputs or {})
         self._unscripted: Answer = Ok() if defaults else Silence()
         self._ready: list[tuple[list[tuple[int, int]], int, OperationRef, Operation]] = []
         self._asked: set[tuple[str, int]] = set()
@@ -96,6 +100,7 @@ class Simulation:
         self._events = events or {}
         plan, self._notes = with_stand_ins(real.plan, self._scenario.scripted)
         self._order = {id(g): {name: i for i, name in enumerate(g.nodes)} for g in plan.graphs}
+        self._types = {id(plan.graphs[number]): each for number, each in types.items()}
         head = Head(plan.graphs[0].id, "", "", _RUN_ID, by=ACTOR, simulated=True)
         prepared = Prepared(plan, real.documents)
         for event, given in self._events.items():
@@ -103,7 +108,7 @@ class Simulation:
         create_run(
             self._engine, _RUN_ID, prepared, {}, replace(head, plan=prepared.packed.key), with_budget(budget)
         )
-        self.run = Run(client, _RUN_ID)
+        self.run = Run(client, _RUN_ID, real.types)
 
     def advance(self, duration: Duration = 0.0) -> Simulated:
         """Lets that much time pass, and does all that falls due in it."""
@@ -241,6 +246,8 @@ class Simulation:
 
     def _report(self, answer: Answer, ref: OperationRef) -> Report:
         defaults = default_outputs(ref.node)
+        if types := self._types.get(id(ref.scope.graph_index.graph)):
+            defaults |= typed.made_up_outputs(ref.node, types)
         if ref.node.type == "source" and ref.scope.home.owner is None:
             defaults.update(self._inputs.get(ref.node.id, {}))
         return report_of(answer, ref, defaults)
@@ -318,11 +325,12 @@ def _delay(answer: Answer, ref: OperationRef) -> int | None:
     return _milliseconds(ref.node.timeout.seconds) if ref.node.timeout else 0
 
 
-def _checked_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+def _checked_inputs(prepared: Prepared, given: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By source and port. None is required, since a simulation has defaults."""
+    graph, types = prepared.plan.graphs[0], prepared.types
     ports = {name: replace(port, required=False) for name, port in input_ports(graph).items()}
     try:
-        checked = values_for(ports, given, "input")
+        checked = values_for(ports, types.inputs_as_json(given) if types else given, "input")
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
     by_source: dict[str, dict[str, Any]] = {}

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from chordal.language.expressions.evaluation import evaluate
+from chordal.language.expressions.formulas import formula_of
 from chordal.rules.attempts.claims import StepTerms
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import timeout_failure
@@ -54,7 +55,7 @@ def with_stand_ins(plan: Plan, scripted: set[tuple[int, str]]) -> tuple[Plan, li
 
 
 def _stand_in(node: Node, *, has_script: bool, at_top: bool) -> Node:
-    if node.impl or node.type == "human":
+    if node.impl or node.type == "human" or (formula_of(node) and not has_script):
         return node
     if has_script or node.type in ("task", "transform") or (node.type == "source" and at_top):
         return replace(node, impl=_STAND_IN, loop=None, wait=None, subworkflow=None)
@@ -110,7 +111,7 @@ def default_outputs(node: Node) -> dict[str, Any]:
 
 
 def _default(node: Node, port: Port) -> Any:
-    if node.type == "source" and port.default is not None:
+    if (node.type == "source" or port.name == values.RETURN) and port.default is not None:
         return evaluate(port.default, None)  # type: ignore[arg-type]  # A literal reads no scope.
     kind = port.type or ""
     if kind.startswith("array"):
