@@ -85,7 +85,7 @@ services:
       - chordal
       - worker
       - --steps
-      - ${WORKER_STEPS:-examples/payouts/steps.py}
+      - ${WORKER_STEPS:-examples/payouts/payouts.py}
       - -c
       - ${WORKER_CONCURRENCY:-4}
       - -Q

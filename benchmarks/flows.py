@@ -1,8 +1,7 @@
 """The graphs of `workflows.py` as typed Python. Each call makes a new workflow, so building it is timed."""
 
-from steps import plus, summed
-
 from chordal import workflow
+from steps import plus, summed
 
 
 def chain(n: int):

@@ -85,7 +85,9 @@ def main():
         client = fleet.client
 
         def loop(n, **options):
-            return fleet.result((flows if args.typed else workflows).fan_as_loop(n, **options), {"items": list(range(n))})
+            return fleet.result(
+                (flows if args.typed else workflows).fan_as_loop(n, **options), {"items": list(range(n))}
+            )
 
         def fan(n):
             return fleet.result(nodes(n)) if args.fan == "nodes" else loop(n, idempotent=args.fan == "loop")

@@ -133,10 +133,10 @@ def test_a_mistake_in_building_is_named(mistake, message):
 def test_the_guides_workflow_is_the_same_in_xml_and_in_python():
     guide = (ROOT / "docs" / "how-to" / "write-a-workflow.md").read_text()
     written = plan_document(re.search(r"```xml\n(.*?)```", guide, re.DOTALL)[1].encode())
-    scope = {}
+    scope = {"__name__": "payouts"}
     exec(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], scope)
     assert written.warnings == ()
-    assert plan_document(scope["flow"].to_bytes()).plan.graph_fingerprint == written.plan.graph_fingerprint
+    assert plan_document(scope["payouts"].to_bytes()).plan.graph_fingerprint == written.plan.graph_fingerprint
 
 
 def test_only_a_valid_workflow_is_saved(tmp_path):

@@ -29,13 +29,10 @@ def test_a_new_project_runs_and_leaves_nothing_running(home):
     command = chordal("init", "my project", "--json", cwd=home, expect=0).json["run"].split()[1:]
     project = home / "my project"
     status = chordal(*command, "--id", "first", "--json", cwd=project, expect=0).json
-    assert (
-        status["outputs"]["text"]
-        == (project / "outbox" / status["outputs"]["receipt"]).read_text()
-        == "Hello, Ada!"
-    )
+    (sent,) = (project / "outbox").iterdir()
+    assert status["outputs"]["result"] == sent.read_text() == "Hello, Ada!"
     assert (status["run"], status["outcome"], status["errors"]) == ("first", "succeeded", [])
-    assert status["nodes"] == dict.fromkeys(["start", "compose", "send", "end"], "SUCCEEDED")
+    assert status["nodes"] == dict.fromkeys(["inputs", "compose", "send", "outputs"], "SUCCEEDED")
     assert not processes_in(home)
     assert chordal("status", "first", "--json", cwd=project, expect=0).json["outputs"] == status["outputs"]
     assert "exists" in chordal("init", cwd=project, expect=1).err

@@ -109,7 +109,7 @@ def test_the_payouts_example_survives_a_killed_worker_on_compose_s_own_commands(
         project.up("flower")
         project.wait_until_healthy("reconciler")
         doomed = project.up("worker")
-        flow = "examples/payouts/payouts.hxml", "--input", "day=2027-01-02", "--id", "payouts"
+        flow = "examples/payouts/payouts.py:payouts", "--input", "day=2027-01-02", "--id", "payouts"
         submitted = project.exec("worker", "chordal", "run", *flow, "--detach")
         assert submitted.returncode == 0, submitted.stderr
 
@@ -117,7 +117,7 @@ def test_the_payouts_example_survives_a_killed_worker_on_compose_s_own_commands(
         kill(doomed)
         workers = [project.up("worker") for _ in range(2)]
         ended = project.exec("worker", "chordal", "wait", "payouts", "--json")
-        assert (ended.returncode, json.loads(ended.stdout)["outputs"]) == (0, {"paid": 200})
+        assert (ended.returncode, json.loads(ended.stdout)["outputs"]) == (0, {"result": 200})
         assert Counter(Counter(payment["to"] for payment in bank.payments).values()) == {1: 200}
         verified = project.exec("reconciler", "chordal", "verify", "payouts")
         assert verified.returncode == 0, verified.stdout + verified.stderr

@@ -27,10 +27,9 @@ def follow(block, **where):
 
 def test_the_quick_start(tmp_path):
     page = (ROOT / "docs/quickstart.md").read_text()
-    (document,), (step, probe) = blocks(page, "xml"), blocks(page, "python")
+    step, probe = blocks(page, "python")
     run_locally, submit, see_held, settle, verify = blocks(page, "sh")
-    (tmp_path / "invites.hxml").write_text(document)
-    (tmp_path / "steps.py").write_text(step)
+    (tmp_path / "party.py").write_text(step)
     outbox = tmp_path / "outbox.txt"
     assert "sent to south" in follow(run_locally, cwd=tmp_path)
 
@@ -41,16 +40,16 @@ def test_the_quick_start(tmp_path):
         doomed.process.kill()
         return spared
 
-    with Fleet(tmp_path, steps=["steps"], store=str(tmp_path / "store")) as fleet:
+    with Fleet(tmp_path, steps=["party"], store=str(tmp_path / "store")) as fleet:
         spared = kill_one_of_two(submit, 4)
         (key,) = re.findall(r"\b[0-9a-f]{32}\b", follow(see_held, fleet=fleet))
         assert key in outbox.read_text()
         assert "found in the outbox" in follow(settle, fleet=fleet)
         follow(verify, fleet=fleet)
         spared.terminate()
-        (tmp_path / "steps.py").write_text(step + probe)
-        kill_one_of_two(submit.replace("party", "encore"), 6)
-        assert fleet.client.run("encore").wait(60).outputs == {"receipts": ["sent to east", "sent to west"]}
+        (tmp_path / "party.py").write_text(step + probe)
+        kill_one_of_two(submit.replace("--id party", "--id encore"), 6)
+        assert fleet.client.run("encore").result(60) == ["sent to east", "sent to west"]
     assert outbox.read_text().count("\n") == 6
 
 
@@ -61,7 +60,17 @@ def test_the_readme_s_program_prints_its_receipt(tmp_path):
         fleet.start_worker()
         command = [sys.executable, "billing.py"]
         printed = subprocess.check_output(command, cwd=tmp_path, env=fleet.environment(), text=True)
-    assert printed == "{'receipt': 'r-500'}\n"
+    assert printed == "r-5.00\n"
+
+
+def test_the_payouts_example_s_document_is_what_it_compiles_to():
+    printed = chordal("compile", "payouts.py:payouts", cwd=ROOT / "examples/payouts", expect=0).out
+    assert printed == (ROOT / "examples/payouts/payouts.hxml").read_text()
+
+
+def test_the_chord_is_no_longer_than_celery_s():
+    ours, theirs = blocks((ROOT / "docs/from-celery.md").read_text(), "python")[:2]
+    assert len(ours.splitlines()) <= len(theirs.splitlines())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

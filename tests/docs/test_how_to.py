@@ -18,7 +18,8 @@ from support.fleet import Fleet
 from support.manual import blocks
 from support.servers import ROOT
 
-GUIDES = {page.stem: page.read_text().split("\n## ")[0] for page in sorted(ROOT.glob("docs/how-to/*.md"))}
+PAGES = [*sorted(ROOT.glob("docs/how-to/*.md")), ROOT / "docs/from-celery.md"]
+GUIDES = {page.stem: page.read_text().split("\n## ")[0] for page in PAGES}
 
 # These need a provider, a container engine or a cluster, or start a server that runs until it is stopped.
 NOT_RUN = {
@@ -35,7 +36,7 @@ NOT_RUN = {
     "watch-runs",
 }
 # These tell the reader to keep workers going, with this module of steps.
-WITH_WORKERS = {"migrate-from-celery": "squares", "run-from-python": "steps", "run-many-small-runs": "steps"}
+WITH_WORKERS = {"from-celery": "squares", "run-from-python": "flows", "run-many-small-runs": "flows"}
 
 
 def save_listings(example, folder):

@@ -78,7 +78,7 @@ def test_the_payouts_example_finishes_while_its_slot_is_moved(tmp_path):
     cluster, store = RedisCluster(tmp_path, replicas=1), str(tmp_path / "store")
     with (
         module.Bank() as bank,
-        Fleet(tmp_path, [PAYOUTS / "steps.py"], cluster, store=store, lease=15) as fleet,
+        Fleet(tmp_path, [PAYOUTS / "payouts.py"], cluster, store=store, lease=15) as fleet,
     ):
         threading.Thread(target=bank.serve_forever, daemon=True).start()
         fleet.callback(bank.shutdown)

@@ -82,7 +82,9 @@ class CrashReport(msgspec.Struct, frozen=True):
         return [finding.point for finding in self.findings if finding.outcome == "held"]
 
     def __str__(self) -> str:
-        return "\n".join([f"Crash test of {self.kind} {self.step!r}:", *(f"  {found}" for found in self.findings)])
+        return "\n".join(
+            [f"Crash test of {self.kind} {self.step!r}:", *(f"  {found}" for found in self.findings)]
+        )
 
 
 def crash_test(
@@ -111,12 +113,17 @@ def crash_test(
     if effects is not None and effects < 1:
         raise Refused(f"effects must be 1 or more, not {effects!r}")
     if isinstance(step, Flow) and (node or resources):
-        raise Refused(f"a workflow's nodes have their own options, so it takes no {min(node, default='resources')}")
+        raise Refused(
+            f"a workflow's nodes have their own options, so it takes no {min(node, default='resources')}"
+        )
     settings, given = Settings(url="redis://memory"), inputs or {}
     if isinstance(step, Flow):
         prepared, steps = Documents(settings).prepare(step), [*_steps_of(step.compile()), *calls]
     else:
-        prepared, steps = Documents(settings).prepare(_workflow(step, given, resources or {}, node)), [step, *calls]
+        prepared, steps = (
+            Documents(settings).prepare(_workflow(step, given, resources or {}, node)),
+            [step, *calls],
+        )
     registry = Registry(_with_replacements(steps, replace or {}), allow=("*",))
 
     def new_trial() -> _Trial:
@@ -183,7 +190,10 @@ def _workflow(
     roles = {role: flow.resource(role, **{"type": "service", **given}) for role, given in resources.items()}
     if not step.is_named:
         codecs = {name: step.interface.codec(name) for name in inputs}
-        inputs = {name: input_port(constant(inputs[name], each, f"input {name!r}"), each) for name, each in codecs.items()}
+        inputs = {
+            name: input_port(constant(inputs[name], each, f"input {name!r}"), each)
+            for name, each in codecs.items()
+        }
         node = {"outputs": [] if step.interface.returns_nothing else [RETURN], **node}
     flow.task(_NODE, step.name, inputs=inputs, resources=roles, **node)
     return flow
@@ -208,7 +218,13 @@ class _Trial:
     """One run, on a fleet of its own."""
 
     def __init__(
-        self, settings: Settings, prepared: Prepared, registry: Registry, count: Callable[[], int], inputs: Mapping[str, Any], events: Mapping[str, Mapping[str, Any]]
+        self,
+        settings: Settings,
+        prepared: Prepared,
+        registry: Registry,
+        count: Callable[[], int],
+        inputs: Mapping[str, Any],
+        events: Mapping[str, Mapping[str, Any]],
     ) -> None:
         self._fleet, self._registry = VirtualFleet(settings), registry
         self._count, self._before = count, count()
@@ -237,7 +253,9 @@ class _Trial:
 
     def _approve(self) -> bool:
         """Grants the approvals that are open, each as the first person who may."""
-        questions = [each for each in self._fleet.client.inbox() if APPROVED in (port.name for port in each.outputs)]
+        questions = [
+            each for each in self._fleet.client.inbox() if APPROVED in (port.name for port in each.outputs)
+        ]
         for question in questions:
             person = Client(settings=self._fleet.settings, by=next(iter(question.approvers), "approver"))
             person.engine = self._fleet.client.engine
@@ -247,7 +265,9 @@ class _Trial:
     def _wait(self) -> bool:
         self._waits += 1
         if self._waits > _ROUNDS_BEFORE_HURRYING:
-            self._fleet.now += 1.1 ** (self._waits - _ROUNDS_BEFORE_HURRYING)  # A long `settle` must pass too.
+            self._fleet.now += 1.1 ** (
+                self._waits - _ROUNDS_BEFORE_HURRYING
+            )  # A long `settle` must pass too.
         goes_on = self._waits < _MOST_ROUNDS and self._run.summary().outcome not in ENDED
         return goes_on and self._fleet.skip_to_next_timer()
 

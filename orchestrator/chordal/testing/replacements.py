@@ -21,7 +21,9 @@ def call_in_place(function: Callable[..., Any], context: Context, arguments: Map
     if any(each.kind is each.VAR_POSITIONAL for each in interface.parameters.values()):
         return function(*own.values(), *arguments.values())
     if len(required) > len(arguments):
-        raise Mismatch(f"it needs {', '.join(required)}, and the step is given {', '.join(arguments) or 'nothing'}")
+        raise Mismatch(
+            f"it needs {', '.join(required)}, and the step is given {', '.join(arguments) or 'nothing'}"
+        )
     if any(each.kind is inspect.Parameter.POSITIONAL_ONLY for each in interface.parameters.values()):
         return function(*own.values(), *list(arguments.values())[: len(required)])
     return function(**own, **dict(zip(required, arguments.values(), strict=False)))

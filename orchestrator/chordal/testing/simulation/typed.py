@@ -48,7 +48,11 @@ def _nodes_calling(callee: Any, root: Compiled) -> list[str]:
         for node, called in types.callees.items():
             if isinstance(callee, Callee) and called is callee.origin:
                 # A plain name means the top workflow's node if it has one.
-                yield node if not prefix or node not in root.callees or root.callees[node] is called else prefix + node
+                yield (
+                    node
+                    if not prefix or node not in root.callees or root.callees[node] is called
+                    else prefix + node
+                )
             elif node in types.children:
                 yield from find(types.children[node], f"{prefix}{node}/")
 
@@ -77,18 +81,26 @@ def _typed(script: Any, types: Compiled, node: str) -> Any:
         return _calling(given, types.callees[node], answer) if callable(given) else answer(given)
 
     gives_list = returns.port_type.startswith(("array", "json"))
-    if isinstance(script, list) and (not gives_list or any(callable(s) or isinstance(s, Answer) for s in script)):
+    if isinstance(script, list) and (
+        not gives_list or any(callable(s) or isinstance(s, Answer) for s in script)
+    ):
         return [one(each) for each in script]
     return one(script)
 
 
-def _calling(function: Callable[..., Any], callee: Callee[..., Any], answer: Callable[[Any], Script]) -> Script:
+def _calling(
+    function: Callable[..., Any], callee: Callee[..., Any], answer: Callable[[Any], Script]
+) -> Script:
     interface = callee.interface
 
     def script(ctx: Context, **inputs: Any) -> Any:
         try:
-            given = {name: interface.codec(name).load(value, f"input {name!r}") for name, value in inputs.items()}
-            in_order = {name: interface.defaults.get(name) for name in interface.parameters if name != interface.rest}
+            given = {
+                name: interface.codec(name).load(value, f"input {name!r}") for name, value in inputs.items()
+            }
+            in_order = {
+                name: interface.defaults.get(name) for name in interface.parameters if name != interface.rest
+            }
             result = call_in_place(function, ctx, in_order | given)
         except (Mismatch, BadValue) as error:
             raise BadScenario(f"the function for {ctx.operation!r} cannot be called: {error}") from None
