@@ -103,7 +103,8 @@ def test_validate_reports_the_line_with_no_traceback(tmp_path):
 @pytest.mark.long
 def test_mypy_sees_the_wiring_too(tmp_path):
     mypy = pytest.importorskip("mypy.api")
-    right = "total(pay.options(retry=2).try_map(rows, key='seller')) + 1\nsay(pay(rows[0]) + pay(Context(), rows[0]))"
+    right = "total(pay.options(retry=2).try_map(rows, key='seller')) + 1\n"
+    right += "say(pay(rows[0]) + pay(Context(), rows[0]))"
     (file := tmp_path / "flows.py").write_text(source := source_with("\n".join([right, *WIRING])))
     report = mypy.run(["--strict", "--follow-imports=silent", str(file)])[0]
     wrong = {number for number, line in enumerate(source.splitlines(), 1) if line.endswith("# here")}

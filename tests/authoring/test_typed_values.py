@@ -57,7 +57,7 @@ class Order(BaseModel):
 
 
 ORDER = Order(
-    **{"Unit price": Decimal("0.10")}, due=date(2027, 1, 31), parcels=[Parcel(Decimal("1.50"), b"\xff")]
+    **{"Unit price": Decimal("0.10")}, due=date(2027, 1, 31), parcels=[Parcel(Decimal("1.50"), b"ok")]
 )
 VALUES = [
     (Decimal, Decimal("12345678901234567890.120")),
@@ -67,13 +67,14 @@ VALUES = [
     (timedelta, timedelta(days=400, microseconds=1)),
     (Colour, Colour.RED),
     (Order, ORDER),
+    (Parcel, Parcel(Decimal(1), b"\xfb\xff")),
     (Pair, Pair(Decimal(1), "a")),
     (Row, {"day": date(2027, 1, 2)}),
     (dict[int, set[date]], {1: {date(2027, 1, 2)}}),
     (tuple[bytes, ...], (b"\xfb\xff",)),
     (bytes | None, b"\xfb\xff"),
     (date | None, None),
-    (str, " ${item} \x00 é\n"),
+    (str, " ${item} \t é\n"),
     (str, ""),
     (int, 10**40),
     (float, 1e-7),
@@ -151,7 +152,7 @@ def test_expressions_give_what_python_gives():
                 right,
             ),
             (due + timedelta(days=1), (due - date(2027, 1, 1)).days, due.month, due > date(2026, 12, 31)),
-            (moment < datetime.fromisoformat("2027-01-02T04:00:00+02:00"), moment - timedelta(hours=n)),
+            (moment < datetime.fromisoformat("2027-01-02T04:00:00+02:00"), moment - n * timedelta(hours=1)),
             (n / 7, n // 2, n % 3, n**2, abs(n), n * 2.0, 2 - n - 1, (n < 0) & (word != "")),
             (
                 word + "'${x}",

@@ -135,7 +135,7 @@ class Conversion:
         """A copy that keeps the keys it does not list. Before Python 3.12 pydantic refuses `typing`'s own."""
         identity = f"{id(original)} {arguments}"
         if identity not in self._typed_dicts:
-            fields = hints_of(original, vars(sys.modules[original.__module__]))
+            fields = hints_of(original, getattr(sys.modules.get(original.__module__), "__dict__", {}))
             required = original.__required_keys__
             keys = {name: Any if name in required else typing.NotRequired[Any] for name in fields}
             copy = typing.cast(Any, typing_extensions.TypedDict)(original.__name__, keys)

@@ -129,6 +129,9 @@ def port_type(hint: Any, depth: int = 0) -> str:
     if type(hint) is type and hint in KINDS:
         return KINDS[hint].port_type
     kind = class_of(hint := without_none(hint))
+    if len(members := choices(hint)) > 1:
+        found = {port_type(member, depth + 1) for member in members}
+        return found.pop() if len(found) == 1 else "json"
     if is_enum(kind):
         return port_type(values_of(kind), depth + 1)
     if kind in KINDS:
@@ -226,7 +229,7 @@ def _declared_fields(kind: Any) -> dict[str, Field] | None:
     is_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     if not (is_tuple or is_typed_dict(kind) or dataclasses.is_dataclass(kind)):
         return None
-    hints = hints_of(kind, vars(sys.modules[kind.__module__]))
+    hints = hints_of(kind, getattr(sys.modules.get(kind.__module__), "__dict__", {}))
     if is_tuple:
         return {name: Field(hints.get(name, Any), (index,)) for index, name in enumerate(kind._fields)}
     if is_typed_dict(kind):
