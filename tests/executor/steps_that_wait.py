@@ -100,3 +100,18 @@ async def agent(ctx, item=None):
     await asyncio.gather(*(ctx.call(pay_blindly, f"blind-{n}", {}) for n in numbers))
     if ctx.attempt == 1:
         raise ConnectionError("after all that")
+
+
+@step("call without awaiting")
+async def call_without_awaiting(ctx, item=None):
+    ctx.call(pay_in_plain_code, "pay", {})
+
+
+@step("pay in plain code", idempotent=False)
+def pay_in_plain_code(ctx):
+    note(ctx, "pay")
+
+
+@step("pay slowly", idempotent=False)
+async def pay_slowly(ctx, item=None):
+    await wait(ctx)

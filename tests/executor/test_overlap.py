@@ -137,6 +137,14 @@ def test_awaited_calls_overlap_and_a_later_attempt_gets_their_results_in_any_ord
     assert notes == ["double"] * 5 + ["pay"] * 5 + ["start", "end"] * 5
 
 
+def test_a_call_that_blocks_the_loop_does_not_wait_for_a_payment_on_that_loop(shared):
+    paying = shared.client.submit(shared.one("pay slowly"))
+    shared.wait_for_notes(1, "start", paying)
+    assert ended(shared.client.submit(shared.one("call without awaiting"))).outcome == "succeeded"
+    shared.open_gate()
+    assert ended(paying).outcome == "succeeded"
+
+
 def test_idle_processes_get_work_first_and_a_drain_waits_for_every_step(tmp_path):
     with WaitingFleet(tmp_path) as fleet:
         worker, runs = fleet.start_worker(slots=2), []

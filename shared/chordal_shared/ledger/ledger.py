@@ -215,7 +215,8 @@ def _pack(
     waiting: deque[tuple[int, Write]], epoch: int, term: Term, outcomes: dict[int, Reply | Exception]
 ) -> tuple[list[tuple[int, Write]], list[str], list[bytes]]:
     """Takes as many writes as suit one call of the script, and gives their keys and their texts."""
-    sent, texts, size = [], [], 0
+    sent, size = [], 0
+    texts: list[bytes] = []
     keys: list[str] = []
     while waiting and len(texts) < _MOST_IN_A_CALL and size < _MOST_BYTES_IN_A_CALL:
         place, write = waiting.popleft()
