@@ -18,8 +18,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chaos.report import conclude, print_figures
-from chaos.saboteur import Saboteur
-from chaos.soak import MoodyBank, pay_under_faults, too_few
+from chaos.saboteur import SLOTS, Saboteur
+from chaos.soak import IN_A_PROCESS, MoodyBank, pay_under_faults, too_few
 from chordal import Client, NotFound, Unavailable, Workflow
 from chordal_shared.ledger.fleet import epoch
 from support.faults import PayingFleet, frozen
@@ -27,15 +27,15 @@ from support.proxy import Proxy
 from support.replicated import WatchedRedis, sentinel_url
 from support.servers import wait_until
 
-SUBMIT_EVERY = 0.1
+SUBMIT_EVERY = 0.2
 
 
 class ReplicatedFleet(PayingFleet):
     """Every other host reaches the Sentinels through proxies, so that its workers can miss a failover."""
 
     def __init__(self, folder, bank):
-        servers = WatchedRedis(Path(folder) / "redis", proxied=True)
-        super().__init__(folder, bank, redis=servers, store=str(Path(folder) / "store"), lease=1.0)
+        servers, store = WatchedRedis(Path(folder) / "redis", proxied=True), str(Path(folder) / "store")
+        super().__init__(folder, bank, redis=servers, store=store, lease=1.0, async_slots=IN_A_PROCESS)
 
     def __enter__(self):
         super().__enter__()
@@ -53,8 +53,8 @@ class ReplicatedFleet(PayingFleet):
 class FailoverSaboteur(Saboteur):
     """No fault takes more than one of Redis's hosts for good, and all is mended before the next."""
 
-    def __init__(self, fleet, seed):
-        super().__init__(fleet, seed)
+    def __init__(self, fleet, seed, slots):
+        super().__init__(fleet, seed, slots)
         self._redis, self.failovers = fleet.redis, 0
 
     def plan(self, failovers, others):
@@ -155,14 +155,15 @@ def forgotten(client, told):
             yield from [f"{run_id} was {outcome}, and is {now}"] * (outcome not in (None, now))
 
 
-def soak_with_failovers(folder, count, failovers, others, seed, say=print):
+def soak_with_failovers(folder, count, failovers, others, seed, say=print, overlapping=True):
     """Returns the figures, and what was wrong."""
     bank, enough = MoodyBank(seed, moody=max(0.005, 10 / count)), threading.Event()
     with ReplicatedFleet(folder, bank) as fleet, ThreadPoolExecutor(1) as threads:
-        saboteur = FailoverSaboteur(fleet, seed)
+        saboteur = FailoverSaboteur(fleet, seed, 1 if overlapping else SLOTS)
         submitting = threads.submit(submit_throughout, fleet.settings, enough)
         try:
-            figures, wrongs = pay_under_faults(fleet, saboteur, count, saboteur.plan(failovers, others), say)
+            plan = saboteur.plan(failovers, others)
+            figures, wrongs = pay_under_faults(fleet, saboteur, count, plan, say, overlapping)
         finally:
             enough.set()
         missing = list(forgotten(fleet.client, told := submitting.result()))
@@ -177,6 +178,7 @@ def main():
     parser.add_argument("--payments", type=int, default=20_000)
     parser.add_argument("--failovers", type=int, default=24)
     parser.add_argument("--faults", type=int, default=28, help="of other kinds")
+    parser.add_argument("--blocking", action="store_true", help="pay from plain steps, and not async ones")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", metavar="FOLDER", help="a new folder in which to keep the logs and data")
     options = parser.parse_args()
@@ -185,7 +187,12 @@ def main():
     with tempfile.TemporaryDirectory(prefix="chordal-failovers-") as temporary:
         folder = Path(options.keep or temporary).resolve()
         figures, wrongs = soak_with_failovers(
-            folder, options.payments, options.failovers, options.faults, options.seed
+            folder,
+            options.payments,
+            options.failovers,
+            options.faults,
+            options.seed,
+            overlapping=not options.blocking,
         )
     print_figures(figures)
     return conclude(wrongs + too_few(figures, {"failovers": options.failovers}))

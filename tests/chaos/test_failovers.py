@@ -12,7 +12,9 @@ GOES_ON_WITHIN = 5.0
 
 @pytest.mark.timeout(300)
 def test_a_short_soak_with_lagging_replicas_and_a_cut_off_primary_loses_nothing(tmp_path):
-    figures, wrongs = soak_with_failovers(tmp_path, count=240, failovers=2, others=0, seed=1)
+    figures, wrongs = soak_with_failovers(
+        tmp_path, count=240, failovers=2, others=0, seed=1, overlapping=False
+    )
     assert wrongs == []
     assert (figures["paid once"] + figures["reported as not paid"], figures["failovers"]) == (240, 2)
     assert figures["small runs accepted"]

@@ -144,7 +144,7 @@ class WatchedRedis(ExitStack):
     def promotion(self, old):
         """Waits until the Sentinels name another primary than `old`, and returns it."""
         return wait_until(
-            lambda: time.sleep(0.04) or ((new := self.primary()) is not old and new), "a promotion"
+            lambda: time.sleep(0.1) or ((new := self.primary()) is not old and new), "a promotion"
         )
 
     def hold_up(self, *replicas):
@@ -169,7 +169,7 @@ class WatchedRedis(ExitStack):
         for server in (*self.servers, *self.sentinels):
             if not server.is_up:
                 server.start()
-        wait_until(lambda: time.sleep(0.05) or self._is_whole(), "the servers to be in order", timeout=60)
+        wait_until(lambda: time.sleep(0.1) or self._is_whole(), "the servers to be in order", timeout=60)
 
     def _is_whole(self):
         primary = self.primary()
