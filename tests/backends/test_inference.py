@@ -82,6 +82,7 @@ def test_the_answer_fills_the_ports_and_the_answering_model_is_recorded(provider
     assert outputs_of(report) == GOOD
     assert (report.facts["model"], report.facts["requested_model"]) == ("m-2027", "m")
     assert report.facts["usage"] == {"input_tokens": 9, "output_tokens": 4}
+    assert report.charges == {"input_tokens": 9, "output_tokens": 4, "tokens": 13}
 
 
 def test_the_openai_request_has_the_documented_shape():
