@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 from chordal_shared.model.plan import Port
 from chordal_shared.steps.interface import Interface
 from chordal_shared.steps.signature import Mismatch, parameter_name
-from chordal_shared.values import RETURN, encode
+from chordal_shared.values import RETURN, BadValue, encode
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -38,9 +38,12 @@ class Call(NamedTuple):
 
     def value_of(self, outputs: dict[str, Any]) -> Any:
         """What the call gives: the step's return value, or the outputs of a step that returns those."""
-        if outputs.keys() == {RETURN}:
-            return self.step.interface.returns.load(outputs[RETURN], f"the result of {self.step.name!r}")
-        return outputs
+        if self.step.is_named and outputs.keys() != {RETURN}:
+            return outputs
+        returns, place = self.step.interface.returns, f"the result of {self.step.name!r}"
+        if RETURN not in outputs and not returns.admits_none:
+            raise BadValue(f"has no {RETURN!r}; the call was resolved without that output", outputs, place)
+        return returns.load(outputs.get(RETURN), place)
 
 
 def read_call(step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:

@@ -22,6 +22,7 @@ from typing import (
     TypedDict,
     TypeVar,
     Unpack,
+    cast,
 )
 
 from chordal_shared.durations import Duration
@@ -134,7 +135,7 @@ class Callee(Generic[P, R]):
         return Callee(self.function, checked_options({**self.call_options, **options}), self.origin)
 
     def map(
-        self: "Callee[Concatenate[T, ...], V]",
+        self: Callable[Concatenate[T, ...], V],
         items: Iterable[T],
         /,
         *,
@@ -148,11 +149,11 @@ class Callee(Generic[P, R]):
         `key` and `ordered_by` name a field of the item. Further keywords are passed to every call.
         """
         loop = Loop(False, key, ordered_by, concurrency)
-        results: list[V] = (COMPOSER.get() or Direct()).map(self, items, fixed, loop)
+        results: list[V] = (COMPOSER.get() or Direct()).map(cast(Any, self), items, fixed, loop)
         return results
 
     def try_map(
-        self: "Callee[Concatenate[T, ...], V]",
+        self: Callable[Concatenate[T, ...], V],
         items: Iterable[T],
         /,
         *,
@@ -164,11 +165,11 @@ class Callee(Generic[P, R]):
     ) -> list[Item[T, V]]:
         """As `map`, but it goes on past up to `max_failures` failures, and gives an `Item` for each item."""
         loop = Loop(True, key, ordered_by, concurrency, max_failures)
-        results: list[Item[T, V]] = (COMPOSER.get() or Direct()).map(self, items, fixed, loop)
+        results: list[Item[T, V]] = (COMPOSER.get() or Direct()).map(cast(Any, self), items, fixed, loop)
         return results
 
     def repeat(
-        self: "Callee[Concatenate[T, ...], V]",
+        self: Callable[Concatenate[T, ...], V],
         first: T,
         /,
         *,
@@ -181,8 +182,8 @@ class Callee(Generic[P, R]):
         It goes round `times` times, or only until the test holds for a result, and fails if it never does.
         """
         if isinstance(times, bool) or not isinstance(times, int) or times < 1:
-            raise Refused(f"{self.__name__}.repeat: times must be a whole number from 1 up, not {times!r}")
-        result: V = (COMPOSER.get() or Direct()).repeat(self, first, fixed, times, until)
+            raise Refused(f"repeat: times must be a whole number from 1 up, not {times!r}")
+        result: V = (COMPOSER.get() or Direct()).repeat(cast(Any, self), first, fixed, times, until)
         return result
 
 

@@ -15,6 +15,7 @@ from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
 from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.facts import NOTES
+from chordal_shared.model.operation_id import is_call
 from chordal_shared.model.plan import Node
 from chordal_shared.policy import Policy, downgrades
 from chordal_shared.settings import Settings
@@ -193,7 +194,8 @@ class AttemptContext(Context, Attempt):
 
     @property
     def is_call(self) -> bool:
-        return self._caller is not None
+        """Whether `ctx.call` asked for it. The probe or the resend of a call has no caller."""
+        return self._caller is not None or is_call(self.invocation.operation)
 
     def _read_call(self, step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         try:
