@@ -1,10 +1,10 @@
 """Which queue lane a ready operation waits in."""
 
 from chordal.rules.graph_index import OperationRef
-from chordal_shared.model.offers import LANES, PRIORITIES, QueueLane, queue_for_step
+from chordal_shared.model.offers import PRIORITIES, QueueLane, queue_for_step
 from chordal_shared.model.records import Operation
 
-HIGH, NORMAL, BULK, HUGE, LOW = range(len(LANES))
+HIGH = PRIORITIES["high"]
 
 
 def queue_lane_of(ref: OperationRef, op: Operation | None = None) -> QueueLane:
