@@ -4,8 +4,6 @@ from chordal.rules.graph_index import OperationRef
 from chordal_shared.model.offers import PRIORITIES, QueueLane, queue_for_step
 from chordal_shared.model.records import Operation
 
-HIGH = PRIORITIES["high"]
-
 
 def queue_lane_of(ref: OperationRef, op: Operation | None = None) -> QueueLane:
     return QueueLane(queue_of(ref, op), lane_of(ref))
