@@ -5,6 +5,7 @@ import pytest
 from chordal import Refused, StepError, Workflow
 from chordal.authoring.parts import Retry
 from chordal.engine.recovery import recover_assignment
+from chordal.engine.snapshot import RunSnapshot
 from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure
 from chordal_shared.model.attempt import Contract, Report
@@ -311,3 +312,14 @@ def test_a_run_that_stops_after_a_restore_does_not_say_that_all_was_undone():
     stage.run.cancel(compensate=True)
     end(stage.claim(), "returned")
     assert (stage.outcome, stage.codes) == ("failed", ["CH-4116"])
+
+
+def test_settle_starts_again_when_a_new_primary_s_clock_may_be_ahead(monkeypatch):
+    stage = Stage(Contract(probe=True, settle=60.0, patience=300.0), retry=Retry(2, "none"))
+    end(stage.claim(), "raised")
+    stage.now = promoted = stage.now + 3600
+    monkeypatch.setattr(RunSnapshot, "clock_began", lambda _: promoted)
+    while call(assignment := stage.claim()).probing:
+        assert stage.outcome == "running"
+        end(assignment, "absent")
+    assert stage.now >= promoted + 60
