@@ -161,9 +161,9 @@ class Slot:
                         yield from self._perform_step(step)
                     case WaitForOffer(queue):
                         yield
-                        woken = story.link.call("LPOP", story.keys.wake_up(queue))
+                        story.link.call("LPOP", story.keys.wake_up(queue))
                         story.link.call("DEL", story.keys.idle_waiter(queue))  # It would have expired.
-                        self._send(executor.wait_ended, woken=bool(woken))
+                        self._send(executor.wait, 0)
 
     def _commit(self):
         while True:

@@ -69,7 +69,7 @@ class Fleet(VirtualFleet):
         if executor.state is State.IDLE and self.messages:
             executor.message_received(self.messages.popleft())
         if executor.state is State.WAITING:
-            executor.wait_ended(woken=False)
+            executor.wait(0)
         elif executor.state is not State.IDLE and isinstance(step := executor.advance(), RunningAttempt):
             self.now -= 0.03
             return [step]

@@ -9,8 +9,8 @@ All of that is left to whoever drives it. The main thread runs the plain steps, 
         match executor.advance():
             case RunningAttempt() as attempt:
                 executor.attempt_ended(attempt, perform(attempt))
-            case WaitForOffer(queue):
-                executor.wait_ended(woken=wait_for_wake_up(queue))
+            case WaitForOffer():
+                executor.wait(IDLE_WAIT_SECONDS)
             case WaitForSteps():
                 wait_until(lambda: executor.state is not State.OVERLAPPING)
 
@@ -41,7 +41,7 @@ WAITING      It is its queue's idle waiter: the next write to fill the pool wake
 | RUNNING     | attempt_ended    | STARTING, COMMITTING                          |
 | OVERLAPPING | carry_on         | STARTING, COMMITTING, EMPTY, IDLE             |
 | EMPTY       | advance          | COMMITTING, EMPTY, WAITING, IDLE              |
-| WAITING     | wait_ended       | COMMITTING, EMPTY, IDLE                       |
+| WAITING     | wait             | COMMITTING, EMPTY, IDLE                       |
 
 No other event changes the state. `batch_overran` and `step_checked` are how time reaches it, and
 `chordal.engine.watchdog` sends them.
@@ -117,7 +117,7 @@ class Send(Protocol):
 
 
 class WaitForOffer(NamedTuple):
-    """An instruction: wait briefly for the queue's wake-up, then send `wait_ended`."""
+    """An instruction: send `wait`, for the queue's wake-up."""
 
     queue: str
 
@@ -273,10 +273,13 @@ class Executor:
         while due := [each for each in self.holdings.due if each.not_before <= self.clock()]:
             self._write(due, Turn(may_claim=False), give_back=True)
 
-    def wait_ended(self, *, woken: bool) -> None:
-        """Asks the pool even if it was not woken: a wake-up replaces a message, and may have come late."""
+    def wait(self, seconds: float) -> None:
+        """Waits in Redis for that long at most, and then asks the pool even if it was not woken.
+
+        A wake-up replaces a message, and may have come late.
+        """
         assert self.state is State.WAITING
-        self._take_pooled(may_wait=woken and self._next_pool(self.clock()) is not None)
+        self._take_pooled(may_wait=False, seconds=seconds)
 
     def _take_turn(self) -> None:
         holdings, task = self.holdings, self._task
@@ -392,9 +395,9 @@ class Executor:
             self._end_task()
         return None
 
-    def _take_pooled(self, *, may_wait: bool) -> None:
+    def _take_pooled(self, *, may_wait: bool, seconds: float = 0.0) -> None:
         assert self._task.pool is not None
-        self.holdings.take_pooled(self._task.pool, may_wait=may_wait)
+        self.holdings.take_pooled(self._task.pool, may_wait=may_wait, seconds=seconds)
         if self.holdings.due or self.holdings.last_reply.is_idle_waiter:
             self.state = State.COMMITTING if self.holdings.due else State.EMPTY
         else:

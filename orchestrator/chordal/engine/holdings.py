@@ -67,9 +67,9 @@ class Holdings:
         taken = self._take(message.queue_lane, message.pooled, message)
         return taken if taken or message.pooled or self.last_reply.is_first_copy else None
 
-    def take_pooled(self, queue_lane: QueueLane, *, may_wait: bool) -> None:
-        """If the pool has nothing, `may_wait` asks to be the queue's idle waiter."""
-        self._take(queue_lane, may_wait, None)
+    def take_pooled(self, queue_lane: QueueLane, *, may_wait: bool, seconds: float = 0.0) -> None:
+        """It first waits up to `seconds` to be woken. If the pool is empty, `may_wait` asks to wait next."""
+        self._take(queue_lane, may_wait, None, seconds)
 
     def ready(self) -> list[Assignment]:
         """The assignments whose write would get somewhere now. One that was kept waiting comes first."""
@@ -214,7 +214,9 @@ class Holdings:
                 write, slot, self._room(busy=False, has_intent=False), own_lane, waits_for=self.queues
             )
 
-    def _take(self, queue_lane: QueueLane, may_wait: bool, message: TaskMessage | None) -> list[Assignment]:
+    def _take(
+        self, queue_lane: QueueLane, may_wait: bool, message: TaskMessage | None, seconds: float = 0.0
+    ) -> list[Assignment]:
         engine, slot = self.engine, self.engine.actor
         message_id, pooled = (message.id, message.pooled) if message else (None, True)
         while True:
@@ -226,6 +228,8 @@ class Holdings:
             waits_for = self.queues if may_wait and not self._all else ()
             offers.take(write, slot, room, [queue_lane], message_id, pooled, waits_for)
             write.epoch = self._epoch
+            if seconds:
+                offers.after_wake_up(write, queue_lane.queue, seconds)
             if not self._all:
                 assignments.require_none(write, slot)
             try:

@@ -142,9 +142,11 @@ class Connection:
                     raise self.explain(error) from None
                 time.sleep(min(0.02 + (now - first_failure) / 4, 0.5))
 
-    def run(self, script: Script, keys: Sequence[str], *args: Any) -> Any:
+    def run(self, script: Script, keys: Sequence[str], *args: Any, after: Command = ()) -> Any:
+        """`after` is a command to send before it, in the same round trip."""
+        command = ("EVALSHA", script.sha, len(keys), *keys, *args)
         try:
-            return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
+            return self.batch((after, command) if after else (command,))[-1]
         except redis.exceptions.NoScriptError:
             return self.call("EVAL", script.source, len(keys), *keys, *args)
 

@@ -15,7 +15,7 @@ import redis
 
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.connecting import address_of, connect, keys_of
-from chordal_shared.ledger.connection import Connection, Script
+from chordal_shared.ledger.connection import Command, Connection, Script
 from chordal_shared.ledger.durability import check_server
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
 from chordal_shared.ledger.permissions import check_serving, check_writing
@@ -142,7 +142,7 @@ class Ledger:
             while waiting:
                 epoch, term = self.epoch, self.term  # Another thread may learn of a new one meanwhile.
                 sent, keys, texts = _pack(waiting, epoch, term, outcomes)
-                replies = self._send(epoch, term, keys, texts) if sent else []
+                replies = self._send(epoch, term, keys, texts, sent[0][1].waits_for) if sent else []
                 if replies is None:
                     waiting.extendleft(reversed(sent))
                     continue
@@ -155,7 +155,9 @@ class Ledger:
             return [outcomes.get(place, error) for place in range(len(writes))]
         return [outcomes[place] for place in range(len(writes))]
 
-    def _send(self, epoch: int, term: Term, keys: list[str], texts: list[bytes]) -> list[Reply] | None:
+    def _send(
+        self, epoch: int, term: Term, keys: list[str], texts: list[bytes], after: Command
+    ) -> list[Reply] | None:
         """Returns None, with nothing written, if another term has begun."""
         if self._checked_at < max(self.connection.failed_at, time.monotonic() - self.settings.lease):
             self._check_again()
@@ -169,7 +171,7 @@ class Ledger:
         known_term = self._keeps_terms and term.text
         about_writer = _encode((writer.serial, epoch, known_term, now, counts.highest, *unshown))
         keys = [self.keys.fleet, self.keys.writer(writer.id), *keys]
-        replies = _decode_replies(self.connection.run(_WRITE, keys, about_writer, *texts))
+        replies = _decode_replies(self.connection.run(_WRITE, keys, about_writer, *texts, after=after))
         if replies[0].refused == "epoch":
             self.epoch = replies[0].epoch
             raise Restored

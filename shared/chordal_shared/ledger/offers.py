@@ -114,9 +114,9 @@ def any_waiting(ledger: Ledger, lanes: Sequence[QueueLane]) -> bool:
     return bool(ledger.connection.call("EXISTS", *(key for it in lanes for key in ledger.keys.unclaimed(it))))
 
 
-def wait_for_wake_up(ledger: Ledger, queue: str) -> bool:
-    """Blocks the idle waiter for a moment. True if it was woken."""
-    return ledger.connection.call("BLPOP", ledger.keys.wake_up(queue), IDLE_WAIT_SECONDS) is not None
+def after_wake_up(write: Write, queue: str, seconds: float) -> None:
+    """Has the idle waiter's write wait up to that long. It then shares a sync with whatever woke it."""
+    write.waits_for = "BLPOP", write.keys.wake_up(queue), seconds
 
 
 def waiting(ledger: Ledger, queue_lane: QueueLane, ignored: Container[str]) -> Iterator[tuple[str, Offer]]:

@@ -77,7 +77,7 @@ class Write:
 
     __slots__ = (
         *("commands", "epoch", "exemption", "guards", "keys", "lease_ms", "positions", "rejections"),
-        "term",
+        *("term", "waits_for"),
     )
 
     def __init__(self, keys: Keys, lease: float) -> None:
@@ -87,6 +87,8 @@ class Write:
         """The epoch under which its writer read, if that may be an earlier one than the process now knows."""
         self.term: Term | None = None
         """Likewise the term."""
+        self.waits_for: tuple[Any, ...] = ()
+        """A blocking command to send first. Redis applies the write the moment that it returns."""
         self.guards: list[tuple[Any, ...]] = []
         self.rejections: list[tuple[type[Rejected], str]] = []
         self.commands: list[tuple[Any, ...]] = []

@@ -34,7 +34,7 @@ from chordal.engine.running import RunningAttempt
 from chordal.engine.watchdog import TICK, Watchdog
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger.offers import wait_for_wake_up
+from chordal_shared.ledger.offers import IDLE_WAIT_SECONDS
 from chordal_shared.model.attempt import Report
 from chordal_shared.model.requests import Request
 from chordal_shared.steps.registry import Registry
@@ -121,7 +121,7 @@ class Slot:
                 if isinstance(instruction, RunningAttempt):
                     self._inbox.append(partial(self._end, instruction, self._driver.perform(instruction)))
                 elif isinstance(instruction, WaitForOffer):
-                    self._send(executor.wait_ended, woken=wait_for_wake_up(self._ledger, instruction.queue))
+                    self._send(executor.wait, IDLE_WAIT_SECONDS)
                 elif instruction:
                     self._wait_until(lambda: executor.state is not State.OVERLAPPING)
             return self._send(self._take_summary)

@@ -162,6 +162,9 @@ def _start_iterations(
     loop, attempt_id = ref.node.loop, ref.attempt_id(op)
     assert loop is not None
     items = items_of(tx, ref, op) if loop.kind == "forEach" else None
+    links = ref.scope.nodes[loop.body].links
+    # Without conditions, its edges bring every iteration the same.
+    are_alike, first = all(link.condition is None for link in links), None
     for index in indexes:
         label = iterations.labels[index]
         prefix = iteration_prefix(attempt_id, label)
@@ -174,7 +177,12 @@ def _start_iterations(
                 iteration.item = tx.store(values.encode(items[index]))
             except Fault as fault:
                 failure = fault.failure
-        _start_member(tx, body, iteration, failure)
+        if first is None:
+            _start_member(tx, body, iteration, failure)
+            first = iteration if are_alike else None
+        else:
+            iteration.undelivered = first.undelivered
+            start(tx, body, iteration, failure)
 
 
 def _start_member(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None) -> None:
