@@ -116,7 +116,7 @@ class Workflow:
         }
         self._defaults: Defaults = checked(defaults, Defaults, f"workflow '{id}'")
         self._sections = {name: element(name) for name in ("resources", "artifacts", "nodes", "edges")}
-        self._ids: set[str] = set()
+        self._nodes: dict[str, XmlElement] = {}
         self._led_to: set[str] = set()
         self._collections: dict[str, Output] = {}
         self._escaped: list[tuple[str, str, str]] = []
@@ -152,7 +152,7 @@ class Workflow:
 
     @property
     def has_nodes(self) -> bool:
-        return bool(self._ids)
+        return bool(self._nodes)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the document. Raises `InvalidDocument`, and writes nothing, unless it is valid."""
@@ -357,6 +357,19 @@ class Workflow:
         writer.add_properties(written, properties or {})
         return id
 
+    def add_alike(self, id: str, earlier: str, feeds: Mapping[str, Output]) -> None:
+        """Adds a node that differs from an earlier one only by its id and the sources of its data edges.
+
+        That is several times quicker than writing it anew. Nothing is checked, so the names must be valid.
+        """
+        self._nodes[id] = made = self._nodes[earlier].copy()
+        made.attributes = made.attributes.replace(f' id="{earlier}"', f' id="{id}"', 1)
+        self._sections["nodes"].children.append(made)
+        for name, source in feeds.items():
+            self._led_to.add(id)
+            ends = f' from="{source.node}" to="{id}" type="data" fromPort="{source.port}" toPort="{name}"'
+            self._sections["edges"].children.append(XmlElement("edge", ends))
+
     def _lead_to(self, target: Node | str) -> str:
         self._led_to.add(id := self._id_of(target))
         return id
@@ -402,7 +415,7 @@ class Workflow:
         complete: Callable[[XmlElement], None] | None = None,
     ) -> Node:
         options = checked(options, known, f"node '{id}'")
-        if id in self._ids:
+        if id in self._nodes:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
         try:
             inputs = {name: _input_port(name, given) for name, given in options.get("inputs", {}).items()}
@@ -420,7 +433,7 @@ class Workflow:
         except Refused as problem:
             raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
         self._sections["nodes"].children.append(written)
-        self._ids.add(id)
+        self._nodes[id] = written
         return Node(self, id, outputs)
 
     def _connect(self, node: str, name: str, port: Port) -> None:

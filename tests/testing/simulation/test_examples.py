@@ -95,4 +95,4 @@ def test_the_tests_in_the_manual_pass(monkeypatch):
     ):
         exec(code, names)
     tests = [test for name, test in names.items() if name.startswith("test_")]
-    assert [test() for test in tests] == [None, None]
+    assert [test() for test in tests] == [None] * 4

@@ -62,6 +62,8 @@ class Tracer(Graph):
         self.answers: dict[str, dict[str, Codec]] = {}
         self._steps: dict[str, AnyCallee] = {}
         self._resources: dict[str, Resource] = {}
+        self._first_of_shape: dict[Any, tuple[str, bool]] = {}
+        """A node that later calls can copy, and whether it is ordered."""
 
     def call(self, callee: AnyCallee, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.checks.note_use()
@@ -190,12 +192,20 @@ class Tracer(Graph):
             inputs[name] = port = ports.input_port(term, wanted, by_edge=by_edge, may_be_absent=may_be_absent)
             call.reads += term.reads
             call.fed_by += term.reads if isinstance(port.value, Output) else ()
-        if returns.hint is not NoneType:
-            outputs = {RETURN: Port(type=returns.port_type, required=not returns.admits_none)}
+        feeds = {name: port.value for name, port in inputs.items() if isinstance(port.value, Output)}
+        shape = None if "limits" in options else (callee, is_body, *map(_shape, inputs.items()))
+        if "id" not in options and (earlier := self._first_of_shape.get(shape)):
+            self.nodes.add_alike(id, earlier[0], feeds)
+            self.callees[id], call.is_ordered = callee.origin, earlier[1]
+            if earlier[0] in self.children:
+                self.children[id] = self.children[earlier[0]]
         else:
-            outputs = {RETURN: Port(type="json", default="null")} if is_body else {}
-        own = self._node_options(callee, arguments) if options else {}
-        self._add_node(callee.origin, call, {"inputs": inputs, "outputs": outputs, **own})
+            own = self._node_options(callee, arguments) if options else {}
+            self._add_node(
+                callee.origin, call, {"inputs": inputs, "outputs": _outputs(returns, is_body), **own}
+            )
+            if shape:
+                self._first_of_shape[shape] = id, call.is_ordered
         if options:
             self._add_followers(callee, {**interface.defaults, **arguments}, call)
         return call
@@ -304,6 +314,20 @@ class Tracer(Graph):
 
 _THE_FAILURE: Any = object()
 """Stands for the error that a handler is told."""
+
+
+def _shape(given: tuple[str, Port]) -> tuple[Any, ...]:
+    """All that is written in an input's own element."""
+    name, port = given
+    value = None if isinstance(port.value, Output) else getattr(port.value, "written", port.value)
+    return name, type(port.value), value, port.type, port.default, port.required
+
+
+def _outputs(returns: Codec, is_body: bool) -> dict[str, Port]:
+    """A loop needs a value from each item, even if that is None."""
+    if returns.hint is not NoneType:
+        return {RETURN: Port(type=returns.port_type, required=not returns.admits_none)}
+    return {RETURN: Port(type="json", default="null")} if is_body else {}
 
 
 def _failure_port(wanted: Codec, place: str) -> Port:
