@@ -2,13 +2,15 @@
 
 import asyncio
 import inspect
+import re
 import threading
 
 import pytest
 
 from chordal import AsyncClient, Client, NotFound, Refused, Run, Unavailable, Workflow
 from chordal.client import submitting
-from chordal.client.asynchronous import AsyncRun
+from chordal.client.asynchronous import AsyncRun, AsyncSelection
+from chordal.client.selection import Selection
 from chordal.engine.admission import FULL
 from chordal.evidence.sealing import seal, seal_all
 from chordal_shared.ledger.connection import Connection
@@ -183,9 +185,62 @@ def test_cancelling_a_coroutine_stops_no_run_and_no_other_wait(fleet):
     assert [status.outputs["n"] for status in asyncio.run(wait_twice())] == [1, 1, 0, 1]
 
 
-@pytest.mark.parametrize(("plain", "twin"), [(Client, AsyncClient), (Run, AsyncRun)])
-def test_every_call_has_a_coroutine(plain, twin):
-    names = {name for name, _ in inspect.getmembers(plain, inspect.isfunction) if name[0] != "_"}
-    assert {name for name in names if not inspect.iscoroutinefunction(getattr(twin, name, None))} <= {
-        "follow"
+@pytest.mark.parametrize(
+    ("plain", "twin"), [(Client, AsyncClient), (Run, AsyncRun), (Selection, AsyncSelection)]
+)
+def test_every_call_has_a_coroutine_with_the_same_parameters(plain, twin):
+    def parameters(method):
+        return [(one.name, one.kind, one.default) for one in inspect.signature(method).parameters.values()]
+
+    plain_only = {
+        "follow",
+        "follow_logs",
+        "read",
+        "require_node",
+        "timeout_error",
+        "find_question",
+        "find_effect",
     }
+    for name, method in inspect.getmembers(plain, inspect.isfunction):
+        if name[0] != "_" and name not in plain_only:
+            assert inspect.iscoroutinefunction(getattr(twin, name))
+            assert parameters(getattr(twin, name)) == parameters(method)
+
+
+def test_a_coroutine_gives_runs_that_can_be_awaited(fleet):
+    async def scenario():
+        async with AsyncClient(settings=fleet.settings) as client:
+            first = await client.submit(echo(waits=True), {"n": 1}, budget=3, group="awaited")
+            await (await client.select(first.id)).cancel()
+            planned = await first.continuation("fork", inputs={"n": 2})
+            assert not planned.forecast.conflict
+            await (second := await planned.start()).cancel()
+            await (third := await second.resume()).signal("go")
+            return await third.result(30), await third.status()
+
+    result, status = asyncio.run(scenario())
+    assert (result, status.group, status.budget) == ({"n": 2}, "awaited", {"cost": 3})
+
+
+TYPED_USE = """
+from chordal import AsyncClient
+
+async def use(client: AsyncClient) -> str:
+    run = await client.submit("flow.hxml", {}, group="team")
+    await client.submit("flow.hxml", grup="team")  # wrong
+    await client.submit_many("flow.hxml", [{}], budget=[])  # wrong
+    await run.cancel(compensate="yes")  # wrong
+    await run.cancle()  # wrong
+    await (await client.select(all=True)).pause(7)  # wrong
+    (await (await run.fork()).status()).outcom  # wrong
+    (await run.items("each"))[0].errors  # wrong
+    return (await client.runs(limit=1))[0].run + (await client.run("id")).id
+"""
+
+
+@pytest.mark.long
+def test_mypy_sees_the_coroutines(tmp_path):
+    (file := tmp_path / "use.py").write_text(TYPED_USE)
+    report = pytest.importorskip("mypy.api").run(["--strict", "--follow-imports=silent", str(file)])[0]
+    wrong = {number for number, line in enumerate(TYPED_USE.splitlines(), 1) if line.endswith("# wrong")}
+    assert set(map(int, re.findall(r"use\.py:(\d+): error", report))) == wrong, report

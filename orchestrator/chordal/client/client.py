@@ -76,16 +76,19 @@ class Client(Session):
         document: Document | Prepared,
         inputs: Iterable[Mapping[str, Any] | None],
         run_ids: Iterable[str | None] | None = None,
-        **options: Any,
+        *,
+        no_cache: bool = False,
+        group: str | None = None,
+        budget: Budget | None = None,
     ) -> list[Run]:
-        """Starts a run for each of the inputs, and returns once all are durable. It takes `submit`'s options.
+        """Starts a run for each of the inputs, and returns once all are durable. Each gets the options.
 
         If any is refused, none is started. Repeating the call with the same `run_ids` gives the same runs.
         """
         from chordal.client.submitting import submit_all
 
         prepared = self.documents.prepare(document)
-        started = submit_all(self, prepared, inputs, run_ids, **options)
+        started = submit_all(self, prepared, inputs, run_ids, no_cache=no_cache, group=group, budget=budget)
         return [Run(self, run_id, prepared.types) for run_id in started]
 
     def wait_many(self, runs: Iterable[Run | str], timeout: float | None = None) -> list[Status]:
