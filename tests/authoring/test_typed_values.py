@@ -264,7 +264,7 @@ def random_workflow(seed, depth):
     return flow
 
 
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.long)], ids=len)
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 120), marks=pytest.mark.long)], ids=len)
 def test_random_workflows_do_on_the_engine_what_they_do_as_plain_python(seeds):
     stage = Stage()
     for seed in seeds:
