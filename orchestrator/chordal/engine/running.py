@@ -24,6 +24,8 @@ class RunningAttempt:
     caller: "RunningAttempt | None" = None
     open_calls: "tuple[RunningAttempt, ...]" = ()
     cancelled: bool = False
+    has_report: bool = False
+    """Its driver sets this at once, as the event that ends it may have to wait for Redis."""
     ended: bool = False
     checked: float = 0.0
     """For how long it had run when its run was last asked whether it still wants it."""
@@ -39,10 +41,10 @@ class RunningAttempt:
 
     @property
     def may_interrupt(self) -> bool:
-        """Whether it, and each call that is open under it, can safely be stopped half-way."""
+        """Whether it still runs, and it and each call that is open under it can safely be stopped."""
         invocation = self.claim.invocation
         is_safe = invocation.probing or invocation.contract.idempotent
-        return is_safe and all(call.may_interrupt for call in self.open_calls)
+        return is_safe and not self.has_report and all(call.may_interrupt for call in self.open_calls)
 
 
 def time_allowed(claim: Claim) -> float:

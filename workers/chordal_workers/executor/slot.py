@@ -119,7 +119,8 @@ class Slot:
             while executor.state is not State.IDLE:
                 instruction = self._send(executor.advance)
                 if isinstance(instruction, RunningAttempt):
-                    self._inbox.append(partial(self._end, instruction, self._driver.perform(instruction)))
+                    report, instruction.has_report = self._driver.perform(instruction), True
+                    self._inbox.append(partial(self._end, instruction, report))
                 elif isinstance(instruction, WaitForOffer):
                     self._send(executor.wait, IDLE_WAIT_SECONDS)
                 elif instruction:
@@ -206,7 +207,7 @@ class Slot:
     def _on_done(self, attempt: RunningAttempt, task: "asyncio.Task[Report]") -> None:
         self._tasks.discard(task)
         try:
-            report = task.result()
+            report, attempt.has_report = task.result(), True
         except BaseException:
             self._fail()
         self._post(partial(self._end, attempt, report))

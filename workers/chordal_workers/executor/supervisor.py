@@ -97,6 +97,7 @@ class Supervisor:
         if executor.overlapping:
             with self._showing:
                 self._ticked_at, self._kill_at = now, self._next_kill_time(overdue, blocker, now)
+        if executor.overlapping or executor.timed:
             self.show()
 
     def _next_kill_time(self, overdue: list[RunningAttempt], blocker: Invocation | None, now: float) -> float:
