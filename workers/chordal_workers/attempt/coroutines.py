@@ -66,7 +66,8 @@ class EventLoop:
 
     def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, /, **options: Any) -> Any:
         task = asyncio.Task(coroutine, loop=loop, **options)
-        if (attempt := CURRENT.get()) and not attempt.over:
+        attempt = CURRENT.get() if (given := options.get("context")) is None else given.get(CURRENT)
+        if attempt and not attempt.over:
             self.owners[task] = attempt
             self._started.setdefault(attempt, set()).add(task)
             task.add_done_callback(self._forget)

@@ -1,5 +1,7 @@
 """Turns whatever ended an attempt into a failure that is safe to store."""
 
+from asyncio import CancelledError
+
 from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import EffectUnknown, Failure, Fault, StepError
 from chordal_shared.model.attempt import AttemptEnding
@@ -69,6 +71,8 @@ def _explain(error: BaseException) -> tuple[AttemptEnding, Failure]:
         failure = Failure(error.code, error.message, error.error_class, own_trace, retry_after)
         return "declined" if isinstance(error, StepError) else "raised", failure
     message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    if isinstance(error, CancelledError):
+        message += "; it awaited a task that was cancelled, as a task is when the step that started it ends"
     return "raised", Failure(RAISED, message, classify(error), trace)
 
 
