@@ -1,6 +1,8 @@
 """Steps that overlap. Each notes what it does in the fleet's folder, where a file is also a gate."""
 
 import asyncio
+import contextlib
+import contextvars
 import json
 import os
 import signal
@@ -115,3 +117,25 @@ def pay_in_plain_code(ctx):
 @step("pay slowly", idempotent=False)
 async def pay_slowly(ctx, item=None):
     await wait(ctx)
+
+
+@step("give up a call")
+async def give_up_a_call(ctx, item=None):
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(ctx.call(pay_in_plain_code, "pay", {}), 0.1)
+
+
+_tasks = []
+
+
+@step("start tasks")
+async def start_tasks(ctx, item=None):
+    for context in (contextvars.Context(), None):
+        _tasks.append(asyncio.create_task(gate(ctx.config["gate"]), context=context))
+
+
+@step("await tasks")
+async def await_tasks(ctx, item=None):
+    for task in _tasks:
+        await task
+        note(ctx, "awaited")

@@ -107,6 +107,14 @@ def test_a_plain_step_that_kills_the_batch_of_many_runs_is_the_only_one_to_fail(
     assert [run.id for run in runs if run.summary().outcome != "succeeded"] == ["guilty"]
 
 
+def test_a_quick_step_that_kills_its_process_alone_starts_as_often_as_it_may_lose_one():
+    flow = Workflow("small")
+    flow.task("killer", "a")
+    (run,) = (fleet := Fleet()).start(flow)
+    assert fleet.play(killers=["killer"]) == [["killer"]] * 3
+    assert [error["code"] for error in run.status().errors] == ["CH-4102"]
+
+
 @pytest.mark.parametrize("killers", [[0], [41], [7, 8, 63]])
 def test_steps_that_kill_their_process_are_found_by_halves_and_no_other_fails(killers):
     (run,) = (fleet := Fleet()).start(many(64))

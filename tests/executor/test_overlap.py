@@ -137,12 +137,49 @@ def test_awaited_calls_overlap_and_a_later_attempt_gets_their_results_in_any_ord
     assert notes == ["double"] * 5 + ["pay"] * 5 + ["start", "end"] * 5
 
 
-def test_a_call_that_blocks_the_loop_does_not_wait_for_a_payment_on_that_loop(shared):
+def test_a_call_that_blocks_the_loop_opens_no_second_intent_and_is_made_later(shared):
     paying = shared.client.submit(shared.one("pay slowly"))
     shared.wait_for_notes(1, "start", paying)
-    assert ended(shared.client.submit(shared.one("call without awaiting"))).outcome == "succeeded"
+    calling = shared.client.submit(shared.one("call without awaiting"))
+    wait_until(lambda: any(event.get("excused") for event in calling.trace()), "the step to be cut short")
+    assert ended(shared.loop("wait", [0.01] * 3)).outcome == "succeeded"
+    assert shared.noted("pay", calling) == []
     shared.open_gate()
-    assert ended(paying).outcome == "succeeded"
+    assert [ended(run).outcome for run in (paying, calling)] == ["succeeded"] * 2
+    assert len(shared.noted("pay", calling)) == 1
+
+
+def test_a_call_that_is_cancelled_while_it_waits_its_turn_is_not_made(shared):
+    paying = shared.client.submit(shared.one("pay slowly"))
+    shared.wait_for_notes(1, "start", paying)
+    assert ended(impatient := shared.client.submit(shared.one("give up a call"))).outcome == "succeeded"
+    shared.open_gate()
+    assert (ended(paying).outcome, shared.noted("pay", impatient)) == ("succeeded", [])
+
+
+def test_a_task_with_a_context_of_its_own_outlasts_the_step_that_starts_it(shared):
+    assert ended(shared.client.submit(shared.one("start tasks"))).outcome == "succeeded"
+    shared.open_gate()
+    (error,) = ended(run := shared.client.submit(shared.one("await tasks"))).errors
+    assert len(shared.noted("awaited", run)) == 1
+    assert "when the step that started it ends" in error["message"]
+
+
+@pytest.mark.parametrize("impls", [["wait"], ["wait", "block"]])
+def test_steps_that_end_while_redis_is_away_are_not_killed_at_their_timeouts(tmp_path, impls):
+    with WaitingFleet(tmp_path) as fleet:
+        (slot,), runs = fleet.start_worker().slots(), []
+        for impl in impls:
+            runs.append(fleet.client.submit(fleet.one(impl, timeout=2.5)))
+            fleet.wait_for_notes(len(runs), "start", *runs)
+        killed_by = time.monotonic() + 2.5 + 1.6
+        fleet.redis.kill()
+        wait_until(lambda: "Redis" in fleet.logs(), "the worker to miss Redis")
+        fleet.open_gate()
+        wait_until(lambda: time.monotonic() > killed_by, "the timeouts to pass")
+        fleet.redis.start()
+        assert {ended(run).outcome for run in runs} == {"succeeded"}
+        assert [note["pid"] for note in fleet.noted("start", *runs)] == [slot.pid] * len(impls)
 
 
 def test_idle_processes_get_work_first_and_a_drain_waits_for_every_step(tmp_path):

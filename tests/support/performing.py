@@ -39,7 +39,7 @@ class Bench:
     def call(self, caller, request):
         return self._outputs(self.runner.perform(self._invocation(caller, request), self, caller))
 
-    async def call_async(self, caller, request):
+    async def call_async(self, caller, request, is_withdrawn):
         return self._outputs(await self.runner.perform_async(self._invocation(caller, request), self, caller))
 
     def _invocation(self, caller, request):

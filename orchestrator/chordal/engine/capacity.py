@@ -53,7 +53,7 @@ def need_of(tx: Transaction, ticket: Ticket, catalog: Catalog) -> Need | None:
         else:
             contract = terms.contract
             shares = not terms.overlaps and op.state == READY and claims.may_share_commit(ref, op, contract)
-            need = Need(terms.overlaps, shares, is_at_most_once(contract), op.company)
+            need = Need(terms.overlaps, shares, is_at_most_once(contract) or op.reserves_intent, op.company)
     tx.leave()
     return need
 

@@ -3,7 +3,8 @@
 Calls overlap freely, with two exceptions. An at-most-once call waits until the process has no other such
 intent open, apart from those of the attempts that it is made under. And a call with an effect waits for an
 open call of the same name, whose result is then its own. A step that blocks the event loop for its call, by
-not awaiting it, cannot be kept waiting for anything on that loop, so its call goes ahead.
+not awaiting it, cannot be kept waiting for anything on that loop. Its call is passed on out of turn, and the
+rules have the step run again with the intent reserved for it, if it is one that can.
 """
 
 from collections.abc import Callable
@@ -98,7 +99,7 @@ class OpenCalls:
         self._capacity.calls_wait, now = False, self._clock()
         for question, call in list(self._waiting.items()):
             step = call.caller.step
-            if call.caller.ended or now > step.deadline:
+            if call.caller.ended or now > step.deadline or question.is_withdrawn():
                 self._refuse(question, "it was given up before its turn came")
             elif not self._start(question, call):
                 continue
@@ -128,9 +129,11 @@ class OpenCalls:
             if may_wait and call.name in self._names:
                 return False
             if is_at_most_once(call.contract):
-                if may_wait and capacity.intents.difference(question.chain):
-                    capacity.calls_wait = True
-                    return False
+                if capacity.intents.difference(question.chain):
+                    if may_wait:
+                        capacity.calls_wait = True
+                        return False
+                    question.is_out_of_turn = True
                 capacity.intents.add(question)
             self._names.add(call.name)
         self._asking[question] = call

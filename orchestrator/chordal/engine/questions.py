@@ -55,14 +55,19 @@ class AboutToCommit(Question):
 class OpenCall(Question):
     """Claims a `ctx.call`, or finds its recorded outputs. `chain` leads from the step to the caller."""
 
-    def __init__(self, chain: list[Claim], request: calls.Request) -> None:
+    def __init__(
+        self, chain: list[Claim], request: calls.Request, is_withdrawn: Callable[[], bool] = lambda: False
+    ) -> None:
         super().__init__()
-        self.chain, self.request = chain, request
+        self.chain, self.request, self.is_withdrawn = chain, request, is_withdrawn
+        self.is_out_of_turn = False
         self.refusal = f"call {request.name!r} was not made"
 
     def apply(self, tx: Transaction, slot: str, catalog: Catalog, asked: AskedInWrite) -> None:
         caller, name = self.chain[-1], self.request.name
         before = asked.get((caller, name)) or (caller.asked or {}).get(name, Asked())
-        self.answer, now = calls.open_call(tx, self.chain, self.request, before, slot, catalog)
+        self.answer, now = calls.open_call(
+            tx, self.chain, self.request, before, slot, catalog, self.is_out_of_turn
+        )
         if now is not None:
             asked[caller, name] = now

@@ -174,8 +174,10 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """It has permits and a batched claim, so it may be running although it is ready."""
     usage: dict[str, int] | None = None
     """What this attempt and its calls have charged, in the units of its weighted limits."""
-    out_of_budget: bool = False
-    """This attempt was refused a call for want of budget, so it is made again whatever it reports."""
+    cut_short: str | None = None
+    """Why this attempt was refused a call that a later one may make. It runs again whatever it reports."""
+    reserves_intent: bool = False
+    """It counts as its process's at-most-once intent, since it makes such a call and cannot wait to."""
 
     @property
     def visible_state(self) -> str:

@@ -54,8 +54,13 @@ class Host(Protocol):
     def call(self, caller: "AttemptContext", request: Request) -> dict[str, Any]:
         """Makes a `ctx.call`. Raises `StepError` if it did nothing, and `EffectUnknown` if nobody knows."""
 
-    async def call_async(self, caller: "AttemptContext", request: Request) -> dict[str, Any]:
-        """As `call`, in a task of the loop that nothing cancels. An attempt may have several at once."""
+    async def call_async(
+        self, caller: "AttemptContext", request: Request, is_withdrawn: Callable[[], bool]
+    ) -> dict[str, Any]:
+        """As `call`, in a task of the loop that nothing cancels. An attempt may have several at once.
+
+        One that is withdrawn while it waits its turn is not made.
+        """
 
     def about_to_commit(self) -> None:
         """Raises `StepError` if the attempt has been given up."""
@@ -225,7 +230,7 @@ class AttemptContext(Context, Attempt):
 
         async def make() -> dict[str, Any] | BaseException:
             try:
-                return await self._host.call_async(self, request)
+                return await self._host.call_async(self, request, awaited.cancelled)
             except BaseException as error:
                 return asyncio.CancelledError() if isinstance(error, Interrupted) else error
 
@@ -233,7 +238,8 @@ class AttemptContext(Context, Attempt):
         tasks = self.call_tasks = self.call_tasks if isinstance(self.call_tasks, set) else set()
         tasks.add(task := run_for(None, lambda: asyncio.Task(make(), context=contextvars.copy_context())))
         task.add_done_callback(tasks.discard)
-        if isinstance(outcome := await asyncio.shield(task), BaseException):
+        awaited: asyncio.Future[dict[str, Any] | BaseException] = asyncio.shield(task)
+        if isinstance(outcome := await awaited, BaseException):
             raise outcome
         return outcome
 

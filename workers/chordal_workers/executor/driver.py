@@ -137,9 +137,13 @@ class _AttemptHost:
         self._wait_for(CallEnded(), driver.executor.call_ended, call, report)
         return _outputs_of(report, request.name)
 
-    async def call_async(self, caller: AttemptContext, request: Request) -> dict[str, Any]:
+    async def call_async(
+        self, caller: AttemptContext, request: Request, is_withdrawn: Callable[[], bool]
+    ) -> dict[str, Any]:
         driver, attempt = self._driver, self._attempt
-        call = await self._await(OpenCall(attempt.chain, request), driver.executor.asked, attempt)
+        call = await self._await(
+            OpenCall(attempt.chain, request, is_withdrawn), driver.executor.asked, attempt
+        )
         if not isinstance(call, RunningAttempt):
             return dict(call)
         report = await driver.runner.perform_async(call.claim.invocation, _AttemptHost(driver, call), caller)

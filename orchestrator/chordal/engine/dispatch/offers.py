@@ -37,7 +37,7 @@ def kind_of(traits: StepTraits, ref: OperationRef, op: Operation) -> str:
         return request.kind
     if known is None:
         return UNKNOWN
-    return OVERLAPPING if known.overlaps and op.company != 1 else BLOCKING
+    return OVERLAPPING if known.overlaps and op.company != 1 and not op.reserves_intent else BLOCKING
 
 
 def overlaps(traits: StepTraits, ref: OperationRef, op: Operation) -> bool:

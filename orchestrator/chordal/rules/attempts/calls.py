@@ -29,6 +29,7 @@ from chordal_shared.model.records import Operation, SubCall
 
 Answer = Claim | dict[str, Any] | Exception
 """The call to make, or its recorded outputs, or what to raise in the step."""
+_OUT_OF_TURN = "a call that is not awaited cannot wait for its process's other at-most-once effect"
 
 
 class Request(NamedTuple):
@@ -39,9 +40,18 @@ class Request(NamedTuple):
 
 
 def open_call(
-    tx: Transaction, running: list[Claim], request: Request, before: Asked, slot: str, catalog: Catalog
+    tx: Transaction,
+    running: list[Claim],
+    request: Request,
+    before: Asked,
+    slot: str,
+    catalog: Catalog,
+    is_out_of_turn: bool = False,
 ) -> tuple[Answer, Asked | None]:
-    """Answers a `ctx.call` by the last of `running`, and says how far its name has got from `before`."""
+    """Answers a `ctx.call` by the last of `running`, and says how far its name has got from `before`.
+
+    An at-most-once call `is_out_of_turn` if its process has such an intent open, and its step cannot wait.
+    """
     name, is_probing = request.name, running[0].invocation.probing
     caller = running[0 if is_probing else -1]
     parent = tx.read(caller.ref.id)
@@ -91,8 +101,8 @@ def open_call(
         answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
     if answer is None and terms.contract.guarded and _is_stopping(tx, running):
         answer = StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
-    if answer is None and len(running) == 1 and _must_wait_for_budget(tx, caller):
-        answer = StepError(f"call {name!r} was not made: the run's budget is spent", code="CH-4112")
+    if answer is None and len(running) == 1 and (why := _cut_short(tx, caller, is_out_of_turn)):
+        answer = StepError(f"call {name!r} was not made: {why}", code="CH-4112")
     if answer is None:
         op = tx.create(operation) if earlier is None else tx.edit(operation)
         op.sub_call, op.fence, op.generation = frozen, record.fence, record.generation
@@ -157,13 +167,18 @@ def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
     return not has_intent and step is not None and halt_stopping(tx, running[0].ref, step) is not None
 
 
-def _must_wait_for_budget(tx: Transaction, step: Claim) -> bool:
-    """Whether the step is cut short, to run again from its recorded calls once the budget is raised."""
+def _cut_short(tx: Transaction, step: Claim, is_out_of_turn: bool) -> str | None:
+    """Why the step is to stop here and run again from its recorded calls, if it is."""
     op = tx.read(step.ref.id)
-    if op is None or op.effect or not (op.out_of_budget or budgets.is_paused_for_budget(tx)):
-        return False
-    tx.edit(step.ref.id).out_of_budget = True
-    return True
+    if op is None or op.effect:
+        return None
+    if budgets.is_paused_for_budget(tx):
+        op = tx.edit(step.ref.id)
+        op.cut_short = "the run's budget is spent"
+    elif is_out_of_turn:
+        op = tx.edit(step.ref.id)
+        op.cut_short, op.reserves_intent = _OUT_OF_TURN, True
+    return op.cut_short
 
 
 def _find_position(

@@ -88,9 +88,9 @@ def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Endin
         reconciliation.after_attempt(tx, ref, op, op.attempt, ending)
     elif op.sub_call is not None and kind != "returned":
         fail(tx, ref, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
-    elif op.out_of_budget:
-        op.out_of_budget = False
-        run_again(tx, ref, op, "a call had to wait for the run's budget to be raised")
+    elif why := op.cut_short:
+        op.cut_short = None
+        run_again(tx, ref, op, why)
     elif ref.node.type == "human" and (kind == "returned" or (kind == "lost" and not ref.node.idempotent)):
         waits.ask_person(tx, ref, op)
     elif kind == "returned":
@@ -128,7 +128,8 @@ def recover(
 
     Its tickets may name operations that it had long finished with. Batched claims leave no record, so each
     step that may have been batched runs alone from now on, and a step that kills its process is found.
-    For the same reason, a step that was lost in a `company` of overlapping ones gets half as many next time.
+    If it was alone already, that counts as its first loss. A step that was lost in a `company` of overlapping
+    ones gets half as many next time.
     """
     tx.preload([operation for operation, _ in tickets])
     has_claim = any((op := tx.read(operation)) and op.holder == slot for operation, _ in tickets)
@@ -147,6 +148,8 @@ def recover(
             if unrecorded and op.state == READY:
                 unrecorded -= 1
                 op = tx.edit(operation)
+                if company == 1 and not (op.runs_alone or op.losses):
+                    op.losses = 1
                 op.runs_alone = True
                 if op.permits:
                     permits.after_lost_batch(tx, ref, op)
