@@ -48,6 +48,21 @@ def test_each_action_is_recorded_under_the_user_who_took_it(site, fleet, run_id)
     assert site.post(at(run_id, "/cancel"), 409)["error"]["code"] == "CH-1020"
 
 
+def test_a_budget_is_given_raised_and_removed(site, fleet, run_id):
+    def budget():
+        return site.get(at(run_id)).get("budget")
+
+    assert submit(site, watched.waiting(), run_id, 409, budget={"cost": "lots"})["error"]["code"] == "CH-1143"
+    assert submit(site, watched.waiting(), run_id, budget={"cost": "0", "tokens": "9"})["outcome"] == "paused"
+    assert site.post(at(run_id, "/resume"), 409)["error"]["code"] == "CH-1142"
+    site.post(at(run_id, "/budget"), 400, reason="none is given")
+    assert site.post(at(run_id, "/budget"), budget={"cost": "2.50"})["outcome"] == "running"
+    assert budget() == {"cost": "2.5", "tokens": "9"}
+    site.post(at(run_id, "/budget"), budget=None)
+    assert budget() is None and actors(fleet.client.run(run_id))["budget"] == "ana"
+    site.post(at(run_id, "/cancel"))
+
+
 def test_a_decision_on_something_else_than_was_shown_is_refused(site, fleet, run_id):
     run = fleet.client.submit(watched.reviewing(), run_id=run_id)
     (question,) = wait_until(lambda: site.get("/api/v1/inbox", run=run_id)["questions"])

@@ -23,7 +23,7 @@ from chordal.rules.limits.budgets import exhaustion
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.workers import live_workers
 from chordal_shared.model.deferred import DeferredTask, EndTimedWait, RetryOperation
-from chordal_shared.model.fields import is_operation
+from chordal_shared.model.fields import OUT_OF_BUDGET, is_operation
 from chordal_shared.model.lifecycle import READY, RETRYING
 from chordal_shared.model.plan import Node
 from chordal_shared.model.records import Operation
@@ -52,7 +52,8 @@ def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool
 
 
 def _to_go_on(engine: Engine, run_id: str) -> str:
-    if why := exhaustion(*spending_of(LiveView(engine, run_id))):
+    view = LiveView(engine, run_id)
+    if view.fields([OUT_OF_BUDGET])[0] and (why := exhaustion(*spending_of(view))):
         return f"a larger budget, as {why}: {command('budget', run_id, options='[UNIT=]AMOUNT')}"
     return f"someone to resume it: {command('resume', run_id)}"
 

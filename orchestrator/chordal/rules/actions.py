@@ -53,7 +53,7 @@ def cancel(tx: Transaction, by: str, reason: str | None, *, compensate: bool) ->
     if current is None:
         tx.record("", events.CancelEvent(by, reason, compensate or None))
         halt(tx, None, "", Halt("cancelled", by=by, reason=reason, compensate=compensate))
-        _unpause(tx)
+        waits.unpause(tx)
 
 
 def pause(tx: Transaction, by: str, reason: str | None) -> None:
@@ -72,7 +72,7 @@ def resume(tx: Transaction, by: str, reason: str | None) -> None:
         raise Refused(
             f"run {tx.run.id!r} is paused, as {budgets.read_exhaustion(tx)}; {advice}", code="CH-1142"
         )
-    if _unpause(tx):
+    if waits.unpause(tx):
         tx.record("", events.ResumeEvent(by, reason))
 
 
@@ -84,10 +84,8 @@ def set_budget(tx: Transaction, changes: Mapping[str, Decimal] | None, by: str, 
     tx.record("", events.BudgetEvent({unit: f"{most:f}" for unit, most in budget.items()}, by, reason))
     if why := budgets.read_exhaustion(tx):
         budgets.pause(tx, why)
-    elif (is_only_cause := tx.read_field(OUT_OF_BUDGET, bool)) is not None:
-        tx.set(OUT_OF_BUDGET, None)
-        if is_only_cause:
-            resume(tx, by, reason)
+    else:
+        waits.end_pause_for_budget(tx, by, reason)
 
 
 def signal(tx: Transaction, event: str, outputs: Mapping[str, Any], by: str) -> bool:
@@ -206,13 +204,6 @@ def _require_possibly_absent(tx: Transaction, op: Operation, operation: str) -> 
 def _require_live(tx: Transaction) -> None:
     if result := tx.read_field(RESULT, RunResult):
         raise Refused(f"run {tx.run.id!r} has ended: {result.outcome}", code="CH-1020")
-
-
-def _unpause(tx: Transaction) -> bool:
-    if paused := bool(tx.read_field(PAUSE, bool)):
-        tx.set(PAUSE, None)
-        tx.do_in_later_write(deferred.WakeWaiters(waits.RESUME, 0))
-    return paused
 
 
 def _checked(

@@ -11,8 +11,8 @@ from chordal.rules.limits import permits
 from chordal.rules.operations.endings import fail, succeed
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.model import deferred
-from chordal_shared.model.fields import SIGNAL, waiters_field
+from chordal_shared.model import deferred, events
+from chordal_shared.model.fields import OUT_OF_BUDGET, PAUSE, SIGNAL, waiters_field
 from chordal_shared.model.plan import MOST_IN_A_WRITE, Expression
 from chordal_shared.model.records import Operation, Signal, Waiting
 
@@ -58,6 +58,22 @@ def park(tx: Transaction, ref: OperationRef, until: Waiting) -> Operation:
     op.waiting = until
     op.fence += 1
     return op
+
+
+def unpause(tx: Transaction) -> bool:
+    """Has the operations that a pause parked offered again. False if the run was not paused."""
+    if paused := bool(tx.read_field(PAUSE, bool)):
+        tx.set(PAUSE, None)
+        tx.do_in_later_write(deferred.WakeWaiters(RESUME, 0))
+    return paused
+
+
+def end_pause_for_budget(tx: Transaction, by: str, reason: str | None) -> None:
+    """Lets a run that was paused for its budget go on, unless a person has paused it too."""
+    if (is_only_cause := tx.read_field(OUT_OF_BUDGET, bool)) is not None:
+        tx.set(OUT_OF_BUDGET, None)
+        if is_only_cause and unpause(tx):
+            tx.record("", events.ResumeEvent(by, reason))
 
 
 def subscribe(tx: Transaction, topic: str, ref: OperationRef) -> None:

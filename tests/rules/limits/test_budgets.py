@@ -66,6 +66,38 @@ def test_a_cancelled_run_is_undone_whatever_that_costs():
     assert (simulation.finish().outcome, simulation.run.status().spent) == ("cancelled", {"cost": 4})
 
 
+def charge_and_fail(ctx):
+    ctx.charge(5)
+    raise StepError("no")
+
+
+def failing_when_spent(answers):
+    flow = Workflow("booking")
+    book = flow.task("book", "any.step")
+    flow.edge(book, flow.task("refund", "any.step"), "compensation")
+    flow.task("buy", "any.step", after=book)
+    flow.task("check", "any.step", after=book)
+    return Simulation(flow, answers, budget=3)
+
+
+FAILS_LATER = {"buy": Ok(charges=5, after=1), "check": Fail(after=4)}
+
+
+@pytest.mark.parametrize("answers", [{"buy": charge_and_fail}, FAILS_LATER])
+def test_a_run_that_fails_with_its_budget_spent_is_undone(answers):
+    assert failing_when_spent(answers).finish().outcome == "compensated"
+
+
+def test_a_failure_does_not_undo_a_person_s_pause():
+    simulation = failing_when_spent(FAILS_LATER)
+    simulation.advance(2)
+    simulation.run.pause()
+    assert simulation.finish().outcome == "paused"
+    assert simulation.run.waiting_for()[0].startswith("someone to resume it")
+    simulation.run.resume()
+    assert simulation.finish().outcome == "compensated"
+
+
 def test_a_resume_carries_on_with_the_budget_and_what_was_spent():
     simulation = Simulation(shopping(5), {"buy": Ok(charges=1)}, budget=2)
     simulation.finish()

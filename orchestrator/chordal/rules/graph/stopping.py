@@ -1,5 +1,6 @@
 """Cancels what is under way, where that is safe."""
 
+from chordal.rules import waits
 from chordal.rules.graph.loops import iterations_started, members_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.iterations import iterations_of
@@ -16,6 +17,8 @@ from chordal_shared.model.records import Halt, Operation
 
 def stop_children(tx: Transaction, container: str, done: int) -> None:
     """Cancels the next batch of a halted graph's or loop's operations. The empty id stands for the run."""
+    if not (container or done):
+        waits.end_pause_for_budget(tx, "its budget", "the run is stopping")
     children, more = _children(tx, container, done)
     tx.preload(children)
     tx.work += len(children) // 4
