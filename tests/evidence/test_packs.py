@@ -1,7 +1,11 @@
 """Small runs that are sealed together share a pack, and keep all that an archive of their own would give."""
 
+import os
 import random
 import shutil
+import signal
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -13,6 +17,7 @@ from chordal.evidence.reinstate import reinstate_runs
 from chordal.evidence.sealing import any_bundle, seal_all
 from chordal.history.sealed.pack import Pack
 from chordal.history.sealed.summary import summary_of
+from chordal.language.document.signing import generate_key
 from chordal.maintenance.sealer import Sealer
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import ended, summaries
@@ -181,6 +186,44 @@ def test_a_sealer_that_dies_before_the_drop_loses_nothing(fleet, monkeypatch):
         seal_all(fleet.client.engine)
     assert keys_of(fleet, "r0") and fleet.client.gc().notes == []
     assert len(files(fleet, "packs")) == 1 and runs[0].verify().intact
+
+
+KILLED_IN_MID_PACK = """
+import os
+from chordal import Client
+from chordal.evidence import packing, sealing
+
+def write_pack(file, *arguments, write=packing.write_pack):
+    write(file, *arguments)
+    file.truncate(file.tell() - 50)
+    os.kill(os.getpid(), 9)
+
+packing.write_pack = write_pack
+sealing.seal_all(Client().engine)
+"""
+
+
+def test_a_sealer_that_is_killed_in_mid_pack_loses_nothing_and_its_file_is_accounted_for(fleet):
+    runs = echoed(fleet)
+    killed = subprocess.run([sys.executable, "-c", KILLED_IN_MID_PACK], env=fleet.environment())
+    (unfinished,) = files(fleet, "packs")
+    assert killed.returncode == -signal.SIGKILL and keys_of(fleet, "r0")
+    assert seal_all(fleet.client.engine) == COUNT and all(run.verify().intact for run in runs[::13])
+    (note,) = runs[0].erase().notes
+    assert unfinished.name in note and fleet.client.gc().notes == []
+    os.utime(unfinished, (0, 0))
+    assert runs[1].erase().notes == [] and not unfinished.exists()
+
+
+def test_a_packed_run_is_exported_with_a_signature(fleet, tmp_path):
+    run, own, other = packed(fleet)[3], generate_key(), generate_key()
+    for name, key in {"own.key": own.private, "own.pub": own.public, "other.pub": other.public}.items():
+        (tmp_path / name).write_bytes(key)
+    run.export(folder := tmp_path / "signed bundle", sign=tmp_path / "own.key")
+    assert fleet.client.verify(folder, [tmp_path / "own.pub"]).intact
+    assert not fleet.client.verify(folder, [tmp_path / "other.pub"]).intact
+    exported = b"".join(path.read_bytes() for path in folder.iterdir())
+    assert b"secret-r3-" in exported and b"secret-r4-" not in exported
 
 
 @pytest.mark.parametrize("text", ['{"workflow": 7}', "{", b"\xff", '1,"x":2'])

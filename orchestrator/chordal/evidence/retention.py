@@ -109,8 +109,7 @@ class Collector:
         self._tidy_packs()
         self._sweep_values([own[run] for run in self._done.removed], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
-        for path in list(self._store.unfinished()):
-            self._done.leftovers += self._delete_if_written_before(path, self._now - GRACE)
+        self._delete_leftovers()
         if self._done.removed:
             self._record("gc", removed=len(self._done.removed))
         return self._done
@@ -134,6 +133,10 @@ class Collector:
         for path, source in references.cache_entries(self._store):
             if source == run_id:
                 done.cache_entries += self._delete(path)
+        for path in self._delete_leftovers():
+            if path.startswith((PACKS, RUNS)):
+                note = "may hold a copy of the values; if its sealer died, `chordal gc` removes it in an hour"
+                self._add_note(f"the unfinished file {path} {note}")
         self._forget_late_receipts(run_id)
         self._sweep_values(before, everything=False)
         if left := len({digest for stored in before for digest in stored.blobs}) - done.values:
@@ -317,6 +320,13 @@ class Collector:
         self._done.notes += [f"no large value was removed, because {obstacle}" for obstacle in obstacles]
         for path in () if obstacles else ages.keys() - set(map(blob_path, used)):
             self._done.values += self._delete_if_written_before(path, ages[path])
+
+    def _delete_leftovers(self) -> list[str]:
+        """Deletes the files of writers that died. Returns the unfinished files that are too young to tell."""
+        unfinished = list(self._store.unfinished())
+        young = [path for path in unfinished if not self._delete_if_written_before(path, self._now - GRACE)]
+        self._done.leftovers += len(unfinished) - len(young)
+        return young
 
     def _forget_late_receipts(self, run_id: str) -> None:
         for conflict in () if self._done.dry_run else conflicts_of(self._ledger, run_id):
