@@ -25,6 +25,7 @@ from chordal_shared.errors import ChordalError, Failure, Unavailable
 from chordal_shared.ledger import summaries
 from chordal_shared.ledger.connection import NoReplica
 from chordal_shared.ledger.glances import Glance
+from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
 from chordal_shared.store.store import Corrupt, Missing
@@ -40,7 +41,7 @@ def status_of(engine: Engine, run_id: str) -> Status:
     def read_whole(view: RunView) -> Status:
         status = read_status(view)
         if status.progress.total > 1 and status.evidence != "removed":
-            status.mixed_code = mixed_code(engine.ledger, view)
+            status.mixed_code = mixed_code(engine.ledger, view, is_going=status.outcome not in ENDED)
         return status
 
     def read() -> Status:
