@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
@@ -132,6 +132,33 @@ def test_a_thread_that_could_still_make_its_effect_is_never_given_up(contract):
     invocation.contract = contract
     report = interrupted(Bench(pay), invocation, begun.is_set)
     assert ended and report.ending == ("interrupted" if contract.idempotent else "returned")
+
+
+def test_a_step_that_can_get_no_new_thread_waits_for_one(monkeypatch, caplog):
+    begun, release = threading.Event(), threading.Event()
+
+    @step("pay", threaded=True)
+    def pay():
+        begun.set()
+        release.wait(30)
+
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    first = (bench := Bench(pay)).start(call_of(pay))
+    assert begun.wait(30)
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    second = bench.start(call_of(pay))
+    wait_until(lambda: "must wait for another's thread" in caplog.text)
+    release.set()
+    assert [each.result(30).ending for each in (first, second)] == ["returned"] * 2
+
+
+def test_a_slot_outlasts_the_threads_of_one_cancelled_run_but_not_many_more():
+    wear = Wear(Settings(async_slots=100))
+    for count in range(1, 134):
+        wear.note_stuck(Future())
+        assert bool(wear.reason()) == (count > 132)
 
 
 def test_calls_can_be_awaited_several_at_once():

@@ -5,6 +5,7 @@ The runner is written once, as a coroutine that uses either. With `Blocking` it 
 
 import asyncio
 import contextvars
+import logging
 import os
 import sys
 import threading
@@ -22,6 +23,8 @@ from chordal_workers.attempt.coroutines import EventLoop, outlast
 from chordal_workers.attempt.current import CURRENT, Attempt
 from chordal_workers.attempt.interruption import Interrupted, InterruptionGate, raise_in_thread
 from chordal_workers.attempt.wear import Wear
+
+log = logging.getLogger("chordal.worker")
 
 T = TypeVar("T")
 Outcome = tuple[Any, BaseException | None]
@@ -236,7 +239,10 @@ class OnLoop:
             contextvars.Context().run(shared.loop.call_soon_threadsafe, job.set_result, outcome)
 
         variables, token = contextvars.copy_context(), CURRENT.set(None)
-        shared.threads.submit(variables.run, run)
+        try:
+            shared.threads.submit(variables.run, run)
+        except RuntimeError as error:  # The job is queued all the same, so its attempt must not end.
+            log.warning("a step must wait for another's thread (%s); lower --async-slots", error)
         CURRENT.reset(token)
         return job
 

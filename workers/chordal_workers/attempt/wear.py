@@ -10,7 +10,7 @@ from chordal_shared.sizes import parse_size
 
 _MEASURE_EVERY = 0.01
 _LEAK = 512 * MEGABYTE
-_MOST_STUCK_THREADS = 32
+_SPARE_THREADS = 32
 
 
 class Wear:
@@ -24,6 +24,8 @@ class Wear:
         given = settings.max_memory_per_child
         self._most_memory = None if given is None else parse_size(str(given), bare_unit=1024)
         self._most_attempts = settings.max_tasks_per_child
+        # Cancelling one wide run may leave a thread for every async slot, and most of them soon end.
+        self._most_stuck = settings.async_slots + _SPARE_THREADS
         self._attempts = 0
         self._process = psutil.Process()
         self._memory = self._needed = self._process.memory_info().rss
@@ -49,7 +51,7 @@ class Wear:
     def note_stuck(self, job: asyncio.Future[Any]) -> None:
         self._stuck.add(job)
         job.add_done_callback(self._stuck.discard)
-        if len(self._stuck) > _MOST_STUCK_THREADS:
+        if len(self._stuck) > self._most_stuck:
             self.note(f"{len(self._stuck)} threads of steps that were given up are still running")
 
     def _measure(self, step: str | None, now: float) -> None:
