@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from chordal_shared.errors import Refused as Refused
     from chordal_shared.errors import StepError as StepError
     from chordal_shared.errors import Unavailable as Unavailable
+    from chordal_shared.files.value import File as File
+    from chordal_shared.files.value import Folder as Folder
     from chordal_shared.steps.context import Context as Context
     from chordal_shared.steps.definition import step as step
     from chordal_shared.steps.error_classes import register_error_class as register_error_class
@@ -93,6 +95,7 @@ _HOMES = {
         "StepError",
         "Unavailable",
     ),
+    "chordal_shared.files.value": ("File", "Folder"),
     "chordal_shared.steps.context": ("Context",),
     "chordal_shared.steps.definition": ("step",),
     "chordal_shared.steps.error_classes": ("register_error_class",),

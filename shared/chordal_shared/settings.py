@@ -87,6 +87,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_memory_per_child: str | Annotated[int, Meta(ge=0)] | None = None
     cpus: Annotated[Annotated[float, Meta(ge=0.001, le=1e6)] | None, Meta(description=CPUS_WANTED)] = None
     memory: str | None = None
+    file_cache: str = "10G"
     sweep: Switch = True
     seal_after: Delay = None
     allow: tuple[str, ...] = ()
@@ -279,7 +280,7 @@ def _flaw_in(field: FieldInfo, text: str) -> str | None:
             bytes_of(text)
         except ValueError:
             return f"Expected {MEMORY_WANTED}"
-    if name == "max_memory_per_child" and parse_size(text) is None:
+    if name in ("max_memory_per_child", "file_cache") and parse_size(text) is None:
         return "Expected a size such as 500M or 2G"
     if name == "url" and re.match("rediss?://", text) and not _HOST_AND_DATABASE.match(text):
         return "Expected a host, and after it nothing but a database's number"

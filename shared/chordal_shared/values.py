@@ -17,6 +17,8 @@ from typing import Any
 
 import msgspec
 
+from chordal_shared.files.value import File, FileValue, Folder
+
 MAX_DEPTH = 128
 RETURN = "return"
 """The output that takes the whole of what a step returns."""
@@ -140,22 +142,28 @@ def has_domain_type(port_type: str | None) -> bool:
     return not {*re.findall(r"[^<>,\s]+", port_type or "")} <= {*_SCALARS, "array", "map", "json"}
 
 
+def names_files(port_type: str | None) -> bool:
+    """Whether the type is `file` or `folder`, or an array or a map of one."""
+    return not {"file", "folder"}.isdisjoint(re.findall(r"[^<>,\s]+", port_type or ""))
+
+
 def parse_text(text: str, port_type: str | None, *, place: str = "value") -> Any:
     """The JSON value that someone means by typing `text` for a port.
 
-    An untyped port takes the text itself. A domain type takes a JSON array or object, or else the text.
+    An untyped port takes the text itself. A domain type takes a JSON array or object, or else the text. A
+    file's path stays text, since only a client may take it for a file.
     """
     kind = "".join((port_type or "string").split())
     try:
         value = _read(text, kind)
     except BadValue as error:
         raise error.within(place) from None
-    return to_json(value, port_type, place=place)
+    return to_json(value, None if names_files(kind) else port_type, place=place)
 
 
 def _read(text: str, kind: str) -> Any:
     bare = text.strip()
-    if kind == "string":
+    if kind in ("string", "file", "folder"):
         return text
     if kind in ("integer", "number") and _INTEGER.fullmatch(bare):
         return int(bare)
@@ -205,12 +213,16 @@ def _anything(value: Any, depth: int) -> Any:
         return _array(_anything, value, depth)
     if isinstance(value, dict | Mapping):
         return _map(_key, _anything, value, depth)
+    if isinstance(value, FileValue):
+        return value.to_json()
     if hasattr(type(value), "__pydantic_serializer__") and hasattr(value, "model_dump"):
         return _anything(dump_model(value), depth)
     if (plain := from_numpy(value)) is not value:
         return _anything(plain, depth)
     hint = {bytes: "binary", date: "date", datetime: "dateTime"}.get(type(value))
     advice = f"; give its port the type {hint}" if hint else ""
+    if hasattr(value, "__fspath__"):
+        advice = "; give a file as File(path), or a path as text"
     raise BadValue(f"is of type {type(value).__name__}, which JSON cannot hold{advice}", value)
 
 
@@ -346,6 +358,13 @@ def _date_time(value: Any) -> datetime:
         raise BadValue("is not a dateTime (such as 2027-01-31T09:30:00Z)", value) from None
 
 
+def _file(kind: type[FileValue], value: Any) -> FileValue:
+    try:
+        return kind.read(value)
+    except ValueError as error:
+        raise BadValue(str(error), value) from None
+
+
 # Each pair is the way in to a step, then the way out to JSON.
 _Pair = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 _SCALARS: dict[str, _Pair] = {
@@ -356,6 +375,8 @@ _SCALARS: dict[str, _Pair] = {
     "binary": (_binary, lambda value: base64.b64encode(_binary(value)).decode()),
     "date": (_date, lambda value: _date(value).isoformat()),
     "dateTime": (_date_time, lambda value: _date_time(value).isoformat()),
+    "file": (lambda value: _file(File, value), lambda value: _file(File, value).to_json()),
+    "folder": (lambda value: _file(Folder, value), lambda value: _file(Folder, value).to_json()),
 }
 _KEYS: dict[str, _Pair] = {
     "integer": (_integer_key, lambda name: str(_integer_key(name))),

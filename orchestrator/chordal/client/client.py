@@ -110,7 +110,7 @@ class Client(Session):
 
         prepared = self.documents.prepare(document)
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", "dry-run", no_cache=bool(no_cache))
-        texts = checked_inputs(prepared, inputs)
+        texts = checked_inputs(prepared, inputs, self.files)
         cache = CacheReader(self.settings, steps, lambda: self.engine)
         return make_forecast(prepared.plan, texts, head, self.settings, cache=cache)
 

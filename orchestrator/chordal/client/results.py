@@ -5,9 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from chordal.engine.input_files import InputFiles
 from chordal.history.status import Status
 from chordal.history.view import RunView
 from chordal_shared.errors import ChordalError, Refused
+from chordal_shared.files.reference import MARK
 from chordal_shared.steps.items import Item
 from chordal_shared.values import RESULT, BadValue
 
@@ -71,8 +75,21 @@ def defined_types(workflow: str) -> "Compiled | None":
     return None
 
 
-def typed_item(types: "Compiled | None", name: str, item: Item[Any, Any]) -> Item[Any, Any]:
+def with_files(files: InputFiles, data: Any, load: Callable[[], Any]) -> Any:
+    """What `load` makes of the JSON `data`, with files that the client can open."""
+    if MARK not in msgspec.json.encode(data):
+        return load()
+    with files.workspace.active():
+        return files.workspace.restore(load())
+
+
+def typed_item(files: InputFiles, types: "Compiled | None", name: str, item: Item[Any, Any]) -> Item[Any, Any]:
     """The item stays JSON if it does not fit its type, which may be the very reason that it failed."""
-    with suppress(BadValue):
-        return types.typed_item(name, item) if types else item
-    return item
+
+    def load() -> Item[Any, Any]:
+        with suppress(BadValue):
+            return types.typed_item(name, item) if types else item
+        return item
+
+    typed: Item[Any, Any] = with_files(files, (item.item, item.value), load)
+    return typed

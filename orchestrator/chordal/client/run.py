@@ -107,9 +107,12 @@ class Run:
         return self._result_in(self.wait(timeout))
 
     def _result_in(self, status: Status) -> Any:
-        return results.result_of(
-            status, lambda: self._types.returns if self._types else self.read(results.result_type)
-        )
+        def result() -> Any:
+            return results.result_of(
+                status, lambda: self._types.returns if self._types else self.read(results.result_type)
+            )
+
+        return results.with_files(self._session.files, status.outputs, result)
 
     def timeout_error(self, timeout: float | None) -> TimeoutError:
         return timeout_error([self.id], timeout)
@@ -157,7 +160,8 @@ class Run:
 
         name, failed = checked_text(node, "the node"), checked_flag(failed, "`failed`")
         types = self._types or results.defined_types(self.read(lambda view: view.head.workflow))
-        return Items(self._engine, self.id, name, failed, partial(results.typed_item, types, name))
+        typed = partial(results.typed_item, self._session.files, types, name)
+        return Items(self._engine, self.id, name, failed, typed)
 
     def require_node(self, name: str | None) -> None:
         """Raises `NotFound` for a name that fits no node, which as a filter would quietly match nothing."""

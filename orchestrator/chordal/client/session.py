@@ -10,10 +10,12 @@ from chordal.engine.arguments import LONGEST_NAME, checked_text
 from chordal.engine.dispatch.publisher import CeleryPublisher
 from chordal.engine.documents import Documents
 from chordal.engine.engine import Engine, whoami
+from chordal.engine.input_files import InputFiles
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import ended
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings, load_settings
+from chordal_shared.store.store import Store
 
 if TYPE_CHECKING:
     from chordal.engine.admission import Admission
@@ -37,6 +39,7 @@ class Session:
         self.settings = settings or load_settings(url=url, profile=profile)
         self.by = whoami() if by in (None, "") else by
         self.documents = Documents(self.settings)
+        self.files = InputFiles(self._open_store)
         self._resources = ExitStack()
 
     @property
@@ -87,6 +90,11 @@ class Session:
 
         self.engine.store.check_before_submitting()
         return Admission(self.engine.ledger)
+
+    def _open_store(self) -> Store | None:
+        """Local mode's store is known without starting its Redis."""
+        settings = self.settings
+        return Store(settings.store) if settings.url is None and settings.store else self.engine.store.intended()
 
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""

@@ -48,8 +48,8 @@ def new_submission(
     group: str | None = None,
     budget: Budget | None = None,
 ) -> Submission:
-    """Checks the arguments of `Client.submit`, and makes up an id if there is none. It does no I/O."""
-    texts, workflow = checked_inputs(prepared, inputs), prepared.plan.graphs[0].id
+    """Checks the arguments of `Client.submit`, and makes up an id if there is none. Only files cost I/O."""
+    texts, workflow = checked_inputs(prepared, inputs, session.files), prepared.plan.graphs[0].id
     has_fresh_id = run_id is None
     if run_id is None:
         run_id = f"{workflow[:150]}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(5)}"

@@ -9,12 +9,15 @@ import msgspec
 from chordal.engine.change import Change
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine, Rule
+from chordal.engine.input_files import InputFiles, read_input, with_default_files
 from chordal.rules import actions
 from chordal.rules.effects.senders import restored_slot
 from chordal.rules.ports import values_for_inputs
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
+from chordal_shared.files.reference import MARK
+from chordal_shared.files.value import TEXT_NAMES_FILES
 from chordal_shared.ledger import plans, runs
 from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
@@ -41,17 +44,26 @@ class _Taken(Rejected):
     """The run id is in use."""
 
 
-def checked_inputs(prepared: Prepared, inputs: Mapping[str, Any] | None) -> dict[str, bytes]:
-    """Each input as JSON text."""
+def checked_inputs(
+    prepared: Prepared, inputs: Mapping[str, Any] | None, files: InputFiles | None = None
+) -> dict[str, bytes]:
+    """Each input as JSON text. It does no I/O unless there are files. With no `files`, none may be named."""
     graph = prepared.plan.graphs[0]
     if not isinstance(inputs, Mapping | None):
         raise Refused(f"inputs must map names to values, and are a {type(inputs).__name__}")
+    token = TEXT_NAMES_FILES.set(True)
     try:
         typed = prepared.types.inputs_as_json(inputs) if prepared.types and inputs else inputs
-        given = values_for_inputs(graph, typed or {})
-        return {name: msgspec.json.encode(value) for name, value in given.items()}
+        given = values_for_inputs(graph, with_default_files(graph, typed or {}))
+        texts = {name: msgspec.json.encode(value) for name, value in given.items()}
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
+    finally:
+        TEXT_NAMES_FILES.reset(token)
+    for name, text in texts.items():
+        if MARK in text:
+            texts[name] = msgspec.json.encode(read_input(files, graph, name, given[name]))
+    return texts
 
 
 def require_storable(engine: Engine, inputs: dict[str, bytes]) -> None:

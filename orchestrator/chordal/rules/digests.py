@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.rules.graph_index import OperationRef
+from chordal_shared.files.reference import MARK, by_content
 from chordal_shared.model.operation_id import within_iteration
 from chordal_shared.model.plan import Graph, Node
 
@@ -18,7 +19,10 @@ def digest_of(value: Any) -> str:
 
 
 def digest_and_size(value: Any) -> tuple[str, int]:
+    """A file counts by its name and content, and not by its place."""
     text = _encode_sorted(value)
+    if MARK in text:
+        text = _encode_sorted(by_content(msgspec.json.decode(text)))
     return hashlib.sha256(text).hexdigest()[:24], len(text)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from chordal.rules.graph_index import OperationRef
 from chordal_shared import values
 from chordal_shared.errors import Refused
+from chordal_shared.files.value import FileValue
 from chordal_shared.model.plan import Graph, Port
 from chordal_shared.suggestions import closest
 
@@ -92,5 +93,11 @@ def _as_json(value: Any, port: Port) -> Any:
         if isinstance(value, Enum) or values.has_domain_type(port.type):
             from pydantic_core import to_jsonable_python
 
-            value = to_jsonable_python(value, by_alias=True, round_trip=True)
+            value = to_jsonable_python(value, by_alias=True, round_trip=True, fallback=_written)
         return values.to_json(values.from_json(value, port.type), port.type)
+
+
+def _written(value: Any) -> Any:
+    if not isinstance(value, FileValue):
+        raise ValueError(f"it holds a {type(value).__name__}, which JSON cannot hold")
+    return value.to_json()

@@ -58,6 +58,7 @@ class WebApp(ReadOnlyFlower):
         self.client, self.access = client, access
         client.engine.ledger.connection.patience = _PATIENCE
         client.documents = SentDocuments(client.settings)
+        client.files.may_name = False
         # Flower is given a login of its own, which a request gets only once it has been admitted.
         login = f"chordal:{secrets.token_hex(16)}"
         self._admitted = "Basic " + base64.b64encode(login.encode()).decode()

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 import msgspec
 
 from chordal_shared import amounts, identities
+from chordal_shared.files.reference import refs_in
 from chordal_shared.steps.awaited_calls import AwaitedCall, may_await, run_on_private_loop
 from chordal_shared.steps.calls import Call, Called, CallNames, gives_outputs, ports_of, read_call
 from chordal_shared.steps.resources import ResolvedResource
@@ -20,7 +21,10 @@ from chordal_shared.steps.signature import BaseContext, Signature
 from chordal_shared.values import RETURN, encode_as, to_json
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from chordal_shared.steps.artifacts import ArtifactHandle
+    from chordal_shared.steps.workspace import Workspace
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +51,7 @@ class Context(BaseContext):
     artifacts: Mapping[str, "ArtifactHandle"] = NOTHING
     _notes: Mapping[str, bytes] = NOTHING
     _charges: Sequence[tuple[str, Decimal]] = ()
+    _files: "Workspace | None" = None
     _key_seed: str
     _key: str | None = None
     _call_names: CallNames | None = None
@@ -134,6 +139,32 @@ class Context(BaseContext):
         yield
 
     @property
+    def folder(self) -> "Path":
+        """The attempt's own empty folder. It goes with the attempt, apart from the files that it returns."""
+        from pathlib import Path
+
+        return Path(self.files.folder)
+
+    @property
+    def files(self) -> "Workspace":
+        """For Chordal's own use: what opens and keeps the attempt's files."""
+        files: Workspace = self._files or vars(self).setdefault("_files", self._new_workspace())
+        return files
+
+    @property
+    def has_files(self) -> bool:
+        return self._files is not None
+
+    def _new_workspace(self) -> "Workspace":
+        """Outside a worker, a test may look at a returned file after its context has gone."""
+        import atexit
+
+        from chordal_shared.steps.workspace import Workspace
+
+        atexit.register((files := Workspace(lambda: None)).close)
+        return files
+
+    @property
     def log(self) -> logging.Logger:
         return logging.getLogger(STEP_LOGGER)
 
@@ -214,11 +245,15 @@ class Context(BaseContext):
 
     def _make(self, call: Call, name: str) -> Any:
         with self._keeping_name(call, name):
-            return call.value_of(self._call(call.step, name, call.inputs, call.config))
+            return self._value_of(call, self._call(call.step, name, call.inputs, call.config))
 
     async def _make_async(self, call: Call, name: str) -> Any:
         with self._keeping_name(call, name):
-            return call.value_of(await self._call_async(call.step, name, call.inputs, call.config))
+            return self._value_of(call, await self._call_async(call.step, name, call.inputs, call.config))
+
+    def _value_of(self, call: Call, outputs: dict[str, Any]) -> Any:
+        value = call.value_of(outputs)
+        return self.files.restore(value) if any(refs_in(outputs)) else value
 
     @contextmanager
     def _keeping_name(self, call: Call, name: str) -> Iterator[None]:
@@ -253,6 +288,7 @@ class Context(BaseContext):
         inner.unmade_calls = None
         inner._charges = vars(self).setdefault("_charges", [])
         vars(inner).pop("_call_names", None)
+        vars(inner).pop("_files", None)
         return step.function(**Signature(step.function).bind(inner, dict(inputs), ports_of(step)))
 
     def _find(self, kind: str, name: str, known: Mapping[str, T]) -> T:

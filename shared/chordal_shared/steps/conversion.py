@@ -17,6 +17,7 @@ import typing_extensions
 from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from chordal_shared import values
+from chordal_shared.files.value import FileValue
 from chordal_shared.steps.annotations import hints_of, resolve
 from chordal_shared.steps.items import Item, returned
 from chordal_shared.suggestions import closest
@@ -68,7 +69,7 @@ class Conversion:
         try:
             checked = self._from_python(values.from_numpy(value))
             (data,) = self._adapter.dump_python(
-                (checked,), mode="json", by_alias=True, round_trip=True, warnings=False, fallback=_from_numpy
+                (checked,), mode="json", by_alias=True, round_trip=True, warnings=False, fallback=_written
             )
         except ValidationError as error:
             raise self._misfit(error, place) from None
@@ -156,7 +157,10 @@ def _either(choices: abc.Iterable[Any]) -> Any:
     return reduce(operator.or_, sorted(choices, key=lambda choice: choice is bytes))
 
 
-def _from_numpy(value: Any) -> Any:
+def _written(value: Any) -> Any:
+    """The JSON of what pydantic does not know."""
+    if isinstance(value, FileValue):
+        return value.to_json()
     if (plain := values.from_numpy(value)) is value:
         raise ValueError(f"it holds a {type(value).__name__}")
     return plain
@@ -166,6 +170,8 @@ def _is_same(sent: Any, arrived: Any) -> bool:
     """Equality, in which a tuple may have become a list, and only a model's fields count."""
     if sent == arrived:
         return True
+    if isinstance(sent, FileValue):
+        return bool(sent.to_json() == arrived)  # Where no type calls for a file, a workspace restores it.
     if isinstance(sent, _SEQUENCES) and isinstance(arrived, _SEQUENCES):
         return len(sent) == len(arrived) and all(map(_is_same, sent, arrived))
     if isinstance(sent, dict) and isinstance(arrived, dict):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Collection
@@ -13,6 +14,11 @@ SLOT_VARIABLE = "CHORDAL_SLOT"
 def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     prefix = _prefix(os.environ.get(SLOT_VARIABLE, ""))
     return tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True)
+
+
+def is_in_scratch(path: str) -> bool:
+    """Whether the path is in one of these folders, so that it will not last."""
+    return re.search(r"/chordal-[0-9a-f]{12}-\w{8}/", path + "/") is not None and "://" not in path
 
 
 def remove_folders_of(slots: Collection[str]) -> None:

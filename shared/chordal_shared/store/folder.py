@@ -5,10 +5,12 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from chordal_shared.files import streams
 
 PARTIAL = ".partial-"
 
@@ -18,6 +20,7 @@ class Folder:
 
     def __init__(self, root: str) -> None:
         self._root = Path(os.path.abspath(os.path.expanduser(root)))
+        self._synced: set[str] = set()
 
     @contextmanager
     def open_write(self, path: str, *, replace: bool) -> Iterator[BinaryIO]:
@@ -38,6 +41,35 @@ class Folder:
 
     def open_read(self, path: str) -> BinaryIO:
         return open(self._root / path, "rb")
+
+    open_stream = open_read
+
+    def put_file(self, path: str, source: str, check: Callable[[], None], *, move: bool) -> None:
+        target = os.path.join(self._root, path)
+        parent = os.path.dirname(target)
+        if parent not in self._synced or not os.path.isdir(parent):
+            make_private_folder(Path(parent))
+            for folder in Path(path).parents[1:]:
+                sync_folder(self._root / folder)
+            self._synced.add(parent)
+        with open(source, "rb", buffering=0) as original:
+            if move and os.fstat(original.fileno()).st_dev == os.stat(parent).st_dev:
+                check()
+                os.utime(original.fileno())
+                sync_file(original.fileno())
+                with suppress(OSError):  # Two mounts of one device cannot share a link either.
+                    _name(os.path.realpath(source), target)
+                    return sync_folder(parent)
+            with _draft_in(parent) as (draft, name):
+                shutil.copyfileobj(original, draft, streams.CHUNK)
+                draft.flush()
+                check()
+                sync_file(draft.fileno())
+                _name(name, target)
+        sync_folder(parent)
+
+    def get_file(self, path: str, target: str) -> streams.Content:
+        return streams.copy_file(os.path.join(self._root, path), target)
 
     def exists(self, path: str) -> bool:
         try:
@@ -60,6 +92,36 @@ class Folder:
 
     def modified(self, path: str) -> float:
         return (self._root / path).stat().st_mtime
+
+
+@contextmanager
+def _draft_in(folder: str) -> Iterator[tuple[BinaryIO, str]]:
+    """A new file and a path to it. On Linux it has no name, so a writer that is killed leaves nothing."""
+    try:
+        descriptor = os.open(folder, getattr(os, "O_TMPFILE", 0) | os.O_WRONLY, 0o600)
+        name, is_named = f"/proc/self/fd/{descriptor}", False
+    except OSError:
+        (descriptor, name), is_named = tempfile.mkstemp(prefix=PARTIAL, dir=folder), True
+    try:
+        with open(descriptor, "wb") as file:
+            yield file, name
+    finally:
+        if is_named:
+            os.unlink(name)
+
+
+def _name(source: str, target: str) -> None:
+    """Gives a whole file a further name, in the place of any file that has it."""
+    folder, name = os.path.split(target)
+    # Only with a folder's descriptor does Python have the system follow /proc's link.
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.link(source, name, dst_dir_fd=descriptor)
+    except FileExistsError:
+        os.link(source, partial := PARTIAL + os.urandom(8).hex(), dst_dir_fd=descriptor)
+        os.replace(os.path.join(folder, partial), target)
+    finally:
+        os.close(descriptor)
 
 
 def _link(partial: str, target: Path) -> None:
@@ -87,7 +149,7 @@ def make_folder(folder: Path, mode: int = 0o777) -> None:
         sync_folder(missing.parent)
 
 
-def sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path | str) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,14 +1,15 @@
-"""A store behind fsspec. Files pass through a local temporary file, so a transfer is whole or fails."""
+"""A store behind fsspec. A transfer is from or to a local file, so it is whole or fails."""
 
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from fsspec.core import split_protocol, url_to_fs
 
+from chordal_shared.files import places, streams
 from chordal_shared.store.folder import PARTIAL
 
 # An upload to one of these appears all at once. Elsewhere it needs a rename.
@@ -35,11 +36,28 @@ class Remote:
                 yield file
             self._upload(source, path, replace)
 
+    def put_file(self, path: str, source: str, check: Callable[[], None], *, move: bool) -> None:
+        check()
+        self._upload(source, path, True)
+        try:
+            check()
+        except Exception:
+            self.delete(path)  # It is not what its name says.
+            raise
+
+    def get_file(self, path: str, target: str) -> streams.Content:
+        streams.download(*self._locate(path), target)
+        return streams.measure_file(target)
+
+    def open_stream(self, path: str) -> IO[bytes]:
+        return places.open_in(*self._locate(path))
+
     def _upload(self, source: str, path: str, replace: bool) -> None:
         filesystem, target = self._locate(path)
+        options = streams.upload_options(filesystem, os.path.getsize(source))
         if self._uploads_are_atomic:
             try:
-                filesystem.put_file(source, target, mode="overwrite" if replace else "create")
+                filesystem.put_file(source, target, mode="overwrite" if replace else "create", **options)
             except OSError:
                 # s3fs recognises a failed precondition only as Amazon words it.
                 if replace or not self.exists(path):
@@ -58,7 +76,7 @@ class Remote:
         filesystem, source = self._locate(path)
         with tempfile.TemporaryDirectory(prefix="chordal-") as scratch:
             target = os.path.join(scratch, "download")
-            filesystem.get_file(source, target)
+            streams.download(filesystem, source, target)
             return open(target, "rb")
 
     def exists(self, path: str) -> bool:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, BinaryIO
+from typing import IO, TYPE_CHECKING, BinaryIO
 
 from chordal_shared import identities
-from chordal_shared.errors import Refused, Unavailable
+from chordal_shared.errors import ChordalError, Refused, Unavailable
+from chordal_shared.files.streams import Content
 from chordal_shared.settings import mask_url
 from chordal_shared.store.folder import PARTIAL, Folder
 
@@ -41,6 +42,10 @@ class Store:
 
     def __repr__(self) -> str:
         return f"Store({mask_url(self.url)!r})"
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self._backend, Folder)
 
     def put_blob(self, data: bytes) -> str:
         # Writing again repairs a damaged copy, and makes the blob young in the eyes of clean-up.
@@ -96,6 +101,25 @@ class Store:
         with self._doing("read", path):
             return self._backend.open_read(path)
 
+    def put_file(self, path: str, source: str, check: Callable[[], None], *, move: bool = False) -> None:
+        """Writes a local file's content. `check` may raise, once it has been read, to prevent that.
+
+        With `move`, the file itself may become the store's, and must not be written to again.
+        """
+        self._before_change()
+        with self._doing("write", path):
+            self._backend.put_file(path, source, check, move=move)
+
+    def get_file(self, path: str, target: str) -> Content:
+        """Copies to a new local file, and says what the copy holds."""
+        with self._doing("read", path):
+            return self._backend.get_file(path, target)
+
+    def open_stream(self, path: str) -> IO[bytes]:
+        """As `open_read`, for reading once from start to end, with no copy on the way."""
+        with self._doing("read", path):
+            return self._backend.open_stream(path)
+
     def exists(self, path: str) -> bool:
         with self._doing("look for", path):
             return self._backend.exists(path)
@@ -130,6 +154,8 @@ class Store:
             raise Refused(f"{path!r} is not a path inside the store")
         try:
             yield
+        except ChordalError:
+            raise
         except self._backend.failures as error:
             raise self._explain(verb, path, error) from None
 

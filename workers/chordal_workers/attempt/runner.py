@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Coroutine
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from chordal_shared.cache.environment import environment_fingerprint
 from chordal_shared.errors import Failure
+from chordal_shared.files import value as file_values
+from chordal_shared.files.reference import MARK, FileError
 from chordal_shared.model.attempt import Invocation, Report, Verdict
 from chordal_shared.policy import check_node, load_policy
 from chordal_shared.settings import Settings
@@ -23,11 +27,15 @@ from chordal_workers.attempt.calling import Blocking, OnLoop
 from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.attempt.context import AttemptContext, Host
 from chordal_workers.attempt.current import CURRENT, follow_threads
-from chordal_workers.attempt.failures import Declined
+from chordal_workers.attempt.failures import Declined, Unusable
 from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.redaction import SECRETS
 from chordal_workers.attempt.results import encode_outputs, safe_message
 from chordal_workers.attempt.wear import Wear
+
+if TYPE_CHECKING:
+    from chordal_shared.steps.workspace import Workspace
+    from chordal_workers.attempt.files import WorkerFiles
 
 Caller = Blocking | OnLoop
 _VERDICTS: dict[type, Verdict] = {
@@ -36,6 +44,7 @@ _VERDICTS: dict[type, Verdict] = {
     Indeterminate: "indeterminate",
 }
 _DETAIL_LIMIT = 4_000
+_encode = msgspec.json.Encoder().encode
 
 
 class _PreparedStep:
@@ -88,6 +97,7 @@ class AttemptRunner:
         self.interruption = self._blocking.gate
         self._prepare = cache(partial(_PreparedStep, registry))
         self._running: dict[int, AttemptContext] = {}
+        file_values.opener_of_attempt = _files_of_attempt
         follow_threads()
         children.follow_children()
         children.follow_forks()
@@ -96,6 +106,12 @@ class AttemptRunner:
     def loop(self) -> asyncio.AbstractEventLoop:
         """The loop of the async steps, which runs in a thread of its own from when it is first asked for."""
         return self._blocking.shared.loop
+
+    @cached_property
+    def files(self) -> "WorkerFiles":
+        from chordal_workers.attempt.files import WorkerFiles
+
+        return WorkerFiles(self.settings)
 
     def perform(self, invocation: Invocation, host: Host, caller: AttemptContext | None = None) -> Report:
         """Calls the step or its probe, and reports how that ended. `caller` is the maker of a `ctx.call`.
@@ -157,6 +173,8 @@ class AttemptRunner:
         report.seconds = (now := perf_counter()) - started
         if context.made_calls and context.is_in_blocking_call:
             await how.aside(context, context.wait_for_open_call)
+        if context.has_files:
+            await how.aside(context, context.files.close)
         report.log, report.keyed = log, context.used_key
         if context.has_charged:
             report.charges = context.charges
@@ -177,7 +195,10 @@ class AttemptRunner:
             step = self._prepare(node.impl or "")
             if denial := check_node(node, invocation.graph, self.policy):
                 raise Declined(denial)
-            arguments = step.bind(context)
+            if invocation.inputs and MARK in _encode(invocation.inputs):
+                arguments = await how.aside(context, partial(_bind_with_files, step, context))
+            else:
+                arguments = step.bind(context)
         except Declined:
             raise
         except Exception as error:
@@ -224,6 +245,8 @@ async def _run(
     probing = context.invocation.probing
     function = step.probe if probing else step.function
     assert function is not None
+    if context.has_files and (step.step.runs_on(probing) == "loop" or context.invocation.contract.guarded):
+        await how.aside(context, partial(_fetch_inputs, step, context))
     if context.interrupted:
         raise Interrupted
     try:
@@ -239,9 +262,9 @@ async def _run(
     if context.unmade_calls:
         await how.aside(context, context.make_unmade_calls)
     if not probing:
-        return Report("returned", _outputs(result, step, context))
+        return Report("returned", await _outputs(how, result, step, context))
     if isinstance(result, Committed):
-        return Report("committed", _outputs(result.outputs, step, context))
+        return Report("committed", await _outputs(how, result.outputs, step, context))
     if type(result) not in _VERDICTS:
         kind = type(result).__name__
         raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
@@ -250,8 +273,34 @@ async def _run(
     return Report(_VERDICTS[type(result)])
 
 
-def _outputs(result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:
-    return encode_outputs(result, step.step, context.outputs, context.secrets, is_call=context.is_call)
+async def _outputs(how: Caller, result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:
+    outputs = encode_outputs(result, step.step, context.outputs, context.secrets, is_call=context.is_call)
+    if not context.has_files and not any(MARK in text for text in outputs.values()):
+        return outputs
+    try:
+        return await how.aside(context, partial(context.files.keep_outputs, outputs))
+    except FileError as error:
+        raise Unusable(error.failure) from None
+
+
+def _bind_with_files(step: _PreparedStep, context: AttemptContext) -> dict[str, Any]:
+    arguments: dict[str, Any] = context.files.restore(step.bind(context))
+    return arguments
+
+
+def _fetch_inputs(step: _PreparedStep, context: AttemptContext) -> None:
+    """Most steps fetch a file when they use it. That would block the loop, or leave an effect in doubt."""
+    try:
+        if not context.invocation.probing or step.step.runs_on(True) == "loop":
+            context.files.fetch_all(context.invocation.inputs)
+    except FileError as error:
+        if not context.invocation.probing:  # A probe may not need a file that has gone.
+            raise Declined(error.failure) from None
+
+
+def _files_of_attempt() -> "Workspace | None":
+    attempt = CURRENT.get()
+    return attempt.files if isinstance(attempt, AttemptContext) else None
 
 
 def _failed(context: AttemptContext, error: BaseException) -> Report:
