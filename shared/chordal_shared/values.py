@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from chordal_shared.files.locations import holds_credential
 from chordal_shared.files.value import File, FileValue, Folder
 
 MAX_DEPTH = 128
@@ -362,7 +363,8 @@ def _file(kind: type[FileValue], value: Any) -> FileValue:
     try:
         return kind.read(value)
     except ValueError as error:
-        raise BadValue(str(error), value) from None
+        is_secret = isinstance(value, str) and holds_credential(value)
+        raise BadValue(str(error), value.partition("://")[0] + "://..." if is_secret else value) from None
 
 
 # Each pair is the way in to a step, then the way out to JSON.

@@ -12,8 +12,8 @@ from chordal_shared.steps.registry import Registry
 class Stage:
     """A fleet that serves the steps of every workflow that is submitted to it, and any others given."""
 
-    def __init__(self, *steps):
-        self.fleet, self.registry = VirtualFleet(Settings(url="redis://memory")), Registry(steps)
+    def __init__(self, *steps, **settings):
+        self.fleet, self.registry = VirtualFleet(Settings(url="redis://memory", **settings)), Registry(steps)
         self.client, self._serial = self.fleet.client, count()
 
     def submit(self, flow, **inputs):

@@ -83,7 +83,9 @@ def with_files(files: InputFiles, data: Any, load: Callable[[], Any]) -> Any:
         return files.workspace.restore(load())
 
 
-def typed_item(files: InputFiles, types: "Compiled | None", name: str, item: Item[Any, Any]) -> Item[Any, Any]:
+def typed_item(
+    files: InputFiles, types: "Compiled | None", name: str, item: Item[Any, Any]
+) -> Item[Any, Any]:
     """The item stays JSON if it does not fit its type, which may be the very reason that it failed."""
 
     def load() -> Item[Any, Any]:

@@ -94,7 +94,9 @@ class Session:
     def _open_store(self) -> Store | None:
         """Local mode's store is known without starting its Redis."""
         settings = self.settings
-        return Store(settings.store) if settings.url is None and settings.store else self.engine.store.intended()
+        return (
+            Store(settings.store) if settings.url is None and settings.store else self.engine.store.intended()
+        )
 
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from chordal.engine.admission import Admission
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
+from chordal.engine.input_files import InputFiles
 from chordal.engine.submission import checked_inputs, identity_of
 from chordal.history.conflicts import conflicts_of
 from chordal.history.limits import spending_of
@@ -64,7 +65,9 @@ class Continuation:
         earlier, self.prepared, kept = read_source(engine, source, read)
         graph = self.prepared.plan.graphs[0]
         kept = {name: value for name, value in kept.items() if name in graph.inputs}
-        self._inputs = checked_inputs(self.prepared, {**kept, **(inputs or {})})
+        self._inputs = checked_inputs(
+            self.prepared, {**kept, **(inputs or {})}, InputFiles(engine.store.intended)
+        )
         self._lineage = Lineage(kind, source, family.members_of(engine, earlier.first_run), reason=reason)
         self._partial_head = Head(
             graph.id,

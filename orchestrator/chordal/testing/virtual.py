@@ -67,7 +67,9 @@ class VirtualFleet:
 
     def submit(self, prepared: Prepared, run_id: str, inputs: Mapping[str, Any] | None = None) -> Run:
         head = Head(prepared.plan.graphs[0].id, prepared.packed.key, "", run_id)
-        create_run(self.client.engine, run_id, prepared, checked_inputs(prepared, inputs), head)
+        create_run(
+            self.client.engine, run_id, prepared, checked_inputs(prepared, inputs, self.client.files), head
+        )
         return Run(self.client, run_id)
 
     def bury(self, slot: str) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from chordal_shared import identities
+from chordal_shared.files.reference import as_ref
 
 MOST_FILES = 100_000
 _LONGEST_PATH = 4096
@@ -23,7 +24,7 @@ def texts_in(value: Any) -> Iterator[str]:
     while waiting:
         found = waiting.pop()
         if isinstance(found, dict):
-            waiting += [*found, *found.values()]
+            waiting += [] if as_ref(found) else [*found, *found.values()]
         elif isinstance(found, list | tuple):
             waiting += found
         elif (

@@ -12,7 +12,7 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.code import Code
 from chordal_shared.cache.environment import environment_fingerprint
-from chordal_shared.files.reference import by_content, replace_refs
+from chordal_shared.files.reference import by_content
 from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.plan import Artifact, Graph, Node
 from chordal_shared.steps.artifacts import ArtifactHandle
@@ -78,10 +78,9 @@ def key_of(invocation: Invocation, code: CodeKey) -> CacheKey:
     """Builds an attempt's key. It reads every file and input artifact that the attempt names."""
     node, graph = invocation.node, invocation.graph
     listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
-    plain = replace_refs(invocation.inputs, lambda _: None)
     named = {
-        **files.digests_of([plain.get(name) for name in listings], names_only=True),
-        **files.digests_of([value for name, value in plain.items() if name not in listings]),
+        **files.digests_of([invocation.inputs.get(name) for name in listings], names_only=True),
+        **files.digests_of([value for name, value in invocation.inputs.items() if name not in listings]),
         **files.digests_of(texts_of(node, graph)),
     }
     ports = [[(port.name, port.type) for port in side] for side in (node.inputs, node.outputs)]

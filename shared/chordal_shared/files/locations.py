@@ -11,6 +11,10 @@ def is_url(place: str) -> bool:
     return _URL.match(place) is not None
 
 
+def holds_credential(place: str) -> bool:
+    return is_url(place) and _CREDENTIAL.search(place) is not None
+
+
 def absolute(given: str) -> str:
     """The place that a path or a URL names. Raises `ValueError` if it cannot be recorded."""
     if not given or "\0" in given:
@@ -25,7 +29,7 @@ def absolute(given: str) -> str:
         # After a link, `..` leads somewhere else than the text suggests.
         head, climb, rest = os.path.expanduser(given).rpartition("/../")
         return os.path.abspath(os.path.join(os.path.realpath(head + climb), rest) if climb else rest)
-    if _CREDENTIAL.search(given):
+    if holds_credential(given):
         raise ValueError("a file's URL is recorded, so it must hold no password, key or signature")
     return given
 

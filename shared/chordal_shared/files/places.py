@@ -13,7 +13,15 @@ from msgspec.structs import replace
 
 from chordal_shared.files import known_digests, streams
 from chordal_shared.files.locations import is_url
-from chordal_shared.files.reference import CHANGED, NOT_MOVED, FileError, FileRef, Member, folder_ref, member_ref
+from chordal_shared.files.reference import (
+    CHANGED,
+    NOT_MOVED,
+    FileError,
+    FileRef,
+    Member,
+    folder_ref,
+    member_ref,
+)
 from chordal_shared.files.streams import Content
 
 MOST_MEMBERS = 1_000_000
@@ -157,7 +165,11 @@ def require_file(path: str, found: os.stat_result) -> None:
 
 def require_unchanged(path: str, before: os.stat_result) -> None:
     after = os.stat(path)
-    if (after.st_ino, after.st_size, after.st_mtime_ns) != (before.st_ino, before.st_size, before.st_mtime_ns):
+    if (after.st_ino, after.st_size, after.st_mtime_ns) != (
+        before.st_ino,
+        before.st_size,
+        before.st_mtime_ns,
+    ):
         raise FileError(f"the file {path} changed while it was being read", code=CHANGED)
 
 
@@ -243,7 +255,7 @@ def _entries(root: str) -> list[Member]:
     """A link that stays inside the folder is kept as one, and any other stands for what it leads to."""
     found: list[Member] = []
     real_root = os.path.realpath(root)
-    waiting = [("", (real_root,))]
+    waiting: list[tuple[str, tuple[str, ...]]] = [("", (real_root,))]
     while waiting:
         inner, above = waiting.pop()
         with os.scandir(os.path.join(root, inner)) as listing:

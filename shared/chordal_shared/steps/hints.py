@@ -187,6 +187,12 @@ def is_typed_dict(kind: Any) -> bool:
 def fields_of(hint: Any) -> dict[str, Field] | None:
     """The fields of a pydantic model, a dataclass, a `TypedDict` or a `NamedTuple`. None for other types."""
     kind = class_of(hint)
+    if kind in (File, Folder):
+        return {
+            "name": Field(str, ("name",)),
+            "size": Field(int, ("size",)),
+            "digest": Field(str, ("digest",)),
+        }
     if not isinstance(kind, type) or kind in KINDS or getattr(kind, "__pydantic_root_model__", False):
         return None
     if kind is Failure:

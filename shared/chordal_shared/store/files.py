@@ -17,6 +17,7 @@ from typing import IO
 from chordal_shared import identities
 from chordal_shared.errors import Unavailable
 from chordal_shared.files import places, streams
+from chordal_shared.files.locations import is_url
 from chordal_shared.files.reference import (
     LOST,
     NOT_MOVED,
@@ -86,7 +87,7 @@ class FileStore:
         if ref.place is not None:
             return []
         members = self.members(ref) if ref.folder else []
-        return [file_path(each.digest) for each in (ref, *members) if each.digest]
+        return [file_path(ref.digest), *(file_path(member.digest) for member in members if member.digest)]
 
     def open(self, ref: FileRef) -> IO[bytes]:
         """A stream of a file's content, which is not checked. The caller closes it."""
@@ -108,9 +109,7 @@ class FileStore:
             with self.open(ref) as stream, places.reading(file_path(ref.digest)):
                 _require_whole(ref, streams.measure(stream).digest)
 
-    def copy_to(
-        self, ref: FileRef, target: str, fetch: Callable[[FileRef, str], None] | None = None
-    ) -> None:
+    def copy_to(self, ref: FileRef, target: str, fetch: Callable[[FileRef, str], None] | None = None) -> None:
         """Makes a checked copy at a new local path. After an error, the caller removes what is there.
 
         `fetch` stands in for this method for each file of a folder.
@@ -130,7 +129,7 @@ class FileStore:
                 places.make_executable(target)
 
     def is_remote(self, ref: FileRef) -> bool:
-        return not self.store.is_local if ref.place is None else places.is_url(ref.place)
+        return not self.store.is_local if ref.place is None else is_url(ref.place)
 
     def _put_file(self, path: str, owned: str | None) -> Content:
         with places.reading(path):
@@ -176,6 +175,7 @@ def is_only_under(folder: str, path: str, found: os.stat_result) -> bool:
 def _require_whole(ref: FileRef, digest: str) -> None:
     if digest != ref.digest:
         raise FileError(
-            f"the {ref.kind} {ref.name!r} is damaged in the store: {file_path(ref.digest)} hashes to {digest}",
+            f"the {ref.kind} {ref.name!r} is damaged in the store: {file_path(ref.digest)} hashes to "
+            f"{digest}",
             code=LOST,
         )

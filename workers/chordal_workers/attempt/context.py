@@ -13,6 +13,7 @@ import msgspec
 
 from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
+from chordal_shared.files.reference import MARK, FileError
 from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.facts import NOTES
 from chordal_shared.model.operation_id import is_call
@@ -37,6 +38,8 @@ from chordal_workers.attempt.results import safe_message
 
 if TYPE_CHECKING:
     from chordal_shared.steps.artifacts import ArtifactHandle
+    from chordal_shared.steps.workspace import Workspace
+    from chordal_workers.attempt.files import WorkerFiles
 
 _MOST_NOTED_BYTES = 1024 * 1024
 _LEFT_OUT = "[left out]"
@@ -74,6 +77,9 @@ class _Runner(Protocol):
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop: ...
+
+    @property
+    def files(self) -> "WorkerFiles": ...
 
 
 class AttemptContext(Context, Attempt):
@@ -157,6 +163,9 @@ class AttemptContext(Context, Attempt):
     def settings(self) -> Settings:
         return self._runner.settings
 
+    def _new_workspace(self) -> "Workspace":
+        return self._runner.files.new_workspace()
+
     @property
     def cancelled(self) -> bool:
         return self.over or self.interrupted or self._host.cancelled()
@@ -214,7 +223,7 @@ class AttemptContext(Context, Attempt):
     def _call(
         self, step: Called[..., Any], name: str, inputs: Mapping[str, Any], config: Mapping[str, str] | None
     ) -> dict[str, Any]:
-        request = self._request(step, name, inputs, config)
+        request = self._with_files_kept(self._request(step, name, inputs, config))
         # One at a time, also from a step's threads, so that a crash leaves one call in doubt.
         with self._one_call_at_a_time, self._runner.interruption.shielded(self):
             self._refuse_late_call(name)
@@ -226,6 +235,8 @@ class AttemptContext(Context, Attempt):
         if asyncio.get_running_loop() is not self._runner.loop:
             return await asyncio.to_thread(self._call, step, name, inputs, config)
         request = self._request(step, name, inputs, config)
+        if MARK in msgspec.json.encode(request.inputs):
+            request = await asyncio.to_thread(self._with_files_kept, request)
         self._refuse_late_call(name)
 
         async def make() -> dict[str, Any] | BaseException:
@@ -241,7 +252,19 @@ class AttemptContext(Context, Attempt):
         awaited: asyncio.Future[dict[str, Any] | BaseException] = asyncio.shield(task)
         if isinstance(outcome := await awaited, BaseException):
             raise outcome
+        if MARK in msgspec.json.encode(outcome):
+            await asyncio.to_thread(self.files.fetch_all, outcome)
         return outcome
+
+    def _with_files_kept(self, request: Request) -> Request:
+        """The request is recorded, so its files must outlast the attempt."""
+        if MARK not in msgspec.json.encode(request.inputs):
+            return request
+        try:
+            return request._replace(inputs=self.files.settle(request.inputs))
+        except FileError as error:
+            failure = error.failure
+            raise StepError(failure.message, error_class=failure.error_class, code=failure.code) from None
 
     def _refuse_late_call(self, name: str) -> None:
         if self.over:

@@ -4,6 +4,7 @@ from asyncio import CancelledError
 
 from chordal_shared.durations import usable_seconds
 from chordal_shared.errors import EffectUnknown, Failure, Fault, StepError
+from chordal_shared.files.reference import FileError
 from chordal_shared.model.attempt import AttemptEnding
 from chordal_shared.steps.error_classes import classify
 from chordal_shared.steps.tracebacks import user_traceback
@@ -57,7 +58,7 @@ def explain(error: BaseException) -> tuple[AttemptEnding, Failure]:
 def _explain(error: BaseException) -> tuple[AttemptEnding, Failure]:
     if isinstance(error, Ended):
         return error.ending, error.failure
-    if isinstance(error, Fault):
+    if isinstance(error, Fault | FileError):
         return "raised", error.failure
     trace = user_traceback(error)
     # First, because a step that turns its interruption into a StepError cannot know that it did nothing.

@@ -2,16 +2,12 @@
 
 import hashlib
 
-from typing import Any
-
-from chordal_shared.files.reference import FileError, refs_in
 from chordal_shared.settings import Settings
 from chordal_shared.sizes import parse_size
 from chordal_shared.steps.workspace import Workspace
 from chordal_shared.store.file_cache import FileCache
 from chordal_shared.store.files import FileStore
 from chordal_shared.store.store import Store
-from chordal_workers.attempt.failures import Declined, Unusable, failure_of
 
 
 class WorkerFiles:

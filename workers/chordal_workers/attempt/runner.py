@@ -273,7 +273,9 @@ async def _run(
     return Report(_VERDICTS[type(result)])
 
 
-async def _outputs(how: Caller, result: Any, step: _PreparedStep, context: AttemptContext) -> dict[str, bytes]:
+async def _outputs(
+    how: Caller, result: Any, step: _PreparedStep, context: AttemptContext
+) -> dict[str, bytes]:
     outputs = encode_outputs(result, step.step, context.outputs, context.secrets, is_call=context.is_call)
     if not context.has_files and not any(MARK in text for text in outputs.values()):
         return outputs

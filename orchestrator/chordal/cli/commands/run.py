@@ -89,7 +89,7 @@ def run(
     for warning in prepared.warnings[:_MOST_WARNINGS]:
         echo_err(warning)
     inputs = read_inputs(prepared.plan, pairs, inputs_file)
-    identity = identity_of(prepared, checked_inputs(prepared, inputs))
+    identity = identity_of(prepared, checked_inputs(prepared, inputs, client.files))
     paths = [path and os.fsencode(os.path.realpath(path)) for path in (file, inputs_file)]
     interrupted = launcher.provide_workers(prepared, [identity], [*paths, sorted(pairs)])
     try:
