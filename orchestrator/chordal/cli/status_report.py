@@ -7,12 +7,22 @@ from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
 from chordal.cli.options import wants_json
-from chordal.cli.output import echo, local_time, one_line, plural, print_details, print_json, short_json
+from chordal.cli.output import (
+    duration,
+    echo,
+    local_time,
+    one_line,
+    plural,
+    print_details,
+    print_json,
+    short_json,
+)
 from chordal.history.commands import command
 
 if TYPE_CHECKING:
     from chordal.client.client import Client
     from chordal.history.cancellation import Cancellation, Cleanup
+    from chordal.history.item_counts import ItemCounts
     from chordal.history.status import Status
 
 _MOST_NODES = 40
@@ -43,6 +53,9 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
     if spending := describe_spending(status):
         echo(f"  {spending}")
     _print_nodes(status.nodes, status.reused)
+    if status.loops:
+        echo("\nItems:")
+        print_details((counts.loop, describe_items(counts)) for counts in status.loops[:_MOST_NODES])
     if status.outputs:
         echo("\nOutputs:")
         print_details(((name, short_json(value)) for name, value in status.outputs.items()))
@@ -63,6 +76,17 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
         echo(f"\nClean-up: {_describe_cleanup(status.cleanup)}")
     if client and status.progress.held:
         _print_how_to_settle(client, status)
+
+
+def describe_items(counts: "ItemCounts") -> str:
+    others = {"failed": counts.failed, "cancelled": counts.cancelled}
+    if counts.state != "RUNNING":
+        others["not started"] = counts.left
+    parts = [f"{counts.done:,} of {counts.total:,} done"]
+    parts += [f"{count:,} {name}" for name, count in others.items() if count]
+    if counts.seconds_left is not None:
+        parts.append(f"about {duration(counts.seconds_left)} left")
+    return ", ".join(parts)
 
 
 def describe_spending(status: "Status") -> str:

@@ -78,6 +78,11 @@ class LiveView(RunView):
                 yield from decode_entries([(number, entry)])
         self._require_live()
 
+    def latest_events(self, writes: int) -> tuple[float, list[EventLine]]:
+        start = max(runs.log_length(self._ledger, self.id) - writes, 0)
+        entries = runs.log_entries(self._ledger, self.id, start, writes)
+        return self._ledger.now(), decode_entries(enumerate(entries, start))
+
     def live_logs(self) -> list[Log]:
         return [msgspec.json.decode(text, type=Log) for text in live_logs.read(self._ledger, self.id)]
 

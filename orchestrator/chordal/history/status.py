@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from chordal.history.cancellation import Cancellation, Cleanup, read_cancellation, read_cleanup
+from chordal.history.item_counts import ItemCounts, count_items
 from chordal.history.view import RunView
 from chordal_shared import values
 from chordal_shared.amounts import decode_amounts
@@ -22,7 +23,7 @@ from chordal_shared.model.fields import (
     TALLIES,
     tally_field,
 )
-from chordal_shared.model.lifecycle import ENDED, PENDING, RUNNING, UNREACHED
+from chordal_shared.model.lifecycle import CANCELLED, ENDED, PENDING, RUNNING, SUCCEEDED, UNREACHED
 from chordal_shared.model.plan import Graph
 from chordal_shared.model.records import Error, Halt, Lineage, RunResult
 
@@ -72,6 +73,8 @@ class Status(msgspec.Struct, omit_defaults=True):
     failed_items: int
     evidence: str = ""
     more_errors: int = 0
+    loops: list[ItemCounts] = []
+    """How far each of the outermost loops has come, in items."""
     waiting_for: list[str] = []
     mixed_code: dict[str, list[str]] = {}
     """Each step of which the run used more than one version, with their code digests."""
@@ -135,6 +138,7 @@ def read_status(view: RunView) -> Status:
         failed_items=summary.failed_items,
         evidence=view.evidence or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
+        loops=count_items(view, node_texts),
         cancellation=read_cancellation(view, halt) if halt and cancelled else None,
         cleanup=read_cleanup(view) if summary.outcome == "failed" and halt and not cancelled else None,
         group="" if view.head.group == graph.id else view.head.group,
@@ -173,14 +177,17 @@ def describe_error(error: Error) -> dict[str, Any]:
 
 def _node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
     states = dict.fromkeys(graph.nodes, PENDING)
-    unsettled_bodies = []
+    unfinished_bodies = {}
     for name, text in zip(graph.nodes, texts, strict=True):
         if text is not None:
             record = _decode_state(text)
             states[name] = record.shown or (PENDING if record.state == UNREACHED else record.state)
-            if record.state == RUNNING and (loop := graph.nodes[name].loop):
-                unsettled_bodies.append(loop.body)
-    return states | dict.fromkeys(unsettled_bodies, RUNNING)
+            if record.state in (RUNNING, CANCELLED) and (loop := graph.nodes[name].loop):
+                unfinished_bodies[loop.body] = record.state
+    for body, state in unfinished_bodies.items():
+        if state == RUNNING or states[body] == SUCCEEDED:
+            states[body] = state
+    return states
 
 
 def _typed_outputs(view: RunView, graph: Graph, result: RunResult | None) -> dict[str, Any]:

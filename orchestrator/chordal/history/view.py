@@ -68,6 +68,10 @@ class RunView(ABC):
         """The program, for a reader that only looks nodes up and so need not decode a large plan whole."""
         return self.program
 
+    def latest_events(self, writes: int) -> tuple[float, list[EventLine]]:
+        """The time now, and the events of a live run's last so many writes."""
+        return 0.0, []
+
     def live_logs(self) -> list[Log]:
         """The logs of attempts that are running, or were killed. A sealed run has them among its events."""
         return []

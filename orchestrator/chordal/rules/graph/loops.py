@@ -31,7 +31,14 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Failure, Fault
 from chordal_shared.model import deferred
-from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_FAILED, ITERATIONS_STARTED
+from chordal_shared.model.fields import (
+    ITEMS_CANCELLED,
+    ITEMS_FAILED,
+    ITEMS_FOLLOWED,
+    ITERATIONS_ENDED,
+    ITERATIONS_FAILED,
+    ITERATIONS_STARTED,
+)
 from chordal_shared.model.lifecycle import FAILED, SUCCEEDED, SUCCESSFUL
 from chordal_shared.model.operation_id import Label, iteration_prefix
 from chordal_shared.model.plan import FAILED_INDEXES, MOST_IN_A_WRITE, RESULTS, Loop, Node
@@ -97,12 +104,17 @@ def advance_iteration(tx: Transaction, operation: str) -> None:
         _halt_for_failure(tx, ref, op, loop)
     if (op.state == FAILED or ref.node.id != loop.body) and _start_next_handler(tx, scope, loop):
         return
+    if op.state == FAILED or ref.node.id != loop.body:
+        tx.add(ITEMS_FAILED + scope.attempt_id, 1)
+    elif op.state not in SUCCESSFUL:
+        tx.add(ITEMS_CANCELLED + scope.attempt_id, 1)
     record = tx.peek(owner.id, Operation)
     length = (record.item_count if record else None) or 0
     if loop.ordered_by and (record := tx.read(owner.id)):
         iterations = iterations_of(tx, owner, record)
         following, length = iterations.after(index_of(tx, scope)), iterations.sequence_count or 0
         if following is not None and not (own_halt(tx, scope.attempt_id) or halt_over(tx, owner)):
+            tx.add(ITEMS_FOLLOWED + scope.attempt_id, 1)
             _start_iterations(tx, owner, record, iterations, (following,))
             return
     all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, scope.attempt_id)

@@ -1,0 +1,97 @@
+"""How far a run's loops have come, counted in items. The cost does not depend on how many there are.
+
+Only the outermost loops are counted, so an item is one item however many steps or inner loops it has.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import msgspec
+
+from chordal.history.view import RunView
+from chordal.rules.graph_index import Scope
+from chordal_shared.model import fields
+from chordal_shared.model.lifecycle import RUNNING, SETTLED
+from chordal_shared.model.operation_id import attempt_id, subworkflow_prefix
+
+_MOST_GRAPHS = _MOST_LOOPS = 100
+_RECENT_WRITES = 500
+_COUNTS = (fields.ITERATIONS_ENDED, fields.ITEMS_FOLLOWED, fields.ITEMS_FAILED, fields.ITEMS_CANCELLED)
+
+
+class ItemCounts(msgspec.Struct):
+    """The items of one loop's latest attempt. `cancelled` ones were started, or were ready to be."""
+
+    loop: str
+    body: str
+    state: str
+    total: int
+    done: int
+    failed: int
+    cancelled: int
+    seconds_left: float | None = None
+    """At the pace of the latest items. None unless it is running and some have just ended."""
+
+    @property
+    def left(self) -> int:
+        return self.total - self.done - self.failed - self.cancelled
+
+
+class _Record(msgspec.Struct, gc=False):
+    state: str = ""
+    attempt: int = 0
+    length: int = 0
+
+
+_decode = msgspec.json.Decoder(_Record).decode
+
+
+def count_items(view: RunView, top_level: Sequence[str | None] | None = None) -> list[ItemCounts]:
+    """The loops that have read their lists. `top_level` has the record of each top-level node, if known."""
+    loops = list(islice(_loops(view, top_level), _MOST_LOOPS))
+    # Chordal 0.1.0, whose runs have no group, did not count a loop's failures.
+    if not loops or not view.head.group:
+        return []
+    attempts = [attempt_id(loop, record.attempt) for loop, _, record in loops]
+    numbers = (int(text or 0) for text in view.fields([name + one for one in attempts for name in _COUNTS]))
+    counts = []
+    for loop, body, record in loops:
+        ended, followed, failed, cancelled = islice(numbers, len(_COUNTS))
+        done = ended + followed - failed - cancelled
+        counts.append(ItemCounts(loop, body, record.state, record.length, done, failed, cancelled))
+    running = [(one, attempt) for one, attempt in zip(counts, attempts, strict=True) if one.state == RUNNING]
+    if running and view.fields([fields.PAUSE, fields.HALT]) == [None, None]:
+        _estimate(view, running)
+    return counts
+
+
+def _loops(view: RunView, top_level: Sequence[str | None] | None) -> Iterator[tuple[str, str, _Record]]:
+    program = view.sparse_program
+    has_subworkflows = len(program.plan.graphs) > 1
+    scopes: list[Scope] = [program.root]
+    for scope in islice(scopes, _MOST_GRAPHS):
+        names, texts = list(scope.nodes), None if scope.prefix else top_level
+        if texts is None:
+            names = [name for name, node in scope.nodes.items() if node.loop or node.subworkflow]
+            texts = view.fields([scope.prefix + name for name in names]) if names else []
+        for name, text in zip(names, texts, strict=True):
+            if text is None or not (has_subworkflows or '"length"' in text):
+                continue
+            node, record, operation = scope.nodes[name], _decode(text), scope.prefix + name
+            if node.loop and record.length:
+                yield operation, node.loop.body, record
+            elif node.subworkflow and node.subworkflow.graph is not None and record.attempt:
+                scopes.append(program.scope(subworkflow_prefix(attempt_id(operation, record.attempt))))
+
+
+def _estimate(view: RunView, running: list[tuple[ItemCounts, str]]) -> None:
+    """Takes the pace from the end of the log, so that an earlier pause or reused items soon stop counting."""
+    now, events = view.latest_events(_RECENT_WRITES)
+    for counts, attempt in running:
+        own = [event for event in events if event.operation.startswith(f"{attempt}[")]
+        ended = sum(
+            event.operation.partition("]/")[2] == counts.body and event.event.partition(">")[2] in SETTLED
+            for event in own
+        )
+        if ended:
+            counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) / ended * counts.left, 1)

@@ -1,0 +1,67 @@
+import pytest
+
+from chordal import StepError, step, workflow
+from chordal.cli.status_report import describe_items
+from chordal.history.item_counts import count_items
+from chordal.testing import Ok
+from chordal.testing.simulation import Simulation
+
+
+@step
+def work(number: int) -> int:
+    return number
+
+
+@workflow
+def thrice(number: int) -> int:
+    return work(work(work(number)))
+
+
+@workflow
+def batch(numbers: list[int]) -> None:
+    thrice.try_map(numbers, concurrency=2)
+
+
+@workflow
+def outer(numbers: list[int]) -> None:
+    batch(numbers)
+
+
+def fails_at_three(number):
+    if number == 3:
+        raise StepError("no")
+    return number
+
+
+def counted(simulation):
+    (counts,) = simulation.run.status().loops
+    return counts
+
+
+@pytest.mark.parametrize(("flow", "loop"), [(batch, "thrice-each"), (outer, "batch/thrice-each")])
+def test_an_item_counts_once_however_many_steps_it_has(flow, loop):
+    simulation = Simulation(flow, {work: fails_at_three}, {"numbers": list(range(10))})
+    simulation.finish()
+    assert (counted(simulation).loop, describe_items(counted(simulation))) == (loop, "9 of 10 done, 1 failed")
+
+
+def test_time_left_follows_the_pace_and_a_cancelled_loop_says_what_was_done():
+    simulation = Simulation(batch, {work: Ok(1, after=10)}, {"numbers": list(range(40))})
+    simulation.advance(151)
+    counts = counted(simulation)
+    assert (counts.done, counts.left, counts.seconds_left) == (10, 30, pytest.approx(450, rel=0.05))
+    assert simulation.run.read(count_items) == [counts]
+    simulation.run.cancel()
+    simulation.finish()
+    assert describe_items(counted(simulation)) == "10 of 40 done, 2 cancelled, 28 not started"
+    assert simulation.run.status().nodes["thrice"] == "CANCELLED"
+
+
+def test_items_of_one_sequence_are_counted_one_by_one():
+    @workflow
+    def in_order(numbers: list[int]) -> None:
+        work.try_map(numbers, ordered_by=".")
+
+    simulation = Simulation(in_order, {work: fails_at_three}, {"numbers": [1, 1, 3, 3, 2, 1]})
+    simulation.finish()
+    assert describe_items(counted(simulation)) == "4 of 6 done, 2 failed"
