@@ -1,18 +1,23 @@
 """The `schedule` commands, which run a workflow at set times."""
 
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 from chordal.cli.options import PATH, common_options, group_option, open_client, wants_json
-from chordal.cli.output import echo, print_table, show, show_table
+from chordal.cli.output import echo, echo_err, plural, print_table, show, show_table
+from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.references import find_document
 from chordal.cli.values import input_options, read_inputs
 from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime
 from chordal.maintenance.schedules.timetable import Timetable
 from chordal.rules.ports import BAD_VALUE
 from chordal_shared.errors import NotFound, Refused
+
+if TYPE_CHECKING:
+    from chordal.maintenance.schedules.backfill import BackfillRun
 
 
 @click.group()
@@ -70,6 +75,62 @@ def list_schedules(name: str | None) -> None:
     if name is not None and found[0].firings and not wants_json():
         echo()
         print_table(["time", "outcome", "detail"], (_firing(found[0], f) for f in found[0].firings))
+
+
+@schedule.command()
+@click.argument("name")
+@click.option(
+    "--from", "start", required=True, metavar="WHEN", help="A date or a time, in the schedule's zone."
+)
+@click.option("--to", "end", required=True, metavar="WHEN", help="The last date or time, which is included.")
+@click.option(
+    "--max-active", type=click.IntRange(1), default=1, show_default=True, metavar="N",
+    help="How many of its runs may be under way at once.",
+)  # fmt: skip
+@click.option("--dry-run", is_flag=True, help="List the runs, and start nothing.")
+@common_options
+def backfill(name: str, start: str, end: str, max_active: int, dry_run: bool) -> int:
+    """Run a schedule for times that have passed, oldest first, and wait for the runs.
+
+    A time that has a run gets no other, so the same command carries on a backfill that was interrupted.
+
+    Exits 0 if every run has succeeded, 3 if some are held, and otherwise 1.
+    """
+    from chordal.client.backfill import Backfill
+
+    stop_on_signals()
+    client = open_client()
+    work = Backfill(client, name, start, end, max_active)
+    if not dry_run:
+        if any(run.outcome in (None, "running") for run in work.runs) and not client.workers():
+            cure = "`chordal up`" if client.settings.local else "`chordal worker`"
+            echo_err(f"waiting for a worker; start one with {cure}")
+        try:
+            work.carry_out(lambda run: echo_err(f"{run.run}: {run.outcome}"))
+        except KeyboardInterrupt:
+            message = "Interrupted. The runs that were started go on, and the same command starts the rest."
+            raise CommandInterrupted(message) from None
+    show(work.runs, lambda runs: _print_backfill(runs, dry_run))
+    outcomes = {run.outcome for run in work.runs}
+    return 0 if dry_run or outcomes <= {"succeeded"} else 3 if "held" in outcomes else 1
+
+
+def _print_backfill(runs: "list[BackfillRun]", dry_run: bool) -> None:
+    if not runs:
+        echo("The schedule has no time in that span that has come yet.")
+        return
+
+    def state(run: "BackfillRun") -> str:
+        return f"{'already ' * run.existed}{run.outcome or ('would start' if dry_run else 'not started')}"
+
+    if listed := [run for run in runs if dry_run or run.outcome != "succeeded"]:
+        print_table(
+            ["time", "run", "outcome"], ((run.time.isoformat(" "), run.run, state(run)) for run in listed)
+        )
+    counts = ", ".join(f"{count:,} {name}" for name, count in Counter(map(state, runs)).items())
+    echo(f"{plural(len(runs), 'time')}: {counts}")
+    if any(run.outcome in ("failed", "compensated", "cancelled") for run in runs):
+        echo("A backfill repeats no run. `chordal resume RUN` carries on one that did not succeed.")
 
 
 def _add_action(verb: str, done: str, summary: str) -> None:

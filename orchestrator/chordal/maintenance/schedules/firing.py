@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from chordal.engine.admission import Admission, size_of
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.plans import decode_plan
-from chordal.engine.submission import already_submitted, checked_inputs, create_run, identity_of
+from chordal.engine.submission import Submission, already_submitted, checked_inputs, create_run, identity_of
 from chordal.evidence.reinstate import reinstate_if_stored
 from chordal.maintenance.schedules.model import Firing, Schedule, ScheduleSpec
 from chordal.maintenance.schedules.records import StoredSchedule
@@ -30,8 +30,8 @@ log = logging.getLogger("chordal.schedules")
 GRACE = 60.0
 """How late a time may be before `missed="skip"` gives it up."""
 WAS_PAUSED = "the schedule was paused"
+ID_TAKEN = "CH-1007"
 _ASK_AGAIN = 1.0
-_ID_TAKEN = "CH-1007"
 _KEPT_PLANS = 16
 
 
@@ -45,12 +45,25 @@ def time_inputs_at(spec: ScheduleSpec, prepared: Prepared, moment: datetime) -> 
     return {name: how.value(moment, ports.get(name)) for name, how in spec.time_inputs.items()}
 
 
+def submission_at(schedule: Schedule, prepared: Prepared, instant: int) -> Submission:
+    """The schedule's run for one time, which is the same whoever starts it."""
+    spec, run_id = schedule.terms, schedule.run_id(instant)
+    inputs, by = inputs_at(spec, prepared, instant), f"schedule {schedule.name}"
+    identity = identity_of(prepared, inputs)
+    head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=by, group=spec.group or "")
+    return Submission(run_id, prepared, inputs, head)
+
+
+def prepared_for(engine: Engine, plan_key: str) -> Prepared:
+    return Prepared(decode_plan(engine.plans.text(plan_key)), tuple(engine.plans.documents(plan_key)))
+
+
 class ScheduleStarter:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ledger = engine, engine.ledger
         engine.reinstate = reinstate_if_stored
         self._admission = Admission(engine.ledger)
-        self._prepared = lru_cache(_KEPT_PLANS)(self._prepare)
+        self._prepared = lru_cache(_KEPT_PLANS)(partial(prepared_for, engine))
 
     def fire(self, name: str) -> None:
         """Deals with at most one time. Any number of sweepers may try at once."""
@@ -90,7 +103,7 @@ class ScheduleStarter:
             self._start(stored, schedule.after(Firing(due, "started", run_id), following), due)
         except ChordalError as error:
             why = f"{error.code} {error.message}"
-            if error.code == _ID_TAKEN:
+            if error.code == ID_TAKEN:
                 self._pass_over(stored, schedule, Firing(due, "refused", why=why), following)
                 return
             write = self._put_off(stored, schedule, why)
@@ -100,17 +113,12 @@ class ScheduleStarter:
             self._ledger.apply_anyway(write)
 
     def _start(self, stored: StoredSchedule, moved_on: Schedule, due: int) -> None:
-        spec, run_id = moved_on.terms, moved_on.run_id(due)
-        prepared = self._prepared(spec.plan)
-        inputs = inputs_at(spec, prepared, due)
-        identity = identity_of(prepared, inputs)
-        if already_submitted(self._engine, run_id, identity):
+        run_id, prepared, inputs, head, *_ = submission_at(moved_on, self._prepared(moved_on.terms.plan), due)
+        if already_submitted(self._engine, run_id, head.identity):
             stored.replace(write := self._ledger.write(), moved_on)
             self._ledger.apply_anyway(write)
             return
         self._admission.check(prepared, size_of(prepared, inputs))
-        by, group = f"schedule {moved_on.name}", spec.group or ""
-        head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=by, group=group)
         create_run(
             self._engine, run_id, prepared, inputs, head, lambda _, write: stored.replace(write, moved_on)
         )
@@ -132,10 +140,6 @@ class ScheduleStarter:
             return False
         head, result = runs.fields(self._ledger, run_id, (HEAD, RESULT))
         return head is not None and result is None
-
-    def _prepare(self, key: str) -> Prepared:
-        plans = self._engine.plans
-        return Prepared(decode_plan(plans.text(key)), tuple(plans.documents(key)))
 
 
 def _first_wanted(spec: ScheduleSpec, timetable: Timetable, due: int, now: float) -> int | None:

@@ -122,6 +122,11 @@ def listed(ledger: Ledger) -> list[Schedule]:
     return found
 
 
+def named(ledger: Ledger, name: str) -> Schedule:
+    _check_name(name)
+    return _existing(StoredSchedule.read(ledger, name))
+
+
 def remove(ledger: Ledger, name: str, by: str) -> None:
     def removed(old: Schedule, write: Write) -> None:
         plans.unpin(ledger, write, old.terms.plan, ScheduleChanged)
@@ -162,8 +167,7 @@ def _change(
     _check_name(name)
     while True:
         stored, write = StoredSchedule.read(ledger, name), ledger.write()
-        if (old := stored.schedule) is None:
-            raise NotFound(f"there is no schedule {name!r:.120}")
+        old = _existing(stored)
         if (new := change(old, write)) == old:
             return
         stored.replace(write, new)
@@ -171,6 +175,12 @@ def _change(
         with suppress(ScheduleChanged):
             ledger.apply_anyway(write)
             return
+
+
+def _existing(stored: StoredSchedule) -> Schedule:
+    if (schedule := stored.schedule) is None:
+        raise NotFound(f"there is no schedule {stored.name!r:.120}")
+    return schedule
 
 
 def _check_name(name: str) -> None:

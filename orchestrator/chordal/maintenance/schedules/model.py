@@ -13,6 +13,8 @@ Overlap = Literal["wait", "skip", "allow"]
 Missed = Literal["latest", "skip", "all"]
 
 KEPT_FIRINGS = 20
+RUN_TIME = "%Y%m%dT%H%M%SZ"
+"""How a run's id gives its time, which is in UTC."""
 
 
 class ScheduledTime(msgspec.Struct, frozen=True):
@@ -71,7 +73,7 @@ class Schedule(msgspec.Struct, frozen=True):
     """The start and end of each pause that lies after times which are still to be made up."""
 
     def run_id(self, instant: int) -> str:
-        return f"{self.name}-{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(instant))}"
+        return f"{self.name}-{time.strftime(RUN_TIME, time.gmtime(instant))}"
 
     def after(self, firing: Firing, following: int | None) -> "Schedule":
         return msgspec.structs.replace(

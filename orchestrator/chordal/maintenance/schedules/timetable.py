@@ -1,7 +1,7 @@
 """The instants that a cron expression names in a time zone, as whole seconds since 1970."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from itertools import islice
 from zoneinfo import ZoneInfo
 
@@ -53,6 +53,15 @@ class Timetable:
             if named and named.date() == before.date():
                 return named.replace(tzinfo=self._zone)
         return local
+
+    def readings(self, wall: datetime) -> list[int]:
+        """The instants that a time with no zone may mean. They differ when the clocks change."""
+        return [int(wall.replace(tzinfo=self._zone, fold=fold).timestamp()) for fold in (0, 1)]
+
+    def start_of(self, day: date) -> int:
+        """The first instant whose run would stand for this day."""
+        midnight = self.readings(datetime(day.year, day.month, day.day))[0]
+        return midnight + (self.moment(midnight).date() < day)
 
     def before(self, instant: int) -> int | None:
         """The time before this one, if there is one in the four years before it."""
