@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
     from chordal.history.worklists import Question, UnsettledEffect
+    from chordal.maintenance.schedules.backfill import BackfillRun, Bound
     from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
     from chordal.reuse.comparison import ReplayVerdict
     from chordal.reuse.forecast import Forecast
@@ -239,6 +240,17 @@ class Client(Session):
         from chordal.maintenance.schedules import manager
 
         return manager.listed(self.engine.ledger)
+
+    def backfill_schedule(
+        self, name: str, start: "Bound", end: "Bound", *, max_active: int = 1, dry_run: bool = False
+    ) -> "list[BackfillRun]":
+        """Runs a schedule for its past times from `start` to `end` that have no run, and waits for them."""
+        from chordal.client.backfill import Backfill
+
+        backfill = Backfill(self, name, start, end, max_active)
+        if not dry_run:
+            backfill.carry_out()
+        return backfill.runs
 
     def pause_schedule(self, name: str) -> None:
         from chordal.maintenance.schedules import manager
