@@ -186,6 +186,18 @@ def test_what_chordal_0_1_0_left_in_a_pool_is_served_beside_a_backlog(pool):
     assert offers.taken(pool.apply(offers.take, "w:1", Room(), [LANE], "wake-1"))[0][1].id == "old"
 
 
+@pytest.mark.parametrize(("count", "cost"), [(1, 500), (5, 0)])
+def test_what_a_worker_of_0_1_0_has_taken_stops_counting_as_waiting(pool, count, cost):
+    def waiting():
+        queues.forget_taken(pool.ledger, LANE)
+        return queues.measure(pool.ledger, [LANE], pool.now).waiting
+
+    pool.offer("run", count, cost=cost)
+    assert waiting() == count
+    pool.call("DEL", pool.ledger.keys.offers, pool.ledger.keys.pool(LANE))
+    assert (waiting(), queues.in_use(pool.ledger)) == (0, {})
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_every_step_is_taken_once_and_nothing_is_left(pool, seed):
     pool, dice = Pool(connect_to_memory()) if seed == 0 else pool, random.Random(seed)

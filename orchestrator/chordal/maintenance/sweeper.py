@@ -77,6 +77,7 @@ class Sweeper:
             self.engine.publisher.send(list(_readable(offers.decode_offer, filter(None, lost))), (), None)
         if wakes := offers.replace_lost_wakes(self._ledger, queue_lane, until):
             self.engine.publisher.send((), [(queue_lane, message_id) for _, message_id in wakes], None)
+        queues.forget_taken(self._ledger, queue_lane)
         return len(lost)
 
 

@@ -400,6 +400,12 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     count_put_off('SREM', offer)
   end
 
+  -- Looking for the offer whose turn it is clears the shares of those that are gone.
+  function commands.forget_taken(lane)
+    give_lone_a_share(lane)
+    next_offer(lane, function() return true end)
+  end
+
   -- Removes the lane's messages if no offer is left for any of them.
   function commands.drop_messages(lane, messages)
     if call('EXISTS', sent(lane), pool(lane, BLOCKING), pool(lane, 'heavy')) == 0 then

@@ -51,5 +51,11 @@ def waited_for(ledger: Ledger) -> Iterator[str]:
 def holders(ledger: Ledger, allowance: str, most: int) -> list[tuple[str, str]]:
     """The run and the operation of some of those who have a permit."""
     span = f"[h{allowance}\n", f"(h{allowance}\x0b"
-    members = ledger.connection.call("ZRANGEBYLEX", ledger.keys.permits, *span, "LIMIT", 0, most)
-    return [holder_of(member[1:]) for member in members]
+    while True:
+        members = ledger.connection.call("ZRANGEBYLEX", ledger.keys.permits, *span, "LIMIT", 0, most)
+        texts = ledger.fields(ledger.keys.shared, [member[1:] for member in members])
+        if all(texts):
+            return [holder_of(member[1:]) for member in members]
+        # A worker of 0.1.0 gives a permit back without taking it out of the index.
+        returned = [member for member, text in zip(members, texts, strict=True) if not text]
+        ledger.connection.call("ZREM", ledger.keys.permits, *returned)

@@ -144,6 +144,18 @@ def measure(ledger: Ledger, queue_lanes: Sequence[QueueLane], now: float) -> Que
     )
 
 
+def forget_taken(ledger: Ledger, queue_lane: QueueLane) -> None:
+    """Stops counting steps as waiting when no offer is left, as after a worker of 0.1.0 has taken them."""
+    keys = ledger.keys
+    reads = [("HGET", keys.lane_shares, queue_lane.name), ("GET", keys.lone(queue_lane))]
+    share, lone, has_any = ledger.connection.batch([*reads, ("EXISTS", *keys.unclaimed(queue_lane))])
+    if not has_any and (
+        (share and _decode_share(share).waiting) or (lone and _decode_lone(lone).share.waiting)
+    ):
+        (write := ledger.write()).commands.append(("offers", "forget_taken", queue_lane.name))
+        ledger.apply_anyway(write)
+
+
 def forget_if_empty(ledger: Ledger, queue_lane: QueueLane) -> None:
     """Removes every key of a queue lane that no worker will serve again, unless an offer waits in it."""
     if has_offers(ledger, queue_lane):

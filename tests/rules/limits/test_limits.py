@@ -177,6 +177,13 @@ def test_runs_take_turns_under_a_limit():
     assert turns == ["r0", "r0", "r1", "r0", "r1", "r0"]
 
 
+def test_a_permit_that_a_worker_of_ledger_1_gave_back_is_not_said_to_be_held():
+    ledger = queued_runs(3, 3)[0].ledger
+    (name,) = permits.waited_for(ledger)
+    ledger.connection.call("ZADD", ledger.keys.permits, 0, "h" + permit_field(name, "earlier", "a", 0, 0))
+    assert [run for run, _ in permits.holders(ledger, name, 1)] == ["r0"]
+
+
 def test_waiters_in_the_lists_of_ledger_1_are_served_in_their_order():
     fleet, name = VirtualFleet(Settings()), "!limit:old"
     fields = {name: {"held": 1, "served": [0, 1, 0, 0, 0], "turn": 14}, f"{name}|1": 4}
