@@ -20,8 +20,9 @@ from chordal_shared.ledger.durability import (
 from chordal_shared.ledger.keys import Keys
 from chordal_shared.ledger.replicated import ReplicatedConnection
 from chordal_shared.ledger.route import ASKING_TIMEOUT
+from chordal_shared.ledger.sentinels import FEWEST_REPLICAS
 
-_FEWEST_REPLICAS, _FEWEST_SENTINELS = 2, 3
+_FEWEST_SENTINELS = 3
 _WAS_COMPLETE = "had-spares"
 
 
@@ -64,7 +65,8 @@ def read_replication(connection: Connection, *, try_confirming: bool = True) -> 
     shortage = connection.shortage(look=True) if try_confirming else None
     route, info = connection.route, read_info(connection, "replication")
     sighting, written = route.find(), int(info.get("master_repl_offset", 0))
-    replicas = [_replica(text, written) for name, text in info.items() if re.fullmatch(r"slave\d+", name)]
+    listed = (_replica(text, written) for name, text in info.items() if re.fullmatch(r"slave\d+", name))
+    replicas = [replica for replica in listed if replica.node.port > 0]  # The others only fetch a snapshot.
     hash_slot = route.hash_slot if isinstance(route, ClusterRoute) else None
     watching = sentinels_watching(connection)
     # Sentinels that have just started take some seconds to find the replicas, and each other.
@@ -110,8 +112,8 @@ def check_topology(connection: Connection, keys: Keys, durability: str) -> None:
 
 def _what_is_lacking(state: Replication) -> str | None:
     """What a set-up with Sentinels needs before it can lose any one host."""
-    if state.known_replicas < _FEWEST_REPLICAS:
-        return f"It needs {_FEWEST_REPLICAS} replicas, and has {state.known_replicas}. Start another"
+    if state.known_replicas < FEWEST_REPLICAS:
+        return f"It needs {FEWEST_REPLICAS} replicas, and has {state.known_replicas}. Start another"
     if state.sentinels < _FEWEST_SENTINELS:
         return f"It needs {_FEWEST_SENTINELS} Sentinels, and has {state.sentinels}. Start another"
     if state.quorum >= state.sentinels:

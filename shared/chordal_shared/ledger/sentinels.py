@@ -6,6 +6,8 @@ from chordal_shared.ledger.address import Address, Node
 from chordal_shared.ledger.connection import Misdirected, pairs
 from chordal_shared.ledger.route import Route, Sighting
 
+FEWEST_REPLICAS = 2
+
 
 class SentinelRoute(Route):
     def __init__(self, address: Address) -> None:
@@ -39,8 +41,15 @@ class SentinelRoute(Route):
         return Sighting(
             version=int(told["config-epoch"]),
             primary=Node(host, int(port)),
-            replicas=int(told["num-slaves"]),
+            replicas=self._count_replicas(informant, int(told["num-slaves"])),
             sentinels=int(told["num-other-sentinels"]) + 1,
             quorum=int(told["quorum"]),
             outgoing=Node(told["ip"], int(told["port"])) if "failover_in_progress" in told["flags"] else None,
         )
+
+    def _count_replicas(self, informant: Node, listed: int) -> int:
+        """Sentinel takes whoever has fetched a snapshot for a replica on port 0, and never forgets it."""
+        if listed <= FEWEST_REPLICAS:
+            return listed
+        (replicas,) = self.send(informant, ("SENTINEL", "REPLICAS", self.address.master), **self._logins[0])
+        return sum(int(dict(pairs(flat))["port"]) > 0 for flat in replicas)
