@@ -21,12 +21,16 @@ INSTALL_LINES = {
 }
 
 
-def find_server(needed_by: str = "local mode") -> str:
-    """Returns the server's path. One beside the running Python comes first, as the system's may be old."""
-    for folders in (os.path.dirname(sys.executable), None):
-        for name in NAMES:
-            if found := shutil.which(name, path=folders):
-                return os.path.abspath(found)
+def find_server() -> str:
+    return find_servers("local mode")[0]
+
+
+def find_servers(needed_by: str) -> list[str]:
+    """Returns each one's path. Those beside the running Python come first, as the system's may be old."""
+    places = os.path.dirname(sys.executable), None
+    found = (shutil.which(name, path=folders) for folders in places for name in NAMES)
+    if paths := list(dict.fromkeys(map(os.path.abspath, filter(None, found)))):
+        return paths
     instead = "\nOr set CHORDAL_URL to a Redis that is already running." * (needed_by == "local mode")
     raise Unavailable(
         f"{needed_by} needs redis-server ({OLDEST}.0 or later) or valkey-server, and neither is on PATH. "
