@@ -18,6 +18,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Refused
 from chordal_shared.ledger import runs, summaries
 from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.ledger.upgrading import is_upgraded
 from chordal_shared.ledger.write import Rejected, Reply, Restored
 from chordal_shared.model.fields import FAMILY
 from chordal_shared.model.records import Head, Sealed
@@ -59,6 +60,8 @@ def reinstate_if_stored(engine: Engine, run_id: str) -> bool:
 
 def reinstate_runs(engine: Engine) -> int:
     """Returns how many were put back. A bundle that cannot be read is reported and passed over."""
+    from chordal.evidence.sealing import unpack
+
     ledger = engine.ledger
     if engine.store.open() is None:
         engine.store.join()
@@ -67,9 +70,12 @@ def reinstate_runs(engine: Engine) -> int:
         return 0
     packed, count = _forgotten_in_packs(ledger, store), 0
     families: list[tuple[str, ...]] = []
+    may_have_packs = is_upgraded(ledger)
     for found in chain(_from_archives(ledger, store, packed), _from_packs(store, packed)):
         for one in _enter(ledger, found):
             count += 1
+            if one.summary.pack and not may_have_packs:
+                unpack(engine, one.run)
             if (lineage := one.head.lineage) and lineage.family:
                 families.append((*lineage.family, one.run))
     for members in families:
