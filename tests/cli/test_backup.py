@@ -6,12 +6,14 @@ import pytest
 
 from chordal import Client, Workflow
 from chordal.client.backup import back_up, restore
+from chordal.maintenance.monitoring.server_metrics import of_workers
 from chordal_shared.errors import ChordalError
 from chordal_shared.ledger import snapshots
 from chordal_shared.ledger.ledger import Ledger
 from support import watched
 from support.cli import chordal
 from support.fleet import Fleet
+from support.replicated import RedisCluster, WatchedRedis
 from support.servers import RedisServer, wait_until
 
 
@@ -21,6 +23,12 @@ def asking_then_paying():
     flow.task(
         "pay", "watched.pay", inputs={"amount": 5}, outputs={"paid": "integer"}, idempotent=False, after=go
     )
+    return flow
+
+
+def asking():
+    flow = Workflow("asking")
+    flow.human("ask", after=flow.source("start"))
     return flow
 
 
@@ -57,6 +65,23 @@ def test_a_fleet_comes_back_on_a_new_redis_and_a_new_store_and_repeats_no_effect
         fleet.start_worker()
         client.run("live").signal("go")
         assert client.run("live").wait(30).outcome == "held"
+
+
+def test_a_ledger_goes_from_sentinels_to_a_cluster_and_on_to_local_mode(tmp_path):
+    backups, store = tmp_path / "backups", str(tmp_path / "store")
+    with Fleet(tmp_path / "watched", redis=WatchedRedis(tmp_path / "watched"), store=store) as fleet:
+        fleet.client.engine.store.join()
+        fleet.client.submit(asking(), run_id="first")
+        back_up(fleet.client.engine, str(backups))
+    with Fleet(tmp_path / "cluster", redis=RedisCluster(tmp_path / "cluster"), store=store) as fleet:
+        restore(fleet.settings, str(backups), None, replace=False)
+        fleet.client.run("first").decide("ask")
+        fleet.client.submit(asking(), run_id="second")
+        back_up(fleet.client.engine, str(backups))
+    chordal("restore", backups, "--reason=to look at it", cwd=tmp_path, expect=0)
+    listed = chordal("runs", "--json", cwd=tmp_path, expect=0).json
+    assert {run["run"]: run["outcome"] for run in listed} == {"first": "succeeded", "second": "running"}
+    chordal("backup", backups, cwd=tmp_path, expect=0)
 
 
 @pytest.fixture
@@ -123,3 +148,15 @@ def test_liveness_fails_for_a_missing_worker_but_not_while_redis_is_away(fleet):
     fleet.redis.kill()
     assert "cannot use Redis" in chordal("health", "--liveness", fleet=fleet, expect=0).out
     chordal("health", fleet=fleet, expect=1)
+
+
+def test_a_worker_that_waits_for_redis_is_alive_and_then_reports_its_memory(fleet):
+    fleet.redis.kill()
+    worker = fleet.start_worker(wait=False)
+    wait_until(lambda: "cannot use Redis" in worker.log.read_text(), "the worker to say why it waits", 60)
+    chordal("health", "--liveness", fleet=fleet, expect=0)
+    fleet.redis.start()
+    fleet.wait_for(worker)
+    (sample,) = wait_until(lambda: next(of_workers(fleet.client.engine.ledger)).samples, "a report of memory")
+    assert f":{worker.process.pid}-" in sample.labels["worker"]
+    assert sample.value > 10_000_000

@@ -13,7 +13,7 @@ PACKAGES = [LEDGER.parent, Path(chordal.__file__).parent, Path(chordal_workers._
 ATTRIBUTES = (
     r"ledger\.(keys|fields)$|write\.keys$"
     r"|ledger\.connection\.(?!(address|patience|failed_at|after_failure|close|shortage|may_fail_over"
-    r"|provisional|confirm(ed|ing|s_reads)?|not_waiting_for_replicas)\b)"
+    r"|provisional|confirm(ed|ing|s_reads)?|waiting_for_replicas)\b)"
     r"|write\.(commands?|guards|key|set_fields|schedule|take_due|require_\w+)$"
 )
 PATTERNS = {

@@ -1,7 +1,9 @@
 """A primary with replicas under Sentinels: nothing is told, sealed or sent that a failover could lose."""
 
+import math
 import random
 import secrets
+import socket
 import subprocess
 from contextlib import contextmanager
 from functools import partial
@@ -10,7 +12,9 @@ from urllib.parse import quote
 import pytest
 
 from chordal import Client, Unavailable, Workflow
+from chordal.client import status
 from chordal.evidence.sealing import seal
+from chordal.maintenance.monitoring.metrics import FleetCollector
 from chordal.maintenance.monitoring.webhook import Webhook
 from chordal_shared.ledger import fleet as fleet_record
 from chordal_shared.ledger import streams
@@ -20,7 +24,7 @@ from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.replication import read_replication
 from chordal_shared.ledger.write import PrimaryChanged, Restored
 from chordal_shared.settings import Settings
-from support.cli import chordal
+from support.cli import chordal, started
 from support.flower import flower
 from support.manual import acl_rules
 from support.receiver import Receiver
@@ -58,6 +62,11 @@ def put(ledger, value, term=None):
 
 def get(ledger):
     return ledger.fields(ledger.keys.shared, ["f"])[0]
+
+
+def gauges(ledger):
+    samples = (sample for metric in FleetCollector(ledger).collect() for sample in metric.samples)
+    return {sample.name.removeprefix("chordal_"): sample.value for sample in samples}
 
 
 def asking():
@@ -114,6 +123,50 @@ def test_with_no_replica_status_and_doctor_say_why_and_no_ending_gets_out(watche
             2,
             3,
         )
+
+
+def test_with_no_replica_an_unconfirmed_outcome_is_refused_with_the_reason(watched, settings, monkeypatch):
+    monkeypatch.setattr(status, "_WAIT_FOR_A_REPLICA", 0)
+    with Client(settings=settings()) as client, Client(settings=settings(durability="relaxed")) as careless:
+        run = client.submit(asking())
+        client.engine.ledger.connection.patience = math.inf
+        with no_replica(watched):
+            careless.run(run.id).decide("ask")
+            with pytest.raises(NoReplica, match=r"cannot be confirmed.*until a replica is back"):
+                run.status()
+
+
+def test_the_metrics_and_liveness_tell_of_lost_replicas(watched, settings, tmp_path):
+    ledger = Ledger.open(chosen := settings())
+    wanted = {"replicas_live": 2, "replicas_known": 2, "replicas_needed": 1, "replication_stalled": 0}
+    wanted |= {"sentinels_live": 3, "sentinels_known": 3, "ledger_up": 1}
+    wait_until(lambda: wanted.items() <= gauges(ledger).items(), "every replica to have reported")
+    with no_replica(watched):
+        found = gauges(ledger)
+        assert (found["ledger_up"], found["replication_stalled"]) == (1, 1)
+        assert found["replication_lag_bytes"] > 0
+        health = chordal("health", "--liveness", cwd=tmp_path, env=chosen.to_environment(), expect=0)
+        assert "until a replica is back" in health.out
+    assert gauges(ledger)["replication_stalled"] == 0
+
+
+def test_a_snapshot_does_not_count_as_a_replica_and_liveness_waits_for_no_primary(tmp_path):
+    with WatchedRedis(tmp_path, down_after=100) as servers:
+        primary, settings = servers.primary(), Settings(url=servers.url)
+        ledger = Ledger.open(settings)
+        primary.call("CONFIG", "SET", "rdb-key-save-delay", 30_000_000)
+        with socket.create_connection(("127.0.0.1", primary.port)) as fetcher:  # As `redis-cli --rdb` is.
+            fetcher.sendall(b"REPLCONF rdb-only 1\r\n")
+            fetcher.recv(100)
+            fetcher.sendall(b"SYNC\r\n")
+            wait_until(lambda: {s.view()["num-slaves"] for s in servers.sentinels} == {"3"}, "a third")
+            ledger.connection.route.latest = None
+            state = read_replication(ledger.connection)
+            assert (len(state.replicas), state.known_replicas, state.needed_replicas) == (2, 2, 1)
+        wait_until(lambda: not primary.info("persistence")["rdb_bgsave_in_progress"], "the snapshot to stop")
+        primary.kill()
+        with started("health", "--liveness", cwd=tmp_path, env=settings.to_environment()) as probe:
+            assert probe.wait(timeout=35) == 0  # A client would wait for 40 s.
 
 
 def test_a_failover_is_a_restore_only_if_it_lost_what_somebody_was_told(watched, settings):

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 Standing = TypeVar("Standing", Status, Summary)
 _READ_AT_ONCE = 100
+_WAIT_FOR_A_REPLICA = 5.0
+"""One follows a new primary in less than this."""
 
 
 def status_of(engine: Engine, run_id: str) -> Status:
@@ -63,13 +65,18 @@ def read_progress(engine: Engine, run_id: str, read: Callable[[], Standing]) -> 
     ledger, connection = engine.ledger, engine.ledger.connection
     if not connection.may_fail_over:
         return read()
-    with suppress(NoReplica), connection.not_waiting_for_replicas():
+    with suppress(NoReplica), connection.waiting_for_replicas(0):
         return connection.confirmed(read)
-    # A run is sealed only once its end has been confirmed.
-    return connection.confirmed(
-        read,
-        lambda found: found.outcome not in ("running", "paused") and not summaries.exists(ledger, run_id),
-    )
+
+    def could_be_lost(found: Standing) -> bool:
+        # A run is sealed only once its end has been confirmed.
+        return found.outcome not in ("running", "paused") and not summaries.exists(ledger, run_id)
+
+    try:
+        with connection.waiting_for_replicas(_WAIT_FOR_A_REPLICA):
+            return connection.confirmed(read, could_be_lost)
+    except NoReplica as error:
+        raise NoReplica(f"the outcome of run {run_id!r} cannot be confirmed: {error.message}") from None
 
 
 def statuses_at_rest(engine: Engine, run_ids: Sequence[str]) -> Iterator[Status | ChordalError | None]:

@@ -68,7 +68,8 @@ class _Local(threading.local):
 
     connection: Any = None
     failures = 0
-    is_recovering = is_hasty = False
+    is_recovering = False
+    longest_stall = math.inf
     line = ""
     replicas_in_step = replicas_last_time = 0
     reading: Any = None
@@ -175,8 +176,8 @@ class Connection:
         """Why writes are not being confirmed. Without `look`, it tries only if the process has waited."""
         return None
 
-    def not_waiting_for_replicas(self) -> AbstractContextManager[None]:
-        """In this block, this thread gives them a second to confirm, and then raises `NoReplica`."""
+    def waiting_for_replicas(self, seconds: float) -> AbstractContextManager[None]:
+        """In this block, this thread raises `NoReplica` after that long, though never within a second."""
         return nullcontext()
 
     def first_time(self, key: str, lowest: int | str = "-inf") -> float | None:

@@ -63,10 +63,11 @@ class Ledger:
     def open(cls, settings: Settings, *, patience: float | None = None) -> "Ledger":
         """Connects, or fails at once unless a failover is under way.
 
-        Later calls that fail are repeated for `patience` seconds.
+        Calls that fail are repeated for `patience` seconds, which also bounds the wait for that failover.
         """
         connection = connect(settings)
-        connection.patience = _PATIENCE_FOR_A_FAILOVER if connection.may_fail_over else 0
+        if connection.may_fail_over:
+            connection.patience = min(_PATIENCE_FOR_A_FAILOVER, math.inf if patience is None else patience)
         check_server(connection, settings.durability)
         if connection.replicas_needed:
             from chordal_shared.ledger.replication import check_topology

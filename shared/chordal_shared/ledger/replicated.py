@@ -119,19 +119,19 @@ class ReplicatedConnection(Connection):
     def shortage(self, *, look: bool = False) -> str | None:
         if look or self._stalled_since is not None:
             try:
-                with self.confirming(), self.not_waiting_for_replicas():
+                with self.confirming(), self.waiting_for_replicas(0):
                     self.batch(())
             except NoReplica as error:
                 return error.message
         return None
 
     @contextmanager
-    def not_waiting_for_replicas(self) -> Iterator[None]:
-        outer, self._local.is_hasty = self._local.is_hasty, True
+    def waiting_for_replicas(self, seconds: float) -> Iterator[None]:
+        outer, self._local.longest_stall = self._local.longest_stall, seconds
         try:
             yield
         finally:
-            self._local.is_hasty = outer
+            self._local.longest_stall = outer
 
     @contextmanager
     def _in(self, reading: _Reading | None) -> Iterator[None]:
@@ -226,7 +226,7 @@ class ReplicatedConnection(Connection):
             f"the primary of Redis at {self._primary()} needs {needed} "
             f"replica{'s' * (needed > 1)} to have each write on disk, and has {count or 'none'}"
         )
-        if self._local.is_hasty or now - since >= self.patience:
+        if now - since >= min(self.patience, self._local.longest_stall):
             unknown = ". The change that was asked for may yet take effect" * is_sent
             raise NoReplica(f"{problem}; work waits until a replica is back{unknown}")
         if now - since >= _FIRST_WARNING and now - self._warned_at >= _WARN_EVERY:
