@@ -36,6 +36,11 @@ def _remember(context: click.Context, option: click.Parameter, value: Any) -> An
         raise click.BadParameter("a name cannot be empty.")
     if value is not None:
         context.meta[f"chordal.{option.name}"] = value
+    if value and option.name == "profile":
+        from chordal.history.commands import profile_flag
+
+        profile_flag[:] = "--profile", value
+        context.find_root().call_on_close(profile_flag.clear)
     return value
 
 

@@ -5,10 +5,14 @@ from collections.abc import Iterable
 
 from chordal_shared.model.plan import Port
 
+profile_flag: list[str] = []
+"""The running command's `--profile NAME`, if any, which the commands that it suggests need too."""
+
 
 def command(verb: str, *names: str, options: str = "") -> str:
     """Quotes the names for a shell, and keeps one that begins with a dash from being read as an option."""
     quoted = shlex.join(names)
+    options = f"{options} {shlex.join(profile_flag)}".strip()
     if any(name.startswith("-") for name in names):
         return " ".join(filter(None, ("chordal", verb, options, "--", quoted)))
     return " ".join(filter(None, ("chordal", verb, quoted, options)))
