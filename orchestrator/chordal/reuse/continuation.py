@@ -1,6 +1,5 @@
 """Works out a resume or a fork, and starts it."""
 
-import shlex
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -12,6 +11,7 @@ from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
 from chordal.engine.input_files import InputFiles
 from chordal.engine.submission import checked_inputs, identity_of
+from chordal.history.commands import follow_or_cancel
 from chordal.history.conflicts import conflicts_of
 from chordal.history.limits import spending_of
 from chordal.history.status import SUMMARY_FIELDS, summarize
@@ -140,7 +140,9 @@ class Continuation:
             cache=self._cache,
         )
         for earlier in {self._source.program, latest.program}:
-            refusals = inherited_fields.renamed_effects(self._family.priors, earlier, self.prepared.program)
+            refusals = inherited_fields.renamed_effects(
+                self._family.priors, earlier, self.prepared.program, is_typed=self.prepared.types is not None
+            )
             forecast.conflict += [ForecastEntry(name, node_of(name), why) for name, why in refusals.items()]
         forecast.conflict = list({found.operation: found for found in forecast.conflict}.values())
         if not forecast.conflict:
@@ -203,10 +205,9 @@ def _check_source(view: RunView, kind: str, *, needs_failure: bool) -> None:
 
 def _ended(view: RunView) -> RunView:
     if view.result() is None:
-        name = shlex.quote(view.id)
         raise Refused(
             f"run {view.id!r} has not ended, and runs that share keys go one at a time. "
-            f"Follow it with `chordal wait {name}`, or stop it with `chordal cancel {name}`.",
+            + follow_or_cancel(view.id),
             code="CH-1041",
         )
     return view

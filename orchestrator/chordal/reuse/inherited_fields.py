@@ -70,11 +70,21 @@ def forget_results(priors: dict[str, PriorResult], program: Program, rerun: Coll
             )
 
 
-def renamed_effects(priors: Mapping[str, PriorResult], before: Program, program: Program) -> dict[str, str]:
-    """Effects that have lost their place in the plan while their step has gained one, with the refusal."""
+def renamed_effects(
+    priors: Mapping[str, PriorResult], before: Program, program: Program, *, is_typed: bool
+) -> dict[str, str]:
+    """Effects that have lost their place in the plan while their step has gained one, with the refusal.
+
+    In a typed workflow, renaming a function renames both its step and its node. So there, a new step that is
+    like one that has gone is taken for it.
+    """
     known = {(node.id, node.impl) for node in _nodes_of(before)}
     ids = {(node.id, node.impl) for node in _nodes_of(program)}
     newcomers = {impl: node for node, impl in sorted(ids - known, key=str)}
+    earlier_steps, steps = {impl for _, impl in known}, {impl for _, impl in ids}
+    new_steps = [
+        node for node in _nodes_of(program) if is_typed and node.impl and node.impl not in earlier_steps
+    ]
     refusals = {}
     for operation, prior in priors.items():
         effect = prior.effect
@@ -85,7 +95,21 @@ def renamed_effects(priors: Mapping[str, PriorResult], before: Program, program:
                     f"it had its effect in run {effect.run!r} and has no place in the new document, where "
                     f"{other!r} calls the same step and could repeat it; keep the ids of its node and loops"
                 )
+            elif effect.impl not in steps and (heir := _most_alike(was, new_steps)):
+                refusals[operation] = (
+                    f"it had its effect in run {effect.run!r}, its step {effect.impl!r} is gone, and the new "
+                    f"step {heir.impl!r} could be the same one under another name; keep the old function's "
+                    "name and its call, whose effect will not be made again"
+                )
     return refusals
+
+
+def _most_alike(was: OperationRef, nodes: list[Node]) -> Node | None:
+    """A node that takes the same types as the operation's step, or else that is not idempotent either."""
+    old = next((around.node for around in was.outwards() if around.node.impl), was.node)
+    types = [port.type for port in old.inputs]
+    alike = [node for node in nodes if [port.type for port in node.inputs] == types]
+    return next(iter(alike or (node for node in nodes if not (node.idempotent or old.idempotent))), None)
 
 
 def fields_for(
