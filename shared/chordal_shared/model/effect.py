@@ -42,6 +42,7 @@ class EffectEvent(Enum):
 
     RETURNED = "the step returns"
     DECLINED = "the only request is declined with StepError"
+    CALL_FAILED = "the step lets a call's StepError through, and has no probe or dedup window"
     BAD_RESULT = "the result cannot be used"
     NO_ANSWER = "crash, timeout, exception or restore"
     RESEND = "resend within the dedup window"
@@ -76,6 +77,7 @@ TRANSITIONS: dict[EffectState, dict[EffectEvent, EffectState]] = {
     _State.INTENDED: {
         _Event.RETURNED: _State.COMMITTED,
         _Event.DECLINED: _State.ABSENT,
+        _Event.CALL_FAILED: _State.GIVEN_UP,
         _Event.BAD_RESULT: _State.UNUSABLE,
         _Event.NO_ANSWER: _State.UNKNOWN,
     },

@@ -7,6 +7,7 @@ checked against the record, and reported as a conflict if the effect may exist t
 
 from msgspec.structs import replace
 
+from chordal.rules.attempts.call_errors import is_let_through
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.effects import reconciliation, senders, settlement
 from chordal.rules.operations.endings import begin_attempt, report_error
@@ -91,7 +92,12 @@ def _apply_while_in_doubt(
             op.ending, op.waiting = ending, "calls"
     elif is_decisive:
         reconciliation.after_attempt(tx, ref, op, claimed.invocation.attempt, ending)
-    elif kind == "declined" and is_sender and senders.is_only_request(tx, op):
+    elif (
+        kind == "declined"
+        and is_sender
+        and senders.is_only_request(tx, op)
+        and not is_let_through(tx, ref, op, ending.failure)
+    ):
         # Its failure does not stand: it may have been refused only because it had been given up.
         settlement.settle_absent(tx, ref, op, "step", EffectEvent.DECLINED)
     elif is_sender:

@@ -6,6 +6,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from chordal.rules.allowances import release_permits
+from chordal.rules.attempts.call_errors import is_let_through
 from chordal.rules.effects import senders, settlement
 from chordal.rules.effects.senders import effect_of
 from chordal.rules.graph_index import OperationRef
@@ -72,6 +73,8 @@ def after_attempt(tx: Transaction, ref: OperationRef, op: Operation, attempt: in
         apply_verdict(tx, ref, op, "conflicting", None, failure.message)
     elif failure and kind == "unusable":
         _commit_without_result(tx, ref, op, failure)
+    elif failure and kind == "declined" and is_let_through(tx, ref, op, failure):
+        _after_call_s_error(tx, ref, op, failure)
     elif kind == "declined" and senders.is_only_request(tx, op):
         settlement.settle_absent(tx, ref, op, "step", EffectEvent.DECLINED, failure)
     elif kind == "declined":
@@ -79,6 +82,18 @@ def after_attempt(tx: Transaction, ref: OperationRef, op: Operation, attempt: in
         doubt(tx, ref, op, failure if effect.since is None else None, "an earlier request may have landed")
     else:
         doubt(tx, ref, op, failure, "its worker was lost")
+
+
+def _after_call_s_error(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
+    """Finds out whether the step acted before its call failed. With no means to, it fails for good."""
+    effect = effect_of(op)
+    if effect.contract.probe or effect.contract.dedup_window or effect.state is not EffectState.INTENDED:
+        doubt(tx, ref, op, failure, "a call failed")
+        return
+    why = "The error is a call's, and the step may have acted before that call, so it is not repeated"
+    if op.sub_call is None:  # A call's own caller knows the error again by its message.
+        failure = replace(failure, message=f"{failure.message}. {why}")
+    settlement.settle_failed(tx, ref, op, "step", EffectEvent.CALL_FAILED, failure)
 
 
 def doubt(tx: Transaction, ref: OperationRef, op: Operation, cause: Failure | None, otherwise: str) -> None:

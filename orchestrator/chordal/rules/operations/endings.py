@@ -32,7 +32,6 @@ from chordal_shared.model.records import Error, Halt, Operation
 TIMED_OUT = "HX-4108"
 MISFIT_CODES = {"CH-4004": "declined", "CH-4005": "declined", "CH-4003": "unusable"}
 """How an attempt ends if its step has other parameters, takes other values, or gives other outputs."""
-_REFUSED_CALLS = ("CH-4005", "CH-4006", "CH-4008", "CH-4101", "CH-4103", "CH-4112", "CH-4113")
 _LONGEST_DELAY = 100 * 365 * 86400.0
 _AFTER_ENDING = {
     "graph": deferred.NotifyTargets,
@@ -86,9 +85,6 @@ def fail_attempt(tx: Transaction, ref: OperationRef, op: Operation, failure: Fai
         retry is None or op.lost_race or not _allows_retry(ref.node, charged, failure) or _may_have_acted(op)
     ):
         fail(tx, ref, op, failure)
-    elif op.effect and not op.effect.contract.idempotent and _is_a_call_s_error(tx, op, failure):
-        why = "It is not retried, as the error is a call's, and the step may have acted before that call"
-        fail(tx, ref, op, msgspec.structs.replace(failure, message=f"{failure.message}. {why}"))
     elif ref.node.impl is None and (undone := tx.read_field(SPENT_KEYS + ref.id, str)):
         # A remote that ignores a repeated key would say that it had done what has since been undone.
         why = f"It is not retried, as {undone} was undone and would be sent under its old key; resume the run"
@@ -127,14 +123,6 @@ def _allows_retry(node: Node, charged: int, failure: Failure) -> bool:
 def _may_have_acted(op: Operation) -> bool:
     """Whether it is not idempotent, and one of its attempts is not proven to have done nothing."""
     return op.effect is not None and not op.effect.contract.idempotent and not op.effect.is_proven_absent
-
-
-def _is_a_call_s_error(tx: Transaction, op: Operation, failure: Failure) -> bool:
-    """Whether the step only let a call's `StepError` through, which says nothing of its own effect."""
-    if op.effect is None or op.effect.settled_by != "step":
-        return False
-    of_calls = (call.failure for call in map(tx.read, op.failed_calls) if call and call.failure)
-    return failure.code in _REFUSED_CALLS or any(each.message == failure.message for each in of_calls)
 
 
 def _on_timeout(node: Node, failure: Failure) -> str | None:
