@@ -27,6 +27,7 @@ from typing import (
 
 from chordal_shared.durations import Duration
 from chordal_shared.errors import EffectUnknown, Failure, Refused, StepError
+from chordal_shared.steps.awaited_calls import AwaitedCall
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.error_classes import classify
 from chordal_shared.steps.interface import Codec, Interface
@@ -90,6 +91,8 @@ class Composer(Protocol):
 
 
 COMPOSER: ContextVar[Composer | None] = ContextVar("composer", default=None)
+ATTEMPT: ContextVar[Any] = ContextVar("attempt", default=None)
+"""On a worker, the context of the attempt that the running code belongs to."""
 
 
 @contextmanager
@@ -294,6 +297,9 @@ class Direct:
             with composing(self):
                 result = callee.function(*args, **kwargs)
             return bool(result) if isinstance(result, NotRun) else result
+        if needs_record(callee, args, kwargs):
+            with composing(None):
+                return recorded_call(callee, args, kwargs)
         if lacks_context(callee, args, kwargs, surely=True):
             self._calls[callee.__name__] += 1
             operation = f"{callee.__name__}-{self._calls[callee.__name__]}"
@@ -324,6 +330,34 @@ def lacks_context(
     except TypeError:
         return True
     return surely
+
+
+def needs_record(callee: Callee[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    """Whether a running step's plain call of another could repeat an effect, or would send a made-up key.
+
+    Raises `Refused` for the latter if the step has a name, as `ctx.call` would give its outputs as a dict.
+    """
+    if (caller := ATTEMPT.get()) is None or caller.over:
+        return False
+    step = cast(Any, callee.origin)
+    lacks_key = lacks_context(callee, args, kwargs, surely=not step.is_named)
+    if step.is_named and lacks_key:
+        raise Refused(f"step {step.name!r} takes a context; inside a step, call it with ctx.call")
+    return lacks_key or (not step.is_named and caller.may_resend and step.contract_for({}).guarded)
+
+
+def recorded_call(callee: Callee[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Makes the call through the running step's `ctx.call`, and waits for its result."""
+    result = ATTEMPT.get().call(callee.origin, **own_arguments(callee, args, kwargs))
+    return result.result() if isinstance(result, AwaitedCall) else result
+
+
+def own_arguments(
+    callee: Callee[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments by name, without any context."""
+    by_name = {name: value for name, value in kwargs.items() if name != callee.interface.context}
+    return callee.interface.bind(tuple(each for each in args if not isinstance(each, BaseContext)), by_name)
 
 
 def is_true(condition: object) -> bool:

@@ -28,7 +28,17 @@ from chordal_shared.model.plan import Node
 from chordal_shared.resources import request_of
 from chordal_shared.steps.annotations import globals_of, unwrapped
 from chordal_shared.steps.celery_tasks import as_task, function_of
-from chordal_shared.steps.composition import COMPOSER, Callee, CallOptions, checked_options, lacks_context
+from chordal_shared.steps.composition import (
+    ATTEMPT,
+    COMPOSER,
+    Callee,
+    CallOptions,
+    checked_options,
+    lacks_context,
+    needs_record,
+    own_arguments,
+    recorded_call,
+)
 from chordal_shared.steps.context import Context
 
 P = ParamSpec("P")
@@ -49,7 +59,8 @@ class BadStep(ChordalError):
 class Step(Callee[P, R]):
     """A function that workflows can call, and documents can name in `impl`.
 
-    Outside a workflow, calling it just calls the function. `is_named` says that its author chose its name.
+    Outside a workflow, calling it just calls the function, unless a running step's call `needs_record`.
+    `is_named` says that its author chose its name.
     """
 
     is_step = True
@@ -84,6 +95,8 @@ class Step(Callee[P, R]):
         result: R
         if composer is not None:
             result = composer.call(self, args, kwargs)
+        elif needs_record(self, args, kwargs):
+            result = (_awaited_call if self._runs_on == "loop" else recorded_call)(self, args, kwargs)
         elif lacks_context(self, args, kwargs):
             result = self.function(
                 **self.interface.bind(args, kwargs), **{self.interface.context or "": Context()}
@@ -271,6 +284,10 @@ def _module_at(file: str) -> str:
     while (path := path.parent).name and (path / "__init__.py").is_file():
         names.append(path.name)
     return ".".join(reversed(names))
+
+
+async def _awaited_call(step: Step[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    return await ATTEMPT.get().call(step, **own_arguments(step, args, kwargs))
 
 
 def _window(step_name: str, duration: Duration) -> float:

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
 from chordal_shared.model.attempt import Invocation
+from chordal_shared.steps.composition import ATTEMPT
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,7 +36,7 @@ class Attempt:
         return self.invocation.probing or (contract.idempotent and not is_timed)
 
 
-CURRENT: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+CURRENT: ContextVar[Attempt | None] = ATTEMPT
 running_steps: dict[Attempt, None] = {}
 """The running steps and probes, without their calls."""
 
