@@ -79,6 +79,7 @@ class Keys:
         self.index = _by_id(prefix + "index:")  # zset, in text order: operations that may need a person
         self.writer = _by_id(prefix + "writer:")  # string: a writer's last serial number and reply
         self.relaying = _by_id(prefix + "relaying:")  # string: the turn to call the webhook or send traces
+        self.session = _by_id(prefix + "session:")  # string, expiring: who has signed in to Flower
         self.duration = _by_id(prefix + "pace:")  # string: how long a step usually takes
 
         # Only Lua names these, and some more that `shares.lua` lists.

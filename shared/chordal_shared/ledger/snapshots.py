@@ -104,8 +104,9 @@ def replace_ledger(source: Connection, theirs: Keys, target: Connection, ours: K
             target.call("UNLINK", key, may_be_lost=True)
     commands: list[Command] = []
     for key in set(source.scan_keys(theirs.prefix + "*")):
-        # Messages are only offers, which are sent again. No worker of the backup is still there.
-        if not key.decode().startswith((theirs.broker, theirs.workers, theirs.fleet)):
+        # Messages are only offers, which are sent again. No worker of the backup is still there,
+        # and a session may have been ended since.
+        if not key.decode().startswith((theirs.broker, theirs.workers, theirs.fleet, theirs.session(""))):
             name = ours.prefix.encode() + key.removeprefix(theirs.prefix.encode())
             for command in _commands_to_copy(source, key, name):
                 commands.append(command)
