@@ -11,8 +11,9 @@ x-environment: &environment
   CHORDAL_LOG_FORMAT: ${CHORDAL_LOG_FORMAT:-text}
   CHORDAL_WEBHOOK: ${CHORDAL_WEBHOOK:-}
   CHORDAL_OTLP_ENDPOINT: ${CHORDAL_OTLP_ENDPOINT:-}
-  # The rest of .env is passed on as it is. These two are not for a step to read.
+  # The rest of .env is passed on as it is. These are not for a step to read.
   CHORDAL_FLOWER_AUTH: ""
+  FLOWER_OAUTH2_SECRET: ""
   REDIS_PASSWORD: ""
 
 x-settings: &settings
@@ -108,6 +109,8 @@ services:
     environment:
       <<: *environment
       CHORDAL_FLOWER_AUTH: ${CHORDAL_FLOWER_AUTH:?put user:password in .env, as docs/how-to/deploy-with-compose.md shows}
+      CHORDAL_FLOWER_ROLES: ${CHORDAL_FLOWER_ROLES:-}
+      FLOWER_OAUTH2_SECRET: ${FLOWER_OAUTH2_SECRET:-}
     ports: ["127.0.0.1:${FLOWER_PORT:-5555}:5555"]
     healthcheck:
       <<: *healthcheck

@@ -93,11 +93,14 @@ flower:
   enabled: true
   replicas: 1
   args: []  # Further options of `chordal flower`.
+  # Such as {ana: admin, bo: approver}. With none, every login is an admin. With any, the others are viewers.
+  roles: {}
   resources:
     requests: {cpu: 50m, memory: 1Gi}
   # With a host, an Ingress serves Flower there over TLS. Let its controller in with `networkPolicy.flowerFrom`.
   ingress:
     host: ""
+    path: /  # Flower serves everything under it, also when there is no Ingress.
     className: ""
     tlsSecret: ""  # If empty, the controller's own certificate.
     annotations: {}

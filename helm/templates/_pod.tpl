@@ -164,6 +164,14 @@ spec:
 {{- if eq .component "flower" }}
 - name: CHORDAL_FLOWER_AUTH
   {{- include "chordal.fromSecret" (list .root .root.Values.secret.flowerAuthKey) | nindent 2 }}
+{{- $roles := list }}
+{{- range $user, $role := .values.roles }}
+{{- $roles = append $roles (print $user ":" $role) }}
+{{- end }}
+{{- with $roles }}
+- name: CHORDAL_FLOWER_ROLES
+  value: {{ join "," . | quote }}
+{{- end }}
 {{- end }}
 {{- with concat .root.Values.env (.values.env | default list) }}
 {{ toYaml . }}

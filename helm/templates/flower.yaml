@@ -4,6 +4,10 @@
 {{- with $ingress.host }}
 {{- $args = concat $args (list "--allow-host" .) }}
 {{- end }}
+{{- $path := trimAll "/" ($ingress.path | default "") }}
+{{- with $path }}
+{{- $args = concat $args (list "--url-prefix" .) }}
+{{- end }}
 {{- $args = concat $args .Values.flower.args }}
 {{- $part := dict "root" . "component" "flower" "args" $args "values" .Values.flower "port" 5555 "from" .Values.networkPolicy.flowerFrom }}
 apiVersion: apps/v1
@@ -44,7 +48,7 @@ spec:
     - host: {{ $ingress.host | quote }}
       http:
         paths:
-          - path: /
+          - path: {{ print "/" $path | quote }}
             pathType: Prefix
             backend:
               service: {name: {{ include "chordal.partName" $part }}, port: {name: http}}

@@ -107,6 +107,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     webhook: HttpUrl = None
     otlp_endpoint: HttpUrl = None
     flower_auth: str | None = None
+    flower_roles: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         home = _absolute(self.home)
@@ -231,7 +232,8 @@ def _meant_by(name: str) -> str | None:
         return "url"
     known, stem = Settings.__struct_fields__, re.sub(r"_(url|dir|path|file|seconds)$", "", name)
     shuffled = (each for each in known if sorted(each) == sorted(stem))
-    return next(shuffled, None) or closest(name, known, cutoff=0.8)
+    # A name such as `flower_url` is spelt much like a setting, and is no slip for it.
+    return next(shuffled, None) or (None if name.endswith("_url") else closest(name, known, cutoff=0.8))
 
 
 def _read_file(path: str) -> dict[str, Any]:

@@ -201,6 +201,7 @@ def test_every_setting_can_be_given_but_the_secrets_and_the_charts_own():
         "witness",
         "webhook",
         "flower_auth",
+        "flower_roles",
     }
     assert helm("template", "prod", values={"settings": {"max_node": 5}}).returncode != 0
 
@@ -283,6 +284,17 @@ def test_chordal_and_keda_both_follow_the_primary(monkeypatch, redis_values, url
     trigger, _ = chart["ScaledObject"][0]["spec"]["triggers"]
     assert (trigger["type"], trigger["metadata"]["listName"]) == (kind, load)
     assert f"@{trigger['metadata']['addresses']}/" in url
+
+
+@pytest.mark.parametrize("path", ["/ops/chordal", "ops/chordal/"])
+def test_flower_gets_its_path_and_its_roles(path):
+    roles = {"ana@example.com": "admin", "bo": "viewer"}
+    chart = render(PRODUCTION | {"flower": {"roles": roles, "ingress": {"host": "a.example", "path": path}}})
+    flower = containers(chart)["flower"]
+    assert chart["Ingress"][0]["spec"]["rules"][0]["http"]["paths"][0]["path"] == "/ops/chordal"
+    assert flower["args"][-2:] == ["--url-prefix", "ops/chordal"]
+    assert {"name": "CHORDAL_FLOWER_ROLES", "value": "ana@example.com:admin,bo:viewer"} in flower["env"]
+    assert helm("template", "prod", values={"flower": {"roles": {"bo": "boss"}}}).returncode != 0
 
 
 def test_the_ingress_and_the_service_monitor_lead_to_their_services():

@@ -86,3 +86,11 @@ def test_any_setting_in_dot_env_reaches_every_service_and_the_login_only_flower(
         environment = services[name]["environment"]
         assert (more | {"CHORDAL_STORE": "s3://b/c", "REDIS_PASSWORD": ""}).items() <= environment.items()
         assert bool(environment["CHORDAL_FLOWER_AUTH"]) == (name == "flower")
+
+
+def test_the_roles_reach_flower_and_the_oauth_secret_nothing_else(config):
+    services = json.loads(
+        config(DOT_ENV + "CHORDAL_FLOWER_ROLES=admin:admin\nFLOWER_OAUTH2_SECRET=hush\n").stdout
+    )["services"]
+    assert services["flower"]["environment"]["CHORDAL_FLOWER_ROLES"] == "admin:admin"
+    assert [name for name, service in services.items() if "hush" in str(service)] == ["flower"]

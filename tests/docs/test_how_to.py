@@ -31,6 +31,7 @@ NOT_RUN = {
     "replicate-redis",
     "scale-out",
     "set-up-redis",
+    "share-flower",
     "upgrade",
     "use-a-cluster",
     "watch-runs",

@@ -12,7 +12,7 @@ from support.cli import started
 class Flower:
     def __init__(self, process, link, http):
         self.process, self.link, self.http = process, link, http
-        self.url = str(http.base_url).rstrip("/")
+        self.url, self.port = str(http.base_url).rstrip("/"), http.base_url.port
 
     def get(self, path, **params):
         reply = self.http.get(path, params=params)

@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parents[2]
 def require(program):
     """The program's path. Without it the test is skipped, or fails under CI=true."""
     folders = [Path(sys.executable).parent, os.environ.get("PATH", ""), ROOT / ".tools" / "bin"]
-    folders += Path("/usr/lib/postgresql").glob("*/bin")  # Debian keeps the server off PATH.
+    folders += ["/usr/sbin", *Path("/usr/lib/postgresql").glob("*/bin")]  # Debian keeps servers off PATH.
     return shutil.which(program, path=os.pathsep.join(map(str, folders))) or unavailable(
         f"{program} is not on PATH or in .tools/bin"
     )

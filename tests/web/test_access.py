@@ -2,6 +2,11 @@ import httpx
 import pytest
 from flower.urls import handlers
 
+from chordal.web.access import Access
+from chordal.web.credentials import OAuth, SignOnProxy
+from chordal.web.roles import Role, Roles
+from chordal_shared.errors import ChordalError
+from chordal_shared.settings import Settings
 from support import watched
 from support.cli import chordal
 from support.flower import flower
@@ -65,6 +70,38 @@ def test_a_malformed_login_is_refused_without_being_shown(tmp_path):
     result = chordal("flower", cwd=tmp_path, env={"CHORDAL_FLOWER_AUTH": "ana:hid,den"}, expect=2)
     assert "login 2 is not USER:PASSWORD" in result.err
     assert "hid" not in result.err
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (
+            lambda: Roles(["ana:admin", "bo:hidden"]),
+            "entry 2, for 'bo', is not USER:ROLE. The roles are viewer",
+        ),
+        (lambda: Roles(["ana"]), "entry 1"),
+        (lambda: Roles(["ana:anyone"]), "entry 1"),
+        (lambda: Roles(["ana:admin", "Ana:viewer"]), "two roles"),
+        (lambda: SignOnProxy("X-User", []), "go together"),
+        (lambda: SignOnProxy(None, ["10.0.0.7"]), "go together"),
+        (lambda: SignOnProxy("X-User:", ["10.0.0.7"]), "not a header's name"),
+        (lambda: SignOnProxy("X-User", ["proxy"]), "'proxy' is not an IP address"),
+        (lambda: SignOnProxy("X-User", ["0.0.0.0/0"]), "anybody"),
+        (lambda: Access(Settings(), "localhost", prefix="a/../b"), "--url-prefix 'a/../b'"),
+        (lambda: Access(Settings(), "localhost", prefix="https://a.test/b"), "--url-prefix"),
+        (lambda: Access(Settings(), "localhost", oauth=OAuth("okta", ".*", "", "", "")), "FLOWER_AUTH"),
+        (lambda: OAuth.from_environment("okta"), "FLOWER_OAUTH2_REDIRECT_URI, FLOWER_OAUTH2_OKTA_BASE_URL"),
+    ],
+)
+def test_a_way_of_sharing_that_cannot_work_is_refused(make, message):
+    with pytest.raises(ChordalError, match=message) as caught:
+        make()
+    assert "hidden" not in str(caught.value)
+
+
+def test_a_role_is_for_a_whole_name():
+    assert Roles([]).of("ana") is Role.ADMIN
+    assert [Roles(["ana:admin"]).of(name) for name in ("ANA", "ana@other.test")] == [Role.ADMIN, Role.VIEWER]
 
 
 def test_a_port_in_use_is_named(site, fleet):

@@ -8,33 +8,12 @@ from chordal import Workflow
 from chordal.evidence.sealing import seal
 from chordal_shared.model.records import Conflict
 from support import watched
-from support.browser import chromium
 from support.servers import wait_until
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
-def page(browser, site):
-    """Logged in as ana. It must raise no error, break no policy, and ask no other host for anything."""
-    login = {"username": "ana", "password": "pass:wörd"}
-    with browser.new_context(base_url=site.url, http_credentials=login) as context:
-        page, faults = context.new_page(), []
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on(
-            "console",
-            lambda said: re.search("Security Policy|Trusted", said.text) and faults.append(said.text),
-        )
-        page.on("request", lambda sent: sent.url.startswith("http://127.0.0.1:") or faults.append(sent.url))
-        yield page
-        assert faults == []
-        assert page.evaluate("window.ran") is None
+def page(visit, site):
+    return visit(("ana", "pass:wörd"), base_url=site.url)
 
 
 def box(page, node):
@@ -160,6 +139,10 @@ def test_with_no_login_only_the_printed_link_lets_a_page_look_or_act(page, open_
     page.get_by_role("button", name="Pause the run").click()
     wait_until(lambda: run.summary().outcome == "paused")
     expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    page.get_by_role("link", name="Sign out").click()
+    expect(page.get_by_role("alert")).to_contain_text("You are signed out")
+    assert page.evaluate("localStorage.length") == 0
+    assert page.goto(f"{open_site.url}/runs").status == 401
 
 
 def test_a_sealed_run_shows_its_loop_its_attempts_and_its_timeline(page, fleet, run_id):

@@ -15,11 +15,13 @@ from chordal.client.run import Run
 from chordal.history import event_log, worklists
 from chordal.history.items import ItemRecord, read_items
 from chordal.history.listing import Listed, list_runs
+from chordal.rules import approvals
 from chordal.rules.actions import Resolution
 from chordal.rules.ports import input_ports
 from chordal.web import openapi, run_page
 from chordal.web.drawing import drawn_plan
 from chordal.web.endpoints import ENDPOINTS, ApiRequest, endpoint
+from chordal.web.roles import Role
 from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
 from chordal_shared.ledger import indexes
@@ -62,7 +64,7 @@ class EffectPage(TypedDict):
     next: int | None
 
 
-@endpoint("GET", "/runs")
+@endpoint("GET", "/runs", Role.VIEWER)
 def runs(
     request: ApiRequest,
     outcome: str = "",
@@ -79,7 +81,7 @@ def runs(
     return {"runs": page["runs"], "next": page["next"] and page["runs"][-1].run}
 
 
-@endpoint("POST", "/runs")
+@endpoint("POST", "/runs", Role.ADMIN)
 def submit(
     request: ApiRequest,
     document: str,
@@ -100,37 +102,37 @@ def submit(
     )
 
 
-@endpoint("GET", "/runs/ID")
+@endpoint("GET", "/runs/ID", Role.VIEWER)
 def status(request: ApiRequest) -> Any:
     """Gives a run's outcome, nodes, outputs and errors."""
     return request.run.status().to_json()
 
 
-@endpoint("GET", "/runs/ID/overview")
+@endpoint("GET", "/runs/ID/overview", Role.VIEWER)
 def overview(request: ApiRequest) -> Any:
     """Gives a run's outcome, counts and times, at the same cost for a run of any size."""
     return request.read(run_page.overview)
 
 
-@endpoint("GET", "/runs/ID/waiting")
+@endpoint("GET", "/runs/ID/waiting", Role.VIEWER)
 def waiting(request: ApiRequest) -> Any:
     """Says what keeps a run from moving."""
     return {"waiting_for": request.run.waiting_for()}
 
 
-@endpoint("GET", "/runs/ID/graph", internal=True)
+@endpoint("GET", "/runs/ID/graph", Role.VIEWER, internal=True)
 def graph(request: ApiRequest, within: GraphPrefix = "") -> Any:
     """Draws a run's graph, or a subworkflow's."""
     return request.read(drawn_plan).graph_at(within).drawing
 
 
-@endpoint("GET", "/runs/ID/states", internal=True)
+@endpoint("GET", "/runs/ID/states", Role.VIEWER, internal=True)
 def states(request: ApiRequest, within: GraphPrefix = "") -> Any:
     """Gives the state of each box of a graph."""
     return request.read(run_page.states, within)
 
 
-@endpoint("GET", "/runs/ID/members", internal=True)
+@endpoint("GET", "/runs/ID/members", Role.VIEWER, internal=True)
 def members(
     request: ApiRequest, of: str, state: str | None = None, start: Offset = 0, limit: PageSize = 100
 ) -> Any:
@@ -138,31 +140,31 @@ def members(
     return request.read(run_page.members, of, state, start, limit)
 
 
-@endpoint("GET", "/runs/ID/operation", internal=True)
+@endpoint("GET", "/runs/ID/operation", Role.VIEWER, internal=True)
 def one_operation(request: ApiRequest, operation: OperationId) -> Any:
     """Describes one operation."""
     return request.read(run_page.operation, operation)
 
 
-@endpoint("GET", "/runs/ID/timeline", internal=True)
+@endpoint("GET", "/runs/ID/timeline", Role.VIEWER, internal=True)
 def slot_timeline(request: ApiRequest) -> Any:
     """Says what each slot did for a run, and when."""
     return request.read(timeline, request.client.engine.ledger.now())
 
 
-@endpoint("GET", "/runs/ID/trace")
+@endpoint("GET", "/runs/ID/trace", Role.VIEWER)
 def trace(request: ApiRequest, start: Offset = 0, limit: PageSize = 100) -> Any:
     """Lists a run's events, in order."""
     return request.run.read(lambda view: _page("events", event_log.events(view), start, limit))
 
 
-@endpoint("GET", "/runs/ID/logs")
+@endpoint("GET", "/runs/ID/logs", Role.VIEWER)
 def logs(request: ApiRequest, node: str | None = None, start: Offset = 0, limit: PageSize = 100) -> LogPage:
     """Lists what a run's attempts printed and logged."""
     return cast(LogPage, _page("logs", request.run.logs(node), start, limit))
 
 
-@endpoint("GET", "/runs/ID/items")
+@endpoint("GET", "/runs/ID/items", Role.VIEWER)
 def items(
     request: ApiRequest, node: str, failed: bool = False, start: Offset = 0, limit: PageSize = 100
 ) -> ItemPage:
@@ -173,34 +175,34 @@ def items(
     return {"items": [record.as_shown() for _, record in page[:limit]], "next": following}
 
 
-@endpoint("POST", "/runs/ID/cancel")
+@endpoint("POST", "/runs/ID/cancel", Role.OPERATOR)
 def cancel(request: ApiRequest, reason: str | None = None, compensate: bool = False) -> Changed:
     """Stops a run for good."""
     (run := request.run).cancel(reason, compensate=compensate)
     return _reply(run)
 
 
-@endpoint("POST", "/runs/ID/pause")
+@endpoint("POST", "/runs/ID/pause", Role.OPERATOR)
 def pause(request: ApiRequest, reason: str | None = None) -> Changed:
     """Starts no more steps of a run."""
     (run := request.run).pause(reason)
     return _reply(run)
 
 
-@endpoint("POST", "/runs/ID/budget")
+@endpoint("POST", "/runs/ID/budget", Role.OPERATOR)
 def budget(request: ApiRequest, budget: dict[str, str] | None, reason: str | None = None) -> Changed:
     """Changes what a run may spend of these units, each a decimal as text. Null removes the budget."""
     (run := request.run).set_budget(budget, reason)
     return _reply(run)
 
 
-@endpoint("POST", "/runs/ID/resume")
+@endpoint("POST", "/runs/ID/resume", Role.OPERATOR)
 def resume(request: ApiRequest, reason: str | None = None) -> Changed:
     """Lets a paused run go on, or carries an ended one on as a new run."""
     return _reply(request.run.resume(reason))
 
 
-@endpoint("POST", "/runs/ID/signal")
+@endpoint("POST", "/runs/ID/signal", Role.OPERATOR)
 def signal(
     request: ApiRequest, event: str, outputs: Mapping[str, Any] = {}, texts: Mapping[str, str] = {}
 ) -> Changed:
@@ -209,7 +211,7 @@ def signal(
     return _reply(run, first=answers.signal(run, event, texts, outputs))
 
 
-@endpoint("POST", "/runs/ID/decide")
+@endpoint("POST", "/runs/ID/decide", Role.APPROVER)
 def decide(
     request: ApiRequest,
     operation: OperationId,
@@ -224,7 +226,7 @@ def decide(
     return _reply(run, operation=run.decide(operation, outputs, shown=shown))
 
 
-@endpoint("POST", "/runs/ID/resolve")
+@endpoint("POST", "/runs/ID/resolve", Role.OPERATOR)
 def resolve(
     request: ApiRequest,
     operation: OperationId,
@@ -241,7 +243,7 @@ def resolve(
     return _reply(run, operation=run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt))
 
 
-@endpoint("POST", "/runs/ID/acknowledge")
+@endpoint("POST", "/runs/ID/acknowledge", Role.OPERATOR)
 def acknowledge(
     request: ApiRequest, operation: OperationId, reason: str, attempt: int | None = None
 ) -> Changed:
@@ -250,7 +252,7 @@ def acknowledge(
     return _reply(run, operation=run.acknowledge(operation, reason=reason, attempt=attempt))
 
 
-@endpoint("GET", "/effects")
+@endpoint("GET", "/effects", Role.VIEWER)
 def effects(
     request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100
 ) -> EffectPage:
@@ -259,7 +261,7 @@ def effects(
     return cast(EffectPage, _page("effects", found, start, limit))
 
 
-@endpoint("GET", "/inbox")
+@endpoint("GET", "/inbox", Role.VIEWER)
 def inbox(
     request: ApiRequest,
     run: str | None = None,
@@ -271,29 +273,35 @@ def inbox(
     found = worklists.questions(request.client.engine, _existing(request, run), approver=approver)
     page = _page("questions", found, start, limit)
     page["questions"] = [
-        {**msgspec.to_builtins(each), "texts": {name: _as_text(value) for name, value in each.inputs.items()}}
+        {
+            **msgspec.to_builtins(each),
+            "texts": {name: _as_text(value) for name, value in each.inputs.items()},
+            "may_answer": request.role >= Role.APPROVER
+            and approvals.may_answer(request.client.by, each.approvers, each.barred),
+        }
         for each in page["questions"]
     ]
     return page
 
 
-@endpoint("GET", "/session", internal=True)
+@endpoint("GET", "/session", Role.VIEWER, internal=True)
 def session(request: ApiRequest) -> Any:
     """Says who is asking, and how much waits for a person."""
     ledger = request.client.engine.ledger
     unsettled, conflicts, questions = indexes.sizes(ledger, "effects", "conflicts", "inbox")
     return {
         "user": request.client.by or None,
+        "role": request.role.word,
         "namespace": ledger.settings.namespace,
         "effects": unsettled + conflicts,
         "questions": questions,
     }
 
 
-@endpoint("GET", "/openapi.json")
+@endpoint("GET", "/openapi.json", Role.VIEWER)
 def description(request: ApiRequest) -> Any:
     """Gives this description of the API."""
-    return openapi.document(ENDPOINTS)
+    return openapi.document(ENDPOINTS, request.prefix)
 
 
 def _existing(request: ApiRequest, run_id: str | None) -> str | None:

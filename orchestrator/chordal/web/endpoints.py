@@ -1,7 +1,7 @@
 """How an endpoint of the JSON API is declared, and how its requests are read.
 
-An endpoint is a plain function under `@endpoint(METHOD, PATH)`. Its parameters after `request` become a
-pydantic model, which checks a GET's query or a POST's body. That model, the function's docstring and its
+An endpoint is a plain function under `@endpoint(METHOD, PATH, ROLE)`. Its parameters after `request` become
+a pydantic model, which checks a GET's query or a POST's body. That model, the function's docstring and its
 return annotation are all that the route and the OpenAPI document are made from.
 """
 
@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from chordal.client.client import Client
 from chordal.client.run import Run
+from chordal.web.roles import Role
 from chordal_shared import values
 from chordal_shared.errors import ChordalError
 
@@ -36,6 +37,9 @@ class ApiRequest(NamedTuple):
 
     client: Client
     run_id: str
+    role: Role
+    prefix: str
+    """The path under which Flower is served."""
 
     @property
     def run(self) -> Run:
@@ -48,6 +52,8 @@ class ApiRequest(NamedTuple):
 class Endpoint(NamedTuple):
     function: Callable[..., Any]
     model: type[BaseModel]
+    role: Role
+    """The least that may call it."""
     is_internal: bool
     """Whether it is for Flower's own pages, so that its answer may change between versions."""
 
@@ -74,7 +80,7 @@ ENDPOINTS: dict[str, dict[str, Endpoint]] = {}
 """By path and method."""
 
 
-def endpoint(method: Method, path: str, *, internal: bool = False) -> Callable[[F], F]:
+def endpoint(method: Method, path: str, role: Role, *, internal: bool = False) -> Callable[[F], F]:
     def register(function: F) -> F:
         _, *parameters = inspect.signature(function).parameters.values()
         fields: dict[str, Any] = {
@@ -82,7 +88,7 @@ def endpoint(method: Method, path: str, *, internal: bool = False) -> Callable[[
         }
         name = function.__name__.title().replace("_", "") + "Request"
         model = create_model(name, __config__=ConfigDict(extra="forbid", defer_build=True), **fields)
-        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, model, internal)
+        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, model, role, internal)
         return function
 
     return register

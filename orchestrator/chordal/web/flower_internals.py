@@ -1,6 +1,8 @@
 """Every use of Flower's own classes, templates and state, none of which it promises to keep."""
 
+import hashlib
 import re
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -9,44 +11,129 @@ from celery import Celery
 from flower.app import Flower
 from flower.events import EventsState, PrometheusMetrics
 from flower.options import options
+from flower.urls import handlers as flower_routes
 from flower.urls import settings as flower_settings
 from flower.utils import template
-from flower.views import BaseHandler
+from flower.utils.authentication import authenticate, validate_auth_option
+from flower.views import BaseHandler, auth
 from tornado.ioloop import IOLoop
 from tornado.template import Loader, Template
+from tornado.web import RequestHandler, URLSpec
 
 from chordal.engine.dispatch.compatibility import Incompatible, require
 from chordal.engine.dispatch.task_summary import TROUBLE_MARKS
+from chordal.web.credentials import OAuth
 
 _OUR_TEMPLATES = Path(__file__).with_name("templates")
 _FLOWERS_TEMPLATES = Path(flower.__file__).with_name("templates")
 _DEPARTED_AFTER = 5
 _MOST_TASKS = 50_000
 _MOST_NAMES_IN_METRICS = 200
+_OAUTH_HANDLERS = {
+    "github": "GithubLoginHandler",
+    "gitlab": "GitLabLoginHandler",
+    "google": "GoogleAuth2LoginHandler",
+    "okta": "OktaLoginHandler",
+}
+# What is put into Flower's bar: its name, the place for it, and what takes that place.
+_BAR = (
+    ("list of tabs", r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}'),
+    ("link to log out", r"(?s){% if [\w.]*options.auth .*?{% end %}", '{% include "chordal-user.html" %}'),
+)
 
 
-class FlowerHandler(BaseHandler):  # type: ignore[misc]
-    """A handler that can render Flower's templates. It checks no login."""
+class _Admitted(RequestHandler):
+    """Turns off Flower's own checks of the login and the origin, since `Access` has made ours."""
+
+    def get_current_user(self) -> bool:
+        return True
+
+    def check_xsrf_cookie(self) -> None:
+        return None
+
+
+class FlowerHandler(_Admitted, BaseHandler):  # type: ignore[misc]
+    """A handler that can render Flower's templates."""
+
+    application: Any
+    request: Any
+
+
+def flowers_route(pattern: str) -> tuple[type[RequestHandler], dict[str, Any]]:
+    """The handler that Flower has for a pattern, and its arguments."""
+    for route in flower_routes:
+        spec = route if isinstance(route, URLSpec) else URLSpec(*route)
+        if spec.regex.pattern == f"{pattern}$":
+            return type(spec.handler_class.__name__, (_Admitted, spec.handler_class), {}), spec.kwargs or {}
+    raise Incompatible("flower", f"route {pattern}")
+
+
+def oauth_provider(name: str) -> type:
+    require("flower", auth, _OAUTH_HANDLERS[name])
+    provider: type = getattr(auth, _OAUTH_HANDLERS[name])
+    return provider
+
+
+def is_email_pattern(pattern: str) -> bool:
+    return bool(validate_auth_option(pattern))
+
+
+def allows_email(pattern: str, email: str) -> bool:
+    """Ignores case, as the provider for GitHub gives the address in lower case."""
+    return bool(authenticate(pattern.lower(), email.lower()))
+
+
+class OAuthFlow(FlowerHandler):
+    """Goes before an `oauth_provider` in a class, and takes the address that it would keep in a cookie."""
+
+    _email: str | None = None
+    _is_asking = False
+
+    async def ask_provider(self) -> str | None:
+        """The address of an allowed user whom the provider has sent back. None once one is sent there."""
+        self._is_asking = True
+        try:
+            await oauth_provider(self.application.access.oauth.provider).get(self)  # type: ignore[attr-defined]
+        finally:
+            self._is_asking = False
+        return self._email
+
+    def set_secure_cookie(self, name: str, value: Any, *more: Any, **options: Any) -> None:
+        if name == "user":
+            self._email = value
+        else:
+            super().set_secure_cookie(name, value, *more, **options)
+
+    def redirect(self, url: str, *more: Any, **options: Any) -> None:
+        if not (self._is_asking and self._email):
+            super().redirect(url, *more, **options)
 
 
 class ReadOnlyFlower(Flower):  # type: ignore[misc]
-    """Flower, whose own pages ask for `login`. Raises `Incompatible` if it lacks something that we use."""
+    """Flower, with its links under `prefix`. Raises `Incompatible` if it lacks something that we use."""
 
     max_workers = 24
 
-    def __init__(self, app: Celery, login: str) -> None:
+    def __init__(self, app: Celery, prefix: str, oauth: OAuth | None) -> None:
         require("flower", Flower, "max_workers", "workers", "update_workers", "purge_offline_worker_metrics")
         require("flower", PrometheusMetrics, "observe_task", "observe_worker", "remove_workers")
         require("flower", template, "current_app")
         require("tornado", Loader, "_create_template")
         # Celery's current app would be made from the user's CELERY_* variables.
         template.current_app = app
-        options.basic_auth, options.read_only = [login], True
+        # Nobody knows this login, so a handler that did not come through `flowers_route` admits nobody.
+        options.basic_auth, options.read_only = [f"chordal:{secrets.token_hex(16)}"], True
+        options.url_prefix, options.auth = prefix, oauth.emails if oauth else ""
+        settings = {**flower_settings, "static_url_prefix": f"{prefix}/static/"}
+        if oauth:
+            settings["oauth"] = {"key": oauth.key, "secret": oauth.secret, "redirect_uri": oauth.redirect_uri}
+            # The provider may send a browser back to another Flower, which must read this one's cookies.
+            settings["cookie_secret"] = hashlib.sha256(f"cookies {oauth.secret}".encode()).hexdigest()
         options.enable_events = False  # Our workers always send them.
         options.purge_offline_workers, options.max_tasks = _DEPARTED_AFTER, _MOST_TASKS
         options.tasks_columns = "name,uuid,state,args,result,received,runtime,worker"
         templates = _Templates()
-        super().__init__(options, app, io_loop=IOLoop.current(), template_loader=templates, **flower_settings)
+        super().__init__(options, app, io_loop=IOLoop.current(), template_loader=templates, **settings)
         templates.load("navbar.html")
         require("flower", self.events, "state")
         self.events.state = TaskStates(
@@ -77,10 +164,10 @@ class _Templates(Loader):
     def _create_template(self, name: str) -> Template:
         folder = _OUR_TEMPLATES if (_OUR_TEMPLATES / name).exists() else _FLOWERS_TEMPLATES
         text = (folder / name).read_text(encoding="utf-8")
-        if name == "navbar.html":
-            text, found = re.subn(r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}', text, count=1)
+        for what, place, ours in _BAR if name == "navbar.html" else ():
+            text, found = re.subn(place, ours, text, count=1)
             if not found:
-                raise Incompatible("flower", "list of tabs in navbar.html")
+                raise Incompatible("flower", f"{what} in navbar.html")
         return Template(text, name, self)
 
 

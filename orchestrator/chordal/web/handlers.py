@@ -1,7 +1,6 @@
 """Tornado's side of the pages, the API, the metrics and Flower's views of the broker."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ from tornado.web import HTTPError, StaticFileHandler
 from chordal.history.backlog import backlogs
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
-from chordal.web.access import API
 from chordal.web.api import ENDPOINTS
-from chordal.web.endpoints import RUN_IN_PATH, ApiRequest, BadRequest, Endpoint
+from chordal.web.endpoints import ApiRequest, BadRequest, Endpoint
 from chordal.web.flower_internals import FlowerHandler
 from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
@@ -33,7 +31,10 @@ class EmptyPage(FlowerHandler):
 
     def get(self, tab: str) -> None:
         self.set_header("Content-Security-Policy", _POLICY)
-        self.render("chordal.html", tab=tab)
+        changes = (methods["POST"] for methods in ENDPOINTS.values() if "POST" in methods)
+        allowed = [each.function.__name__ for each in changes if each.role <= self.request.user.role]
+        self.set_header("Cache-Control", "no-store")
+        self.render("chordal.html", tab=tab, allowed=allowed)
 
 
 class Assets(StaticFileHandler):
@@ -106,10 +107,15 @@ class Api(FlowerHandler):
 
     def _answer(self, run_id: str, query: dict[str, str]) -> tuple[int, bytes]:
         endpoint, client = self._methods[self.request.method], copy.copy(self.application.client)
-        client.by = self.request.user or ""
+        client.by = self.request.user.name
         try:
             arguments = endpoint.arguments(self._given(query), is_text=self.request.method == "GET")
-            request = ApiRequest(client, run_id and identities.check_run_id(run_id))
+            request = ApiRequest(
+                client,
+                run_id and identities.check_run_id(run_id),
+                self.request.user.role,
+                self.application.access.prefix,
+            )
             return 200, msgspec.json.encode(endpoint.function(request, **arguments))
         except ChordalError as error:
             status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
@@ -136,18 +142,3 @@ class Api(FlowerHandler):
 def _problem(error: ChordalError) -> bytes:
     findings = {"findings": error.findings} if isinstance(error, InvalidDocument) else {}
     return msgspec.json.encode({"error": {"code": error.code, "message": error.message, **findings}})
-
-
-ROUTES = [
-    *(
-        (API + re.escape(path).replace(RUN_IN_PATH, "([^/]+)"), Api, {"methods": found})
-        for path, found in ENDPOINTS.items()
-    ),
-    (API + "/.*", Api, {"methods": {}}),
-    (r"/(runs|effects|inbox)", EmptyPage),
-    (r"/(runs)/[^/]+", EmptyPage),
-    (r"/chordal/(.*)", Assets, {"path": str(STATIC)}),
-    (r"/metrics", Metrics),
-    (r"/broker", BrokerPage),
-    (r"/api/queues/length", QueueLengths),
-]

@@ -25,7 +25,7 @@ class ErrorAnswer(TypedDict):
     error: Problem
 
 
-def document(endpoints: Mapping[str, Mapping[str, Endpoint]]) -> Schema:
+def document(endpoints: Mapping[str, Mapping[str, Endpoint]], prefix: str) -> Schema:
     routes = [(path, method, one) for path, methods in endpoints.items() for method, one in methods.items()]
     models, defined = models_json_schema(
         [(one.model, "validation") for _, _, one in routes], ref_template="#/components/schemas/{model}"
@@ -39,6 +39,7 @@ def document(endpoints: Mapping[str, Mapping[str, Endpoint]]) -> Schema:
         operation: Schema = {
             "operationId": one.function.__name__,
             "summary": inspect.getdoc(one.function),
+            "description": f"It needs the role `{one.role.word}`, or a higher one.",
             "tags": ["internal" if one.is_internal else "stable"],
             "parameters": [_RUN_ID] if RUN_IN_PATH in path else [],
             "responses": {
@@ -55,7 +56,7 @@ def document(endpoints: Mapping[str, Mapping[str, Endpoint]]) -> Schema:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Chordal", "version": metadata.version("chordal")},
-        "servers": [{"url": API}],
+        "servers": [{"url": prefix + API}],
         "security": [{scheme: []} for scheme in logins],
         "tags": [
             {"name": "stable", "description": "Keeps its arguments and fields in later versions."},

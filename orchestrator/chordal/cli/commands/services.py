@@ -200,20 +200,47 @@ def _watch(stack: LocalStack, flower: GuardedProcess | None, wait: Callable[[], 
 @click.option(
     "--allow-host", "hosts", metavar="NAME", multiple=True, help="A name that a proxy serves it under."
 )
+@click.option("--url-prefix", metavar="PATH", default="", help="Serve everything under this path.")
+@click.option(
+    "--user-header", metavar="NAME", help="Take the user's name from this header of a sign-on proxy."
+)
+@click.option(
+    "--trust-proxy", "proxies", metavar="ADDRESS", multiple=True, help="That proxy's IP address or network."
+)
+@click.option(
+    "--oauth",
+    "provider",
+    type=click.Choice(["github", "gitlab", "google", "okta"]),
+    help="Sign people in with this provider, which Flower's own variables set up.",
+)
 @fleet_options
-def flower(port: int, address: str, hosts: tuple[str, ...]) -> None:
+def flower(
+    port: int,
+    address: str,
+    hosts: tuple[str, ...],
+    url_prefix: str,
+    user_header: str | None,
+    proxies: tuple[str, ...],
+    provider: str | None,
+) -> None:
     """Serve Flower, with pages for runs, a JSON API and Prometheus metrics.
 
     The login is CHORDAL_FLOWER_AUTH=USER:PASSWORD, several separated by commas. With none, only this
     machine is served, and the pages and the API need the token in the link that is printed.
+
+    CHORDAL_FLOWER_ROLES=USER:ROLE,... makes each user a viewer, an approver, an operator or an admin. Once
+    any is set, the others are viewers.
     """
     from chordal.engine.logs import set_up_logging
     from chordal.engine.starting import once_redis_answers
     from chordal.web.access import Access
+    from chordal.web.credentials import OAuth, SignOnProxy
     from chordal.web.server import serve
 
     settings = current_settings()
-    access = Access(settings.flower_auth, address, hosts)
+    proxy = SignOnProxy(user_header, proxies) if user_header is not None or proxies else None
+    oauth = OAuth.from_environment(provider) if provider else None
+    access = Access(settings, address, hosts, url_prefix, proxy, oauth)
     client = open_client(settings)
     set_up_logging(settings)
     once_redis_answers(settings, lambda: client.engine)

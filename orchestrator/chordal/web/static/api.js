@@ -1,6 +1,12 @@
 // Talks to the JSON API. The token is kept in localStorage, which, unlike a cookie, other ports cannot read.
 
+import { fill, h } from "./dom.js";
+
 const TOKEN = "chordal-token";
+export const { prefix, user, role } = document.body.dataset;
+
+// Whether the user's role allows an action. The server decides; this only hides what it would refuse.
+export const may = (action) => document.body.dataset.allowed.split(" ").includes(action);
 
 export function takeToken() {
   const url = new URL(location);
@@ -10,8 +16,8 @@ export function takeToken() {
   history.replaceState(null, "", url);
 }
 
-function address(path, query = {}) {
-  const url = new URL(path, location.origin);
+export function address(path, query = {}) {
+  const url = new URL(prefix + path, location.origin);
   for (const [name, value] of Object.entries(query)) if (value != null && value !== "") url.searchParams.set(name, value);
   return url;
 }
@@ -40,11 +46,19 @@ export const postToRun = (id, what, body) => call(runPath(id, `/${what}`), {}, b
 
 const errors = new Map();
 
+// Signing in opens another tab, so that what has been typed here stays.
+function explained({ status, message }) {
+  if (status === 401) return [`You are not signed in: ${message}. `, h("a", { href: address("/login"), target: "_blank" }, "Sign in")];
+  return status ? message : `Flower cannot be reached: ${message}`;
+}
+
 function report(source, error) {
-  if (error) errors.set(source, error.status ? error.message : `Flower cannot be reached: ${error.message}`);
+  if (error) errors.set(source, error);
   else errors.delete(source);
   const notice = document.getElementById("trouble");
-  notice.textContent = [...errors.values()][0] ?? "";
+  const [first] = errors.values();
+  if (notice.dataset.message !== first?.message) fill(notice, first && explained(first));
+  notice.dataset.message = first?.message;
   notice.hidden = errors.size === 0;
 }
 

@@ -1,6 +1,6 @@
 // Forms that change a run. Their fields come from a node's ports; the server reads each by its port's type.
 
-import { postToRun } from "./api.js";
+import { may, postToRun, role } from "./api.js";
 import { h } from "./dom.js";
 
 const HINTS = { date: "2030-01-31", dateTime: "2030-01-31T09:00:00Z", binary: "base64" };
@@ -32,8 +32,11 @@ export function portTexts(data) {
   return Object.fromEntries(given.map(([name, text]) => [name.slice("port:".length), text]));
 }
 
+export const noForm = (why) => h("p.act.muted", null, why);
+
 // `bodyOf` turns the form's data into the request.
 export function actionForm(run, action, label, bodyOf, ...fields) {
+  if (!may(action)) return noForm(`Your role, ${role}, cannot ${action} this.`);
   const [problem, button] = [h("p.problem", { role: "alert" }), h("button.action.main", null, label)];
   async function onsubmit(event) {
     event.preventDefault();

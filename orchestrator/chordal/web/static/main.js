@@ -1,4 +1,4 @@
-import { get, poll, takeToken } from "./api.js";
+import { get, poll, prefix, role, takeToken, user } from "./api.js";
 import { h, number, paint } from "./dom.js";
 import { effectsPage, inboxPage } from "./queues.js";
 import { runPage } from "./run.js";
@@ -12,12 +12,13 @@ function badge(tab, count) {
 
 takeToken();
 const main = document.getElementById("main-content");
-const [, tab, id] = location.pathname.split("/");
+const [, tab, id] = location.pathname.slice(prefix.length).split("/");
 if (id) runPage(main, new URLSearchParams(location.search).get("id") ?? decodeURIComponent(id));
 else ({ runs: runsPage, effects: effectsPage, inbox: inboxPage })[tab](main);
 
 const refreshBadges = poll(async () => {
   const session = await get("/session");
+  if (session.user !== user || session.role !== role) location.reload();
   badge("effects", session.effects);
   badge("inbox", session.questions);
 }, 3000);

@@ -1,8 +1,8 @@
 // What waits for a person: unsettled effects, and decisions.
 
-import { get, poll, runLink } from "./api.js";
+import { get, may, poll, runLink } from "./api.js";
 import { empty, facts, failure, fill, h, localTime, pager, paint, pill, updateList, values } from "./dom.js";
-import { actionForm, choice, portField, portTexts, reasonField } from "./forms.js";
+import { actionForm, choice, noForm, portField, portTexts, reasonField } from "./forms.js";
 
 const PAGE = 25;
 const RESOLUTIONS = [
@@ -54,14 +54,21 @@ export const EFFECTS = {
   draw: (effect) => entry(effect, effect.status === "conflict" ? "conflict" : effect.held ? "held" : "unknown", effectFacts(effect), resolveForm(effect)),
 };
 
+function whoMayAnswer({ approvers, barred }) {
+  const submitters = barred.length > 0 ? ` Whoever submitted the run (${barred.join(", ")}) may not answer it.` : "";
+  return `This waits for ${approvers.join(" or ") || "somebody else"}.${submitters}`;
+}
+
 export const QUESTIONS = {
   path: "/inbox",
   name: "questions",
-  keyOf: (question) => JSON.stringify([question.run, question.operation, question.shown]),
+  keyOf: (question) => JSON.stringify([question.run, question.operation, question.shown, question.may_answer]),
   draw(question) {
     const { run, operation, shown } = question;
     const bodyOf = (data) => ({ operation, shown, texts: portTexts(data) });
-    const form = actionForm(run, "decide", "Decide", bodyOf, question.outputs.map(portField));
+    const form = may("decide") && !question.may_answer
+      ? noForm(whoMayAnswer(question))
+      : actionForm(run, "decide", "Decide", bodyOf, question.outputs.map(portField));
     return entry(question, "waiting", values(question.texts) || h("p.muted", null, "This node has no inputs to show."), form);
   },
 };

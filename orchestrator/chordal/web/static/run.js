@@ -1,6 +1,6 @@
 // One run. Each part asks for its own data, so a slow one holds up no other.
 
-import { get, getOfRun, poll, runLink } from "./api.js";
+import { address, get, getOfRun, may, poll, runLink } from "./api.js";
 import { card, duration, empty, failedItems, failure, fill, h, meter, localTime, number, ordered, paint, pill, updateList, values, word } from "./dom.js";
 import { actionForm, showDialog, reasonField } from "./forms.js";
 import { drawGraph } from "./graph.js";
@@ -16,7 +16,7 @@ function controls(run) {
   function button(action, label, ...more) {
     const bodyOf = (data) => ({ reason: data.get("reason") || null, ...(data.has("compensate") && { compensate: true }) });
     const onclick = () => showDialog(`${label} this run?`, actionForm(run.run, action, `${label} the run`, bodyOf, reasonField(false), more));
-    return h("button.action", { onclick }, label);
+    return may(action) && h("button.action", { onclick }, label);
   }
   const undo = h("label.tick", null, h("input", { type: "checkbox", name: "compensate" }), "Also undo what it has done");
   return UNFINISHED.includes(run.outcome) &&
@@ -25,7 +25,7 @@ function controls(run) {
 
 function heading(run) {
   const details = [
-    h("a", { href: "/runs?" + new URLSearchParams({ workflow: run.workflow }) }, run.workflow),
+    h("a", { href: address("/runs", { workflow: run.workflow }) }, run.workflow),
     run.submitted && `${localTime(run.submitted)}${run.by ? ` by ${run.by}` : ""}`,
     run.ended && `took ${duration(run.ended - run.submitted)}`,
     run.source && ["from ", h("a", { href: runLink(run.source) }, run.source)],
@@ -112,7 +112,7 @@ function attentionPanel(holder, page) {
     const more = [["effects", found[0].next], ["inbox", found[1].next]].filter(([, next]) => next).map(([tab]) => tab);
     paint(reasons, [others, more], () => [
       others.map((reason) => h("p.notice.WAITING", null, `Waiting for ${reason}`)),
-      more.map((tab) => h("p.notice.HELD", null, h("a", { href: `/${tab}?` + new URLSearchParams({ run: page.id }) }, `See all of this run's ${tab}`))),
+      more.map((tab) => h("p.notice.HELD", null, h("a", { href: address(`/${tab}`, { run: page.id }) }, `See all of this run's ${tab}`))),
     ]);
     return live;
   }, 2000);

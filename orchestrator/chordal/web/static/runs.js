@@ -1,6 +1,6 @@
 // The list of runs. Its filters live in the address, so a filtered list can be bookmarked.
 
-import { get, poll, runLink } from "./api.js";
+import { address, get, poll, runLink } from "./api.js";
 import { chip, empty, failedItems, fill, h, localTime, pager, paint, pill } from "./dom.js";
 
 const OUTCOMES = ["", "running", "held", "paused", "succeeded", "failed", "compensated", "cancelled"];
@@ -14,7 +14,7 @@ export function runsPage(main) {
   function change(changes) {
     if (!("before" in changes)) earlier.length = 0;
     Object.assign(query, { before: "" }, changes);
-    history.replaceState(null, "", "/runs?" + new URLSearchParams(Object.entries(query).filter(([, value]) => value)));
+    history.replaceState(null, "", address("/runs", query));
     refresh();
   }
 

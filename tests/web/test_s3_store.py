@@ -1,0 +1,45 @@
+import pytest
+
+from chordal.evidence.sealing import seal
+from support import watched
+from support.fleet import Fleet
+from support.flower import flower
+from support.nginx import nginx
+from support.remotes import s3_server
+
+
+@pytest.fixture
+def store(monkeypatch):
+    with s3_server() as server:
+        access, secret = server.credential.split(":")
+        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", access)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield f"s3://{server.bucket}/flower"
+
+
+def test_a_sealed_run_is_read_from_s3(store, tmp_path):
+    with Fleet(tmp_path, [watched.STEPS], store=store, seal_after=3600, lease=10) as fleet:
+        fleet.start_worker()
+        fleet.client.submit(watched.echoing(), {"text": "hi"}, "sealed").wait(60)
+        seal(fleet.client.engine, "sealed")
+        with fleet.redis.client() as redis:
+            assert not redis.exists(fleet.client.engine.ledger.keys.log("sealed"))
+        with (
+            flower("--url-prefix=ops/chordal", fleet=fleet, login=("ana", "x")) as site,
+            nginx(tmp_path, [site.port]) as proxy,
+            proxy.client(auth=("ana", "x")) as http,
+        ):
+
+            def read(what, **query):
+                return http.get(f"/api/v1/runs/sealed{what}", params=query).raise_for_status()
+
+            assert read("").json()["outputs"] == {"text": "hi"}
+            assert read("/overview").json()["evidence"] == "finalized"
+            assert read("/states").json()["echo"]["state"] == "SUCCEEDED"
+            assert "echoing hi" in read("/logs").text
+            assert "echoing hi" in read("/operation", operation="echo").text
+            assert all("echo" in read(what).text for what in ("/graph", "/timeline", "/trace"))

@@ -1,0 +1,259 @@
+"""Two Flowers behind nginx, with TLS, at a sub-path."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+from flower.urls import handlers
+from playwright.sync_api import expect
+
+from chordal import Workflow
+from chordal.web.api import ENDPOINTS
+from support import watched
+from support.flower import flower
+from support.nginx import nginx
+from support.servers import wait_until
+
+PREFIX = ("--url-prefix", "ops/chordal")
+PASSWORDS = {"vi": "one", "ap": "two", "op": "pass:wörd", "ad": "four", "guest": "five"}
+ROLES = "vi:viewer, AP:approver,op:Operator,ad:admin"
+OF_OPERATORS = {"decide", "cancel", "pause", "resume", "budget", "signal", "resolve", "acknowledge"}
+ALLOWED = {"guest": set(), "vi": set(), "ap": {"decide"}, "op": OF_OPERATORS, "ad": {*OF_OPERATORS, "runs"}}
+BROWSER = {"Accept": "text/html"}
+
+
+def settings(**passwords):
+    logins = ",".join(map(":".join, (PASSWORDS | passwords).items()))
+    return {"CHORDAL_FLOWER_AUTH": logins, "CHORDAL_FLOWER_ROLES": ROLES}
+
+
+@pytest.fixture(scope="module")
+def team(fleet, tmp_path_factory):
+    with (
+        flower(*PREFIX, fleet=fleet, env=settings()) as first,
+        flower("--url-prefix=/ops/chordal/", fleet=fleet, env=settings()) as second,
+        nginx(tmp_path_factory.mktemp("nginx"), [first.port, second.port]) as proxy,
+    ):
+        yield SimpleNamespace(**vars(proxy), first=first)
+
+
+def sign_in(http, user, **more):
+    return http.post("/login", data={"username": user, "password": PASSWORDS[user], **more})
+
+
+def users_seen(http, **options):
+    """As each of the two Flowers sees it."""
+    return {http.get("/api/v1/session", **options).json().get("user") for _ in range(2)}
+
+
+def asking(*approvers):
+    flow = Workflow("asking")
+    flow.approval("review", approvers=approvers)
+    return flow
+
+
+def question_in(fleet, flow, run_id):
+    run = fleet.client.submit(flow, run_id=run_id)
+    wait_until(lambda: fleet.client.inbox(run_id), "the question")
+    return run
+
+
+def deciders(run):
+    return [event["by"] for event in run.trace() if event.get("event") == "decision"]
+
+
+def test_a_session_holds_on_every_flower_until_signing_out(team, fleet):
+    with team.client() as http, team.client() as elsewhere:
+        refused = sign_in(http, "op", password="four")
+        assert (refused.status_code, users_seen(http)) == (401, {None})
+        reply = sign_in(http, "op", next="/ops/chordal/inbox?run=a")
+        assert reply.headers["Location"] == "/ops/chordal/inbox?run=a"
+        assert {"Secure", "HttpOnly", "Path=/ops/chordal"} <= set(reply.headers["Set-Cookie"].split("; "))
+        sign_in(elsewhere, "op")
+        assert users_seen(http) == {"op"}
+
+        name, value = reply.headers["Set-Cookie"].partition(";")[0].split("=")
+        with fleet.redis.client() as redis:
+            keys = redis.keys("*:session:*")
+            stored = b"".join([*keys, *redis.mget(keys)]).decode()
+            assert all(0 < redis.ttl(key) <= 12 * 3600 for key in keys)
+        assert value not in stored
+        assert PASSWORDS["op"] not in stored
+
+        assert http.get("/logout", headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
+        assert "You are signed out" in http.get("/logout").text
+        assert users_seen(http) == users_seen(http, headers={"Cookie": f"{name}={value}"}) == {None}
+        assert users_seen(elsewhere) == {"op"}
+
+
+@pytest.mark.parametrize(
+    "after", ["//other.test", "https://other.test", "/other", "/ops/chordal/logout", "\n"]
+)
+def test_signing_in_leads_only_to_a_page_of_ours(team, after):
+    with team.client() as http:
+        assert sign_in(http, "vi", next=after).headers["Location"] == "/ops/chordal/runs"
+
+
+def test_another_site_cannot_sign_somebody_in(team):
+    with team.client(headers={"Origin": "https://other.test"}) as http:
+        assert (sign_in(http, "vi").status_code, dict(http.cookies)) == (403, {})
+
+
+def test_a_changed_password_ends_that_user_s_sessions_alone(team, fleet, tmp_path):
+    with team.client() as changed, team.client() as kept:
+        sign_in(changed, "op")
+        sign_in(kept, "ad")
+        with (
+            flower(*PREFIX, fleet=fleet, env=settings(op="new")) as restarted,
+            nginx(tmp_path, [restarted.port]) as proxy,
+            proxy.client() as http,
+        ):
+            for cookies, user in [(changed.cookies, None), (kept.cookies, "ad")]:
+                http.cookies = cookies
+                assert users_seen(http) == {user}
+            assert sign_in(http, "op").status_code == 401
+            assert sign_in(http, "op", password="new").status_code == 303
+        assert users_seen(changed) == {None}, "putting the old password back must not revive it"
+
+
+@pytest.mark.parametrize("by_session", [True, False])
+@pytest.mark.parametrize("user", ALLOWED)
+def test_every_role_against_every_action(team, user, by_session):
+    flowers = [route[0] for route in handlers if isinstance(route, tuple) and "post" in vars(route[1])]
+    with team.client(auth=None if by_session else (user, PASSWORDS[user])) as http:
+        if by_session:
+            sign_in(http, user)
+        allowed = set()
+        for path, methods in ENDPOINTS.items():
+            for method in methods:
+                reply = http.request(method, f"/api/v1{path}", json={} if method == "POST" else None)
+                if reply.status_code == 403:
+                    assert (method, reply.json()["error"]["code"]) == ("POST", "CH-1610")
+                else:
+                    assert reply.status_code in (200, 400, 404), reply.text
+                    allowed |= {path.rpartition("/")[2]} if method == "POST" else set()
+        assert allowed == ALLOWED[user]
+        assert len(flowers) > 10
+        assert {http.post(path.replace("(.+)", "x"), json={}).status_code for path in flowers} == {403}
+        assert {http.get(path).status_code for path in ("/metrics", "/workers", "/api/tasks")} == {200}
+
+
+def test_a_forbidden_action_changes_nothing(team, fleet, run_id):
+    run = fleet.client.submit(watched.waiting(), run_id=run_id)
+    for user, outcome in [("ap", "running"), ("op", "paused")]:
+        with team.client(auth=(user, PASSWORDS[user])) as http:
+            http.post(f"/api/v1/runs/{run_id}/pause", json={})
+        assert run.summary().outcome == outcome
+
+
+def test_approvers_are_checked_against_the_name_that_signed_in(team, fleet, run_id):
+    run = question_in(fleet, asking("vi", "ap"), run_id)
+    answer = {"operation": "review", "outputs": {"approved": True}}
+    for user, status in [("vi", 403), ("ad", 409), ("ap", 200)]:
+        with team.client() as http:
+            sign_in(http, user)
+            (question,) = http.get("/api/v1/inbox", params={"run": run_id}).json()["questions"]
+            assert question["may_answer"] == (status == 200)
+            assert http.post(f"/api/v1/runs/{run_id}/decide", json=answer).status_code == status
+    assert deciders(run) == ["ap"]
+
+
+def test_everything_is_under_the_prefix(team):
+    with team.client(auth=("vi", "one"), follow_redirects=True) as http:
+        assert str(http.get(team.url).url) == f"{team.url}/"
+        assert http.get("/api/v1/openapi.json").json()["servers"] == [{"url": "/ops/chordal/api/v1"}]
+        for page in ("/", "/runs", "/runs/x", "/tasks", "/broker", "/login", "/none"):
+            links = re.findall(r'(?:href|src|action)="(/[^"]*)"', http.get(page).text)
+            assert {link[:13] for link in links} == {"/ops/chordal/"}, page
+    assert team.first.link.endswith("/ops/chordal/runs")
+    for path, status in {
+        "/runs": 404,
+        "/ops/chordalx/runs": 404,
+        "/api/v1/runs": 404,
+        "/healthcheck": 200,
+    }.items():
+        assert team.first.http.get(path, auth=("ad", "four")).status_code == status
+
+
+def test_a_person_signs_in_looks_round_and_sees_only_what_their_role_allows(team, visit, fleet, run_id):
+    question_in(fleet, asking("ap"), run_id)
+    page, missed = visit(), []
+    page.on("response", lambda reply: reply.status >= 400 and missed.append(reply.url))
+    page.goto(f"{team.url}/login?next=/ops/chordal/runs/{run_id}")
+    for user, role, buttons, told in [
+        ("vi", "viewer", [], "Your role, viewer, cannot decide"),
+        ("op", "operator", ["Pause", "Cancel"], "This waits for ap."),
+        ("ap", "approver", ["Decide"], "approved"),
+    ]:
+        page.get_by_label("Name").fill(user)
+        page.get_by_label("Password").fill(PASSWORDS[user])
+        page.keyboard.press("Enter")
+        if user != "vi":
+            page.get_by_role("link", name=run_id).click()
+        expect(page.locator(".entry")).to_contain_text(told)
+        expect(page.locator("main button.action")).to_have_text(buttons)
+        if user == "vi":
+            page.get_by_role("link", name="asking").click()
+            expect(page).to_have_url(f"{team.url}/runs?workflow=asking")
+            with page.expect_response(f"{team.url}/tasks/datatable*"):
+                page.get_by_role("link", name="Tasks").click()
+        expect(page.locator("#signed-in")).to_have_text(f"{user} · {role}")
+        assert missed == [] or user != "vi"
+        page.get_by_role("link", name="Sign out").click()
+
+
+def test_after_signing_out_a_decision_needs_a_login_though_the_browser_remembers_one(
+    team, visit, fleet, run_id
+):
+    run = question_in(fleet, asking("ap", "op"), run_id)
+    page = visit(("op", PASSWORDS["op"]))
+    page.goto(f"{team.url}/inbox?run={run_id}")
+    page.get_by_label("Yes").check()
+
+    other_tab = page.context.new_page()
+    other_tab.goto(f"{team.url}/logout")
+    expect(other_tab.get_by_role("alert")).to_have_text("You are signed out.")
+    page.get_by_role("button", name="Decide").click()
+    expect(page.locator(".entry").get_by_role("alert")).to_contain_text("a login is needed")
+    expect(page.locator("#trouble").get_by_role("link", name="Sign in")).to_be_visible()
+    assert deciders(run) == []
+
+    page.reload()
+    page.get_by_label("Name").fill("ap")
+    page.get_by_label("Password").fill(PASSWORDS["ap"])
+    page.get_by_role("button", name="Sign in").click()
+    page.get_by_label("Yes").check()
+    page.get_by_role("button", name="Decide").click()
+    run.wait(30)
+    assert deciders(run) == ["ap"]
+
+
+def test_a_name_is_taken_from_the_sign_on_proxy_and_from_nowhere_else(fleet, tmp_path, run_id):
+    (tmp_path / "users").write_text("ap:{PLAIN}x\nzoë:{PLAIN}x\n")
+    signing_on = """auth_basic team; auth_basic_user_file users; proxy_bind 127.0.0.2;
+                    proxy_set_header X-User $remote_user;"""
+    options = (*PREFIX, "--user-header", "X-User", "--trust-proxy", "127.0.0.2")
+    run = question_in(fleet, asking("ap"), run_id)
+    decide = f"/api/v1/runs/{run_id}/decide"
+    answer = {"operation": "review", "outputs": {"approved": True}}
+    claims = {"X-User": "ap", "X-Forwarded-For": "127.0.0.2", "X-Real-Ip": "127.0.0.2"}
+    with (
+        flower(*options, fleet=fleet, env=settings()) as site,
+        nginx(tmp_path, [site.port], signing_on) as proxy,
+    ):
+        for login in (None, ("ap", "two")):
+            reply = site.http.post(f"/ops/chordal{decide}", json=answer, headers=claims, auth=login)
+            assert (reply.status_code, reply.json()["error"]["code"]) == (401, "CH-1612")
+        form = {"username": "ap", "password": "two"}
+        assert site.http.post("/ops/chordal/login", data=form).status_code == 401
+        assert site.http.get("/ops/chordal/metrics").status_code == 401
+        assert site.http.get("/ops/chordal/metrics", auth=("vi", "one")).status_code == 200
+
+        with proxy.client(auth=("zoë", "x"), headers=claims) as http:
+            assert users_seen(http) == {"zoë"}
+            assert http.post(decide, json=answer).status_code == 403
+            assert "Sign out" not in http.get("/runs").text
+            assert "still signed in" in http.get("/logout", headers=BROWSER).text
+        with proxy.client(auth=("ap", "x")) as http:
+            assert http.post(decide, json=answer).status_code == 200
+    assert deciders(run) == ["ap"]
