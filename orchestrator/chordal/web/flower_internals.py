@@ -17,8 +17,9 @@ from flower.utils import template
 from flower.utils.authentication import authenticate, validate_auth_option
 from flower.views import BaseHandler, auth
 from tornado.ioloop import IOLoop
+from tornado.routing import URLSpec
 from tornado.template import Loader, Template
-from tornado.web import RequestHandler, URLSpec
+from tornado.web import RequestHandler
 
 from chordal.engine.dispatch.compatibility import Incompatible, require
 from chordal.engine.dispatch.task_summary import TROUBLE_MARKS
