@@ -35,6 +35,7 @@ _ARRAY = re.compile(r"array(?:<(.+)>)?")
 _MAP = re.compile(r"map(?:<([^,<>]+),(.+)>)?")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,4000}")
 _DECIMAL = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
+_REFERENCE = re.compile(r'\{\s*"(\$|\\u0024)file"')
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 
 Converter = Callable[[Any, int], Any]
@@ -164,8 +165,10 @@ def parse_text(text: str, port_type: str | None, *, place: str = "value") -> Any
 
 def _read(text: str, kind: str) -> Any:
     bare = text.strip()
-    if kind in ("string", "file", "folder"):
+    if kind == "string":
         return text
+    if kind in ("file", "folder"):
+        return read_json(bare) if _REFERENCE.match(bare) else text
     if kind in ("integer", "number") and _INTEGER.fullmatch(bare):
         return int(bare)
     if kind == "number" and _DECIMAL.fullmatch(bare):

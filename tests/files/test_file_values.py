@@ -11,7 +11,9 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from chordal import Context, File, Folder, Item, Refused, RunFailed, step, workflow
+from chordal import Context, File, Folder, Item, Port, Refused, RunFailed, Workflow, ask, step, workflow
+from chordal.client import answers
+from chordal.testing import crash_test, simulate
 from support.typed import Stage
 
 NAME = "проба 1 標本.txt"
@@ -283,3 +285,82 @@ def test_files_need_a_store(source):
         Stage().submit(shouting, text=source)
     with pytest.raises(RunFailed, match=r"CH-4380.*set CHORDAL_STORE"):
         Stage().submit(making).result(0)
+
+
+def test_constants_and_defaults_are_read_by_each_run(stage, source):
+    (other := source.with_name("other")).write_text("one")
+
+    @workflow
+    def child(text: File = File(other)) -> list[str]:  # noqa: B008
+        return [read(text), read(File(source))]
+
+    @workflow
+    def parent(pair: Pair = Pair(File(other), [])) -> list:  # noqa: B008
+        return [child(), child(File(source)), read.map([File(source), File(other)]), read(pair.left)]
+
+    for text in ("one", "two"):
+        other.write_text(text)
+        assert stage.submit(parent).result(0) == [[text, "abc"], ["abc", "abc"], ["abc", text], text]
+    saved = child.save(source.with_name("child.hxml"))[0]
+    assert stage.work(stage.client.submit(saved)).result(0) == ["two", "abc"]
+
+
+def test_a_document_has_ports_of_type_file_and_folder(stage, source):
+    @step("count")
+    def count(ctx, folder, extra):
+        (ctx.folder / "count").write_text(str(len(folder.files("*.txt")) + len(extra)))
+        return {"count": ctx.folder / "count"}
+
+    flow = Workflow("counting")
+    given = flow.source("given", outputs={"folder": "folder", "extra": "array<file>"})
+    wired = {name: given[name] for name in ("folder", "extra")}
+    counted = flow.task("count", count, inputs=wired, outputs={"count": "file"})
+    flow.sink("out", inputs={"count": counted["count"]})
+    stage.registry.add(count)
+    (folder := source.with_name("folder")).mkdir()
+    (folder / "a.txt").touch()
+    run = stage.work(stage.client.submit(flow, {"folder": str(folder), "extra": [source]}))
+    assert run.result(0)["count"].read_text() == "2"
+    flow.task("literal", count, inputs={"extra": Port("a.txt", "file")})
+    with pytest.raises(Refused, match="cannot name a file here"):
+        stage.client.submit(flow)
+
+
+def test_a_person_answers_with_a_file(stage, source):
+    @workflow
+    def asking() -> str:
+        return read(ask("Which file?", File))
+
+    run = stage.submit(asking)
+    stage.client.files.may_name = False
+    with pytest.raises(Refused, match="reads no file"):
+        run.decide("ask", {"value": File(source)})
+    stage.client.files.may_name = True
+    run.decide("ask", answers.outputs_of(run, "ask", {"value": str(source)}))
+    assert stage.work(run).result(0) == "abc"
+
+
+def test_a_simulation_makes_up_the_files_that_it_lacks(source, monkeypatch):
+    monkeypatch.chdir(source.parent)
+    assert simulate(shouting).result().read_text() == ""
+    assert len(simulate(each).result()) == 2
+    assert simulate(shouting, {shout: File("made up.bam")}).result().name == "made up.bam"
+    assert simulate(each, {shout: shout, read: read}, {"texts": [NAME]}).result() == ["ABC"]
+    assert not (source.parent / ".chordal").exists()
+
+
+def test_the_crash_kit_takes_files(source):
+    sent = []
+
+    @step(idempotent=False)
+    def send(ctx: Context, text: File, to: str = "all") -> File:
+        sent.append(text.read_text())
+        return shout(ctx, text)
+
+    @workflow
+    def sending(text: File) -> str:
+        return read(send(shout(text)))
+
+    assert not crash_test(send, {"text": File(source), "to": "ana"}, count=lambda: len(sent)).problems
+    assert not crash_test(sending, {"text": source}, count=lambda: len(sent)).problems
+    assert set(sent) == {"abc", "ABC"}

@@ -4,13 +4,16 @@ Each of `texts` is read by its port's type. `outputs` are further ones that are 
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from chordal.client.run import Run
 from chordal.rules.actions import event_ports
 from chordal.rules.ports import BAD_VALUE, output_ports, read_texts
 from chordal_shared.errors import NotFound, Refused
+from chordal_shared.files.value import text_naming_files
 from chordal_shared.model.plan import Port
+from chordal_shared.values import BadValue, names_files, to_json
 
 Texts = Mapping[str, str]
 Values = Mapping[str, Any] | None
@@ -26,7 +29,13 @@ def merge_texts(ports: Mapping[str, Port], texts: Texts, values: Values, noun: s
     typed, values = read_texts(ports, texts, noun), values or {}
     if both := typed.keys() & values.keys():
         raise Refused(f"{noun} {min(both)!r} is given twice, in {noun}s and in texts", code=BAD_VALUE)
-    return {**values, **typed}
+    merged = {**values, **typed}
+    for name in merged.keys() & ports.keys():
+        # The port reports a value that does not fit, and the session decides whether it may be read.
+        with suppress(BadValue), text_naming_files():
+            if names_files(kind := ports[name].type):
+                merged[name] = to_json(merged[name], kind)
+    return merged
 
 
 def outputs_of(run: Run, operation: str, texts: Texts, outputs: Values = None) -> dict[str, Any]:

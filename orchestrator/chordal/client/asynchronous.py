@@ -21,6 +21,7 @@ from chordal.engine.submission import Submission
 from chordal.history.status import Status
 from chordal_shared.amounts import Budget
 from chordal_shared.durations import checked_timeout
+from chordal_shared.files.reference import refs_in
 from chordal_shared.settings import Settings
 from chordal_shared.steps.items import Item
 
@@ -92,7 +93,7 @@ class AsyncRun:
     async def result(self, timeout: float | None = None) -> Any:
         """As `Run.result`, and it waits as `wait` does."""
         status = await self.wait(timeout)
-        if self.sync._types:
+        if self.sync._types and not any(refs_in(status.outputs)):
             return self.sync._result_in(status)
         return await asyncio.to_thread(self.sync._result_in, status)
 

@@ -114,6 +114,9 @@ class Run:
 
         return results.with_files(self._session.files, status.outputs, result)
 
+    def _outputs(self, given: object) -> dict[str, Any]:
+        return self._session.files.in_outputs(checked_outputs(given))
+
     def timeout_error(self, timeout: float | None) -> TimeoutError:
         return timeout_error([self.id], timeout)
 
@@ -301,9 +304,9 @@ class Run:
         """Sends an event. False if it had been signalled already, in which case the first signal stands."""
         from chordal.rules import actions
 
-        event = checked_text(event, "the event")
+        event, given = checked_text(event, "the event"), self._outputs(outputs)
         try:
-            return self._act(lambda tx: actions.signal(tx, event, checked_outputs(outputs), self._session.by))
+            return self._act(lambda tx: actions.signal(tx, event, given, self._session.by))
         except Refused as refusal:
             if refusal.code == "CH-1020" and self.read(lambda view: view.fields([SIGNAL + event])[0]):
                 return False  # The run has been sealed since.
@@ -324,7 +327,8 @@ class Run:
         from chordal.rules import actions
 
         operation = self.find_question(checked_text(node, "the node"), iteration)
-        self._act(lambda tx: actions.decide(tx, operation, checked_outputs(outputs), self._session.by, shown))
+        given = self._outputs(outputs)
+        self._act(lambda tx: actions.decide(tx, operation, given, self._session.by, shown))
         return operation
 
     def resolve(
@@ -346,7 +350,7 @@ class Run:
 
         if resolution not in ("committed", "absent", "failed"):
             raise Refused(f"an effect is resolved as committed, absent or failed, not {describe(resolution)}")
-        reason, given = require_reason(reason), checked_outputs(outputs)
+        reason, given = require_reason(reason), self._outputs(outputs)
         if resolution == "absent":
             Witness(self._engine.ledger).report()
         operation = self.find_effect(checked_text(operation, "the operation"), iteration)

@@ -2,15 +2,18 @@
 
 import atexit
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.ports import input_ports
 from chordal_shared import values
 from chordal_shared.errors import Refused, Unavailable
-from chordal_shared.files.reference import NO_STORE, NOT_MOVED, FileError, refs_in
-from chordal_shared.files.value import is_only_named
+from chordal_shared.files.reference import MARK, NO_STORE, NOT_MOVED, FileError, refs_in
+from chordal_shared.files.value import is_only_named, written
 from chordal_shared.model.plan import Graph
 
 if TYPE_CHECKING:
@@ -23,8 +26,37 @@ BAD_FILE = "CH-1210"
 class InputFiles:
     """A client's access to files. A server, which acts for others, has `may_name` off."""
 
-    def __init__(self, open_store: "Callable[[], Store | None]", *, may_name: bool = True) -> None:
-        self._open_store, self.may_name = open_store, may_name
+    def __init__(self, open_store: "Callable[[], Store | None]") -> None:
+        self._open_store, self.may_name = open_store, True
+
+    def settle(self, value: Any) -> Any:
+        return self.workspace.settle(value)
+
+    def checked(self, value: Any, place: str, *, is_typed: bool = False) -> Any:
+        """The JSON with a real reference for each file that it names. `is_typed` refuses any false one."""
+        refs = list(refs_in(value))
+        if not self.may_name and any(map(is_only_named, refs)):
+            raise Refused(
+                f"{place} names a file, and the server reads no file or URL for a caller. Give a file from "
+                "another run's values, or use the command line or the Python client",
+                code=BAD_FILE,
+            )
+        try:
+            for ref in refs if is_typed else ():
+                if not (is_only_named(ref) or self.workspace.is_genuine(ref)):
+                    raise FileError(f"{ref.name!r} is not a {ref.kind} that this fleet has been given")
+            return self.settle(value)
+        except FileError as error:
+            kind = Unavailable if error.code == NOT_MOVED else Refused
+            raise kind(f"{place}: {error}", code=NO_STORE if error.code == NO_STORE else BAD_FILE) from None
+
+    def in_outputs(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """What a person gives as outputs, with each value that holds a file as JSON."""
+        for name, value in outputs.items():
+            if holds_files(value):
+                data = msgspec.json.decode(_encode(value))
+                outputs = outputs | {name: self.checked(data, f"output {name!r}")}
+        return outputs
 
     @cached_property
     def workspace(self) -> "Workspace":
@@ -35,6 +67,13 @@ class InputFiles:
         workspace = Workspace(lambda: FileStore(store) if (store := self._open_store()) else None)
         atexit.register(workspace.close)
         return workspace
+
+
+def holds_files(value: Any) -> bool:
+    """Whether a Python value holds a file or a reference. One that JSON cannot hold does not."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return MARK in _encode(value)
+    return False
 
 
 def with_default_files(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -51,21 +90,17 @@ def with_default_files(graph: Graph, given: Mapping[str, Any]) -> Mapping[str, A
 
 def read_input(files: InputFiles | None, graph: Graph, name: str, value: Any) -> Any:
     """The input's JSON, with a real reference for each file that it names."""
-    place, refs = f"workflow {graph.id!r}: input {name!r}", list(refs_in(value))
-    if any(map(is_only_named, refs)) and not (files and files.may_name):
-        raise Refused(
-            f"{place} names a file, and the server reads no file or URL for a caller. Give a file from "
-            "another run's values, or submit the run with the command line or the Python client",
-            code=BAD_FILE,
-        )
-    if files is None:
-        return value
-    try:
-        if values.names_files(input_ports(graph)[name].type):
-            for ref in refs:
-                if not (is_only_named(ref) or files.workspace.is_genuine(ref)):
-                    raise FileError(f"{ref.name!r} is not a {ref.kind} that this fleet has been given")
-        return files.workspace.settle(value)
-    except FileError as error:
-        kind = Unavailable if error.code == NOT_MOVED else Refused
-        raise kind(f"{place}: {error}", code=NO_STORE if error.code == NO_STORE else BAD_FILE) from None
+    place = f"workflow {graph.id!r}: input {name!r}"
+    if files is not None:
+        return files.checked(value, place, is_typed=values.names_files(input_ports(graph)[name].type))
+    if any(map(is_only_named, refs_in(value))):
+        raise Refused(f"{place} names a file, which cannot be given here", code=BAD_FILE)
+    return value
+
+
+def _encode(value: Any) -> bytes:
+    return msgspec.json.encode(value, enc_hook=_written)
+
+
+def _written(value: Any) -> Any:
+    return values.dump_model(value) if hasattr(type(value), "model_dump") else written(value)

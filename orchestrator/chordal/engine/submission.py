@@ -17,7 +17,7 @@ from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Fault, Refused, Unavailable
 from chordal_shared.files.reference import MARK
-from chordal_shared.files.value import TEXT_NAMES_FILES
+from chordal_shared.files.value import text_naming_files
 from chordal_shared.ledger import plans, runs
 from chordal_shared.ledger.upgrading import NotUpgraded, require_upgraded, upgrade
 from chordal_shared.ledger.write import PlanGone, Rejected, Restored, Write
@@ -51,15 +51,13 @@ def checked_inputs(
     graph = prepared.plan.graphs[0]
     if not isinstance(inputs, Mapping | None):
         raise Refused(f"inputs must map names to values, and are a {type(inputs).__name__}")
-    token = TEXT_NAMES_FILES.set(True)
     try:
-        typed = prepared.types.inputs_as_json(inputs) if prepared.types and inputs else inputs
-        given = values_for_inputs(graph, with_default_files(graph, typed or {}))
+        with text_naming_files():
+            typed = prepared.types.inputs_as_json(inputs or {}) if prepared.types else inputs
+            given = values_for_inputs(graph, with_default_files(graph, typed or {}))
         texts = {name: msgspec.json.encode(value) for name, value in given.items()}
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
-    finally:
-        TEXT_NAMES_FILES.reset(token)
     for name, text in texts.items():
         if MARK in text:
             texts[name] = msgspec.json.encode(read_input(files, graph, name, given[name]))

@@ -7,7 +7,7 @@ from typing import Any
 from chordal.rules.graph_index import OperationRef
 from chordal_shared import values
 from chordal_shared.errors import Refused
-from chordal_shared.files.value import FileValue
+from chordal_shared.files.value import written
 from chordal_shared.model.plan import Graph, Port
 from chordal_shared.suggestions import closest
 
@@ -98,6 +98,7 @@ def _as_json(value: Any, port: Port) -> Any:
 
 
 def _written(value: Any) -> Any:
-    if not isinstance(value, FileValue):
-        raise ValueError(f"it holds a {type(value).__name__}, which JSON cannot hold")
-    return value.to_json()
+    try:
+        return written(value)
+    except TypeError as error:
+        raise ValueError(f"value: {error}") from None

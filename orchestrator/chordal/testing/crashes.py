@@ -1,6 +1,7 @@
 """Runs a step or a whole workflow, with their probes, under the real rules, with a crash at each point."""
 
 import functools
+import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -17,6 +18,7 @@ from chordal.authoring.typed.stand_ins import constant
 from chordal.client.client import Client
 from chordal.client.run import Run
 from chordal.engine.documents import Documents, Prepared
+from chordal.engine.input_files import holds_files
 from chordal.testing.replacements import call_in_place
 from chordal.testing.virtual import VirtualFleet
 from chordal.testing.virtual_slot import VirtualSlot
@@ -28,6 +30,7 @@ from chordal_shared.settings import Settings
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.registry import AnyStep, Registry
+from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.values import RETURN
 
 _NODE = "step"
@@ -120,24 +123,24 @@ def crash_test(
     if isinstance(step, Flow):
         prepared, steps = Documents(settings).prepare(step), [*_steps_of(step.compile()), *calls]
     else:
-        prepared, steps = (
-            Documents(settings).prepare(_workflow(step, given, resources or {}, node)),
-            [step, *calls],
-        )
+        flow, given = _workflow(step, given, resources or {}, node)
+        prepared, steps = Documents(settings).prepare(flow), [step, *calls]
     registry = Registry(_with_replacements(steps, replace or {}), allow=("*",))
 
     def new_trial() -> _Trial:
         if reset is not None:
             reset()
-        return _Trial(settings, prepared, registry, count, given if prepared.types else {}, events or {})
+        own = msgspec.structs.replace(settings, store=os.path.join(stores, secrets.token_hex(8)))
+        return _Trial(own, prepared, registry, count, given, events or {})
 
-    if isinstance(step, Flow):
-        return CrashReport(step.id, list(_crash_workflow(new_trial, effects)), "workflow")
     findings = []
-    for point, crash in _points(effects or 1).items():
-        crash(trial := new_trial())
-        trial.carry_on()
-        findings.append(trial.finding(point, effects or 1))
+    with scratch_folder() as stores:
+        if isinstance(step, Flow):
+            return CrashReport(step.id, list(_crash_workflow(new_trial, effects)), "workflow")
+        for point, crash in _points(effects or 1).items():
+            crash(trial := new_trial())
+            trial.carry_on()
+            findings.append(trial.finding(point, effects or 1))
     return CrashReport(step.name, findings)
 
 
@@ -185,18 +188,25 @@ def _replaced(step: AnyStep, function: Callable[..., Any]) -> AnyStep:
 
 def _workflow(
     step: AnyStep, inputs: Mapping[str, Any], resources: Mapping[str, Mapping[str, Any]], node: dict[str, Any]
-) -> Workflow:
+) -> tuple[Workflow, dict[str, Any]]:
+    """A workflow of the one step, and its inputs: those of the step's that hold files."""
     flow = Workflow("crash-test")
     roles = {role: flow.resource(role, **{"type": "service", **given}) for role, given in resources.items()}
+    files = {name: value for name, value in inputs.items() if holds_files(value)}
+    inputs = {name: value for name, value in inputs.items() if name not in files}
     if not step.is_named:
+        files = {name: step.interface.codec(name).dump(value, name) for name, value in files.items()}
         codecs = {name: step.interface.codec(name) for name in inputs}
         inputs = {
             name: input_port(constant(inputs[name], each, f"input {name!r}"), each)
             for name, each in codecs.items()
         }
         node = {"outputs": [] if step.interface.returns_nothing else [RETURN], **node}
+    if files:
+        source = flow.source("files", outputs=list(files))
+        inputs |= {name: source[name] for name in files}
     flow.task(_NODE, step.name, inputs=inputs, resources=roles, **node)
-    return flow
+    return flow, files
 
 
 def _points(effects: int) -> dict[str, Callable[["_Trial"], None]]:

@@ -1,13 +1,13 @@
 """The files that a step's values name, and their digests."""
 
-import hashlib
 import os
 import stat
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from chordal_shared import identities
+from chordal_shared.files import places
+from chordal_shared.files.locations import without_file_scheme
 from chordal_shared.files.reference import as_ref
 
 MOST_FILES = 100_000
@@ -60,7 +60,7 @@ def digest_at(path: str, names_only: bool = False, changed_since: float = 0.0) -
 
 
 def _local(path: str) -> str:
-    return unquote(urlsplit(path).path) if path.startswith("file:/") else os.path.expanduser(path)
+    return without_file_scheme(path) if path.startswith("file:/") else os.path.expanduser(path)
 
 
 def _names(folder: str) -> list[str]:
@@ -74,7 +74,4 @@ def _names(folder: str) -> list[str]:
 
 
 def _content(path: str) -> str:
-    if not os.path.isfile(path):
-        return ""
-    with open(path, "rb") as file:
-        return "sha256:" + hashlib.file_digest(file, "sha256").hexdigest()
+    return places.digest_of_path(path).digest if os.path.isfile(path) else ""

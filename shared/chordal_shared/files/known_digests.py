@@ -18,11 +18,12 @@ _open: dict[int, tuple[threading.Lock, list["sqlite3.Connection"]]] = {}
 """By process. A child must neither use nor close what it inherits."""
 
 
-def host_folder() -> str:
+def host_folder(*, make: bool = True) -> str:
     """Where this user's processes keep what they know of files. Raises `OSError` if it is another's."""
     folder = os.path.join(tempfile.gettempdir(), f"chordal-files-{os.getuid()}")
-    with suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
+    if make and not os.path.lexists(folder):
+        with suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
     found = os.lstat(folder)
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise PermissionError(f"{folder} is not this user's own folder; remove it, or set TMPDIR")

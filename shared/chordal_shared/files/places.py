@@ -1,6 +1,8 @@
 """Reads files and folders where they lie, at a path or a URL. One that has not changed is read only once."""
 
 import errno
+import hashlib
+import io
 import os
 import stat
 import tempfile
@@ -83,7 +85,7 @@ def require_same(ref: FileRef, digest: str) -> None:
 def digest_of(place: str, info: Mapping[str, Any] | None = None) -> Content:
     """`info` is what a listing has said of a URL, which saves asking again."""
     with reading(place):
-        return _digest_of_url(place, info) if is_url(place) else _digest_of_path(place)
+        return digest_in(*locate(place), info) if is_url(place) else digest_of_path(place)
 
 
 def members(place: str) -> list[Member]:
@@ -213,9 +215,10 @@ class LoneOpener:
         copy(ref if ref.digest else describe(ref.place or "", ref.name, folder=ref.folder), target)
 
 
-def _digest_of_path(path: str) -> Content:
+def digest_of_path(path: str) -> Content:
+    """As `digest_of`, for a local file. It raises `OSError` too."""
     require_file(path, found := os.stat(path))
-    if digest := known_digests.recall(path, version := version_of(found)):
+    if digest := known_digests.recall(key := os.path.abspath(path), version := version_of(found)):
         return Content(digest, found.st_size)
     tick = _TICK if found.st_ctime_ns % 10**9 else _COARSE_TICK
     if 0 < (wait := found.st_ctime + tick - time.time()) <= _TICK and found.st_size > _WORTH_A_TICK:
@@ -224,23 +227,32 @@ def _digest_of_path(path: str) -> Content:
     content = streams.measure_file(path)
     require_unchanged(path, found)
     if wait <= 0 and content.size == found.st_size:
-        known_digests.remember(path, version, content.digest)
+        known_digests.remember(key, version, content.digest)
     return content
 
 
-def _digest_of_url(url: str, info: Mapping[str, Any] | None) -> Content:
-    filesystem, path = locate(url)
-    info = info or filesystem.info(path)
+def digest_in(filesystem: Any, path: str, info: Mapping[str, Any] | None = None) -> Content:
+    """As `digest_of`, in an fsspec file system, whose own errors it raises."""
+    if "file" in filesystem.protocol:
+        return digest_of_path(path)
+    url, info = filesystem.unstrip_protocol(path), info or filesystem.info(path)
     if info["type"] == "directory":
         raise FileError(f"cannot read {url}: it is a folder, not a file")
     version = _version_in(info)
     if version and (digest := known_digests.recall(url, version)):
         return Content(digest, info["size"])
-    # s3fs asks for the version that it saw on opening, so what is read is of one version.
-    with open_stream(url) as stream:
-        content = streams.measure(stream)
-        version = _version_in(stream.details) if "s3" in filesystem.protocol else version  # type: ignore[attr-defined]
-    if version and ("s3" in filesystem.protocol or version == _version_in(filesystem.info(path))):
+    if "s3" in filesystem.protocol and info["size"] <= streams.CHUNK:
+        # One request will do where the ETag is the content's MD5, which shows that they are of one version.
+        content = streams.measure(
+            io.BytesIO(data := filesystem.cat_file(path, start=0 if info["size"] else None))
+        )
+        is_of_version = hashlib.md5(data, usedforsecurity=False).hexdigest() in (version or "")
+    else:
+        with open_in(filesystem, path) as stream:
+            content, is_of_version = streams.measure(stream), False
+    if version and not is_of_version and version != _version_in(filesystem.info(path)):
+        raise FileError(f"the file {url} changed while it was being read", code=CHANGED)
+    if version:
         known_digests.remember(url, version, content.digest)
     return content
 

@@ -1,12 +1,13 @@
 """`File` and `Folder`, as steps and clients see them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from chordal_shared.files.locations import absolute, is_url, name_in
-from chordal_shared.files.reference import FileRef, as_ref
+from chordal_shared.files.reference import FileRef, as_ref, replace_refs
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -26,8 +27,7 @@ class Opener(Protocol):
 
 
 OPENER: ContextVar[Opener | None] = ContextVar("opener", default=None)
-TEXT_NAMES_FILES: ContextVar[bool] = ContextVar("text names files", default=False)
-"""True only while a run's inputs are read. Elsewhere, text may be a stranger's."""
+_TEXT_NAMES_FILES: ContextVar[bool] = ContextVar("text names files", default=False)
 opener_of_attempt: Callable[[], Opener | None] = lambda: None  # noqa: E731
 """A worker replaces it, so that an attempt with no files has nothing to set up."""
 
@@ -139,7 +139,7 @@ class FileValue(os.PathLike[str]):
             return found
         if found is not None:
             raise ValueError(f"is a {found.kind}, not a {cls.kind}")
-        if isinstance(given, os.PathLike) or (isinstance(given, str) and TEXT_NAMES_FILES.get()):
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and _TEXT_NAMES_FILES.get()):
             try:
                 return cls(given)
             except ValueError as error:
@@ -151,7 +151,7 @@ class FileValue(os.PathLike[str]):
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> Any:
         from pydantic_core import core_schema
 
-        writer = core_schema.plain_serializer_function_ser_schema(_written, when_used="json")
+        writer = core_schema.plain_serializer_function_ser_schema(written, when_used="json")
         return core_schema.no_info_plain_validator_function(cls.read, serialization=writer)
 
     @classmethod
@@ -205,6 +205,33 @@ class Folder(FileValue):
         return [File(path) for path in sorted(self.path.glob(pattern)) if path.is_file()]
 
 
+@contextmanager
+def text_naming_files() -> Iterator[None]:
+    """Takes text for a path where a file is wanted. It is for a client's own values, and never a step's."""
+    token = _TEXT_NAMES_FILES.set(True)
+    try:
+        yield
+    finally:
+        _TEXT_NAMES_FILES.reset(token)
+
+
+def with_paths(data: Any) -> Any:
+    """JSON for a document or another process: each file that has only been named becomes its path."""
+    return replace_refs(data, lambda ref: ref.place if is_only_named(ref) else ref.to_json())
+
+
+def named(ref: FileRef) -> dict[str, Any]:
+    """The JSON of whatever is at an outside file's place when it is next read."""
+    return (Folder if ref.folder else File)(ref.place or "", ref.name).to_json()
+
+
+def written(value: Any) -> Any:
+    """A fallback for JSON encoders."""
+    if not isinstance(value, FileValue):
+        raise TypeError(f"it holds a {type(value).__name__}, which JSON cannot hold")
+    return value.to_json()
+
+
 def current_opener() -> Opener | None:
     return OPENER.get() or opener_of_attempt()
 
@@ -224,9 +251,3 @@ def from_reference(value: Any) -> File | Folder | None:
     found = Folder.__new__(Folder) if ref.folder else File.__new__(File)
     found._ref, found._opener = ref, opener
     return found
-
-
-def _written(value: Any) -> Any:
-    if not isinstance(value, FileValue):
-        raise TypeError("is not a file")  # pydantic then tries the other members of a union.
-    return value.to_json()

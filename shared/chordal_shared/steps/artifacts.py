@@ -1,6 +1,5 @@
 """An artifact as a step sees it: read from a checked copy, and written whole or not at all."""
 
-import hashlib
 import os
 import shutil
 import tempfile
@@ -9,15 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal
-from urllib.parse import unquote, urlsplit
 
 from chordal_shared import identities
 from chordal_shared.errors import Fault
+from chordal_shared.files import places, streams
+from chordal_shared.files.locations import without_file_scheme
 from chordal_shared.identities import DIGEST_ALGORITHMS
 from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.store.folder import sync_file, sync_folder
-
-_CHUNK = 1 << 20
 
 
 @dataclass(kw_only=True)
@@ -43,7 +41,7 @@ class ArtifactHandle:
         if self._copy is None:
             filesystem, source = self._locate()
             copy = self._scratch() / (Path(source).name or "content")
-            with filesystem.open(source, "rb") as stream, copy.open("wb") as target:
+            with places.open_in(filesystem, source) as stream, copy.open("wb") as target:
                 self.records.append(self._measure(stream, "read", target))
             self._copy = copy
         return self._copy
@@ -82,7 +80,7 @@ class ArtifactHandle:
         if "file" in filesystem.protocol:
             _replace_durably(draft, Path(target))
         else:
-            filesystem.put_file(str(draft), target)
+            filesystem.put_file(str(draft), target, **streams.upload_options(filesystem, record["size"]))
         self.records.append(record)
         self._copy = None
 
@@ -92,17 +90,17 @@ class ArtifactHandle:
             return
         filesystem, source = self._locate()
         if filesystem.isfile(source) or self._expected("written"):
-            with filesystem.open(source, "rb") as stream:
+            with places.open_in(filesystem, source) as stream:
                 self.records.append(self._measure(stream, "written") | {"access": "found"})
             self._refuse_lost_change()
 
     def current_digest(self) -> str | None:
         """The digest of the file or folder that is at `uri` now. None if nothing is."""
         filesystem, source = self._locate()
-        found = []
-        for path in sorted(filesystem.find(source)):
-            with filesystem.open(path, "rb") as stream:
-                found.append((path, hashlib.file_digest(stream, "sha256").hexdigest()))
+        found = [
+            (path, places.digest_in(filesystem, path, info).digest.partition(":")[2])
+            for path, info in sorted(filesystem.find(source, detail=True).items())
+        ]
         return identities.digest(ascii(found).encode()) if found else None
 
     def close(self) -> None:
@@ -116,7 +114,7 @@ class ArtifactHandle:
             return
         read, found = (record["digest"].split(":") for record in self.records[-2:])
         with self._copy.open("rb") as stream:
-            if read == found and hashlib.file_digest(stream, read[0]).hexdigest() != read[1]:
+            if read == found and streams.measure(stream, None, read[0]).digest != ":".join(read):
                 raise Fault(
                     "CH-4133",
                     f"artifact {self.id!r}: the step changed only the private copy at `path`, so {self.uri} "
@@ -129,11 +127,7 @@ class ArtifactHandle:
     def _locate(self) -> tuple[Any, str]:
         if self.uri is None:
             raise FileNotFoundError(f"artifact {self.id!r} has no uri")
-        import fsspec
-
-        url = unquote(urlsplit(self.uri).path) if self.uri.startswith("file:") else self.uri
-        filesystem, path = fsspec.url_to_fs(url, use_listings_cache=False)
-        return filesystem, path
+        return places.locate(without_file_scheme(self.uri))
 
     def _scratch(self) -> Path:
         if self._folder is None:
@@ -152,13 +146,7 @@ class ArtifactHandle:
         if algorithm not in DIGEST_ALGORITHMS:
             known = ", ".join(DIGEST_ALGORITHMS)
             raise Fault("HX-4105", f"artifact {self.id!r}: digest {expected!r} is none of {known}")
-        hasher, size = hashlib.new(algorithm), 0
-        while chunk := stream.read(_CHUNK):
-            hasher.update(chunk)
-            size += len(chunk)
-            if copy is not None:
-                copy.write(chunk)
-        found = f"{algorithm}:{hasher.hexdigest()}"
+        found, size = streams.measure(stream, copy, algorithm)
         if expected and found != expected.lower():
             raise Fault("HX-4105", f"artifact {self.id!r} at {self.uri} has digest {found}, not {expected}")
         return {"id": self.id, "uri": self.uri, "access": access, "digest": found, "size": size}
@@ -171,7 +159,7 @@ def _replace_durably(draft: Path, target: Path) -> None:
         with draft.open("rb") as source, partial.open("xb") as stream:
             if target.exists():
                 shutil.copymode(target, partial)
-            shutil.copyfileobj(source, stream, _CHUNK)
+            shutil.copyfileobj(source, stream, streams.CHUNK)
             stream.flush()
             sync_file(stream.fileno())
         partial.replace(target)

@@ -17,7 +17,7 @@ import typing_extensions
 from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError
 
 from chordal_shared import values
-from chordal_shared.files.value import FileValue
+from chordal_shared.files.value import FileValue, written
 from chordal_shared.steps.annotations import hints_of, resolve
 from chordal_shared.steps.items import Item, returned
 from chordal_shared.suggestions import closest
@@ -51,7 +51,10 @@ class Conversion:
 
     def build(self, value: Any, port_type: str | None, *, place: str) -> Any:
         """The value as this type. Raises `BadValue` if it is not of the port's type, or does not fit."""
-        given, text = values.from_json(value, port_type, place=place), msgspec.json.encode([value])
+        given, text = (
+            values.from_json(value, port_type, place=place),
+            msgspec.json.encode([value], enc_hook=written),
+        )
         try:
             is_plain = given == value
             built = self._from_json(text, given) if is_plain else self._from_typed(given, text, port_type)

@@ -19,7 +19,6 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 from uuid import UUID
 
 from chordal_shared.errors import Failure
-from chordal_shared.files.reference import FileRef
 from chordal_shared.files.value import File, Folder
 from chordal_shared.steps.annotations import hints_of
 from chordal_shared.steps.items import Item
@@ -47,8 +46,8 @@ KINDS: dict[Any, Kind] = {
     timedelta: Kind("timedelta", "PT1S"),
     Decimal: Kind("decimal", "1"),
     UUID: Kind("uuid", "00000000-0000-4000-8000-000000000001"),
-    File: Kind("file", FileRef("", "file", 0, "").to_json(), is_core=True),
-    Folder: Kind("folder", FileRef("", "folder", 0, "", folder=True).to_json(), is_core=True),
+    File: Kind("file", None, is_core=True),
+    Folder: Kind("folder", None, is_core=True),
 }
 SEQUENCES = (list, tuple, set, frozenset, deque, abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet)
 MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)

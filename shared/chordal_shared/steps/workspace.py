@@ -27,6 +27,8 @@ from chordal_shared.steps.scratch import is_in_scratch, scratch_folder
 from chordal_shared.store.file_cache import LARGE, FileCache
 from chordal_shared.store.files import FileStore, is_only_under
 
+_MOST_AHEAD = 64
+
 
 class Workspace:
     """Makes nothing until it is used. Its methods block, and raise `FileError`. Threads may share it."""
@@ -39,6 +41,7 @@ class Workspace:
         self._paths: dict[FileRef, str] = {}
         self._locks: dict[FileRef | None, threading.Lock] = {None: threading.Lock()}
         self._numbers = itertools.count()
+        self._expected: dict[FileRef, None] = {}
         self._lent: list[tuple[FileRef, int]] = []
 
     @property
@@ -84,10 +87,17 @@ class Workspace:
 
     def path_of(self, ref: FileRef) -> str:
         """Where it can be read. A file that lies on this host is checked, and any other is fetched."""
-        with self._locks.setdefault(ref, threading.Lock()):
-            if ref not in self._paths:
-                self._paths[ref] = self._open(ref)
-        return self._paths[ref]
+        if ref not in self._paths and ref in self._expected:
+            self._read_ahead(ref)
+        return self._opened(ref)
+
+    def expect(self, value: Any) -> None:
+        """Notes the files of a JSON value. Small remote ones are fetched ahead, once a few have been used."""
+        small = [ref for ref in refs_in(value) if ref.size <= LARGE and not ref.folder]
+        if len(small) > 2:
+            self._expected = {
+                ref: None for ref in small if self.is_genuine(ref) and self.store.is_remote(ref)
+            }
 
     def copy_to(self, ref: FileRef, target: str) -> None:
         self.store.copy_to(ref, target)
@@ -95,7 +105,7 @@ class Workspace:
     def fetch_all(self, value: Any) -> None:
         """Opens every file of a JSON value, several at a time."""
         refs = [ref for ref in dict.fromkeys(refs_in(value)) if self.is_genuine(ref)]
-        streams.for_each(self.path_of, refs, waits=any(self.store.is_remote(ref) for ref in refs))
+        streams.for_each(self._opened, refs, waits=any(self.store.is_remote(ref) for ref in refs))
 
     def _check_opened(self) -> None:
         """Raises if what has been read may not have been what its digest says."""
@@ -156,6 +166,24 @@ class Workspace:
             with suppress(OSError):
                 if is_only_under(owned, path, os.stat(path)):
                     self._cache.take(ref, path)
+
+    def _opened(self, ref: FileRef) -> str:
+        with self._locks.setdefault(ref, threading.Lock()):
+            if ref not in self._paths:
+                self._paths[ref] = self._open(ref)
+                self._expected.pop(ref, None)
+        return self._paths[ref]
+
+    def _read_ahead(self, ref: FileRef) -> None:
+        """Fetches as many further files as have been used, so that at most half are fetched in vain."""
+
+        def try_opening(each: FileRef) -> None:
+            with suppress(FileError):  # It is raised if the file is used.
+                self._opened(each)
+
+        ahead = list(self._expected)[: min(len(self._paths), _MOST_AHEAD)]
+        if ahead:
+            streams.for_each(try_opening, [ref, *ahead], waits=True)
 
     def _open(self, ref: FileRef) -> str:
         if not ref.digest:

@@ -54,6 +54,7 @@ class FileCache:
 
     def clear(self) -> None:
         with suppress(OSError):
+            host_folder(make=False)
             self._trim(0)
             os.rmdir(self._folder())
 

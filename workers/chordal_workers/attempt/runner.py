@@ -286,6 +286,7 @@ async def _outputs(
 
 
 def _bind_with_files(step: _PreparedStep, context: AttemptContext) -> dict[str, Any]:
+    context.files.expect(context.invocation.inputs)
     arguments: dict[str, Any] = context.files.restore(step.bind(context))
     return arguments
 

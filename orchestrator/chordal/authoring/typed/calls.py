@@ -178,8 +178,12 @@ class Tracer(Graph):
         interface, options, returns = callee.interface, callee.call_options, self._returns(callee)
         result = Term(returns.hint, Output(id, RETURN, returns.port_type), reads=(id,))
         call, inputs = _Call(id, result, returns.hint is NoneType), {}
+        files = {} if callee.origin.is_step else cast(Compiles, callee.origin).compile().files
+        for name in [name for name in files if name not in arguments]:
+            arguments = {**arguments, name: StandIn(self.file_input(*files[name]))}
         for name, value in arguments.items():
-            wanted, place = interface.codec(name), f"{callee.__name__}'s parameter {name!r}"
+            wanted = files[name][1] if name in files else interface.codec(name)
+            place = f"{callee.__name__}'s parameter {name!r}"
             if value is _THE_FAILURE:
                 inputs[name] = _failure_port(wanted, place)
                 continue

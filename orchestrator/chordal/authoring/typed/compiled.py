@@ -34,6 +34,8 @@ class Compiled:
     """Each loop's body, and the type of its items."""
     answers: dict[str, dict[str, Codec]]
     """The outputs of each node that a person or an event fills."""
+    files: dict[str, tuple[Any, Codec]]
+    """The JSON and the type of each input's default that holds files. The submitter has to read those."""
 
     @cached_property
     def draft(self) -> Draft:
@@ -63,7 +65,7 @@ class Compiled:
     def inputs_as_json(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Raises `BadValue` for one that does not fit. An unknown name is left for the ports to refuse."""
         known = self.interface.parameters
-        return {
+        return {name: data for name, (data, _) in self.files.items()} | {
             name: self.interface.codec(name).accept(value, f"input {name!r}") if name in known else value
             for name, value in inputs.items()
         }

@@ -318,7 +318,7 @@ def _answer(tracer: Tracer, node: str, kind: Any) -> tuple[dict[str, Any], Any]:
     if kind is None:
         return {}, None
     Codec(kind).check("the answer")
-    fields = None if terms.places_of(kind) else hints.fields_of(kind)
+    fields = None if terms.places_of(kind) or hints.class_of(kind) in hints.KINDS else hints.fields_of(kind)
     by_key = {str(each.path[0]): each for each in (fields or {_VALUE: hints.Field(kind, (_VALUE,))}).values()}
     tracer.answers[node] = codecs = {key: Codec(field.hint) for key, field in by_key.items()}
     outputs = {

@@ -27,6 +27,7 @@ from chordal.authoring.typed.tracing import as_id
 from chordal.language.codes import TITLES
 from chordal.language.findings import InvalidDocument
 from chordal_shared.errors import Refused
+from chordal_shared.files.reference import refs_in
 from chordal_shared.steps import hints
 from chordal_shared.steps.annotations import unwrapped
 from chordal_shared.steps.celery_tasks import as_task
@@ -127,7 +128,7 @@ class Flow(Callee[P, R]):
         tracer.top.is_open = False
         is_same_port = term.output is not None and term.output.type == returns.port_type
         port = ports.input_port(term, returns, by_edge=is_same_port)
-        found = (tracer.callees, tracer.children, tracer.loops, tracer.answers)
+        found = (tracer.callees, tracer.children, tracer.loops, tracer.answers, tracer.files)
         return Compiled(tracer.nodes, sink, port, self.interface, returns, tracer.top.has_ordered, *found)
 
     def _run_body(self, parameters: Mapping[str, StandIn]) -> Any:
@@ -145,6 +146,10 @@ class Flow(Callee[P, R]):
             name: ports.given_port(interface.codec(name), parameter.default, f"the default of {name!r}")
             for name, parameter in interface.parameters.items()
         }
+        for name, default in interface.defaults.items():
+            codec = interface.codec(name)
+            if default is not None and any(refs_in(data := codec.dump(default, name))):
+                tracer.files[name] = data, codec
         if not given:
             return {}
         source = tracer.nodes.source(tracer.new_id("inputs"), outputs=given).id

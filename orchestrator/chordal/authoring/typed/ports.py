@@ -9,6 +9,7 @@ import msgspec
 from chordal.authoring.operators import Expr, Output
 from chordal.authoring.parts import NOTHING, Port
 from chordal.authoring.typed.terms import MARK, Term
+from chordal_shared.files.value import with_paths
 from chordal_shared.steps import hints
 from chordal_shared.steps.interface import Codec
 from chordal_shared.values import RETURN
@@ -36,10 +37,13 @@ def given_port(codec: Codec, default: Any, place: str) -> Port:
     port_type = None if hints.bare(codec.hint) is Any else codec.port_type
     if default is hints.NO_DEFAULT or default is None:
         return Port(type=port_type, required=default is not None)
-    data = codec.dump(default, place)
+    return defaulting_to(codec.dump(default, place), port_type)
+
+
+def defaulting_to(data: Any, port_type: str | None) -> Port:
     if port_type is None and not isinstance(data, str):
         port_type = "json"
-    return Port(type=port_type, default=_spelt(data, port_type))
+    return Port(type=port_type, default=_spelt(with_paths(data), port_type))
 
 
 def given_term(node: str, name: str, port: Port, hint: Any) -> Term:

@@ -13,6 +13,7 @@ from chordal.authoring.typed.assignability import problem_with
 from chordal.authoring.typed.refusals import BAD_WIRING, NO_VALUE_YET
 from chordal.authoring.typed.terms import Term
 from chordal_shared.errors import Refused
+from chordal_shared.files.reference import refs_in
 from chordal_shared.steps import hints
 from chordal_shared.steps.composition import COMPOSER
 from chordal_shared.steps.interface import Codec
@@ -148,6 +149,9 @@ def constant(value: Any, codec: Codec, place: str) -> Term:
         raise Refused(
             f"{place} is text made from a stand-in, which has no value yet; {_AS_TEXT}", code=NO_VALUE_YET
         )
+    if any(refs_in(data)) and (graph := COMPOSER.get()) is not None:
+        term: Term = cast(Any, graph).file_input(data, codec)
+        return term
     return Term(codec.hint, constant=data)
 
 

@@ -16,7 +16,10 @@ from chordal.authoring.typed.source_checks import SourceChecks
 from chordal.authoring.typed.stand_ins import StandIn, constant, holds_stand_in, term_of
 from chordal.authoring.typed.terms import Term
 from chordal.language.expressions.formulas import FORMULA
+from chordal_shared import identities
 from chordal_shared.errors import Refused
+from chordal_shared.files.reference import refs_in
+from chordal_shared.files.value import with_paths
 from chordal_shared.steps import hints
 from chordal_shared.steps.interface import Codec
 from chordal_shared.values import RETURN
@@ -41,6 +44,7 @@ class Graph:
         self.blocks = {self.top}
         self.unused: list[Any] = []
         """Each `when`, `otherwise` and `parallel` that no `with` has entered yet."""
+        self.files: dict[str, tuple[Any, Codec]] = {}
         self._ids: set[str] = set()
         self._counts: dict[str, int] = {}
 
@@ -60,6 +64,16 @@ class Graph:
     def unused_name(self, name: str) -> str:
         """A name for a loop's variable, which would hide a node of the same name."""
         return self.unused_name(f"the-{name}") if name in self._ids else name
+
+    def file_input(self, data: Any, codec: Codec) -> Term:
+        """A constant that holds files becomes an input with a default, so that each run reads them afresh."""
+        text = ascii((with_paths(data), [ref.name for ref in refs_in(data)], codec.port_type))
+        name = f"file-{identities.digest(text.encode())[-8:]}"
+        port = ports.defaulting_to(data, codec.port_type)
+        if name not in self._ids:
+            self.files[name] = data, codec
+            self.top.members.add(self.nodes.source(self.new_id(name, exactly=True), outputs={name: port}).id)
+        return replace(ports.given_term(name, name, port, codec.hint), block=self.top)
 
     def apply(self, operation: Callable[..., Term], *operands: Any) -> StandIn:
         self.checks.note_use(makes_node=False)

@@ -19,7 +19,7 @@ from chordal.language.validation.extensions import items_in, limits_of
 from chordal.language.validation.index import Index
 from chordal.language.validation.names import Resolver
 from chordal_shared.model.plan import Expression
-from chordal_shared.values import BadValue, parse_text
+from chordal_shared.values import BadValue, from_json, names_files, parse_text
 
 Moment = Literal["start", "between iterations", "while waiting", "end", "compensation"]
 
@@ -221,11 +221,23 @@ class ExpressionCompiler:
 
     def _literal(self, node: NodeElement, port: PortElement, attribute: ExpressionText, text: str) -> None:
         try:
-            attribute.compiled = Expression(attribute.text, ["const", parse_text(text, port.type)])
+            attribute.compiled = Expression(attribute.text, ["const", value := parse_text(text, port.type)])
+            if names_files(port.type) and any(port is each for each in node.inputs):
+                _refuse_path(value, port.type)
         except BadValue as bad:
             shown = "***" if may_be_credential(port.name, text) else text
             message = f"node '{node.id}', port '{port.name}': {quote(shown)}{bad.place[5:]} {bad.problem}"
             self._report.error("CH-2006", port.at, message, shown)
+
+
+def _refuse_path(value: object, port_type: str | None) -> None:
+    try:
+        from_json(value, port_type)
+    except BadValue as bad:
+        bad.problem = (
+            "cannot name a file here; give the path as the default of a source's output, and wire that"
+        )
+        raise
 
 
 def _nodes(tree: Tree | str | None) -> Collection[str]:

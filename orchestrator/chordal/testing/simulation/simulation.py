@@ -16,6 +16,7 @@ from chordal.client.run import Run
 from chordal.engine.arguments import with_budget
 from chordal.engine.documents import Document, Prepared
 from chordal.engine.engine import Change, CommitResult, T
+from chordal.engine.input_files import with_default_files
 from chordal.engine.submission import create_run
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules import actions
@@ -28,6 +29,7 @@ from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
 from chordal.testing.simulation import typed
 from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, Script, Silence, as_answer
+from chordal.testing.simulation.files import SimulatedFiles, for_item
 from chordal.testing.simulation.results import ScriptedAttempt, Simulated, result_of
 from chordal.testing.simulation.scenario import Scenario, ScenarioSource
 from chordal.testing.simulation.stubs import OpenCatalog, ask, default_outputs, report_of, with_stand_ins
@@ -36,6 +38,8 @@ from chordal_shared import values
 from chordal_shared.amounts import Budget
 from chordal_shared.durations import Duration, usable_seconds
 from chordal_shared.errors import Refused
+from chordal_shared.files.reference import MARK
+from chordal_shared.files.value import text_naming_files
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.attempt import Contract, Invocation, Report
@@ -83,6 +87,7 @@ class Simulation:
         self._fleet = fleet = VirtualFleet(settings, by=ACTOR)
         self._set_clock(0)
         client = fleet.client
+        client.files = self._files = SimulatedFiles()
         client.engine = self._engine = ScriptedEngine(fleet, self._on_ready)
         fleet.sweeper = Sweeper(self._engine)
         real = document if isinstance(document, Prepared) else client.documents.prepare(document)
@@ -231,7 +236,7 @@ class Simulation:
 
         def rule(tx: Transaction) -> None:
             if isinstance(answer, Ok) and not tx.read_field(RESULT, RunResult):
-                actions.signal(tx, event, answer.outputs or {}, ACTOR)
+                actions.signal(tx, event, self._files.in_outputs(dict(answer.outputs or {})), ACTOR)
 
         self._plan(_milliseconds(answer.after) if isinstance(answer, Ok) else None, rule)
 
@@ -242,15 +247,25 @@ class Simulation:
     def _called(self, script: Script, ref: OperationRef, invocation: Invocation) -> Answer:
         seconds = self._elapsed / 1000
         self.attempts.append(ScriptedAttempt(ref.id, invocation.attempt, seconds, invocation.inputs))
-        return ask(script, ref, invocation) if callable(script) else as_answer(script, ref.id)
+        if not callable(script):
+            return as_answer(script, ref.id)
+        with self._files.workspace.active():
+            return ask(script, ref, invocation)
 
     def _report(self, answer: Answer, ref: OperationRef) -> Report:
         defaults = default_outputs(ref.node)
         if types := self._types.get(id(ref.scope.graph_index.graph)):
             defaults |= typed.made_up_outputs(ref.node, types)
+        if iterations := [each.scope.label for each in ref.outwards() if each.scope.kind == "iteration"]:
+            defaults = for_item(defaults, iterations[0])
         if ref.node.type == "source" and ref.scope.home.owner is None:
             defaults.update(self._inputs.get(ref.node.id, {}))
-        return report_of(answer, ref, defaults)
+        with text_naming_files():
+            report = report_of(answer, ref, defaults)
+        for name, text in (outputs := report.outputs or {}).items():
+            if MARK in text:
+                outputs[name] = values.encode(self._files.checked(values.decode(text), f"{ref.id}.{name}"))
+        return report
 
 
 class ScriptedEngine(VirtualEngine):
@@ -330,7 +345,9 @@ def _checked_inputs(prepared: Prepared, given: Mapping[str, Any]) -> dict[str, d
     graph, types = prepared.plan.graphs[0], prepared.types
     ports = {name: replace(port, required=False) for name, port in input_ports(graph).items()}
     try:
-        checked = values_for(ports, types.inputs_as_json(given) if types else given, "input")
+        with text_naming_files():
+            typed_inputs = types.inputs_as_json(given) if types else given
+            checked = values_for(ports, with_default_files(graph, typed_inputs), "input")
     except ValueError as error:
         raise Refused(f"workflow {graph.id!r}: {error}", code="CH-1006") from None
     by_source: dict[str, dict[str, Any]] = {}

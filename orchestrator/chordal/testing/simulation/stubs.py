@@ -14,6 +14,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import timeout_failure
 from chordal.rules.ports import unknown_port
 from chordal.testing.simulation.answers import Answer, BadScenario, Fail, Ok, as_answer
+from chordal.testing.simulation.files import made_up
 from chordal_shared import identities, values
 from chordal_shared.amounts import by_unit
 from chordal_shared.durations import usable_seconds
@@ -114,6 +115,10 @@ def _default(node: Node, port: Port) -> Any:
     if (node.type == "source" or port.name == values.RETURN) and port.default is not None:
         return evaluate(port.default, None)  # type: ignore[arg-type]  # A literal reads no scope.
     kind = port.type or ""
+    if kind in ("file", "folder"):
+        return made_up(kind, f"{node.id}.{port.name}")
+    if kind in ("array<file>", "array<folder>"):
+        return [made_up(kind[6:-1], f"{node.id}.{port.name}.{number}") for number in (1, 2)]
     if kind.startswith("array"):
         return [1, 2]
     defaults: dict[str, Any] = {"number": 1, "integer": 1, "boolean": True, "json": {}, "map": {}}

@@ -10,6 +10,8 @@ from chordal.authoring.typed import terms
 from chordal.authoring.typed.compiled import Compiled
 from chordal.testing.replacements import call_in_place
 from chordal.testing.simulation.answers import Answer, BadScenario, Ok, Script
+from chordal.testing.simulation.files import made_up
+from chordal_shared.files.value import File, Folder
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.steps import hints
 from chordal_shared.steps.composition import Callee
@@ -137,6 +139,8 @@ def example(hint: Any, number: int = 1, depth: int = 0) -> Any:
     kind = hints.class_of(hint := hints.choices(hints.without_none(hint))[0])
     if hints.is_enum(kind):
         return next(iter(kind)).value
+    if kind in (File, Folder):
+        return made_up(kind.kind, f"{kind.kind}{number}")
     if kind in hints.KINDS:
         first = hints.KINDS[kind].example
         if isinstance(first, str) and (first.endswith("1") or kind is str):
