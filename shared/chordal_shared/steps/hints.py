@@ -191,6 +191,7 @@ def fields_of(hint: Any) -> dict[str, Field] | None:
             "name": Field(str, ("name",)),
             "size": Field(int, ("size",)),
             "digest": Field(str, ("digest",)),
+            "place": Field(str | None, ("place",), None),
         }
     if not isinstance(kind, type) or kind in KINDS or getattr(kind, "__pydantic_root_model__", False):
         return None
