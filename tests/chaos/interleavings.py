@@ -84,14 +84,14 @@ class RacingLink(Connection):
 
     story = None
 
-    def run(self, script, keys, *args):
+    def run(self, script, keys, *args, **options):
         story = self.story
         if story and story.faulty:
             while story.dice.random() < 0.25:
                 story.move()
             if story.dice.random() < 0.05:
-                super().run(script, keys, *args)
-        return super().run(script, keys, *args)
+                super().run(script, keys, *args, **options)
+        return super().run(script, keys, *args, **options)
 
 
 class FixedDurations(StepDurations):
