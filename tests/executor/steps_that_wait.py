@@ -139,3 +139,34 @@ async def await_tasks(ctx, item=None):
     for task in _tasks:
         await task
         note(ctx, "awaited")
+
+
+@step(idempotent=False)
+async def pay_one(ctx, seller: int) -> int:
+    note(ctx, f"paid {seller}")
+    await asyncio.sleep(0.1)
+    return seller
+
+
+@step("pay in tasks")
+async def pay_in_tasks(ctx, item=None):
+    """Its first attempt fails half-way, and in its second those who are not yet paid come first."""
+
+    async def handle(seller):
+        await asyncio.sleep(0.02 * (seller if ctx.attempt == 1 else 4 - seller))
+        return await ctx.call(pay_one, seller)
+
+    sellers = range(2 * ctx.attempt)
+    assert await asyncio.gather(*map(handle, sellers)) == list(sellers)
+    if ctx.attempt == 1:
+        raise ConnectionError("half-way")
+
+
+@step("pay impatiently")
+async def pay_impatiently(ctx, item=None):
+    paying = asyncio.create_task(ctx.call(pay_one, 7))
+    while f'"paid 7", "run": "{ctx.run_id}"' not in Path("notes").read_text():
+        await asyncio.sleep(0.005)
+    paying.cancel()
+    await asyncio.wait([paying])
+    assert await ctx.call(pay_one, 7) == 7

@@ -137,6 +137,18 @@ def test_awaited_calls_overlap_and_a_later_attempt_gets_their_results_in_any_ord
     assert notes == ["double"] * 5 + ["pay"] * 5 + ["start", "end"] * 5
 
 
+def test_tasks_that_make_their_calls_in_another_order_in_a_retry_pay_each_once(shared):
+    run = shared.client.submit(shared.one("pay in tasks", retry=Retry(2, "none")))
+    assert ended(run).outcome == "succeeded"
+    assert [len(shared.noted(f"paid {seller}", run)) for seller in range(4)] == [1] * 4
+
+
+def test_a_call_that_is_asked_for_again_after_its_wait_was_cancelled_is_the_same_call(shared):
+    (shared.folder / "notes").touch()
+    run = shared.client.submit(shared.one("pay impatiently"))
+    assert (ended(run).outcome, len(shared.noted("paid 7", run))) == ("succeeded", 1)
+
+
 def test_a_call_that_blocks_the_loop_opens_no_second_intent_and_is_made_later(shared):
     paying = shared.client.submit(shared.one("pay slowly"))
     shared.wait_for_notes(1, "start", paying)

@@ -273,3 +273,32 @@ def test_a_step_whose_calls_spend_the_budget_goes_on_from_them_once_it_is_raised
         [],
     )
     assert agent.run.verify().problems == []
+
+
+@pytest.mark.parametrize(
+    ("orders", "outcome", "paid"),
+    [
+        (("abc", "cab"), "succeeded", "abc"),
+        (("aab", "baad"), "succeeded", "aabd"),
+        (("a", "ba"), "failed", "a"),
+    ],
+)
+@pytest.mark.parametrize("resumes", [False, True])
+def test_calls_with_no_name_are_known_by_their_requests_in_any_order(orders, outcome, paid, resumes):
+    left = list(orders)
+
+    def body(agent, ctx):
+        refusals = []
+        for what in left.pop(0):
+            try:
+                ctx.call(agent.pay, what)
+            except StepError as error:
+                refusals.append(error)
+        if left or refusals:
+            raise (refusals or [TimeoutError])[0]
+
+    agent = Agent(body, retry=1 if resumes else 2)
+    if resumes:
+        assert agent.finish().outcome == "failed"
+        agent.run = agent.run.resume()
+    assert (agent.finish().outcome, "".join(agent.paid)) == (outcome, paid)

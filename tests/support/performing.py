@@ -43,7 +43,7 @@ class Bench:
         return self._outputs(await self.runner.perform_async(self._invocation(caller, request), self, caller))
 
     def _invocation(self, caller, request):
-        name, impl, config, inputs = request
+        name, impl, config, inputs, *_ = request
         self.subcalls.append((impl, name, inputs, config, self.runner.interruption.is_open))
         parent = caller.invocation
         node = replace(parent.node, impl=impl, config=config, inputs=(), outputs=())

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from chordal.rules.attempts import calls
-from chordal.rules.attempts.claims import Asked, Catalog, Claim
+from chordal.rules.attempts.call_numbers import Choice, choose_number
+from chordal.rules.attempts.claims import Asked, AskedUnder, Catalog, Claim
 from chordal.rules.effects import senders
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import StepError
+from chordal_shared.steps.calls import numbered
 
-AskedInWrite = dict[tuple[Claim, str], Asked]
+AskedInWrite = dict[tuple[Claim, AskedUnder], Asked]
 """How far each caller has got with each name, counting the calls that a write is about to record."""
 
 
@@ -61,13 +63,34 @@ class OpenCall(Question):
         super().__init__()
         self.chain, self.request, self.is_withdrawn = chain, request, is_withdrawn
         self.is_out_of_turn = False
+        self.may_come_back = False
+        """Whether it would rather be answered with None, and ask again, than take another call's number."""
         self.refusal = f"call {request.name!r} was not made"
 
     def apply(self, tx: Transaction, slot: str, catalog: Catalog, asked: AskedInWrite) -> None:
-        caller, name = self.chain[-1], self.request.name
-        before = asked.get((caller, name)) or (caller.asked or {}).get(name, Asked())
+        request, self.answer = self.request, None
+        if not request.series:
+            self._open(tx, request, slot, catalog, asked)
+            return
+        caller, series, own = self.chain[-1], (request.series, ""), (request.series, request.name)
+        used, earlier = self._so_far(series, asked), self._so_far(own, asked).last
+        choice = Choice(earlier) if earlier else choose_number(tx, caller, request, used, catalog)
+        if choice.displaces and self.may_come_back:
+            return
+        self._open(tx, request._replace(name=numbered(request.series, choice.number)), slot, catalog, asked)
+        if not earlier and (choice.is_repeat or not isinstance(self.answer, Exception)):
+            asked[caller, series] = asked[caller, own] = used.then(choice.number)
+
+    def _open(
+        self, tx: Transaction, request: calls.Request, slot: str, catalog: Catalog, asked: AskedInWrite
+    ) -> None:
+        before = self._so_far(request.name, asked)
         self.answer, now = calls.open_call(
-            tx, self.chain, self.request, before, slot, catalog, self.is_out_of_turn
+            tx, self.chain, request, before, slot, catalog, self.is_out_of_turn
         )
         if now is not None:
-            asked[caller, name] = now
+            asked[self.chain[-1], request.name] = now
+
+    def _so_far(self, under: AskedUnder, asked: AskedInWrite) -> Asked:
+        caller = self.chain[-1]
+        return asked.get((caller, under)) or (caller.asked or {}).get(under, Asked())

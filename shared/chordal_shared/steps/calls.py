@@ -91,12 +91,17 @@ def _takes(interface: Interface, args: tuple[Any, ...], kwargs: Mapping[str, Any
     return True
 
 
+def numbered(series: str, number: int) -> str:
+    return series if number == 1 else f"{series}-{number}"
+
+
 class CallNames:
     """Names an attempt's calls after their steps, in the order in which they are made: `ask`, `ask-2`."""
 
     def __init__(self) -> None:
         self._made: Counter[str] = Counter()
         self._failed: dict[tuple[str, bytes], str] = {}
+        self._series: dict[str, str] = {}
         self._lock = Lock()
 
     def take(self, call: Call) -> str:
@@ -106,9 +111,14 @@ class CallNames:
             if self._failed and (name := self._failed.pop((call.step.name, encode(call.inputs)), None)):
                 return name
             self._made[base] += 1
-            return base if self._made[base] == 1 else f"{base}-{self._made[base]}"
+            self._series[name := numbered(base, self._made[base])] = base
+            return name
+
+    def series_of(self, name: str) -> str:
+        """What the name is numbered from. Empty for one that the step gave."""
+        return self._series.get(name, "")
 
     def give_back(self, call: Call, name: str) -> None:
-        """Notes that the call failed."""
+        """Notes that the call failed, or that its caller gave up waiting for it."""
         with self._lock:
             self._failed[call.step.name, encode(call.inputs)] = name

@@ -259,7 +259,7 @@ class Context(BaseContext):
     def _keeping_name(self, call: Call, name: str) -> Iterator[None]:
         try:
             yield
-        except Exception:
+        except BaseException:
             if call.name is None:
                 self._names.give_back(call, name)
             raise

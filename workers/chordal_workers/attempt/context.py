@@ -235,6 +235,7 @@ class AttemptContext(Context, Attempt):
         if asyncio.get_running_loop() is not self._runner.loop:
             return await asyncio.to_thread(self._call, step, name, inputs, config)
         request = self._request(step, name, inputs, config)
+        request = request._replace(is_concurrent=asyncio.current_task() is not self.task)
         if MARK in msgspec.json.encode(request.inputs):
             request = await asyncio.to_thread(self._with_files_kept, request)
         self._refuse_late_call(name)
@@ -289,7 +290,7 @@ class AttemptContext(Context, Attempt):
                 error_class="invalid_input",
                 code=failures.CREDENTIAL_IN_DATA,
             )
-        return Request(name, step.name, settings, request["inputs"])
+        return Request(name, step.name, settings, request["inputs"], self._names.series_of(name))
 
     @property
     def is_in_blocking_call(self) -> bool:

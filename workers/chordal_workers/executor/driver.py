@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -27,6 +29,8 @@ from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.runner import AttemptRunner
 
 log = logging.getLogger("chordal.worker")
+
+_PATIENCE, _ASK_AGAIN_AFTER = 10.0, 0.05
 
 Ask = Callable[[Callable[[], None]], None]
 """Gives the executor an event that asks a question, from any thread, and sees to it that a turn follows."""
@@ -119,10 +123,11 @@ class _StepCatalog:
 class _AttemptHost:
     """Turns what one attempt asks of its slot into events that name the attempt."""
 
-    __slots__ = ("_attempt", "_driver", "lock_fd")
+    __slots__ = ("_attempt", "_driver", "_patient_until", "lock_fd")
 
     def __init__(self, driver: AttemptDriver, attempt: RunningAttempt) -> None:
         self._driver, self._attempt, self.lock_fd = driver, attempt, driver.lock_fd
+        self._patient_until = math.inf
 
     def cancelled(self) -> bool:
         step = self._attempt.step
@@ -140,15 +145,25 @@ class _AttemptHost:
     async def call_async(
         self, caller: AttemptContext, request: Request, is_withdrawn: Callable[[], bool]
     ) -> dict[str, Any]:
-        driver, attempt = self._driver, self._attempt
-        call = await self._await(
-            OpenCall(attempt.chain, request, is_withdrawn), driver.executor.asked, attempt
-        )
+        driver, call = self._driver, await self._open(request, is_withdrawn)
         if not isinstance(call, RunningAttempt):
             return dict(call)
         report = await driver.runner.perform_async(call.claim.invocation, _AttemptHost(driver, call), caller)
         await self._await(CallEnded(), driver.executor.call_ended, call, report)
         return _outputs_of(report, request.name)
+
+    async def _open(self, request: Request, is_withdrawn: Callable[[], bool]) -> Any:
+        """A new call gives the attempt's other tasks a while to ask for those that are on record."""
+        attempt, executor = self._attempt, self._driver.executor
+        while not is_withdrawn():
+            question = OpenCall(attempt.chain, request, is_withdrawn)
+            question.may_come_back = request.is_concurrent and time.monotonic() < self._patient_until
+            if (answer := await self._await(question, executor.asked, attempt)) is not None:
+                return answer
+            patience = min(_PATIENCE, (attempt.step.deadline - executor.clock()) / 4)
+            self._patient_until = min(self._patient_until, time.monotonic() + patience)
+            await asyncio.sleep(_ASK_AGAIN_AFTER)
+        raise asyncio.CancelledError
 
     def about_to_commit(self) -> None:
         self._wait_for(AboutToCommit(self._attempt.claim), self._driver.executor.asked, self._attempt)

@@ -37,6 +37,10 @@ class Request(NamedTuple):
     impl: str
     config: dict[str, str]
     inputs: dict[str, Any]
+    series: str = ""
+    """If the step gave it no name: what its name is numbered from. `name` is then only its first guess."""
+    is_concurrent: bool = False
+    """It comes from a task that its step has started, so others may be about to ask too."""
 
 
 def open_call(
@@ -212,8 +216,7 @@ def _find_position(
         if stands and _is_same_request(op, frozen, inputs):
             break
         may_repeat_an_effect = may_repeat_an_effect or (op.state == SUCCEEDED and record.committed_call)
-    passed = (*(lower for lower in asked.passed if lower != position), *range(asked.highest + 1, position))
-    return Asked(position, max(asked.highest, position), passed, asked.first_to_act)
+    return asked.then(position)
 
 
 def _is_same_request(earlier: Operation, frozen: SubCall, inputs: str) -> bool:

@@ -74,6 +74,14 @@ class Asked(NamedTuple):
     first_to_act: int = 0
     """The first that may have used the key that they share."""
 
+    def then(self, number: int) -> "Asked":
+        passed = (*(lower for lower in self.passed if lower != number), *range(self.highest + 1, number))
+        return Asked(number, max(self.highest, number), passed, self.first_to_act)
+
+
+AskedUnder = str | tuple[str, str]
+"""A call's name, or else a series, or a series with the name that a step's context gave to one of it."""
+
 
 class Claim(msgspec.Struct, gc=False, eq=False):
     """A slot's right to make one attempt. If it is `batched`, the ledger has no record of it yet."""
@@ -85,7 +93,7 @@ class Claim(msgspec.Struct, gc=False, eq=False):
     batched: bool = False
     permits: tuple[str, ...] = ()
     window_end: float = 0.0
-    asked: dict[str, Asked] | None = None
+    asked: dict[AskedUnder, Asked] | None = None
     """For each name that this attempt has given to `ctx.call`."""
     overlaps: bool = False
     """Whether it runs beside others, and not in its process's main thread."""
