@@ -10,8 +10,8 @@ from chordal import Refused
 from support.cli import chordal
 
 PRELUDE = """\
-import json
-from dataclasses import dataclass
+import json, time, uuid
+from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
 from chordal import Context, Item, either, otherwise, step, when, workflow
@@ -78,6 +78,17 @@ OTHERS = {
     "with when(n > 1):\n    said = say('a')\nsay(said)  # here": r"either\(a, b\)",
     "with when(n > 1):\n    more = n + 1\neither(more, n)  # here": "choose",
     "try:  # here\n    say('a')\nexcept Exception:\n    pass": "on_error",
+    "say('a' if load(day)[0].note is None else 'b')  # here": "== or !=",
+    "notes = [rows[0].note]\n[say(each) for each in notes if each is None]  # here": "== or !=",
+    "say.repeat('a', times=3, until=lambda text: text is not None)  # here": "== or !=",
+    "def has_note(row):\n    return row.note is not None  # here\nhas_note(rows[0])": "== or !=",
+    "time.sleep(0)  # here": "no run would wait",
+    "say(str(time.time()))  # here": "same time",
+    "@dataclass\nclass Order:\n    n: int\n    id: uuid.UUID = field(default_factory=uuid.uuid4)\n"
+    "Order(n)  # here": "same default for Order.id",
+    "tags = []\nwith when(n > 1):\n    tags.append('big')\nsay.map(tags)  # here": "choose",
+    "fees = {}\nwith when(n > 1):\n    fees['a'] = n\nuntyped(fees)  # here": "choose",
+    "with when(n > 1):\n    raise ValueError('too many')  # here": "call a step that raises",
     "flow(day, n)  # here": "cannot call itself",
 }
 

@@ -29,7 +29,7 @@ from chordal.language.findings import InvalidDocument
 from chordal_shared.errors import Refused
 from chordal_shared.files.reference import refs_in
 from chordal_shared.steps import hints
-from chordal_shared.steps.annotations import unwrapped
+from chordal_shared.steps.annotations import globals_of, unwrapped
 from chordal_shared.steps.celery_tasks import as_task
 from chordal_shared.steps.composition import Callee, composing
 from chordal_shared.steps.definition import step
@@ -119,11 +119,15 @@ class Flow(Callee[P, R]):
     def _trace(self, tracer: Tracer) -> Compiled:
         sink, parameters = tracer.new_id("outputs"), self._add_source(tracer)
         with composing(tracer):
-            value = self._run_body(parameters)
+            try:
+                value = self._run_body(parameters)
+            except Exception as error:
+                tracer.checks.check_raised(error)
+                raise
             returns, term = self._returned(tracer, value)
         for unused in tracer.unused:
             raise unused.without_with()
-        tracer.checks.check(parameters)
+        tracer.checks.check(globals_of(self.function), parameters)
         tracer.top.settle()
         tracer.top.is_open = False
         is_same_port = term.output is not None and term.output.type == returns.port_type

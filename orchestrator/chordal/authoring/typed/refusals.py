@@ -1,5 +1,6 @@
 """Refuses a mistake in a workflow's body, at the line of the user's code that has it."""
 
+import functools
 import os
 import sysconfig
 import traceback
@@ -29,13 +30,17 @@ class BadWorkflow(Refused):
         self.findings = (DocumentFinding(code, "error", shown, line, 1, problem),)
 
 
+@functools.cache
+def is_the_users(file: str) -> bool:
+    """Whether code in this file is neither Python's own, nor Chordal's, nor a library's."""
+    return file != "<string>" and not any(part in file for part in _NOT_THE_USERS)
+
+
 def located(error: BaseException, problem: str, code: str, body: CodeType, line: int) -> BadWorkflow:
     """The problem, at the user's last line in the error's traceback, or else at `line` of the body."""
     file = body.co_filename
     for frame, number in traceback.walk_tb(error.__traceback__):
         name = frame.f_code.co_filename
-        if name == body.co_filename or not (
-            name == "<string>" or any(part in name for part in _NOT_THE_USERS)
-        ):
+        if name == body.co_filename or is_the_users(name):
             file, line = name, number
     return BadWorkflow(file, line, problem, code)
