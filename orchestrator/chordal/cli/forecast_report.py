@@ -10,11 +10,13 @@ if TYPE_CHECKING:
 _MOST_LISTED = 50
 _HEADINGS = {
     "conflict": "in conflict",
+    "look": "will list files",
     "run": "will run",
     "wait": "will wait",
     "hold": "will be held",
     "fail": "will fail",
     "follow": "may run after those",
+    "drop": "will be left out",
     "leave": "made earlier will not be reached, and will stay as they are",
 }
 

@@ -4,7 +4,8 @@ A resume or a fork is a new run, and the earlier one stays as it ended. They for
 share idempotency keys and so run one at a time. A new member is made in three steps (`continuation`):
 
 1. `prior_results` reads the latest member, and adds what it did to what it had inherited. That gives one
-   `PriorResult` for each operation of the whole family, so no older member is ever read.
+   `PriorResult` for each operation of the whole family, so no older member is ever read. `content` and
+   `files` drop those whose files have changed.
 2. `forecast` applies the real rules to those in memory, and a conflict that shows already is refused.
 3. `staging` creates the run with the prior results in its hash.
 

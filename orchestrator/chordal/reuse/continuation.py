@@ -18,6 +18,7 @@ from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.reuse import family, inherited_fields, staging
 from chordal.reuse.cache_reader import CacheReader
+from chordal.reuse.content import named_again
 from chordal.reuse.files import clock_skew
 from chordal.reuse.forecast import Forecast, ForecastEntry, make_forecast
 from chordal.reuse.prior_results import PriorResultBuilder
@@ -64,10 +65,10 @@ class Continuation:
         self._rerun = [rerun] if isinstance(rerun, str) else list(rerun)
         earlier, self.prepared, kept = read_source(engine, source, read)
         graph = self.prepared.plan.graphs[0]
-        kept = {name: value for name, value in kept.items() if name in graph.inputs}
-        self._inputs = checked_inputs(
-            self.prepared, {**kept, **(inputs or {})}, InputFiles(engine.store.intended)
-        )
+        files = InputFiles(engine.store.intended)
+        self._workspace = files.workspace
+        kept = named_again({name: kept[name] for name in kept if name in graph.inputs}, files.workspace)
+        self._inputs = checked_inputs(self.prepared, {**kept, **(inputs or {})}, files)
         self._lineage = Lineage(kind, source, family.members_of(engine, earlier.first_run), reason=reason)
         self._partial_head = Head(
             graph.id,
@@ -138,6 +139,7 @@ class Continuation:
             blob=latest.blob,
             first=self._hand_on_signals,
             cache=self._cache,
+            earlier=self._family.earlier_files,
         )
         for earlier in {self._source.program, latest.program}:
             refusals = inherited_fields.renamed_effects(
@@ -185,6 +187,7 @@ class Continuation:
         for run_id in self._lineage.family:
             for conflict in conflicts_of(ledger, run_id):
                 builder.add_late_receipt(run_id, conflict.operation)
+        builder.earlier_files.forget_changed(builder.priors, self._workspace)
         inherited_fields.forget_results(builder.priors, self.prepared.program, self._rerun)
         return builder
 

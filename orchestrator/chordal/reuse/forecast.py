@@ -4,7 +4,7 @@ The real rules carry it as far as known results go: inherited ones, and those in
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -12,27 +12,31 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.reuse.cache_reader import CacheReader
+from chordal.reuse.content import EarlierFiles
 from chordal.reuse.memory_snapshot import MemorySnapshot
 from chordal.rules import actions
 from chordal.rules.attempts.claims import StepTerms, make_claim
 from chordal.rules.graph_index import OperationRef, Program
-from chordal.rules.inputs import resolve_inputs
+from chordal.rules.inputs import loop_of, loop_with_body, resolve_inputs
+from chordal.rules.iterations import iterations_of
 from chordal.rules.operations.endings import begin_attempt, fail, succeed
 from chordal.rules.operations.halts import halt_over
 from chordal.rules.reuse.inheritance import prior_of
 from chordal.rules.reuse.results import CONFLICT, mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
+from chordal_shared.files.reference import MARK
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.events import ReusedEvent, UnknownEvent
 from chordal_shared.model.lifecycle import FAILED, READY, RUNNING
-from chordal_shared.model.operation_id import subworkflow_prefix
+from chordal_shared.model.operation_id import stable_id, subworkflow_prefix
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.model.prior_results import PriorResult
-from chordal_shared.model.records import Head, Operation
+from chordal_shared.model.records import Head, Operation, blob_digest
 from chordal_shared.settings import Settings
 
-Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow"]
+Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow", "look"]
+_LARGEST_ITEM, _LARGEST_ITEM_WITH_A_FILE = 200, 1000
 _WAITS = {"person": "a person", "event": "a signal", "timer": "its time"}
 
 
@@ -59,6 +63,10 @@ class Forecast(msgspec.Struct):
     """Effects of earlier runs among those. Each is taken over when the run gets there, and not made again."""
     leave: list[ForecastEntry] = []
     """Effects that stand, and that the run would neither take over nor undo."""
+    look: list[ForecastEntry] = []
+    """Steps that list files. The forecast has made each listing itself, and the run makes it again."""
+    drop: list[ForecastEntry] = []
+    """The earlier run's items whose keys are no longer in their loop's list."""
 
     def to_json(self) -> dict[str, Any]:
         lists: dict[str, Any] = msgspec.to_builtins(self)
@@ -75,6 +83,7 @@ def make_forecast(
     blob: Callable[[str], bytes] | None = None,
     first: Callable[[Transaction], None] | None = None,
     cache: CacheReader | None = None,
+    earlier: EarlierFiles | None = None,
 ) -> Forecast:
     """Forecasts a run that starts with `fields` and then applies `first`. `blob` reads their large values."""
     texts = {field: msgspec.json.encode(value).decode() for field, value in (fields or {}).items()}
@@ -87,7 +96,7 @@ def make_forecast(
             first(tx)
         actions.submit(tx, run.head)
 
-    return _Forecaster(run, cache).forecast(submit)
+    return _Forecaster(run, cache, earlier).forecast(submit)
 
 
 def _without_limits(plan: Plan) -> Plan:
@@ -106,8 +115,8 @@ def _without_limits(plan: Plan) -> Plan:
 class _Forecaster:
     """Stands in for the workers: it gives each ready step its cached result, or notes why it must run."""
 
-    def __init__(self, run: MemorySnapshot, cache: CacheReader | None) -> None:
-        self._run, self._cache = run, cache
+    def __init__(self, run: MemorySnapshot, cache: CacheReader | None, earlier: EarlierFiles | None) -> None:
+        self._run, self._cache, self._earlier = run, cache, earlier
         self._reasons: dict[str, str] = {}
         self._operations: dict[str, None] = {}
         self._ready: deque[OperationRef] = deque()
@@ -121,8 +130,7 @@ class _Forecaster:
         for operation in self._operations:
             ref, op = tx.locate(operation), self._run.records[operation]
             if fate := self._fate(ref, op):
-                item = tx.value(op.item) if 0 < len(op.item) <= 200 else None
-                getattr(forecast, fate[0]).append(ForecastEntry(operation, ref.node.id, fate[1], item))
+                getattr(forecast, fate[0]).append(_entry(ref, op, fate[1]))
             elif op.waiting == "children" and ref.node.subworkflow:
                 open_scopes.append(self._run.program.scope(subworkflow_prefix(ref.attempt_id(op))))
             elif op.waiting == "children" and op.item_count is None:
@@ -135,7 +143,18 @@ class _Forecaster:
             and (node.impl or node.loop or node.subworkflow or node.wait or node.type == "human")
             if scope.prefix + node.id not in self._operations
         ]
+        forecast.drop = list(self._dropped_items(tx))
         return forecast
+
+    def _dropped_items(self, tx: Transaction) -> Iterator[ForecastEntry]:
+        for name, (ref, op) in self._earlier.operations.items() if self._earlier else ():
+            if name not in self._operations and isinstance(ref.scope.label, str) and loop_with_body(ref):
+                owner = stable_id(loop_of(ref.scope)[0].id)
+                loop = self._run.records[owner] if owner in self._operations else None
+                if loop and loop.items_digest and loop.state != FAILED:
+                    keys = iterations_of(tx, tx.locate(owner), loop).index_of_key
+                    if ref.scope.label not in keys:
+                        yield _entry(ref, op, "its key is no longer in the list")
 
     def _apply(self, rule: Callable[[Transaction], None]) -> None:
         for tx in self._run.apply(rule):
@@ -156,7 +175,8 @@ class _Forecaster:
         except Fault as fault:
             fail(tx, ref, tx.edit(ref.id), fault.failure)
             return
-        why = _why_not_inherited(tx, ref, op)
+        changed = self._earlier.what_changed(ref, inputs) if self._earlier else None
+        why = changed or _why_not_inherited(tx, ref, op)
         if ref.node.cache and self._cache is not None:
             claim = make_claim(tx, ref, op, ref.node, inputs, StepTerms(Contract(), None))
             found = self._cache.look_up(claim.invocation)
@@ -166,7 +186,7 @@ class _Forecaster:
                 mark_reused(tx, ref, op, "cache", entry.run)
                 succeed(tx, ref, op, {name: tx.store(bytes(text)) for name, text in entry.outputs.items()})
                 return
-            why = f"cache miss: {found.why}"
+            why = f"cache miss: {changed or found.why}"
         elif ref.node.cache and not passes_cache_by(tx.run.head, ref.id):
             why += "; the cache may have it"
         self._reasons[ref.id] = why
@@ -189,6 +209,13 @@ class _Forecaster:
         return ("run", why) if op.state == READY else None
 
 
+def _entry(ref: OperationRef, op: Operation, why: str) -> ForecastEntry:
+    text = bytes(op.item)
+    is_small = 0 < len(text) <= (_LARGEST_ITEM_WITH_A_FILE if MARK in text else _LARGEST_ITEM)
+    item = msgspec.json.decode(text) if is_small and not blob_digest(op.item) else None
+    return ForecastEntry(ref.id, ref.node.id, why, item)
+
+
 def _why_not_inherited(tx: Transaction, ref: OperationRef, op: Operation) -> str:
     if tx.run.head.lineage is None:
         return "it is not cached"
@@ -198,7 +225,7 @@ def _why_not_inherited(tx: Transaction, ref: OperationRef, op: Operation) -> str
     if prior.rerun:
         return "it was asked to run again"
     if prior.changed:
-        return f"the file {prior.changed.path} has changed"
+        return f"the {'folder' if prior.changed.is_listed else 'file'} {prior.changed.path} has changed"
     if op.generation > prior.generation:
         return "its request has changed, and is made under a new key"
     if prior.successes and ref.node.cache:

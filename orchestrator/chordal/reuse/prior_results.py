@@ -5,7 +5,9 @@ from functools import cache
 import msgspec
 from msgspec.structs import replace
 
+from chordal.history.files import OperationFiles
 from chordal.history.view import RunView
+from chordal.reuse.content import EarlierFiles, use_of
 from chordal.reuse.effect_items import KeyLists
 from chordal.reuse.files import NamedFiles
 from chordal.reuse.memory_snapshot import MemorySnapshot
@@ -15,7 +17,7 @@ from chordal.rules.digests import digest_of, is_answered_from_outside, result_fi
 from chordal.rules.graph.loops import members_of
 from chordal.rules.graph_index import GraphIndex, OperationRef, Program, Scope
 from chordal.rules.operations import left_in_place
-from chordal.rules.operations.invalidation import repeated_by_cache
+from chordal.rules.operations.invalidation import first_to_make, repeated_by_cache
 from chordal.rules.reuse.duplicates import item_digests
 from chordal.rules.transaction import Transaction
 from chordal_shared.model.fields import HALT, PASSED_OVER, PRIOR_RESULT, is_operation
@@ -31,6 +33,7 @@ from chordal_shared.model.operation_id import (
 from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
 from chordal_shared.model.records import Halt, Operation
 from chordal_shared.settings import Settings
+from chordal_shared.steps.builtin import LIST_FILES
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
 _decode_prior = msgspec.json.Decoder(PriorResult).decode
@@ -39,7 +42,8 @@ _decode_prior = msgspec.json.Decoder(PriorResult).decode
 class PriorResultBuilder:
     """Reads an ended run whole. `priors` is what the next member inherits, by `stable_id`.
 
-    A result whose files have changed is dropped. `skew` is how far this host's clock is ahead of Redis's.
+    A result is dropped if a path that it names has changed.
+    `skew` is how far this host's clock is ahead of Redis's.
     """
 
     def __init__(self, view: RunView, settings: Settings, skew: float) -> None:
@@ -58,6 +62,8 @@ class PriorResultBuilder:
         locate = view.program.locate
         attempted = sorted((name for name, op in self._ops.items() if op.attempt), key=attempt_order)
         self._attempted = [(locate(name), self._ops[name]) for name in attempted]
+        self._files = OperationFiles(self._tx)
+        self.earlier_files = EarlierFiles(self._files, {stable_id(one[0].id): one for one in self._attempted})
         self.key_lists = KeyLists(self._tx, self._attempted)
         halt = view.get(HALT, Halt)
         self._ended_in_conflict = halt is not None and halt.kind == "conflict"
@@ -75,7 +81,7 @@ class PriorResultBuilder:
         self._keep_replaced_failures()
         self._keep_standing_failures()
         steps = [(ref, op) for ref, op in self._attempted if ref.node.impl or ref.node.type == "human"]
-        NamedFiles(view.id, self._tx, skew).forget_stale(self.priors, steps, self._ended_at)
+        NamedFiles(view, self._tx, self._files, skew).forget_stale(self.priors, steps, self._ended_at)
 
     def add_late_receipt(self, run: str, operation: str) -> None:
         """Puts an effect in doubt, since its receipt came after `run` had given it up."""
@@ -143,10 +149,16 @@ class PriorResultBuilder:
             if effect is not None or (ref.node.compensators and ref.node.type != "human" and ref.node.impl):
                 return replace(prior, key_sent=True, effect=self._effect(ref, op), applied=None)
             prior = self._maybe_applied(ref, op, prior)
+            prior = self._note_files(ref, op, prior)
+            if ref.node.impl == LIST_FILES:
+                return prior
             # The loser of a race is left out, so that the winner wins again.
             if op.lost_race or not (is_answered_from_outside(ref.node) or self._is_of_last_attempt(ref)):
                 return prior
-            result = Success(self._view.id, self._fingerprint(ref, op), op.outputs, op.cached_by)
+            use = (
+                "none" if is_answered_from_outside(ref.node) or op.sub_call else use_of(self._files, ref, op)
+            )
+            result = Success(self._view.id, self._fingerprint(ref, op), op.outputs, op.cached_by, use)
             return replace(prior, successes=(result, *prior.successes))
         if effect is not None and not effect.is_proven_absent:
             if effect.contract.repeatable:
@@ -160,6 +172,13 @@ class PriorResultBuilder:
             return replace(prior, key_sent=True)
         tried = request_of(ref, op) if op.inputs_digest else prior.last_request
         return replace(prior, generation=op.generation + 1, key_sent=False, last_request=tried)
+
+    def _note_files(self, ref: OperationRef, op: Operation, prior: PriorResult) -> PriorResult:
+        """Remembers since when the step has made these files, if it made any."""
+        if ref.node.impl == LIST_FILES or self._files.in_ports(op.outputs):
+            first = first_to_make(prior, op.outputs) or self._view.id
+            return replace(prior, made_files=(first, digest_of(op.outputs)))
+        return replace(prior, made_files=None) if prior.made_files else prior
 
     def _still_good(self, op: Operation, prior: PriorResult) -> tuple[Success, ...]:
         """The earlier results of a step that has run again, and so may have overwritten what they left.

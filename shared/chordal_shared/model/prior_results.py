@@ -9,6 +9,9 @@ from chordal_shared.model.attempt import Contract
 from chordal_shared.model.operation_id import Label
 from chordal_shared.model.records import Record
 
+FileUse = Literal["none", "makes", "takes", "both", "only"]
+"""Whether a step's outputs hold files, or its inputs, or both. With `only`, its inputs hold nothing else."""
+
 
 class Success(Record, frozen=True):
     """What a step without an effect, a person or a wait gave for one request."""
@@ -18,6 +21,7 @@ class Success(Record, frozen=True):
     """The digest of all that must be the same for it to be taken over."""
     outputs: dict[str, Raw] | None = None
     cached_by: str | None = None
+    file_use: FileUse = "none"
 
 
 class PriorEffect(Record, frozen=True):
@@ -40,10 +44,12 @@ class PriorEffect(Record, frozen=True):
 
 
 class NamedFile(Record, frozen=True):
-    """A file that a result depends on, and when the last step to name it ended."""
+    """A path that a result depends on and has no digest of, and when the last step to name it ended."""
 
     path: FreeText = field(name="target")
     last_used: float = field(name="used")
+    is_listed: bool = False
+    """It is a folder in which the step found files."""
 
 
 class PriorResult(Record, frozen=True):
@@ -68,6 +74,8 @@ class PriorResult(Record, frozen=True):
     """The latest first. For an idempotent call, in the order that they were given."""
     failed_requests: tuple[str, ...] = field(default=(), name="unanswered")
     """For an idempotent call, the requests that failed."""
+    made_files: tuple[str, str] | None = None
+    """If its last outputs held files: the run since which they have been the same, and their digest."""
     files: tuple[NamedFile, ...] = ()
     changed: NamedFile | None = None
     """A file that has changed since, which is why this member has no result."""

@@ -178,8 +178,8 @@ def finish(
         _record_for_undo(tx, ref, op, was_running=was_running)
     if node.compensators or ref.scope.is_covered:
         left_in_place.note_ending(tx, ref, op)
-    if node.cache:
-        invalidation.note_cached(tx, ref, op)
+    if node.impl and tx.run.head.lineage:
+        invalidation.note_ending(tx, ref, op)
     tx.do_in_this_write(_AFTER_ENDING[ref.scope.kind](ref.id))
 
 

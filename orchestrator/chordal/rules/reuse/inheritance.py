@@ -10,6 +10,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs, store_all
 from chordal.rules.operations import invalidation
 from chordal.rules.operations.endings import begin_attempt, fail, succeed
+from chordal.rules.operations.invalidation import Numbers
 from chordal.rules.reuse import duplicates
 from chordal.rules.reuse.results import CONFLICT, begin_reuse, halt_in_conflict, lineage_of
 from chordal.rules.transaction import Transaction
@@ -54,15 +55,10 @@ def take_over(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
     except Fault:
         return False
     try:
-        taken_from = _take_step(tx, ref, op, prior, inputs, before)
+        return _take_step(tx, ref, op, prior, inputs, before)
     except Fault as fault:
         fail(tx, ref, op, halt_in_conflict(tx, ref, fault.failure).failure)
         return True
-    is_in_doubt = prior.effect is not None and prior.effect.doubt is not None
-    # Whether a cached step's result is a new one is known only when it ends.
-    if taken_from is not None or not node.cache:
-        invalidation.note_result(tx, ref, None if is_in_doubt else taken_from)
-    return taken_from is not None
 
 
 def latest_id_of(tx: Transaction, operation: str) -> str:
@@ -113,7 +109,7 @@ def note_absent(tx: Transaction, ref: OperationRef, op: Operation) -> None:
 
 
 def _result_to_take(
-    tx: Transaction, ref: OperationRef, prior: PriorResult, fingerprint: str, before: int
+    tx: Transaction, ref: OperationRef, prior: PriorResult, fingerprint: str, before: Numbers
 ) -> Success | None:
     """The prior result that still holds. An answer from outside holds whatever has run since."""
     node = ref.node
@@ -121,15 +117,20 @@ def _result_to_take(
     for result in () if node.cache else prior.successes:  # The cache checks a cached step's files.
         if result.fingerprint != fingerprint or not approvals.still_stands(tx, ref, result.outputs):
             continue
-        if is_answer or invalidation.member_number(tx, result.run) >= before:
+        if is_answer or invalidation.is_up_to_date(tx, result, before):
             return result
     return None
 
 
 def _take_step(
-    tx: Transaction, ref: OperationRef, op: Operation, prior: PriorResult, inputs: dict[str, Any], before: int
-) -> str | None:
-    """Takes a step's effect or result over, and returns the run that made it. None if it is to run."""
+    tx: Transaction,
+    ref: OperationRef,
+    op: Operation,
+    prior: PriorResult,
+    inputs: dict[str, Any],
+    before: Numbers,
+) -> bool:
+    """Takes a step's effect or result over. False if it is to run."""
     node, graph = ref.node, ref.scope.graph_index.graph
     digest = digests.digest_of(inputs)
     if node.type in ("sink", "human"):
@@ -137,19 +138,23 @@ def _take_step(
     if prior.effect:
         op.committed_call = _has_committed_call(tx, ref)
         take_effect(tx, ref, op, prior.effect, digests.step_digest(node, graph), digest)
-        return prior.effect.run
+        invalidation.note_result(tx, ref, None if prior.effect.doubt else prior.effect.run)
+        return True
     fingerprint = digests.result_fingerprint(node, graph, digest, duplicates.item_digests(tx, ref))
     if success := _result_to_take(tx, ref, prior, fingerprint, before):
         op.inputs_digest = digest if node.impl else None
         op.committed_call = _has_committed_call(tx, ref)
         begin_reuse(tx, ref, op, success.run)
         succeed(tx, ref, op, success.outputs)
-        return success.run
+        invalidation.note_taken(tx, ref, prior, success)
+        return True
     if node.impl is not None:
         step = digests.step_digest(node, graph)
         duplicates.check_not_moved(tx, ref, prior, step, digest)
         _check_key(ref, op, prior, digests.request_digest(step, digest))
-    return None
+    if digests.is_answered_from_outside(node):  # A step is numbered when it ends.
+        invalidation.note_result(tx, ref, None)
+    return False
 
 
 def _has_committed_call(tx: Transaction, ref: OperationRef) -> bool:
