@@ -9,14 +9,17 @@ import msgspec
 
 from chordal.evidence.indexes import written
 from chordal.evidence.lineage import step_and_config
+from chordal.evidence.stored_files import refs_of
+from chordal.history.files import FileChange, OperationFiles, changes_between, shown_name
 from chordal.history.sealed.format import LINEAGE, LineageLine
 from chordal.history.sealed.view import BundleView
 from chordal.history.user_data import digests_of
+from chordal.history.view_snapshot import transaction_over
 from chordal_shared.model.facts import artifact_records
 from chordal_shared.model.lifecycle import PENDING, UNREACHED
 from chordal_shared.model.operation_id import is_in_loop
 from chordal_shared.model.plan import Graph, Node
-from chordal_shared.model.records import Operation, blob_digest
+from chordal_shared.model.records import Operation, RunResult, blob_digest
 
 IDENTITIES = ("graph", "plan", "execution", "environment", "cache", "artifact")
 _IDENTITY_OF = {
@@ -35,6 +38,8 @@ class ChangedOperation(msgspec.Struct, frozen=True, omit_defaults=True):
     states: tuple[str | None, str | None]
     iteration: tuple[int | str, ...] = ()
     item: Any = None
+    input_files: list[FileChange] = []
+    output_files: list[FileChange] = []
 
 
 class Difference(msgspec.Struct, frozen=True):
@@ -51,10 +56,14 @@ class Difference(msgspec.Struct, frozen=True):
     nodes: dict[str, list[str]]
     """What differs in each node's definition."""
     operations: list[ChangedOperation]
+    source_files: list[FileChange] = []
+    """What differs among the files outside the store that the runs name."""
+    output_files: list[FileChange] = []
 
 
 def compare(a: BundleView, b: BundleView) -> Difference:
-    changed = sorted(_changed_operations(a, b), key=_order)
+    files = _FileComparison(a, b)
+    changed = sorted(_changed_operations(a, b, files), key=_order)
     found = {_IDENTITY_OF[aspect] for one in changed for aspect in one.differs}
     before, after = a.manifest.fingerprints, b.manifest.fingerprints
     found |= {name for name in ("graph", "plan") if before[name] != after[name]}
@@ -70,7 +79,44 @@ def compare(a: BundleView, b: BundleView) -> Difference:
         _unequal(a.manifest.outputs, b.manifest.outputs),
         _changed_nodes(a, b) if "plan" in found else {},
         changed,
+        files.sources(),
+        files.run_outputs(),
     )
+
+
+class _FileComparison:
+    """Compares the files of two runs."""
+
+    def __init__(self, a: BundleView, b: BundleView) -> None:
+        # An erased run has no values to compare.
+        self._sides = (
+            [] if a.erased or b.erased else [(v, OperationFiles(transaction_over(v))) for v in (a, b)]
+        )
+        self._has_met_a_file = False
+
+    def of_operation(self, operation: str) -> tuple[list[FileChange], list[FileChange]]:
+        """What differs in the files that it took, and in those that it made."""
+        taken, made = [], []
+        for view, files in self._sides:
+            op = _record(view, operation)
+            ref = view.sparse_program.locate(operation) if op.attempt and not op.sub_call else None
+            taken.append(files.taken(ref, op) if ref else [])
+            made.append(files.in_ports(op.outputs))
+        if not any((*taken, *made)):
+            return [], []
+        self._has_met_a_file = True
+        return changes_between(*taken), changes_between(*made)
+
+    def sources(self) -> list[FileChange]:
+        """The changes among outside files. It reads both runs whole, so only if some operation had a file."""
+        if not self._has_met_a_file:
+            return []
+        outside = ([ref for ref in refs_of(view.bundle) if ref.place] for view, _ in self._sides)
+        return changes_between(*(sorted(refs, key=shown_name) for refs in outside))
+
+    def run_outputs(self) -> list[FileChange]:
+        outputs = [files.in_ports((view.result() or RunResult("")).outputs) for view, files in self._sides]
+        return changes_between(*outputs) if outputs else []
 
 
 def _order(changed: ChangedOperation) -> tuple[Any, ...]:
@@ -109,7 +155,7 @@ def _definition(node: Node, graph: Graph) -> dict[str, Any]:
     return fields
 
 
-def _changed_operations(a: BundleView, b: BundleView) -> Iterator[ChangedOperation]:
+def _changed_operations(a: BundleView, b: BundleView, files: _FileComparison) -> Iterator[ChangedOperation]:
     merged = heapq.merge(_lineage(a, 0), _lineage(b, 1))
     for operation, group in groupby(merged, lambda entry: entry[0]):
         lines = {side: line for _, side, line in group}
@@ -119,9 +165,8 @@ def _changed_operations(a: BundleView, b: BundleView) -> Iterator[ChangedOperati
             ref = view.sparse_program.locate(operation)
             item = _record(view, operation).item if ref.scope.kind == "iteration" else None
             shown = view.value(item) if item and not blob_digest(item) else None
-            yield ChangedOperation(
-                operation, ref.node.id, differs, (_state(old), _state(new)), ref.iteration, shown
-            )
+            states, changes = (_state(old), _state(new)), files.of_operation(operation)
+            yield ChangedOperation(operation, ref.node.id, differs, states, ref.iteration, shown, *changes)
 
 
 def _lineage(view: BundleView, side: int) -> Iterator[tuple[str, int, LineageLine]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from chordal.evidence.file_lineage import FileLineage, TracedFile
 from chordal.evidence.indexes import effect_key
 from chordal.evidence.lineage import execution_fingerprint, operation_of, sources_of
 from chordal.evidence.reasons import Explainer
@@ -13,7 +14,8 @@ from chordal.history.attempts import AttemptTracker
 from chordal.history.user_data import digest_of, digests_of
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
-from chordal_shared.errors import NotFound
+from chordal_shared.errors import NotFound, Refused
+from chordal_shared.files.reference import FileRef
 from chordal_shared.model import events as kinds
 from chordal_shared.model.events import EventLine, MoveEvent
 from chordal_shared.model.facts import OwnFacts, own_facts
@@ -78,11 +80,18 @@ class Explanation(msgspec.Struct, omit_defaults=True):
     artifacts: list[Mapping[str, Any]] = []
     items: ItemSummary | None = None
     upstream: list[Upstream] = []
+    files: list[TracedFile] = []
+    """The files that it is, or that it gave."""
+    made_from: list[TracedFile] = []
+    source_files: list[TracedFile] = []
 
 
 def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = False) -> Explanation:
-    """Explains `subject`: an operation's id or, failing that, the name of one of the run's outputs."""
+    """Explains `subject`: an operation's id or, failing that, one of the run's outputs or files."""
     ref = None if is_output else _locate(view, subject)
+    lineage, named = FileLineage(view), list[FileRef]()
+    if ref is None and not is_output and subject not in view.sparse_program.plan.graphs[0].outputs:
+        ref, named = _maker_of_file(view, lineage, subject)
     output = None if ref else subject
     ref = ref or _producer(view, subject)
     op, plan = view.get(ref.id, Operation), view.sparse_program.plan
@@ -109,7 +118,59 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
     if stands_in or ref.node.loop:
         found.items = _items(view, ref)
     found.upstream = _upstream(view, ref)
+    if not view.erased:
+        _add_files(found, view, lineage, ref, op, named)
     return found
+
+
+def _maker_of_file(
+    view: RunView, lineage: FileLineage, subject: str
+) -> tuple[OperationRef | None, list[FileRef]]:
+    """The step that made the file, or the source node that was given it. None if there is no such file."""
+    files = [] if view.erased else lineage.find(subject)
+    makers = list({ref.id: ref for file in files for ref in lineage.makers.get(file, ())}.values())
+    if len({file.digest for file in files}) > 1:
+        some = ", ".join(repr(ref.id) for ref in makers[:5]) + ", ..." * (len(makers) > 5)
+        raise Refused(
+            f"run {view.id!r} has {len(files):,} files called {subject!r}. Give a path or a digest, "
+            f"or the operation that made the one that you mean: {some}",
+            code="CH-5020",
+        )
+    if files and not makers:
+        root = view.sparse_program.root
+        sources = (
+            (name, view.get(name, Operation)) for name, node in root.nodes.items() if node.type == "source"
+        )
+        makers = [
+            root.ref(name) for name, op in sources if op and files[0] in lineage.files.in_ports(op.outputs)
+        ]
+    return (makers[0], files) if makers else (None, [])
+
+
+def _add_files(
+    found: Explanation,
+    view: RunView,
+    lineage: FileLineage,
+    ref: OperationRef,
+    op: Operation,
+    named: list[FileRef],
+) -> None:
+    """Traces the files that were named, or else those of the output or the operation."""
+    outputs = (view.result() or RunResult("")).outputs
+    ports = {found.output: outputs[found.output]} if found.output in outputs else op.outputs or op.received
+    files = named or lineage.files.in_ports(ports)
+    before = (view.get(one.operation, Operation) or Operation() for one in found.upstream)
+    if not (
+        files or lineage.files.taken(ref, op) or any(lineage.files.in_ports(one.outputs) for one in before)
+    ):
+        return
+    for file in dict.fromkeys(files):
+        known = lineage.makers.get(file, [])
+        own = [maker for maker in known if maker.id == ref.id]
+        found.files += [lineage.describe(file, one) for one in own or known] or [lineage.describe(file, None)]
+    makers = [view.sparse_program.locate(one.operation) for one in found.files if one.operation]
+    trace = lineage.trace(makers or [ref])
+    found.made_from, found.source_files = trace.between, trace.sources
 
 
 def _locate(view: RunView, operation: str) -> OperationRef | None:

@@ -7,21 +7,23 @@ from functools import cache, partial
 from pathlib import Path
 from typing import IO
 
+from chordal.evidence.stored_files import contents_of, genuine_among, refs_of
 from chordal.evidence.writer import BundleWriter
 from chordal.history.sealed import format as files
-from chordal.history.sealed.bundle import Bundle
-from chordal.history.sealed.format import Manifest, RecordLine, ValueLine
+from chordal.history.sealed.bundle import Bundle, FileHasher, chunks_of
+from chordal.history.sealed.format import Damaged, Manifest, RecordLine, ValueLine
 from chordal.history.sealed.view import value_text
 from chordal.history.user_data import blobs_in, layout_of_event, layout_of_field
 from chordal_shared.errors import ChordalError, Refused
 from chordal_shared.model.events import EventLine, FactsEvent
+from chordal_shared.store.files import FileStore, file_path
 from chordal_shared.store.folder import make_folder, sync_file, sync_folder
 
 
 def export_bundle(
     bundle: Bundle, manifest: Manifest, folder: Path, sign: Callable[[bytes], bytes] | None
 ) -> Manifest:
-    """Copies the bundle, with its large values, and leaves nothing behind if that fails.
+    """Copies the bundle, with its large values and stored files, and leaves nothing behind if that fails.
 
     `manifest` is the bundle's own, with what has been learnt since it was sealed.
     """
@@ -44,6 +46,8 @@ def export_bundle(
         writer = BundleWriter(create)
         for name in files.CONTENTS:
             writer.write(name, _with_large_values(bundle) if name == files.VALUES else bundle.chunks(name))
+        if bundle.store is not None:
+            _add_stored_files(bundle, FileStore(bundle.store), writer, folder)
         manifest = writer.finish(manifest, sign)
         sync_folder(folder)
         return manifest
@@ -51,12 +55,29 @@ def export_bundle(
         with suppress(OSError):
             for path in made:
                 path.unlink()
+            with suppress(FileNotFoundError):
+                if made:
+                    (folder / files.STORED).rmdir()
             if not existed:
                 folder.rmdir()
         if isinstance(error, OSError):
             message = f"cannot write the bundle to {folder}: {error.strerror}"
             raise ChordalError(message, code="CH-5006") from None
         raise
+
+
+def _add_stored_files(bundle: Bundle, store: FileStore, writer: BundleWriter, folder: Path) -> None:
+    contents = contents_of(genuine_among(refs_of(bundle), bundle.store), store)
+    if not contents:
+        return
+    make_folder(folder / files.STORED)
+    for digest, ref in sorted(contents.items()):
+        name = files.stored_name(digest)
+        with store.open(ref) as stream:
+            writer.write(name, chunks_of(stream))
+        if writer.files.get(name, FileHasher().file).digest != digest:
+            raise Damaged(f"the {ref.kind} {ref.name!r} is damaged in the store: see {file_path(digest)}")
+    sync_folder(folder / files.STORED)
 
 
 def _with_large_values(bundle: Bundle) -> Iterator[bytes]:

@@ -6,25 +6,31 @@ import secrets
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import msgspec
 from msgspec.structs import replace
 
+from chordal.evidence.file_lineage import FileLineage
+from chordal.evidence.file_names import FileNamer, Layout
+from chordal.evidence.publication import FolderPublication, Published, checked_chunks, chunks_at, publish_file
+from chordal.evidence.stored_files import genuine_among
 from chordal.evidence.verify import Verification
-from chordal.history.sealed.bundle import FileHasher, archive_path, chunks_of, decoded
+from chordal.history.sealed.bundle import archive_path, decoded
 from chordal.history.sealed.format import LINEAGE, LineageLine, Promotion
 from chordal.history.sealed.view import BundleView
 from chordal_shared import values
 from chordal_shared.errors import ChordalError, NotFound, Refused
+from chordal_shared.files.reference import Member, as_ref, folder_ref, refs_in
 from chordal_shared.model.events import FactsEvent
 from chordal_shared.model.facts import artifacts_written, own_facts
 from chordal_shared.model.lifecycle import SUCCEEDED
-from chordal_shared.model.records import RunResult, blob_digest
+from chordal_shared.model.operation_id import is_in_loop, node_of
+from chordal_shared.model.records import Operation, RunResult, blob_digest
 from chordal_shared.policy import Policy
 from chordal_shared.settings import mask_url
-from chordal_shared.store.folder import make_folder
+from chordal_shared.store.files import FileStore
 from chordal_shared.store.store import Store
 
 PROMOTIONS = "promotions"
@@ -52,13 +58,20 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
     store = view.bundle.store
     if store is None:
         raise Refused("a promotion is recorded in the store, and this fleet has none", code=DENIED)
-    destination = _absolute(request.destination)
+    is_fit = checked.intact and view.manifest.outcome == "succeeded" and not view.erased
+    layout = _files_of(view, request.output) if is_fit else None
+    destination = _destination(request.destination, layout)
     denial = _denial(view, checked, policy, destination, store)
+    inside = (
+        os.path.join(destination, path) for path, _ in layout or () if path and not _is_one_file(layout)
+    )
+    if not denial and any(_is_in_store(path, store) for path in inside):
+        denial = "one of its files would be inside the store"
     if denial:
         digest, uri = view.manifest.outputs.get(request.output, ""), None
         decision = "denied", denial, "denied"
     else:
-        digest, uri = _source(view, request.output)
+        digest, uri = (_digest_of(layout), None) if layout else _source(view, request.output)
         allowed = "lists no destinations" if policy.promotions is None else "allows the destination"
         decision = "allowed", f"the run succeeded, its evidence verifies, and the policy {allowed}", "started"
     record = Promotion(
@@ -71,9 +84,13 @@ def promote(view: BundleView, checked: Verification, policy: Policy, request: Pr
     if denial:
         raise Refused(f"output {request.output!r} of run {view.id!r} was not promoted: {denial}", code=DENIED)
     try:
-        chunks = _artifact(uri, digest) if uri else iter([_content(view, request)])
-        copied = _copy(chunks, destination, request.overwrite)
-        record = replace(record, status="promoted", destination_digest=copied)
+        if layout:
+            done = _publish_files(layout, FileStore(store), destination, request)
+        else:
+            chunks = _artifact(uri, digest) if uri else iter([_content(view, request)])
+            done = publish_file(chunks, destination, request.overwrite)
+        record = replace(record, status="promoted", destination_digest=done.digest)
+        record = replace(record, files=done.files, owns_folder=done.owns_folder)
     except (ChordalError, OSError) as error:
         store.write(path, msgspec.json.encode(replace(record, status="failed", problem=str(error))))
         raise Refused(f"output {request.output!r} was not promoted: {error}", code=FAILED) from None
@@ -91,6 +108,18 @@ def _absolute(location: str) -> str:
     return location if "://" in location else os.path.realpath(os.path.expanduser(location))
 
 
+def _destination(given: str, layout: Layout | None) -> str:
+    """One file goes inside a destination that is a folder."""
+    is_folder = given.endswith("/") or os.path.isdir(_absolute(given))
+    if layout and _is_one_file(layout) and is_folder:
+        return f"{_absolute(given).rstrip('/')}/{layout[0][1].name}"
+    return _absolute(given).rstrip("/") or "/" if layout else _absolute(given)
+
+
+def _is_in_store(path: str, store: Store) -> bool:
+    return (path + "/").startswith(_absolute(store.url).rstrip("/") + "/")
+
+
 def _denial(
     view: BundleView, checked: Verification, policy: Policy, destination: str, store: Store
 ) -> str | None:
@@ -102,11 +131,64 @@ def _denial(
         return "the run's values were erased"
     if ".." in destination.split("/"):
         return "the destination has `..` in it"
-    if destination.startswith(_absolute(store.url).rstrip("/") + "/"):
+    if _is_in_store(destination, store):
         return "the destination is inside the store"
     if policy.promotions is not None and not any(fnmatchcase(destination, one) for one in policy.promotions):
         return f"the policy does not allow the destination {mask_url(destination)}"
     return None
+
+
+def _files_of(view: BundleView, name: str) -> Layout:
+    """The files of an output, or else of a node. A value that is itself a file or a folder has no path."""
+    outputs = (view.result() or RunResult("")).outputs
+    value = view.value(outputs[name]) if name in outputs else _results_of(view, name)
+    genuine = genuine_among(set(refs_in(value)), view.bundle.store)
+    if (ref := as_ref(value)) and genuine:
+        return [("", ref)]
+    return FileNamer(view, genuine).layout(value)
+
+
+def _results_of(view: BundleView, node: str) -> Any:
+    """What a node gave, or for a loop or a node in one, what each item did."""
+    graphs = view.sparse_program.plan.graphs
+    found = next((graph.nodes[node] for graph in graphs if node in graph.nodes), None)
+    if found is None or any(node in graph.artifacts for graph in graphs):
+        return None
+    if found.loop and view.sparse_program.root.nodes.get(node):
+        return view.values((view.get(node, Operation) or Operation()).outputs) or _results_of(
+            view, found.loop.body
+        )
+    made = [(name, op) for name, op in FileLineage(view).steps.items() if node_of(name) == node]
+    results = [view.values(op.outputs) for _, op in made]
+    if len(made) == 1 and not is_in_loop(made[0][0]) and len(results[0]) == 1:
+        return next(iter(results[0].values()))
+    return results
+
+
+def _is_one_file(layout: Layout | None) -> bool:
+    return bool(layout and not layout[0][0] and not layout[0][1].folder)
+
+
+def _digest_of(layout: Layout) -> str:
+    """That of the one file or folder, or else one over the paths and digests of all."""
+    if not layout[0][0]:
+        return layout[0][1].digest
+    return folder_ref("", [Member(path, ref.digest, ref.size, ref.executable) for path, ref in layout]).digest
+
+
+def _publish_files(
+    layout: Layout, files: FileStore, destination: str, request: PromotionRequest
+) -> Published:
+    if _is_one_file(layout):
+        ref = layout[0][1]
+        return publish_file(checked_chunks(ref, files), destination, request.overwrite, ref.executable)
+    records = (decoded(path, files.store.read(path), Promotion) for path in files.store.list(PROMOTIONS))
+    earlier = {
+        one.destination_digest or ""
+        for one in records
+        if one.owns_folder and (one.output, one.destination) == (request.output, mask_url(destination))
+    }
+    return FolderPublication(layout, files, destination).publish(request.overwrite, earlier)
 
 
 def _source(view: BundleView, output: str) -> tuple[str, str | None]:
@@ -146,49 +228,9 @@ def _content(view: BundleView, request: PromotionRequest) -> bytes:
 
 
 def _artifact(uri: str, digest: str) -> Iterator[bytes]:
-    location, name = _split(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri)
     hashed = hashlib.new(digest.partition(":")[0])
-    for chunk in _chunks(location, name):
+    for chunk in chunks_at(unquote(urlsplit(uri).path) if uri.startswith("file:") else uri):
         hashed.update(chunk)
         yield chunk
     if (found := f"{hashed.name}:{hashed.hexdigest()}") != digest:
         raise Refused(f"{mask_url(uri)} has changed since the run: its digest is {found}, not {digest}")
-
-
-def _chunks(location: Store, name: str) -> Iterator[bytes]:
-    with location.open_read(name) as file:
-        yield from chunks_of(file)
-
-
-def _split(url: str) -> tuple[Store, str]:
-    folder, slash, name = url.rpartition("/")
-    return Store(folder or slash or "."), name
-
-
-def _copy(chunks: Iterator[bytes], destination: str, overwrite: bool) -> str:
-    """Returns the digest of what the destination then holds. Repeating a promotion is harmless."""
-    location, name = _split(destination)
-    is_local = "://" not in destination
-    if is_local and os.path.isdir(destination):
-        raise Refused(f"{destination} is a folder; name the file")
-    if not overwrite and location.exists(name):
-        wanted = FileHasher(chunks)
-    else:
-        wanted = FileHasher()
-        if is_local:
-            make_folder(Path(destination).parent)
-        with location.open_write(name, replace=overwrite) as file:
-            if is_local:
-                _share_as_its_folder_does(file, Path(destination))
-            for chunk in chunks:
-                wanted.add(chunk)
-                file.write(chunk)
-    if FileHasher(_chunks(location, name)).file != wanted.file:
-        raise Refused(f"{mask_url(destination)} holds something else; to replace it, give --overwrite")
-    return wanted.file.digest
-
-
-def _share_as_its_folder_does(file: IO[bytes], path: Path) -> None:
-    """Lets those who can read the folder read a new file. One that is replaced keeps its mode."""
-    mode = path.stat().st_mode & 0o777 if path.exists() else path.parent.stat().st_mode & 0o644
-    os.fchmod(file.fileno(), mode)

@@ -1,4 +1,4 @@
-"""Retention: removes old bundles, and then the large values that nothing refers to any more.
+"""Retention: removes old bundles, and then the large values and stored files that nothing refers to any more.
 
 It runs beside a working fleet and takes no lock, so whatever is in doubt is kept. `collect` goes like this:
 
@@ -9,7 +9,8 @@ It runs beside a working fleet and takes no lock, so whatever is in doubt is kep
 4. Mark each of the rest as removed, and then delete its archive or take it out of its pack. Its summary
    stays, so its id is not reused.
 5. Delete the values that no live run and no bundle names, and that are older than `GRACE`. None is deleted if
-   any run or bundle cannot be read, or if another fleet has used the store.
+   any run or bundle cannot be read, or if another fleet has used the store. Stored files go by the same rule,
+   and a schedule or a cache entry keeps one too. No file outside the store is ever touched.
 
 Live runs are always read before new bundles, so a run that is sealed meanwhile is seen in one or the other.
 A pass that is cut short leaves only what the next one removes. `erase` does step 5 for a single run, after
@@ -19,6 +20,7 @@ rewriting its bundle without its values. A run that is in a pack first gets an a
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import compress
 
 import msgspec
 
@@ -26,6 +28,7 @@ from chordal.engine.arguments import optional_reason
 from chordal.engine.engine import Engine
 from chordal.evidence import references
 from chordal.evidence.erase import erase_bundle
+from chordal.evidence.file_sweep import FileSweep
 from chordal.evidence.packing import place_in_pack, tidy
 from chordal.evidence.promote import PROMOTIONS, promotions_of, records_folder
 from chordal.evidence.references import StoredBundle
@@ -40,6 +43,7 @@ from chordal.history.unreadable import Unreadable, passing_over
 from chordal_shared.cache.cache import LATEST
 from chordal_shared.durations import Duration, in_seconds
 from chordal_shared.errors import ChordalError, Refused, Unavailable
+from chordal_shared.files import streams
 from chordal_shared.ledger import assignments, conflicts, runs, summaries
 from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
@@ -61,6 +65,7 @@ class Collected(msgspec.Struct):
     kept: dict[str, str] = {}
     """The runs that are past retention and stay, each with the reason."""
     values: int = 0
+    files: int = 0
     cache_entries: int = 0
     leftovers: int = 0
     erased: Erasure | None = None
@@ -82,6 +87,7 @@ class Collector:
         self._unreadable: list[str] = []
         self._bundles: dict[str, StoredBundle] = {}
         self._done = Collected(dry_run)
+        self._files = FileSweep(store)
 
     def collect(self, older_than: Age, keep_last: int, cache_older_than: Age) -> Collected:
         age, cache_age = _seconds(older_than), _seconds(cache_older_than)
@@ -105,7 +111,7 @@ class Collector:
         removed = set(self._done.removed)
         for path, stored in self._bundles.items():
             if stored.run in removed:
-                self._bundles[path] = stored._replace(run=None, blobs=frozenset())
+                self._bundles[path] = stored._replace(run=None, blobs=frozenset(), files=frozenset())
         self._tidy_packs()
         self._sweep_values([own[run] for run in self._done.removed], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
@@ -129,10 +135,13 @@ class Collector:
             copy.manifest.erased or erase_bundle(copy, self._by, reason, self._now, dry_run=done.dry_run)
             for copy in copies
         ]
-        self._bundles |= {stored.path: stored._replace(blobs=frozenset()) for stored in before}
-        for path, source in references.cache_entries(self._store):
-            if source == run_id:
-                done.cache_entries += self._delete(path)
+        self._bundles |= {
+            stored.path: stored._replace(blobs=frozenset(), files=frozenset()) for stored in before
+        }
+        for entry in references.cache_entries(self._store):
+            if entry.run == run_id:
+                done.cache_entries += self._delete(entry.path)
+            self._files.note_cached(entry.files, is_kept=entry.run != run_id)
         for path in self._delete_leftovers():
             if path.startswith((PACKS, RUNS)):
                 note = "may hold a copy of the values; if its sealer died, `chordal gc` removes it in an hour"
@@ -142,6 +151,10 @@ class Collector:
         if left := len({digest for stored in before for digest in stored.blobs}) - done.values:
             done.notes.append(
                 f"{left:,} large values stay for now; `chordal gc` removes each once nothing may use it"
+            )
+        if left := len(self._files.paths_of(before)) - done.files:
+            done.notes.append(
+                f"{left:,} stored files stay for now; `chordal gc` removes each once nothing may use it"
             )
         bundles = self._bundles.values()
         borrowers = {stored.run or stored.path for stored in bundles if run_id in stored.refers_to}
@@ -191,16 +204,20 @@ class Collector:
         for folder in (PACKS, RUNS, SUPERSEDED):
             paths = [path for path in self._store.list(folder) if path not in self._read]
             self._read.update(paths)
-            for stored in references.read_bundles(self._store, paths, self._ledger, self._unreadable):
+            with_files = bool(self._files.paths)
+            for stored in references.read_bundles(
+                self._store, paths, self._ledger, self._unreadable, with_files=with_files
+            ):
                 self._bundles[stored.path] = stored
 
     def _expire_cache(self, older_than: float | None) -> set[str]:
         """Returns the runs that the remaining entries came from."""
         sources = set()
-        for path, source in references.cache_entries(self._store):
-            if older_than is not None and self._delete_if_written_before(path, self._now - older_than):
-                self._done.cache_entries += 1
-            elif source is not None:
+        for path, source, files in references.cache_entries(self._store):
+            is_old = older_than is not None and self._delete_if_written_before(path, self._now - older_than)
+            self._done.cache_entries += is_old
+            self._files.note_cached(files, is_kept=not is_old)
+            if source is not None and not is_old:
                 sources.add(source)
         if older_than is not None:
             for path in self._store.list(LATEST):
@@ -296,30 +313,46 @@ class Collector:
             except ChordalError as error:
                 self._add_note(f"{path} stays as it is for now: {error.message}")
 
-    def _sweep_values(self, gone: Iterable[StoredBundle], *, everything: bool) -> None:
-        """Deletes unused values: those of the bundles that are `gone`, or `everything` in the store."""
+    def _sweep_values(self, gone: list[StoredBundle], *, everything: bool) -> None:
+        """Deletes unused values and files: those of the bundles that are `gone`, or `everything`."""
         ledger, grace_ends = self._ledger, self._now - GRACE
-        ages = dict.fromkeys(self._store.list("blobs") if everything else (), grace_ends)
+        ages = dict.fromkeys(
+            [*self._store.list("blobs"), *self._files.paths] if everything else (), grace_ends
+        )
         idle = not assignments.any_exists(ledger)
         for stored in gone:
             # With no step claimed, a value that nobody has stored since the run ended is that run's alone.
-            for path in map(blob_path, stored.blobs):
+            for path in (*map(blob_path, stored.blobs), *self._files.paths_of([stored])):
                 ages[path] = max(ages.get(path, grace_ends), stored.ended if idle else grace_ends)
         if not ages:
             return
         obstacles: list[str] = []
         used = references.live_blobs(ledger, obstacles.append)
+        live = references.live_files(ledger, self._store, obstacles.append) if self._files.paths else set()
         self._read_new_bundles()
         used.update(*(stored.blobs for stored in self._bundles.values()))
+        needed = {
+            *map(blob_path, used),
+            *self._files.needed(live, self._bundles.values(), idle, obstacles.append),
+        }
         obstacles += [f"{path} cannot be read" for path in self._unreadable]
         obstacles += [
             f"another fleet has used this store (if it is gone for good, delete {marks[-1]})"
             for fleet, marks in marks_by_fleet(self._store).items()
             if fleet != ledger.fleet_id
         ]
-        self._done.notes += [f"no large value was removed, because {obstacle}" for obstacle in obstacles]
-        for path in () if obstacles else ages.keys() - set(map(blob_path, used)):
-            self._done.values += self._delete_if_written_before(path, ages[path])
+        what = "large value or stored file" if self._files.paths else "large value"
+        self._done.notes += [
+            f"no {what} was removed, because {obstacle}" for obstacle in dict.fromkeys(obstacles)
+        ]
+        unused = [] if obstacles else sorted(ages.keys() - needed)
+        deleted = streams.for_each(
+            lambda path: self._delete_if_written_before(path, ages[path]),
+            unused,
+            waits=not self._store.is_local,
+        )
+        self._done.files += sum(path in self._files.paths for path in compress(unused, deleted))
+        self._done.values += sum(deleted) - self._done.files
 
     def _delete_leftovers(self) -> list[str]:
         """Deletes the files of writers that died. Returns the unfinished files that are too young to tell."""

@@ -9,6 +9,7 @@ The checks go from the outside in, and the later ones run only on files that the
    someone who also rewrote the digests. An edit that leaves a legal run is found only by a signature.
 5. The indexes and the manifest's fingerprints come out the same when they are derived again (`indexes`).
 6. Each large value is there, and matches its digest.
+7. So is each stored file, in the store or in the export. A user's own file that has changed is only noted.
 
 Events and records are each decoded once, in batches, for steps 4 and 5 together. A bundle may hold anything,
 so whatever fails while a file is read becomes a problem of that file, and is not raised.
@@ -22,17 +23,21 @@ import msgspec
 from chordal.evidence.consistency import ConsistencyCheck
 from chordal.evidence.indexes import Indexer
 from chordal.evidence.signatures import check_signer
+from chordal.evidence.stored_files import faults_of, genuine_among, refs_of
 from chordal.history.sealed import format as files
 from chordal.history.sealed.bundle import Bundle, FileHasher, OtherFormat, checksum_line
 from chordal.history.sealed.format import Damaged, Erasure, Manifest, RecordLine, SecondReceipt, ValueLine
 from chordal.history.sealed.view import BundleView, value_text
 from chordal_shared.errors import Refused
+from chordal_shared.files.reference import LOST, FileRef
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import HEAD
 from chordal_shared.model.records import Head, RunResult
+from chordal_shared.store.files import KEY_PATH, FileStore, file_path
 from chordal_shared.store.store import Corrupt, Missing
 
 _MOST_PROBLEMS = 100
+_MOST_NOTED = 5
 
 
 class BundleProblem(msgspec.Struct, frozen=True):
@@ -53,6 +58,8 @@ class Verification(msgspec.Struct):
     erased: Erasure | None = None
     problems: list[BundleProblem] = []
     more_problems: int = 0
+    files: int = 0
+    """How many stored files and folders had their content checked."""
     notes: list[str] = []
 
     def add_problem(self, file: str, message: str) -> None:
@@ -79,6 +86,9 @@ def verify_bundle(bundle: Bundle, trusted: Mapping[str, bytes]) -> Verification:
     found.run, found.outcome, found.erased = manifest.run, manifest.outcome, manifest.erased
     if _check_files(bundle, found):
         _check_contents(BundleView(bundle), found)
+        if found.intact:
+            with _blaming(found, files.RECORDS):
+                _check_stored_files(bundle, found)
     for conflict in manifest.conflicts:
         found.add_conflict(conflict)
     return found
@@ -127,7 +137,7 @@ def _check_files(bundle: Bundle, found: Verification) -> bool:
     for name in files.CONTENTS:
         with _blaming(found, name):
             bundle.check(name)
-    known = (*files.CONTENTS, files.MANIFEST, files.CHECKSUM, files.SIGNATURE)
+    known = (*files.CONTENTS, files.MANIFEST, files.CHECKSUM, files.SIGNATURE, files.STORED)
     for name in bundle.names():
         if name not in known:
             found.notes.append(f"{name} is no part of the bundle, and was not checked")
@@ -201,3 +211,49 @@ def _check_values(bundle: Bundle, wanted: set[str], found: Verification) -> None
         wanted.discard(line.digest)
     for digest in sorted(wanted):
         found.add_problem(files.VALUES, f"lacks the value {digest}")
+
+
+def _check_stored_files(bundle: Bundle, found: Verification) -> None:
+    refs = refs_of(bundle)
+    stored = {ref for ref in refs if ref.place is None}
+    if bundle.store is None:
+        checked = _check_exported(bundle, stored, found)
+    else:
+        genuine, changed = genuine_among(refs, bundle.store), []
+        checked = stored.intersection(genuine)
+        for ref, error in faults_of(genuine, FileStore(bundle.store)):
+            if ref.place is not None:
+                changed.append(error.message)
+            elif error.code == LOST:
+                found.add_problem(file_path(ref.digest), error.message)
+            else:
+                raise error
+        found.notes += changed[:_MOST_NOTED]
+        if len(changed) > _MOST_NOTED:
+            found.notes.append(f"{len(changed) - _MOST_NOTED:,} more outside files have changed or gone")
+    found.files = len(checked)
+    if unknown := sorted(ref.name for ref in stored - checked):
+        found.notes.append(
+            f"{len(unknown):,} values, such as {unknown[0]!r}, look like stored files and were not checked: "
+            + (
+                f"the store's {KEY_PATH} did not make them"
+                if bundle.store
+                else "the bundle does not list them"
+            )
+        )
+
+
+def _check_exported(bundle: Bundle, stored: set[FileRef], found: Verification) -> set[FileRef]:
+    """Checks the files that the manifest lists, and returns the references that those stand for."""
+    listed = {name: file for name, file in bundle.manifest.files.items() if name not in files.CONTENTS}
+    names = {files.stored_name(ref.digest): ref.name for ref in stored}
+    for name, file in listed.items():
+        if name != files.stored_name(file.digest) or not file.digest.removeprefix("sha256:").isalnum():
+            found.add_problem(files.MANIFEST, f"lists {name!r:.100}, which is not named after its digest")
+            continue
+        try:
+            bundle.check(name)
+        except Damaged as error:
+            what = f" (it is the run's {names[name]!r})" if name in names else ""
+            found.add_problem(name, error.message.removeprefix(f"{name} ") + what)
+    return {ref for ref in stored if files.stored_name(ref.digest) in listed or not (ref.size or ref.folder)}

@@ -17,6 +17,7 @@ class _ViewSnapshot:
         self._view = view
         self.texts: dict[str, str] = {}
         self.records: dict[str, Any] = {}
+        self._remembered: dict[str, Any] = {}
 
     def fetch(self, fields: Sequence[str]) -> list[str]:
         return [text or "" for text in self._view.fields(fields)]
@@ -25,7 +26,10 @@ class _ViewSnapshot:
         self.texts.update(zip(fields, self.fetch(fields), strict=True))
 
     def remember(self, key: str, compute: Callable[[], T]) -> T:
-        return compute()
+        if key not in self._remembered:
+            self._remembered[key] = compute()
+        value: T = self._remembered[key]
+        return value
 
 
 def transaction_over(view: RunView) -> Transaction:

@@ -26,6 +26,10 @@ def discard(ledger: Ledger, run_id: str) -> None:
     ledger.connection.call("UNLINK", ledger.keys.blobs(run_id))
 
 
+def texts_of(ledger: Ledger, run_id: str) -> Iterator[bytes]:
+    return (text for _, text in ledger.connection.scan_hash(ledger.keys.blobs(run_id)))
+
+
 def texts_outside_runs(ledger: Ledger) -> Iterator[bytes]:
     """Every record that may name a blob and is in no run's hash: staged ones, shared ones and conflicts."""
     connection, keys = ledger.connection, ledger.keys

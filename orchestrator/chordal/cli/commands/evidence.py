@@ -22,11 +22,14 @@ from chordal.cli.output import (
 )
 from chordal.cli.run_ids import RUN_ID, RUN_ID_OR_FOLDER
 from chordal.client import evidence
-from chordal.evidence.diff import Difference
+from chordal.evidence.diff import ChangedOperation, Difference
 from chordal.evidence.explain import Explanation
+from chordal.evidence.file_lineage import TracedFile
 from chordal.evidence.retention import Collected
 from chordal.evidence.verify import Verification
+from chordal.history.files import FileChange, shown_name, summary_of
 from chordal_shared.errors import NotFound
+from chordal_shared.files.reference import replace_refs
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -39,7 +42,7 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 )
 @key_id_option
 def export(run_id: str, folder: str, key: str | None, key_id: str | None) -> None:
-    """Write a finished run's bundle, large values included, to a new or empty folder."""
+    """Write a finished run's bundle, with its large values and stored files, to a new or empty folder."""
     if key_id and not key:
         raise click.UsageError("--key-id names the key given with --sign")
     manifest = open_client().run(run_id).export(folder, sign=key, key_id=key_id)
@@ -76,7 +79,8 @@ def _print_verification(source: str, found: Verification) -> None:
     subject = f"run {found.run}: {found.outcome}" if found.outcome else source
     if found.intact:
         signed = f", signed with the key {found.signed_by}" if found.signed_by else ""
-        echo(f"{subject}, verified{signed}", state="ok")
+        content = f", with {plural(found.files, 'stored file')}" if found.files else ""
+        echo(f"{subject}, verified{content}{signed}", state="ok")
     else:
         echo(f"{subject}, NOT verified", state="problem")
     for problem in found.problems:
@@ -113,11 +117,22 @@ def _print_difference(found: Difference) -> None:
     lists = {"outcomes": found.outcomes, "inputs": found.inputs, "outputs": found.outputs}
     print_details([*found.identities.items(), *((name, ", ".join(of)) for name, of in lists.items() if of)])
     print_section("Definitions", [(name, ", ".join(fields)) for name, fields in found.nodes.items()])
-    operations = [
-        (op.operation, _aspects(op.differs, op.states), "" if op.item is None else short_json(op.item, 100))
-        for op in found.operations
-    ]
+    print_section("Source files", [_change_row(change) for change in found.source_files])
+    print_section("Output files", [_change_row(change) for change in found.output_files])
+    operations = [(op.operation, _aspects(op.differs, op.states), _detail(op)) for op in found.operations]
     print_section("Operations", operations)
+
+
+def _change_row(change: FileChange) -> tuple[str, str]:
+    return change.change, f"{change.was} to {change.name}" if change.was else change.name
+
+
+def _detail(op: ChangedOperation) -> str:
+    """What became of its files, or else its item."""
+    sides = (("input", op.input_files), ("output", op.output_files))
+    if files := "; ".join(f"{side} {summary_of(changes)}" for side, changes in sides if changes):
+        return files
+    return "" if op.item is None else short_json(replace_refs(op.item, shown_name), 100)
 
 
 def _aspects(differs: list[str], states: tuple[str | None, str | None]) -> str:
@@ -128,12 +143,13 @@ def _aspects(differs: list[str], states: tuple[str | None, str | None]) -> str:
 
 @fleet_command
 @click.argument("source", metavar="ID|DIR", type=RUN_ID_OR_FOLDER)
-@click.argument("subject", metavar="[NODE|OUTPUT]", required=False)
+@click.argument("subject", metavar="[NODE|OUTPUT|FILE]", required=False)
 @click.option("--output", metavar="NAME", help="One of the run's outputs, even if a node has the same name.")
 def explain(source: str, subject: str | None, output: str | None) -> None:
     """Say where an output came from, or why a node ran, was skipped, was never reached or used the cache.
 
-    NODE may name a loop's item, as in 'each[3]/pay'.
+    NODE may name a loop's item, as in 'each[3]/pay'. FILE is the name, path or digest of one of the run's
+    files, which is traced to those that it was made from.
     """
     name = output if subject is None else subject
     if name is None or (subject is not None and output is not None):
@@ -175,6 +191,17 @@ def _print_explanation(found: Explanation) -> None:
         for u in found.upstream
     ]
     print_section("Upstream", upstream)
+    for title, files in (
+        ("Files", found.files),
+        ("Made from", found.made_from),
+        ("Sources", found.source_files),
+    ):
+        print_section(title, [_file_row(file) for file in files])
+
+
+def _file_row(file: TracedFile) -> tuple[str, ...]:
+    origin = f"from {file.operation}" if file.operation else "given to the run"
+    return file.place or file.name, f"{file.digest:.19}", origin, f"feeds {file.feeds}" if file.feeds else ""
 
 
 @fleet_command
@@ -184,9 +211,14 @@ def _print_explanation(found: Explanation) -> None:
 @click.option("--overwrite", is_flag=True, help="Replace a destination that holds something else.")
 @click.option("--raw", is_flag=True, help="Write a text or binary output's own bytes, and not JSON.")
 def promote(run_id: str, output: str, destination: str, overwrite: bool, raw: bool) -> None:
-    """Verify a run, then copy one output or artifact to a file or URL, atomically and on record."""
+    """Verify a run, then copy one output or artifact to a path or URL, atomically and on record.
+
+    If OUTPUT holds several files, DEST is a folder, in which they get their own names. OUTPUT may also name a
+    step or a loop that made files.
+    """
     done = open_client().run(run_id).promote(output, destination, overwrite=overwrite, raw=raw)
-    show(done, f"Promoted {output} of run {run_id} to {done.destination}.")
+    count = "" if done.files is None else f" ({plural(done.files, 'file')})"
+    show(done, f"Promoted {output} of run {run_id} to {done.destination}{count}.")
     if not wants_json():
         digests = {"source": done.source_digest, "destination": done.destination_digest}
         print_details([*digests.items(), (done.decision, done.reason)])
@@ -221,7 +253,10 @@ def gc(
     reason: str | None,
     dry_run: bool,
 ) -> None:
-    """Remove old bundles, and large values that nothing refers to. It is safe beside live runs."""
+    """Remove old bundles, and the large values and stored files that nothing refers to.
+
+    It is safe beside live runs, and deletes nothing outside the store.
+    """
     if erase is None and reason is not None:
         raise click.UsageError("--reason goes with --erase")
     if erase is None:
@@ -242,6 +277,7 @@ def _print_collection(done: Collected) -> None:
     runs = [plural(len(done.removed), "run"), plural(done.leftovers, "unfinished file")]
     counts = [] if done.erased else runs
     counts += [plural(done.values, "large value"), plural(done.cache_entries, "cached result")]
+    counts += [plural(done.files, "stored file")] if done.files else []
     echo(f"{'Would remove' if done.dry_run else 'Removed'} {', '.join(counts)}.")
     print_section("Runs", [[run] for run in done.removed])
     print_section("Kept past retention", list(done.kept.items()))

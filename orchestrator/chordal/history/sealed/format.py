@@ -26,10 +26,16 @@ VALUES = "values.jsonl"
 ATTEMPTS = "attempts.jsonl"
 EFFECTS = "effects.jsonl"
 LINEAGE = "lineage.jsonl"
+STORED = "files"
+"""An export's folder of the run's stored files, each of which is named after its digest."""
 
 INDEXES = (ATTEMPTS, EFFECTS, LINEAGE)
 OPTIONAL = (SUBWORKFLOWS, VALUES, ATTEMPTS, EFFECTS)
 CONTENTS = (DOCUMENT, SUBWORKFLOWS, PLAN, EVENTS, RECORDS, VALUES, *INDEXES)
+
+
+def stored_name(digest: str) -> str:
+    return f"{STORED}/{digest.removeprefix('sha256:')}"
 
 
 class Damaged(ChordalError):
@@ -85,6 +91,10 @@ class Promotion(Record, frozen=True):
     time: float
     destination_digest: str | None = None
     problem: str | None = None
+    files: int | None = None
+    """How many files were published, if the destination is a folder."""
+    owns_folder: bool = False
+    """That folder held nothing else."""
 
 
 class Manifest(Record, frozen=True):
