@@ -222,6 +222,7 @@ class AsyncClient:
     pause_schedule = _threaded(Client.pause_schedule)
     resume_schedule = _threaded(Client.resume_schedule)
     remove_schedule = _threaded(Client.remove_schedule)
+    backfill_schedule = _threaded(Client.backfill_schedule)
 
     def _waits_for(self, run: Run) -> Waits:
         loop = asyncio.get_running_loop()
