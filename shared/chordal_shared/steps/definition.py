@@ -96,7 +96,8 @@ class Step(Callee[P, R]):
         if composer is not None:
             result = composer.call(self, args, kwargs)
         elif needs_record(self, args, kwargs):
-            result = (_awaited_call if self._runs_on == "loop" else recorded_call)(self, args, kwargs)
+            make: Callable[..., Any] = _awaited_call if self._runs_on == "loop" else recorded_call
+            result = make(self, args, kwargs)
         elif lacks_context(self, args, kwargs):
             result = self.function(
                 **self.interface.bind(args, kwargs), **{self.interface.context or "": Context()}

@@ -105,10 +105,12 @@ class Flow(Callee[P, R]):
         except (TypeError, ValueError) as error:
             if StandIn.__name__ not in str(error):
                 raise
-            cause = " ".join(str(error).split())[:200]
-            problem = (
-                f"this needs a value, and a stand-in has none until the workflow runs; {IN_A_STEP} ({cause})"
-            )
+            advice = f"{IN_A_STEP} ({' '.join(str(error).split())[:200]})"
+            if type(error).__module__.startswith("pydantic"):
+                advice = (
+                    "a pydantic model checks its fields at once, so build it in a step, or use a dataclass"
+                )
+            problem = f"this needs a value, and a stand-in has none until the workflow runs; {advice}"
             raise located(error, problem, NO_VALUE_YET, body, checks.last_line) from None
         finally:
             _callers.reset(token)

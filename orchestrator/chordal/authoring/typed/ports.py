@@ -80,7 +80,10 @@ def _literal(data: Any, port_type: str) -> Port:
         return Port(_NULL, "json", _NULL)
     # Such text could be taken for an expression or a name, or is more than XML can hold.
     is_risky = isinstance(data, str) and (
-        not data.isprintable() or "$" in data or data in ("", "item", "index")
+        not data.isprintable()
+        or "$" in data
+        or data in ("", "item", "index")
+        or (port_type != "string" and data.lstrip().startswith(("[", "{")))
     )
     is_mistyped = isinstance(data, int | float) and port_type not in ("integer", "number", "boolean")
     port_type = "json" if is_mistyped or (is_risky and port_type != "binary") else port_type
