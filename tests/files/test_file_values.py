@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from chordal import Context, File, Folder, Item, Port, Refused, RunFailed, Workflow, ask, step, workflow
 from chordal.client import answers
+from chordal.maintenance.schedules.firing import ScheduleStarter
 from chordal.testing import crash_test, simulate
 from support.typed import Stage
 
@@ -102,6 +103,11 @@ def nesting(sample: Sample):
 
 
 def test_files_pass_inside_models_and_untyped_values(stage, source):
+    @workflow
+    def untyped(text: File):
+        return sizes({"files": [shout(text)]})
+
+    assert stage.submit(untyped, text=source).result(0) == [3]
     for sample in (Sample(label="a", reads=File(source)), {"label": "a", "reads": str(source)}):
         assert stage.submit(nesting, sample=sample).result(0) == [3, 0, 0]
 
@@ -364,3 +370,17 @@ def test_the_crash_kit_takes_files(source):
     assert not crash_test(send, {"text": File(source), "to": "ana"}, count=lambda: len(sent)).problems
     assert not crash_test(sending, {"text": source}, count=lambda: len(sent)).problems
     assert set(sent) == {"abc", "ABC"}
+
+
+def test_a_schedule_reads_its_file_for_each_run(stage, source):
+    stage.serve(shouting)
+    for _ in range(2):
+        stage.client.add_schedule("daily", shouting, cron="* * * * *", inputs={"text": source})
+        source.write_text("later")
+    starter = ScheduleStarter(stage.client.engine)
+    for text in ("one", "two"):
+        source.write_text(text)
+        stage.fleet.now += 60
+        starter.fire("daily")
+        run = stage.client.run(stage.client.schedule("daily").last_run)
+        assert stage.work(run).result(0).read_text() == text.upper()

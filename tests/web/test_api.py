@@ -3,7 +3,7 @@ from urllib.parse import quote
 
 import pytest
 
-from chordal import Workflow
+from chordal import Port, Workflow
 from chordal.evidence.sealing import seal
 from chordal.web.api import ENDPOINTS
 from support import watched
@@ -189,3 +189,23 @@ def test_an_action_s_argument_in_the_query_is_refused_and_not_dropped(site, flee
 @pytest.mark.parametrize("queue", ["effects", "inbox"])
 def test_a_mistyped_run_does_not_look_like_an_empty_queue(site, queue):
     assert site.http.get(f"/api/v1/{queue}", params={"run": "mistyped"}).status_code == 404
+
+
+def test_a_caller_cannot_name_or_forge_a_file(site, fleet, run_id, tmp_path):
+    flow = Workflow("passing")
+    given = flow.source(
+        "given", outputs={"text": Port(type="file", default=str(path := tmp_path / "private"))}
+    )
+    flow.sink("out", inputs={"text": given["text"]})
+    path.write_text("private")
+    real = fleet.client.submit(flow).wait(30).outputs["text"]
+    forged = real | {"name": "other"}
+    for more in (
+        {},
+        {"inputs": {"text": str(path)}},
+        {"texts": {"text": str(path)}},
+        {"inputs": {"text": forged}},
+    ):
+        assert submit(site, flow, run_id, 409, **more)["error"]["code"] == "CH-1210"
+    submit(site, flow, run_id, inputs={"text": real})
+    assert fleet.client.run(run_id).result(30)["text"].read_text() == "private"

@@ -66,7 +66,8 @@ class Backfill:
 
     def _start(self, places: int) -> Iterator[BackfillRun]:
         batch = [self._missing.popleft() for _ in range(min(places, len(self._missing), _BATCH))]
-        submissions = [submission_at(self._schedule, self._prepared, instant) for instant, _ in batch]
+        files = self._session.files
+        submissions = [submission_at(self._schedule, self._prepared, instant, files) for instant, _ in batch]
         errors = submit_each(self._session, submissions) if batch else []
         for (_, run), error in zip(batch, errors, strict=True):
             if error is not None and getattr(error, "code", None) != ID_TAKEN:

@@ -230,7 +230,7 @@ class Client(Session):
         from chordal.maintenance.schedules import manager
 
         prepared = self.documents.prepare(document)
-        spec = manager.checked_spec(prepared, cron, zone, inputs or {}, overlap, missed, group)
+        spec = manager.checked_spec(prepared, self.files, cron, zone, inputs or {}, overlap, missed, group)
         self.admission.check(prepared, 0)
         return manager.add(
             self.engine, name, prepared, spec, self.by, overwrite=replace, keep_missed=missed is None

@@ -12,8 +12,16 @@ from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.ports import input_ports
 from chordal_shared import values
 from chordal_shared.errors import Refused, Unavailable
-from chordal_shared.files.reference import MARK, NO_STORE, NOT_MOVED, FileError, refs_in
-from chordal_shared.files.value import is_only_named, written
+from chordal_shared.files.reference import (
+    MARK,
+    NO_STORE,
+    NOT_MOVED,
+    FileError,
+    FileRef,
+    refs_in,
+    replace_refs,
+)
+from chordal_shared.files.value import is_only_named, named, written
 from chordal_shared.model.plan import Graph
 
 if TYPE_CHECKING:
@@ -31,6 +39,18 @@ class InputFiles:
 
     def settle(self, value: Any) -> Any:
         return self.workspace.settle(value)
+
+    def postponed(self) -> "InputFiles":
+        """For a schedule: it keeps a file's place, and leaves the reading to each of its runs."""
+        return _Postponed(self._open_store)
+
+    def due(self, value: Any) -> Any:
+        """The JSON with each postponed file named, to be read now."""
+
+        def at_place(ref: FileRef) -> Any:
+            return named(ref) if not ref.digest and self.workspace.is_genuine(ref) else ref.to_json()
+
+        return replace_refs(value, at_place)
 
     def checked(self, value: Any, place: str, *, is_typed: bool = False) -> Any:
         """The JSON with a real reference for each file that it names. `is_typed` refuses any false one."""
@@ -67,6 +87,16 @@ class InputFiles:
         workspace = Workspace(lambda: FileStore(store) if (store := self._open_store()) else None)
         atexit.register(workspace.close)
         return workspace
+
+
+class _Postponed(InputFiles):
+    def due(self, value: Any) -> Any:
+        return value
+
+    def settle(self, value: Any) -> Any:
+        return replace_refs(
+            value, lambda ref: (self.workspace.store.sign(ref) if is_only_named(ref) else ref).to_json()
+        )
 
 
 def holds_files(value: Any) -> bool:

@@ -52,7 +52,7 @@ KINDS: dict[Any, Kind] = {
 SEQUENCES = (list, tuple, set, frozenset, deque, abc.Sequence, abc.MutableSequence, abc.Set, abc.MutableSet)
 MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 NO_DEFAULT: Any = inspect.Parameter.empty
-_JSON_SCALARS = (Any, NoneType, bool, int, float, str)
+_JSON_SCALARS = (Any, NoneType, bool, int, float, str, File, Folder)
 _QUALIFIERS = (Annotated, typing.Required, typing.NotRequired, typing.Final)
 _DEEPEST = 16
 """How far a type that refers to itself is followed."""
@@ -163,7 +163,7 @@ def is_core(hint: Any, depth: int = 0) -> bool:
 
 
 def is_json(hint: Any, depth: int = 0) -> bool:
-    """Whether its values are their own JSON."""
+    """Whether its values arrive as they were with no type to go by, as JSON's own and files do."""
     for choice in choices(hint) if depth < _DEEPEST else ():
         kind = class_of(choice)
         if is_typed_dict(kind):

@@ -10,6 +10,7 @@ import msgspec
 
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
+from chordal.engine.input_files import InputFiles
 from chordal.engine.submission import Submission, find_submitted
 from chordal.history.listing import list_runs
 from chordal.maintenance.schedules.firing import submission_at, time_inputs_at
@@ -57,10 +58,13 @@ def runs_at(
 ) -> Iterator[tuple[int, BackfillRun]]:
     """A run that has the id exists, whatever workflow and inputs the schedule had when it was made."""
     timetable = Timetable(schedule.terms.cron, schedule.terms.zone)
+    files = InputFiles(engine.store.intended).postponed()  # Only the ids matter here.
     moved = _under_earlier_times(engine, schedule, prepared, timetable) if times else {}
     for first in range(0, len(times), _LOOKED_UP_AT_ONCE):
         batch = times[first : first + _LOOKED_UP_AT_ONCE]
-        submissions: list[Submission] = [submission_at(schedule, prepared, instant) for instant in batch]
+        submissions: list[Submission] = [
+            submission_at(schedule, prepared, instant, files) for instant in batch
+        ]
         for instant, one, found in zip(batch, submissions, find_submitted(engine, submissions), strict=True):
             other = (
                 moved.get(_period(schedule, prepared, timetable, instant)) if moved and not found else None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from chordal.engine.admission import Admission, size_of
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
+from chordal.engine.input_files import InputFiles
 from chordal.engine.plans import decode_plan
 from chordal.engine.submission import Submission, already_submitted, checked_inputs, create_run, identity_of
 from chordal.evidence.reinstate import reinstate_if_stored
@@ -35,9 +36,9 @@ _ASK_AGAIN = 1.0
 _KEPT_PLANS = 16
 
 
-def inputs_at(spec: ScheduleSpec, prepared: Prepared, instant: int) -> dict[str, bytes]:
+def inputs_at(spec: ScheduleSpec, prepared: Prepared, instant: int, files: InputFiles) -> dict[str, bytes]:
     times = time_inputs_at(spec, prepared, Timetable(spec.cron, spec.zone).moment(instant))
-    return checked_inputs(prepared, {**spec.inputs, **times})
+    return checked_inputs(prepared, {**files.due(spec.inputs), **times}, files)
 
 
 def time_inputs_at(spec: ScheduleSpec, prepared: Prepared, moment: datetime) -> dict[str, Any]:
@@ -45,10 +46,10 @@ def time_inputs_at(spec: ScheduleSpec, prepared: Prepared, moment: datetime) -> 
     return {name: how.value(moment, ports.get(name)) for name, how in spec.time_inputs.items()}
 
 
-def submission_at(schedule: Schedule, prepared: Prepared, instant: int) -> Submission:
+def submission_at(schedule: Schedule, prepared: Prepared, instant: int, files: InputFiles) -> Submission:
     """The schedule's run for one time, which is the same whoever starts it."""
     spec, run_id = schedule.terms, schedule.run_id(instant)
-    inputs, by = inputs_at(spec, prepared, instant), f"schedule {schedule.name}"
+    inputs, by = inputs_at(spec, prepared, instant, files), f"schedule {schedule.name}"
     identity = identity_of(prepared, inputs)
     head = Head(spec.workflow, prepared.packed.key, identity, run_id, by=by, group=spec.group or "")
     return Submission(run_id, prepared, inputs, head)
@@ -63,6 +64,7 @@ class ScheduleStarter:
         self._engine, self._ledger = engine, engine.ledger
         engine.reinstate = reinstate_if_stored
         self._admission = Admission(engine.ledger)
+        self._files = InputFiles(engine.store.intended)
         self._prepared = lru_cache(_KEPT_PLANS)(partial(prepared_for, engine))
 
     def fire(self, name: str) -> None:
@@ -113,7 +115,9 @@ class ScheduleStarter:
             self._ledger.apply_anyway(write)
 
     def _start(self, stored: StoredSchedule, moved_on: Schedule, due: int) -> None:
-        run_id, prepared, inputs, head, *_ = submission_at(moved_on, self._prepared(moved_on.terms.plan), due)
+        run_id, prepared, inputs, head, *_ = submission_at(
+            moved_on, self._prepared(moved_on.terms.plan), due, self._files
+        )
         if already_submitted(self._engine, run_id, head.identity):
             stored.replace(write := self._ledger.write(), moved_on)
             self._ledger.apply_anyway(write)

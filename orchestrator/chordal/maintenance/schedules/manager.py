@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from chordal.engine.documents import Prepared
 from chordal.engine.engine import Engine
+from chordal.engine.input_files import InputFiles
 from chordal.history import audit
 from chordal.history.unreadable import warn
 from chordal.maintenance.schedules.firing import WAS_PAUSED, inputs_at, time_inputs_at
@@ -32,6 +33,7 @@ _TIME_FORMAT = re.compile(f"(?:[^%]|%[%nt])*{_CODE}(?:[^%]|%[%nt]|{_CODE})*")
 
 def checked_spec(
     prepared: Prepared,
+    files: InputFiles,
     cron: str,
     zone: str,
     inputs: Mapping[str, Any],
@@ -61,7 +63,8 @@ def checked_spec(
     spec = ScheduleSpec(
         cron, zone, workflow, prepared.packed.key, dict(inputs), times, overlap, missed, group
     )
-    texts = {name: text for name, text in inputs_at(spec, prepared, 10**9).items() if name not in times}
+    first = inputs_at(spec, prepared, 10**9, files.postponed())
+    texts = {name: text for name, text in first.items() if name not in times}
     if (size := sum(map(len, texts.values()))) > MOST_INPUT_BYTES:
         message = f"the inputs take {size:,} bytes, and a schedule keeps at most {MOST_INPUT_BYTES:,}"
         raise Refused(message, code=BAD_SCHEDULE)
