@@ -382,5 +382,5 @@ def test_a_schedule_reads_its_file_for_each_run(stage, source):
         source.write_text(text)
         stage.fleet.now += 60
         starter.fire("daily")
-        run = stage.client.run(stage.client.schedule("daily").last_run)
+        run = stage.client.run(stage.client.schedules()[0].last_run)
         assert stage.work(run).result(0).read_text() == text.upper()
