@@ -85,6 +85,7 @@ def test_our_structure_table_agrees_with_the_official_schema(example):
 def test_every_code_that_validation_uses_has_a_title_and_is_documented():
     language = ROOT / "orchestrator" / "chordal" / "language"
     files = [ROOT / "shared" / "chordal_shared" / "steps" / "retries.py", language / "findings.py"]
+    files.append(language.parent / "authoring" / "typed" / "refusals.py")
     for part in ("document", "validation", "planning"):
         files += (language / part).glob("*.py")
     text = "".join(file.read_text() for file in files if file.name != "signing.py")
