@@ -103,6 +103,7 @@ def s3_server():
             *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("s3", "filer")),
             "-s3.port.iceberg=0",
             "-volume.minFreeSpace=0",
+            "-volume.max=400",
             *(f"-{name}={port}" for name, port in port_of.items()),
         ]
         try:

@@ -39,7 +39,6 @@ from chordal_shared.steps.registry import Registry, load_steps
 from chordal_shared.steps.traits import version_of
 from chordal_shared.store.fleet import FleetStore
 from chordal_workers.attempt.capture import CAPTURE
-from chordal_workers.attempt.files import cache_of
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.consumer import ConsumerMonitor
 from chordal_workers.runtime.fork_safety import ForkSafety
@@ -99,7 +98,6 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     celery_internals.after_signals_are_set(celery, drain.take_over_signals)
     gc.freeze()  # The slots share these objects, and need never look through them for garbage.
     celery.start()
-    cache_of(settings).clear()
     return int(celery.exitcode or 0)
 
 

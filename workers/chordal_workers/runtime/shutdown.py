@@ -15,6 +15,7 @@ from typing import Any
 from chordal.engine.dispatch import celery_internals, kombu_internals
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import withdraw
+from chordal_workers.attempt.files import cache_of
 from chordal_workers.executor.slot_table import SlotTable
 
 log = logging.getLogger("chordal.worker")
@@ -89,6 +90,7 @@ class Drain:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+        cache_of(self._ledger.settings).clear()
         # In a thread, as the signal may have landed while this one held a connection.
         signing_off = threading.Thread(target=self._sign_off, daemon=True)
         signing_off.start()

@@ -23,6 +23,7 @@ from chordal_shared.errors import Refused
 from chordal_shared.steps import hints
 from chordal_shared.steps.hints import class_of, name_of
 from chordal_shared.suggestions import did_you_mean
+from chordal_shared.values import names_files
 
 if TYPE_CHECKING:
     from chordal.authoring.typed.ordering import Block
@@ -199,7 +200,10 @@ def _equality(symbol: str, left: Term, right: Term) -> Term:
     is_same_text = not others and (kind in (str, bool, date, UUID) or hints.is_enum(kind))
     if NoneType in kinds or kinds <= {int, float} or is_same_text or kinds == {Any, str}:
         return _built(bool, formula, (left, right), compare)
-    are_json = hints.is_json(left.hint) and hints.is_json(right.hint)
+    # Equal files may lie in different places, so their JSON may differ.
+    are_json = all(
+        hints.is_json(side.hint) and not names_files(hints.port_type(side.hint)) for side in (left, right)
+    )
     if (
         kinds <= {*_NUMBERS, Any}
         or kinds in ({datetime}, {timedelta})
