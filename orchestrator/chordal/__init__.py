@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from chordal_shared.errors import Unavailable as Unavailable
     from chordal_shared.files.value import File as File
     from chordal_shared.files.value import Folder as Folder
+    from chordal_shared.steps.builtin_calls import command as command
+    from chordal_shared.steps.builtin_calls import list_files as list_files
     from chordal_shared.steps.context import Context as Context
     from chordal_shared.steps.definition import step as step
     from chordal_shared.steps.error_classes import register_error_class as register_error_class
@@ -96,6 +98,7 @@ _HOMES = {
         "Unavailable",
     ),
     "chordal_shared.files.value": ("File", "Folder"),
+    "chordal_shared.steps.builtin_calls": ("command", "list_files"),
     "chordal_shared.steps.context": ("Context",),
     "chordal_shared.steps.definition": ("step",),
     "chordal_shared.steps.error_classes": ("register_error_class",),

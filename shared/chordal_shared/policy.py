@@ -79,7 +79,7 @@ def check_node(node: Node, graph: Graph, policy: Policy) -> Failure | None:
         return Failure("HX-4201", problem, "unauthorized", structural=True)
     if problem := _denied_permission(security, policy) or _denied_data(node, graph, security, policy):
         return Failure("HX-4202", problem, "unauthorized", structural=True)
-    if problem := _denied_effect(node, policy):
+    if problem := denied_effect(node, policy):
         return Failure(EFFECT_DENIED, f"node {node.id!r} {problem}", "unauthorized", structural=True)
     return None
 
@@ -92,7 +92,7 @@ def check_effects(plan: Plan, policy: Policy) -> None:
         f"node {node.id!r} of {graph.id!r} {problem}"
         for graph in plan.graphs
         for node in graph.nodes.values()
-        if (problem := _denied_effect(node, policy))
+        if (problem := denied_effect(node, policy))
     ]
     if len(problems) > _FINDINGS_SHOWN:
         problems[_FINDINGS_SHOWN:] = [f"and {len(problems) - _FINDINGS_SHOWN} more"]
@@ -147,11 +147,12 @@ def _denied_data(node: Node, graph: Graph, security: Security, policy: Policy) -
     return next(iter(downgrades(node, graph)), None) if policy.downgrade == "deny" else None
 
 
-def _denied_effect(node: Node, policy: Policy) -> str | None:
+def denied_effect(node: Node, policy: Policy, known: str | None = None) -> str | None:
+    """What the policy has against the node's effects. `known` is one that its step has found it to have."""
     rules = policy.effects
     if rules is None or node.impl is None:
         return None
-    known = _ADAPTER_EFFECTS.get(node.impl)
+    known = known or _ADAPTER_EFFECTS.get(node.impl)
     if node.effects is None:
         if known and _matches(known, rules.deny):
             return f"uses {node.impl}, whose effect {known!r} the policy denies"

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from chordal import File
 from chordal_shared.model.plan import Artifact, Resource, Security
 from chordal_workers.backends import container_engine
 from support.performing import Bench, interrupting, outputs_of
@@ -145,3 +146,19 @@ def test_an_interrupted_container_is_removed_even_if_the_engine_refuses_at_first
         report = engine.run(f"sh -c 'kill -USR1 {os.getpid()}; sleep 120'")
     assert report.ending == "interrupted"
     assert engine.calls()[-2:] == [["rm", "--force", engine.flags()["name"]]] * 2
+
+
+def test_each_program_of_a_pipeline_has_a_container_and_the_files(engine, tmp_path):
+    bench = engine.bench = Bench(container_engine=str(tmp_path / "docker"), store=str(tmp_path / "store"))
+    (tmp_path / "a, b.txt").write_text("b\na\n")
+    files = bench.runner.files.new_workspace()
+    given = {
+        "inputs": files.settle({"text": File(tmp_path / "a, b.txt").to_json()}),
+        "outputs": {"made": "file"},
+    }
+    made = files.restore(outputs_of(engine.run("sort {text} | head -n 1 > {made}", **given)))["made"]
+    assert (made.name, made.read_text(), engine.flags()["network"]) == ("a, b.txt", "a\n", "none")
+    assert [call[-1] for call in engine.calls() if "sort" in call] == ["/chordal/in/0/a, b.txt"]
+    assert engine.run(f"cat {{text}} > {tmp_path}/escaped", **given).ending == "declined"
+    assert engine.run(f"ln -s {tmp_path}/setup {{made}}", **given).failure.code == "CH-4400"
+    files.close()

@@ -57,7 +57,7 @@ def test_a_value_is_one_argument_and_never_shell_text(value, tmp_path):
         ("{x} hello", "echo", "cannot come from an input"),
         ("echo {x}", "-n", "would be read as an option"),
         ("echo {x}", "a\0b", "NUL"),
-        ("echo {x}", ["a"], "must be text"),
+        ("echo {x}", {"a": 1}, "must be text"),
         ("echo {y}", "a", "needs an input named 'y'"),
         ("echo 'open", "a", "not a list of words"),
         ("", "a", "missing or empty"),

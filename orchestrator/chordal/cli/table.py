@@ -81,6 +81,7 @@ COMMANDS = {row.name: row for rows in SECTIONS.values() for row in rows}
 BACKENDS: dict[str, Stability] = {
     "python": "stable",
     "chordal.shell": "stable",
+    "chordal.list_files": "stable",
     "chordal.http": "stable",
     "chordal.postgres": "stable",
     "chordal.file": "stable",

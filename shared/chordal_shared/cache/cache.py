@@ -16,6 +16,7 @@ from chordal_shared.errors import ChordalError
 from chordal_shared.model.attempt import Invocation
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
+from chordal_shared.steps.builtin import LIST_FILES
 from chordal_shared.store.store import Missing, Store
 
 ENTRIES = "cache/entries"
@@ -72,6 +73,8 @@ class Cache:
     def look_up(self, invocation: Invocation, code: Callable[[], CodeKey]) -> CacheLookup:
         if invocation.contract.guarded or invocation.node.compensators or _changes_a_remote(invocation.node):
             return CacheLookup("the step has an effect to account for, so it is never cached")
+        if invocation.node.impl == LIST_FILES:
+            return CacheLookup("a listing is always made afresh")
         if self._store is None:
             return CacheLookup("the fleet has no store to keep a cache in")
         try:

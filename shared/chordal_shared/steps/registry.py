@@ -19,6 +19,7 @@ from chordal_shared.settings import Settings
 from chordal_shared.steps import definition
 from chordal_shared.steps.annotations import unwrapped
 from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.builtin_calls import BuiltinCall
 from chordal_shared.steps.celery_tasks import as_task
 from chordal_shared.steps.definition import BadStep, Step
 from chordal_shared.steps.retries import check_retry
@@ -94,6 +95,8 @@ def load_steps(specs: Sequence[str], settings: Settings) -> Registry:
     modules = [import_module(spec, f"--steps {spec}") for spec in specs]
     for module in modules:
         for step in _steps_in(module):
+            if isinstance(step, BuiltinCall):
+                continue
             if not step.name.startswith(BUILTIN_PREFIX):
                 registry.add(step)
                 step.code_digest  # noqa: B018  Taken now, while the file is the one that was imported.

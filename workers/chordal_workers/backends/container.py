@@ -10,15 +10,16 @@ from msgspec import Meta
 from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.settings import Settings
-from chordal_shared.steps.scratch import scratch_folder
 from chordal_workers.adapters.errors import bad_input, nothing_done
 from chordal_workers.adapters.options import builtin_step
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
-from chordal_workers.backends.commands import Command, CommandOptions
+from chordal_workers.backends.command_line import Stage, stages_of
+from chordal_workers.backends.command_options import CommandOptions
+from chordal_workers.backends.commands import Command
 from chordal_workers.backends.container_engine import find_engine
 
-_ARTIFACTS = Path("/chordal")
+_FOLDER = Path("/chordal")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]*")
 _NETWORK = re.compile(r"(?!host\Z)[A-Za-z0-9][A-Za-z0-9_.-]*")
 _MOUNT = re.compile(r"([^:]+):(/[^:]*)(?::(ro|rw))?")
@@ -64,47 +65,49 @@ class ContainerOptions(CommandOptions, kw_only=True):
 
 
 @builtin_step("chordal.container", ContainerOptions)
-def container(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
+def container(ctx: AttemptContext, **inputs: Any) -> Any:
     options = ContainerOptions.read(ctx.config)
     image = options.image_for(ctx.plan_node)
-    name = f"chordal-{ctx.idempotency_key[:12]}-{os.urandom(6).hex()}"
     environment = processes.worker_environment()  # A registry's credential helper may read any variable.
-    with scratch_folder() as folder:
-        command = Command(ctx, options, Path(folder), seen_at=_ARTIFACTS)
-        credentials = command.credentials()
-        flags = [
-            *("--rm", "--interactive", "--init", f"--name={name}", *_CONFINEMENT),
-            *options.limits_for(ctx.plan_node),
-            *(_checked_mount(label, text, ctx.settings) for label, text in options.mount.items()),
-            *(f"--env={key}={value}" for key, value in command.variables().items()),
-            *map(_pass_by_name, credentials),
-        ]
-        arguments, stdin = command.arguments(), command.stdin(inputs)
-        engine = find_engine(ctx)
-        flags += engine.flags(mounts=bool(options.mount or ctx.artifacts), shared_mounts=bool(options.mount))
-        if ctx.artifacts and engine.selinux:  # Docker relabels only for --volume.
-            flags.append(f"--volume={folder}:{_ARTIFACTS}:Z")
-        elif ctx.artifacts:
-            flags.append(_mount(Path(folder), str(_ARTIFACTS), writable=True))
-        image_id = _obtain(ctx, engine.program, image, environment)
-        ctx.note(image=image, image_id=image_id)
-        finished = processes.run(
-            ctx,
-            [engine.program, "run", *flags, image_id, *arguments],
-            environment | credentials,
-            stdin=stdin,
-            keep_stdout=command.wants_stdout,
-            remove=[engine.program, "rm", "--force", name],
-        )
-        return command.conclude(image, finished)
+    command = Command(ctx, options, seen_at=_FOLDER)
+    credentials = command.credentials()
+    flags = [
+        *("--rm", "--interactive", "--init", *_CONFINEMENT),
+        *options.limits_for(ctx.plan_node),
+        *(_checked_mount(label, text, ctx.settings) for label, text in options.mount.items()),
+        *(f"--env={key}={value}" for key, value in command.variables().items()),
+        *map(_pass_by_name, credentials),
+    ]
+    pipelines, stdin = command.pipelines(), command.stdin(inputs)
+    stages, engine = stages_of(pipelines), find_engine(ctx)
+    flags += engine.flags(mounts=bool(options.mount or command.has_files), shared_mounts=bool(options.mount))
+    if command.has_files and engine.selinux:  # Docker relabels only for --volume.
+        flags.append(f"--volume={ctx.folder}:{_FOLDER}:{'Z' if len(stages) == 1 else 'z'}")
+    elif command.has_files:
+        flags.append(_mount(ctx.folder, str(_FOLDER), writable=True))
+    image_id = _obtain(ctx, engine.program, image, environment)
+    ctx.note(image=image, image_id=image_id)
+    for stage in stages:
+        name = f"chordal-{ctx.idempotency_key[:12]}-{os.urandom(6).hex()}"
+        stage.argv = [engine.program, "run", f"--name={name}", *flags, image_id, *stage.argv]
+        stage.remove = [engine.program, "rm", "--force", name]
+    finished = processes.run(
+        ctx,
+        pipelines,
+        environment | credentials,
+        stdin=stdin,
+        keep_stdout=command.wants_stdout,
+        ok=options.ok,
+    )
+    return command.conclude(image, finished)
 
 
 def _obtain(ctx: AttemptContext, engine: str, image: str, environment: dict[str, str]) -> str:
     """The image's id. Fetching it first tells "nothing ran" from a failure of the command."""
-    inspect = [engine, "image", "inspect", "--format={{.Id}}", image]
+    inspect = [[Stage([engine, "image", "inspect", "--format={{.Id}}", image])]]
     found = processes.run(ctx, inspect, environment)
     if found.status != 0:
-        pulled = processes.run(ctx, [engine, "pull", "--quiet", image], environment)
+        pulled = processes.run(ctx, [[Stage([engine, "pull", "--quiet", image])]], environment)
         found = processes.run(ctx, inspect, environment) if pulled.status == 0 else pulled
     if found.status != 0:
         raise nothing_done(f"the image {image!r} could not be fetched: {found.last_errors}", "unavailable")

@@ -10,6 +10,7 @@ from chordal_shared.errors import StepError
 from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.backends import processes
+from chordal_workers.backends.command_line import Stage
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,9 @@ def find_engine(ctx: AttemptContext) -> ContainerEngine:
 
 
 def _describe(ctx: AttemptContext, program: str) -> ContainerEngine:
-    said = processes.run(ctx, [program, "info", "--format={{json .}}"], processes.worker_environment())
+    said = processes.run(
+        ctx, [[Stage([program, "info", "--format={{json .}}"])]], processes.worker_environment()
+    )
     try:
         info = msgspec.json.decode(said.stdout, type=_Info)
     except msgspec.DecodeError as error:

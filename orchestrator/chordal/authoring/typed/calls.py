@@ -21,6 +21,8 @@ from chordal.authoring.typed.tracing import Graph
 from chordal_shared.errors import Failure, Refused
 from chordal_shared.model.plan import RESULTS
 from chordal_shared.steps import hints
+from chordal_shared.steps.builtin import BUILTIN_PREFIX
+from chordal_shared.steps.builtin_calls import BuiltinCall
 from chordal_shared.steps.composition import Callee, Loop, follower_arguments
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.interface import Codec
@@ -217,7 +219,12 @@ class Tracer(Graph):
     def _add_node(self, origin: AnyCallee, call: _Call, options: Any) -> None:
         self.callees[call.id] = origin
         if isinstance(origin, Step):
-            if self._steps.setdefault(origin.name, origin) is not origin:
+            if isinstance(origin, BuiltinCall):
+                options["config"] = {**origin.config, **options.get("config", {})}
+            elif origin.name.startswith(BUILTIN_PREFIX):
+                advice = "call it from a step, as in http.request(ctx, ...), or use @command or list_files"
+                raise Refused(f"a workflow cannot call {origin.name} itself; {advice}", code=BAD_WIRING)
+            elif self._steps.setdefault(origin.name, origin) is not origin:
                 advice = 'give each its own, as in @step("billing.charge")'
                 raise Refused(f"two steps are named {origin.name!r}; {advice}", code=BAD_WIRING)
             contract = origin.contract_for(options.get("config") or {})
