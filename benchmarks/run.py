@@ -1,4 +1,4 @@
-"""Runs Chordal and its peers on every workload in one sitting, then the real graphs.
+"""Runs Chordal and its peers on every workload in one sitting, then a file pipeline and the real graphs.
 
 A peer whose library or server is not installed is left out, and named.
 """
@@ -194,6 +194,7 @@ def main():
             print(f"Left out: {peer.name}, for lack of {' and '.join(peer.lacks())}", flush=True)
     if args.short:
         return
+    subprocess.run([sys.executable, HERE / "pipeline.py"], check=True)
     if graphs := sorted(args.graphs.glob("*.hxml")):
         subprocess.run([sys.executable, HERE / "real_graphs.py", *graphs], check=True)
     else:

@@ -18,3 +18,13 @@ if ! have restate-server; then
         echo "Restate will be left out, as its server could not be installed with npm." >&2
     fi
 fi
+
+# Snakemake pins many libraries, so it has an environment of its own.
+if ! have snakemake; then
+    if .venv/bin/python -m venv .tools/snakemake && .tools/snakemake/bin/pip install --quiet snakemake; then
+        mkdir -p .tools/bin
+        ln -sf "$PWD"/.tools/snakemake/bin/snakemake .tools/bin/
+    else
+        echo "Snakemake will be left out, as it could not be installed." >&2
+    fi
+fi

@@ -17,24 +17,26 @@ def names(found):
 def test_the_pipeline_runs_only_the_files_that_changed(tmp_path):
     shutil.copytree(PIPELINE, tmp_path, dirs_exist_ok=True)
     corpus = runpy.run_path(str(PIPELINE / "corpus.py"))
-    corpus["write"](tmp_path / "texts", 600)
+    corpus["write"](tmp_path / "texts", 32)
 
-    def run(*more):
-        given = ("pipeline.hxml", "--steps=steps.py", "--input=folder=texts", "-c2", "--json")
-        return chordal("run", *given, *more, cwd=tmp_path, expect=0).json
+    def run(run_id):
+        """The report, and the cached steps that had to run."""
+        given = ("pipeline.py:pipeline", "--input=folder=texts", "-c2", f"--id={run_id}")
+        chordal("run", *given, cwd=tmp_path, expect=0)
+        chordal("promote", run_id, "result", f"{run_id}.json", cwd=tmp_path, expect=0)
+        trace = chordal("trace", run_id, "--json", cwd=tmp_path, expect=0).json
+        missed = {event["operation"] for event in trace if event.get("cache") == "miss"}
+        return json.loads((tmp_path / f"{run_id}.json").read_bytes()), missed
 
-    before = run("--id=before")["outputs"]
-    changed = [f"texts/{path.name}" for path in corpus["change"](tmp_path / "texts", 12)]
+    def words(sample):
+        return sum(len(path.read_bytes().split()) for path in tmp_path.glob(f"texts/{sample}_*"))
 
-    forecast = run("--dry-run")
-    assert [each["why"] for each in forecast["run"]] == [f"cache miss: files ({p}) changed" for p in changed]
-    assert names(forecast["follow"]) == ["total"]
-
-    assert run("--id=after")["outputs"] == {"files": 600, "words": before["words"] + 12}
-    trace = chordal("trace", "after", "--json", cwd=tmp_path, expect=0).json
-    assert {e["operation"] for e in trace if e.get("cache") == "miss"} == {*names(forecast["run"]), "total"}
-    difference = chordal("diff", "before", "after", "--json", cwd=tmp_path).json
-    assert [each["item"] for each in difference["operations"] if each["node"] == "count"] == changed
+    assert run("before")[0] == {name: words(name) for name in ("Zoë Müller 0", "Київ north 1")}
+    (tmp_path / "texts" / "Київ north 1_01.txt").write_bytes("\ufeff一\r\n二\r\n".encode())
+    (tmp_path / "texts" / "-new 'one'_1.txt").write_text("a b c")
+    report, missed = run("after")
+    assert report == {name: words(name) for name in ("-new 'one'", "Zoë Müller 0", "Київ north 1")}
+    assert len(missed) == 2 * 3 + 2 + 1 and not any("Zo" in operation for operation in missed)
 
 
 def test_resume_fork_and_replay_in_local_mode(tmp_path, book):

@@ -1,0 +1,53 @@
+"""Counts the words of each text, merges the counts by sample, and reports on each sample."""
+
+import json
+from collections import Counter, defaultdict
+from unicodedata import normalize
+
+from chordal import Context, File, command, list_files, step, workflow
+
+
+@command(r"tr -s ' \t\r' '\n' < {text} > {out}", out="{text.stem}.words")
+def split(text: File) -> File: ...
+
+
+@step
+def count(ctx: Context, words: File) -> File:
+    counts = Counter(normalize("NFC", words.read_text()).casefold().split())
+    table = ctx.folder / f"{words.stem}.tsv"
+    table.write_text("".join(f"{word}\t{n}\n" for word, n in counts.items()), "utf-8")
+    return File(table)
+
+
+@command("sort {table} | gzip -n > {out}", out="{table.name}.gz")
+def pack(table: File) -> File: ...
+
+
+@workflow(cache=True)
+def prepare(text: File) -> File:
+    return pack(count(split(text)))
+
+
+@step
+def by_sample(tables: list[File]) -> list[dict]:
+    groups = defaultdict(list)
+    for table in tables:
+        groups[table.name.rpartition("_")[0]].append(table)
+    return [{"name": name, "tables": group} for name, group in groups.items()]
+
+
+@command("gzip -dc {sample.tables} | sort > {out}", out="{sample.name}.tsv", cache=True)
+def merge(sample: dict) -> File: ...
+
+
+@step(cache=True)
+def report(ctx: Context, samples: list[File]) -> File:
+    totals = {one.stem: sum(map(int, one.read_text().split()[1::2])) for one in samples}
+    (path := ctx.folder / "report.json").write_text(json.dumps(totals, ensure_ascii=False, indent=1), "utf-8")
+    return File(path)
+
+
+@workflow
+def pipeline(folder: str) -> File:
+    tables = prepare.map(list_files("*_*.txt", under=folder), key="name")
+    return report(merge.map(by_sample(tables), key="name"))
