@@ -54,3 +54,19 @@ def leak(ctx: Context) -> None:
     secret = ctx.resource("bank").credential
     ctx.log.info("using %s", secret)
     raise ValueError(f"refused {secret}")
+
+
+@step("watched.note")
+def note(ctx: Context) -> None:
+    ctx.note(account=2**62 + 1)
+
+
+@step("watched.doubt")
+def doubt(until: str) -> None:
+    raise TimeoutError("no reply")
+
+
+@doubt.probe(patience=0.01)
+def cannot_tell(until: str) -> Committed:
+    block(until)
+    raise ConnectionError("the bank is closed")

@@ -1,6 +1,6 @@
 """The JSON API. Each endpoint is called on a thread, with a client in the user's name (see `endpoints`).
 
-`texts` are values as a form gives them, to be read by their ports' types.
+`texts` are values as a form gives them, to be read by their ports' types. `json_texts` are read as JSON.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,14 +18,16 @@ from chordal.history.listing import Listed, list_runs
 from chordal.rules import approvals
 from chordal.rules.actions import Resolution
 from chordal.rules.ports import input_ports
-from chordal.web import openapi, run_page
+from chordal.web import cards, openapi, run_page
 from chordal.web.drawing import drawn_plan
 from chordal.web.endpoints import ENDPOINTS, ApiRequest, endpoint
 from chordal.web.roles import Role
 from chordal.web.submissions import SentDocuments
 from chordal.web.timeline import timeline
+from chordal_shared.errors import Refused
 from chordal_shared.ledger import indexes
 from chordal_shared.model.logs import Log
+from chordal_shared.model.plan import Port
 
 __all__ = ["ENDPOINTS"]
 
@@ -146,6 +148,18 @@ def one_operation(request: ApiRequest, operation: OperationId) -> Any:
     return request.read(run_page.operation, operation)
 
 
+@endpoint("GET", "/runs/ID/answer", Role.VIEWER, internal=True)
+def answer(request: ApiRequest, operation: OperationId, attempt: int | None = None) -> Any:
+    """Says who answered a question, or who resolved the effect of an attempt."""
+    return request.read(cards.answer, operation, attempt)
+
+
+@endpoint("GET", "/runs/ID/consequences", Role.VIEWER, internal=True)
+def consequences(request: ApiRequest, operation: OperationId) -> Any:
+    """Says what would follow from each resolution of an effect."""
+    return request.read(cards.consequences, operation)
+
+
 @endpoint("GET", "/runs/ID/timeline", Role.VIEWER, internal=True)
 def slot_timeline(request: ApiRequest) -> Any:
     """Says what each slot did for a run, and when."""
@@ -197,9 +211,14 @@ def budget(request: ApiRequest, budget: dict[str, str] | None, reason: str | Non
 
 
 @endpoint("POST", "/runs/ID/resume", Role.OPERATOR)
-def resume(request: ApiRequest, reason: str | None = None) -> Changed:
+def resume(request: ApiRequest, reason: str | None = None, only_if_paused: bool = False) -> Changed:
     """Lets a paused run go on, or carries an ended one on as a new run."""
-    return _reply(request.run.resume(reason))
+    run = request.run
+    if not only_if_paused:
+        return _reply(run.resume(reason))
+    if not run.unpause(reason):
+        raise Refused(f"run {run.id!r} is no longer paused, so nothing was changed", code="CH-1614")
+    return _reply(run)
 
 
 @endpoint("POST", "/runs/ID/signal", Role.OPERATOR)
@@ -217,12 +236,13 @@ def decide(
     operation: OperationId,
     outputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
+    json_texts: Mapping[str, str] = {},
     shown: str | None = None,
 ) -> Changed:
     """Answers a human node."""
     run = request.run
     operation = run.find_question(operation)
-    outputs = answers.outputs_of(run, operation, texts, outputs)
+    outputs = answers.outputs_of(run, operation, texts, _with_json(outputs, json_texts))
     return _reply(run, operation=run.decide(operation, outputs, shown=shown))
 
 
@@ -234,12 +254,13 @@ def resolve(
     reason: str,
     outputs: Mapping[str, Any] = {},
     texts: Mapping[str, str] = {},
+    json_texts: Mapping[str, str] = {},
     attempt: int | None = None,
 ) -> Changed:
     """Says what became of an unknown effect."""
     run = request.run
     operation = run.find_effect(operation)
-    outputs = answers.outputs_of(run, operation, texts, outputs)
+    outputs = answers.outputs_of(run, operation, texts, _with_json(outputs, json_texts))
     return _reply(run, operation=run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt))
 
 
@@ -302,6 +323,11 @@ def session(request: ApiRequest) -> Any:
 def description(request: ApiRequest) -> Any:
     """Gives this description of the API."""
     return openapi.document(ENDPOINTS, request.prefix)
+
+
+def _with_json(outputs: Mapping[str, Any], json_texts: Mapping[str, str]) -> dict[str, Any]:
+    ports = {name: Port(name, type="json") for name in json_texts}
+    return answers.merge_texts(ports, json_texts, outputs, "output")
 
 
 def _existing(request: ApiRequest, run_id: str | None) -> str | None:

@@ -78,8 +78,8 @@ def overview(view: RunView) -> dict[str, Any]:
         "progress": summary.progress,
         "errors": [describe_error(error) for error in errors],
         "more_errors": summary.errors - len(errors),
-        "inputs": _previews(head.inputs),
-        "outputs": _previews(summary.result.outputs if summary.result else None),
+        "inputs": previews(head.inputs),
+        "outputs": previews(summary.result.outputs if summary.result else None),
     }
 
 
@@ -144,15 +144,15 @@ def operation(view: RunView, name: str) -> dict[str, Any]:
         "within": within,
         "error": op.failure or (op.effect and op.effect.cause),
         "effect": op.effect and {"status": op.effect.status, "guarantee": op.effect.contract.guarantee},
-        "inputs": _previews({"item": op.item} if op.item else op.received),
-        "outputs": _previews(op.outputs),
+        "inputs": previews({"item": op.item} if op.item else op.received),
+        "outputs": previews(op.outputs),
         "related": list(related),
         "events": events[-_MOST_EVENTS:],
         "earlier_events": max(len(events) - _MOST_EVENTS, 0),
     }
 
 
-def _previews(stored: dict[str, Raw] | None) -> dict[str, str]:
+def previews(stored: dict[str, Raw] | None) -> dict[str, str]:
     """Values as JSON text, which a browser would round if it were parsed. A large one is not fetched."""
     previews = {}
     for name, value in islice((stored or {}).items(), _MOST_VALUES):

@@ -26,6 +26,10 @@ export function address(path, query = {}) {
 const runPath = (id, rest = "") => (/^\.\.?$/.test(id) ? `/runs/-${rest}?id=${id}` : `/runs/${encodeURIComponent(id)}${rest}`);
 export const runLink = (id, operation) => address(runPath(id), { operation });
 
+// A whole number that is too long for JavaScript keeps its digits, which JSON.stringify then shows.
+const keepDigits = (_, value, { source } = {}) =>
+  typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source) ? JSON.rawJSON(source) : value;
+
 async function call(path, query, body) {
   const token = localStorage.getItem(TOKEN);
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
@@ -35,7 +39,7 @@ async function call(path, query, body) {
     localStorage.removeItem(TOKEN); // From before this Flower had a login.
     return call(path, query, body);
   }
-  const answer = await reply.json();
+  const answer = JSON.parse(await reply.text(), keepDigits);
   if (!reply.ok) throw Object.assign(new Error(answer.error.message), { status: reply.status });
   return answer;
 }

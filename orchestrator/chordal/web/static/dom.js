@@ -31,15 +31,6 @@ export function paint(element, data, draw) {
   painted.set(element, text);
 }
 
-// Keeps the element of each item that is still there, so that a refresh spares a half-filled form.
-export function updateList(list, items, keyOf, draw) {
-  const wanted = new Set(items.map(keyOf));
-  for (const child of [...list.children]) if (!wanted.delete(child.dataset.key)) child.remove();
-  for (const item of items.filter((item) => wanted.delete(keyOf(item)))) {
-    list.appendChild(draw(item)).dataset.key = keyOf(item);
-  }
-}
-
 const WORDS = { ENDED: "finished", UNKNOWN: "effect unknown" };
 export const word = (state) => WORDS[state] ?? state.toLowerCase();
 export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(state));

@@ -24,12 +24,15 @@ export function portField(port) {
   }
   const placeholder = isJson(port.type) ? "JSON" : port.type ? HINTS[port.type] : "text";
   // An input would join the lines that are pasted into it.
-  return field(port.name, h(ONE_LINE.has(port.type) ? "input" : "textarea", { name, required, placeholder, autocomplete: "off" }), hint);
+  const box = field(port.name, h(ONE_LINE.has(port.type) ? "input" : "textarea", { name, required, placeholder, autocomplete: "off" }), hint);
+  return port.type ? box : [box, h("label.tick", null, h("input", { type: "checkbox", name: "json", value: port.name }), "Read as JSON")];
 }
 
+// What was typed for the ports, as the API takes it.
 export function portTexts(data) {
-  const given = [...data].filter(([name, text]) => name.startsWith("port:") && text !== "");
-  return Object.fromEntries(given.map(([name, text]) => [name.slice("port:".length), text]));
+  const given = [...data].filter(([name, text]) => name.startsWith("port:") && text !== "").map(([name, text]) => [name.slice("port:".length), text]);
+  const only = (asJson) => Object.fromEntries(given.filter(([name]) => data.getAll("json").includes(name) === asJson));
+  return { texts: only(false), json_texts: only(true) };
 }
 
 export const noForm = (why) => h("p.act.muted", null, why);
@@ -40,17 +43,22 @@ export function actionForm(run, action, label, bodyOf, ...fields) {
   const [problem, button] = [h("p.problem", { role: "alert" }), h("button.action.main", null, label)];
   async function onsubmit(event) {
     event.preventDefault();
-    const body = bodyOf(new FormData(event.target));
+    const form = event.target;
+    const body = bodyOf(new FormData(form));
     [button.disabled, problem.textContent] = [true, ""];
     try {
-      await postToRun(run, action, body);
-      event.target.closest("dialog")?.close();
-      document.dispatchEvent(new Event("acted"));
+      form.sending = postToRun(run, action, body);
+      await form.sending;
+      form.dataset.sent = "recorded";
+      form.closest("dialog")?.close();
     } catch (error) {
+      // With no answer, or a 503, the change may have been made all the same.
+      if (error.status < 500) form.dataset.sent = "refused";
       [button.disabled, problem.textContent] = [false, error.message];
     }
+    document.dispatchEvent(new Event("acted"));
   }
-  return h("form.act", { onsubmit }, fields, problem, button);
+  return h("form.act", { onsubmit }, fields, h("div.reply", null, button, problem));
 }
 
 export function showDialog(title, form) {

@@ -1,7 +1,8 @@
 // One run. Each part asks for its own data, so a slow one holds up no other.
 
 import { address, get, getOfRun, may, poll, runLink } from "./api.js";
-import { card, duration, empty, failedItems, failure, fill, h, meter, localTime, number, ordered, paint, pill, updateList, values, word } from "./dom.js";
+import { cardList } from "./cards.js";
+import { card, duration, empty, failedItems, failure, fill, h, meter, localTime, number, ordered, paint, pill, values, word } from "./dom.js";
 import { actionForm, showDialog, reasonField } from "./forms.js";
 import { drawGraph } from "./graph.js";
 import { operationPanel } from "./operation.js";
@@ -13,14 +14,23 @@ const MOST_ENTRIES = 3;
 const UNFINISHED = ["running", "paused", "held"];
 
 function controls(run) {
-  function button(action, label, ...more) {
-    const bodyOf = (data) => ({ reason: data.get("reason") || null, ...(data.has("compensate") && { compensate: true }) });
-    const onclick = () => showDialog(`${label} this run?`, actionForm(run.run, action, `${label} the run`, bodyOf, reasonField(false), more));
+  function button(action, label, follows, ...more) {
+    const bodyOf = (data) => ({
+      reason: data.get("reason") || null,
+      ...(data.has("compensate") && { compensate: true }),
+      ...(action === "resume" && { only_if_paused: true }),
+    });
+    const onclick = () => showDialog(`${label} this run?`, actionForm(run.run, action, `${label} the run`, bodyOf, h("p", null, follows), reasonField(false), more));
     return may(action) && h("button.action", { onclick }, label);
   }
   const undo = h("label.tick", null, h("input", { type: "checkbox", name: "compensate" }), "Also undo what it has done");
   return UNFINISHED.includes(run.outcome) &&
-    [run.outcome === "paused" ? button("resume", "Resume") : button("pause", "Pause"), button("cancel", "Cancel", undo)];
+    [
+      run.outcome === "paused"
+        ? button("resume", "Resume", "It is paused, and will go on from where it is.")
+        : button("pause", "Pause", "No further step will start. Those that are running will finish."),
+      button("cancel", "Cancel", "It will stop for good. Steps that cannot be stopped safely will finish first.", undo),
+    ];
 }
 
 function heading(run) {
@@ -98,8 +108,9 @@ function timelinePanel(holder, page, total) {
 
 // What the run waits for is asked only once the graph is drawn, as it takes the whole plan to say.
 function attentionPanel(holder, page) {
-  const [reasons, lists] = [h("div"), [h("div.stack"), h("div.stack")]];
-  fill(holder, reasons, lists);
+  const [reasons, list] = [h("div"), h("div.stack")];
+  const cards = cardList(list);
+  fill(holder, list, reasons);
   return poll(async (current) => {
     const live = page.live;
     const [{ waiting_for: waits }, ...found] = await Promise.all([
@@ -107,7 +118,7 @@ function attentionPanel(holder, page) {
       ...[EFFECTS, QUESTIONS].map((queue) => get(queue.path, { run: page.id, limit: MOST_ENTRIES })),
     ]);
     if (!current()) return;
-    [EFFECTS, QUESTIONS].forEach((queue, index) => updateList(lists[index], found[index][queue.name], queue.keyOf, queue.draw));
+    await Promise.all([EFFECTS, QUESTIONS].map((queue, index) => cards.show(queue, found[index][queue.name], current)));
     const others = waits.filter((reason) => !reason.startsWith("a person"));
     const more = [["effects", found[0].next], ["inbox", found[1].next]].filter(([, next]) => next).map(([tab]) => tab);
     paint(reasons, [others, more], () => [
