@@ -65,3 +65,14 @@ def test_items_of_one_sequence_are_counted_one_by_one():
     simulation = Simulation(in_order, {work: fails_at_three}, {"numbers": [1, 1, 3, 3, 2, 1]})
     simulation.finish()
     assert describe_items(counted(simulation)) == "4 of 6 done, 2 failed"
+
+
+def test_time_left_is_known_before_any_item_of_a_wide_loop_has_ended():
+    @workflow
+    def wide(numbers: list[int]) -> None:
+        thrice.map(numbers)
+
+    simulation = Simulation(wide, {work: Ok(1, after=10)}, {"numbers": list(range(30))})
+    simulation.advance(10.5)
+    counts = counted(simulation)
+    assert (counts.done, counts.under_way, counts.seconds_left) == (0, 30, pytest.approx(20, rel=0.15))

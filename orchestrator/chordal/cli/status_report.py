@@ -82,6 +82,8 @@ def describe_items(counts: "ItemCounts") -> str:
     others = {"failed": counts.failed, "cancelled": counts.cancelled}
     if counts.state != "RUNNING":
         others["not started"] = counts.left
+    else:
+        others["under way"] = counts.under_way
     parts = [f"{counts.done:,} of {counts.total:,} done"]
     parts += [f"{count:,} {name}" for name, count in others.items() if count]
     if counts.seconds_left is not None:

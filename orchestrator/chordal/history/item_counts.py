@@ -16,7 +16,13 @@ from chordal_shared.model.operation_id import attempt_id, subworkflow_prefix
 
 _MOST_GRAPHS = _MOST_LOOPS = 100
 _RECENT_WRITES = 500
-_COUNTS = (fields.ITERATIONS_ENDED, fields.ITEMS_FOLLOWED, fields.ITEMS_FAILED, fields.ITEMS_CANCELLED)
+_COUNTS = (
+    fields.ITERATIONS_STARTED,
+    fields.ITERATIONS_ENDED,
+    fields.ITEMS_FOLLOWED,
+    fields.ITEMS_FAILED,
+    fields.ITEMS_CANCELLED,
+)
 
 
 class ItemCounts(msgspec.Struct):
@@ -29,8 +35,9 @@ class ItemCounts(msgspec.Struct):
     done: int
     failed: int
     cancelled: int
+    under_way: int
     seconds_left: float | None = None
-    """At the pace of the latest items. None unless it is running and some have just ended."""
+    """At the pace of its latest work. None unless it is running and some of that has just ended."""
 
     @property
     def left(self) -> int:
@@ -56,9 +63,11 @@ def count_items(view: RunView, top_level: Sequence[str | None] | None = None) ->
     numbers = (int(text or 0) for text in view.fields([name + one for one in attempts for name in _COUNTS]))
     counts = []
     for loop, body, record in loops:
-        ended, followed, failed, cancelled = islice(numbers, len(_COUNTS))
+        started, ended, followed, failed, cancelled = islice(numbers, len(_COUNTS))
         done = ended + followed - failed - cancelled
-        counts.append(ItemCounts(loop, body, record.state, record.length, done, failed, cancelled))
+        counts.append(
+            ItemCounts(loop, body, record.state, record.length, done, failed, cancelled, started - ended)
+        )
     running = [(one, attempt) for one, attempt in zip(counts, attempts, strict=True) if one.state == RUNNING]
     if running and view.fields([fields.PAUSE, fields.HALT]) == [None, None]:
         _estimate(view, running)
@@ -89,9 +98,31 @@ def _estimate(view: RunView, running: list[tuple[ItemCounts, str]]) -> None:
     now, events = view.latest_events(_RECENT_WRITES)
     for counts, attempt in running:
         own = [event for event in events if event.operation.startswith(f"{attempt}[")]
-        ended = sum(
-            event.operation.partition("]/")[2] == counts.body and event.event.partition(">")[2] in SETTLED
-            for event in own
-        )
-        if ended:
-            counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) / ended * counts.left, 1)
+        ended = [e.operation.partition("]/")[2] for e in own if e.event.partition(">")[2] in SETTLED]
+        done, left = ended.count(counts.body), counts.left
+        if len(running) == 1 and (by_steps := _by_steps(view, counts, ended)):
+            done, left = by_steps
+        if done:
+            counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) / done * left, 1)
+
+
+def _by_steps(view: RunView, counts: ItemCounts, ended: list[str]) -> tuple[int, int] | None:
+    """How many steps have just ended and how many are left, if the items that have ended say too little.
+
+    A wide loop takes all its items through one step before the next, so none ends until late.
+    """
+    program = view.sparse_program
+    child = program.locate(counts.loop).scope.nodes[counts.body].subworkflow
+    if child is None or child.graph is None:
+        return None
+    nodes = program.plan.graphs[child.graph].nodes.values()
+    steps = {f"{counts.body}/{node.id}" for node in nodes if node.impl}
+    done = sum(operation in steps for operation in ended)
+    if 2 * len(steps) * ended.count(counts.body) >= done:
+        return None
+    tallies = view.fields([fields.tally_field(name) for name in ("total", "done", "failed")])
+    total, *settled = (int(text or 0) for text in tallies)
+    # Each item also has its body and its sinks to settle, which take no time.
+    instant = counts.left + counts.under_way * sum(node.type == "sink" for node in nodes)
+    not_started = counts.left - counts.under_way
+    return done, max(total - sum(settled) - instant, counts.under_way) + not_started * len(steps)
