@@ -6,6 +6,7 @@ import tempfile
 import time
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from chordal import File, Folder
 from chordal_shared.files import places, streams
@@ -111,3 +112,20 @@ def test_what_cannot_be_a_folder_is_named(tmp_path):
             places.members(str(inner))
         (inner / "odd").unlink()
     assert Folder(inner).size == 0
+
+
+def test_a_short_outage_of_a_remote_store_is_waited_out(tmp_path, monkeypatch):
+    failures, put_file = [ConnectionError("away")] * 3, MemoryFileSystem.put_file
+
+    def flaky(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        put_file(*arguments, **options)
+
+    remote = Store(f"memory://{tmp_path.name}")
+    assert FileStore(remote).key
+    monkeypatch.setattr(MemoryFileSystem, "put_file", flaky)
+    with pytest.raises(FileError, match="away"):
+        kept(Workspace(lambda: FileStore(remote)), b"whole")
+    workspace = Workspace(lambda: FileStore(remote, patience=2))
+    assert File(workspace.path_of(kept(workspace, b"whole"))).read_text() == "whole"

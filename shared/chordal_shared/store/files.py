@@ -9,10 +9,11 @@ A stored file never shares its inode with a path that a step can reach, since ro
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO
+from typing import IO, TypeVar
 
 from chordal_shared import identities
 from chordal_shared.errors import Unavailable
@@ -32,15 +33,19 @@ from chordal_shared.files.reference import (
 from chordal_shared.files.streams import Content
 from chordal_shared.store.store import Missing, Store, blob_path
 
+T = TypeVar("T")
 FILES = "blobs/files"
 KEY_PATH = "file-key"
 
 
 class FileStore:
-    """Each method raises `FileError`. Those that take a reference do not look at its MAC."""
+    """Each method raises `FileError`. Those that take a reference do not look at its MAC.
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    A transfer that a remote store fails is tried again for `patience` seconds.
+    """
+
+    def __init__(self, store: Store, patience: float = 0.0) -> None:
+        self.store, self._patience = store, 0.0 if store.is_local else patience
         self._key: bytes | None = None
         self._locks = [threading.Lock() for _ in range(64)]
 
@@ -49,7 +54,7 @@ class FileStore:
         """The first process to need it makes it."""
         if self._key is None:
             with self._moving("the key of files"):
-                if not self.store.exists(KEY_PATH):
+                if not self._patiently(lambda: self.store.exists(KEY_PATH)):
                     self.store.create(KEY_PATH, secrets.token_hex(32).encode())
                 self._key = self.store.read(KEY_PATH)
         return self._key
@@ -69,7 +74,7 @@ class FileStore:
             members = places.read_folder(path, partial(self._put_file, owned=owned), waits=True)
         ref = folder_ref(name, members)
         with self._moving(f"the folder {name!r}"):
-            self.store.write(file_path(ref.digest), listing_of(members))
+            self._patiently(lambda: self.store.write(file_path(ref.digest), listing_of(members)))
         return self.sign(ref)
 
     def members(self, ref: FileRef) -> list[Member]:
@@ -78,7 +83,7 @@ class FileStore:
             places.require_same(ref, folder_ref(ref.name, members).digest)
             return members
         with self._moving(f"the folder {ref.name!r}"):
-            text = self.store.read(file_path(ref.digest))
+            text = self._patiently(lambda: self.store.read(file_path(ref.digest)))
         _require_whole(ref, identities.digest(text))
         return read_listing(text)
 
@@ -124,7 +129,8 @@ class FileStore:
             places.copy(ref, target)
         else:
             with self._moving(f"the file {ref.name!r}"):
-                _require_whole(ref, self.store.get_file(file_path(ref.digest), target).digest)
+                found = self._patiently(lambda: self.store.get_file(file_path(ref.digest), target))
+            _require_whole(ref, found.digest)
             if ref.executable:
                 places.make_executable(target)
 
@@ -148,8 +154,20 @@ class FileStore:
                 raise Unavailable(f"{KEY_PATH} has gone from the store, which may not be mounted")
             is_unchanged = partial(places.require_unchanged, path, found)
             may_move = owned is not None and is_only_under(owned, path, found)
-            self.store.put_file(file_path(content.digest), path, is_unchanged, move=may_move)
+            stored = file_path(content.digest)
+            self._patiently(lambda: self.store.put_file(stored, path, is_unchanged, move=may_move))
         return content
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        deadline = None
+        while True:
+            try:
+                return action()
+            except Unavailable as error:
+                deadline = deadline or time.monotonic() + self._patience
+                if isinstance(error, Missing) or (left := deadline - time.monotonic()) <= 0:
+                    raise
+                time.sleep(min(left, self._patience / 20))
 
     @contextmanager
     def _moving(self, what: str) -> Iterator[None]:

@@ -9,10 +9,14 @@ from chordal_shared.store.file_cache import FileCache
 from chordal_shared.store.files import FileStore
 from chordal_shared.store.store import Store
 
+_LEASES_OF_PATIENCE = 4
+
 
 class WorkerFiles:
     def __init__(self, settings: Settings) -> None:
-        self._store = FileStore(Store(settings.store)) if settings.store else None
+        self._store = (
+            FileStore(Store(settings.store), _LEASES_OF_PATIENCE * settings.lease) if settings.store else None
+        )
         self._cache = cache_of(settings)
 
     def new_workspace(self) -> Workspace:
