@@ -19,7 +19,10 @@ def fleet(graphs, tmp_path_factory):
         yield fleet
 
 
-@pytest.mark.parametrize("name", ["montage", "epigenomics", "genome1000", "rnaseq", "viralrecon"])
+LARGE = [pytest.param(name, marks=pytest.mark.long) for name in ("montage", "epigenomics", "genome1000")]
+
+
+@pytest.mark.parametrize("name", [*LARGE, "rnaseq", "viralrecon"])
 def test_every_node_runs_once_and_none_before_its_predecessors(fleet, graphs, name):
     path = graphs / f"{name}.hxml"
     run = fleet.client.submit(path)

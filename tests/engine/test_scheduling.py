@@ -40,7 +40,8 @@ def test_two_hundred_layers_of_ten_run_in_order(fleet):
 
 
 @pytest.mark.parametrize(
-    ("count", "concurrency"), [(0, 1), (1, 1), (300, 1), (2000, 7), (3000, 1000), (50_000, 50_000)]
+    ("count", "concurrency"),
+    [(0, 1), (1, 1), (300, 1), (2000, 7), (3000, 1000), pytest.param(50_000, 50_000, marks=pytest.mark.long)],
 )
 def test_a_loop_visits_every_item_once(fleet, count, concurrency):
     status = fleet.client.submit(fan_as_loop("add", concurrency), {"items": list(range(count))}).wait(170)

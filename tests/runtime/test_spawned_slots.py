@@ -111,6 +111,7 @@ def test_a_command_fails_when_its_slots_die_as_they_start(tmp_path):
     assert "CH-1014" in result.err
 
 
+@pytest.mark.long
 def test_the_demo_passes_with_spawned_slots(tmp_path):
     environment = {**os.environ, "TMPDIR": str(tmp_path), "CHORDAL_START_METHOD": "spawn"}
     demo = [sys.executable, ROOT / "examples/payouts/demo.py"]
