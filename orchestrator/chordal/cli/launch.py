@@ -114,7 +114,7 @@ class Launcher:
         interrupted = self.provide_workers(continuation.prepared, continuation.request)
         if not interrupted and not continuation.is_started(self.run_id):
             continuation.check()
-            echo_err(describe_forecast(following.forecast))
+            echo_err(describe_forecast(continuation.outlook))
         return self.follow_or_detach(interrupted or following.start(self.run_id))
 
     def follow_or_detach(self, run: "Run") -> int:

@@ -1,7 +1,7 @@
 """Works out a resume or a fork, and starts it."""
 
 from collections.abc import Callable, Collection, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from msgspec.structs import replace
@@ -89,11 +89,18 @@ class Continuation:
 
     @cached_property
     def forecast(self) -> Forecast:
-        return self._read_latest(self._forecast_from)
+        return self._read_latest(partial(self._forecast_from, lists_files=True))
+
+    @cached_property
+    def outlook(self) -> Forecast:
+        """As much of the forecast as starting needs. With no effect to conflict with, it lists no files."""
+        if any(prior.effect or prior.key_use for prior in self._family.priors.values()):
+            return self.forecast
+        return self._read_latest(partial(self._forecast_from, lists_files=False))
 
     def check(self) -> None:
         """Raises `Refused` if it is already known to conflict with a committed effect."""
-        if conflicts := self.forecast.conflict:
+        if conflicts := self.outlook.conflict:
             lines = [f"\n  {found.operation}: {found.why}" for found in conflicts[:_CONFLICTS_NAMED]]
             more = f"\n  and {len(conflicts) - len(lines):,} more" if len(conflicts) > len(lines) else ""
             what = f"this {self._lineage.kind} of {self._lineage.source!r}"
@@ -129,7 +136,7 @@ class Continuation:
         )
         return new_id
 
-    def _forecast_from(self, latest: RunView) -> Forecast:
+    def _forecast_from(self, latest: RunView, *, lists_files: bool) -> Forecast:
         forecast = make_forecast(
             self.prepared.plan,
             self._inputs,
@@ -140,6 +147,7 @@ class Continuation:
             first=self._hand_on_signals,
             cache=self._cache,
             earlier=self._family.earlier_files,
+            lists_files=lists_files,
         )
         for earlier in {self._source.program, latest.program}:
             refusals = inherited_fields.renamed_effects(

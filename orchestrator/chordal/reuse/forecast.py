@@ -28,7 +28,13 @@ from chordal_shared.errors import Fault
 from chordal_shared.files.reference import MARK
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.events import ReusedEvent, UnknownEvent
-from chordal_shared.model.lifecycle import FAILED, READY, RUNNING
+from chordal_shared.model.lifecycle import FAILED, READY, RUNNING, SUCCEEDED
+from chordal.rules.digests import digest_of
+from chordal_shared.files.listing import find_files, whole_pattern
+from chordal_shared.files.locations import is_url
+from chordal_shared.files.reference import FileError
+from chordal_shared.policy import denied_effect, load_policy
+from chordal_shared.steps.builtin import LIST_FILES
 from chordal_shared.model.operation_id import stable_id, subworkflow_prefix
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.model.prior_results import PriorResult
@@ -84,6 +90,7 @@ def make_forecast(
     first: Callable[[Transaction], None] | None = None,
     cache: CacheReader | None = None,
     earlier: EarlierFiles | None = None,
+    lists_files: bool = True,
 ) -> Forecast:
     """Forecasts a run that starts with `fields` and then applies `first`. `blob` reads their large values."""
     texts = {field: msgspec.json.encode(value).decode() for field, value in (fields or {}).items()}
@@ -96,7 +103,7 @@ def make_forecast(
             first(tx)
         actions.submit(tx, run.head)
 
-    return _Forecaster(run, cache, earlier).forecast(submit)
+    return _Forecaster(run, cache, earlier, lists_files).forecast(submit)
 
 
 def _without_limits(plan: Plan) -> Plan:
@@ -115,7 +122,8 @@ def _without_limits(plan: Plan) -> Plan:
 class _Forecaster:
     """Stands in for the workers: it gives each ready step its cached result, or notes why it must run."""
 
-    def __init__(self, run: MemorySnapshot, cache: CacheReader | None, earlier: EarlierFiles | None) -> None:
+    def __init__(self, run: MemorySnapshot, cache: CacheReader | None, earlier: EarlierFiles | None, lists_files: bool) -> None:
+        self._lists_files = lists_files
         self._run, self._cache, self._earlier = run, cache, earlier
         self._reasons: dict[str, str] = {}
         self._operations: dict[str, None] = {}
@@ -175,6 +183,9 @@ class _Forecaster:
         except Fault as fault:
             fail(tx, ref, tx.edit(ref.id), fault.failure)
             return
+        if ref.node.impl == LIST_FILES:
+            self._reasons[ref.id] = self._list_files(tx, ref, inputs) if self._lists_files else "it lists files"
+            return
         changed = self._earlier.what_changed(ref, inputs) if self._earlier else None
         why = changed or _why_not_inherited(tx, ref, op)
         if ref.node.cache and self._cache is not None:
@@ -191,6 +202,24 @@ class _Forecaster:
             why += "; the cache may have it"
         self._reasons[ref.id] = why
 
+    def _list_files(self, tx: Transaction, ref: OperationRef, inputs: dict[str, Any]) -> str:
+        """Ends the step with what this process finds, if it may look and can. Returns what to say of it."""
+        pattern, under = inputs.get("pattern"), inputs.get("under") or ""
+        if not (isinstance(pattern, str) and isinstance(under, str) and len(ref.node.outputs) == 1):
+            return "it lists files"
+        try:
+            effect = "network" if is_url(whole_pattern(pattern, under)) else "files"
+            if problem := denied_effect(ref.node, load_policy(self._run.settings), effect):
+                return f"it {problem}"
+            found = [file.to_json() for file in find_files(pattern, under)]
+        except FileError as error:
+            return f"it lists files, and this command could not: {error.message}"
+        op = tx.edit(ref.id)
+        begin_attempt(tx, ref, op)
+        op.inputs_digest = digest_of(inputs)
+        succeed(tx, ref, op, {ref.node.outputs[0].name: tx.store(msgspec.json.encode(found))})
+        return f"it finds {len(found):,}"
+
     def _fate(self, ref: OperationRef, op: Operation) -> tuple[Action, str] | None:
         why = self._reasons.get(ref.id, "")
         if op.state == FAILED and op.failure and op.failure.code == CONFLICT:
@@ -202,6 +231,8 @@ class _Forecaster:
             return "fail", f"{op.failure.code} {op.failure.message}"
         if op.reused:
             return "reuse", why
+        if op.state == SUCCEEDED and ref.node.impl == LIST_FILES:
+            return "look", why
         if op.state == RUNNING and op.effect:
             return "hold", why
         if op.state == RUNNING and op.waiting in _WAITS:

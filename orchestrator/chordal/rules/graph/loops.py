@@ -27,6 +27,7 @@ from chordal.rules.inputs import Reader, index_of, is_taken, items_of, loop_of
 from chordal.rules.iterations import Iterations, iterations_of, key_of
 from chordal.rules.operations.endings import end_halted, fail, fail_attempt, succeed, taken_handlers
 from chordal.rules.operations.halts import halt, halt_over, own_halt
+from chordal.rules.reuse import inheritance
 from chordal.rules.transaction import Transaction
 from chordal_shared import values
 from chordal_shared.errors import Failure, Fault
@@ -81,7 +82,7 @@ def advance_loop(tx: Transaction, operation: str) -> None:
         if allowed > started:
             sequences = range(started, min(allowed, started + MOST_IN_A_WRITE))
             tx.set(ITERATIONS_STARTED + attempt_id, sequences.stop)
-            _start_iterations(tx, ref, op, iterations, map(iterations.first_of, sequences))
+            _start_iterations(tx, ref, op, iterations, list(map(iterations.first_of, sequences)))
             if has_more := allowed > started + MOST_IN_A_WRITE:
                 tx.do_in_later_write(deferred.AdvanceLoop(operation))
             # The first window of a wide loop comes in batches. Topping it up later is ordinary work.
@@ -169,7 +170,7 @@ def _allowed(
 
 
 def _start_iterations(
-    tx: Transaction, ref: OperationRef, op: Operation, iterations: Iterations, indexes: Iterable[int]
+    tx: Transaction, ref: OperationRef, op: Operation, iterations: Iterations, indexes: Sequence[int]
 ) -> None:
     loop, attempt_id = ref.node.loop, ref.attempt_id(op)
     assert loop is not None
@@ -177,6 +178,9 @@ def _start_iterations(
     links = ref.scope.nodes[loop.body].links
     # Without conditions, its edges bring every iteration the same.
     are_alike, first = all(link.condition is None for link in links), None
+    if tx.run.head.lineage:
+        prefixes = (iteration_prefix(attempt_id, iterations.labels[index]) for index in indexes)
+        inheritance.preload_priors(tx, ref.scope.nodes[loop.body], prefixes)
     for index in indexes:
         label = iterations.labels[index]
         prefix = iteration_prefix(attempt_id, label)

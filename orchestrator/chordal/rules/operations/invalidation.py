@@ -135,10 +135,12 @@ def _has_family(tx: Transaction) -> bool:
 
 
 def _pass_on(tx: Transaction, ref: OperationRef) -> None:
-    fields = [MEMBER_AFTER + operation for operation in _predecessors(tx, ref)]
+    sources = {operation: MEMBER_AFTER for operation in _predecessors(tx, ref)}
     if owner := ref.scope.owner:
-        fields.append((MEMBER_AFTER if _follows_its_siblings(ref, owner.node) else MEMBER_BEFORE) + owner.id)
-    tx.preload(fields)
+        sources[owner.id] = MEMBER_AFTER if _follows_its_siblings(ref, owner.node) else MEMBER_BEFORE
+    fields = [prefix + operation for operation, prefix in sources.items()]
+    # Redis has no numbers yet for an operation that this write creates.
+    tx.preload([prefix + name for name, prefix in sources.items() if tx.reads.get(name) != ""])
     before = _highest((0, 0, 0), *(_read(tx, field) for field in fields))
     _raise_to(tx, MEMBER_BEFORE + ref.id, before)
     _raise_to(tx, MEMBER_AFTER + ref.id, before)

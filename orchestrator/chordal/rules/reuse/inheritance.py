@@ -1,5 +1,9 @@
 """A resume or a fork takes over what its family has done, as each operation becomes ready."""
 
+from collections.abc import Iterable
+from itertools import islice
+from chordal_shared.model.operation_id import subworkflow_prefix
+from chordal_shared.model.plan import Node
 from typing import Any
 
 from msgspec.structs import replace
@@ -24,6 +28,7 @@ from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
 from chordal_shared.model.records import Operation
 
 _NO_PRIOR = PriorResult()
+_MOST_NODES_PRELOADED = 10
 _DOUBTS = {
     "failed": "run {!r} gave it up without knowing whether it took effect",
     "unusable": "it took effect in run {!r}, but its result could not be used",
@@ -33,7 +38,18 @@ _DOUBTS = {
 
 
 def prior_of(tx: Transaction, operation: str) -> PriorResult:
-    return tx.peek(PRIOR_RESULT + stable_id(operation), PriorResult) or _NO_PRIOR
+    """Prior results are written with the run, so one that has been seen to be absent stays so."""
+    field = PRIOR_RESULT + stable_id(operation)
+    return _NO_PRIOR if tx.run.texts.get(field) == "" else tx.peek(field, PriorResult) or _NO_PRIOR
+
+
+def preload_priors(tx: Transaction, body: Node, prefixes: Iterable[str]) -> None:
+    """Fetches in one go the prior results that some iterations of a loop are about to ask for."""
+    names = [body.id]
+    if body.subworkflow and body.subworkflow.graph is not None:
+        nodes = tx.run.program.plan.graphs[body.subworkflow.graph].nodes
+        names += (subworkflow_prefix(body.id) + name for name in islice(nodes, _MOST_NODES_PRELOADED))
+    tx.preload([PRIOR_RESULT + stable_id(prefix + name) for prefix in prefixes for name in names])
 
 
 def take_over(tx: Transaction, ref: OperationRef, op: Operation) -> bool:
