@@ -5,14 +5,13 @@ import signal
 import threading
 from contextlib import contextmanager, nullcontext, suppress
 
-import fsspec
 import psutil
 import pytest
 
 from chordal import RunFailed
 from support.file_steps import MEGABYTE, dying, joining, three_steps
 from support.fleet import Fleet
-from support.remotes import s3_server
+from support.remotes import bucket
 from support.servers import ROOT, wait_until
 
 STEPS = ROOT / "tests/support/file_steps.py"
@@ -28,20 +27,6 @@ def fleet_of(folder, store, hosts=1):
         for worker in fleet.workers:
             fleet.wait_for(worker)
         yield fleet
-
-
-@contextmanager
-def bucket(monkeypatch):
-    with s3_server() as server:
-        access, secret = server.credential.split(":")
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", access)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        kind = fsspec.get_filesystem_class("s3")
-        kind.clear_instance_cache()
-        yield server
-        kind.clear_instance_cache()
 
 
 def left_in(folder):

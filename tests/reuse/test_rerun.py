@@ -1,16 +1,15 @@
 """A pipeline on two workers that share only a store: change 12 files, add one at the front and mend 5."""
 
 import random
-from pathlib import Path
 
 import pytest
-from support.sample_steps import samples
 
 from chordal_shared.model.operation_id import iteration_of, node_of
 from chordal_shared.store.store import Store
 from support.cli import chordal
 from support.fleet import Fleet
 from support.remotes import bucket
+from support.sample_steps import samples
 from support.servers import ROOT
 
 STEPS = ROOT / "tests/support/sample_steps.py"
@@ -29,7 +28,9 @@ def rerun(tmp_path, place, count, patience):
     changed, mended, added = chosen[:12], chosen[12:], "a new one_0.txt"
     for name in names:
         data.write(name, b"bad" if name in mended else f"the text of {name}".encode())
-    with Fleet(tmp_path / "fleet", [STEPS], store=f"{place}/store", lease=20) as fleet:
+    with Fleet(
+        tmp_path / "fleet", [STEPS], store=f"{place}/store", lease=20, allow=("chordal.list_files",)
+    ) as fleet:
         for host in ("one", "two"):
             (tmp_path / host).mkdir()
             fleet.start_worker(2, TMPDIR=str(tmp_path / host))

@@ -122,6 +122,23 @@ def s3_server():
 
 
 @contextmanager
+def bucket(monkeypatch):
+    """An S3 server that fsspec reaches, in this process and in those that it starts."""
+    import fsspec
+
+    with s3_server() as server:
+        access, secret = server.credential.split(":")
+        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", access)
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        kind = fsspec.get_filesystem_class("s3")
+        kind.clear_instance_cache()
+        yield server
+        kind.clear_instance_cache()
+
+
+@contextmanager
 def _process(command, folder, ready, stop_signal, **options):
     log = Path(folder, "server.log")
     with log.open("wb") as output:

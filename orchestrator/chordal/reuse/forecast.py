@@ -16,6 +16,7 @@ from chordal.reuse.content import EarlierFiles
 from chordal.reuse.memory_snapshot import MemorySnapshot
 from chordal.rules import actions
 from chordal.rules.attempts.claims import StepTerms, make_claim
+from chordal.rules.digests import digest_of
 from chordal.rules.graph_index import OperationRef, Program
 from chordal.rules.inputs import loop_of, loop_with_body, resolve_inputs
 from chordal.rules.iterations import iterations_of
@@ -25,21 +26,19 @@ from chordal.rules.reuse.inheritance import prior_of
 from chordal.rules.reuse.results import CONFLICT, mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.files.reference import MARK
+from chordal_shared.files.listing import find_files, whole_pattern
+from chordal_shared.files.locations import is_url
+from chordal_shared.files.reference import MARK, FileError
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.events import ReusedEvent, UnknownEvent
 from chordal_shared.model.lifecycle import FAILED, READY, RUNNING, SUCCEEDED
-from chordal.rules.digests import digest_of
-from chordal_shared.files.listing import find_files, whole_pattern
-from chordal_shared.files.locations import is_url
-from chordal_shared.files.reference import FileError
-from chordal_shared.policy import denied_effect, load_policy
-from chordal_shared.steps.builtin import LIST_FILES
 from chordal_shared.model.operation_id import stable_id, subworkflow_prefix
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Head, Operation, blob_digest
+from chordal_shared.policy import denied_effect, load_policy
 from chordal_shared.settings import Settings
+from chordal_shared.steps.builtin import LIST_FILES
 
 Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow", "look"]
 _LARGEST_ITEM, _LARGEST_ITEM_WITH_A_FILE = 200, 1000
@@ -122,7 +121,9 @@ def _without_limits(plan: Plan) -> Plan:
 class _Forecaster:
     """Stands in for the workers: it gives each ready step its cached result, or notes why it must run."""
 
-    def __init__(self, run: MemorySnapshot, cache: CacheReader | None, earlier: EarlierFiles | None, lists_files: bool) -> None:
+    def __init__(
+        self, run: MemorySnapshot, cache: CacheReader | None, earlier: EarlierFiles | None, lists_files: bool
+    ) -> None:
         self._lists_files = lists_files
         self._run, self._cache, self._earlier = run, cache, earlier
         self._reasons: dict[str, str] = {}
@@ -184,7 +185,9 @@ class _Forecaster:
             fail(tx, ref, tx.edit(ref.id), fault.failure)
             return
         if ref.node.impl == LIST_FILES:
-            self._reasons[ref.id] = self._list_files(tx, ref, inputs) if self._lists_files else "it lists files"
+            self._reasons[ref.id] = (
+                self._list_files(tx, ref, inputs) if self._lists_files else "it lists files"
+            )
             return
         changed = self._earlier.what_changed(ref, inputs) if self._earlier else None
         why = changed or _why_not_inherited(tx, ref, op)

@@ -14,7 +14,7 @@ in each write, and none under a halt. When the counts are equal and no more may 
 then are all the iterations' records read, so the cost of an iteration does not grow with the loop.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from msgspec import Raw, json

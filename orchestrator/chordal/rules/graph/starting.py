@@ -164,7 +164,9 @@ def add_operations(tx: Transaction, more: int) -> None:
     """Counts operations that are about to be made. Raises `Fault` past the limit."""
     limit = tx.run.settings.max_operations
     # The count is read afresh only once in a write, which may open hundreds of subworkflows.
-    total = tx.peek_count(tally_field("total"), 0 if tx.added_operations else None) + tx.added_operations + more
+    total = (
+        tx.peek_count(tally_field("total"), 0 if tx.added_operations else None) + tx.added_operations + more
+    )
     if total > limit:
         raise Fault(
             "CH-4106", f"the run would have {total:,} operations; CHORDAL_MAX_OPERATIONS allows {limit:,}"

@@ -135,7 +135,7 @@ def _has_family(tx: Transaction) -> bool:
 
 
 def _pass_on(tx: Transaction, ref: OperationRef) -> None:
-    sources = {operation: MEMBER_AFTER for operation in _predecessors(tx, ref)}
+    sources = dict.fromkeys(_predecessors(tx, ref), MEMBER_AFTER)
     if owner := ref.scope.owner:
         sources[owner.id] = MEMBER_AFTER if _follows_its_siblings(ref, owner.node) else MEMBER_BEFORE
     fields = [prefix + operation for operation, prefix in sources.items()]

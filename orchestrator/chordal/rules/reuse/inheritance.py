@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from chordal_shared.model.operation_id import subworkflow_prefix
-from chordal_shared.model.plan import Node
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,7 +21,8 @@ from chordal_shared.model.attempt import Contract
 from chordal_shared.model.effect import Effect
 from chordal_shared.model.fields import PRIOR_CALLS, PRIOR_RESULT, TAKEN_BY
 from chordal_shared.model.lifecycle import COMPENSATED
-from chordal_shared.model.operation_id import stable_id
+from chordal_shared.model.operation_id import stable_id, subworkflow_prefix
+from chordal_shared.model.plan import Node
 from chordal_shared.model.prior_results import PriorEffect, PriorResult, Success
 from chordal_shared.model.records import Operation
 
