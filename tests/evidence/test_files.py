@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from chordal import Context, File, Folder, Refused, approval, step, workflow
 from chordal.history.files import changes_between
 from chordal_shared.errors import ChordalError
 from chordal_shared.files.reference import FileRef
+from chordal_shared.store.backups import Backups
 from chordal_shared.store.files import FILES, file_path
+from chordal_shared.store.store import Store
 from support.cli import chordal
 from support.pipelines import NAMES, Pipeline, count, find, pipeline, shout, written
 
@@ -302,6 +305,19 @@ def test_erasing_removes_a_run_s_files_unless_another_has_them(line):
     one, _ = (line.run(shouting, text=line.data / "a 1.txt") for _ in range(2))
     assert "1 stored files stay" in one.erase().notes[0]
     assert stored(line) == {"A 1"}
+
+
+def test_a_backup_copies_each_stored_file_once_and_restores_it(line, tmp_path):
+    run = line.run(building, text=line.data / "a 1.txt")
+    assert run.verify().intact
+    store, backups = Store(str(line.store)), Backups(str(tmp_path / "backups"))
+    known, _ = backups.add_files(store, {})
+    make_old(line)
+    assert backups.add_files(store, known) == (known, 0)
+    shutil.rmtree(line.store)
+    backups.restore_files(known, store)
+    found = run.verify()
+    assert (found.intact, found.files) == (True, 1)
 
 
 @step

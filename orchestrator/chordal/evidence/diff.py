@@ -15,6 +15,7 @@ from chordal.history.sealed.format import LINEAGE, LineageLine
 from chordal.history.sealed.view import BundleView
 from chordal.history.user_data import digests_of
 from chordal.history.view_snapshot import transaction_over
+from chordal_shared.files.reference import FileRef
 from chordal_shared.model.facts import artifact_records
 from chordal_shared.model.lifecycle import PENDING, UNREACHED
 from chordal_shared.model.operation_id import is_in_loop
@@ -85,14 +86,11 @@ def compare(a: BundleView, b: BundleView) -> Difference:
 
 
 class _FileComparison:
-    """Compares the files of two runs."""
+    """Compares the files of two runs. It does no more if they have none, or if one has been erased."""
 
     def __init__(self, a: BundleView, b: BundleView) -> None:
-        # An erased run has no values to compare.
-        self._sides = (
-            [] if a.erased or b.erased else [(v, OperationFiles(transaction_over(v))) for v in (a, b)]
-        )
-        self._has_met_a_file = False
+        self._refs = [set[FileRef]() if a.erased or b.erased else refs_of(view.bundle) for view in (a, b)]
+        self._sides = [(view, OperationFiles(transaction_over(view))) for view in (a, b) if any(self._refs)]
 
     def of_operation(self, operation: str) -> tuple[list[FileChange], list[FileChange]]:
         """What differs in the files that it took, and in those that it made."""
@@ -102,17 +100,11 @@ class _FileComparison:
             ref = view.sparse_program.locate(operation) if op.attempt and not op.sub_call else None
             taken.append(files.taken(ref, op) if ref else [])
             made.append(files.in_ports(op.outputs))
-        if not any((*taken, *made)):
-            return [], []
-        self._has_met_a_file = True
-        return changes_between(*taken), changes_between(*made)
+        return (changes_between(*taken), changes_between(*made)) if self._sides else ([], [])
 
     def sources(self) -> list[FileChange]:
-        """The changes among outside files. It reads both runs whole, so only if some operation had a file."""
-        if not self._has_met_a_file:
-            return []
-        outside = ([ref for ref in refs_of(view.bundle) if ref.place] for view, _ in self._sides)
-        return changes_between(*(sorted(refs, key=shown_name) for refs in outside))
+        outside = (sorted((ref for ref in refs if ref.place), key=shown_name) for refs in self._refs)
+        return changes_between(*outside)
 
     def run_outputs(self) -> list[FileChange]:
         outputs = [files.in_ports((view.result() or RunResult("")).outputs) for view, files in self._sides]

@@ -121,6 +121,7 @@ class FileLineage:
                     (found.between if is_made else found.sources).append(self.describe(file, maker, ref.id))
                     waiting += [maker] if maker and is_made else []
             waiting += self._givers_of_values(ref, seen)
+        found.sources.sort(key=lambda file: file.place or file.name)
         return found
 
     def _was_found_by(self, step: OperationRef, file: FileRef) -> bool:
