@@ -87,7 +87,7 @@ class Change(Generic[T]):
     @property
     def only_checks_its_run(self) -> bool:
         tx = self.tx
-        return not (self.write.commands or tx.touches_shared or tx.used_outbox)
+        return not (self.write.changes_anything or tx.touches_shared or tx.used_outbox)
 
     def committed(self, reply: Reply) -> CommitResult[T]:
         """Has the snapshot learn what was written."""

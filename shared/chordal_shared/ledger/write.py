@@ -96,6 +96,10 @@ class Write:
         """A key and a field. If the field is there, the write is made even when Redis is full."""
         self.positions: dict[str, int] = {}
 
+    @property
+    def changes_anything(self) -> bool:
+        return bool(self.commands)
+
     def key(self, name: str) -> int:
         """The key's position among the write's. The first two are the fleet's and the writer's."""
         return self.positions.setdefault(name, len(self.positions) + 3)
