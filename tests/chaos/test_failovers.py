@@ -1,6 +1,8 @@
 import time
+from contextlib import suppress
 
 import pytest
+import redis
 
 from chaos.failovers import soak_with_failovers
 from support.faults import PayingFleet, frozen, payments
@@ -8,6 +10,11 @@ from support.replicated import WatchedRedis
 from support.servers import wait_until
 
 GOES_ON_WITHIN = 5.0
+
+
+def is_primary(server):
+    with suppress(redis.ConnectionError):  # Sentinel closes a server's connections as it changes its role.
+        return server.info()["role"] == "master"
 
 
 @pytest.mark.timeout(300)
@@ -35,7 +42,7 @@ def test_work_goes_on_soon_after_a_promotion(tmp_path, fault):
 
         def seconds_until_work_goes_on(primary):
             successors = [server for server in servers.servers if server is not primary]
-            wait_until(lambda: any(each.info()["role"] == "master" for each in successors), "a promotion")
+            wait_until(lambda: any(map(is_primary, successors)), "a promotion")
             promoted, paid = time.monotonic(), len(fleet.bank.paid(run))
             # The idle worker is blocked on the old primary, and so is this client.
             assert fleet.pay("settled", {"queue": "idle"}).wait(60).outcome == "succeeded"

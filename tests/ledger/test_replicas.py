@@ -13,6 +13,7 @@ import pytest
 
 from chordal import Client, Unavailable, Workflow
 from chordal.client import status
+from chordal.client.backup import back_up
 from chordal.evidence.sealing import seal
 from chordal.maintenance.monitoring.metrics import FleetCollector
 from chordal.maintenance.monitoring.webhook import Webhook
@@ -148,6 +149,17 @@ def test_the_metrics_and_liveness_tell_of_lost_replicas(watched, settings, tmp_p
         health = chordal("health", "--liveness", cwd=tmp_path, env=chosen.to_environment(), expect=0)
         assert "until a replica is back" in health.out
     assert gauges(ledger)["replication_stalled"] == 0
+
+
+def test_a_backup_needs_no_replica_and_leaves_the_sentinels_none_to_remember(watched, settings, tmp_path):
+    primary = watched.primary()
+    with Client(settings=settings()) as client:
+        client.engine.ledger.connection.patience = 0
+        with no_replica(watched):
+            primary.call("CONFIG", "SET", "rdb-key-save-delay", 1_000_000 // primary.call("DBSIZE"))
+            back_up(client.engine, str(tmp_path))
+            primary.call("CONFIG", "SET", "rdb-key-save-delay", 0)
+            assert [sentinel.view()["num-slaves"] for sentinel in watched.sentinels] == ["2"] * 3
 
 
 def test_a_snapshot_does_not_count_as_a_replica_and_liveness_waits_for_no_primary(tmp_path):

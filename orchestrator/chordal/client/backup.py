@@ -30,7 +30,9 @@ class BackedUp(NamedTuple):
 
 def back_up(engine: Engine, destination: str, keep: int | None = None) -> BackedUp:
     """Saves the ledger and then the store, which so has every value that the saved ledger refers to."""
-    ledger, backups, store = engine.ledger, Backups(destination), engine.store.open()
+    ledger, backups = engine.ledger, Backups(destination)
+    with ledger.connection.provisional():  # A backup matters most when no replica is left.
+        store = engine.store.open()
     if store and (_is_within(destination, store.url) or _is_within(store.url, destination)):
         raise Refused(f"{mask_url(destination)} must lie apart from the store", code=_REFUSED)
     last = backups.read() if backups.names() else None

@@ -29,7 +29,8 @@ def serving(snapshot: BinaryIO, database: int) -> Iterator[Connection]:
             shutil.copyfileobj(snapshot, copy)
         options = ["--port", "0", "--unixsocket", "socket", "--save", "", "--logfile", "log"]
         for program in programs:
-            with subprocess.Popen([program, *options, "--databases", "1024"], cwd=folder) as server:
+            command = [program, *options, "--databases", "1024"]
+            with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as server:
                 try:
                     if connection := _connect(server, folder, database):
                         yield connection

@@ -23,7 +23,8 @@ from chordal_shared.ledger.route import ASKING_TIMEOUT
 from chordal_shared.ledger.sentinels import FEWEST_REPLICAS
 
 _FEWEST_SENTINELS = 3
-_WAS_COMPLETE = "had-spares"
+WAS_COMPLETE = "had-spares"
+"""A field of the fleet's record: its servers were once found able to lose a host."""
 
 
 class Replica(msgspec.Struct, frozen=True):
@@ -102,12 +103,12 @@ def check_topology(connection: Connection, keys: Keys, durability: str) -> None:
             code=UNFIT_TO_FAIL_OVER,
         )
     # A fleet that has lost a host must go on, even if its Sentinels have forgotten that host.
-    if connection.call("HGET", keys.fleet, _WAS_COMPLETE, may_be_lost=True):
+    if connection.call("HGET", keys.fleet, WAS_COMPLETE, may_be_lost=True):
         return
     if lack := _what_is_lacking(state):
         message = f"Redis at {connection.address} could not lose a host and go on. {lack}; {OR_RELAX}"
         raise Unavailable(message, code=UNFIT_TO_FAIL_OVER)
-    connection.call("HSET", keys.fleet, _WAS_COMPLETE, 1, may_be_lost=True)
+    connection.call("HSET", keys.fleet, WAS_COMPLETE, 1, may_be_lost=True)
 
 
 def _what_is_lacking(state: Replication) -> str | None:

@@ -14,6 +14,7 @@ import redis
 from chordal_shared.errors import Refused, Unavailable
 from chordal_shared.ledger.connection import Command, Connection, pairs
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
+from chordal_shared.ledger.replication import WAS_COMPLETE
 
 SNAPSHOT_FAILED = "CH-1190"
 _CHUNK = 1 << 20
@@ -30,6 +31,9 @@ def save_snapshot(connection: Connection, file: BinaryIO) -> None:
             link.settimeout(_LONGEST_SILENCE)
             link.sendall(b"REPLCONF rdb-only 1\r\n")
             _answer(replies)
+            # With any port that could exist, even 0, Sentinel would list this process as a replica for good.
+            link.sendall(b"REPLCONF listening-port -1\r\n")
+            replies.readline()
             link.sendall(b"SYNC\r\n")
             left = int(_answer(replies))
             while left:
@@ -113,6 +117,7 @@ def replace_ledger(source: Connection, theirs: Keys, target: Connection, ours: K
                 if len(commands) > _PAGE or len(command) > _PAGE:
                     target.batch(commands)
                     commands = []
+    record.pop(WAS_COMPLETE, None)  # That was said of other servers.
     sign = "+" * record.get("writes", "").startswith("+")
     record |= {"epoch": epoch, "writes": f"{sign}{writes}"}
     last = [("MULTI",), ("DEL", ours.fleet), ("HSET", ours.fleet, *chain(*record.items())), ("EXEC",)]
