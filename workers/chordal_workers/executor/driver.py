@@ -13,9 +13,9 @@ from chordal.engine.engine import Engine
 from chordal.engine.executor import Executor
 from chordal.engine.questions import AboutToCommit, CallEnded, OpenCall, Question
 from chordal.engine.running import RunningAttempt
-from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.calls import Request
 from chordal.rules.attempts.claims import StepTerms
+from chordal.rules.effects.call_errors import error_for
 from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, Fault, StepError
 from chordal_shared.model.attempt import Invocation, Report

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from chordal.rules.attempts import claims, inherited_calls
-from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.claims import Asked, Catalog, Claim
 from chordal.rules.attempts.reports import end_attempt
 from chordal.rules.digests import digest_of
 from chordal.rules.effects import reconciliation
+from chordal.rules.effects.call_errors import error_for
 from chordal.rules.inputs import store_all
 from chordal.rules.limits import budgets
 from chordal.rules.operations.halts import halt_stopping

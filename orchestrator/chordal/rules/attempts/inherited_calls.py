@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Raw
 
-from chordal.rules.attempts.call_errors import error_for
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.digests import request_digest, step_digest
+from chordal.rules.effects.call_errors import error_for
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.endings import fail, report_error, succeed
 from chordal.rules.reuse import duplicates, inheritance, replay

@@ -7,9 +7,9 @@ checked against the record, and reported as a conflict if the effect may exist t
 
 from msgspec.structs import replace
 
-from chordal.rules.attempts.call_errors import is_let_through
 from chordal.rules.attempts.claims import Claim
 from chordal.rules.effects import reconciliation, senders, settlement
+from chordal.rules.effects.call_errors import is_let_through
 from chordal.rules.operations.endings import begin_attempt, report_error
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities

@@ -6,8 +6,8 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from chordal.rules.allowances import release_permits
-from chordal.rules.attempts.call_errors import is_let_through
 from chordal.rules.effects import senders, settlement
+from chordal.rules.effects.call_errors import is_let_through
 from chordal.rules.effects.senders import effect_of
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.operations.halts import halt_over
