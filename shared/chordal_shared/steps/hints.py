@@ -145,7 +145,9 @@ def port_type(hint: Any, depth: int = 0) -> str:
         key = port_type(next(iter(get_args(hint)), str), _DEEPEST)
         key = key if key in ("integer", "date", "dateTime") else "string"
         return f"map<{key},{port_type(element_of(hint), depth + 1)}>"
-    name = kind.__name__.partition("[")[0] if fields_of(hint) is not None else ""
+    # A class such as `Path` gets a domain type too, for which people can type plain text.
+    is_whole = isinstance(kind, type) and kind not in (Any, NoneType) and not hasattr(kind, "__iter__")
+    name = kind.__name__.partition("[")[0] if is_whole or fields_of(hint) is not None else ""
     return name if name.isascii() and name[:1].isupper() else "json"
 
 
