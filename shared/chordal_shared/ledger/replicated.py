@@ -205,7 +205,10 @@ class ReplicatedConnection(Connection):
                 self._note_stall(started, count, is_sent=is_write)
             needed = self.replicas_needed
             _, (here, count), info = self._send((*_waits(needed, _WAIT_MS), _STANDING), False)
-        if count < max(wanted, local.replicas_last_time) and self.route.is_replacing(self._primary()):
+        # A replica that has not answered may have been promoted, even if it has been missing for some time.
+        has_dropped = count < max(wanted, local.replicas_last_time)
+        is_short = not self.in_cluster and count < (self.route.latest or self.route.find()).replicas
+        if (has_dropped or is_short) and self.route.is_replacing(self._primary(), is_routine=not has_dropped):
             self._connection().disconnect()
             raise redis.ConnectionError("another server is taking the primary's place")
         if count < wanted:

@@ -31,6 +31,9 @@ _CONNECTING_TIMEOUT = 2.0
 _WATCH_EVERY = 0.5
 _FRESH_FOR = 0.1
 _MOST_ASKED = 7
+_WARNING_OF_A_PROMOTION = 0.05
+"""A Sentinel shows that a failover has begun at least 0.1 s before it promotes a replica."""
+_PASSED_OVER_FOR = 30.0
 
 
 class Sighting(NamedTuple):
@@ -60,6 +63,8 @@ class Route(ABC):
     def _begin_process(self) -> None:
         self._asking, self._listing = threading.Lock(), threading.Lock()
         self._asked_at = -math.inf
+        self._settled: tuple[Node | None, float] = None, -math.inf
+        """The primary that nobody was replacing, and when that was last asked."""
         self._clients: dict[Node, redis.Redis] = {}
         self._sockets: WeakKeyDictionary[socket.socket, Node] = WeakKeyDictionary()
         self._is_watching = False
@@ -80,14 +85,26 @@ class Route(ABC):
                     log.info("the primary of %s is now %s", self.address.shown, self.latest.primary)
             return self.latest
 
-    def is_replacing(self, primary: Node) -> bool:
-        """Whether anybody knows of a failover from that primary, even one that has only begun."""
+    def is_replacing(self, primary: Node, *, is_routine: bool = False) -> bool:
+        """Whether anybody knows of a failover from that primary, even one that has only begun.
+
+        A routine look trusts an answer of a moment ago, and does not wait again for one that gave none.
+        """
         with self._asking:
-            heard = self._hear(self.informants()[0], most=_MOST_ASKED)[0]
-        latest = max(heard, key=lambda sighting: sighting.version, default=None)
-        return latest is not None and (
-            latest.primary != primary or any(it.outgoing == primary for it in heard)
-        )
+            informants, now = self.informants()[0], time.monotonic()
+            if is_routine:
+                if self._settled[0] == primary and now < self._settled[1] + _WARNING_OF_A_PROMOTION:
+                    return False
+                informants = [
+                    n for n in informants if now > self._failed_at.get(n, -math.inf) + _PASSED_OVER_FOR
+                ]
+            heard = self._hear(informants, most=_MOST_ASKED)[0]
+            latest = max(heard, key=lambda sighting: sighting.version, default=None)
+            if latest and (latest.primary != primary or any(it.outgoing == primary for it in heard)):
+                self._settled = None, -math.inf
+                return True
+            self._settled = primary, now
+            return False
 
     @cached_property
     def connection_class(self) -> type[redis.Connection]:
@@ -122,6 +139,7 @@ class Route(ABC):
         for informant in sorted(informants, key=lambda node: self._failed_at.get(node, -math.inf)):
             try:
                 heard.append(self.ask(informant))
+                self._failed_at.pop(informant, None)
             except redis.RedisError as error:
                 self._failed_at[informant] = time.monotonic()
                 errors.append(error)
