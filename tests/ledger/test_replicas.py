@@ -310,3 +310,23 @@ def test_a_chord_and_flower_follow_a_failover_with_passwords_tls_and_the_manual_
 
             wait_until(shows_a_chord_s_body, "Flower to hear of a chord", timeout=60)
         assert "secret" not in fleet.logs()
+
+
+def test_a_forced_failover_loses_nothing_for_a_writer_that_has_stopped_waiting_for_one_replica(
+    watched, settings
+):
+    ledger, old = Ledger.open(settings()), watched.primary()
+    ledger.connection._lagging_until = math.inf  # As just after a replica has come back.
+    confirmed = []
+
+    def append():
+        (write := ledger.write()).set_fields(ledger.keys.shared, {str(len(confirmed)): "made"})
+        ledger.apply(write)
+        confirmed.append(str(len(confirmed)))
+        return ledger.connection.route.latest.primary
+
+    first = append()
+    watched.sentinels[0].call("SENTINEL", "FAILOVER", "main")
+    wait_until(lambda: append() != first, "a write on the new primary")
+    watched.promotion(old)
+    assert ledger.fields(ledger.keys.shared, confirmed) == ["made"] * len(confirmed)

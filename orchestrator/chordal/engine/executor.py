@@ -41,7 +41,7 @@ WAITING      It is its queue's idle waiter: the next write to fill the pool wake
 | RUNNING     | attempt_ended    | STARTING, COMMITTING                          |
 | OVERLAPPING | carry_on         | STARTING, COMMITTING, EMPTY, IDLE             |
 | EMPTY       | advance          | COMMITTING, EMPTY, WAITING, IDLE              |
-| WAITING     | wait             | COMMITTING, EMPTY, IDLE                       |
+| WAITING     | wait             | COMMITTING, IDLE                              |
 
 No other event changes the state. `batch_overran` and `step_checked` are how time reaches it, and
 `chordal.engine.watchdog` sends them.
