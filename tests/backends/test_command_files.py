@@ -204,6 +204,7 @@ def test_the_policy_decides_where_a_listing_may_look(tmp_path):
     assert listing("s3://reports/*").failure.code == "CH-4201"
 
 
+@pytest.mark.long
 def test_a_bucket_is_listed_as_a_folder_is(monkeypatch):
     import fsspec.config
 

@@ -1,5 +1,6 @@
 """`chordal backup` and `chordal restore`, on real servers."""
 
+import os
 import shutil
 
 import pytest
@@ -14,7 +15,7 @@ from support import watched
 from support.cli import chordal
 from support.fleet import Fleet
 from support.replicated import RedisCluster, WatchedRedis
-from support.servers import RedisServer, wait_until
+from support.servers import RedisServer, require, wait_until
 
 
 def asking_then_paying():
@@ -67,7 +68,8 @@ def test_a_fleet_comes_back_on_a_new_redis_and_a_new_store_and_repeats_no_effect
         assert client.run("live").wait(30).outcome == "held"
 
 
-def test_a_ledger_goes_from_sentinels_to_a_cluster_and_on_to_local_mode(tmp_path):
+def test_a_ledger_goes_from_sentinels_to_a_cluster_and_on_to_local_mode(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.environ["PATH"] + os.pathsep + os.path.dirname(require("valkey-server")))
     backups, store = tmp_path / "backups", str(tmp_path / "store")
     with Fleet(tmp_path / "watched", redis=WatchedRedis(tmp_path / "watched"), store=store) as fleet:
         fleet.client.engine.store.join()

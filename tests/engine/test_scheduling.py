@@ -18,6 +18,7 @@ def tasks_by_operation(run):
     return {e["operation"]: e["task"] for e in run.trace() if e.get("to") == "RUNNING" and e["task"]}
 
 
+@pytest.mark.long
 def test_a_line_of_five_thousand_steps_runs_in_few_tasks(fleet):
     flow = Workflow("line")
     last = flow.task("n0", "add", inputs={"x": 0}, outputs=["y"])

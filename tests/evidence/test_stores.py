@@ -41,6 +41,7 @@ class Outage(Proxy):
         return not self.down
 
 
+@pytest.mark.long
 def test_a_cached_result_is_kept_in_s3_and_checked(server, tmp_path):
     flow, aws = Workflow("cached"), credentials(server, server.port)
     made = flow.task(

@@ -46,6 +46,7 @@ def test_a_kill_leaves_no_partial_file_and_no_litter(tmp_path):
     assert left_in(tmp_path / "tmp0") == []
 
 
+@pytest.mark.long
 def test_files_move_through_a_bucket(tmp_path, monkeypatch):
     with bucket(monkeypatch) as server, fleet_of(tmp_path, "s3://reports/store", hosts=2) as fleet:
         texts = {f"in/проба [{number}].txt": "abcdefg"[:number] for number in range(7)}

@@ -47,7 +47,7 @@ def test_nothing_is_written_when_something_read_has_changed(ledger):
 
 def test_a_write_repeated_after_a_lost_reply_takes_effect_once_and_gets_the_same_answer(ledger, monkeypatch):
     once = ledger.connection.run
-    monkeypatch.setattr(ledger.connection, "run", lambda *args: (once(*args), once(*args))[1])
+    monkeypatch.setattr(ledger.connection, "run", lambda *args, after: (once(*args), once(*args))[1])
     reply = apply(ledger, lambda write: runs.count_arrivals(write, "r", "@n", 1, 1, JOIN, None))
     assert reply.counts == [("@n", 1)]
     assert reply.follow_ups == ledger.connection.call("ZRANGE", ledger.keys.timers, 0, -1)
@@ -64,7 +64,7 @@ def test_writes_that_share_a_call_stand_or_fall_by_themselves_and_are_not_repeat
     for write in writes:
         runs.count_arrivals(write, "r", "@n", 1, 0, "", None)
     apply(ledger, lambda write: None)
-    monkeypatch.setattr(ledger.connection, "run", lambda *a: (calls.append(once(*a)), once(*a))[1])
+    monkeypatch.setattr(ledger.connection, "run", lambda *a, after: (calls.append(once(*a)), once(*a))[1])
     first, *refused, last = ledger.apply_many(writes)
     assert [type(error) for error in refused] == [Stale, redis.ResponseError, Restored, UnicodeEncodeError]
     assert (first.counts, last.counts, len(calls)) == ([("@n", 1)], [("@n", 2)], 1)

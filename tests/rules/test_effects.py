@@ -284,14 +284,14 @@ def test_a_late_receipt_within_the_window_is_a_conflict_if_the_step_has_failed()
     assert [effect.status for effect in stage.client.effects()] == ["conflict"]
 
 
-def test_a_cancelled_loops_body_still_shows_that_an_iteration_took_effect():
+def test_a_cancelled_loops_body_is_cancelled_and_the_iteration_that_took_effect_is_named():
     flow = Workflow("payments")
     flow.repeat("each", 3, flow.task("pay", "pay"))
     stage = Stage(BLIND, flow)
     end(stage.claim(), "returned")
     stage.run.cancel()
     status = stage.run.status()
-    assert status.nodes == {"each": "CANCELLED", "pay": "SUCCEEDED"}
+    assert status.nodes == {"each": "CANCELLED", "pay": "CANCELLED"}
     assert status.cancellation.committed == ["each[0]/pay"]
 
 

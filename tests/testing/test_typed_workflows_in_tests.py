@@ -119,6 +119,7 @@ def agent(ctx: Context) -> list[Decimal]:
     return history
 
 
+@pytest.mark.long
 def test_an_agent_killed_at_each_point_repeats_no_finished_call_and_no_tool():
     for point in count():
         for log in (paid, asked):

@@ -21,6 +21,7 @@ def store(monkeypatch):
         yield f"s3://{server.bucket}/flower"
 
 
+@pytest.mark.long
 def test_a_sealed_run_is_read_from_s3(store, tmp_path):
     with Fleet(tmp_path, [watched.STEPS], store=store, seal_after=3600, lease=10) as fleet:
         fleet.start_worker()

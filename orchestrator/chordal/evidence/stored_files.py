@@ -6,6 +6,7 @@ from contextlib import suppress
 from chordal.history.sealed.bundle import Bundle, reading
 from chordal.history.sealed.format import RECORDS, VALUES, RecordLine, ValueLine
 from chordal.history.sealed.view import value_text
+from chordal_shared.errors import Refused
 from chordal_shared.files import streams
 from chordal_shared.files.reference import MARK, FileError, FileRef, member_ref, refs_in_text
 from chordal_shared.model.fields import PRIOR_RESULT
@@ -21,7 +22,7 @@ def refs_of(bundle: Bundle) -> set[FileRef]:
             if MARK in (text := bytes(record.value)) and not record.field.startswith(PRIOR_RESULT):
                 found.update(refs_in_text(text))
     for line in bundle.lines(VALUES, ValueLine):
-        with reading(VALUES), suppress(Missing):
+        with reading(VALUES), suppress(Missing, Refused):  # 0.1.0 could list a note as a value.
             found.update(refs_in_text(value_text(bundle, line)))
     return found
 

@@ -131,6 +131,7 @@ def test_jitter_stays_within_the_clamped_delay():
     assert len(delays) > 20 and max(delays) <= 5
 
 
+@pytest.mark.long
 def test_a_thousand_attempts_do_not_overflow_the_delay():
     run = ran(node("a", retry(1000, multiplier=1000, maxDelay="PT1M")), script="a fail\na@1000 ok")
     assert (run.outcome, run.seconds) == ("succeeded", 1 + 998 * 60)

@@ -35,6 +35,7 @@ class _Stream(io.TextIOBase):
         self.real: Any = None
         self.name, self.buffer = name, _Bytes(self)
         self._descriptor = descriptor
+        self.unfinished_line = b""
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -44,10 +45,18 @@ class _Stream(io.TextIOBase):
 
     def write_bytes(self, data: bytes) -> None:
         if CAPTURE.is_forked:
-            with open(self._descriptor, "wb", closefd=False) as pipe:
-                pipe.write(data)
+            # `print` writes a line in pieces, which must not mix with those of a sibling.
+            self.unfinished_line += data
+            if b"\n" in data or len(self.unfinished_line) > io.DEFAULT_BUFFER_SIZE:
+                self.flush()
         elif not ((attempt := current_attempt()) and CAPTURE.output.write(attempt, data)):
             self.pass_on(self.buffer.decoder.decode(data))
+
+    def flush(self) -> None:
+        if data := self.unfinished_line:
+            self.unfinished_line = b""
+            with open(self._descriptor, "wb", closefd=False) as pipe:
+                pipe.write(data)
 
     def pass_on(self, text: str) -> None:
         if self.real is not None:
@@ -79,6 +88,9 @@ class _Bytes(io.RawIOBase):
     def write(self, data: Any) -> int:
         self._stream.write_bytes(bytes(data))
         return len(data)
+
+    def flush(self) -> None:
+        self._stream.flush()
 
     def fileno(self) -> int:
         return self._stream.fileno()
@@ -200,6 +212,7 @@ class Capture:
             with open(os.devnull, "wb") as nowhere:
                 for stream in (_stdout, _stderr):
                     os.dup2(nowhere.fileno(), stream.real.fileno(), inheritable=False)
+        _stdout.unfinished_line = _stderr.unfinished_line = b""
         self.is_forked = self._for_life or pipe is not None
         if self._for_life:
             self.output.leave_in_fork()
