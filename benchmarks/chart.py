@@ -8,7 +8,9 @@ from pathlib import Path
 TITLES = {
     "chain": "Chain of 1,000: steps a second",
     "fan": "Fan of 10,000: steps a second",
+    "calls": "10,000 steps that wait 0.1 s: steps a second",
     "small": "500 small runs: runs a second",
+    "sustained": "30,000 small runs: runs a second",
     "latency": "One small run: milliseconds (less is better)",
 }
 SHOWN = {
@@ -29,7 +31,9 @@ def best(figures, workload, system):
         if system == "Chordal"
         else [row for name, row in figures.items() if name.startswith(system)]
     )
-    return (min if workload == "latency" else max)((row[workload] for row in rows), default=None)
+    return (min if workload == "latency" else max)(
+        (row[workload] for row in rows if workload in row), default=None
+    )
 
 
 def panel(figures, workload, left, top):
@@ -47,7 +51,7 @@ def panel(figures, workload, left, top):
 def main(path):
     figures = json.loads(Path(path).read_text())
     height = 50 + ROW * sum(best(figures, "chain", system) is not None for system in SHOWN)
-    size = f'width="{2 * WIDTH}" height="{2 * height}"'
+    size = f'width="{2 * WIDTH}" height="{3 * height}"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">')
     print(f'<rect {size} fill="white"/>')
     for place, workload in enumerate(TITLES):

@@ -4,18 +4,30 @@ httpx reads these too, but matches no address range, and cannot make a client if
 """
 
 import ipaddress
+import os
 import urllib.request
 from contextlib import suppress
+from functools import lru_cache
 from urllib.parse import SplitResult, urlsplit
+
+_VARIABLES = [
+    case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)
+]
 
 
 def proxy_for(url: str) -> str | None:
     """The proxy's URL, or None to connect directly."""
-    proxies, target = urllib.request.getproxies(), urlsplit(url)
+    proxies, target = _proxies(*map(os.environ.get, _VARIABLES)), urlsplit(url)
     proxy = proxies.get(target.scheme) or proxies.get("all")
     if not proxy or any(_covers(entry, target) for entry in proxies.get("no", "").replace(",", " ").split()):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
+
+
+@lru_cache(1)
+def _proxies(*settings: str | None) -> dict[str, str]:
+    """The library goes through the whole environment, so it is asked only when these have changed."""
+    return urllib.request.getproxies()
 
 
 def _covers(entry: str, target: SplitResult) -> bool:
