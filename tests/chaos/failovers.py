@@ -15,8 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-import redis
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from chaos.report import conclude, print_figures
@@ -108,17 +106,7 @@ class FailoverSaboteur(Saboteur):
     def force_failover(self):
         """The primary is well, and goes on taking writes."""
         primary = self._redis.primary()
-        sentinel = self._dice.choice(self._redis.sentinels)
-
-        def force():
-            # Another Sentinel may undo the promotion before it hears why, and this one then gives up.
-            if "failover_in_progress" not in sentinel.view()["flags"] and self._redis.primary() is primary:
-                with suppress(redis.ResponseError):
-                    sentinel.call("SENTINEL", "FAILOVER", "main")
-            time.sleep(0.1)
-            return self._redis.primary() is not primary
-
-        wait_until(force, "a forced failover", timeout=60)
+        self._redis.force_failover(self._dice.choice(self._redis.sentinels), lambda: time.sleep(0.1))
         self._await_successor(primary)
 
     def kill_replica(self):

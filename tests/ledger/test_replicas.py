@@ -315,7 +315,7 @@ def test_a_chord_and_flower_follow_a_failover_with_passwords_tls_and_the_manual_
 def test_a_forced_failover_loses_nothing_for_a_writer_that_has_stopped_waiting_for_one_replica(
     watched, settings
 ):
-    ledger, old = Ledger.open(settings()), watched.primary()
+    ledger = Ledger.open(settings())
     ledger.connection._lagging_until = math.inf  # As just after a replica has come back.
     confirmed = []
 
@@ -326,7 +326,6 @@ def test_a_forced_failover_loses_nothing_for_a_writer_that_has_stopped_waiting_f
         return ledger.connection.route.latest.primary
 
     first = append()
-    watched.sentinels[0].call("SENTINEL", "FAILOVER", "main")
+    watched.force_failover(watched.sentinels[0], append)
     wait_until(lambda: append() != first, "a write on the new primary")
-    watched.promotion(old)
     assert ledger.fields(ledger.keys.shared, confirmed) == ["made"] * len(confirmed)

@@ -147,6 +147,20 @@ class WatchedRedis(ExitStack):
             lambda: time.sleep(0.1) or ((new := self.primary()) is not old and new), "a promotion"
         )
 
+    def force_failover(self, sentinel, meanwhile):
+        """Has the Sentinel replace a primary that is well, and calls `meanwhile` until it has."""
+        old = self.primary()
+
+        def is_replaced():
+            meanwhile()
+            # Another Sentinel may undo the promotion before it hears why, and this one then gives up.
+            if "failover_in_progress" not in sentinel.view()["flags"] and self.primary() is old:
+                with suppress(redis.ResponseError):
+                    sentinel.call("SENTINEL", "FAILOVER", MASTER)
+            return self.primary() is not old
+
+        wait_until(is_replaced, "a forced failover", timeout=90)
+
     def hold_up(self, *replicas):
         """Keeps from them what the primary writes, until `mend`. Returns the primary."""
         primary = self.primary()
