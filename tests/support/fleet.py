@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from chordal import Client
+from chordal_shared.ledger.workers import memory_of
 from chordal_shared.settings import Settings
 from support.servers import RedisServer, wait_until
 
@@ -112,6 +113,15 @@ class Fleet(ExitStack):
             return "is ready" in log
 
         wait_until(ready, "a worker to start", timeout=90)
+
+    def wait_for_keepers(self):
+        """A worker is ready a moment before its keeper, which a test's short lease may not allow for."""
+        ledger = self.client.engine.ledger
+
+        def have_reported():
+            return len(memory_of(ledger, [each.name for each in self.client.workers()])) >= len(self.workers)
+
+        wait_until(have_reported, "the workers' keepers", timeout=60)
 
     def written(self, name):
         """The JSON lines that steps have appended to a file in this folder, but for a half-written one."""
