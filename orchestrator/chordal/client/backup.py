@@ -90,7 +90,7 @@ def _restore_store(settings: Settings, backups: Backups, manifest: Manifest) -> 
         )
     store = Store(settings.store)
     if store.exists(IDENTITY):
-        if store.read(IDENTITY) != backups.place.read(f"store/{IDENTITY}"):
+        if store.read(IDENTITY) != backups.read_file(IDENTITY):
             message = f"{mask_url(store.url)} is not the store that was backed up; name that, or an empty one"
             raise Refused(message, code=_REFUSED)
         return 0

@@ -29,7 +29,7 @@ _WRITE = Script("shares", "reservations", "offers", "allowances", "sums", "write
 _READ_BATCH = 2000
 _MOST_IN_A_CALL = 256
 _MOST_BYTES_IN_A_CALL = 1_000_000
-_BEYOND_ANY_COUNT = 10_000_000_000
+BEYOND_ANY_COUNT = 10_000_000_000
 _PATIENCE = 10.0
 _PATIENCE_FOR_A_FAILOVER = 40.0
 """Unless it is told otherwise, Sentinel waits for 30 s before it begins one."""
@@ -198,7 +198,7 @@ class Ledger:
     def begin_epoch(self) -> None:
         """Has the ledger treat itself as restored."""
         self.apply_anyway(self.write())  # It learns the count.
-        self.recall(self.seen + _BEYOND_ANY_COUNT)
+        self.recall(self.seen + BEYOND_ANY_COUNT)
 
     def now(self) -> float:
         if self._clock:

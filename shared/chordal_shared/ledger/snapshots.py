@@ -14,13 +14,13 @@ import redis
 from chordal_shared.errors import Refused, Unavailable
 from chordal_shared.ledger.connection import Command, Connection, pairs
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT, LEDGER_FORMAT, Keys
+from chordal_shared.ledger.ledger import BEYOND_ANY_COUNT
 from chordal_shared.ledger.replication import WAS_COMPLETE
 
 SNAPSHOT_FAILED = "CH-1190"
 _CHUNK = 1 << 20
 _PAGE = 500
 _LONGEST_SILENCE = 60.0
-_BEYOND_ANY_COUNT = 10_000_000_000
 _UNFINISHED = "0 (a restore has not finished; run `chordal restore` again)"
 
 
@@ -101,7 +101,7 @@ def replace_ledger(source: Connection, theirs: Keys, target: Connection, ours: K
     epoch, writes = target.call("HMGET", ours.fleet, "epoch", "writes")
     # Its epoch is ahead of every process's, so it also refuses one that is still connected.
     epoch = max(int(epoch or 0), int(record.get("epoch", 0))) + 1
-    writes = max(int(writes or 0), int(record.get("writes", 0))) + _BEYOND_ANY_COUNT
+    writes = max(int(writes or 0), int(record.get("writes", 0))) + BEYOND_ANY_COUNT
     target.call("HSET", ours.fleet, "format", _UNFINISHED, "id", record["id"])
     for key in target.scan_keys(ours.prefix + "*"):
         if key != ours.fleet.encode():

@@ -91,6 +91,10 @@ class Backups:
             self.place.delete(f"{_LEDGERS}{manifest.name}.json")
         return removed
 
+    def read_file(self, path: str) -> bytes:
+        """One of the store's files, as it was backed up."""
+        return self.place.read(_FILES + path)
+
     def restore_files(self, paths: Iterable[str], store: Store) -> None:
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             list(threads.map(lambda path: _copy(self.place, _FILES + path, store, path), paths))
