@@ -19,6 +19,8 @@ from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 
 STATIC = Path(__file__).with_name("static")
+_SHEETS = ["chordal.css", *sorted(f"styles/{sheet.name}" for sheet in STATIC.glob("styles/*.css"))]
+_SCRIPTS = sorted(script.name for script in STATIC.glob("*.js"))
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -34,7 +36,7 @@ class EmptyPage(FlowerHandler):
         changes = (methods["POST"] for methods in ENDPOINTS.values() if "POST" in methods)
         allowed = [each.function.__name__ for each in changes if each.role <= self.request.user.role]
         self.set_header("Cache-Control", "no-store")
-        self.render("chordal.html", tab=tab, allowed=allowed)
+        self.render("chordal.html", tab=tab, allowed=allowed, sheets=_SHEETS, scripts=_SCRIPTS)
 
 
 class Assets(StaticFileHandler):

@@ -1,0 +1,77 @@
+"""Describes one run."""
+
+from itertools import islice
+from typing import Any, TypedDict, cast
+
+from chordal.history import event_log
+from chordal.history.items import ItemRecord, read_items
+from chordal.web import run_page
+from chordal.web.api.shapes import Offset, OperationId, PageSize, page_of
+from chordal.web.endpoints import ApiRequest, endpoint
+from chordal.web.roles import Role
+from chordal_shared.model.logs import Log
+
+
+class ItemPage(TypedDict):
+    items: list[ItemRecord]
+    next: int | None
+
+
+class LogPage(TypedDict):
+    logs: list[Log]
+    next: int | None
+
+
+@endpoint("GET", "/runs/ID", Role.VIEWER)
+def status(request: ApiRequest) -> Any:
+    """Gives a run's outcome, nodes, outputs and errors."""
+    return request.run.status().to_json()
+
+
+@endpoint("GET", "/runs/ID/overview", Role.VIEWER)
+def overview(request: ApiRequest) -> Any:
+    """Gives a run's outcome, counts and times, at the same cost for a run of any size."""
+    return request.read(run_page.overview)
+
+
+@endpoint("GET", "/runs/ID/waiting", Role.VIEWER)
+def waiting(request: ApiRequest) -> Any:
+    """Says what keeps a run from moving."""
+    return {"waiting_for": request.run.waiting_for()}
+
+
+@endpoint("GET", "/runs/ID/members", Role.VIEWER, internal=True)
+def members(
+    request: ApiRequest, of: str, state: str | None = None, start: Offset = 0, limit: PageSize = 100
+) -> Any:
+    """Lists the iterations of a loop, or the nodes of a group."""
+    return request.read(run_page.members, of, state, start, limit)
+
+
+@endpoint("GET", "/runs/ID/operation", Role.VIEWER, internal=True)
+def one_operation(request: ApiRequest, operation: OperationId) -> Any:
+    """Describes one operation."""
+    return request.read(run_page.operation, operation)
+
+
+@endpoint("GET", "/runs/ID/trace", Role.VIEWER)
+def trace(request: ApiRequest, start: Offset = 0, limit: PageSize = 100) -> Any:
+    """Lists a run's events, in order."""
+    return request.run.read(lambda view: page_of("events", event_log.events(view), start, limit))
+
+
+@endpoint("GET", "/runs/ID/logs", Role.VIEWER)
+def logs(request: ApiRequest, node: str | None = None, start: Offset = 0, limit: PageSize = 100) -> LogPage:
+    """Lists what a run's attempts printed and logged."""
+    return cast(LogPage, page_of("logs", request.run.logs(node), start, limit))
+
+
+@endpoint("GET", "/runs/ID/items", Role.VIEWER)
+def items(
+    request: ApiRequest, node: str, failed: bool = False, start: Offset = 0, limit: PageSize = 100
+) -> ItemPage:
+    """Lists a loop's items, with the value or the error of each."""
+    found = read_items(request.client.engine, request.run_id, node, start, only_failed=failed)
+    page = list(islice(found, limit + 1))
+    following = page[limit][0] if len(page) > limit else None
+    return {"items": [record.as_shown() for _, record in page[:limit]], "next": following}
