@@ -1,7 +1,7 @@
 // The panel for one operation: its values and error, each attempt with its log, and a loop's iterations.
 
 import { getOfRun, poll } from "./api.js";
-import { chip, duration, empty, facts, failure, fill, h, number, pager, paint, pill, values, word } from "./dom.js";
+import { chip, duration, empty, facts, failure, h, number, pager, paint, pill, values, word } from "./dom.js";
 
 const FILTERS = ["", "FAILED", "HELD", "RUNNING", "WAITING", "SUCCEEDED"];
 const PAGE = 40;
@@ -68,10 +68,9 @@ function breadcrumbs(name, page) {
   });
 }
 
-// `page` has the run's `id`, whether it is `live`, and `pick` and `enter`. Returns a function that shows an operation.
-export function operationPanel(panel, page) {
+export function operationPanel(page) {
   const [title, members, body] = [h("h2"), h("div.members"), h("div")];
-  fill(panel, h("header", null, title), h("div.inside", null, members, body));
+  const panel = h("section.panel.operation", null, h("header", null, title), h("div.inside", null, members, body));
   let [name, filter] = [null, {}];
 
   const refresh = poll(async (current) => {
@@ -90,8 +89,9 @@ export function operationPanel(panel, page) {
     return live;
   }, 1500);
 
-  return (operation) => {
+  page.on("pick", (operation) => {
     [name, filter] = [operation, { state: "", start: 0 }];
     refresh();
-  };
+  });
+  return panel;
 }
