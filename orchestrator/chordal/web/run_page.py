@@ -87,17 +87,17 @@ def states(view: RunView, prefix: str) -> dict[str, Any]:
     """For each box its state, and for a loop or a group how many operations are in each state."""
     graph, found = drawn_plan(view).graph_at(prefix), dict[str, Any]()
     singles = [graph.nodes[box] for box, members in graph.boxes.items() if len(members) == 1]
-    for node, op in zip(singles, _read_states(view, [prefix + node.id for node in singles]), strict=True):
+    for node, op in zip(singles, read_states(view, [prefix + node.id for node in singles]), strict=True):
         found[node.id] = {"state": op.display_state, "attempt": op.attempt}
         if node.loop:
-            found[node.id].update(_iterations(view, prefix + node.id, node.loop, op))
+            found[node.id].update(iterations(view, prefix + node.id, node.loop, op))
     # A compensator runs as an operation of the node that it undoes.
     compensators = {
         undo_prefix(prefix + node.id) + route.target: route.target
         for node in singles
         for route in node.compensators
     }
-    for (name, box), op in zip(compensators.items(), _read_states(view, list(compensators)), strict=True):
+    for (name, box), op in zip(compensators.items(), read_states(view, list(compensators)), strict=True):
         if op.state != PENDING and box in found:
             found[box] = {"state": op.display_state, "attempt": op.attempt, "operation": name}
     for box, members in graph.boxes.items():
@@ -114,7 +114,7 @@ def members(view: RunView, of: str, state: str | None, start: int, limit: int) -
         (index, op)
         for first in range(start, size, step)
         for index, op in enumerate(
-            _read_states(view, list(map(name_of, range(first, min(first + step, size))))), first
+            read_states(view, list(map(name_of, range(first, min(first + step, size))))), first
         )
         if state in (None, op.display_state)
     )
@@ -137,7 +137,7 @@ def operation(view: RunView, name: str) -> dict[str, Any]:
     return {
         **describe(node),
         "operation": name,
-        "state": _read_states(view, [name])[0].display_state,
+        "state": read_states(view, [name])[0].display_state,
         "attempt": op.attempt,
         "waiting": op.waiting,
         "reused": op.reused,
@@ -162,15 +162,15 @@ def previews(stored: dict[str, Raw] | None) -> dict[str, str]:
     return previews
 
 
-def _read_states(view: RunView, names: Sequence[str]) -> list[_OperationState]:
+def read_states(view: RunView, names: Sequence[str]) -> list[_OperationState]:
     return _decode_states(f"[{','.join([text or '{}' for text in view.fields(names)])}]")
 
 
 def _count(view: RunView, names: Sequence[str]) -> Counter[str]:
-    return Counter([op.display_state for op in _read_states(view, names)])
+    return Counter([op.display_state for op in read_states(view, names)])
 
 
-def _iterations(view: RunView, name: str, loop: Loop, op: _OperationState) -> dict[str, Any]:
+def iterations(view: RunView, name: str, loop: Loop, op: _OperationState) -> dict[str, Any]:
     loop_attempt = attempt_id(name, op.attempt)
     texts = view.fields([ITERATIONS_STARTED + loop_attempt, ITERATIONS_ENDED + loop_attempt])
     started, ended = (int(text or 0) for text in texts)
@@ -207,7 +207,7 @@ def _members_of(view: RunView, of: str) -> tuple[int, Callable[[int], str]]:
         return len(group), lambda index: prefix + group[index]
     if (loop := drawn_plan(view).node(of).loop) is None:
         raise NotFound(f"{of!r} is neither a loop nor a group of nodes")
-    loop_attempt = attempt_id(of, _read_states(view, [of])[0].attempt)
+    loop_attempt = attempt_id(of, read_states(view, [of])[0].attempt)
     started = view.get(ITERATIONS_STARTED + loop_attempt, int) or 0
     return _bodies(view, of, loop, started)
 

@@ -20,7 +20,7 @@ export function graphPanel(page, progress) {
     if (!current()) return;
     graph.colour(states);
     graph.mark(page.operation);
-    if (!page.drawn) page.emit("drawn", (page.drawn = true));
+    page.onDrawn();
     return live;
   }, 700);
   page.on("enter", () => ((graph = null), refresh()));

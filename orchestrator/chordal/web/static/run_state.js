@@ -1,6 +1,7 @@
 // What the parts of a run's page share: the run as it was last read, and what the user has chosen.
 
-import { getOfRun, poll, runLink } from "./api.js";
+import { getOfRun, poll } from "./api.js";
+import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
 
 export const UNFINISHED = ["running", "paused", "held"];
 
@@ -17,20 +18,19 @@ export function runState(id) {
     last.set(name, value);
     listeners.get(name)?.forEach((listener) => listener(value));
   };
-  page.pick = (operation) => {
-    history.replaceState(null, "", runLink(id, operation));
-    page.emit("pick", (page.operation = operation));
-  };
-  page.enter = (within) => page.emit("enter", (page.within = within));
+  page.pick = (operation) => go({ ...toOperation(operation), within: page.within });
+  page.enter = (within) => go(toGraph(within));
+  page.onDrawn = () => page.drawn || page.emit("drawn", (page.drawn = true));
+  watch(["operation"], ({ operation = null }) => page.emit("pick", (page.operation = operation)));
+  watch(["within"], ({ within = "" }) => page.emit("enter", (page.within = within)));
 
   const refresh = poll(async (current) => {
     const run = await getOfRun(id, "overview");
     if (!current()) return;
-    const isFirst = !page.run;
+    const { operation, within } = view();
+    if (!page.run && !operation && !within && run.errors[0]?.operation) adjust(toOperation(run.errors[0].operation));
     page.live = UNFINISHED.includes(run.outcome);
     page.emit("run", (page.run = run));
-    const chosen = isFirst && (new URLSearchParams(location.search).get("operation") ?? run.errors[0]?.operation);
-    if (chosen) page.pick(chosen);
     return page.live;
   }, 700);
   document.addEventListener("acted", refresh);
