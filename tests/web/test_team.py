@@ -8,7 +8,11 @@ from flower.urls import handlers
 from playwright.sync_api import expect
 
 from chordal import Workflow
-from chordal.web.api import ENDPOINTS
+from chordal.web.access import Access
+from chordal.web.endpoints import ENDPOINTS
+from chordal.web.roles import Role
+from chordal.web.routes import routes
+from chordal_shared.settings import Settings
 from support import watched
 from support.flower import flower
 from support.nginx import nginx
@@ -17,8 +21,9 @@ from support.servers import wait_until
 PREFIX = ("--url-prefix", "ops/chordal")
 PASSWORDS = {"vi": "one", "ap": "two", "op": "pass:wörd", "ad": "four", "guest": "five"}
 ROLES = "vi:viewer, AP:approver,op:Operator,ad:admin"
-OF_OPERATORS = {"decide", "cancel", "pause", "resume", "budget", "signal", "resolve", "acknowledge"}
-ALLOWED = {"guest": set(), "vi": set(), "ap": {"decide"}, "op": OF_OPERATORS, "ad": {*OF_OPERATORS, "runs"}}
+RANKS = {"guest": Role.VIEWER, "vi": Role.VIEWER, "ap": Role.APPROVER, "op": Role.OPERATOR, "ad": Role.ADMIN}
+METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+OPEN = {"/login", "/logout", "/healthcheck"}
 BROWSER = {"Accept": "text/html"}
 
 
@@ -116,26 +121,63 @@ def test_a_changed_password_ends_that_user_s_sessions_alone(team, fleet, tmp_pat
         assert users_seen(changed) == {None}, "putting the old password back must not revive it"
 
 
-@pytest.mark.parametrize("by_session", [True, False])
-@pytest.mark.parametrize("user", ALLOWED)
+def example_of(pattern):
+    """A path that a route's pattern matches."""
+    path = re.sub(r"\((\w+)[\w|]*\)", r"\1", pattern.removesuffix("$").removesuffix("/?"))
+    path = re.sub(r"\(?(\[\^/\]|(?<!\\)\.)[*+]\)?", "x", path).replace("\\", "")
+    assert re.fullmatch(pattern, path), f"teach example_of to read {pattern}"
+    return "/" + path.lstrip("/")
+
+
+def requests_and_roles():
+    """Each method of each route, ours and Flower's, with the least role for it. None is for nobody."""
+    ours = routes(Access(Settings(), "127.0.0.1"))
+    flowers = [route[0] if isinstance(route, tuple) else route.regex.pattern for route in handlers]
+    for path in sorted({*map(example_of, [*(route.pattern for route in ours), *flowers])} - OPEN):
+        serving = next(route for route in ours if re.fullmatch(route.pattern, path))
+        yield from ((method, path, serving.role_for(method)) for method in METHODS)
+
+
+def test_each_route_asks_for_the_role_that_its_kind_of_action_needs():
+    for path, methods in ENDPOINTS.items():
+        for method, one in methods.items():
+            fields = one.model.model_fields
+            if method == "GET":
+                least = Role.VIEWER
+            elif not {"document", "subworkflows"}.isdisjoint(fields):
+                least = Role.ADMIN
+            else:
+                least = Role.APPROVER if "decide" in path else Role.OPERATOR
+            assert one.role == least, (method, path)
+    others = [request for request in requests_and_roles() if not request[1].startswith("/api/v1/")]
+    assert {role for method, _, role in others if method == "GET"} == {Role.VIEWER}
+    assert {(method, path) for method, path, role in others if method != "GET" and role is not None} == {
+        ("POST", "/tasks/datatable")  # Flower's table of tasks reads by POST.
+    }
+
+
+@pytest.mark.parametrize(
+    ("user", "by_session"), [*((user, True) for user in RANKS), ("ap", False), (None, False)]
+)
 def test_every_role_against_every_action(team, user, by_session):
-    flowers = [route[0] for route in handlers if isinstance(route, tuple) and "post" in vars(route[1])]
-    with team.client(auth=None if by_session else (user, PASSWORDS[user])) as http:
+    login = (user, PASSWORDS[user]) if user and not by_session else None
+    tried = set()
+    with team.client(auth=login) as http:
         if by_session:
             sign_in(http, user)
-        allowed = set()
-        for path, methods in ENDPOINTS.items():
-            for method in methods:
-                reply = http.request(method, f"/api/v1{path}", json={} if method == "POST" else None)
-                if reply.status_code == 403:
-                    assert (method, reply.json()["error"]["code"]) == ("POST", "CH-1610")
-                else:
-                    assert reply.status_code in (200, 400, 404), reply.text
-                    allowed |= {path.rpartition("/")[2]} if method == "POST" else set()
-        assert allowed == ALLOWED[user]
-        assert len(flowers) > 10
-        assert {http.post(path.replace("(.+)", "x"), json={}).status_code for path in flowers} == {403}
-        assert {http.get(path).status_code for path in ("/metrics", "/workers", "/api/tasks")} == {200}
+        for method, path, needed in requests_and_roles():
+            if method not in ("GET", "POST") and user not in (None, "vi"):
+                continue
+            reply = http.request(method, path, json=None if method == "GET" else {})
+            if user is None:
+                assert reply.status_code == 401, (method, path)
+            elif needed is None or RANKS[user] < needed:
+                code = "CH-1604" if needed is None else "CH-1610"
+                assert (reply.status_code, reply.json()["error"]["code"]) == (403, code), (method, path)
+            else:
+                assert reply.status_code not in (401, 403, 500), (method, path, reply.text)
+            tried.add(path)
+    assert {"/metrics", "/api/v1/runs/x/cancel", "/api/worker/shutdown/x", "/api/task/send-task/x"} < tried
 
 
 def test_a_forbidden_action_changes_nothing(team, fleet, run_id):
@@ -229,16 +271,17 @@ def test_after_signing_out_a_decision_needs_a_login_though_the_browser_remembers
 
 
 def test_a_name_is_taken_from_the_sign_on_proxy_and_from_nowhere_else(fleet, tmp_path, run_id):
-    (tmp_path / "users").write_text("ap:{PLAIN}x\nzoë:{PLAIN}x\n")
+    (tmp_path / "users").write_text("ap:{PLAIN}x\nzoë:{PLAIN}x\nap@other.test:{PLAIN}x\n")
     signing_on = """auth_basic team; auth_basic_user_file users; proxy_bind 127.0.0.2;
                     proxy_set_header X-User $remote_user;"""
     options = (*PREFIX, "--user-header", "X-User", "--trust-proxy", "127.0.0.2")
     run = question_in(fleet, asking("ap"), run_id)
     decide = f"/api/v1/runs/{run_id}/decide"
     answer = {"operation": "review", "outputs": {"approved": True}}
+    roles = {"CHORDAL_FLOWER_ROLES": f"{ROLES},ap@other.test:approver"}
     claims = {"X-User": "ap", "X-Forwarded-For": "127.0.0.2", "X-Real-Ip": "127.0.0.2"}
     with (
-        flower(*options, fleet=fleet, env=settings()) as site,
+        flower(*options, fleet=fleet, env=settings() | roles) as site,
         nginx(tmp_path, [site.port], signing_on) as proxy,
     ):
         for login in (None, ("ap", "two")):
@@ -254,6 +297,8 @@ def test_a_name_is_taken_from_the_sign_on_proxy_and_from_nowhere_else(fleet, tmp
             assert http.post(decide, json=answer).status_code == 403
             assert "Sign out" not in http.get("/runs").text
             assert "still signed in" in http.get("/logout", headers=BROWSER).text
+        with proxy.client(auth=("ap@other.test", "x")) as http:
+            assert http.post(decide, json=answer).json()["error"]["code"] == "CH-1140"
         with proxy.client(auth=("ap", "x")) as http:
             assert http.post(decide, json=answer).status_code == 200
     assert deciders(run) == ["ap"]
