@@ -1,6 +1,7 @@
 import pytest
 
 from chordal import Escalation, Expr, Refused, Retry, Workflow
+from chordal.engine.engine import whoami
 from chordal.language.findings import InvalidDocument
 from chordal.language.planning.outline import outline
 from chordal.language.planning.planner import plan_document
@@ -41,18 +42,35 @@ class Office:
 
 def test_only_an_approver_decides_and_the_name_is_a_value():
     office = Office(approvers=[Expr("claim.manager"), "bo@example.com", "sam"])
-    assert [office.refusal(by) for by in ("eve", "bo@elsewhere.org", "bo", "Sam", "sam@server")] == [
-        "CH-1140"
-    ] * 5
+    others = ("eve", "bo@elsewhere.org", "bo", "Sam", "sam@server", "ana@elsewhere.org", "ana@desk")
+    assert {office.refusal(by) for by in others} == {"CH-1140"}
     assert office.refusal("ana", outputs={"approved": True, "decided_by": "bo"}) == "CH-1001"
     (question,) = office.client.inbox()
     assert (question.approvers, question.barred) == (("ana", "bo@example.com", "sam"), ("sam@laptop",))
     assert [port.name for port in question.outputs] == ["approved"]
     assert [len(office.client.inbox(approver=name)) for name in ("ana", "sam", "eve")] == [1, 0, 0]
     assert office.run.waiting_for()[0].startswith("one of ana, bo@example.com, sam to decide 'review'")
-    office.approve("Ana@desk")
+    assert office.client.inbox(approver="ana@elsewhere.org") == []
+    office.approve("Ana")
     office.run.signal("paid")
-    assert office.run.status().outputs["who"] == "Ana@desk"
+    assert office.run.status().outputs["who"] == "Ana"
+
+
+def test_a_person_who_gives_no_name_answers_as_their_user_on_this_machine(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "ana")
+    office = Office(approvers="ana")
+    office.approve(whoami())
+    office.run.cancel()
+    assert office.named("bo").fork(inputs={"note": "b"}).status().nodes["review"] == "SUCCEEDED"
+    assert [event["by"] for event in office.run.trace() if event.get("event") == "decision"] == ["ana"]
+
+
+def test_an_answer_from_another_domain_does_not_stand_in_a_fork_that_asks_the_bare_name():
+    office = Office(approvers=Expr("claim.manager"))
+    run = office.client.submit(office.flow, {"manager": "ana@elsewhere.org", "note": "a"})
+    office.approve("ana@elsewhere.org", run)
+    run.cancel()
+    assert office.named("bo", run).fork(inputs={"manager": "ana"}).status().nodes["review"] == "RUNNING"
 
 
 def test_the_submitter_answers_only_if_allowed():

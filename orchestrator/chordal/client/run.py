@@ -327,8 +327,8 @@ class Run:
         from chordal.rules import actions
 
         operation = self.find_question(checked_text(node, "the node"), iteration)
-        given = self._outputs(outputs)
-        self._act(lambda tx: actions.decide(tx, operation, given, self._session.by, shown))
+        given, (by, *aliases) = self._outputs(outputs), self._session.names
+        self._act(lambda tx: actions.decide(tx, operation, given, by, shown, *aliases))
         return operation
 
     def resolve(

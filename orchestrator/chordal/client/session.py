@@ -51,6 +51,12 @@ class Session:
     def by(self, name: object) -> None:
         self._by = checked_text(name, "`by`", LONGEST_NAME)
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names by which an approval may know this user: `by`, and `user` if that is `user@host` here."""
+        user = self.by.rpartition("@")[0]
+        return (self.by, user) if user and self.by == whoami() else (self.by,)
+
     def __enter__(self) -> Self:
         return self
 

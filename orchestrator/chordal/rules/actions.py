@@ -118,8 +118,13 @@ def _waiting_for(plan: Plan, event: str) -> list[Node]:
     raise Refused(f"no node waits for event {event!r}; there are: {', '.join(known) or 'none'}")
 
 
-def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str, shown: str | None) -> None:
-    """Answers a `human` node. `shown` is the digest of what the person saw, if the caller knows it."""
+def decide(
+    tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str, shown: str | None, *aliases: str
+) -> None:
+    """Answers a `human` node. `shown` is the digest of what the person saw, if the caller knows it.
+
+    If `by` is no approver and one of the person's `aliases` is, the answer is given under that.
+    """
     ref, op = find(tx, operation)
     if ref.node.type != "human":
         raise Refused(f"{operation!r} is a {ref.node.type} node, and only a human node takes a decision")
@@ -130,7 +135,7 @@ def decide(tx: Transaction, operation: str, outputs: Mapping[str, Any], by: str,
     if shown not in (None, digest):
         raise Refused(f"the decision was made on {shown}, but {operation!r} now shows {digest}")
     if ref.node.approval:
-        approvals.require_right_to_answer(tx, ref, op, by)
+        by = approvals.answering_name(tx, ref, op, (by, *aliases))
     ports = {port.name: port for port in approvals.asked_ports(ref.node)}
     approvals.conclude(tx, ref, tx.edit(operation), _checked(tx, ports, outputs, repr(operation)), by, digest)
 

@@ -77,8 +77,8 @@ def submitters(head: Head) -> tuple[str, ...]:
 
 
 def may_answer(name: str, approvers: Sequence[str], submitted_by: Iterable[str] = ()) -> bool:
-    """Whether the person is an approver, and no submitter. The approver `ana` is also `ana@laptop`."""
-    is_asked = not approvers or not {name.casefold(), _user(name)}.isdisjoint(map(str.casefold, approvers))
+    """Whether the person is an approver, and no submitter. Only the whole name makes an approver."""
+    is_asked = not approvers or name.strip().lower() in map(str.lower, approvers)
     return is_asked and not is_one_of(name, submitted_by)
 
 
@@ -87,9 +87,10 @@ def is_one_of(name: str, people: Iterable[str]) -> bool:
     return _user(name) in map(_user, people)
 
 
-def require_right_to_answer(tx: Transaction, ref: OperationRef, op: Operation, by: str) -> None:
-    """Raises `Refused` if it is too late, or this person may not answer."""
+def answering_name(tx: Transaction, ref: OperationRef, op: Operation, names: Sequence[str]) -> str:
+    """The first of one person's names that may answer. Raises `Refused` if none may, or it is too late."""
     assert ref.node.approval is not None
+    by = names[0]
     try:  # The answer may come while the step that announces the question is still running.
         now, asking = tx.run.now(), op.asking or Asking(named_in(tx, ref, ref.node.approval)[0])
     except Fault as fault:
@@ -101,10 +102,13 @@ def require_right_to_answer(tx: Transaction, ref: OperationRef, op: Operation, b
     if is_one_of(by, barred(tx.run.head, ref.node)):
         what = "this run, or one that it continues" if tx.run.head.lineage else "this run"
         raise Refused(f"{by} submitted {what}, so somebody else must decide {ref.id!r}", code=MAY_NOT_DECIDE)
-    if not may_answer(by, approvers := approvers_at(asking, now)):
-        raise Refused(
-            f"{by} may not decide {ref.id!r}; its approvers are {listed(approvers)}", code=MAY_NOT_DECIDE
-        )
+    approvers = approvers_at(asking, now)
+    for name in names:
+        if may_answer(name, approvers):
+            return name
+    raise Refused(
+        f"{by} may not decide {ref.id!r}; its approvers are {listed(approvers)}", code=MAY_NOT_DECIDE
+    )
 
 
 def asked_ports(node: Node) -> tuple[Port, ...]:
