@@ -3,6 +3,7 @@ import pytest
 from chordal import StepError, step, workflow
 from chordal.cli.status_report import describe_items
 from chordal.history.item_counts import count_items
+from chordal.history.status import without_repeats
 from chordal.testing import Ok
 from chordal.testing.simulation import Simulation
 
@@ -55,6 +56,25 @@ def test_time_left_follows_the_pace_and_a_cancelled_loop_says_what_was_done():
     simulation.finish()
     assert describe_items(counted(simulation)) == "10 of 40 done, 2 cancelled, 28 not started"
     assert simulation.run.status().nodes["thrice"] == "CANCELLED"
+
+
+def test_the_body_of_a_failed_loop_is_failed_though_earlier_items_were_done():
+    @workflow
+    def strict(numbers: list[int]) -> None:
+        work.map(numbers, concurrency=1)
+
+    simulation = Simulation(strict, {work: fails_at_three}, {"numbers": list(range(10))})
+    assert simulation.finish().nodes["work"] == "FAILED"
+    assert describe_items(counted(simulation)) == "3 of 10 done, 1 failed, 6 not started"
+
+
+@pytest.mark.parametrize("failures", [5, 130])
+def test_a_failed_item_is_one_error_however_many_steps_it_has(failures):
+    simulation = Simulation(batch, {work: fails_at_three}, {"numbers": [1] + [3] * failures})
+    simulation.finish()
+    status = simulation.run.status()
+    errors, more = without_repeats(status.errors, status.more_errors, status.repeated_errors)
+    assert (len(errors) + more, {error["message"] for error in errors}) == (failures, {"no"})
 
 
 def test_items_of_one_sequence_are_counted_one_by_one():

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from chordal.client.client import Client
     from chordal.history.cancellation import Cancellation, Cleanup
     from chordal.history.item_counts import ItemCounts
+    from chordal.history.listing import Listed
     from chordal.history.status import Status
 
 _MOST_NODES = 40
@@ -34,8 +35,13 @@ def exit_status(outcome: str) -> int:
     return {"succeeded": 0, "held": 3}.get(outcome, 1)
 
 
-def outcome_text(outcome: str, failed_items: int) -> str:
-    return f"{outcome}, {plural(failed_items, 'item')} failed" if failed_items else outcome
+def outcome_text(run: "Status | Listed") -> str:
+    parts = [run.outcome]
+    if run.cancelling:
+        parts = ["cancelling"] if run.outcome == "running" else [run.outcome, "cancelling"]
+    if run.failed_items:
+        parts.append(f"{plural(run.failed_items, 'item')} failed")
+    return ", ".join(parts)
 
 
 def print_status(status: "Status", client: "Client | None" = None) -> None:
@@ -43,7 +49,7 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
     if wants_json():
         print_json(status)
         return
-    outcome = outcome_text(status.outcome, status.failed_items)
+    outcome = outcome_text(status)
     evidence = f" (evidence: {status.evidence})" if client else ""
     echo(f"run {status.run}: {outcome}{evidence}", state=status.outcome)
     if status.lineage:
@@ -59,10 +65,7 @@ def print_status(status: "Status", client: "Client | None" = None) -> None:
     if status.outputs:
         echo("\nOutputs:")
         print_details(((name, short_json(value)) for name, value in status.outputs.items()))
-    for error in status.errors[:_MOST_ERRORS]:
-        _print_error(error)
-    if (unshown := len(status.errors[_MOST_ERRORS:]) + status.more_errors) > 0:
-        echo(f"\n{unshown:,} more errors are not shown; `chordal trace` has them all.")
+    _print_errors(status)
     if status.mixed_code:
         echo("\nThis run mixed code versions, of:")
         mixed = islice(status.mixed_code.items(), _MOST_NODES)
@@ -107,6 +110,16 @@ def _print_nodes(nodes: dict[str, str], reused: dict[str, str]) -> None:
         shown = [(node, state) for node, state in shown if state not in _UNREMARKABLE][:_MOST_NODES]
     rows = [(node, state, f"reused ({reused[node]})" if node in reused else "") for node, state in shown]
     print_details(rows)
+
+
+def _print_errors(status: "Status") -> None:
+    from chordal.history.status import without_repeats
+
+    errors, more = without_repeats(status.errors, status.more_errors, status.repeated_errors)
+    for error in errors[:_MOST_ERRORS]:
+        _print_error(error)
+    if (unshown := len(errors[_MOST_ERRORS:]) + more) > 0:
+        echo(f"\n{unshown:,} more errors are not shown; `chordal trace` has them all.")
 
 
 def _print_error(error: dict[str, Any]) -> None:

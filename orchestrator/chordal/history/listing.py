@@ -31,6 +31,7 @@ class Listed(msgspec.Struct, frozen=True, gc=False):
     sealed: bool
     failed_items: int = 0
     problem: str | None = None
+    cancelling: bool = False
 
     @property
     def place(self) -> RunList:
@@ -136,5 +137,14 @@ def _live(ledger: Ledger, ids: list[str], submitted: dict[str, float]) -> dict[s
     for run, (text, *texts) in zip(ids, replies, strict=True):
         if text:
             head, now, at = _decode_head(text), summarize(texts), submitted[run]
-            found[run] = Listed(run, head.workflow, now.outcome, at, head.by, False, now.failed_items)
+            found[run] = Listed(
+                run,
+                head.workflow,
+                now.outcome,
+                at,
+                head.by,
+                False,
+                now.failed_items,
+                cancelling=now.cancelling,
+            )
     return found

@@ -18,17 +18,27 @@ from chordal_shared.model.fields import (
     FAILED_ITEMS,
     HALT,
     PAUSE,
+    REPEATED_ERRORS,
     RESULT,
     SPENT,
     TALLIES,
     tally_field,
 )
-from chordal_shared.model.lifecycle import CANCELLED, ENDED, PENDING, RUNNING, SUCCEEDED, UNREACHED
+from chordal_shared.model.lifecycle import (
+    CANCELLED,
+    ENDED,
+    FAILED,
+    PENDING,
+    RUNNING,
+    SKIPPED,
+    SUCCEEDED,
+    UNREACHED,
+)
 from chordal_shared.model.plan import Graph
-from chordal_shared.model.records import Error, Halt, Lineage, RunResult
+from chordal_shared.model.records import Error, Halt, Lineage, RunResult, is_repeated_error
 
 MOST_ERRORS = 100
-SUMMARY_FIELDS = (RESULT, PAUSE, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
+SUMMARY_FIELDS = (RESULT, PAUSE, HALT, ERRORS, FAILED_ITEMS, *map(tally_field, TALLIES))
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -52,6 +62,8 @@ class Summary(msgspec.Struct, frozen=True):
     result: RunResult | None
     failed_items: int
     """The iterations that failed in loops that `continue` or `break`. A run can succeed with them."""
+    cancelling: bool = False
+    """Whether it has been cancelled and has not ended yet, since something has to finish first."""
 
     @property
     def is_at_rest(self) -> bool:
@@ -73,6 +85,8 @@ class Status(msgspec.Struct, omit_defaults=True):
     failed_items: int
     evidence: str = ""
     more_errors: int = 0
+    repeated_errors: int = 0
+    """How many of all its errors only pass on another, from a step to the item that the step is in."""
     loops: list[ItemCounts] = []
     """How far each of the outermost loops has come, in items."""
     waiting_for: list[str] = []
@@ -90,6 +104,11 @@ class Status(msgspec.Struct, omit_defaults=True):
     spent: dict[str, Decimal] = {}
     """What its steps have charged, with those of the earlier runs of its family."""
 
+    @property
+    def cancelling(self) -> bool:
+        """Whether it has been cancelled and has not ended yet."""
+        return self.cancellation is not None and self.outcome not in ENDED
+
     def to_json(self) -> dict[str, Any]:
         shown: dict[str, Any] = msgspec.to_builtins(self)
         return shown
@@ -101,15 +120,17 @@ class _NodeState(msgspec.Struct, gc=False):
     state: str = PENDING
     shown: str | None = None
     reused: str | None = None
+    tried: dict[str, str] = {}
 
 
 _decode_state = msgspec.json.Decoder(_NodeState).decode
+_decode_halt = msgspec.json.Decoder(Halt).decode
 _decode_result = msgspec.json.Decoder(RunResult).decode
 
 
 def summarize(texts: Sequence[str | None]) -> Summary:
     """Builds the summary from the texts of `SUMMARY_FIELDS`."""
-    result_text, paused, errors, failed_items, *tallies = texts
+    result_text, paused, halt, errors, failed_items, *tallies = texts
     *counts, follow_ups = (int(tally or 0) for tally in tallies)
     progress = Progress(*counts)
     result = _decode_result(result_text) if result_text else None
@@ -117,20 +138,22 @@ def summarize(texts: Sequence[str | None]) -> Summary:
     live = "paused" if paused else "held" if progress.held and not moving else "running"
     if result is not None:
         return Summary(result.outcome, progress, int(errors or 0), result, result.failed_items)
-    return Summary(live, progress, int(errors or 0), None, int(failed_items or 0))
+    cancelling = halt is not None and _decode_halt(halt).kind == "cancelled"
+    return Summary(live, progress, int(errors or 0), None, int(failed_items or 0), cancelling)
 
 
 def read_status(view: RunView) -> Status:
     graph = view.sparse_program.plan.graphs[0]
-    halt_text, budget, spent, *texts = view.fields([HALT, BUDGET, SPENT, *SUMMARY_FIELDS, *graph.nodes])
-    halt = msgspec.json.decode(halt_text, type=Halt) if halt_text else None
+    names = [HALT, BUDGET, SPENT, REPEATED_ERRORS, *SUMMARY_FIELDS, *graph.nodes]
+    halt_text, budget, spent, repeated, *texts = view.fields(names)
+    halt = _decode_halt(halt_text) if halt_text else None
     cancelled = halt is not None and halt.kind == "cancelled"
     summary, node_texts = summarize(texts[: len(SUMMARY_FIELDS)]), texts[len(SUMMARY_FIELDS) :]
     listed = min(summary.errors, MOST_ERRORS)
     return Status(
         run=view.id,
         outcome=summary.outcome,
-        nodes=_node_states(graph, node_texts),
+        nodes=node_states(graph, node_texts),
         outputs=_typed_outputs(view, graph, summary.result),
         errors=[describe_error(error) for error in view.items(ERRORS, Error, listed)] if listed else [],
         workflow=graph.id,
@@ -138,6 +161,7 @@ def read_status(view: RunView) -> Status:
         failed_items=summary.failed_items,
         evidence=view.evidence or _evidence_of_live(view, summary),
         more_errors=summary.errors - listed,
+        repeated_errors=int(repeated or 0),
         loops=count_items(view, node_texts),
         cancellation=read_cancellation(view, halt) if halt and cancelled else None,
         cleanup=read_cleanup(view) if summary.outcome == "failed" and halt and not cancelled else None,
@@ -175,19 +199,38 @@ def describe_error(error: Error) -> dict[str, Any]:
     return {**described, "traceback": failure.traceback} if failure.traceback else described
 
 
-def _node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
+def without_repeats(
+    errors: list[dict[str, Any]], more: int, repeated: int
+) -> tuple[list[dict[str, Any]], int]:
+    """The errors to show to a person, in which a failed item is one error, and how many more there are."""
+    shown = [error for error in errors if not is_repeated_error(error["code"], error["operation"])]
+    return shown, more - max(repeated - (len(errors) - len(shown)), 0)
+
+
+def node_states(graph: Graph, texts: Sequence[str | None]) -> dict[str, str]:
+    """The state of each node of a graph, from its record."""
     states = dict.fromkeys(graph.nodes, PENDING)
-    unfinished_bodies = {}
+    unfinished_loops = {}
     for name, text in zip(graph.nodes, texts, strict=True):
         if text is not None:
             record = _decode_state(text)
             states[name] = record.shown or (PENDING if record.state == UNREACHED else record.state)
-            if record.state in (RUNNING, CANCELLED) and (loop := graph.nodes[name].loop):
-                unfinished_bodies[loop.body] = record.state
-    for body, state in unfinished_bodies.items():
-        if state == RUNNING or states[body] == SUCCEEDED:
-            states[body] = state
+            if record.state in (RUNNING, CANCELLED, FAILED) and graph.nodes[name].loop:
+                unfinished_loops[name] = record
+    for name, record in unfinished_loops.items():
+        while loop := graph.nodes[name].loop:
+            name = loop.body
+            states[name] = _state_of_body(record, name, states[name])
     return states
+
+
+def _state_of_body(loop: _NodeState, body: str, recorded: str) -> str:
+    """A body's record stands for its last successful iteration, which misleads unless the loop succeeded."""
+    if loop.state == RUNNING:
+        return RUNNING
+    if recorded not in (SUCCEEDED, SKIPPED):
+        return recorded
+    return loop.tried.get(body, recorded) if loop.state == FAILED else CANCELLED
 
 
 def _typed_outputs(view: RunView, graph: Graph, result: RunResult | None) -> dict[str, Any]:

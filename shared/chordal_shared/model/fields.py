@@ -20,6 +20,7 @@ BUDGET = "@budget"  # the most that it may spend of each unit
 SPENT = "@spent"  # what its family's steps have charged of each unit, as `ledger/sums.lua` keeps it
 OUT_OF_BUDGET = "@out-of-budget"  # present while its budget is spent; true unless a person has paused it too
 ERRORS = "@errors"  # list of `Error`
+REPEATED_ERRORS = "=repeated_errors"  # how many of them only pass on an error from inside an item
 ABANDONED = "@abandoned"  # true if a rule raised while it was stopping, so that its graph cannot close
 RESTORED = "@restored"  # true if it stopped early after a restore, and may have effects that it has forgotten
 FAILED_ITEMS = "=failed_items"  # how many iterations have failed without failing their loop

@@ -12,6 +12,7 @@ from chordal_shared.errors import QUOTES_VALUES, Failure
 from chordal_shared.model.effect import Effect
 from chordal_shared.model.events import Given
 from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
+from chordal_shared.model.operation_id import is_in_loop
 
 BLOB_MARK = b'{"$blob"'
 NO_VALUE = Raw()
@@ -275,6 +276,11 @@ class Sealed(Record, frozen=True, array_like=True):
     """Whether it took anything from another run. Unknown if there is no `ended`."""
     pack: str | None = None
     """The name of the pack that holds it, unless it has an archive of its own."""
+
+
+def is_repeated_error(code: str, operation: str) -> bool:
+    """Whether an error only says that an item, or a part of one, failed with an error that lies inside it."""
+    return code == "CH-4110" and is_in_loop(operation)
 
 
 class Error(Record, frozen=True):

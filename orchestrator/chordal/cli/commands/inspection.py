@@ -109,7 +109,7 @@ def history(run_id: str | None, limit: int) -> None:
 
 
 def _run_row(run: Listed) -> list[object]:
-    return [run.run, run.workflow, outcome_text(run.outcome, run.failed_items), local_time(run.submitted)]
+    return [run.run, run.workflow, outcome_text(run), local_time(run.submitted)]
 
 
 def _action_row(action: dict[str, Any]) -> list[object]:

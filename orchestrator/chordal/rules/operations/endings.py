@@ -15,7 +15,14 @@ from chordal.rules.transaction import Transaction
 from chordal_shared.errors import RETRY_ASKED, Failure, Fault
 from chordal_shared.model import deferred
 from chordal_shared.model.events import MoveEvent
-from chordal_shared.model.fields import ERRORS, FAILED_ITEMS, FAILED_ITEMS_WITHIN, SPENT_KEYS, UNDO_LIST
+from chordal_shared.model.fields import (
+    ERRORS,
+    FAILED_ITEMS,
+    FAILED_ITEMS_WITHIN,
+    REPEATED_ERRORS,
+    SPENT_KEYS,
+    UNDO_LIST,
+)
 from chordal_shared.model.lifecycle import (
     CANCELLED,
     FAILED,
@@ -27,7 +34,7 @@ from chordal_shared.model.lifecycle import (
     UNREACHED,
 )
 from chordal_shared.model.plan import Node, Retry, Route
-from chordal_shared.model.records import Error, Halt, Operation
+from chordal_shared.model.records import Error, Halt, Operation, is_repeated_error
 
 TIMED_OUT = "HX-4108"
 MISFIT_CODES = {"CH-4004": "declined", "CH-4005": "declined", "CH-4003": "unusable"}
@@ -185,6 +192,8 @@ def finish(
 
 def report_error(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure) -> None:
     tx.append(ERRORS, Error(ref.id, ref.node.id, op.attempt, failure))
+    if is_repeated_error(failure.code, ref.id):
+        tx.add(REPEATED_ERRORS, 1)
 
 
 def taken_handlers(tx: Transaction, ref: OperationRef) -> list[Route]:

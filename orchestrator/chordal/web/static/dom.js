@@ -34,6 +34,9 @@ export function paint(element, data, draw) {
 const WORDS = { ENDED: "finished", UNKNOWN: "effect unknown" };
 export const word = (state) => WORDS[state] ?? state.toLowerCase();
 export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(state));
+// A run that has been cancelled keeps its outcome until what cannot be stopped has ended.
+export const outcomePill = ({ outcome, cancelling }) =>
+  [!(cancelling && outcome === "running") && pill(outcome), cancelling && h("span.pill.RETRYING", null, "cancelling")];
 export const number = (count) => count.toLocaleString("en");
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED", null, `${plural(run.failed_items, "item")} failed`);
