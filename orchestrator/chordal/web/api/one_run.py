@@ -9,6 +9,7 @@ from chordal.web import run_page
 from chordal.web.api.shapes import Offset, OperationId, PageSize, page_of
 from chordal.web.endpoints import ApiRequest, endpoint
 from chordal.web.roles import Role
+from chordal.web.step_details import details_of
 from chordal_shared.model.logs import Log
 
 
@@ -52,6 +53,12 @@ def members(
 def one_operation(request: ApiRequest, operation: OperationId) -> Any:
     """Describes one operation."""
     return request.read(run_page.operation, operation)
+
+
+@endpoint("GET", "/runs/ID/details", Role.VIEWER, internal=True)
+def details(request: ApiRequest, operation: OperationId) -> Any:
+    """Gives an operation's inputs, its node's name and description, and when its effect was sent."""
+    return request.read(details_of, [operation])[operation]
 
 
 @endpoint("GET", "/runs/ID/trace", Role.VIEWER)
