@@ -1,9 +1,11 @@
 """Every use of Flower's own classes, templates and state, none of which it promises to keep."""
 
 import hashlib
+import json
 import re
 import secrets
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import flower
@@ -16,10 +18,11 @@ from flower.urls import settings as flower_settings
 from flower.utils import template
 from flower.utils.authentication import authenticate, validate_auth_option
 from flower.views import BaseHandler, auth
+from tornado.httpclient import AsyncHTTPClient, HTTPResponse
 from tornado.ioloop import IOLoop
 from tornado.routing import URLSpec
 from tornado.template import Loader, Template
-from tornado.web import RequestHandler
+from tornado.web import HTTPError, RequestHandler
 
 from chordal.engine.dispatch.compatibility import Incompatible, require
 from chordal.engine.dispatch.task_summary import TROUBLE_MARKS
@@ -89,15 +92,36 @@ class OAuthFlow(FlowerHandler):
 
     _email: str | None = None
     _is_asking = False
+    _said: list[bytes]
 
     async def ask_provider(self) -> str | None:
         """The address of an allowed user whom the provider has sent back. None once one is sent there."""
-        self._is_asking = True
+        self._is_asking, self._said = True, []
         try:
             await oauth_provider(self.application.access.oauth.provider).get(self)  # type: ignore[attr-defined]
         finally:
             self._is_asking = False
-        return self._email
+        return self._email and self._proven(self._email)
+
+    def get_auth_http_client(self) -> Any:
+        """Keeps the provider's answers, of which Flower reads too little."""
+
+        async def fetch(*arguments: Any, **options: Any) -> HTTPResponse:
+            reply = await AsyncHTTPClient().fetch(*arguments, **options)
+            self._said.append(reply.body)
+            return reply
+
+        return SimpleNamespace(fetch=fetch)
+
+    def _proven(self, email: str) -> str:
+        """Flower takes an address that Google or GitLab has not verified, and any one of GitHub's."""
+        account = json.loads(self._said[1])  # The first answer gave the access token.
+        if isinstance(account, list):
+            primary = (each["email"].lower() for each in account if each.get("primary") and each["verified"])
+            return next((each for each in primary if allows_email(options.auth, each)), email)
+        if not all(account.get(proof, True) for proof in ("verified_email", "confirmed_at")):
+            raise HTTPError(403, "the provider has not verified the address")
+        return email
 
     def set_secure_cookie(self, name: str, value: Any, *more: Any, **options: Any) -> None:
         if name == "user":

@@ -29,7 +29,7 @@ class Roles:
     def __init__(self, entries: Sequence[str]) -> None:
         self._given: dict[str, Role] = {}
         for position, entry in enumerate(entries, 1):
-            name, _, word = (part.strip() for part in entry.casefold().rpartition(":"))
+            name, _, word = (part.strip() for part in entry.lower().rpartition(":"))
             if not name or word not in _BY_WORD:
                 # What follows the name is left out, as it is a password if the two settings were mixed up.
                 raise BadSetting(
@@ -40,4 +40,4 @@ class Roles:
                 raise BadSetting(f"CHORDAL_FLOWER_ROLES gives {name!r} two roles. Keep one.")
 
     def of(self, user: str) -> Role:
-        return self._given.get(user.casefold(), Role.VIEWER if self._given else Role.ADMIN)
+        return self._given.get(user.lower(), Role.VIEWER if self._given else Role.ADMIN)

@@ -41,7 +41,7 @@ def inbox(
             **msgspec.to_builtins(each),
             "texts": {name: _as_text(value) for name, value in each.inputs.items()},
             "may_answer": request.role >= Role.APPROVER
-            and approvals.may_answer(request.client.by, each.approvers, each.barred),
+            and any(approvals.may_answer(name, each.approvers, each.barred) for name in request.client.names),
         }
         for each in page["questions"]
     ]
