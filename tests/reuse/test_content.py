@@ -52,7 +52,7 @@ def test_a_step_that_gives_the_same_content_stops_the_change(line):
 
 @workflow
 def given(texts: list[File]) -> list[int]:
-    return count.map(shout.map(texts, key="name"), key="name")
+    return count.map(shout.map(texts))
 
 
 def test_the_dry_run_names_each_changed_added_renamed_and_removed_file(line):
@@ -133,7 +133,7 @@ def find_in(folder: str) -> list[File]:
 
 @workflow
 def found(folder: str) -> list[int]:
-    return count.map(find_in(folder), key="name")
+    return count.map(find_in(folder))
 
 
 def test_a_step_that_found_files_looks_again_when_their_folder_changes(line):

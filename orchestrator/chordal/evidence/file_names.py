@@ -14,7 +14,7 @@ from urllib.parse import quote
 from chordal.evidence.file_lineage import FileLineage
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
-from chordal_shared.files.reference import FileRef, as_ref
+from chordal_shared.files.reference import FileRef, as_ref, refs_in
 from chordal_shared.model.records import Operation
 
 Layout = list[tuple[str, FileRef]]
@@ -25,6 +25,7 @@ class FileNamer:
     def __init__(self, view: RunView, genuine: Iterable[FileRef]) -> None:
         self._view, self._genuine, self._lineage = view, set(genuine), FileLineage(view)
         self._times_named: Counter[FileRef] = Counter()
+        self._followed: set[FileRef] = set()
 
     def layout(self, value: Any) -> Layout:
         """Each file of the value with its path. No two paths are alike, even where case does not count."""
@@ -37,30 +38,32 @@ class FileNamer:
         tops = (top for _, layout in parts for top in {path.partition("/")[0] for path, _ in layout})
         if _are_distinct(tops):
             return [entry for _, layout in parts for entry in layout]
-        labels = [_as_name(key if isinstance(key, str) else self._item_of(key, one)) for key, one in parts]
+        labels = [
+            _as_name(key if isinstance(key, str) else self._item_of(one[-1][1]) or str(key))
+            for key, one in parts
+        ]
         if not _are_distinct(labels):
             labels = [f"{position}-{label}" for position, label in enumerate(labels)]
         folders = zip(labels, (layout for _, layout in parts), strict=True)
         return [(f"{label}/{path}", ref) for label, layout in folders for path, ref in layout]
 
-    def _item_of(self, position: int, layout: Layout) -> str:
+    def _item_of(self, file: FileRef) -> str | None:
         """Items that made the very same file take turns, in the order of their list."""
-        file = layout[-1][1]
-        makers = self._lineage.makers.get(file)
-        if not makers:
-            return str(position)
+        if not (makers := self._lineage.makers.get(file)):
+            return None
         self._times_named[file] += 1
-        items = [
-            ref for ref in makers[(self._times_named[file] - 1) % len(makers)].outwards() if _is_item(ref)
-        ]
-        return self._name_of_item(items[0]) if items else str(position)
+        maker = makers[(self._times_named[file] - 1) % len(makers)]
+        item = next(filter(_is_item, maker.outwards()), None)
+        return item and self._name_of(item)
 
-    def _name_of_item(self, item: OperationRef) -> str:
-        """Its key, or the name of the file that it is, or its index."""
-        key = item.iteration[-1]
-        stored = (self._view.get(item.id, Operation) or Operation()).item if isinstance(key, int) else None
-        file = as_ref(self._view.value(stored)) if stored else None
-        return file.name if file else str(key)
+    def _name_of(self, item: OperationRef) -> str:
+        """Its key or its index. One that only a digest tells from others is named as its own file is."""
+        key, stored = str(item.iteration[-1]), (self._view.get(item.id, Operation) or Operation()).item
+        file = next(refs_in(self._view.value(stored)), None) if stored else None
+        if file and key.startswith(f"{file.name} ") and file not in self._followed:
+            self._followed.add(file)
+            return self._item_of(file) or key
+        return key
 
 
 def _is_item(ref: OperationRef) -> bool:

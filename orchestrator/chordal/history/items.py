@@ -16,7 +16,7 @@ from chordal.history.view_snapshot import transaction_over
 from chordal.rules.graph.loops import NOT_FINISHED, members_of
 from chordal.rules.graph_index import OperationRef, Program, Scope
 from chordal.rules.inputs import Reader, items_of, output_of
-from chordal.rules.iterations import Key, key_of, label_of
+from chordal.rules.iterations import Iterations, Key, has_keys, iterations_of, key_of, label_of
 from chordal_shared.errors import Fault, NotFound, Refused
 from chordal_shared.ledger.write import RunGone
 from chordal_shared.model.fields import ITERATIONS_STARTED
@@ -64,6 +64,10 @@ class LoopItems:
     def __len__(self) -> int:
         return self._op.item_count or self._started
 
+    @property
+    def has_keys(self) -> bool:
+        return has_keys(self._ref, self._op)
+
     def prefix(self, index: int) -> str:
         """What the ids of an iteration's operations begin with."""
         return self._named(index, self._item(index) if self._loop.key else None)[1]
@@ -98,11 +102,17 @@ class LoopItems:
         return (body.failure or NOT_FINISHED).as_value()
 
     def _named(self, index: int, item: Any) -> tuple[Key | None, str]:
+        if self._op.keyed_by_file:
+            return self._by_file.keys[index], iteration_prefix(self.attempt_id, self._by_file.labels[index])
         try:
             key, label = key_of(self._loop, index, item), label_of(self._loop, index, item)
         except Fault:
             return None, iteration_prefix(self.attempt_id, index)
         return key, iteration_prefix(self.attempt_id, label)
+
+    @cached_property
+    def _by_file(self) -> Iterations:
+        return iterations_of(transaction_over(self._view), self._ref, self._op)
 
     def _item(self, index: int) -> Any:
         item = self._list[index]

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from chordal.rules.digests import item_bodies
 from chordal.rules.graph_index import OperationRef, Program
-from chordal.rules.iterations import iterations_of
+from chordal.rules.iterations import has_keys, iterations_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model.fields import EFFECT_ITEMS
@@ -22,7 +22,7 @@ class KeyLists:
         self._tx = tx
         self._labels: dict[str, list[Label]] = {}
         for ref, op in attempted:
-            if ref.node.loop and ref.node.loop.key and op.item_count:
+            if op.item_count and has_keys(ref, op):
                 with suppress(Fault):  # Its keys were refused.
                     self._labels[stable_id(ref.id)] = list(iterations_of(tx, ref, op).labels)
 
@@ -54,11 +54,10 @@ def effect_items(
                     nodes[body.scope.attempt_id].add(ref.node.id)
         # A step that relies on its idempotency key would act again under another item's.
         for scope in scopes_of(operation) if effect or prior.key_use else ():
-            if scope.kind == "iteration" and (
-                isinstance(scope.iteration, str) or _has_keys(program, scope.owner)
-            ):
-                labels[scope.owner].add(scope.iteration)
+            if scope.kind == "iteration":
                 nodes[scope.owner].add(node_of(operation))
+                if isinstance(scope.iteration, str) or _has_keys(program, scope.owner):
+                    labels[scope.owner].add(scope.iteration)
     return {
         EFFECT_ITEMS + loop: EffectItems(
             {} if labels[loop] else digests[loop],

@@ -17,6 +17,7 @@ from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import items_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
+from chordal_shared.files.item_keys import keys_by_file
 from chordal_shared.model.operation_id import Label, key_label
 from chordal_shared.model.plan import Expression, Loop
 from chordal_shared.model.records import Operation
@@ -26,10 +27,11 @@ _EVERY_INDEX = range(2**62)
 
 
 class Iterations:
-    """The iterations of a loop. `labels` has, for each index, what stands for it in operation ids."""
+    """The iterations of a loop. An item's label stands for its key, or else its index, in operation ids."""
 
-    def __init__(self, labels: Sequence[Label], sequences: list[list[int]] | None = None) -> None:
-        self.labels = labels
+    def __init__(self, keys: Sequence[Key] | None = None, sequences: list[list[int]] | None = None) -> None:
+        self.keys: Sequence[Key] = _EVERY_INDEX if keys is None else keys
+        self.labels: Sequence[Label] = _EVERY_INDEX if keys is None else _labels(keys)
         self.sequence_count = None if sequences is None else len(sequences)
         """None if each item is a sequence."""
         self._order: Sequence[int] = _EVERY_INDEX
@@ -61,21 +63,26 @@ class Iterations:
         return self._order[start:stop]
 
 
-_BY_POSITION = Iterations(_EVERY_INDEX)
+_BY_POSITION = Iterations()
+
+
+def has_keys(ref: OperationRef, op: Operation) -> bool:
+    """Whether the items of a loop that has read its list have keys."""
+    return op.keyed_by_file or (ref.node.loop is not None and ref.node.loop.key is not None)
 
 
 def iterations_of(tx: Transaction, ref: OperationRef, op: Operation) -> Iterations:
     """A process works them out once for each loop. Raises `Fault` if a key is missing or repeated."""
     loop = ref.node.loop
     assert loop is not None
-    if loop.key is None and loop.ordered_by is None:
+    if loop.key is None and loop.ordered_by is None and not op.keyed_by_file:
         return _BY_POSITION
     name = f"iterations {ref.id} {op.items_digest}"
-    return tx.run.remember(name, lambda: _arrange(loop, items_of(tx, ref, op)))
+    return tx.run.remember(name, lambda: _arrange(loop, op, items_of(tx, ref, op)))
 
 
 def key_of(loop: Loop, index: int, item: Any) -> Key:
-    """An item's key, which is its index if the loop gives it none. Raises `Fault` if it cannot serve."""
+    """The key that the loop names, or else the index. Raises `Fault` if it cannot serve."""
     if loop.key is None:
         return index
     key = _value_for(loop.key, index, item)
@@ -100,16 +107,17 @@ def sequence_of(ordered_by: Expression, index: int, item: Any) -> Label | None:
     return None if value is None else key_label(as_text(value))
 
 
-def _arrange(loop: Loop, items: list[Any]) -> Iterations:
-    labels = _EVERY_INDEX if loop.key is None else _labels(loop, items)
-    return Iterations(labels, None if loop.ordered_by is None else _sequences(loop.ordered_by, items))
+def _arrange(loop: Loop, op: Operation, items: list[Any]) -> Iterations:
+    keys: Sequence[Key] | None = keys_by_file(items) if op.keyed_by_file else None
+    if loop.key is not None:
+        keys = [key_of(loop, index, item) for index, item in enumerate(items)]
+    return Iterations(keys, None if loop.ordered_by is None else _sequences(loop.ordered_by, items))
 
 
-def _labels(loop: Loop, items: list[Any]) -> list[Label]:
+def _labels(keys: Sequence[Key]) -> list[Label]:
     indexes: dict[Label, int] = {}
-    for index, item in enumerate(items):
-        if (first := indexes.setdefault(label_of(loop, index, item), index)) != index:
-            key = key_of(loop, index, item)
+    for index, key in enumerate(keys):
+        if (first := indexes.setdefault(key_label(as_text(key)), index)) != index:
             raise Fault(
                 "CH-4361", f"items {first} and {index}, counting from 0, have the same key, {key!r:.200}"
             )

@@ -186,7 +186,7 @@ def _bodies(view: RunView, name: str, loop: Loop, started: int) -> tuple[int, Ca
     """How many of a loop's items may have begun, and the id of each one's body."""
     ref = view.sparse_program.locate(name)
     items = LoopItems(view, ref)
-    if view.erased and loop.key:  # The list that gives the keys is gone, but the ids are not.
+    if view.erased and items.has_keys:  # The list that gives the keys is gone, but the ids are not.
         start, end = items.attempt_id + "[", loop_member_suffix(loop.body)
         ids = sorted(op for op, _ in view.all_fields() if op.startswith(start) and op.endswith(end))
         return len(ids), ids.__getitem__

@@ -140,6 +140,8 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     item_count: int | None = field(default=None, name="length")
     """For a loop: how many iterations it has, if that is known from the start."""
     items_digest: str | None = None
+    keyed_by_file: bool = False
+    """For a `forEach` that names no key: each item holds a file, which gives it one."""
     last_successes: dict[str, str] | None = field(default=None, name="last")
     """For a loop: each member's last successful operation."""
     unsuccessful: dict[str, str] | None = field(default=None, name="tried")

@@ -9,7 +9,7 @@ import inspect
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import (
     Any,
@@ -27,6 +27,8 @@ from typing import (
 
 from chordal_shared.durations import Duration
 from chordal_shared.errors import EffectUnknown, Failure, Refused, StepError
+from chordal_shared.files.item_keys import all_hold_files, keys_by_file
+from chordal_shared.files.reference import refs_in
 from chordal_shared.steps.awaited_calls import AwaitedCall
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.error_classes import classify
@@ -253,8 +255,8 @@ class Direct:
 
     def map(self, callee: Callee[..., Any], items: Any, fixed: dict[str, Any], loop: Loop) -> Any:
         items, name = list(items), callee.interface.first_free(fixed)
-        keys = [_key_of(item, loop.key) for item in items] if loop.key else list(range(len(items)))
-        for key, count in Counter(keys).most_common(1):
+        keys = [_key_of(item, loop.key) for item in items] if loop.key else None
+        for key, count in Counter(keys or ()).most_common(1):
             if count > 1:
                 raise Refused(f"{callee.__name__}: {count} items have the key {key!r}")
         if not loop.keeps_going:
@@ -266,7 +268,7 @@ class Direct:
             else most
         )
         results: list[Item[Any, Any]] = []
-        for key, item in zip(keys, items, strict=True):
+        for key, item in zip(keys or _unnamed_keys(items), items, strict=True):
             try:
                 results.append(Item(key, item, self.call(callee, (), {name: item, **fixed})))
             except Exception as error:
@@ -368,6 +370,15 @@ def is_true(condition: object) -> bool:
     if not -2 <= condition <= 1:
         raise Refused(f"a condition cannot be a number, such as {condition}; compare it, as in x != 0")
     return bool(condition & 1)
+
+
+def _unnamed_keys(items: list[Any]) -> Sequence[Any]:
+    with suppress(TypeError, ValueError):  # A plain call may be given what JSON cannot hold.
+        if items and any(refs_in(Codec(Any).dump(items[0], "an item"))):
+            data = Codec(Any).dump(items, "the items")
+            if all_hold_files(data):
+                return keys_by_file(data)
+    return range(len(items))
 
 
 def _key_of(item: Any, field: str) -> Any:

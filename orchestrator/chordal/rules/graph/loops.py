@@ -24,7 +24,7 @@ from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import OperationRef, Scope
 from chordal.rules.inputs import Reader, index_of, is_taken, items_of, loop_of
-from chordal.rules.iterations import Iterations, iterations_of, key_of
+from chordal.rules.iterations import Iterations, iterations_of
 from chordal.rules.operations.endings import end_halted, fail, fail_attempt, succeed, taken_handlers
 from chordal.rules.operations.halts import halt, halt_over, own_halt
 from chordal.rules.reuse import inheritance
@@ -186,7 +186,7 @@ def _start_iterations(
         prefix = iteration_prefix(attempt_id, label)
         body = Scope("iteration", prefix, attempt_id, ref.scope.graph_index, ref, label).ref(loop.body)
         iteration, failure = tx.create(body.id), None
-        if loop.key:
+        if type(label) is str:
             iteration.index = index
         if items is not None:
             try:
@@ -332,11 +332,12 @@ class _Results:
 
 
 def _item_records(
-    tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, labels: Sequence[Label], reached: range
+    tx: Transaction, ref: OperationRef, op: Operation, loop: Loop, iterations: Iterations, reached: range
 ) -> bytes:
     """The loop's `results`, as JSON: a record for every item, in order, whatever became of it."""
     items = items_of(tx, ref, op) if loop.kind == "forEach" else range(op.item_count or len(reached))
-    bodies = [body for _, _, body in _settled_members(tx, ref.attempt_id(op), loop.body, labels, reached)]
+    settled = _settled_members(tx, ref.attempt_id(op), loop.body, iterations.labels, reached)
+    bodies = [body for _, _, body in settled]
     records = []
     for index, item in enumerate(items):
         body = bodies[index] if index in reached else None
@@ -345,7 +346,7 @@ def _item_records(
             value = {name: Raw(tx.text(stored)) for name, stored in (body.outputs or {}).items()}
         elif body is None or body.state not in SUCCESSFUL:
             error = ((body.failure if body else None) or NOT_FINISHED).as_value()
-        records.append({"key": key_of(loop, index, item), "item": item, "value": value, "error": error})
+        records.append({"key": iterations.keys[index], "item": item, "value": value, "error": error})
     return json.encode(records)
 
 
@@ -368,7 +369,7 @@ def _end_loop(
         if FAILED_INDEXES in own:
             outputs[FAILED_INDEXES] = tx.store(values.encode(results.failed))
         if RESULTS in own:
-            outputs[RESULTS] = tx.store(_item_records(tx, ref, op, loop, iterations.labels, reached))
+            outputs[RESULTS] = tx.store(_item_records(tx, ref, op, loop, iterations, reached))
         succeed(tx, ref, op, outputs)
         return
     op.maybe_applied = op.maybe_applied or bool(started and ref.node.compensators)

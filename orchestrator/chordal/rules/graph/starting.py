@@ -19,6 +19,7 @@ from chordal.rules.reuse import inheritance, replay
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.files.item_keys import all_hold_files
 from chordal_shared.model import deferred
 from chordal_shared.model.fields import tally_field
 from chordal_shared.model.lifecycle import CANCELLED, READY, RETRYING, SKIPPED
@@ -132,6 +133,7 @@ def _begin_loop(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     if loop.kind == "forEach":
         items = items_of(tx, ref, op)
         op.item_count, op.items_digest = len(items), identities.digest(msgspec.json.encode(items))[-24:]
+        op.keyed_by_file = loop.key is None and all_hold_files(items)
     if op.item_count is not None and op.item_count > loop.max_iterations:
         raise Fault(
             "HX-4104", f"the loop has {op.item_count} items, and maxIterations is {loop.max_iterations}"

@@ -10,10 +10,11 @@ from chordal.language.expressions.operations import as_text
 from chordal.rules.digests import digest_of, duplicate_digests, item_bodies, request_digest
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import items_of
-from chordal.rules.iterations import iterations_of
+from chordal.rules.iterations import has_keys, iterations_of
 from chordal.rules.reuse.results import CONFLICT, lineage_of
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
+from chordal_shared.files.reference import as_ref
 from chordal_shared.model.fields import DUPLICATES, EFFECT_ITEMS, PRIOR_RESULT
 from chordal_shared.model.operation_id import Label, index_or_key, is_call, key_label, stable_id, step_of
 from chordal_shared.model.prior_results import EffectItems, PriorResult
@@ -21,6 +22,7 @@ from chordal_shared.model.records import Operation
 
 _ADVICE = "keep each item at its position and each node under its id, and add new items at the end"
 _ADVICE_FOR_KEYS = "keep each item that has had its effect in the list, as it was; it will not have it again"
+_ADVICE_FOR_KIND = "a fork cannot give a loop keys, or take them away"
 
 
 def item_digests(tx: Transaction, ref: OperationRef) -> tuple[str, ...]:
@@ -34,7 +36,7 @@ def item_digests(tx: Transaction, ref: OperationRef) -> tuple[str, ...]:
 
 def _item_digest(item: Any, label: Label, depth: int) -> str:
     """The innermost item's key is left out, so that the item is known again under another."""
-    if not depth and isinstance(label, str) and isinstance(item, dict):
+    if not depth and isinstance(label, str) and isinstance(item, dict) and not as_ref(item):
         item = {
             name: value
             for name, value in item.items()
@@ -115,7 +117,7 @@ def _items_stand(tx: Transaction, earlier: OperationRef, digests: tuple[str, ...
 
 def _index_of(tx: Transaction, loop: OperationRef, record: Operation, label: Label) -> int | None:
     """Where the item with this label stands now, if it is in the list."""
-    if loop.node.loop and loop.node.loop.key:
+    if has_keys(loop, record):
         return iterations_of(tx, loop, record).index_of_key.get(label)
     return label if isinstance(label, int) and label < (record.item_count or 0) else None
 
@@ -128,9 +130,8 @@ def _check_keys(tx: Transaction, loop: OperationRef, record: Operation, earlier:
     known = {*earlier.keys, *earlier.other_keys}
     for label in iterations_of(tx, loop, record).labels[: record.item_count]:
         if label not in known:
-            has_keys = loop.node.loop is not None and loop.node.loop.key is not None
-            is_same_kind = isinstance(gone, str) and has_keys
-            advice = _ADVICE_FOR_KEYS if is_same_kind else "a fork cannot give a loop keys, or take them away"
+            is_same_kind = isinstance(gone, str) and has_keys(loop, record)
+            advice = _ADVICE_FOR_KEYS if is_same_kind else _ADVICE_FOR_KIND
             raise Fault(
                 CONFLICT,
                 f"item {index_or_key(gone)!r} of {loop.id} has had its effect and is gone, and the new item "
@@ -141,6 +142,9 @@ def _check_keys(tx: Transaction, loop: OperationRef, record: Operation, earlier:
 def _check_items(tx: Transaction, loop: OperationRef, earlier: EffectItems) -> None:
     record = tx.peek(loop.id, Operation)
     assert record is not None
+    if record.keyed_by_file and not earlier.keys:
+        problem = f"items of {loop.id} have had their effects, and now all hold files, which give them keys"
+        raise Fault(CONFLICT, f"{problem}; {_ADVICE_FOR_KIND}")
     _check_keys(tx, loop, record, earlier)
     items = items_of(tx, loop, record)
     for index, digest in earlier.items.items():
