@@ -1,24 +1,18 @@
 """Checks by digest what a new member of a family would take over, and says which files have changed."""
 
 from collections.abc import Mapping
-from itertools import compress
 from typing import Any
 
 from msgspec.structs import replace
 
 from chordal.history.files import OperationFiles, changes_between, shown_name, summary_of
 from chordal.rules.graph_index import OperationRef
-from chordal_shared.files import streams
-from chordal_shared.files.reference import FileError, FileRef, as_ref, refs_in, replace_refs
+from chordal_shared.files.reference import FileRef, as_ref, refs_in, replace_refs
 from chordal_shared.files.value import File, Folder
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.prior_results import FileUse, PriorResult
 from chordal_shared.model.records import Operation
 from chordal_shared.steps.workspace import Workspace
-from chordal_shared.store.files import FILES, FileStore
-
-_WORTH_A_LISTING = 500
-"""An object store lists a thousand files for about the price of asking after one."""
 
 
 def named_again(inputs: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
@@ -68,7 +62,7 @@ class EarlierFiles:
             if any(result.file_use not in ("none", "takes") for result in prior.successes)
         }
         genuine = list(filter(workspace.is_genuine, {file for files in made.values() for file in files}))
-        spoiled = _spoiled_among(genuine, workspace.store) if genuine else set()
+        spoiled = workspace.store.spoiled(genuine) if genuine else set()
         for name, files in made.items() if spoiled else ():
             if file := next((file for file in files if file in spoiled), None):
                 priors[name] = replace(priors[name], successes=())
@@ -82,20 +76,3 @@ class EarlierFiles:
             if changes := changes_between(self._files.taken(*earlier), taken):
                 return summary_of(changes)
         return self._spoiled.get(name)
-
-
-def _spoiled_among(refs: list[FileRef], files: FileStore) -> set[FileRef]:
-    """A stored file is only looked for. Its content is checked whenever it is read."""
-    store, is_remote = files.store, any(map(files.is_remote, refs))
-    is_listed = not store.is_local and sum(ref.place is None for ref in refs) >= _WORTH_A_LISTING
-    exists = set(store.list(FILES)).__contains__ if is_listed else store.exists
-
-    def is_spoiled(ref: FileRef) -> bool:
-        try:
-            if ref.place is not None:
-                files.verify(ref)
-            return not all(map(exists, files.paths_of(ref)))
-        except FileError:
-            return True
-
-    return set(compress(refs, streams.for_each(is_spoiled, refs, waits=is_remote)))

@@ -10,9 +10,10 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import compress
 from typing import IO, TypeVar
 
 from chordal_shared import identities
@@ -36,6 +37,8 @@ from chordal_shared.store.store import Missing, Store, blob_path
 T = TypeVar("T")
 FILES = "blobs/files"
 KEY_PATH = "file-key"
+_WORTH_A_LISTING = 500
+"""An object store lists a thousand files for about the price of asking after one."""
 
 
 class FileStore:
@@ -113,6 +116,25 @@ class FileStore:
         else:
             with self.open(ref) as stream, places.reading(file_path(ref.digest)):
                 _require_whole(ref, streams.measure(stream).digest)
+
+    def spoiled(self, refs: Sequence[FileRef]) -> set[FileRef]:
+        """Those that have gone from the store, or lie outside it and are not what they were.
+
+        A stored file is only looked for. Its content is checked whenever it is read.
+        """
+        store, is_remote = self.store, any(map(self.is_remote, refs))
+        is_listed = not store.is_local and sum(ref.place is None for ref in refs) >= _WORTH_A_LISTING
+        exists = set(store.list(FILES)).__contains__ if is_listed else store.exists
+
+        def is_spoiled(ref: FileRef) -> bool:
+            try:
+                if ref.place is not None:
+                    self.verify(ref)
+                return not all(map(exists, self.paths_of(ref)))
+            except FileError:
+                return True
+
+        return set(compress(refs, streams.for_each(is_spoiled, refs, waits=is_remote)))
 
     def copy_to(self, ref: FileRef, target: str, fetch: Callable[[FileRef, str], None] | None = None) -> None:
         """Makes a checked copy at a new local path. After an error, the caller removes what is there.

@@ -39,6 +39,22 @@ class Folder:
         for folder in Path(path).parents:
             sync_folder(self._root / folder)
 
+    def write_unsynced(self, path: str, data: bytes) -> None:
+        target = f"{self._root}/{path}"
+        if not os.path.isdir(parent := os.path.dirname(target)):
+            make_private_folder(Path(parent))
+        with _draft_in(parent) as (draft, name):
+            draft.write(data)
+            draft.flush()
+            _name(name, target)
+
+    def read_start(self, path: str, size: int) -> bytes:
+        descriptor = os.open(f"{self._root}/{path}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, size)
+        finally:
+            os.close(descriptor)
+
     def open_read(self, path: str) -> BinaryIO:
         return open(self._root / path, "rb")
 
@@ -73,7 +89,7 @@ class Folder:
 
     def exists(self, path: str) -> bool:
         try:
-            (self._root / path).stat()
+            os.stat(f"{self._root}/{path}")
         except FileNotFoundError:
             return False
         return True

@@ -72,6 +72,14 @@ class Remote:
         filesystem.put_file(source, partial)
         filesystem.mv(partial, target)
 
+    def write_unsynced(self, path: str, data: bytes) -> None:
+        with self.open_write(path, replace=True) as file:
+            file.write(data)
+
+    def read_start(self, path: str, size: int) -> bytes:
+        filesystem, source = self._locate(path)
+        return bytes(filesystem.cat_file(source, start=0, end=size))
+
     def open_read(self, path: str) -> BinaryIO:
         filesystem, source = self._locate(path)
         with tempfile.TemporaryDirectory(prefix="chordal-") as scratch:

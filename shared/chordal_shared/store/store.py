@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from chordal_shared.store.remote import Remote
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+_NO_NAMES = frozenset(("", ".", ".."))
 
 
 class Missing(Unavailable):
@@ -59,6 +60,12 @@ class Store:
             raise Corrupt(f"blob {digest} in the store {mask_url(self.url)} is damaged: it hashes to {found}")
         return data
 
+    def write_unsynced(self, path: str, data: bytes) -> None:
+        """For what is checked when it is read, and can be made again. A power cut may lose or damage it."""
+        self._before_change()
+        with self._doing("write", path):
+            self._backend.write_unsynced(path, data)
+
     def write(self, path: str, data: bytes) -> None:
         with self.open_write(path) as file:
             file.write(data)
@@ -96,6 +103,16 @@ class Store:
         with self._doing("read", path), self._backend.open_read(path) as file:
             return file.read()
 
+    def read_start(self, path: str, size: int) -> bytes | None:
+        """Up to `size` bytes of a file, in one request. None if there is no such file."""
+        _require_inside(path)
+        try:
+            return self._backend.read_start(path, size)
+        except FileNotFoundError:
+            return None
+        except self._backend.failures as error:
+            raise self._explain("read", path, error) from None
+
     def open_read(self, path: str) -> BinaryIO:
         """A seekable file, which the caller closes."""
         with self._doing("read", path):
@@ -121,8 +138,11 @@ class Store:
             return self._backend.open_stream(path)
 
     def exists(self, path: str) -> bool:
-        with self._doing("look for", path):
+        _require_inside(path)
+        try:
             return self._backend.exists(path)
+        except self._backend.failures as error:
+            raise self._explain("look for", path, error) from None
 
     def list(self, folder: str = "") -> list[str]:
         """The sorted paths, from the store's root, of the files at any depth under `folder`."""
@@ -150,8 +170,7 @@ class Store:
 
     @contextmanager
     def _doing(self, verb: str, path: str) -> Iterator[None]:
-        if "\0" in path or {"", ".", ".."} & set(path.split("/")):
-            raise Refused(f"{path!r} is not a path inside the store")
+        _require_inside(path)
         try:
             yield
         except ChordalError:
@@ -169,6 +188,11 @@ class Store:
 
 class _Abandoned(Exception):
     """Unwinds a write without the caller's own exception being blamed on the store."""
+
+
+def _require_inside(path: str) -> None:
+    if "\0" in path or not _NO_NAMES.isdisjoint(path.split("/")):
+        raise Refused(f"{path!r} is not a path inside the store")
 
 
 def blob_path(digest: str) -> str:
