@@ -11,10 +11,12 @@ from msgspec import Raw, field
 from chordal_shared.errors import QUOTES_VALUES, Failure
 from chordal_shared.model.effect import Effect
 from chordal_shared.model.events import Given
-from chordal_shared.model.lifecycle import PENDING, SETTLED, UNREACHED
+from chordal_shared.model.lifecycle import PENDING, SETTLED, SUCCEEDED, UNREACHED
 from chordal_shared.model.operation_id import is_in_loop
 
 BLOB_MARK = b'{"$blob"'
+CACHED_MARK = '"cached_operations"'
+"""The text of a record that has `cached_operations` holds this."""
 NO_VALUE = Raw()
 
 
@@ -60,6 +62,32 @@ class Asking(Record, frozen=True):
     escalations: tuple[tuple[float, tuple[str, ...]], ...] = ()
     """Further approvers, with the time from which they may."""
     deadline: float | None = None
+
+
+class CachedOperation(Record, frozen=True):
+    """An operation of a subworkflow that the cache answered for whole. Only a step has the last four."""
+
+    node: str
+    outputs: dict[str, Raw] | None = None
+    received: dict[str, Raw] | None = None
+    inputs_digest: str | None = None
+    code_digest: str | None = None
+    cached_by: str | None = None
+    cache_key: str | None = None
+
+    def as_operation(self) -> "Operation":
+        """The record that it would have had of its own."""
+        return Operation(
+            SUCCEEDED,
+            attempt=1,
+            fence=1,
+            received=self.received,
+            outputs=self.outputs,
+            inputs_digest=self.inputs_digest,
+            code_digest=self.code_digest,
+            reused="cache" if self.cached_by else None,
+            cached_by=self.cached_by,
+        )
 
 
 Waiting = Literal["timer", "event", "condition", "person", "children", "calls", "limit", "step", "resume"]
@@ -109,6 +137,8 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     """`resume`, `fork`, `cache` or `replay`, if its result was taken from an earlier run."""
     cached_by: str | None = None
     """The run that put its result in the cache."""
+    cached_operations: tuple[CachedOperation, ...] = ()
+    """For a loop's item whose steps were all in the cache: its operations, which have no records."""
 
     # Attempts.
     excused_attempts: int = field(default=0, name="excused")
