@@ -7,8 +7,9 @@ import pytest
 
 from chordal import Workflow
 from chordal.maintenance import service, sweeper
-from chordal.rules.attempts.claims import StepTerms
+from chordal.rules.attempts.claims import TIMEOUT_GRACE, StepTerms
 from chordal.testing.virtual import VirtualFleet
+from chordal_shared.ledger import assignments
 from chordal_shared.model.attempt import Contract
 from chordal_shared.settings import Settings
 from support.by_hand import SlotByHand
@@ -30,14 +31,49 @@ class Survivor:
             heapq.heappush(self._agenda, (self._fleet.now + max(task(), 0.001), place, task))
 
 
+def virtual_fleet(monkeypatch, tmp_path, **settings):
+    fleet = VirtualFleet(Settings(url="redis://virtual", witness=str(tmp_path), **settings))
+    for module in (service, sweeper):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: fleet.now))
+    return fleet
+
+
+def start_a_timed_step(fleet, name):
+    """Returns a function that tells whether it has been timed out. Its slot never reports."""
+    flow = Workflow("work")
+    flow.task("work", "plain", timeout=1)
+    run = fleet.submit(fleet.client.documents.prepare(flow), name)
+    slot = SlotByHand(fleet.engine(f"{name}:1"), PLAIN_STEPS)
+    assert slot.take(fleet.messages.popleft()) and slot.commit_and_claim()
+
+    def is_timed_out():
+        assignments.renew(fleet.ledger, [slot.slot])
+        return run.status().nodes["work"] != "RUNNING"
+
+    return is_timed_out
+
+
+def test_a_keeper_that_first_connects_after_an_outage_gives_earlier_steps_a_lease_to_report(
+    monkeypatch, tmp_path
+):
+    fleet = virtual_fleet(monkeypatch, tmp_path, lease=6.0)
+    earlier = start_a_timed_step(fleet, "earlier")
+    fleet.now += 5
+    keeper, connected_at = Survivor(fleet), fleet.now
+    later = start_a_timed_step(fleet, "later")
+
+    keeper.work_until(lambda: earlier() | later())
+    assert not earlier() and fleet.now < connected_at + 1 + TIMEOUT_GRACE + 0.2
+    keeper.work_until(earlier)
+    assert 6 <= fleet.now - connected_at < 7
+
+
 @pytest.mark.parametrize("lease", [{}, {"lease": 2.0}], ids=["default", "short"])
 @pytest.mark.parametrize("killed_with", ["the message", "the offer", "the step"])
 def test_a_killed_workers_step_runs_elsewhere_within_the_lease_and_two_seconds(
     monkeypatch, tmp_path, lease, killed_with
 ):
-    fleet = VirtualFleet(Settings(url="redis://virtual", witness=str(tmp_path), **lease))
-    for module in (service, sweeper):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: fleet.now))
+    fleet = virtual_fleet(monkeypatch, tmp_path, **lease)
     survivor, started = Survivor(fleet), fleet.now
     survivor.work_until(lambda: fleet.now > started + 0.6)
     flow = Workflow("work")

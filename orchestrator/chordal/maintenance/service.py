@@ -5,9 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from chordal.engine.engine import Engine
+from chordal.history.unreadable import passing_over
 from chordal.maintenance.monitoring.reporting import reporting_tasks
 from chordal.maintenance.rerouting import Rerouter
 from chordal.maintenance.schedules.watch import ScheduleWatch
@@ -15,11 +17,13 @@ from chordal.maintenance.sealer import Sealer
 from chordal.maintenance.sorter import Sorter
 from chordal.maintenance.sweeper import Sweeper
 from chordal.rules.allowances import grant_permits
+from chordal.rules.transaction import Transaction
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
-from chordal_shared.ledger import fleet, permits
+from chordal_shared.ledger import fleet, permits, slots
 from chordal_shared.ledger.upgrading import is_upgraded
-from chordal_shared.model.deferred import FLEET
+from chordal_shared.ledger.write import RunGone
+from chordal_shared.model.deferred import FLEET, DeferredEntry, TimeOutAttempt
 
 log = logging.getLogger("chordal.sweeper")
 
@@ -46,6 +50,8 @@ class Service:
         self._tick = min(self._lease / 8, 0.25)
         self._connected_since = self._last_ping = time.monotonic()
         self._outage_ended = -math.inf
+        self._earlier_holders = slots.at_work(engine.ledger)
+        """They may have been through an outage that ended before this process connected."""
         self._may_have_earlier_workers = True
 
     def periodic_tasks(self) -> list[PeriodicTask]:
@@ -91,10 +97,21 @@ class Service:
         return unbroken and now - since >= self._lease
 
     def _fire_timers(self) -> float:
-        # A step that ended in time during an outage gets a lease in which to say so.
-        wait = self._sweeper.fire_timers(may_time_out=lambda: self._is_connected(since=self._outage_ended))
+        wait = self._sweeper.fire_timers(may_time_out=self._may_time_out)
         self.swept_at = time.monotonic()
         return _TIMER_POLL if wait is None else min(wait, _TIMER_POLL)
+
+    def _may_time_out(self, entry: DeferredEntry) -> bool:
+        """A step that ended in time during an outage gets a lease in which to say so."""
+        if not self._is_connected(since=self._outage_ended):
+            return False
+        if not self._earlier_holders or self._is_connected(since=self._connected_since):
+            return True
+        assert isinstance(entry.task, TimeOutAttempt)
+        with suppress(RunGone), passing_over(entry.run):
+            op = Transaction(self.engine.new_snapshot(entry.run)).read(entry.task.operation)
+            return op is None or op.holder not in self._earlier_holders
+        return True
 
     def _recover(self) -> float:
         self.witness.report()

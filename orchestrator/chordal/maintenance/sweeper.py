@@ -29,16 +29,20 @@ class Sweeper:
         self._marks: dict[QueueLane, tuple[float, float]] = {}
         """For each queue lane, how far the broker had delivered, and when that was noted."""
 
-    def fire_timers(self, *, may_time_out: Callable[[], bool] = lambda: True) -> float | None:
+    def fire_timers(self, *, may_time_out: Callable[[DeferredEntry], bool] = lambda _: True) -> float | None:
         """Does those that are due, and returns the seconds until the next. A timeout left out comes again."""
         if (first := timers.next_due(self._ledger)) is None:
             return None
         if (wait := first - self._ledger.now()) > 0:
             return wait
-        by_run = defaultdict(list)
+        by_run, left_out = defaultdict(list), []
         for entry in _readable(DeferredEntry.parse, timers.take_due(self._ledger, _BATCH)):
-            if not isinstance(entry.task, TimeOutAttempt) or may_time_out():
+            if not isinstance(entry.task, TimeOutAttempt) or may_time_out(entry):
                 by_run[entry.run].append(entry)
+            else:
+                left_out.append(entry.text)
+        if left_out:  # Soon, since another sweeper may have no reason to wait.
+            timers.make_due(self._ledger, left_out, self._ledger.now() + _WAIT_AFTER_A_FAILURE)
         for entries in by_run.values():
             self.engine.run_deferred(entries, seconds=0.1)
         return 0.0

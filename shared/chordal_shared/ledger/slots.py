@@ -12,6 +12,11 @@ def suspect(write: Write, slot: str) -> None:
     write.command("SADD", write.keys.suspects, slot)
 
 
+def at_work(ledger: Ledger) -> frozenset[str]:
+    """The slots that have an assignment."""
+    return frozenset(ledger.connection.call("ZRANGE", ledger.keys.leases, 0, -1))
+
+
 def silent(ledger: Ledger) -> set[str]:
     """The suspects, and the slots whose lease has run out."""
     keys = ledger.keys

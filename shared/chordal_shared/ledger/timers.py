@@ -36,10 +36,11 @@ def take_due(ledger: Ledger, most: int) -> list[str]:
     return ledger.apply_anyway(write).due
 
 
-def make_due(ledger: Ledger, entries: Sequence[str]) -> None:
-    """Leaves them to the sweepers at once."""
+def make_due(ledger: Ledger, entries: Sequence[str], at: float = 0.0) -> None:
+    """Leaves them to the sweepers at once, or from that time."""
+    score = int(at * 1000)
     for start in range(0, len(entries), _ENTRIES_AT_ONCE):
-        scored = (part for entry in entries[start : start + _ENTRIES_AT_ONCE] for part in (0, entry))
+        scored = (part for entry in entries[start : start + _ENTRIES_AT_ONCE] for part in (score, entry))
         ledger.connection.call_even_if_full("ZADD", ledger.keys.timers, "XX", *scored)
 
 
