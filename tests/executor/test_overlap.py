@@ -181,7 +181,6 @@ def test_a_task_with_a_context_of_its_own_outlasts_the_step_that_starts_it(share
 def test_steps_that_end_while_redis_is_away_are_not_killed_at_their_timeouts(tmp_path, impls):
     with WaitingFleet(tmp_path) as fleet:
         (slot,), runs = fleet.start_worker().slots(), []
-        fleet.wait_for_keepers()  # Only one that has seen the outage begin gives the steps time to report.
         for impl in impls:
             runs.append(fleet.client.submit(fleet.one(impl, timeout=2.5)))
             fleet.wait_for_notes(len(runs), "start", *runs)

@@ -208,7 +208,6 @@ def test_a_payment_that_always_kills_its_process_stops_at_the_limit(shared):
 def test_workers_whose_clocks_are_an_hour_apart_recover_a_lease_once_and_not_early(fleet):
     for shift in ("-1h", "+0", "+1h"):
         start_with_clock_shifted(fleet, shift)
-    fleet.wait_for_keepers()
     runs = [fleet.pay("patient", before="gate") for _ in range(3)]
     slots = [slot for run in runs for slot in fleet.at_gate(run)]
     gates = [fleet.bank.asked(run, "gate")[0] for run in runs]

@@ -11,7 +11,7 @@ import psutil
 from chordal import Workflow
 from chordal.authoring.builder import Expr
 from support.bank import Bank
-from support.fleet import Fleet
+from support.fleet import Fleet, is_keeper
 from support.proxy import Proxy
 from support.servers import ROOT, wait_until
 
@@ -108,7 +108,7 @@ def keeper_of(worker):
     def find():
         with suppress(psutil.Error):
             children = psutil.Process(worker.process.pid).children()
-            return next((c for c in children if "chordal_workers.runtime.keeper" in c.cmdline()), None)
+            return next(filter(is_keeper, children), None)
 
     return wait_until(find, "a keeper")
 

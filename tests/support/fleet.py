@@ -11,9 +11,13 @@ from pathlib import Path
 import psutil
 
 from chordal import Client
-from chordal_shared.ledger.workers import memory_of
 from chordal_shared.settings import Settings
 from support.servers import RedisServer, wait_until
+
+
+def is_keeper(process):
+    """A forked keeper has its worker's command line, and a spawned one has Python's name."""
+    return process.name() == "chordal-keeper" or "chordal_workers.runtime.keeper" in process.cmdline()
 
 
 class Worker:
@@ -37,7 +41,7 @@ class Worker:
     def slots(self):
         """The pool's processes."""
         children = [c for c in psutil.Process(self.process.pid).children() if c.status() != "zombie"]
-        return [child for child in children if "chordal_workers.runtime.keeper" not in child.cmdline()]
+        return [child for child in children if not is_keeper(child)]
 
 
 class Fleet(ExitStack):
@@ -113,15 +117,6 @@ class Fleet(ExitStack):
             return "is ready" in log
 
         wait_until(ready, "a worker to start", timeout=90)
-
-    def wait_for_keepers(self):
-        """A worker is ready a moment before its keeper, which a test's short lease may not allow for."""
-        ledger = self.client.engine.ledger
-
-        def have_reported():
-            return len(memory_of(ledger, [each.name for each in self.client.workers()])) >= len(self.workers)
-
-        wait_until(have_reported, "the workers' keepers", timeout=60)
 
     def written(self, name):
         """The JSON lines that steps have appended to a file in this folder, but for a half-written one."""

@@ -5,11 +5,14 @@ import os
 import sys
 
 from chordal_shared.errors import ChordalError
-from chordal_shared.settings import load_settings
-from chordal_workers.runtime.main import serve
+from chordal_shared.garbage import collect_rarely
 
 
 def main() -> int:
+    collect_rarely()
+    from chordal_shared.settings import load_settings
+    from chordal_workers.runtime.main import serve
+
     parser = argparse.ArgumentParser(prog="chordal_workers")
     parser.add_argument("--steps", action="append", default=[])
     parser.add_argument("-c", "--concurrency", type=int, default=os.cpu_count() or 1)

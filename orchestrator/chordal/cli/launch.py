@@ -1,24 +1,25 @@
 """What `run`, `resume`, `fork` and `replay` share: finding workers for a run, then following or leaving it.
 
-Modules are imported late here, so that a local worker starts up while they load.
+Modules are imported late here, so that a local worker's code loads while they do.
 """
 
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from chordal.cli.forecast_report import describe_forecast, print_forecast
-from chordal.cli.local_workers import LocalWorkers
+from chordal.cli.local_workers import LocalWorkers, stand_by
 from chordal.cli.options import CONCURRENCY, combined, current_settings, open_client, steps_option, wants_json
 from chordal.cli.output import echo, echo_err, print_json
 from chordal.cli.program import CommandInterrupted, stop_on_signals
 from chordal.cli.status_report import exit_status, print_status
 from chordal.history.commands import command, follow_or_cancel
+from chordal.local.standby import Standby
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings
 
@@ -61,10 +62,16 @@ class Launcher:
     no_cache: bool = False
     dry_run: bool = False
     detach: bool = False
+    _standby: Standby | None = field(default=None, init=False)
 
     @cached_property
     def settings(self) -> Settings:
         return current_settings()
+
+    def prepare_workers(self) -> None:
+        """Lets local workers start sooner. Call it first, before any of the user's code is imported."""
+        if self.settings.url is None and not (self.dry_run or self.detach):
+            self._standby = stand_by(self.settings)
 
     @cached_property
     def workers(self) -> LocalWorkers | None:
@@ -72,7 +79,7 @@ class Launcher:
         stop_on_signals()
         if self.settings.url is not None:
             return None
-        workers = LocalWorkers(self.settings, self.steps, self.concurrency)
+        workers = LocalWorkers(self.settings, self.steps, self.concurrency, self._standby)
         return click.get_current_context().with_resource(workers)
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The local workers that a command starts for one run. Little is imported before they have been started."""
+"""The local workers that a command starts for one run."""
 
 import os
 import secrets
@@ -6,16 +6,21 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import click
 from msgspec.structs import replace
 
 from chordal.cli.options import import_steps, open_client
 from chordal.local.command_lock import CommandLock
+from chordal.local.forking import may_fork
 from chordal.local.processes import new_log
 from chordal.local.stack import LocalStack
+from chordal.local.standby import Standby
 from chordal.witness.survivors import surviving_workers
 from chordal_shared.settings import Settings
 
@@ -27,6 +32,20 @@ if TYPE_CHECKING:
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 32
 _LONGEST_PROBE_WAIT = 15.0
+_NEEDED_BY_BOTH = ("chordal.engine.dispatch.app", "chordal.engine.engine", "chordal.rules.runner")
+"""What a command and its worker would otherwise each import."""
+
+
+def stand_by(settings: Settings) -> Standby | None:
+    """Has a worker's code loaded on the side, for the rest of the command. None where forking is not safe.
+
+    Call it before any of the user's code is imported.
+    """
+    if not may_fork(settings):
+        return None
+    for module in _NEEDED_BY_BOTH:
+        import_module(module)
+    return click.get_current_context().with_resource(closing(Standby()))
 
 
 class LocalWorkers(LocalStack):
@@ -41,15 +60,15 @@ class LocalWorkers(LocalStack):
         settings: Settings,
         steps: Sequence[str],
         slots: int | None,
+        standby: Standby | None,
         inherited: tuple[str, int] | None = None,
     ) -> None:
         self.name, lock = inherited or (secrets.token_hex(6), None)
-        super().__init__(replace(settings, crew=self.name))
+        super().__init__(replace(settings, crew=self.name), standby)
         self._lock = CommandLock(settings.home, self.name, lock)
         self.is_needed = True
         """False if other workers have the steps that this command was not given."""
         self._steps, self._slots = steps, slots
-        self._started: tuple[int, list[str]] | None = None
 
     def __enter__(self) -> Self:
         super().__enter__()
@@ -65,17 +84,14 @@ class LocalWorkers(LocalStack):
     def client(self) -> "Client":
         return open_client(self.settings)
 
-    def start_early(self) -> None:
-        """Starts a worker on a guess at what the plan will need, so that it loads while the plan is made."""
-        if self._steps:
-            self._start(self._slots or FEWEST_SLOTS, ["default"])
-
     def start_for(self, plan: "Plan") -> None:
+        """Starts a worker that suits the plan, unless one has been started."""
         from chordal.language.planning.outline import width
 
-        queues = {node.queue for graph in plan.graphs for node in graph.nodes.values()}
-        slots = self._slots or min(max(width(plan), FEWEST_SLOTS), MOST_SLOTS)
-        self._start(slots, sorted({"default", *queues}))
+        if not self.workers:
+            queues = {node.queue for graph in plan.graphs for node in graph.nodes.values()}
+            slots = self._slots or min(max(width(plan), FEWEST_SLOTS), MOST_SLOTS)
+            self.start_workers(self._steps, slots, sorted({"default", *queues}))
 
     def provide_for(self, prepared: "Prepared", *, detach: bool) -> None:
         """Starts workers for the plan if need be. Raises `Refused` if no worker has one of its steps."""
@@ -166,9 +182,3 @@ class LocalWorkers(LocalStack):
         while (unanswered := unanswered & asking()) and time.monotonic() < deadline:
             self.check()
             time.sleep(0.05)
-
-    def _start(self, slots: int, queues: list[str]) -> None:
-        if self._started != (slots, queues):
-            self.stop_workers()
-            self._started = slots, queues
-            self.start_workers(self._steps, slots, queues)

@@ -1,5 +1,7 @@
 """Finds the command that was asked for, and turns whatever goes wrong into a message and an exit status."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -15,6 +17,7 @@ from chordal.cli.options import fleet_options
 from chordal.cli.output import Printed, echo_err, print_json
 from chordal.cli.table import COMMANDS, SECTIONS
 from chordal_shared.errors import ChordalError
+from chordal_shared.garbage import collect_rarely
 from chordal_shared.suggestions import did_you_mean
 
 if TYPE_CHECKING:
@@ -111,6 +114,8 @@ def chordal() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    collect_rarely()
+    atexit.register(gc.freeze)  # Or Python would look through every module for garbage as it exits.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -1,8 +1,8 @@
 """Runs a worker, and ends it with all its processes when the command that wanted it is gone.
 
-The command holds the other end of standard input, which the kernel closes however the command dies.
+The command holds the other end of a descriptor, which the kernel closes however the command dies.
 The guard also inherits the command's hold on the server, so a draining worker can still commit.
-It runs as a script, and imports little, because the worker cannot start until it has.
+As a script it runs the command that it is given, and imports little, since that cannot start until it has.
 """
 
 import os
@@ -11,18 +11,33 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import Protocol
 
 ORPHAN_DRAIN_SECONDS = 2.0
 KILL_PATIENCE_SECONDS = 5.0
 
 
-def main(command: list[str]) -> int:
+class Child(Protocol):
+    """A `Popen` or a `Fork`."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+    def wait(self) -> int: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+def guard(start: Callable[[], Child], lifeline: int) -> int:
+    """Call it in the leader of a session. `lifeline` is the descriptor that ends with the command."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        worker = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
+        worker = start()
         signal.signal(signal.SIGTERM, lambda *_: worker.terminate())
-        threading.Thread(target=_stop_when_orphaned, args=[worker], daemon=True).start()
+        threading.Thread(target=_stop_when_orphaned, args=[worker, lifeline], daemon=True).start()
         import psutil  # noqa: F401  Loaded while the worker starts, and not while the command waits to exit.
 
         status = worker.wait()
@@ -31,8 +46,8 @@ def main(command: list[str]) -> int:
     return status if status >= 0 else 128 - status
 
 
-def _stop_when_orphaned(worker: "subprocess.Popen[bytes]") -> None:
-    os.read(0, 1)
+def _stop_when_orphaned(worker: Child, lifeline: int) -> None:
+    os.read(lifeline, 1)
     worker.terminate()
     time.sleep(ORPHAN_DRAIN_SECONDS)
     kill_session(os.getpid())
@@ -62,4 +77,4 @@ def _members(session: int) -> set[int]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(guard(partial(subprocess.Popen, sys.argv[1:], stdin=subprocess.DEVNULL, process_group=0), 0))

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -18,38 +19,54 @@ CANNOT_START = 2
 TAIL_BYTES = 8192
 
 
+StartGuard = Callable[[Mapping[str, str], int, int], guard.Child]
+"""Starts a guard, given its environment, the descriptor that it writes to, and the lock that it inherits."""
+
+
+def spawn_guard(
+    module: str, arguments: Sequence[str], environment: Mapping[str, str], output: int, users_lock: int
+) -> guard.Child:
+    """Has a fresh interpreter guard another, which runs the module."""
+    python = [sys.executable, "-P"]
+    # In a session of its own, Ctrl-C at the terminal cannot interrupt a step half-way.
+    return subprocess.Popen(
+        [*python, guard.__file__, *python, "-m", module, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=output,
+        stderr=output,
+        env=environment,
+        pass_fds=[users_lock],
+        start_new_session=True,
+    )
+
+
 class GuardedProcess:
     """A worker, or Flower, run by `guard.py`. `pid` is the guard's, which leads the session that they share.
 
     It inherits `users_lock`, and writes to a new file in the folder `logs`, or else to standard error.
     """
 
-    def __init__(self, command: list[str], settings: Settings, users_lock: int, logs: Path | None) -> None:
+    def __init__(self, start: StartGuard, settings: Settings, users_lock: int, logs: Path | None) -> None:
         self.log = new_log(logs) if logs else None
-        with self.log.open("ab") if self.log else nullcontext(2) as output:
-            # In a session of its own, Ctrl-C at the terminal cannot interrupt a step half-way.
-            self._guard = subprocess.Popen(
-                [sys.executable, "-P", guard.__file__, *command],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=os.environ | settings.to_environment(),
-                pass_fds=[users_lock],
-                start_new_session=True,
-            )
+        with self.log.open("ab") if self.log else nullcontext() as log:
+            output = log.fileno() if log else 2
+            self._guard = start(os.environ | settings.to_environment(), output, users_lock)
         self.pid = self._guard.pid
+        self._status: int | None = None
 
     @property
     def running(self) -> bool:
-        if self._guard.returncode is None and (self._guard.poll() or 0) < 0:
-            guard.kill_session(self.pid)  # The guard was killed before it could do this.
-        return self._guard.returncode is None
+        if self._status is None:
+            self._status = self._guard.poll()
+            if (self._status or 0) < 0:
+                guard.kill_session(self.pid)  # The guard was killed before it could do this.
+        return self._status is None
 
     def check(self) -> None:
         """Raises `Unavailable`, with the end of its log, if the worker has ended."""
         if self.running:
             return
-        status = self._guard.returncode
+        status = self._guard.wait()
         said = last_lines(self.log) if self.log else ""
         if status == CANNOT_START and said:
             raise Unavailable(f"the local worker could not start: {said}", code="CH-1014")
@@ -63,7 +80,10 @@ class GuardedProcess:
     def kill(self) -> None:
         if self.running:
             guard.kill_session(self.pid)
-        self._guard.communicate()
+            self._guard.kill()  # One that has only just been forked leads no session yet.
+        self._status = self._guard.wait()
+        if isinstance(self._guard, subprocess.Popen):
+            self._guard.communicate()  # Closes its lifeline.
 
 
 def new_log(folder: Path) -> Path:

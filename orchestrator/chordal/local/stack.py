@@ -5,13 +5,15 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
 
-from chordal.local.processes import GuardedProcess
+from chordal.local.processes import GuardedProcess, spawn_guard
 from chordal.local.server import Server
+from chordal.local.standby import WORKER, Standby
 from chordal.witness.survivors import session_of, surviving_workers
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.settings import Settings, mask_url
@@ -30,10 +32,11 @@ class LocalStack:
     """Starts the home's Redis, or joins the commands that already use it.
 
     Inside the `with` block, `settings` point at that server. Leaving it drains this stack's workers,
-    and stops the server unless another command still uses it.
+    and stops the server unless another command still uses it. The first worker comes from `standby`, if there
+    is one.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, standby: Standby | None = None) -> None:
         if settings.url and not settings.local:
             raise ChordalError(
                 f"local mode is off, because the url is set to {mask_url(settings.url)}. "
@@ -42,6 +45,7 @@ class LocalStack:
             )
         self.settings = settings
         self.workers: list[GuardedProcess] = []
+        self._standby = standby
         self._home = Path(settings.home).resolve()
         self._server = Server(self._home / "redis")
 
@@ -81,12 +85,13 @@ class LocalStack:
 
         Its output goes to a file under the home, or to standard error with `show_logs`.
         """
-        command = [sys.executable, "-P", "-m", "chordal_workers"]
-        command += [word for module in steps for word in ("--steps", os.fspath(module))]
-        command += [] if concurrency is None else ["-c", str(concurrency)]
-        command += [word for queue in queues for word in ("-Q", queue)]
+        arguments = [word for module in steps for word in ("--steps", os.fspath(module))]
+        arguments += [] if concurrency is None else ["-c", str(concurrency)]
+        arguments += [word for queue in queues for word in ("-Q", queue)]
+        standby, self._standby = self._standby, None
+        start = partial(standby.start_worker if standby else partial(spawn_guard, WORKER), arguments)
         logs = None if show_logs else self._home / "logs"
-        self.workers.append(GuardedProcess(command, self.settings, self.users_lock, logs))
+        self.workers.append(GuardedProcess(start, self.settings, self.users_lock, logs))
         return self.workers[-1]
 
     def await_worker(self, ledger: "Ledger") -> "WorkerInfo":
@@ -96,7 +101,7 @@ class LocalStack:
                 if session_of(worker) == self.workers[-1].pid:
                     return worker
             self.check()
-            time.sleep(0.01)
+            time.sleep(0.004)
 
     @property
     def users_lock(self) -> int:
@@ -133,5 +138,5 @@ def _all_end(workers: list[GuardedProcess], deadline: float) -> bool:
     while any(worker.running for worker in workers):
         if time.monotonic() >= deadline:
             return False
-        time.sleep(0.005)
+        time.sleep(0.002)
     return True

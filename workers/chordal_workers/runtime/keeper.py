@@ -1,10 +1,13 @@
 """The process beside a worker that renews its slots' leases, stops overdue steps, and sweeps.
 
-It is a process of its own so that no step can hold it up, not even one that keeps the GIL. It reads
-the worker's description from standard input, and ends when that closes. Its arguments are the
-descriptors of the worker's `SlotTable`, and of the socket on which slots hand over their output.
+It is a process of its own so that no step can hold it up, not even one that keeps the GIL. Its arguments
+are three descriptors: the worker's `SlotTable`, the socket on which slots hand over their output, and a
+socket to the main process. On the last it reads its environment and the worker's description, and writes a
+byte once it is up. It ends when that socket closes.
 """
 
+import json
+import logging
 import os
 import signal
 import socket
@@ -12,6 +15,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from multiprocessing.connection import wait
 
 import msgspec
 import psutil
@@ -23,6 +27,7 @@ from chordal.engine.recovery import is_assignment_wanted, offer_unstarted_steps
 from chordal.maintenance import heavy_steps
 from chordal.maintenance.service import Service
 from chordal_shared.errors import Unavailable
+from chordal_shared.garbage import collect_rarely
 from chordal_shared.ledger import assignments
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import WorkerInfo, announce, report_memory, withdraw
@@ -30,6 +35,9 @@ from chordal_shared.settings import load_settings
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.slot_output import SlotOutput
 
+log = logging.getLogger("chordal.worker")
+
+_CONNECT_EVERY = 0.25
 _REPORT_MEMORY_EVERY = 10.0
 _ENFORCE_EVERY = 0.1
 _RENEWALS_IN_A_LEASE = 6
@@ -147,18 +155,36 @@ def main() -> None:
     # It must outlast the steps that a worker is draining.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    settings = load_settings()
-    set_up_logging(settings)
-    worker = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerInfo)
-    link = socket.socket(fileno=int(sys.argv[2]))
-    try:
-        keeper = Keeper(Ledger.open(settings, patience=1.0), worker, SlotTable(int(sys.argv[1])), link)
-    except Unavailable:
-        sys.exit(1)
-    keeper.start()
-    sys.stdin.buffer.read()
-    keeper.stop()
+    collect_rarely()
+    table, link, control = map(int, sys.argv[1:])
+    with suppress(ConnectionError):
+        _keep(SlotTable(table), socket.socket(fileno=link), socket.socket(fileno=control))
     os._exit(0)
+
+
+def _keep(table: SlotTable, link: socket.socket, control: socket.socket) -> None:
+    with control.makefile("rb") as order:
+        variables, description = order.readline(), order.readline()
+    if not description.endswith(b"\n"):
+        return  # The worker could not start.
+    os.environ.clear()
+    os.environ.update(json.loads(variables))
+    settings, worker = load_settings(), msgspec.json.decode(description, type=WorkerInfo)
+    set_up_logging(settings)
+    keeper, told = None, ""
+    while keeper is None:
+        try:
+            keeper = Keeper(Ledger.open(settings, patience=1.0), worker, table, link)
+        except Unavailable as error:
+            if told != error.message:
+                log.warning("the keeper is waiting: %s", told := error.message)
+            if wait([control], _CONNECT_EVERY):
+                return
+    keeper.start()
+    with suppress(ConnectionError):
+        control.sendall(b"\n")
+        control.recv(1)
+    keeper.stop()
 
 
 if __name__ == "__main__":

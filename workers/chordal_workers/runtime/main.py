@@ -7,15 +7,10 @@ import re
 import resource
 import secrets
 import socket
-import subprocess
-import sys
-import threading
-import time
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-import msgspec
 from celery.signals import worker_ready
 
 from chordal.engine.dispatch import celery_internals, kombu_internals
@@ -25,6 +20,7 @@ from chordal.engine.starting import once_redis_answers
 from chordal.engine.traits import describe_steps
 from chordal.language.document.datatypes import BadAttribute, queue_name
 from chordal.language.document.signing import read_trusted_keys
+from chordal.local.forking import may_fork
 from chordal.maintenance.monitoring.reporting import require_extras
 from chordal.witness.deaths import LockFile, Witness, check_witness, folder_of
 from chordal.witness.processes import Location, container_ends_with_this_process
@@ -42,6 +38,7 @@ from chordal_workers.attempt.capture import CAPTURE
 from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.consumer import ConsumerMonitor
 from chordal_workers.runtime.fork_safety import ForkSafety
+from chordal_workers.runtime.keeper_process import KeeperProcess
 from chordal_workers.runtime.shutdown import Drain
 from chordal_workers.runtime.spawn import ProcessState, prepare_to_spawn
 from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
@@ -51,6 +48,11 @@ log = logging.getLogger("chordal.worker")
 _MANY_FILES = 65_536
 
 
+def preload() -> None:
+    """Loads what a worker needs whatever its settings. Local mode calls it before those are known."""
+    celery_internals.load_worker_modules()
+
+
 def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tuple[str, ...]) -> int:
     """Runs a worker until it is told to stop, and returns its exit status."""
     set_up_logging(settings)
@@ -58,6 +60,8 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     _allow_many_files()
     _check_queues(queues)
     queues = tuple(command_queue(queue, settings.crew) for queue in queues)
+    table = SlotTable.create(concurrency)
+    keeper = KeeperProcess(table, fork=may_fork(settings))
     celery_internals.load_worker_modules()
     kombu_internals.check()
     for note in check_witness(settings):
@@ -70,26 +74,30 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     start_method = settings.start_method or _choose_start_method(fork_safety)
     worker = _describe(settings, registry, concurrency, queues)
     once_redis_answers(settings, lambda: _join_fleet(ledger, worker, registry))
-    link, keepers_end = socket.socketpair(type=socket.SOCK_DGRAM)
-    link.setblocking(False)
-    parent = _become_parent(ledger, worker, link)
-    app = make_worker_app(ledger, registry, parent)
+    parent = _become_parent(ledger, worker, table, keeper.link)
     # The keeper gets whatever the steps' modules have added, such as the store's credentials.
-    environment = os.environ | settings.to_environment()
+    keeper.supervise(worker, os.environ | settings.to_environment())
+    app = make_worker_app(ledger, registry, parent)
     load_app = (lambda: app) if start_method == "fork" else prepare_to_spawn(initial, settings, steps, parent)
     ConsumerMonitor(ledger, worker, parent.table).attach(app)
-    threading.Thread(
-        target=_supervise_keeper, args=(environment, parent, keepers_end), name="keeper", daemon=True
-    ).start()
-    ready = f"worker {worker.name} is ready: {concurrency} slots on {', '.join(queues)}"
-    worker_ready.connect(lambda **_: log.info(ready), weak=False)
+
+    def give_up(processes: str) -> None:
+        drain.give_up(f"{processes} keep dying before they are ready")
+
+    def before_the_first_message(**_: object) -> None:
+        if keeper.wait_until_up():
+            log.info("worker %s is ready: %s slots on %s", worker.name, concurrency, ", ".join(queues))
+        else:
+            give_up("keepers")
+
+    worker_ready.connect(before_the_first_message, weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
     host, _, process = worker.name.partition(":")
     celery = app.Worker(
         hostname=f"chordal-{process}@{host}",
         concurrency=concurrency,
         queues=queues,
-        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: drain.give_up()),
+        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: give_up("slots")),
         without_gossip=True,
         without_mingle=True,
         quiet=True,
@@ -167,35 +175,9 @@ def _join_fleet(ledger: Ledger, worker: WorkerInfo, registry: Registry) -> None:
     announce(ledger, worker)
 
 
-def _become_parent(ledger: Ledger, worker: WorkerInfo, link: socket.socket) -> ParentWorker:
-    """Takes the worker's own lock file, and makes what it shares with its slots."""
+def _become_parent(ledger: Ledger, worker: WorkerInfo, table: SlotTable, link: socket.socket) -> ParentWorker:
+    """Takes the worker's own lock file, and gathers what it shares with its slots."""
     folder = folder_of(ledger)
     location, ends_container = Location.here(folder), container_ends_with_this_process(ledger.settings.local)
     LockFile(folder / worker.name, location, ends_container=ends_container)
-    return ParentWorker(os.getpid(), worker, SlotTable.create(worker.slots), folder, location, link)
-
-
-def _supervise_keeper(environment: dict[str, str], parent: ParentWorker, link: socket.socket) -> None:
-    """Starts the keeper, and another whenever it dies."""
-    worker, fds = parent.info, [parent.table.fd, link.fileno()]
-    command = [sys.executable, "-P", "-m", "chordal_workers.runtime.keeper", *map(str, fds)]
-    # A slot forked meanwhile would inherit the pipe that `Popen` waits on, and keep it open for good.
-    starting = threading.Lock()
-    keeper: subprocess.Popen[bytes] | None = None
-
-    def in_child() -> None:
-        starting.release()
-        # The keeper ends when this closes, and must not wait for a process that a step has left behind.
-        if os.getppid() != parent.pid and keeper and keeper.stdin:
-            keeper.stdin.close()
-
-    os.register_at_fork(before=starting.acquire, after_in_parent=starting.release, after_in_child=in_child)
-    while True:
-        with starting:
-            keeper = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=fds)
-        assert keeper.stdin is not None
-        with suppress(BrokenPipeError):
-            os.write(keeper.stdin.fileno(), msgspec.json.encode(worker) + b"\n")
-        keeper.wait()
-        keeper.stdin.close()
-        time.sleep(0.2)
+    return ParentWorker(os.getpid(), worker, table, folder, location, link)

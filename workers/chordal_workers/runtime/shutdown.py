@@ -38,9 +38,9 @@ class Drain:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._begin)
 
-    def give_up(self) -> None:
+    def give_up(self, why: str) -> None:
         if not self._asked:
-            log.error("slots keep dying before they are ready, so this worker is stopping")
+            log.error("%s, so this worker is stopping", why)
             self._status = 2
             signal.raise_signal(signal.SIGTERM)
 

@@ -118,6 +118,8 @@ def resume(
     local mode, --steps starts workers for a run that has not ended, and follows it.
     """
     selected, launcher = _SelectedRuns(run_ids, workflow, outcome, everything), Launcher(**options)
+    if launcher.steps:
+        launcher.prepare_workers()
     if selected.only and selected.only.summary().result:
         return launcher.continue_run(launcher.client.run(selected.only.id), "resume", reason)
     if launcher.run_id or launcher.rerun or launcher.no_cache or launcher.dry_run:

@@ -39,6 +39,7 @@ def fork(
     """
     launcher = Launcher(**options)
     launcher.steps = with_own_steps(launcher.steps, file)
+    launcher.prepare_workers()
     earlier = launcher.client.run(source)
     prepared = None if file is None else launcher.client.documents.prepare(find_document(file))
     plan = prepared.plan if prepared else earlier.read(lambda view: view.program.plan)
@@ -59,6 +60,7 @@ def replay(source: str, **options: Any) -> int:
     Exits 0 if the compared fields match, 1 if not, and 2 if the tool failed.
     """
     launcher = Launcher(**options)
+    launcher.prepare_workers()
     client = launcher.client
     again = Replay(client.engine, source)
     launcher.provide_workers(again.prepared)

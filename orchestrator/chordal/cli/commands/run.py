@@ -9,7 +9,7 @@ import click
 
 from chordal.cli.forecast_report import print_forecast
 from chordal.cli.launch import Launcher, concurrency_option, follow_and_report, new_option
-from chordal.cli.local_workers import LocalWorkers
+from chordal.cli.local_workers import LocalWorkers, stand_by
 from chordal.cli.options import PATH, current_settings, fleet_command, group_option, open_client, steps_option
 from chordal.cli.output import echo_err
 from chordal.cli.program import CommandInterrupted, stop_on_signals
@@ -68,6 +68,7 @@ def run(
         forecast = client.dry_run(prepared, inputs, steps=launcher.steps, no_cache=launcher.no_cache)
         return print_forecast(forecast)
     stop_on_signals()
+    launcher.prepare_workers()
     document = find_document(file)
     source = read_document(file, launcher.settings.max_document_bytes) if document is file else None
     if launcher.run_id is not None:
@@ -75,9 +76,7 @@ def run(
     budget = read_budget(amounts)
     if group is not None:
         identities.check_group(group)
-    if launcher.workers and not launcher.detach:
-        launcher.workers.start_early()
-    elif not launcher.workers and has_local_options:
+    if not launcher.workers and has_local_options:
         echo_err("note: --steps and -c are for local mode; the fleet's workers run their own steps")
 
     from chordal.engine.submission import checked_inputs, identity_of
@@ -89,6 +88,8 @@ def run(
     for warning in prepared.warnings[:_MOST_WARNINGS]:
         echo_err(warning)
     inputs = read_inputs(prepared.plan, pairs, inputs_file)
+    if launcher.workers and launcher.steps and not launcher.detach:
+        launcher.workers.start_for(prepared.plan)  # It imports the steps while the input files are read.
     identity = identity_of(prepared, checked_inputs(prepared, inputs, client.files))
     paths = [path and os.fsencode(os.path.realpath(path)) for path in (file, inputs_file)]
     interrupted = launcher.provide_workers(prepared, [identity], [*paths, sorted(pairs)])
@@ -129,7 +130,8 @@ def wait(run_id: str, timeout: float | None) -> int:
 def carry(run_id: str, steps: Sequence[str], concurrency: int | None, inherited: tuple[str, int]) -> int:
     """Keep local workers going until a run ends or is held. `run --detach` starts this."""
     stop_on_signals()
-    workers = LocalWorkers(current_settings(), steps, concurrency, inherited)
+    settings = current_settings()
+    workers = LocalWorkers(settings, steps, concurrency, stand_by(settings), inherited)
     click.get_current_context().with_resource(workers)
     detached = workers.client.run(run_id)
     workers.start_for(detached.read(lambda view: view.program.plan))

@@ -21,7 +21,7 @@ from chordal.cli.options import (
 )
 from chordal.cli.output import echo, echo_err
 from chordal.cli.program import stop_on_signals
-from chordal.local.processes import GuardedProcess
+from chordal.local.processes import GuardedProcess, spawn_guard
 from chordal.local.stack import LocalStack
 
 queue_option = click.option(
@@ -112,7 +112,7 @@ def reconciler(metrics_port: int | None, metrics_address: str) -> None:
             from chordal.maintenance.monitoring.metrics import serve_metrics
 
             serve_metrics(ledger, metrics_address, metrics_port)
-        service = Service(engine)
+        service = once_redis_answers(settings, lambda: Service(engine))
         click.get_current_context().call_on_close(service.stopping.set)
         heartbeat = Heartbeat(settings, "reconciler")
         service.start()
@@ -171,8 +171,8 @@ def up(
 
 def _start_flower(stack: LocalStack, port: int) -> GuardedProcess:
     """Starts Flower under a guard, as a worker is, so that it ends however this command does."""
-    command = [sys.executable, "-P", "-m", "chordal", "flower", f"--port={port}"]
-    return GuardedProcess(command, stack.settings, stack.users_lock, None)
+    start = partial(spawn_guard, "chordal", ["flower", f"--port={port}"])
+    return GuardedProcess(start, stack.settings, stack.users_lock, None)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ have one: Chordal's is never the current or the default app, and reads no `CELER
 The worker's modules are imported when first needed, as clients have no use for them.
 """
 
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -28,6 +29,7 @@ TASK_CONSUMER = "celery.worker.consumer.tasks:Tasks"
 _URLS = ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
 _TRIES_TO_START = 4
 _TIME_TO_END = 0.5
+_PR_SET_PDEATHSIG = 1
 _retirement_checks: list[Callable[[], bool]] = []
 
 
@@ -219,7 +221,7 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str, unready: 
     from celery.concurrency import prefork
     from celery.worker import state
 
-    platforms.set_pdeathsig("SIGKILL")
+    _die_with_parent()
     platforms.signals.reset(*prefork.WORKER_SIGRESET)
     platforms.signals.ignore(*prefork.WORKER_SIGIGNORE)
     platforms.set_mp_process_title("celeryd", hostname=hostname)
@@ -234,6 +236,12 @@ def _start_pool_process(load_app: Callable[[], Celery], hostname: str, unready: 
     state.reset_state()
     signals.worker_process_init.send(sender=hostname)
     unready.value = 0
+
+
+def _die_with_parent() -> None:
+    """Celery's `set_pdeathsig` loads a C parser for this, which takes longer than all the rest of a start."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def _allow_child_processes() -> None:

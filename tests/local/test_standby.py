@@ -1,0 +1,62 @@
+"""The worker that a local command forks from itself."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.cli import finished, started
+from support.servers import wait_until
+from support.shop import processes_in
+
+FLOW = """
+import os, sys
+from contextlib import suppress
+from pathlib import Path
+from chordal import step, workflow
+
+with open("imports", "a") as file:
+    print(os.getpid(), file=file)
+
+@step
+def look(number: int) -> dict:
+    held = []
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            held.append(descriptor.readlink().name)
+    return {"held": held, "session": os.getsid(0), "path": sys.path, "argv": sys.argv}
+
+@workflow
+def wide(numbers: list[int]) -> list[dict]:
+    return look.map(numbers)
+"""
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+
+
+def test_the_worker_starts_once_and_keeps_nothing_of_the_commands(tmp_path):
+    (tmp_path / "flow.py").write_text(FLOW)
+    script = Path(sys.executable).with_name("chordal")
+    command = [script, "run", "flow.py", "--input=numbers=[1]", "--json"]
+    with (tmp_path / "inherited").open("w") as inherited:
+        printed = subprocess.check_output(command, cwd=tmp_path, pass_fds=[inherited.fileno()], timeout=120)
+    (seen,) = json.loads(printed)["outputs"]["result"]
+    assert not {"inherited", "users.lock"} & set(seen["held"])
+    assert seen["session"] != os.getsid(0) and str(script.parent) not in seen["path"]
+    assert "--json" not in seen["argv"]
+    assert len((tmp_path / "imports").read_text().split()) == 2  # The command, and the worker.
+    assert not processes_in(tmp_path)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_command_that_ends_before_it_needs_a_worker_leaves_no_process(tmp_path, number):
+    (tmp_path / "flow.py").write_text("import time\nopen('importing', 'w').close()\ntime.sleep(100)")
+    with started("run", "flow.py", cwd=tmp_path) as process:
+        wait_until((tmp_path / "importing").exists)
+        assert len(processes_in(tmp_path)) == 2
+        process.send_signal(number)
+        assert "Traceback" not in finished(process).err
+    wait_until(lambda: not processes_in(tmp_path), "the standby to end")
