@@ -50,7 +50,8 @@ class ConsistencyCheck:
         self._passed_over: dict[str, str] = {}
         """The nodes that may never start, each with one that went ahead without it."""
         self._decisions: dict[str, dict[str, str]] = {}
-        self._reused: set[str] = set()
+        self._reused: dict[str, tuple[str, ...]] = {}
+        """The runs from which each operation took something."""
         self._routes: dict[str, str | None] = {}
         self._proven: dict[str, str | None] = {}
         """What the latest verdict or late report showed of each effect."""
@@ -97,6 +98,8 @@ class ConsistencyCheck:
             self._report(EVENTS, f"{name} chose {op.chosen}, and its events say otherwise")
         if op.reused and name not in self._reused:
             self._report(EVENTS, f"{name} was taken from an earlier run, and no event says so")
+        if op.cached_operations:
+            self._check_cached(ref, op)
         if node.type == "human" and logged in _PRODUCTIVE and not (op.reused or op.sub_call):
             if self._decisions.get(name) != (line.outputs or {}):
                 self._report(EVENTS, f"the outputs of {name} are not those of a recorded decision")
@@ -207,7 +210,7 @@ class ConsistencyCheck:
         elif what == kinds.LateEvent.NAME:
             self._proven[name] = "committed"
         elif what == kinds.ReusedEvent.NAME:
-            self._reused.add(name)
+            self._reused[name] = (*self._reused.get(name, ()), str(event.decode(kinds.ReusedEvent).source))
         elif what == kinds.DecisionEvent.NAME:
             self._decisions[name] = digests_of(event.decode(kinds.DecisionEvent).outputs, self._view.erased)
 
@@ -231,6 +234,33 @@ class ConsistencyCheck:
             if last and last.state in SUCCESSFUL and last.outputs == op.outputs and not op.attempt:
                 return
         self._report(EVENTS, f"{ref.id} is {op.state} in its record, but has no events")
+
+    def _check_cached(self, ref: OperationRef, op: Operation) -> None:
+        """An item's cached operations have no events, and answer to the plan and to the item's own."""
+        child, held = ref.node.subworkflow, {inner.node: inner for inner in op.cached_operations}
+        graph = self._program.plan.graphs[child.graph] if child and child.graph is not None else None
+        if (
+            graph is None
+            or op.reused != "cache"
+            or sorted(graph.nodes) != sorted(one.node for one in op.cached_operations)
+        ):
+            self._report(RECORDS, f"{ref.id} holds cached operations that are not those of its subworkflow")
+            return
+        for name, inner in held.items():
+            node = graph.nodes[name]
+            if node.impl and not (node.cache and inner.cached_by in self._reused.get(ref.id, ())):
+                self._report(EVENTS, f"{name} of {ref.id} was taken from the cache, and no event says so")
+            for link in node.links if inner.received else ():
+                got = (inner.received or {}).get(link.to_port or "")
+                given = (held[link.source].outputs or {}).get(link.from_port or "")
+                if got is not None and given is not None and not self._same(got, given):
+                    self._report(
+                        RECORDS, f"{name} of {ref.id} has a {link.to_port!r} that {link.source} did not give"
+                    )
+        for name, stored in (op.outputs or {}).items():
+            sink, port = graph.outputs.get(name, ("", ""))
+            if sink not in held or not self._same(stored, (held[sink].received or {}).get(port)):
+                self._report(RECORDS, f"the output {name!r} of {ref.id} is not its subworkflow's")
 
     def _check_effect(self, ref: OperationRef, op: Operation) -> None:
         effect, productive = op.effect, op.state in _PRODUCTIVE

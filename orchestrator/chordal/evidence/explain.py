@@ -11,6 +11,7 @@ from chordal.evidence.indexes import effect_key
 from chordal.evidence.lineage import execution_fingerprint, operation_of, sources_of
 from chordal.evidence.reasons import Explainer
 from chordal.history.attempts import AttemptTracker
+from chordal.history.operation_events import events_of
 from chordal.history.user_data import digest_of, digests_of
 from chordal.history.view import RunView
 from chordal.rules.graph_index import OperationRef
@@ -114,7 +115,7 @@ def explain(view: RunView, subject: str, namespace: str, *, is_output: bool = Fa
         key = effect_key(namespace, view.head, ref.id, op)
         found.effect = {"key": key, "guarantee": effect.contract.guarantee, "status": effect.status}
         found.effect |= {"verdicts": effect.verdicts, "settled_by": effect.settled_by}
-    _add_history(found, [event for event in view.events(mentioning=ref.id) if event.operation == ref.id])
+    _add_history(found, events_of(view, ref.id))
     if stands_in or ref.node.loop:
         found.items = _items(view, ref)
     found.upstream = _upstream(view, ref)

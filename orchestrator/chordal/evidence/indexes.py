@@ -4,7 +4,8 @@
 """
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -22,6 +23,7 @@ from chordal_shared.model.events import EventLine, MoveEvent
 from chordal_shared.model.facts import artifacts_written
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import MOVE_NAMES
+from chordal_shared.model.operation_id import subworkflow_prefix
 from chordal_shared.model.records import BLOB_MARK, Head, Operation, RunResult
 
 Sinks = Mapping[str, Callable[[bytes], object]]
@@ -56,7 +58,7 @@ class Indexer:
 
     def add_records(self, records: list[RecordLine]) -> list[tuple[LineageLine, Operation, OperationRef]]:
         """Returns each operation among the records, with its line of the lineage."""
-        found, effects = [], []
+        found, lines, effects = [], [], []
         for record in records:
             text = bytes(record.value)
             if BLOB_MARK in text:
@@ -64,9 +66,11 @@ class Indexer:
             if is_operation(record.field):
                 op, ref = _decode_operation(text), self._program.locate(record.field)
                 found.append((line := self._lineage(ref, op), op, ref))
+                lines.append(line)
+                if op.cached_operations:
+                    lines += self._cached_lineage(ref, op)
                 if op.effect is not None:
                     effects.append(self._effect(line, op))
-        lines = [line for line, _, _ in found]
         self._fingerprint(lines)
         self._sinks[files.LINEAGE](encode_lines(lines))
         self._sinks[files.EFFECTS](encode_lines(effects))
@@ -112,6 +116,15 @@ class Indexer:
             line.execution = execution_fingerprint(ref.node, op)
             line.sources = [op.sub_call.caller] if op.sub_call else sources_of(ref) or None
         return line
+
+    def _cached_lineage(self, item: OperationRef, op: Operation) -> Iterator[LineageLine]:
+        """The lines that a cached item's operations would have had if each had its own record."""
+        scope = self._program.scope(subworkflow_prefix(item.id))
+        for inner in sorted(op.cached_operations, key=attrgetter("node")):
+            line = self._lineage(scope.ref(inner.node), inner.as_operation())
+            if inner.cached_by:
+                line.cache, line.reused = inner.cache_key, {"kind": "cache", "source": inner.cached_by}
+            yield line
 
     def _effect(self, line: LineageLine, op: Operation) -> EffectLine:
         effect = op.effect

@@ -53,7 +53,7 @@ class LiveView(RunView):
         self._require_live()
         return times
 
-    def fields(self, names: Sequence[str]) -> list[str | None]:
+    def stored_fields(self, names: Sequence[str]) -> list[str | None]:
         return list(map(self._fields.get, names)) if self._fields else self._read_fields(names)
 
     def _read_fields(self, names: Sequence[str]) -> list[str | None]:
@@ -63,7 +63,7 @@ class LiveView(RunView):
         self._head_text = head
         return texts
 
-    def all_fields(self) -> Iterator[tuple[str, str]]:
+    def all_stored_fields(self) -> Iterator[tuple[str, str]]:
         if self._fields:
             yield from self._fields.items()
             return

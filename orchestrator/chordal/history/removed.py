@@ -33,7 +33,7 @@ class RemovedView(RunView):
     def times(self) -> tuple[None, None]:
         return None, None
 
-    def fields(self, names: Sequence[str]) -> list[str | None]:
+    def stored_fields(self, names: Sequence[str]) -> list[str | None]:
         summary = self._summary
         known = {
             RESULT: RunResult(summary.outcome, failed_items=summary.failed_items),
@@ -45,4 +45,4 @@ class RemovedView(RunView):
         message = f"run {self.id!r} {self._summary.outcome}, and `chordal gc` has since removed its evidence"
         raise NotFound(message, code="CH-5005")
 
-    documents = all_fields = events = blob = refuse
+    documents = all_stored_fields = events = blob = refuse

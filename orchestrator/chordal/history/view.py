@@ -1,7 +1,7 @@
 """`RunView`, the one interface through which a run is read."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,9 +12,12 @@ from chordal.rules.graph_index import Program
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import HEAD, RESULT, is_operation, item_field
 from chordal_shared.model.logs import Log
-from chordal_shared.model.records import EvidenceState, Head, Operation, RunResult, blob_digest
+from chordal_shared.model.operation_id import item_round, subworkflow_prefix
+from chordal_shared.model.records import CACHED_MARK, EvidenceState, Head, Operation, RunResult, blob_digest
 
 T = TypeVar("T")
+_decode_operation = msgspec.json.Decoder(Operation).decode
+_encode = msgspec.json.Encoder().encode
 
 
 class RunView(ABC):
@@ -45,11 +48,11 @@ class RunView(ABC):
         """When it was submitted and when it ended, in seconds since 1970, as far as those are known."""
 
     @abstractmethod
-    def fields(self, names: Sequence[str]) -> list[str | None]:
+    def stored_fields(self, names: Sequence[str]) -> list[str | None]:
         """The JSON text of each field. `model.fields` has their names."""
 
     @abstractmethod
-    def all_fields(self) -> Iterator[tuple[str, str]]:
+    def all_stored_fields(self) -> Iterator[tuple[str, str]]:
         """Every field with its text, in no order. While the run is live, a field may come twice."""
 
     @abstractmethod
@@ -62,6 +65,25 @@ class RunView(ABC):
     @abstractmethod
     def blob(self, digest: str) -> bytes:
         """The JSON text of a large value."""
+
+    def fields(self, names: Sequence[str]) -> list[str | None]:
+        """As `stored_fields`, with the operations that their cached item's record holds."""
+        texts = self.stored_fields(names)
+        items = {
+            item_round(name)
+            for name, text in zip(names, texts, strict=True)
+            if not text and is_operation(name)
+        }
+        if not (wanted := list(filter(None, items))):
+            return texts
+        held = dict(
+            _with_cached(zip(wanted, (text or "" for text in self.stored_fields(wanted)), strict=True))
+        )
+        return [text or held.get(name) or None for name, text in zip(names, texts, strict=True)]
+
+    def all_fields(self) -> Iterator[tuple[str, str]]:
+        """As `all_stored_fields`, with the operations that their cached item's record holds."""
+        return _with_cached(self.all_stored_fields())
 
     @property
     def sparse_program(self) -> Program:
@@ -96,8 +118,7 @@ class RunView(ABC):
         return [msgspec.json.decode(text, type=kind) for text in texts if text]
 
     def operations(self) -> Iterator[tuple[str, Operation]]:
-        decode = msgspec.json.Decoder(Operation).decode
-        return ((field, decode(text)) for field, text in self.all_fields() if is_operation(field))
+        return ((field, _decode_operation(text)) for field, text in self.all_fields() if is_operation(field))
 
     def value(self, stored: Raw) -> Any:
         """Decodes a value that a record holds, fetching it if it is large."""
@@ -106,3 +127,12 @@ class RunView(ABC):
 
     def values(self, stored: dict[str, Raw] | None) -> dict[str, Any]:
         return {name: self.value(value) for name, value in (stored or {}).items()}
+
+
+def _with_cached(fields: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for field, text in fields:
+        yield field, text
+        if CACHED_MARK in text and is_operation(field):
+            prefix = subworkflow_prefix(field)
+            for inner in _decode_operation(text).cached_operations:
+                yield prefix + inner.node, _encode(inner.as_operation()).decode()

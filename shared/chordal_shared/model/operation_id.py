@@ -171,6 +171,12 @@ def is_loop_member(operation: str) -> bool:
     return operation[: operation.rfind("/")].endswith("]")
 
 
+def item_round(operation: str) -> str | None:
+    """The loop's member that is the subworkflow in which it lies, if there is one."""
+    owner = operation.rpartition("/")[0]
+    return owner if is_loop_member(owner) and not owner.endswith("]") and "/" in owner else None
+
+
 def is_in_iteration_of(operation: str, loop: str) -> bool:
     """Whether it lies inside an iteration of any attempt of this loop."""
     return operation.startswith((loop + "[", loop + "#"))

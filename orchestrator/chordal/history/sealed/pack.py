@@ -200,11 +200,11 @@ class PackedView(RunView):
     def times(self) -> tuple[float, float]:
         return self.entry.submitted, self.entry.ended
 
-    def fields(self, names: Sequence[str]) -> list[str | None]:
+    def stored_fields(self, names: Sequence[str]) -> list[str | None]:
         records = self.packed.records
         return [str(records[name], "utf-8") if name in records else None for name in names]
 
-    def all_fields(self) -> Iterator[tuple[str, str]]:
+    def all_stored_fields(self) -> Iterator[tuple[str, str]]:
         return ((name, str(text, "utf-8")) for name, text in self.packed.records.items())
 
     def events(self, start: int = 0, mentioning: str = "") -> Iterator[EventLine]:

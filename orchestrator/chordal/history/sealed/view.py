@@ -61,12 +61,12 @@ class BundleView(RunView):
         children = self.bundle.lines(files.SUBWORKFLOWS, SubworkflowLine)
         return [self.bundle.read(files.DOCUMENT), *(child.base64 for child in children)]
 
-    def fields(self, names: Sequence[str]) -> list[str | None]:
+    def stored_fields(self, names: Sequence[str]) -> list[str | None]:
         with self._lock, reading(files.RECORDS):
             found = self._records.find(names)
         return [found.get(name) for name in names]
 
-    def all_fields(self) -> Iterator[tuple[str, str]]:
+    def all_stored_fields(self) -> Iterator[tuple[str, str]]:
         lines = self.bundle.lines(files.RECORDS, RecordLine)
         return ((line.field, str(line.value, "utf-8")) for line in lines)
 
