@@ -7,5 +7,6 @@ result is kept only if its key is the same after the step as before it, apart fr
 
 A step with an effect is never cached. Trouble with the cache never fails a step: it is a miss, with a reason.
 
-Start at `cache.Cache`. `keys` builds a key, from what `code`, `files` and `environment` find.
+Start at `cache.Cache`. `keys` builds a key, from what `code`, `files` and `environment` find. `bulk` looks
+up many items of a loop at once.
 """

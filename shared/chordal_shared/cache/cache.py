@@ -13,10 +13,12 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import CacheKey, CodeKey, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
-from chordal_shared.model.attempt import Invocation
+from chordal_shared.files.reference import FileRef, refs_in_text
+from chordal_shared.model.attempt import Contract, Invocation
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.builtin import LIST_FILES
+from chordal_shared.store.files import FileStore
 from chordal_shared.store.store import Missing, Store
 
 ENTRIES = "cache/entries"
@@ -39,12 +41,21 @@ class CacheEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     facts: dict[str, Any] = {}
     key: CacheKey | None = None
 
+    @property
+    def refs(self) -> list[FileRef]:
+        """The files among its outputs."""
+        return [ref for text in self.outputs.values() for ref in refs_in_text(bytes(text))]
+
 
 class _Envelope(msgspec.Struct, frozen=True):
     """An entry as it is stored. `digest` covers its name too, so it cannot pass for another entry."""
 
     digest: str
     entry: Raw
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+_decode_entry = msgspec.json.Decoder(CacheEntry).decode
 
 
 class CacheLookup(msgspec.Struct, frozen=True):
@@ -71,10 +82,8 @@ class Cache:
         self._store = store
 
     def look_up(self, invocation: Invocation, code: Callable[[], CodeKey]) -> CacheLookup:
-        if invocation.contract.guarded or invocation.node.compensators or _changes_a_remote(invocation.node):
-            return CacheLookup("the step has an effect to account for, so it is never cached")
-        if invocation.node.impl == LIST_FILES:
-            return CacheLookup("a listing is always made afresh")
+        if why := why_never_cached(invocation.node, invocation.contract):
+            return CacheLookup(why)
         if self._store is None:
             return CacheLookup("the fleet has no store to keep a cache in")
         try:
@@ -108,8 +117,8 @@ class Cache:
         text = msgspec.json.encode(replace(entry, files=written, artifacts=artifacts, key=after))
         name = _positioned(after, invocation) if by_position else after.digest
         envelope = _Envelope(_checksum(name, text), Raw(text))
-        self._store.write(_path(ENTRIES, name), msgspec.json.encode(envelope))
-        self._store.write(_latest_path(invocation), msgspec.json.encode(name))
+        self._store.write_unsynced(entry_path(name), msgspec.json.encode(envelope))
+        self._store.write_unsynced(_latest_path(invocation), msgspec.json.encode(name))
         return None
 
     def _written(
@@ -137,17 +146,38 @@ class Cache:
     def _find(self, store: Store, invocation: Invocation, key: CacheKey) -> CacheLookup:
         for name in (key.digest, _positioned(key, invocation)):
             with suppress(Missing):
-                return _checked(store.read(_path(ENTRIES, name)), name, invocation, key)
+                return _checked(store, store.read(entry_path(name)), name, invocation, key)
         with suppress(ChordalError, msgspec.DecodeError):
             name = msgspec.json.decode(store.read(_latest_path(invocation)), type=str)
-            if earlier := read_entry(store.read(_path(ENTRIES, name))).key:
+            if earlier := read_entry(store.read(entry_path(name))).key:
                 return CacheLookup(key.changes_since(earlier), key)
         return CacheLookup("the cache has no result of it", key)
 
 
 def read_entry(text: bytes) -> CacheEntry:
     """Decodes an entry without checking it. Raises `msgspec.DecodeError`."""
-    return msgspec.json.decode(msgspec.json.decode(text, type=_Envelope).entry, type=CacheEntry)
+    return _decode_entry(_decode_envelope(text).entry)
+
+
+def intact_entry(text: bytes, name: str) -> CacheEntry | None:
+    """Decodes the entry that is stored under this name. None if it does not match its checksum."""
+    try:
+        envelope = _decode_envelope(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return None
+    return (
+        _decode_entry(envelope.entry) if envelope.digest == _checksum(name, bytes(envelope.entry)) else None
+    )
+
+
+def entry_path(name: str) -> str:
+    return _path(ENTRIES, name)
+
+
+def why_never_cached(node: Node, contract: Contract) -> str | None:
+    if contract.guarded or node.compensators or _changes_a_remote(node):
+        return "the step has an effect to account for, so it is never cached"
+    return "a listing is always made afresh" if node.impl == LIST_FILES else None
 
 
 def _changes_a_remote(node: Node) -> bool:
@@ -155,17 +185,14 @@ def _changes_a_remote(node: Node) -> bool:
     return node.impl == "chordal.http" and node.config.get("method", "").upper() in ("PUT", "DELETE")
 
 
-def _checked(text: bytes, name: str, invocation: Invocation, key: CacheKey) -> CacheLookup:
-    try:
-        envelope = msgspec.json.decode(text, type=_Envelope)
-    except (msgspec.DecodeError, UnicodeError):
-        envelope = None
-    if envelope is None or envelope.digest != _checksum(name, bytes(envelope.entry)):
+def _checked(store: Store, text: bytes, name: str, invocation: Invocation, key: CacheKey) -> CacheLookup:
+    if (entry := intact_entry(text, name)) is None:
         return CacheLookup("its entry is damaged", key)
-    entry = msgspec.json.decode(envelope.entry, type=CacheEntry)
     changed = [path for path, digest in entry.files.items() if files.digest_at(path) != digest]
     declared = invocation.graph.artifacts
     changed += [name for name, digest in entry.artifacts.items() if content_of(declared[name]) != digest]
+    stored = FileStore(store)
+    changed += sorted(ref.name for ref in stored.spoiled(entry.refs) if stored.is_genuine(ref))
     if changed:
         return CacheLookup(f"{changed[0]}, which the step wrote, has changed or gone", key)
     return CacheLookup("hit", key, entry)

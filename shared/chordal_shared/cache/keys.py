@@ -76,27 +76,42 @@ def _read_code(registry: Registry, name: str) -> tuple[Code, CodeKey]:
 
 def key_of(invocation: Invocation, code: CodeKey) -> CacheKey:
     """Builds an attempt's key. It reads every file and input artifact that the attempt names."""
-    node, graph = invocation.node, invocation.graph
-    listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
-    named = {
-        **files.digests_of([invocation.inputs.get(name) for name in listings], names_only=True),
-        **files.digests_of([value for name, value in invocation.inputs.items() if name not in listings]),
-        **files.digests_of(texts_of(node, graph)),
-    }
-    ports = [[(port.name, port.type) for port in side] for side in (node.inputs, node.outputs)]
-    resources = [(role, graph.resources[name]) for role, name in node.resources]
-    artifacts = [(graph.artifacts[name], direction) for name, direction in node.artifacts]
-    parts = {
-        "code": digest_of((node.impl, code.code)),
-        "packages": code.packages,
-        "config": digest_of((node.id, node.config, ports, resources, node.security)),
+    return KeyMaker(invocation.node, invocation.graph, code).key_of(invocation.inputs)
+
+
+class KeyMaker:
+    """Builds the keys of one node. What the node itself names is read once, when this is made."""
+
+    def __init__(self, node: Node, graph: Graph, code: CodeKey, *, quickly: bool = False) -> None:
+        self._quickly = quickly
+        self._listings = {port.name for port in node.inputs if LISTING in (port.type or "")}
+        self._named = files.digests_of(texts_of(node, graph), quickly=quickly)
+        ports = [[(port.name, port.type) for port in side] for side in (node.inputs, node.outputs)]
+        resources = [(role, graph.resources[name]) for role, name in node.resources]
+        artifacts = [(graph.artifacts[name], direction) for name, direction in node.artifacts]
+        self._parts = {
+            "code": digest_of((node.impl, code.code)),
+            "packages": code.packages,
+            "config": digest_of((node.id, node.config, ports, resources, node.security)),
+            "inputs": "",
+            "files": digest_of(self._named),
+            "artifacts": digest_of([(one, way, way == "out" or content_of(one)) for one, way in artifacts]),
+            "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),
+        }
+
+    def key_of(self, inputs: dict[str, Any]) -> CacheKey:
+        listings, quickly = self._listings, self._quickly
+        named = files.digests_of(
+            [one for name, one in inputs.items() if name not in listings], quickly=quickly
+        )
+        if listings:
+            listed = [inputs.get(name) for name in listings]
+            named = files.digests_of(listed, names_only=True, quickly=quickly) | named
         # Not sorted: a step can see the order of a map's keys.
-        "inputs": identities.digest(msgspec.json.encode(by_content(invocation.inputs))),
-        "files": digest_of(named),
-        "artifacts": digest_of([(one, way, way == "out" or content_of(one)) for one, way in artifacts]),
-        "environment": environment_fingerprint(node.environment) if node.environment else digest_of(None),
-    }
-    return CacheKey(parts, named)
+        parts = self._parts | {"inputs": identities.digest(msgspec.json.encode(by_content(inputs)))}
+        if named:
+            parts["files"] = digest_of(named | self._named)
+        return CacheKey(parts, named | self._named)
 
 
 def texts_of(node: Node, graph: Graph) -> list[str | None]:
