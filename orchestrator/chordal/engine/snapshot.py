@@ -17,6 +17,7 @@ from chordal_shared.ledger import assignments, runs, slots
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import live_workers
 from chordal_shared.ledger.write import PlanGone, RunGone
+from chordal_shared.model.cache_hits import CacheFinder
 from chordal_shared.model.fields import HEAD, SHARED_MARK
 from chordal_shared.model.records import Head
 
@@ -36,6 +37,8 @@ class RunSnapshot:
         self.settings = ledger.settings
         self.texts: dict[str, str] = {}
         self.records: dict[str, Any] = {}
+        self.cache: CacheFinder | None = None
+        """Set by a slot that has been given some of the run's work."""
         self.lock = threading.RLock()
         self._ledger, self._plans, self._blobs = ledger, plans, blobs
 

@@ -11,6 +11,7 @@ import msgspec
 from chordal.rules.graph_index import Program
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
+from chordal_shared.model.cache_hits import CacheFinder
 from chordal_shared.model.deferred import DeferredTask
 from chordal_shared.model.fields import item_field, tally_field
 from chordal_shared.model.records import Head
@@ -35,6 +36,7 @@ class MemorySnapshot:
 
     def __post_init__(self) -> None:
         self.id, self.epoch, self.refusal = "dry-run", 0, None
+        self.cache: CacheFinder | None = None
         self.records: dict[str, Any] = {}
         self._blobs: dict[str, bytes] = {}
         self._remembered: dict[str, Any] = {}

@@ -74,14 +74,14 @@ def _launch(tx: Transaction, ref: OperationRef, op: Operation) -> None:
         return
     begin_attempt(tx, ref, op)
     try:
-        _run_without_a_step(tx, ref, op)
+        run_without_a_step(tx, ref, op)
     except Fault as fault:
         fail(tx, ref, op, fault.failure)
     if op.waiting and node.timeout:
         tx.set_timer(node.timeout.seconds, deferred.TimeOutAttempt(ref.id, op.attempt))
 
 
-def _run_without_a_step(tx: Transaction, ref: OperationRef, op: Operation) -> None:
+def run_without_a_step(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     inputs = resolve_inputs(tx, ref, op)
     match ref.node.type:
         case "parallel" | "barrier":
@@ -150,16 +150,23 @@ def _begin_subworkflow(tx: Transaction, ref: OperationRef, op: Operation, inputs
     if child.graph is None:
         raise Fault("HX-4109", child.problem or f"{child.href!r} could not be loaded")
     graph = tx.run.program.plan.graphs[child.graph]
-    try:
-        op.received = store_all(tx, values_for_inputs(graph, inputs))
-    except ValueError as error:
-        raise Fault("HX-4101", f"subworkflow {child.href!r}: {error}") from None
+    op.received = subworkflow_inputs(tx, ref, inputs)
     if missing := [port.name for port in ref.node.outputs if port.name not in graph.outputs]:
         offered = ", ".join(graph.outputs) or "none"
         raise Fault("HX-4101", f"subworkflow {child.href!r} has no output {missing[0]!r}; it has: {offered}")
     add_operations(tx, len(graph.nodes))
     op.waiting = "children"
     tx.do_in_this_write(deferred.OpenGraph(subworkflow_prefix(ref.attempt_id(op)), 0))
+
+
+def subworkflow_inputs(tx: Transaction, ref: OperationRef, inputs: dict[str, Any]) -> dict[str, msgspec.Raw]:
+    """What a subworkflow receives. Raises `Fault` if the values do not suit it."""
+    child = ref.node.subworkflow
+    assert child is not None and child.graph is not None
+    try:
+        return store_all(tx, values_for_inputs(tx.run.program.plan.graphs[child.graph], inputs))
+    except ValueError as error:
+        raise Fault("HX-4101", f"subworkflow {child.href!r}: {error}") from None
 
 
 def add_operations(tx: Transaction, more: int) -> None:

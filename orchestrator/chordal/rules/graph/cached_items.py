@@ -1,0 +1,244 @@
+"""Settles from the cache, as a loop starts them, the items that need no step to run.
+
+An item's body is a cached step, or a subworkflow whose steps are all cached and all sure to run. A slot that
+could run those steps looks them up for a whole batch of items, one node after another. An item that hits at
+every step succeeds in the write that starts it, with no offer. Any other item starts in the usual way, and
+nothing of the look-up is recorded.
+
+A subworkflow that is settled so gets one record, which holds its operations as `CachedOperation`s. They have
+no events of their own. `history.view` shows them as if each had its record.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from graphlib import TopologicalSorter
+from typing import Any
+
+from msgspec import Raw
+
+from chordal.language.expressions.formulas import formula_of
+from chordal.rules.digests import digest_and_size
+from chordal.rules.graph import starting
+from chordal.rules.graph_index import GraphIndex, OperationRef, Scope
+from chordal.rules.inputs import resolve_inputs
+from chordal.rules.operations.endings import begin_attempt, succeed
+from chordal.rules.operations.halts import halt_over
+from chordal.rules.reuse.results import mark_reused
+from chordal.rules.transaction import Transaction
+from chordal_shared.errors import Fault
+from chordal_shared.model.cache_hits import CacheFinder, CacheHit
+from chordal_shared.model.events import FactsEvent, ReusedEvent
+from chordal_shared.model.fields import PAUSE, tally_field
+from chordal_shared.model.lifecycle import READY, RUNNING
+from chordal_shared.model.operation_id import subworkflow_prefix
+from chordal_shared.model.plan import FORWARD, Node
+from chordal_shared.model.records import CachedOperation, Operation
+
+Item = tuple[OperationRef, Operation]
+"""The body of an iteration, which has a record and has not started."""
+
+_AT_ONCE = 64
+_WORK_OF_A_LOOK_UP = 100
+"""A loop with a narrow window looks often, and each time may wait for the store."""
+_MOST_BYTES = 8 << 20
+"""Of inputs and outputs, in one batch."""
+_MOST_NODES = 50
+_UNREMARKABLE = {"exit_status": 0}
+_PENDING = Operation()
+
+
+def may_be_cached(body: Node) -> bool:
+    return bool(body.cache or body.subworkflow) and _is_plain(body)
+
+
+def settle(tx: Transaction, items: Sequence[Item]) -> None:
+    """Ends those items that the cache answers for. Their bodies are of one node."""
+    run = tx.run
+    if not items or run.cache is None or run.head.no_cache or run.head.lineage:
+        return
+    body = items[0][0]
+    if (lookup := _LookUp.of(tx, run.cache, body)) is None:
+        return
+    if run.refusal or tx.read_field(PAUSE, bool) or halt_over(tx, body):
+        return
+    tx.work += _WORK_OF_A_LOOK_UP
+    for first in range(0, len(items), _AT_ONCE):
+        if lookup.size > _MOST_BYTES:
+            break
+        # In a first run everything misses, so after a miss one item stands for the next few.
+        group = items[first : first + _AT_ONCE]
+        if lookup.has_hit:
+            lookup.settle(group)
+        elif lookup.settle(group[:1]):
+            lookup.settle(group[1:])
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether it is sure to start, and leaves nothing but its outputs."""
+    is_special = node.guard or node.compensators or node.artifacts
+    return not is_special and all(link.condition is None for link in node.links)
+
+
+def _in_order(graph_index: GraphIndex) -> list[Node] | None:
+    """The nodes, each after those that it follows. None unless each is sure to run, and needs no worker."""
+    nodes = graph_index.graph.nodes
+    if len(nodes) > _MOST_NODES:
+        return None
+    for node in nodes.values():
+        needs_no_worker = node.cache if node.impl else node.type in ("source", "sink") or formula_of(node)
+        is_joined_plainly = node.quorum is None and all(link.kind in FORWARD for link in node.links)
+        if not (needs_no_worker and is_joined_plainly and _is_plain(node) and node.flows):
+            return None
+        if not (node.entry or node.links):
+            return None
+    before = {name: [*(link.source for link in node.links), *node.awaits] for name, node in nodes.items()}
+    return [nodes[name] for name in TopologicalSorter(before).static_order()]
+
+
+class _Trial:
+    """One item on its way through the cache. `scope` is that of the nodes that it passes."""
+
+    __slots__ = ("body", "facts", "op", "passed", "received", "scope")
+
+    def __init__(self, body: OperationRef, op: Operation) -> None:
+        self.body, self.op, self.scope = body, op, body.scope
+        self.received: dict[str, Raw] = {}
+        self.passed: list[CachedOperation] = []
+        self.facts: list[tuple[str, dict[str, Any]]] = []
+
+
+_Hit = tuple[_Trial, OperationRef, CacheHit, dict[str, Raw], str]
+"""A step that is in the cache, with its outputs as a record holds them, and the digest of its inputs."""
+
+
+class _LookUp:
+    """Takes items through `nodes`. `codes` has the digest of each step's code."""
+
+    def __init__(
+        self, tx: Transaction, cache: CacheFinder, index: GraphIndex, nodes: list[Node], codes: dict[str, str]
+    ) -> None:
+        self._tx, self._cache, self._index, self._nodes, self._codes = tx, cache, index, nodes, codes
+        self.has_hit = False
+        """Whether any of the last items was settled."""
+        self.size = 0
+
+    @classmethod
+    def of(cls, tx: Transaction, cache: CacheFinder, body: OperationRef) -> "_LookUp | None":
+        child, index = body.node.subworkflow, body.scope.graph_index
+        if any(port.default for port in body.node.outputs):
+            return None
+        nodes = [body.node] if body.node.cache and body.node.impl else None
+        if child and child.graph is not None and not body.scope.is_covered:
+            index = tx.run.program.graph_indexes[child.graph]
+            if all(port.name in index.graph.outputs for port in body.node.outputs):
+                nodes = tx.run.remember(f"cached nodes {child.graph}", lambda: _in_order(index))
+        codes = {}
+        for node in nodes or ():
+            if node.impl:
+                if (code := cache.code_digest(node, index.graph)) is None:
+                    return None
+                codes[node.id] = code
+        return cls(tx, cache, index, nodes, codes) if nodes and codes else None
+
+    def settle(self, items: Sequence[Item]) -> bool:
+        """Returns whether it settled any."""
+        self.has_hit = False
+        if items and items[0][0].node.subworkflow:
+            for trial in self._through_subworkflow(items):
+                with suppress(Fault):
+                    self._end_subworkflow(trial)
+        elif items:
+            trials = [_Trial(*item) for item in items]
+            for trial, _, hit, outputs, digest in self._hits(self._tx, items[0][0].node, trials):
+                self._end_step(trial, hit, outputs, digest)
+        return self.has_hit
+
+    def _hits(self, tx: Transaction, node: Node, trials: list[_Trial]) -> list[_Hit]:
+        asked, inputs, hits = [], [], []
+        for trial in trials:
+            if self.size > _MOST_BYTES:
+                break
+            ref = trial.scope.ref(node.id)
+            with suppress(Fault):
+                values = resolve_inputs(tx, ref, trial.op if node is trial.body.node else _PENDING)
+                digest, size = digest_and_size(values)
+                asked.append((trial, ref, digest))
+                inputs.append(values)
+                self.size += size
+        found = self._cache.find(node, self._index.graph, inputs)
+        for (trial, ref, digest), hit in zip(asked, found, strict=True):
+            if hit is not None:
+                self.size += sum(map(len, hit.outputs.values()))
+                with suppress(Fault):
+                    outputs = {name: tx.store(bytes(text)) for name, text in hit.outputs.items()}
+                    hits.append((trial, ref, hit, outputs, digest))
+        return hits
+
+    def _end_step(self, trial: _Trial, hit: CacheHit, outputs: dict[str, Raw], digest: str) -> None:
+        tx, ref, op = self._tx, trial.body, trial.op
+        tx.move(ref, op, READY)
+        begin_attempt(tx, ref, op)
+        op.inputs_digest, op.code_digest = digest, self._codes[ref.node.id]
+        facts = {"cache_key": hit.key, "cache_parts": hit.parts, **hit.facts, "cache": "hit"}
+        tx.record(ref.id, FactsEvent.of(facts), op.attempt)
+        mark_reused(tx, ref, op, "cache", hit.run)
+        succeed(tx, ref, op, outputs)
+        self.has_hit = True
+
+    def _through_subworkflow(self, items: Sequence[Item]) -> list[_Trial]:
+        """Returns the items that got through. Their operations end in a draft, which is never committed."""
+        tx, draft, trials = self._tx, Transaction(self._tx.run), []
+        draft.blobs, draft.blobs_tried = tx.blobs, tx.blobs_tried
+        for body, op in items:
+            with suppress(Fault):
+                trial = _Trial(body, op)
+                trial.received = starting.subworkflow_inputs(tx, body, resolve_inputs(tx, body, op))
+                trial.scope = Scope("graph", subworkflow_prefix(body.id), body.id, self._index, body)
+                draft.writes[body.id] = Operation(received=trial.received)
+                trials.append(trial)
+        for node in self._nodes:
+            trials = (self._pass_step if node.impl else self._pass_without_a_step)(draft, node, trials)
+        return trials
+
+    def _pass_step(self, draft: Transaction, node: Node, trials: list[_Trial]) -> list[_Trial]:
+        code, passed = self._codes[node.id], []
+        for trial, ref, hit, outputs, digest in self._hits(draft, node, trials):
+            op = draft.writes[ref.id] = Operation(RUNNING)
+            with suppress(Fault):
+                succeed(draft, ref, op, outputs)
+                trial.passed.append(
+                    CachedOperation(node.id, op.outputs, None, digest, code, hit.run, hit.key)
+                )
+                if hit.facts and hit.facts != _UNREMARKABLE:
+                    trial.facts.append((ref.id, hit.facts))
+                passed.append(trial)
+        return passed
+
+    def _pass_without_a_step(self, draft: Transaction, node: Node, trials: list[_Trial]) -> list[_Trial]:
+        passed = []
+        for trial in trials:
+            ref = trial.scope.ref(node.id)
+            op = draft.writes[ref.id] = Operation(RUNNING)
+            with suppress(Fault):
+                starting.run_without_a_step(draft, ref, op)
+                trial.passed.append(CachedOperation(node.id, op.outputs, op.received))
+                passed.append(trial)
+        return passed
+
+    def _end_subworkflow(self, trial: _Trial) -> None:
+        tx, ref, op = self._tx, trial.body, trial.op
+        starting.add_operations(tx, len(trial.passed))
+        tx.add(tally_field("done"), len(trial.passed))
+        tx.move(ref, op, READY)
+        begin_attempt(tx, ref, op)
+        op.received, op.cached_operations = trial.received, tuple(trial.passed)
+        for operation, facts in trial.facts:
+            tx.record(operation, FactsEvent.of(facts), 1)
+        *earlier, last = dict.fromkeys(inner.cached_by for inner in trial.passed if inner.cached_by)
+        for source in earlier:
+            tx.record(ref.id, ReusedEvent("cache", source), op.attempt)
+        mark_reused(tx, ref, op, "cache", last)
+        sinks = {inner.node: inner.received for inner in trial.passed if inner.received}
+        given = ((port.name, *self._index.graph.outputs[port.name]) for port in ref.node.outputs)
+        succeed(tx, ref, op, {name: sinks[sink][at] for name, sink, at in given if at in sinks.get(sink, ())})
+        self.has_hit = True
