@@ -40,11 +40,12 @@ async function call(path, query, body) {
     return call(path, query, body);
   }
   const answer = JSON.parse(await reply.text(), keepDigits);
-  if (!reply.ok) throw Object.assign(new Error(answer.error.message), { status: reply.status });
+  if (!reply.ok) throw Object.assign(new Error(answer.error.message), { status: reply.status, code: answer.error.code, fields: answer.error.fields });
   return answer;
 }
 
 export const get = (path, query) => call(path, query);
+export const post = (path, body) => call(path, {}, body);
 export const getOfRun = (id, what, query) => call(runPath(id, `/${what}`), query);
 export const postToRun = (id, what, body) => call(runPath(id, `/${what}`), {}, body);
 

@@ -38,6 +38,7 @@ export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(
 export const outcomePill = ({ outcome, cancelling }) =>
   [!(cancelling && outcome === "running") && pill(outcome), cancelling && h("span.pill.RETRYING", null, "cancelling")];
 export const number = (count) => count.toLocaleString("en");
+export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const failedItems = (run) => run.failed_items > 0 && h("span.pill.FAILED", null, `${plural(run.failed_items, "item")} failed`);
 export const localTime = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });

@@ -10,6 +10,14 @@ function badge(tab, count) {
   paint(holder, count, () => count > 0 && h("span.count", null, number(count)));
 }
 
+// The first click of a double click may open or close something. The second must not confirm what that uncovers.
+let firstClicked;
+addEventListener("click", (event) => {
+  const button = event.target.closest?.("button.main");
+  if (event.detail < 2) firstClicked = button;
+  else if (button && button !== firstClicked) event.preventDefault(), event.stopPropagation();
+}, true);
+
 takeToken();
 const main = document.getElementById("main-content");
 const [, tab, id] = location.pathname.slice(prefix.length).split("/");
