@@ -44,6 +44,11 @@ class InputFiles:
         """For a schedule: it keeps a file's place, and leaves the reading to each of its runs."""
         return _Postponed(self._open_store)
 
+    @cached_property
+    def for_schedules(self) -> "InputFiles":
+        """Reads the files that a schedule names, even in a server."""
+        return InputFiles(self._open_store)
+
     def due(self, value: Any) -> Any:
         """The JSON with each postponed file named, to be read now."""
 

@@ -38,7 +38,7 @@ class Conversion:
         self._globals = globalns
         self._typed_dicts: dict[str, Any] = {}
         # Inside a tuple, because pydantic takes no config for a class that could have its own.
-        self._adapter = TypeAdapter[tuple[Any]](
+        self.adapter = TypeAdapter[tuple[Any]](
             tuple[self._checkable(hint, {})],  # type: ignore[misc, arg-type]
             config=ConfigDict(
                 arbitrary_types_allowed=any_class,
@@ -47,7 +47,7 @@ class Conversion:
                 val_json_bytes="base64",
             ),
         )
-        self._adapter.rebuild()
+        self.adapter.rebuild()
 
     def build(self, value: Any, port_type: str | None, *, place: str) -> Any:
         """The value as this type. Raises `BadValue` if it is not of the port's type, or does not fit."""
@@ -71,7 +71,7 @@ class Conversion:
         """The value as JSON. Raises `BadValue` if it does not fit, or if `build` would not give it back."""
         try:
             checked = self._from_python(values.from_numpy(value))
-            (data,) = self._adapter.dump_python(
+            (data,) = self.adapter.dump_python(
                 (checked,), mode="json", by_alias=True, round_trip=True, warnings=False, fallback=_written
             )
         except ValidationError as error:
@@ -93,7 +93,7 @@ class Conversion:
     def _from_json(self, text: bytes, given: Any) -> Any:
         """A strict model takes a date as text only from JSON, and a class is checked only in Python."""
         try:
-            return self._adapter.validate_json(text)[0]
+            return self.adapter.validate_json(text)[0]
         except ValidationError as error:
             if all(each["type"] != "needs_python_object" for each in error.errors()):
                 raise
@@ -109,7 +109,7 @@ class Conversion:
         return self._from_json(text, given)
 
     def _from_python(self, given: Any) -> Any:
-        return self._adapter.validate_python((given,))[0]
+        return self.adapter.validate_python((given,))[0]
 
     def _checkable(self, hint: Any, variables: dict[Any, Any]) -> Any:
         """The same type, in the form under which pydantic hands over the whole value."""

@@ -27,30 +27,30 @@ class Codec:
         self.hint, self._globals = hint, globalns or {}
         self.port_type = hints.port_type(hint)
         self.admits_none = hints.admits_none(hint)
-        self._is_core = hints.is_core(hint)
+        self.is_core = hints.is_core(hint)
 
     def dump(self, value: Any, place: str) -> Any:
         """The value as JSON. Raises `BadValue` unless it is of the type, and `load` would give it back."""
-        if not self._is_core:
-            return self._conversion.dump(value, self.port_type, place=place)
+        if not self.is_core:
+            return self.conversion.dump(value, self.port_type, place=place)
         if value is None and not self.admits_none:
             raise BadValue(f"does not fit {hints.name_of(self.hint)}", value, place)
         return values.to_json(value, self.port_type, place=place)
 
     def load(self, data: Any, place: str) -> Any:
-        if self._is_core:
+        if self.is_core:
             return values.from_json(data, self.port_type, place=place)
-        return self._conversion.build(data, self.port_type, place=place)
+        return self.conversion.build(data, self.port_type, place=place)
 
     def accept(self, value: Any, place: str) -> Any:
         """As `dump`, for a value that may be JSON already."""
-        if not self._is_core and _is_json(value):
+        if not self.is_core and _is_json(value):
             value = self.load(value, place)
         return self.dump(value, place)
 
     def check(self, owner: str) -> None:
         """Raises `Mismatch` if the type has no form in JSON."""
-        if self._is_core:
+        if self.is_core:
             return
         from chordal_shared.steps.conversion import Conversion
 
@@ -63,7 +63,7 @@ class Codec:
             raise Mismatch(f"{problem}; {advice}") from None
 
     @cached_property
-    def _conversion(self) -> "Conversion":
+    def conversion(self) -> "Conversion":
         from chordal_shared.steps.conversion import Conversion
 
         return Conversion(self.hint, self._globals)
@@ -84,7 +84,7 @@ class Interface:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._globals = function, globals_of(function)
+        self.function, self._globals = function, globals_of(function)
         self.whole = inspect.signature(function)
         self.context = Signature(function).context
         self.parameters = {name: p for name, p in self.whole.parameters.items() if name != self.context}
@@ -132,7 +132,7 @@ class Interface:
     @cached_property
     def returns(self) -> Codec:
         annotation = self.whole.return_annotation
-        if annotation is hints.NO_DEFAULT and not _returns_a_value(self._function):
+        if annotation is hints.NO_DEFAULT and not _returns_a_value(self.function):
             annotation = None
         return self._codec(annotation, "its return value")
 

@@ -34,7 +34,9 @@ class BackfillRun(msgspec.Struct):
     outcome: str | None = None
 
 
-def times_between(timetable: Timetable, start: Bound, end: Bound, now: float) -> list[int]:
+def times_between(
+    timetable: Timetable, start: Bound, end: Bound, now: float, most: int = MOST_TIMES
+) -> list[int]:
     """The times that have come, from `start` to `end` inclusive. A date stands for the whole of its day."""
     first, last = _span(timetable, start, "from")[0], _span(timetable, end, "to")[1]
     if last < first:
@@ -42,9 +44,9 @@ def times_between(timetable: Timetable, start: Bound, end: Bound, now: float) ->
     times: list[int] = []
     instant = timetable.after(first - 1)
     while instant is not None and instant <= min(last, now):
-        if len(times) == MOST_TIMES:
+        if len(times) == most:
             message = (
-                f"there are more than {MOST_TIMES:,} times from {start} to {end}; "
+                f"there are more than {most:,} times from {start} to {end}; "
                 f"backfill up to {timetable.local(times[-1]).isoformat()} first"
             )
             raise Refused(message, code=BAD_BACKFILL)

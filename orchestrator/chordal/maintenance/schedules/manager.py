@@ -9,12 +9,20 @@ import msgspec
 from msgspec.structs import replace
 
 from chordal.engine.documents import Prepared
-from chordal.engine.engine import Engine
+from chordal.engine.engine import Engine, Rule
 from chordal.engine.input_files import InputFiles
 from chordal.history import audit
 from chordal.history.unreadable import warn
-from chordal.maintenance.schedules.firing import WAS_PAUSED, inputs_at, time_inputs_at
-from chordal.maintenance.schedules.model import Firing, Missed, Overlap, Schedule, ScheduledTime, ScheduleSpec
+from chordal.maintenance.schedules.firing import WAS_PAUSED, inputs_at, prepared_for, time_inputs_at
+from chordal.maintenance.schedules.model import (
+    KEPT_FIRINGS,
+    Firing,
+    Missed,
+    Overlap,
+    Schedule,
+    ScheduledTime,
+    ScheduleSpec,
+)
 from chordal.maintenance.schedules.records import StoredSchedule
 from chordal.maintenance.schedules.timetable import BAD_SCHEDULE, Timetable
 from chordal_shared.errors import NotFound, Refused
@@ -68,7 +76,12 @@ def checked_spec(
     if (size := sum(map(len, texts.values()))) > MOST_INPUT_BYTES:
         message = f"the inputs take {size:,} bytes, and a schedule keeps at most {MOST_INPUT_BYTES:,}"
         raise Refused(message, code=BAD_SCHEDULE)
-    return replace(spec, inputs={name: msgspec.json.decode(text) for name, text in texts.items()})
+    spec = replace(spec, inputs={name: msgspec.json.decode(text) for name, text in texts.items()})
+    if prepared.types is None:
+        return spec
+    from chordal.authoring.typed.input_schemas import schemas_of
+
+    return replace(spec, schemas=schemas_of(prepared.types.interface))
 
 
 def add(
@@ -127,33 +140,41 @@ def listed(ledger: Ledger) -> list[Schedule]:
 
 def named(ledger: Ledger, name: str) -> Schedule:
     _check_name(name)
-    return _existing(StoredSchedule.read(ledger, name))
+    return as_seen(StoredSchedule.read(ledger, name), None)
 
 
-def remove(ledger: Ledger, name: str, by: str) -> None:
+def remove(ledger: Ledger, name: str, by: str, version: str | None = None) -> None:
     def removed(old: Schedule, write: Write) -> None:
         plans.unpin(ledger, write, old.terms.plan, ScheduleChanged)
 
-    _change(ledger, name, "remove", by, removed)
+    _change(ledger, name, "remove", by, version, removed)
 
 
-def pause(ledger: Ledger, name: str, by: str) -> None:
+def pause(ledger: Ledger, name: str, by: str, version: str | None = None) -> None:
     def paused(old: Schedule, _: Write) -> Schedule:
         if old.paused:
             return old
-        return replace(old, paused=True, next=None, problem=None, owed=old.next, paused_at=int(ledger.now()))
+        return replace(
+            old,
+            paused=True,
+            next=None,
+            problem=None,
+            owed=old.next,
+            paused_at=int(ledger.now()),
+            paused_by=by,
+        )
 
-    _change(ledger, name, "pause", by, paused)
+    _change(ledger, name, "pause", by, version, paused)
 
 
-def resume(ledger: Ledger, name: str, by: str) -> None:
+def resume(ledger: Ledger, name: str, by: str, version: str | None = None) -> None:
     """The times that passed meanwhile are not made up. With `all`, those that were due before are."""
 
     def resumed(old: Schedule, write: Write) -> Schedule:
         if not old.paused:
             return old
         first = _first_time(ledger, old.terms)
-        new = replace(old, paused=False, next=first, owed=None, paused_at=None)
+        new = replace(old, paused=False, next=first, owed=None, paused_at=None, paused_by=None)
         if old.owed is None or old.paused_at is None or old.owed > old.paused_at:
             return replace(new, next=max(old.owed or first, first))
         if old.terms.missed == "all":
@@ -161,16 +182,60 @@ def resume(ledger: Ledger, name: str, by: str) -> None:
         streams.add_notice(write, "schedule-missed", old.run_id(old.owed), workflow=old.terms.workflow)
         return new.after(Firing(old.owed, "missed", why=WAS_PAUSED, before=first), first)
 
-    _change(ledger, name, "resume", by, resumed)
+    _change(ledger, name, "resume", by, version, resumed)
+
+
+def with_times(engine: Engine, old: Schedule, cron: str, zone: str, by: str) -> Schedule:
+    """The schedule as it would be with another expression or zone."""
+    ledger, spec = engine.ledger, replace(old.terms, cron=cron.strip(), zone=zone.strip())
+    new = Schedule(old.name, spec, by, _first_time(ledger, spec))
+    return _succeeding(old, new, prepared_for(engine, spec.plan), ledger.now())
+
+
+def change_times(engine: Engine, name: str, cron: str, zone: str, by: str, version: str | None) -> None:
+    _change(
+        engine.ledger, name, "change", by, version, lambda old, _: with_times(engine, old, cron, zone, by)
+    )
+
+
+def noting_run(stored: StoredSchedule, run_id: str, by: str, now: float) -> Rule[None]:
+    """The rule that notes a run which a person starts. Its write holds only if the schedule is as it was."""
+    old = as_seen(stored, None)
+
+    def note(_: object, write: Write) -> None:
+        stored.replace(write, replace(old, by_hand=(*old.by_hand, (int(now), run_id))[-KEPT_FIRINGS:]))
+        audit.record(write, "schedule start", by, name=old.name, run=run_id)
+
+    return note
+
+
+def as_seen(stored: StoredSchedule, version: str | None) -> Schedule:
+    """Raises `NotFound` if there is no such schedule, and `Refused` if it is not of that version."""
+    if (schedule := stored.schedule) is None:
+        raise NotFound(f"there is no schedule {stored.name!r:.120}")
+    require_version(schedule, version)
+    return schedule
+
+
+def require_version(schedule: Schedule, version: str | None) -> None:
+    if version not in (None, schedule.version):
+        now = f" and is now paused by {schedule.paused_by}" if schedule.paused_by else ""
+        message = f"schedule {schedule.name!r} has changed since it was shown{now}, so nothing was done"
+        raise Refused(message, code="CH-5065")
 
 
 def _change(
-    ledger: Ledger, name: str, action: str, by: str, change: Callable[[Schedule, Write], Schedule | None]
+    ledger: Ledger,
+    name: str,
+    action: str,
+    by: str,
+    version: str | None,
+    change: Callable[[Schedule, Write], Schedule | None],
 ) -> None:
     _check_name(name)
     while True:
         stored, write = StoredSchedule.read(ledger, name), ledger.write()
-        old = _existing(stored)
+        old = as_seen(stored, version)
         if (new := change(old, write)) == old:
             return
         stored.replace(write, new)
@@ -178,12 +243,6 @@ def _change(
         with suppress(ScheduleChanged):
             ledger.apply_anyway(write)
             return
-
-
-def _existing(stored: StoredSchedule) -> Schedule:
-    if (schedule := stored.schedule) is None:
-        raise NotFound(f"there is no schedule {stored.name!r:.120}")
-    return schedule
 
 
 def _check_name(name: str) -> None:

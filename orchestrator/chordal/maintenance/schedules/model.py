@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from chordal_shared.identities import digest
 from chordal_shared.model.events import Given
 from chordal_shared.model.plan import Port
 
@@ -43,6 +44,8 @@ class ScheduleSpec(msgspec.Struct, frozen=True):
     overlap: Overlap
     missed: Missed
     group: str | None = None
+    schemas: dict[str, dict[str, Any]] = {}
+    """What a typed workflow's code says of its inputs, for the form that starts it by hand."""
 
 
 class Firing(msgspec.Struct, frozen=True):
@@ -71,6 +74,14 @@ class Schedule(msgspec.Struct, frozen=True):
     """What `next` was when the schedule was paused."""
     gaps: tuple[tuple[int, int], ...] = ()
     """The start and end of each pause that lies after times which are still to be made up."""
+    paused_by: Given = None
+    by_hand: tuple[tuple[int, str], ...] = ()
+    """The time and the id of each of the latest runs that people started."""
+
+    @property
+    def version(self) -> str:
+        """It changes when a person changes the schedule, and not when the schedule fires."""
+        return digest(msgspec.json.encode([self.terms, self.paused_at]))[-16:]
 
     def run_id(self, instant: int) -> str:
         return f"{self.name}-{time.strftime(RUN_TIME, time.gmtime(instant))}"

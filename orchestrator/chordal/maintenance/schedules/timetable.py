@@ -32,15 +32,18 @@ class Timetable:
         try:
             if len(cron) > _LONGEST:
                 raise CronSimError(f"it is longer than {_LONGEST} characters")
-            self._seconds = sorted(CronSim(" ".join(fields), datetime(2000, 1, 1)).seconds)
+            self._cron = CronSim(" ".join(fields), datetime(2000, 1, 1))
         except CronSimError as error:
             message = (
                 f"cron expression {cron!r:.100}: {str(error).lower()}. "
                 "It is MINUTE HOUR DAY MONTH WEEKDAY, with SECOND before them if you wish"
             )
             raise Refused(message, code=BAD_SCHEDULE) from None
-        self._minutes = " ".join(fields[-5:])
+        self._seconds, self._minutes = sorted(self._cron.seconds), " ".join(fields[-5:])
         self._fixed = not any(field.startswith("*") for field in fields[-5:-3])
+
+    def in_words(self) -> str:
+        return self._cron.explain()
 
     def local(self, instant: float) -> datetime:
         return datetime.fromtimestamp(instant, self._zone)
