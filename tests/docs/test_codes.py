@@ -27,7 +27,7 @@ SHARED = {
     "CH-4101": {"engine", "rules"},
     "CH-4104": {"history", "rules"},
     "CH-4108": {"history", "rules"},
-    "CH-4110": {"reuse", "rules"},
+    "CH-4110": {"model", "reuse", "rules"},
     "CH-4111": {"history", "rules"},
     "CH-4112": {"engine", "rules"},
     "CH-4113": {"attempt", "rules"},

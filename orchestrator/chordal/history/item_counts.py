@@ -99,27 +99,23 @@ def _estimate(view: RunView, running: list[tuple[ItemCounts, str]]) -> None:
     for counts, attempt in running:
         own = [event for event in events if event.operation.startswith(f"{attempt}[")]
         ended = [e.operation.partition("]/")[2] for e in own if e.event.partition(">")[2] in SETTLED]
-        done, left = ended.count(counts.body), counts.left
-        if len(running) == 1 and (by_steps := _by_steps(view, counts, ended)):
-            done, left = by_steps
-        if done:
-            counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) / done * left, 1)
+        paces = [(ended.count(counts.body), counts.left)]
+        if len(running) == 1:
+            paces.append(_by_steps(view, counts, ended))
+        # Items say too much if many are half done, and steps do if some will be passed over.
+        if spans := [left / done for done, left in paces if done]:
+            counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) * min(spans), 1)
 
 
-def _by_steps(view: RunView, counts: ItemCounts, ended: list[str]) -> tuple[int, int] | None:
-    """How many steps have just ended and how many are left, if the items that have ended say too little.
-
-    A wide loop takes all its items through one step before the next, so none ends until late.
-    """
+def _by_steps(view: RunView, counts: ItemCounts, ended: list[str]) -> tuple[int, int]:
+    """How many steps of items that have several have just ended, and how many are left."""
     program = view.sparse_program
     child = program.locate(counts.loop).scope.nodes[counts.body].subworkflow
     if child is None or child.graph is None:
-        return None
+        return 0, 0
     nodes = program.plan.graphs[child.graph].nodes.values()
     steps = {f"{counts.body}/{node.id}" for node in nodes if node.impl}
     done = sum(operation in steps for operation in ended)
-    if 2 * len(steps) * ended.count(counts.body) >= done:
-        return None
     tallies = view.fields([fields.tally_field(name) for name in ("total", "done", "failed")])
     total, *settled = (int(text or 0) for text in tallies)
     # Each item also has its body and its sinks to settle, which take no time.

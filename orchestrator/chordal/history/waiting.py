@@ -13,6 +13,7 @@ from chordal.engine.engine import Engine
 from chordal.history import worklists
 from chordal.history.commands import command, output_options
 from chordal.history.competition import behind_whom, for_request
+from chordal.history.held_steps import held_steps
 from chordal.history.limits import spending_of, why_no_permit
 from chordal.history.live import LiveView
 from chordal.history.status import Progress
@@ -44,6 +45,8 @@ def waiting_for(engine: Engine, run_id: str, progress: Progress, *, paused: bool
         when = f" by {question.deadline:{TIME_FORMAT}}" if question.deadline else ""
         reasons.append(f"{who} to decide {question.operation!r}{when}: {question.command}")
     reasons += causes.of_operations()
+    if progress.running or progress.ready:
+        reasons += causes.of_losses()
     if progress.ready and not paused:
         reasons += causes.of_competition()
     if progress.waiting and not reasons:
@@ -83,6 +86,11 @@ class _Causes:
             if kind not in by_node and (cause := self._cause(operation, node, op)):
                 by_node[kind] = cause
         return sorted(set(by_node.values()))[:_MOST_LISTED]
+
+    def of_losses(self) -> list[str]:
+        if any(one.offer.run == self._view.id for one in held_steps(self._ledger, only_lost=True)):
+            return ["a worker or a reconciler, to recover the steps whose worker was lost"]
+        return []
 
     def of_competition(self) -> list[str]:
         head = self._view.head

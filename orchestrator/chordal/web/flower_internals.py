@@ -4,20 +4,24 @@ import hashlib
 import json
 import re
 import secrets
+import time
+from collections.abc import Iterable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import flower
-from celery import Celery
+from celery import Celery, states
 from flower.app import Flower
 from flower.events import EventsState, PrometheusMetrics
+from flower.inspector import Inspector
 from flower.options import options
 from flower.urls import handlers as flower_routes
 from flower.urls import settings as flower_settings
 from flower.utils import template
 from flower.utils.authentication import authenticate, validate_auth_option
 from flower.views import BaseHandler, auth
+from flower.views.workers import WorkersView
 from tornado.httpclient import AsyncHTTPClient, HTTPResponse
 from tornado.ioloop import IOLoop
 from tornado.routing import URLSpec
@@ -25,12 +29,17 @@ from tornado.template import Loader, Template
 from tornado.web import HTTPError, RequestHandler
 
 from chordal.engine.dispatch.compatibility import Incompatible, require
-from chordal.engine.dispatch.task_summary import TROUBLE_MARKS
+from chordal.engine.dispatch.task_summary import NO_STEPS, TROUBLE_MARKS
 from chordal.web.credentials import OAuth
 
 _OUR_TEMPLATES = Path(__file__).with_name("templates")
 _FLOWERS_TEMPLATES = Path(flower.__file__).with_name("templates")
 _DEPARTED_AFTER = 5
+_TASK_LISTS_KEPT_FOR = 2
+_EVENTS_OVERTAKE_BY = 5
+"""Seconds, at most. A worker sends its heartbeats at once, and its tasks' events in batches."""
+_UNHEARD = "ENDED"
+_COUNTED_AS = {states.SUCCESS: "task-succeeded", states.FAILURE: "task-failed"}
 _MOST_TASKS = 50_000
 _MOST_NAMES_IN_METRICS = 200
 _OAUTH_HANDLERS = {
@@ -39,11 +48,18 @@ _OAUTH_HANDLERS = {
     "google": "GoogleAuth2LoginHandler",
     "okta": "OktaLoginHandler",
 }
-# What is put into Flower's bar: its name, the place for it, and what takes that place.
-_BAR = (
-    ("list of tabs", r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}'),
-    ("link to log out", r"(?s){% if [\w.]*options.auth .*?{% end %}", '{% include "chordal-user.html" %}'),
-)
+# What is put into Flower's templates: its name, the place for it, and what takes that place.
+_INSERTED = {
+    "navbar.html": (
+        ("list of tabs", r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}'),
+        (
+            "link to log out",
+            r"(?s){% if [\w.]*options.auth .*?{% end %}",
+            '{% include "chordal-user.html" %}',
+        ),
+    ),
+    "worker.html": (("header", "</header>", r'\g<0>{% include "chordal-live.html" %}'),),
+}
 
 
 class _Admitted(RequestHandler):
@@ -61,6 +77,12 @@ class FlowerHandler(_Admitted, BaseHandler):  # type: ignore[misc]
 
     application: Any
     request: Any
+
+
+class FlowersWorkers(FlowerHandler, WorkersView):  # type: ignore[misc]
+    async def give_task_counts(self) -> None:
+        """Answers `/workers?json=1`."""
+        await WorkersView.get(self)
 
 
 def flowers_route(pattern: str) -> tuple[type[RequestHandler], dict[str, Any]]:
@@ -142,6 +164,7 @@ class ReadOnlyFlower(Flower):  # type: ignore[misc]
     def __init__(self, app: Celery, prefix: str, oauth: OAuth | None) -> None:
         require("flower", Flower, "max_workers", "workers", "update_workers", "purge_offline_worker_metrics")
         require("flower", PrometheusMetrics, "observe_task", "observe_worker", "remove_workers")
+        require("flower", Inspector, "task_inspect_methods")
         require("flower", template, "current_app")
         require("tornado", Loader, "_create_template")
         # Celery's current app would be made from the user's CELERY_* variables.
@@ -159,7 +182,8 @@ class ReadOnlyFlower(Flower):  # type: ignore[misc]
         options.tasks_columns = "name,uuid,state,args,result,received,runtime,worker"
         templates = _Templates()
         super().__init__(options, app, io_loop=IOLoop.current(), template_loader=templates, **settings)
-        templates.load("navbar.html")
+        for name in _INSERTED:
+            templates.load(name)
         require("flower", self.events, "state")
         self.events.state = TaskStates(
             max_tasks_in_memory=_MOST_TASKS, max_workers_in_memory=options.max_workers
@@ -175,13 +199,34 @@ class ReadOnlyFlower(Flower):  # type: ignore[misc]
             del self.workers[name]
         if alive - self.workers.keys():
             self.update_workers()
+        for inspected in self.workers.values():
+            if inspected["timestamp"] < time.time() - _TASK_LISTS_KEPT_FOR:
+                for name in Inspector.task_inspect_methods:
+                    inspected.pop(name, None)
+
+    async def inspect(self, worker: str) -> dict[str, Any] | None:
+        """What `worker.html` shows, if the worker answers. Flower would show what it said last time."""
+        await self.update_workers(worker)
+        inspected = self.workers.get(worker, {})
+        return {**inspected, "name": worker} if {"stats", "active"} <= inspected.keys() else None
+
+    def is_silent(self, worker: str) -> bool:
+        """Whether the worker's heartbeats were heard, and have stopped."""
+        state = self.events.state
+        return worker in state.counter and not (worker in state.workers and state.workers[worker].alive)
+
+    def silent_with_tasks(self) -> set[str]:
+        return set(filter(self.is_silent, self.events.state.busy_workers()))
+
+    def give_up_on(self, workers: Iterable[str]) -> None:
+        self.events.state.fail_tasks_of(workers)
 
     def drop_series_of_departed_workers(self) -> None:
         self.purge_offline_worker_metrics()
 
 
 class _Templates(Loader):
-    """Flower's templates and ours, with our tabs added to its bar."""
+    """Flower's templates, with our parts put in, and ours."""
 
     def __init__(self) -> None:
         super().__init__(str(_FLOWERS_TEMPLATES))
@@ -189,27 +234,81 @@ class _Templates(Loader):
     def _create_template(self, name: str) -> Template:
         folder = _OUR_TEMPLATES if (_OUR_TEMPLATES / name).exists() else _FLOWERS_TEMPLATES
         text = (folder / name).read_text(encoding="utf-8")
-        for what, place, ours in _BAR if name == "navbar.html" else ():
+        for what, place, ours in _INSERTED.get(name, ()):
             text, found = re.subn(place, ours, text, count=1)
             if not found:
-                raise Incompatible("flower", f"{what} in navbar.html")
+                raise Incompatible("flower", f"{what} in {name}")
         return Template(text, name, self)
 
 
 class TaskStates(EventsState):  # type: ignore[misc]
-    """Shows a task whose step failed or was held as a failure, though it returned normally to Celery."""
+    """Shows a task whose step failed or was held as a failure, though it returned normally to Celery.
+
+    It also ends the tasks whose end will never be heard, and counts each task once, by its present state.
+    """
 
     def __init__(self, **limits: int) -> None:
         super().__init__(**limits)
+        require("flower", self, "counter", "search_engine")
         self.metrics: PrometheusMetrics = _BoundedMetrics(self.metrics)
+        self._unfinished: dict[str, Any] = {}
 
     def event(self, event: dict[str, Any]) -> None:
+        if event["type"].startswith("task-"):
+            self._task_event(event)
+            return
+        super().event(event)
+        if event.get("active") == 0:
+            for task in self._unfinished_of({event["hostname"]}):
+                if task.timestamp < event["timestamp"] - _EVENTS_OVERTAKE_BY:
+                    self._end(task, _UNHEARD, result="Flower did not hear how it ended")
+
+    def busy_workers(self) -> set[str]:
+        return {task.worker.hostname for task in self._unfinished.values()}
+
+    def fail_tasks_of(self, workers: Iterable[str]) -> None:
+        why = "LOST with its worker"
+        for task in self._unfinished_of(set(workers)):
+            self._end(task, states.FAILURE, exception=why, result=why)
+
+    def _task_event(self, event: dict[str, Any]) -> None:
+        known = self.tasks.get(event["uuid"])
         if event["type"] == "task-succeeded":
             text = str(event.get("result"))[1:-1].replace("\\'", "'")
-            event = {**event, "result": text}
+            if text == NO_STEPS and known and known.runtime is not None:
+                return  # A second copy of its message.
+            event = {**event, "result": text, "exception": None}
             if text.startswith(TROUBLE_MARKS):
                 event.update(type="task-failed", exception=text.partition(" | ")[0])
+        if known:
+            self._count(known, -1)
         super().event(event)
+        if event["type"] in ("task-received", *_COUNTED_AS.values()):
+            self.counter[event["hostname"]][event["type"]] -= 1
+        self._count(self.tasks[event["uuid"]], 1)
+
+    def _unfinished_of(self, workers: set[str]) -> list[Any]:
+        return [task for task in self._unfinished.values() if task.worker.hostname in workers]
+
+    def _end(self, task: Any, state: str, **fields: str) -> None:
+        """An event would count as a sign of life from the worker."""
+        self._count(task, -1)
+        vars(task).update(state=state, **fields)
+        self._count(task, 1)
+        if task.uuid in self.tasks:
+            self.search_engine.upsert(task)
+
+    def _count(self, task: Any, change: int) -> None:
+        if task.worker is None or task.state == _UNHEARD:
+            return
+        counts = self.counter[task.worker.hostname]
+        counts["task-received"] += change
+        if task.state in _COUNTED_AS:
+            counts[_COUNTED_AS[task.state]] += change
+        if change > 0 and task.state in (states.RECEIVED, states.STARTED):
+            self._unfinished[task.uuid] = task
+        else:
+            self._unfinished.pop(task.uuid, None)
 
 
 class _BoundedMetrics:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tornado.web import RequestHandler
 
-from chordal.web import handlers, sign_in
+from chordal.web import fleet_pages, handlers, sign_in
 from chordal.web.access import API, HEALTH_CHECK, METRICS, Access
 from chordal.web.api import ENDPOINTS
 from chordal.web.endpoints import RUN_IN_PATH, Endpoint
@@ -19,9 +19,6 @@ from chordal.web.roles import Role
 _READ = {"GET": Role.VIEWER}
 _OPEN = {"GET": Role.ANYONE, "POST": Role.ANYONE}
 _FLOWERS: Mapping[str, Mapping[str, Role]] = {
-    "/": _READ,
-    "/workers": _READ,
-    "/worker/(.+)": _READ,
     "/tasks": _READ,
     "/tasks/datatable": {"GET": Role.VIEWER, "POST": Role.VIEWER},
     "/task/(.+)": _READ,
@@ -56,8 +53,10 @@ def routes(access: Access) -> list[Route]:
         Route("/(runs)/[^/]+", _READ, handlers.EmptyPage, {}),
         Route("/chordal/(.*)", _READ, handlers.Assets, {"path": str(handlers.STATIC)}),
         Route(METRICS, _READ, handlers.Metrics, {}),
-        Route("/broker", _READ, handlers.BrokerPage, {}),
-        Route("/api/queues/length", _READ, handlers.QueueLengths, {}),
+        Route("/(?:workers)?", _READ, fleet_pages.WorkersPage, {}),
+        Route("/worker/(.+)", _READ, fleet_pages.WorkerPage, {}),
+        Route("/broker", _READ, fleet_pages.BrokerPage, {}),
+        Route("/api/queues/length", _READ, fleet_pages.QueueLengths, {}),
         Route("/login/?", _OPEN, signing_in, {}),
         Route("/logout", _OPEN, sign_in.SignOut, {}),
         *(Route(pattern, roles, *flowers_route(pattern)) for pattern, roles in _FLOWERS.items()),

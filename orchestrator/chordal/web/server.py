@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from urllib.parse import unquote_to_bytes
@@ -26,7 +27,8 @@ from chordal.web.routes import routes
 from chordal.web.sessions import Sessions
 from chordal.web.sign_in import Denial
 from chordal.web.submissions import SentDocuments
-from chordal_shared.errors import ChordalError
+from chordal_shared.errors import ChordalError, Unavailable
+from chordal_shared.ledger.workers import live_workers
 
 _PATIENCE = 3.0
 """Seconds to wait for Redis: less than a scrape's timeout, so that Prometheus learns of an outage."""
@@ -47,6 +49,13 @@ class WebApp(ReadOnlyFlower):
         super().__init__(make_app(ledger.settings), access.prefix, access.oauth)
         self._routes = [(re.compile(route.pattern), route) for route in routes(access)]
         self.add_transform(partial(_SecurityHeaders, access))
+
+    async def give_up_on_lost_workers(self) -> None:
+        """Silence alone proves nothing, since it may be Flower that is out of touch."""
+        if silent := self.silent_with_tasks():
+            with suppress(Unavailable):
+                live = await asyncio.to_thread(live_workers, self.client.engine.ledger)
+                self.give_up_on(silent - {worker.celery_name for worker in live})
 
     def start_request(self, server_conn: object, request_conn: HTTPConnection) -> HTTPMessageDelegate:
         return _Admission(self, server_conn, request_conn)
@@ -151,6 +160,7 @@ def serve(client: Client, access: Access, address: str, port: int, announce: Cal
         server.add_sockets(sockets)
         app.start_events()
         PeriodicCallback(app.follow_workers, _FOLLOW_WORKERS_MS).start()
+        PeriodicCallback(app.give_up_on_lost_workers, _FOLLOW_WORKERS_MS).start()
         announce(_link(sockets[0], access))
         await stopping.wait()
         server.stop()

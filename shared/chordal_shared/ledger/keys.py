@@ -68,6 +68,9 @@ class Keys:
         self.gone = _by_id(prefix + "gone:")  # string: when its process and children were known to be gone
         self.alive = _by_id(prefix + "alive:")  # string: a suspect slot was just seen alive
 
+        # By worker.
+        self.worker_steps = _by_id(prefix + "worker-steps:")  # hash, expiring: its attempts, by outcome
+
         # By queue.
         self.idle_waiter = _by_id(prefix + "lingerer:")  # string: the queue lane of its one idle waiter
         self.wake_up = _by_id(prefix + "nudge:")  # list: what that slot blocks on, for more pooled work
@@ -80,6 +83,7 @@ class Keys:
         self.writer = _by_id(prefix + "writer:")  # string: a writer's last serial number and reply
         self.relaying = _by_id(prefix + "relaying:")  # string: the turn to call the webhook or send traces
         self.session = _by_id(prefix + "session:")  # string, expiring: who has signed in to Flower
+        self.recent_steps = _by_id(prefix + "steps-at:")  # hash, expiring: one second's attempts, by queue
         self.duration = _by_id(prefix + "pace:")  # string: how long a step usually takes
 
         # Only Lua names these, and some more that `shares.lua` lists.

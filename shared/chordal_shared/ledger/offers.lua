@@ -9,7 +9,8 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   local PATIENCE = 25 -- A message that has waited for this many milliseconds shows that no slot is idle.
   local MOST_WAKES, MOST_TAKEN, BATCH_MICROSECONDS, SPENT_KEPT_FOR = 4, 128, 50000, 86400
   -- A run's offers are taken in this order: pooled ones, those with a message, and those that were put off.
-  local POOLED, SENT, RANK = 0, 1, 1e13
+  -- Those that go on with begun items come before all of these, in the same order, with ranks below zero.
+  local POOLED, SENT, RANKS, RANK = 0, 1, 3, 1e13
   local SLOT = 100 -- What a whole slot weighs.
   local opened_shares, lone_batches = nil, {}
   local listed, fully_woken, overlapping, workers, added, wakes_made = {}, {}, {}, {}, 0, 0
@@ -26,7 +27,8 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   local function sent(lane) return prefix .. 'sent:' .. lane end
   local function pool(lane, kind) return prefix .. (is_heavy(kind) and 'heavy:' or 'pool:') .. lane end
   local function is_young(offer) return now - offer.order % RANK < PATIENCE end
-  local function has_message(offer) return math.floor(offer.order / RANK) == SENT end
+  local function has_message(offer) return math.floor(offer.order / RANK) % RANKS == SENT end
+  local function is_begun(offer) return offer.is_begun or (offer.order or 0) < 0 end
 
   local function reservations(worker)
     workers[worker] = workers[worker] or open_reservations(prefix, now, shares(), worker)
@@ -53,7 +55,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     local stored = cjson.decode(text)
     return {
       lane = string.format('%s|%d', stored.line[1], stored.line[2]), group = stored.group, run = stored.run,
-      kind = stored.kind or BLOCKING, id = id, steps = #stored.tickets, text = text
+      kind = stored.kind or BLOCKING, id = id, steps = #stored.tickets, is_begun = stored.is_begun, text = text
     }
   end
 
@@ -131,7 +133,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
 
   local function move_to_pool(offer, since)
     call('ZADD', pool(offer.lane, offer.kind), 'NX', since, offer.id)
-    if offer.group then shares().add(offer, POOLED * RANK + since) end
+    if offer.group then shares().add(offer, (is_begun(offer) and POOLED - RANKS or POOLED) * RANK + since) end
   end
 
   -- The pool's oldest offer. Those of 0.1.0 have no group, and are found only in this way.
@@ -185,6 +187,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     if is_accepted and (is_prompt or not own.group) then return own end
     local due = next_offer(own.lane, accepts)
     local is_alike = due and due.run == own.run and (due.kind == own.kind or not is_heavy(due.kind))
+    is_alike = is_alike and (is_begun(own) or not is_begun(due))
     if is_accepted and (not due or is_alike) then return own end
     move_to_pool(own, math.floor(sent_at or now))
     return not is_prompt and due
@@ -276,7 +279,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
   function commands.offer(lane, group, run, kind, id, steps, rank, is_quick, text)
     local offer = {lane = lane, group = group, run = run, kind = kind, id = id, steps = steps}
     call('HSET', OFFERS, id, text)
-    call('ZADD', rank == SENT and sent(lane) or pool(lane, kind), now, id)
+    call('ZADD', rank % RANKS == SENT and sent(lane) or pool(lane, kind), now, id)
     added = added + 1
     if is_quick and not opened_shares and not lone(lane) and call('HEXISTS', prefix .. 'shares', lane) == 0 then
       offer.order = now

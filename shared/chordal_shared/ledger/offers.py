@@ -22,7 +22,7 @@ from chordal_shared.model.requests import BOUNDLESS, Request
 
 IDLE_WAIT_SECONDS = 0.05
 _PAGE = 200
-_POOLED, _SENT, _PUT_OFF = range(3)
+_RANKS = _POOLED, _SENT, _PUT_OFF = range(3)
 _encode = msgspec.json.Encoder().encode
 decode_offer = msgspec.json.Decoder(Offer).decode
 
@@ -49,9 +49,9 @@ def add(write: Write, offer: Offer) -> None:
     offer.group = offer.group or offer.run
     rank = _SENT if not offer.pooled else _PUT_OFF if offer.must_be_sorted and not offer.cost else _POOLED
     about = offer.queue_lane.name, offer.group, offer.run, offer.kind, offer.id, len(offer.tickets)
-    write.commands.append(
-        ("offers", "offer", *about, rank, rank == _POOLED and offer.cost > 0, _encode(offer).decode())
-    )
+    is_quick = rank == _POOLED and offer.cost > 0
+    rank -= len(_RANKS) * offer.is_begun
+    write.commands.append(("offers", "offer", *about, rank, is_quick, _encode(offer).decode()))
 
 
 def add_all(write: Write, made: Sequence[Offer]) -> None:

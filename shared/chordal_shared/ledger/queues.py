@@ -39,10 +39,11 @@ class Share(msgspec.Struct, array_like=True, frozen=True):
         return sorted(Request.of_kind(kind) for kind in self.kinds if len(kind) > 1)
 
 
-class _LoneBatch(msgspec.Struct):
+class LoneBatch(msgspec.Struct):
     """A quick batch that is all the work in its lane. It is given a share only when other work comes."""
 
     id: str
+    group: str
     run: str
     steps: int
     is_taken: bool = False
@@ -53,7 +54,7 @@ class _LoneBatch(msgspec.Struct):
 
 
 _decode_share = msgspec.json.Decoder(Share).decode
-_decode_lone = msgspec.json.Decoder(_LoneBatch).decode
+_decode_lone = msgspec.json.Decoder(LoneBatch).decode
 
 
 class QueueUsage(NamedTuple):
@@ -63,7 +64,6 @@ class QueueUsage(NamedTuple):
     messages: int
     busy: int
     waiting: int
-    running: int
 
 
 def lanes(ledger: Ledger) -> list[QueueLane]:
@@ -103,12 +103,14 @@ def shares_of_run(ledger: Ledger, group: str, run_id: str) -> dict[QueueLane, Sh
     return {queue_lane: _decode_share(text) for queue_lane, text in zip(used, texts, strict=True) if text}
 
 
+def lone_batches(ledger: Ledger, queue_lanes: Sequence[QueueLane]) -> list[LoneBatch]:
+    texts = ledger.connection.call("MGET", *map(ledger.keys.lone, queue_lanes)) if queue_lanes else []
+    return [_decode_lone(text) for text in texts if text]
+
+
 def offers_of_run(ledger: Ledger, group: str, run_id: str) -> Iterator[Offer]:
     """The run's unclaimed offers."""
-    used = lanes(ledger)
-    texts = ledger.connection.call("MGET", *map(ledger.keys.lone, used)) if used else []
-    lone = map(_decode_lone, filter(None, texts))
-    ids = [batch.id for batch in lone if batch.run == run_id]
+    ids = [batch.id for batch in lone_batches(ledger, lanes(ledger)) if batch.run == run_id]
     yield from map(offers.decode_offer, filter(None, ledger.fields(ledger.keys.offers, ids)))
     for queue_lane, share in shares_of_run(ledger, group, run_id).items():
         for kind in share.kinds:
@@ -140,7 +142,6 @@ def measure(ledger: Ledger, queue_lanes: Sequence[QueueLane], now: float) -> Que
         # Quick batches that share a slot may weigh a little more than one slot together.
         busy=sum(max(int(share.slots), share.weight > 0) for share in used),
         waiting=max(sum(share.waiting for share in used), sum(sizes)),
-        running=sum(share.running for share in used),
     )
 
 

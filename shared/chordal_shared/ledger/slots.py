@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from chordal_shared.ledger.connection import pairs
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Write
 
@@ -22,6 +23,12 @@ def silent(ledger: Ledger) -> set[str]:
     keys = ledger.keys
     reads = [("SMEMBERS", keys.suspects), ("ZRANGEBYSCORE", keys.leases, "-inf", ledger.now() * 1000)]
     return set().union(*ledger.connection.batch(reads))
+
+
+def leases(ledger: Ledger) -> dict[str, float]:
+    """Each slot that holds work, with the time in seconds at which its lease runs out."""
+    found = ledger.connection.call("ZRANGE", ledger.keys.leases, 0, -1, "WITHSCORES")
+    return {slot: float(until) / 1000 for slot, until in pairs(found)}
 
 
 def declare_alive(ledger: Ledger, slots: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from functools import partial
 
 import msgspec
 
+from chordal_shared.ledger import ended_steps
 from chordal_shared.ledger.keys import FIRST_LEDGER_FORMAT
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.offers import queue_for_step
@@ -33,6 +34,11 @@ class WorkerInfo(msgspec.Struct, frozen=True):
     """The version of each step that it was given."""
 
     @property
+    def celery_name(self) -> str:
+        host, _, process = self.name.partition(":")
+        return f"chordal-{process}@{host}"
+
+    @property
     def step_queues(self) -> set[str]:
         """The parts of its queues that it may serve, since it has a step or a version of one."""
         steps = [*((step, None) for step in self.steps), *self.versions.items()]
@@ -48,6 +54,7 @@ def announce(ledger: Ledger, worker: WorkerInfo) -> None:
     commands = [
         ("ZADD", keys.workers_seen, now + ledger.settings.lease, worker.name),
         ("HSETNX", keys.workers, worker.name, msgspec.json.encode(worker)),
+        ("EXPIRE", keys.worker_steps(worker.name), ended_steps.KEPT_FOR),
         ("ZRANGEBYSCORE", keys.workers_seen, "-inf", now - 60, "LIMIT", 0, _FORGOTTEN_AT_ONCE),
     ]
     withdraw(ledger, *ledger.connection.batch(commands, may_be_lost=True)[-1])

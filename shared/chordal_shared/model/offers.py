@@ -86,6 +86,8 @@ class Offer(msgspec.Struct, omit_defaults=True, gc=False):
     """For a batch of quick steps: about how many microseconds they take."""
     is_sorted: bool = False
     """For a pooled offer: its steps are known to be slow, so they are run as they are."""
+    is_begun: bool = False
+    """Its steps go on with items of a loop that have had a step, so they come before their run's others."""
 
     @property
     def must_be_sorted(self) -> bool:

@@ -92,9 +92,8 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
 
     worker_ready.connect(before_the_first_message, weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
-    host, _, process = worker.name.partition(":")
     celery = app.Worker(
-        hostname=f"chordal-{process}@{host}",
+        hostname=worker.celery_name,
         concurrency=concurrency,
         queues=queues,
         pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: give_up("slots")),

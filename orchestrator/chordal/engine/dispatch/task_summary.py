@@ -6,6 +6,7 @@ from chordal_shared.model.attempt import Invocation, Report
 
 TROUBLE_MARKS = ("HELD ", "FAILED ", "UNKNOWN ")
 LONGEST_RESULT = 256 * 1024
+NO_STEPS = "0 steps"
 _MOST_TROUBLES_NAMED = 5
 _PROBED = {"committed": "found committed", "absent": "found absent", "indeterminate": "unknown"}
 
@@ -19,12 +20,12 @@ class TaskSummary:
         self._troubles: list[str] = []
         self._runs: dict[str, None] = {}
 
-    def add(self, invocation: Invocation, report: Report) -> None:
+    def add(self, invocation: Invocation, report: Report, is_cancelled: bool = False) -> None:
         self._runs[invocation.run_id] = None
-        if report.ending == "returned":
+        if report.ending == "returned" and not is_cancelled:
             self._returned += 1
             return
-        word = _word_for(invocation, report)
+        word = _word_for(invocation, report, is_cancelled)
         self._others[word] += 1
         if (mark := f"{word.upper()} ") in TROUBLE_MARKS:
             code = f" {report.failure.code}" if report.failure else ""
@@ -33,7 +34,7 @@ class TaskSummary:
     def __str__(self) -> str:
         counts = Counter(succeeded=self._returned) + self._others
         if not (steps := counts.total()):
-            return "0 steps"
+            return NO_STEPS
         parts = [
             ", ".join(self._troubles[:_MOST_TROUBLES_NAMED]),
             f"{steps} step{'s' * (steps != 1)}: " + ", ".join(f"{n} {word}" for word, n in counts.items()),
@@ -42,10 +43,23 @@ class TaskSummary:
         return " | ".join(filter(None, parts))
 
 
-def _word_for(invocation: Invocation, report: Report) -> str:
+def outcome_of(invocation: Invocation, report: Report, is_cancelled: bool) -> str:
+    """How an attempt that was no probe ended, as one of `ended_steps.OUTCOMES`."""
+    if report.ending == "returned" and not is_cancelled:
+        return "succeeded"
+    word = _word_for(invocation, report, is_cancelled)
+    return "unknown" if word == "held" else word
+
+
+def _word_for(invocation: Invocation, report: Report, is_cancelled: bool) -> str:
     contract, ending = invocation.contract, report.ending
     if invocation.probing:
         return _PROBED.get(ending, "held")
+    if is_cancelled and not contract.guarded:
+        timeout = invocation.node.timeout
+        return "failed" if timeout and report.seconds > timeout.seconds else "cancelled"
+    if ending == "returned":
+        return "succeeded"
     if ending == "unusable":
         return "failed" if contract.idempotent else "held"
     if ending == "declined" or not contract.guarded:

@@ -18,7 +18,7 @@ from chordal.history.unreadable import Unreadable, read_in_bulk
 from chordal.maintenance.monitoring.server_metrics import gauge, of_redis, of_workers
 from chordal.maintenance.monitoring.workflow_metrics import fleet_totals, of_schedules, of_workflows
 from chordal_shared.errors import ChordalError, Unavailable
-from chordal_shared.ledger import ended, indexes, metrics, runs, timers
+from chordal_shared.ledger import ended, ended_steps, indexes, metrics, runs, timers
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.records import Operation
@@ -30,7 +30,8 @@ _QUEUE_GAUGES = {
     "age": ("backlog_age_seconds", "For how long the oldest unclaimed offer has waited."),
     "busy": ("running", "Slots that are at work."),
     "waiting": ("steps_waiting", "Steps that are ready and wait for a slot."),
-    "running": ("steps_running", "Steps that slots have taken. A batch of quick steps counts as one."),
+    "running": ("steps_running", "Steps that are running."),
+    "lost": ("steps_lost", "Steps whose worker was lost, and which no keeper has recovered yet."),
     "slots": ("slots", "Slots of the live workers that serve the queue."),
     "workers": ("workers", "Live workers that serve the queue."),
 }
@@ -106,6 +107,7 @@ class FleetCollector:
             name, _, value = field.partition(":")
             counts[name][value] = count
         yield _latencies(counts.pop(latency.COUNTER, {}))
+        yield _ended_steps(counts.pop(ended_steps.COUNTER, {}))
         for name, by_value in counts.items():
             text, label, _ = _COUNTERS.get(name, (f"Count of {name}.", any(by_value) and "kind", ()))
             metric = "chordal_" + re.sub(r"\W", "_", name)
@@ -128,6 +130,15 @@ def serve_metrics(ledger: Ledger, address: str, port: int) -> None:
     except OSError as error:
         message = f"cannot serve metrics on {address} port {port}: {error.strerror}"
         raise ChordalError(message, code="CH-1606") from None
+
+
+def _ended_steps(counts: dict[str, int]) -> Metric:
+    text = "Attempts of steps that have ended."
+    counter = CounterMetricFamily("chordal_queue_steps_ended", text, labels=["queue", "outcome"])
+    for queue in sorted({field.partition(":")[2] for field in counts}):
+        for outcome in ended_steps.OUTCOMES:
+            counter.add_metric([queue, outcome], counts.get(f"{outcome}:{queue}", 0))
+    return counter
 
 
 def _latencies(counts: dict[str, int]) -> Metric:

@@ -1,0 +1,51 @@
+"""The steps that slots hold now, read from their assignments."""
+
+from typing import NamedTuple
+
+from chordal_shared.ledger import assignments, slots
+from chordal_shared.ledger.ledger import Ledger
+from chordal_shared.model.offers import OVERLAPPING, Offer, whole_queue
+from chordal_shared.model.operation_id import is_call
+
+
+class Held(NamedTuple):
+    """What one slot is running of one offer."""
+
+    slot: str
+    offer: Offer
+    steps: int
+    is_lost: bool
+    """Whether the slot's lease has run out, so that the steps wait for a keeper to recover them."""
+
+    @property
+    def worker(self) -> str:
+        return worker_of(self.slot)
+
+    @property
+    def queue(self) -> str:
+        return whole_queue(self.offer.queue_lane.queue)
+
+
+def worker_of(slot: str) -> str:
+    return slot.rpartition(":")[0]
+
+
+def steps_of(offer: Offer) -> list[str]:
+    """The operations of an assignment, without the calls that they are making."""
+    return [operation for operation, _ in offer.tickets if not is_call(operation)]
+
+
+def held_steps(ledger: Ledger, *, only_lost: bool = False) -> list[Held]:
+    """A slot runs one plain step at a time, however many it has taken, and overlapping ones beside it."""
+    now, leases = ledger.now(), slots.leases(ledger)
+    wanted = [slot for slot, until in leases.items() if until <= now or not only_lost]
+    found, blocked = [], set[str]()
+    for slot, _, offer, _ in assignments.read(ledger, *wanted):
+        if offer.kind == OVERLAPPING:
+            steps = len(steps_of(offer))
+        else:
+            steps = int(slot not in blocked)
+            blocked.add(slot)
+        if steps:
+            found.append(Held(slot, offer, steps, leases[slot] <= now))
+    return found
