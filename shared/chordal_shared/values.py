@@ -29,6 +29,8 @@ FAILURE_TYPE = "chordal.failure"
 """The type of a handler's optional input that is told the error."""
 PREVIOUS = "chordal.previous"
 """As a loop's `var`, it has the outputs of the iteration before."""
+PLAIN_TYPES: Mapping[str | None, type] = {"integer": int, "string": str, "boolean": bool}
+"""The port types whose values are the same in JSON and in Python."""
 _INTEGER_BOUND = 10**4000  # Python will not turn much longer integers into text.
 _EXACT_FLOAT_BOUND = 2**53
 _ARRAY = re.compile(r"array(?:<(.+)>)?")
@@ -73,12 +75,15 @@ def describe(value: Any) -> str:
 
 def encode(value: Any) -> bytes:
     """JSON text. Whatever JSON would change is refused, except that a tuple becomes an array."""
-    return _encode(to_json(value, None))
+    return encode_as(value, None)
 
 
 def encode_as(value: Any, port_type: str | None, *, place: str = "value") -> bytes:
     """`encode(to_json(...))` in one pass."""
-    return _encode(to_json(value, port_type, place=place))
+    try:
+        return _encode(_converter(port_type, True)(value, 0))
+    except BadValue as error:
+        raise error.within(place) from None
 
 
 def decode(data: bytes | str) -> Any:

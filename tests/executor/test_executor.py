@@ -130,7 +130,7 @@ def test_an_attempt_that_has_ended_cannot_act_in_the_name_of_the_next():
         slot.ask(first, OpenCall(first.chain, PAYMENT))
     with pytest.raises(StepError, match="already ended"):
         slot.ask(first, AboutToCommit(first.claim))
-    assert second.assignment.claims == [second.claim]
+    assert list(second.assignment.claims) == [second.claim]
 
 
 def test_a_report_outlasts_a_write_that_has_to_wait(monkeypatch):

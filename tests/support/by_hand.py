@@ -29,7 +29,7 @@ class SlotByHand:
         assignment, holdings = self._assignment, self._holdings
         for claim, report in reports:
             if claim in assignment.claims:
-                assignment.claims.remove(claim)
+                del assignment.claims[claim]
                 assignment.reports.append((claim, report))
                 if claim.ref.scope.kind != "call":
                     holdings.capacity.remove(claim)

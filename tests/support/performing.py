@@ -85,7 +85,7 @@ def call_of(
         resources={each.id: each for each in resources},
         artifacts={each.id: each for each, _ in artifacts},
     )
-    return Invocation("run-1", "work", node, graph, (), 1, 1, "seed", dict(inputs or {}), Contract(), probing)
+    return Invocation("run-1", "work", node, graph, 1, 1, "seed", dict(inputs or {}), Contract(), probing)
 
 
 def perform(step, inputs=None, *, settings=None, **options):

@@ -40,7 +40,7 @@ def test_a_failed_or_held_step_is_a_failure_there(listening, fleet, run_id, flow
 def test_a_task_that_carried_many_runs_names_them_all():
     carried, node = TaskSummary(), Node("a", "task")
     for number in range(300):
-        call = Invocation(f"run-{number}", "a", node, Graph("g", {}, ()), (), 1, 1, "", {}, Contract())
+        call = Invocation(f"run-{number}", "a", node, Graph("g", {}, ()), 1, 1, "", {}, Contract())
         carried.add(call, Report("declined" if number == 7 else "returned"))
     trouble, steps, runs = str(carried).split(" | ")
     assert (trouble, steps) == ("FAILED a in run-7", "300 steps: 299 succeeded, 1 failed")

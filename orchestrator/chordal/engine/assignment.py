@@ -5,10 +5,11 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from chordal.engine.capacity import Capacity, Need, need_of
@@ -54,8 +55,7 @@ class TaskMessage(NamedTuple):
     join: Join | None = None
 
 
-@dataclass(slots=True)
-class Turn:
+class Turn(msgspec.Struct, gc=False):
     """The terms of one round trip, which its writes share, and what their rules have come to so far."""
 
     may_claim: bool = True
@@ -83,8 +83,8 @@ class Assignment:
         self.task_id: str | None = None
         """The Celery task that the run's log names for its writes."""
         self.tickets: deque[Ticket] = deque(offer.tickets)
-        self.claims: list[Claim] = []
-        """Those whose steps or calls have not ended."""
+        self.claims: dict[Claim, Ticket] = {}
+        """Those whose steps or calls have not ended, each with the ticket that it is recorded by."""
         self.blocking: Claim | None = None
         """The one whose step is in the main thread."""
         self.reports: list[tuple[Claim, Report]] = []
@@ -120,15 +120,7 @@ class Assignment:
 
         `give_back` offers all that has not been claimed instead. `then` adds to the write, after all that.
         """
-
-        def rule(tx: Transaction, write: Write) -> deque[Ticket]:
-            tickets = self._fill(tx, write, turn, give_back)
-            turn.has_tickets = turn.has_tickets or bool(tickets)
-            turn.has_offered = turn.has_offered or bool(tx.ready) or tx.is_partial
-            if then:
-                then(write)
-            return tickets
-
+        rule = partial(self._rule, turn, give_back, then)
         # Slots contend for a loop's cursor, so its window is topped up once a batch, not once a step.
         puts_off = self.tickets and self.reports and not give_back and _only_loops(self.follow_ups)
         self._put_off, deferred = (self.follow_ups, []) if puts_off else ([], self.follow_ups)
@@ -142,7 +134,7 @@ class Assignment:
     def committed(self, done: CommitResult[deque[Ticket]]) -> list[Claim]:
         """Takes in what its write came to, and returns the claims of the steps to start."""
         claimed, self._claimed, self.tickets = self._claimed, [], done.result
-        self.claims += claimed
+        self._hold(claimed)
         self.follow_ups = self._put_off + done.follow_ups
         if self.questions:
             self._note_answers()
@@ -180,6 +172,12 @@ class Assignment:
         self._forget_reports()
         return False
 
+    def take_foreign_follow_ups(self) -> list[DeferredEntry]:
+        """Removes and returns the follow-ups that belong to other runs, or to the fleet."""
+        foreign = [entry for entry in self.follow_ups if entry.run != self.run.id]
+        self.follow_ups = [entry for entry in self.follow_ups if entry.run == self.run.id]
+        return foreign
+
     def lose(self) -> None:
         """Goes on without its lease. Its running steps can still report."""
         self.name, self.tickets, self.absorbed, self.blocked_by = None, deque(), [], None
@@ -189,9 +187,23 @@ class Assignment:
     def unclaim(self, batched: Sequence[Claim]) -> None:
         """Turns batched claims that have not started, and so were never written, back into tickets."""
         self.capacity.withdraw(batched)
-        self.claims = [claim for claim in self.claims if claim not in batched]
+        tickets = [self.claims.pop(claim) for claim in reversed(batched)]
         if self.name:
-            self.tickets.extendleft(map(_ticket_of, reversed(batched)))
+            self.tickets.extendleft(tickets)
+
+    def _hold(self, claimed: Iterable[Claim]) -> None:
+        for claim in claimed:
+            self.claims[claim] = _ticket_of(claim)
+
+    def _rule(
+        self, turn: Turn, give_back: bool, then: Callable[[Write], None] | None, tx: Transaction, write: Write
+    ) -> deque[Ticket]:
+        tickets = self._fill(tx, write, turn, give_back)
+        turn.has_tickets = turn.has_tickets or bool(tickets)
+        turn.has_offered = turn.has_offered or bool(tx.ready) or tx.is_partial
+        if then:
+            then(write)
+        return tickets
 
     def _fill(self, tx: Transaction, write: Write, turn: Turn, give_back: bool) -> deque[Ticket]:
         """Returns the tickets that are left. It may be applied again, so it first undoes its last try."""
@@ -200,8 +212,7 @@ class Assignment:
             self.capacity.withdraw(self._claimed)
         self._claimed, self._next_name = [], None
         if len(self.reports) + len(self.tickets) > 1:
-            wanted = [*(claim.ref.id for claim, _ in self.reports), *(ticket[0] for ticket in self.tickets)]
-            self.run.fill_in(wanted)
+            self.run.fill_in([claim.ref.id for claim, _ in self.reports] + [one[0] for one in self.tickets])
         for claim, report in self.reports:
             conclude(tx, claim, report, slot, has_lease=name is not None)
         if name is None and not self.join:
@@ -215,10 +226,10 @@ class Assignment:
         tickets, changed = self._select_next(tx, turn, give_back)
         if name:
             assignments.require(write, slot, name)
-        held = [*self.claims, *calls, *self._claimed]
-        if held or tickets or self._awaits_next_window(tx, turn):
+        new = calls + self._claimed
+        if new or self.claims or tickets or self._awaits_next_window(tx, turn):
             changed = changed or bool(calls or (self.offer.kind == OVERLAPPING and self.reports))
-            self._next_name = self._record(write, held, tickets) if changed or self.absorbed else name
+            self._next_name = self._record(write, new, tickets) if changed or self.absorbed else name
         elif name:
             assignments.release(write, slot, name, self.offer)
         for other, offer in self.absorbed:
@@ -244,7 +255,7 @@ class Assignment:
             question.refuse("the worker lost its lease")
 
     def _note_answers(self) -> None:
-        self.claims += [question.answer for question in self.questions if isinstance(question.answer, Claim)]
+        self._hold(question.answer for question in self.questions if isinstance(question.answer, Claim))
         for (caller, name), asked in self._asked.items():
             caller.asked = caller.asked or {}
             caller.asked[name] = asked
@@ -277,7 +288,8 @@ class Assignment:
             if not tickets:
                 return tickets, changed
             self._claim(tx, tickets, turn)
-            work_through(tx)
+            if tx.pending:
+                work_through(tx)
             if self._claimed or self.blocked_by:
                 return tickets, changed
 
@@ -290,7 +302,7 @@ class Assignment:
         capacity, catalog = self.capacity, self.catalog
         while tickets:
             need = need_of(tx, tickets[0], catalog)
-            if need and not capacity.admits(need, (claim for claim, _ in self.reports)):
+            if need and not capacity.admits(need, self.reports):
                 self.blocked_by = need
                 return
             # A batch that is fresh from the pool needs no write to start, if all its claims are batched.
@@ -298,7 +310,7 @@ class Assignment:
                 if self._claim_batch(tx, tickets):
                     return
                 if capacity.plain:
-                    self.blocked_by = need._replace(may_share=False)
+                    self.blocked_by = replace(need, may_share=False)
                     return
             if need and self.offer.kind != OVERLAPPING and self._is_too_heavy(tx, tickets[0]):
                 _offer_again(tx, deque([tickets.popleft()]))
@@ -353,8 +365,10 @@ class Assignment:
             return False
         return any(0 < arrival.threshold <= arrival.amount for arrival in tx.arrivals.values())
 
-    def _record(self, write: Write, held: list[Claim], tickets: deque[Ticket]) -> str:
-        offer = replace(self.offer, tickets=[*map(_ticket_of, held), *tickets], chord=None)
+    def _record(self, write: Write, new: list[Claim], tickets: deque[Ticket]) -> str:
+        offer = replace(
+            self.offer, tickets=[*self.claims.values(), *map(_ticket_of, new), *tickets], chord=None
+        )
         if self.name:
             assignments.hold(write, self.engine.actor, self.name, offer)
             return self.name

@@ -7,13 +7,14 @@ kills its process is told from the rest.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+import msgspec
 
 from chordal.rules.attempts import claims
 from chordal.rules.attempts.claims import Catalog, Claim
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
-from chordal_shared.model.attempt import Contract
+from chordal_shared.model.attempt import Contract, Report
 from chordal_shared.model.lifecycle import READY
 from chordal_shared.model.offers import Ticket
 
@@ -21,7 +22,7 @@ _MOST_INPUT_BYTES = 32 * 1024 * 1024
 """Once its overlapping steps' inputs add up to this much JSON, a process starts no more of them."""
 
 
-class Need(NamedTuple):
+class Need(msgspec.Struct, frozen=True, gc=False):
     """What an attempt would ask of its process."""
 
     overlaps: bool
@@ -88,11 +89,11 @@ class Capacity:
         """Whether one more step would be too many neither for itself nor for any that is held."""
         return all(self.held < most for most in (company, *self._by_company) if most)
 
-    def admits(self, need: Need, closing: Iterable[Claim] = ()) -> bool:
-        """Whether such a step may be claimed in the write that commits the `closing` claims."""
+    def admits(self, need: Need, closing: Iterable[tuple[Claim, Report]] = ()) -> bool:
+        """Whether such a step may be claimed in the write that commits the `closing` reports."""
         if (need.company or self._by_company) and not self.has_company_for(need.company):
             return False
-        if need.is_at_most_once and (self.calls_wait or self.intents.difference(closing)):
+        if need.is_at_most_once and (self.calls_wait or self.intents.difference(dict(closing))):
             return False
         if need.overlaps:
             has_room = self.overlapping < self._async_slots and self._input_bytes < _MOST_INPUT_BYTES

@@ -37,7 +37,7 @@ class CommitResult(Generic[T]):
 
     def __init__(self, result: T, tx: Transaction, reply: Reply, offers: list[Offer]) -> None:
         self.result, self.tx, self.reply, self.offers = result, tx, reply, offers
-        self.follow_ups = [DeferredEntry.parse(text) for text in reply.follow_ups]
+        self.follow_ups = list(map(DeferredEntry.parse, reply.follow_ups))
 
 
 class Change(Generic[T]):

@@ -1,5 +1,6 @@
 """Turns a transaction into a ledger write."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -25,7 +26,7 @@ from chordal_shared.ledger import (
 from chordal_shared.ledger.lists import RunList
 from chordal_shared.ledger.write import Write
 from chordal_shared.model.events import OfferedEvent
-from chordal_shared.model.fields import RESULT, SHARED_MARK, SPENT, tally_field
+from chordal_shared.model.fields import RESULT, SHARED_MARK, SPENT
 from chordal_shared.model.offers import Offer
 
 _CHORD_GRACE = 0.5
@@ -107,19 +108,18 @@ def _split(texts: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _add_tallies(tx: Transaction, write: Write) -> None:
-    changes: dict[str | None, int] = {"total": tx.added_operations}
-    has_effect = False
+    changes: dict[str | None, int] = defaultdict(int)
+    changes["total"] = tx.added_operations
+    has_effect, writes = False, tx.writes
     for operation, before in tx.tallies_before.items():
-        op = tx.writes[operation]
-        after, has_effect = op.tally, has_effect or op.effect is not None
-        if after != before:
-            changes[before] = changes.get(before, 0) - 1
-            changes[after] = changes.get(after, 0) + 1
+        op = writes[operation]
+        changes[before] -= 1
+        changes[op.tally] += 1
+        if op.effect is not None:
+            has_effect = True
     if has_effect:
         fleet.count_effect_write(write)
-    for name, change in changes.items():
-        if name and change:
-            runs.increment(write, tx.run.id, tally_field(name), change)
+    runs.add_to_tallies(write, tx.run.id, changes)
 
 
 def _add_outbox(outbox: Outbox, write: Write, run_id: str) -> None:

@@ -15,6 +15,7 @@ from chordal_shared.model.plan import Node
 QUICK = 0.005
 """About what a Celery message costs."""
 _FLOOR = 1e-5
+_ENOUGH_SAMPLES, _STEADY = 8, 1.5
 _MOST_KEYS = 20_000
 
 
@@ -26,6 +27,8 @@ class _Estimate(msgspec.Struct, gc=False):
     shared: tuple[float, float] = (0.0, 0.0)
     """The typical and peak seconds that the ledger has."""
     stale_at: float = 0.0
+    steady: tuple[float, float] = (0.0, 0.0)
+    """A sample between these would change no decision, and is passed over."""
 
 
 class StepDurations:
@@ -55,7 +58,10 @@ class StepDurations:
             metrics.set_duration(write, key, *seconds)
 
     def _observe(self, key: str, seconds: float) -> _Estimate:
-        if not (stats := self._known(key)).stale_at:
+        low, high = (stats := self._known(key)).steady
+        if low < seconds < high:
+            return stats
+        if not stats.stale_at:
             self._look_up(key)
         seconds = max(seconds, _FLOOR)
         stats.samples += 1
@@ -67,6 +73,9 @@ class StepDurations:
         crossed = (typical < QUICK, peak < QUICK) != (stats.typical < QUICK, stats.peak < QUICK)
         if not typical or crossed or abs(math.log(stats.typical / typical)) > 1:
             self._unshared[key] = stats.shared = stats.typical, stats.peak
+        low, high = stats.typical / _STEADY, stats.typical * _STEADY
+        is_clear = stats.samples >= _ENOUGH_SAMPLES and not low <= QUICK <= max(high, stats.peak)
+        stats.steady = (low, high) if is_clear else (0.0, 0.0)
         return stats
 
     def _look_up(self, key: str) -> _Estimate:
@@ -74,6 +83,7 @@ class StepDurations:
         if now > stats.stale_at:
             stats.typical, stats.peak = stats.shared = metrics.duration(self._ledger, key)
             stats.samples, stats.stale_at = (1, now + 1.0) if stats.typical else (0, now + 0.02)
+            stats.steady = 0.0, 0.0
         return stats
 
 

@@ -33,6 +33,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
+from operator import attrgetter
 from typing import Protocol
 
 from chordal.engine.blobs import Blobs
@@ -61,6 +62,7 @@ log = logging.getLogger("chordal.engine")
 
 _REMEMBERED_RUNS = 64
 _FLEET_TASKS_IN_A_WRITE = 16
+_lock_of, _write_of = attrgetter("run.lock"), attrgetter("write")
 
 
 class Publisher(Protocol):
@@ -132,23 +134,23 @@ class Engine:
         """
         outcomes: dict[Change[T], CommitResult[T] | Exception] = {}
         # Every thread takes the snapshots' locks in the same order.
-        locks = sorted([change.run.lock for change in changes], key=id)
+        locks = sorted(map(_lock_of, changes), key=id)
         for lock in locks:
             lock.acquire()
         try:
-            waiting = changes
-            while waiting:
-                self._try_once(waiting, outcomes)
-                waiting = [change for change in waiting if change not in outcomes]
+            self._try_once(changes, outcomes)
+            while len(outcomes) < len(changes):
+                self._try_once([change for change in changes if change not in outcomes], outcomes)
         finally:
             for lock in locks:
                 lock.release()
         for change, outcome in outcomes.items():
             if not isinstance(outcome, Exception):
-                self.send(outcome.reply, outcome.offers)
+                if outcome.offers or outcome.reply.wakes:
+                    self.send(outcome.reply, outcome.offers)
                 if change.deferred and has_stopped(change.run, change.deferred, outcome.follow_ups):
                     self._withdraw_offers(change.run.id)
-        return [outcomes[change] for change in changes]
+        return list(map(outcomes.__getitem__, changes))
 
     def _withdraw_offers(self, run_id: str) -> None:
         try:
@@ -176,7 +178,7 @@ class Engine:
             self.durations.share(prepared[0].write)
             self.traits.share(prepared[0].write)
             sharing = self.latencies.share(prepared[0].write)
-            replies = self.ledger.apply_many([change.write for change in prepared])
+            replies = self.ledger.apply_many(list(map(_write_of, prepared)))
             if sharing and isinstance(replies[0], Reply):
                 self.latencies.shared()
             for change, reply in zip(prepared, replies, strict=True):
@@ -194,7 +196,8 @@ class Engine:
         """Applies the rule and builds the write. False if a large value was refused."""
         tx, write = change.begin(self.ledger)
         change.result = change.rule(tx, write)
-        self._work_through(tx)
+        if tx.pending:
+            self._work_through(tx)
         if tx.blobs and not store_blobs(tx, self.blobs.put, change.blobs_tried):
             return False
         change.offers = []

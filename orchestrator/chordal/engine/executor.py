@@ -218,7 +218,7 @@ class Executor:
         if step.deadline < math.inf:
             del self.timed[step]
         self.capacity.remove(claim)
-        assignment.claims.remove(claim)
+        del assignment.claims[claim]
         assignment.reports.append((claim, report))
         self.holdings.due[assignment] = None
         if self.draining:
@@ -236,7 +236,7 @@ class Executor:
         now = self.clock()
         if self.unstarted and now - self.batch_started > BATCH_SECONDS:
             self._unclaim()
-        elif self.unstarted and _may_halt(claim, report):
+        elif self.unstarted and (report.ending != "returned" or report.charges) and _may_halt(claim, report):
             self._unclaim(assignment.run.id)
         if self.unstarted:
             self.state = State.STARTING
@@ -330,9 +330,9 @@ class Executor:
             self.calls.start_waiting()
 
     def _start(self, assignment: Assignment, claim: Claim, now: float) -> RunningAttempt:
-        step = RunningAttempt(claim, assignment, now, now + time_allowed(claim))
-        if step.deadline < math.inf:
-            self.timed[step] = None
+        step = RunningAttempt(claim, assignment, now)
+        if claim.ref.node.timeout or claim.invocation.probing:
+            step.deadline, self.timed[step] = now + time_allowed(claim), None
         return step
 
     def _unclaim(self, run_id: str | None = None) -> None:
@@ -405,9 +405,9 @@ class Executor:
 
 
 def _may_halt(claim: Claim, report: Report) -> bool:
-    """Whether the report may stop the run, after which nothing more may start."""
+    """Whether a report that is not a plain success may stop the run, after which nothing more may start."""
     if report.charges:
         return True  # They may use up the run's budget.
     if report.ending in ("declined", "raised") and report.failure:
         return may_halt(claim.ref, claim.invocation.attempt, report.failure)
-    return report.ending != "returned"
+    return True

@@ -3,6 +3,8 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
 
 from chordal.engine.assignment import Assignment, TaskMessage, Turn
 from chordal.engine.capacity import Capacity
@@ -108,18 +110,12 @@ class Holdings:
         if len(self.due) > 1:
             self._prepare_to_share(writing, turn)
 
-        def ask_pool(write: Write) -> None:
-            assert pool is not None
-            self._ask_pool(write, turn, pool)
-
-        changes = []
+        changes, ask_pool = [], None if pool is None else partial(self._ask_pool, turn, pool)
         for each in writing:
             if not each.tickets:
                 each.give_back_at = math.inf
             gives_back = give_back or now > each.give_back_at
-            changes.append(
-                each.change(turn, gives_back, ask_pool if each is last and pool is not None else None)
-            )
+            changes.append(each.change(turn, gives_back, ask_pool if each is last else None))
         outcomes = self.engine.transact_many(changes)
         self.last_reply, now, waiting = Reply(), self._clock(), []
         elsewhere: list[DeferredEntry] = []
@@ -132,10 +128,9 @@ class Holdings:
                     waiting.append((each, error))
                     continue
             else:
-                self.claimed += [(each, claim) for claim in each.committed(outcome)]
+                self.claimed += zip(repeat(each), each.committed(outcome))
                 if outcome.follow_ups:
-                    elsewhere += [entry for entry in each.follow_ups if entry.run != each.run.id]
-                    each.follow_ups = [entry for entry in each.follow_ups if entry.run == each.run.id]
+                    elsewhere += each.take_foreign_follow_ups()
                 if outcome.offers and not all(offer.pooled for offer in outcome.offers):
                     self.sent_own_tasks = True
             self._after_write(each, now)
@@ -200,7 +195,7 @@ class Holdings:
         may_block = not has_intent and capacity.has_company_for()
         return offers.Room(may_block, capacity.room, _MOST_BATCHES, busy, self.resources)
 
-    def _ask_pool(self, write: Write, turn: Turn, own_lane: Sequence[QueueLane]) -> None:
+    def _ask_pool(self, turn: Turn, own_lane: Sequence[QueueLane], write: Write) -> None:
         capacity, slot = self.capacity, self.engine.actor
         if capacity.plain or turn.has_tickets:
             return

@@ -10,6 +10,7 @@ from chordal.engine.dispatch.offers import BATCH_SECONDS, MOST_IN_A_BATCH, has_r
 from chordal.engine.engine import Engine
 from chordal.rules.operations.routing import queue_of
 from chordal.rules.transaction import Transaction
+from chordal_shared.model.lifecycle import READY
 from chordal_shared.model.offers import Offer, Ticket
 from chordal_shared.model.requests import NO_REQUEST
 
@@ -21,12 +22,16 @@ def keep_quick(
     if offer.request != NO_REQUEST:
         return  # What its worker has set aside is for others now.
     left, spent, queue = [], 0.0, shared_queue(offer.queue_lane.queue)
-    node, is_light = None, True
+    node, is_light, usual = None, True, None
     for ref, op in tx.ready:
-        seconds = 0.0 if ref.id == join else quick_seconds(engine.durations, ref, op)
+        if ref.node is not node or op.state != READY:  # A loop's iterations are alike.
+            node = ref.node if op.state == READY else None
+            is_light, usual = (
+                has_room(engine.traits, offer, ref, op),
+                quick_seconds(engine.durations, ref, op),
+            )
+        seconds = 0.0 if ref.id == join else usual
         fits = len(tickets) < MOST_IN_A_BATCH and spent < BATCH_SECONDS
-        if ref.node is not node:  # A loop's iterations are alike.
-            node, is_light = ref.node, has_room(engine.traits, offer, ref, op)
         if seconds is not None and fits and is_light and queue_of(ref, op) == queue:
             tickets.append((ref.id, op.fence))
             spent += seconds

@@ -70,7 +70,7 @@ class OpenCalls:
             return
         self.forget_calls_of(call)
         call.ended = True
-        call.assignment.claims.remove(call.claim)
+        del call.assignment.claims[call.claim]
         call.caller.open_calls = tuple(other for other in call.caller.open_calls if other is not call)
         if name := self._name_of.pop(call, None):
             self._names.discard(name)

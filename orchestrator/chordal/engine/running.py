@@ -1,7 +1,8 @@
 """An attempt that a slot has started, and the calls that are open under it."""
 
 import math
-from dataclasses import dataclass
+
+import msgspec
 
 from chordal.engine.assignment import Assignment
 from chordal.rules.attempts.claims import Claim
@@ -10,8 +11,7 @@ _PROBE_SECONDS = (5.0, 60.0)
 """The least and the most time that a probe is given, whatever its `patience`."""
 
 
-@dataclass(slots=True, eq=False)
-class RunningAttempt:
+class RunningAttempt(msgspec.Struct, eq=False):
     """A step, a probe or a call that has started. As an instruction: perform it, and report its end.
 
     Times are on the executor's clock. A call goes by the deadline and the cancellation of its `step`.

@@ -7,6 +7,7 @@ which holds the node and the scope that it runs in. `chordal_shared.model.operat
 from functools import cache, cached_property, lru_cache
 
 import msgspec
+from msgspec.structs import replace
 
 from chordal_shared.model.fields import HALT
 from chordal_shared.model.operation_id import (
@@ -51,10 +52,9 @@ class GraphIndex:
     @cached_property
     def terminal_nodes(self) -> frozenset[str]:
         """The nodes that the graph's end waits for. Each of the others is the only source of some node."""
-        nodes = self.graph.nodes
-        return frozenset(
-            node.id for node in nodes.values() if all(nodes[target].sources > 1 for target in node.targets)
-        )
+        nodes = self.graph.nodes.values()
+        followers = {node.id for node in nodes if node.sources <= 1}
+        return frozenset([node.id for node in nodes if followers.isdisjoint(node.targets)])
 
     @cached_property
     def races(self) -> dict[str, list[str]]:
@@ -91,30 +91,51 @@ class GraphIndex:
         return {port: name for name, port in self.graph.inputs.items()}
 
 
-class Scope:
+class Scope(msgspec.Struct, eq=False):
     """A scope: the run's graph, a subworkflow, an iteration, or the compensators or calls of a step.
 
-    Its operations share `prefix`. `owner` opened it, in the attempt that `attempt_id` names. `home` is the
-    nearest scope that is a whole graph. `is_covered` says whether anything round it has a compensator, and
-    `is_keyed` whether it is, or lies in, an iteration whose `label` is a key.
+    Its operations share `prefix`. `owner` opened it, in the attempt that `attempt_id` names.
     """
 
-    def __init__(
-        self,
-        kind: ScopeKind,
-        prefix: str,
-        attempt_id: str,
-        graph_index: GraphIndex,
-        owner: "OperationRef | None",
-        label: Label = 0,
-    ) -> None:
-        self.kind, self.prefix, self.attempt_id = kind, prefix, attempt_id
-        self.graph_index, self.owner, self.label = graph_index, owner, label
-        self.is_keyed: bool = owner is not None and (type(label) is str or owner.scope.is_keyed)
-        self.nodes = graph_index.graph.nodes
-        self.halt_field = HALT + attempt_id if kind in ("graph", "iteration") else None
-        self.is_covered: bool = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
-        self.home: Scope = owner.scope.home if owner and kind != "graph" else self
+    kind: ScopeKind
+    prefix: str
+    attempt_id: str
+    graph_index: GraphIndex
+    owner: "OperationRef | None"
+    nodes: dict[str, Node]
+    halt_field: str | None
+    halt_fields: tuple[str, ...]
+    """Those of every halt that may cover it."""
+    is_covered: bool
+    """Whether anything round it has a compensator."""
+    outer_graph: "Scope | None"
+    """Its `home`, unless it is that itself."""
+    label: Label = 0
+
+    @classmethod
+    def opened(
+        cls, kind: ScopeKind, prefix: str, attempt_id: str, index: GraphIndex, owner: "OperationRef | None"
+    ) -> "Scope":
+        field = HALT + attempt_id if kind in ("graph", "iteration") else None
+        outer = owner.scope.halt_fields if owner and kind != "undo" else ()
+        fields = (field, *outer) if field else outer
+        is_covered = owner is not None and bool(owner.node.compensators or owner.scope.is_covered)
+        home = owner.scope.home if owner and kind != "graph" else None
+        return cls(kind, prefix, attempt_id, index, owner, index.graph.nodes, field, fields, is_covered, home)
+
+    def sibling(self, prefix: str, label: Label) -> "Scope":
+        """Another iteration in the same attempt of its loop."""
+        return replace(self, prefix=prefix, label=label)
+
+    @property
+    def home(self) -> "Scope":
+        """The nearest scope that is a whole graph."""
+        return self.outer_graph or self
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether it is, or lies in, an iteration whose `label` is a key."""
+        return self.owner is not None and (type(self.label) is str or self.owner.scope.is_keyed)
 
     def ref(self, node_id: str) -> "OperationRef":
         return OperationRef(self.prefix + node_id, self.nodes[node_id], self)
@@ -155,9 +176,11 @@ class Program:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.graph_indexes = [GraphIndex(graph) for graph in plan.graphs]
-        self.root = Scope("graph", "", "", self.graph_indexes[0], None)
+        self.root = Scope.opened("graph", "", "", self.graph_indexes[0], None)
         self.scope = lru_cache(_CACHED_SCOPES)(self._scope_of)
         """The scope that a prefix names."""
+        self.any_iteration = lru_cache(_CACHED_SCOPES)(self._any_iteration)
+        """A scope with no prefix, whose siblings are the iterations of a loop's attempt."""
         self.locate = lru_cache(_CACHED_SCOPES)(self._locate)
         """The operation that an id names. Raises `LookupError` or `ValueError` if the id fits no node."""
 
@@ -185,6 +208,8 @@ class Program:
         if not prefix:
             return self.root
         parsed = parse_prefix(prefix)
+        if parsed.kind == "iteration":
+            return self.any_iteration(parsed.owner, parsed.attempt_id).sibling(prefix, parsed.iteration)
         owner = self.locate(parsed.owner)
         graph_index = owner.scope.graph_index
         if parsed.kind == "graph":
@@ -192,7 +217,11 @@ class Program:
             if child is None or child.graph is None:
                 raise LookupError(owner.id)
             graph_index = self.graph_indexes[child.graph]
-        return Scope(parsed.kind, prefix, parsed.attempt_id, graph_index, owner, parsed.iteration)
+        return Scope.opened(parsed.kind, prefix, parsed.attempt_id, graph_index, owner)
+
+    def _any_iteration(self, loop: str, attempt_id: str) -> Scope:
+        owner = self.locate(loop)
+        return Scope.opened("iteration", "", attempt_id, owner.scope.graph_index, owner)
 
 
 def _as_sub_call(caller: Node) -> Node:

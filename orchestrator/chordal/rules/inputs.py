@@ -133,10 +133,12 @@ def is_taken(tx: Transaction, source: OperationRef, route: Route) -> bool:
 
 def sources_of(tx: Transaction, scope: Scope, links: Sequence[Link]) -> list[Operation | None]:
     """Each link's source, if it has settled."""
-    if scope.kind == "graph":
-        return tx.peek_all_settled([scope.prefix + link.source for link in links])
-    reader = Reader(tx, scope)
-    return [reader.record(link.source) for link in links]
+    if scope.kind != "graph":
+        reader = Reader(tx, scope)
+        return [reader.record(link.source) for link in links]
+    if len(links) == 1:
+        return [tx.peek_settled(scope.prefix + links[0].source)]
+    return tx.peek_all_settled([scope.prefix + link.source for link in links])
 
 
 def resolve_inputs(tx: Transaction, ref: OperationRef, op: Operation) -> dict[str, Any]:
@@ -144,14 +146,13 @@ def resolve_inputs(tx: Transaction, ref: OperationRef, op: Operation) -> dict[st
     node = ref.node
     if not node.inputs and not node.addresses:
         return {}
-    links = [link for link in node.links if link.kind == "data" and link.to_port not in op.undelivered]
-    delivered, inputs, reader = {}, {}, Reader(tx, ref.scope)
-    for link, source in zip(links, sources_of(tx, ref.scope, links), strict=True):
-        delivered[link.to_port] = output_of(source, link.from_port)
+    inputs, reader, delivered = {}, Reader(tx, ref.scope), _delivered(tx, ref, op.undelivered)
     for port in node.inputs:
-        stored = delivered.get(port.name)
-        value = _bound_value(tx, ref, port, reader) if stored is None else tx.value(stored)
-        if value is not _NOTHING:
+        if (stored := delivered.get(port.name)) is not None:
+            inputs[port.name] = tx.value(stored)
+            continue
+        value = None if port.value is None else evaluate(port.value, reader)
+        if value is not None or (value := _value_when_unfed(tx, ref, port, reader)) is not _NOTHING:
             inputs[port.name] = value
     return inputs | resolve_addresses(node, reader) if node.addresses else inputs
 
@@ -166,9 +167,26 @@ def store_all(tx: Transaction, ports: dict[str, Any]) -> dict[str, Raw]:
     return {name: tx.store(text) for name, text in texts.items()}
 
 
-def _bound_value(tx: Transaction, ref: OperationRef, port: Port, reader: Reader) -> Any:
-    if port.value is not None and (value := evaluate(port.value, reader)) is not None:
-        return value
+def _delivered(
+    tx: Transaction, ref: OperationRef, undelivered: tuple[str, ...]
+) -> dict[str | None, Raw | None]:
+    """What the data edges have brought, by port. A loop's iterations share it, if it is from outside."""
+    scope, links, delivered = ref.scope, [], {}
+    if tx.last_delivery[0] == (key := (ref.node.id, scope.attempt_id, scope.kind, undelivered)):
+        return tx.last_delivery[1]
+    for link in ref.node.links:
+        if link.kind == "data" and link.to_port not in undelivered:
+            links.append(link)
+    is_shared = scope.kind == "iteration"
+    for link, source in zip(links, sources_of(tx, scope, links), strict=True):
+        delivered[link.to_port] = output_of(source, link.from_port)
+        is_shared = is_shared and source is not None and not scope.nodes[link.source].owners
+    if is_shared:
+        tx.last_delivery = key, delivered
+    return delivered
+
+
+def _value_when_unfed(tx: Transaction, ref: OperationRef, port: Port, reader: Reader) -> Any:
     if port.default is not None:
         return evaluate(port.default, reader)
     if not port.required:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVarTuple
 
+from msgspec.structs import astuple
+
 from chordal.rules import allowances, approvals, containment, waits
 from chordal.rules.attempts import calls, reports
 from chordal.rules.effects import reconciliation
@@ -63,15 +65,15 @@ def work_through(tx: Transaction) -> None:
     pending = tx.pending
     while pending:
         task = pending.popleft()
-        name, arguments = task.stored()
+        rule = RULES.get(task.name)
         if failure := tx.enter(task):
             containment.after_failed_task(tx, task, failure)
-        elif name not in RULES:
+        elif rule is None:
             containment.put_off(tx, task)  # A later version's workers may know it.
         elif tx.work < _FULL or isinstance(task, deferred.NotifyCaller):
             # A caller always learns of its call's end in the same write.
-            RULES[name](tx, *arguments)
+            rule(tx, *astuple(task))
         else:
             tx.is_partial = True
             tx.do_in_later_write(task)
-        tx.leave()
+        tx.part = None

@@ -10,7 +10,7 @@ transaction. A rule may therefore run many times for one commit, and may see a s
 
 A read's name says whether the commit checks it:
 
-    read, read_field, read_fields, edit, create      checked: the write fails if the field has changed
+    read, read_field, has_none_of, edit, create...   checked: the write fails if the field has changed
     peek, peek_settled, peek_count, peek_items...    not checked: for what cannot change, or is only a hint
     guess                                            as last seen; the rule requires what it depends on
 
@@ -54,6 +54,7 @@ T = TypeVar("T")
 INLINE_BYTES = 8 * 1024
 _MOST_KEPT_FROM_A_PEEK = 64
 _NONE_TRIED: Mapping[str, Fault | None] = {}
+_NO_DELIVERY: tuple[object, dict[str | None, Raw | None]] = None, {}
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
 _decode_value = msgspec.json.Decoder().decode
@@ -146,10 +147,13 @@ class Transaction:
         """Roughly how many operations it has touched."""
         self.claimed_bytes = 0
         """The size of the inputs that its claims have copied."""
+        self.last_delivery: tuple[object, dict[str | None, Raw | None]] = _NO_DELIVERY
+        """For `rules.inputs`: what the edges into a loop's body brought to the last iteration that asked."""
         self.added_operations = 0
         self.is_partial = False
         """Whether this is one batch of a larger piece of work."""
         self.touches_shared = False
+        self._absent: set[tuple[str, ...]] = set()
         self.used_outbox: Outbox | None = None
         self.part: tuple[Any, ...] | None = None
         """The deferred task or the claim that is being worked on, which is blamed if an error is raised."""
@@ -189,6 +193,16 @@ class Transaction:
         text = run.texts.get(field)
         return run.records.get(field) or self._decoded(field, text, kind) if text else None
 
+    def has_none_of(self, fields: tuple[str, ...]) -> bool:
+        """Whether all these fields of the run are absent, which is a checked read if they are."""
+        if fields not in self._absent:
+            for field in fields:
+                if field in self.writes or self.run.texts.get(field):
+                    return False
+                self.reads.setdefault(field, "")
+            self._absent.add(fields)
+        return True
+
     def peek(self, field: str, kind: type[T]) -> T | None:
         """An unchecked read, for what never changes once written or is only a hint."""
         if field in self.writes:
@@ -209,13 +223,20 @@ class Transaction:
     def set(self, field: str, value: object) -> None:
         """Writes a field. None removes it."""
         self.writes[field] = value
+        self._absent.clear()
         self.touches_shared = self.touches_shared or field[0] == SHARED_MARK
 
     def read(self, operation: str) -> Operation | None:
         """A checked read of an operation's record, which the caller must not change."""
-        if operation not in self.run.texts and operation not in self.writes:
-            self.run.refresh((operation,))
-        return self.read_field(operation, Operation)
+        op: Operation | None = self.writes.get(operation)
+        if op is None:
+            run = self.run
+            if operation not in run.texts:
+                run.refresh((operation,))
+            self.reads.setdefault(operation, text := run.texts[operation])
+            if text and (op := run.records.get(operation)) is None:
+                op = run.records[operation] = _decode_operation(text)
+        return op
 
     def edit(self, operation: str) -> Operation:
         """A checked read of an operation's record, as a copy that is written at the commit."""
@@ -239,20 +260,26 @@ class Transaction:
 
     def peek_all_settled(self, operations: Sequence[str]) -> list[Operation | None]:
         """Each operation's record if it is settled by now. That cannot be undone, so it is not checked."""
-        found = [self._settled(operation) for operation in operations]
-        unseen = [i for i, op in enumerate(found) if op is None and operations[i] not in self.writes]
+        run, writes = self.run, self.writes
+        found: list[Operation | None] = []
+        unseen: dict[int, str] = {}
+        for operation in operations:
+            op = self._settled(operation) if operation in run.texts or operation in writes else None
+            if op is None and operation not in writes:
+                unseen[len(found)] = operation
+            found.append(op)
         if unseen:
-            run = self.run
-            for i, text in zip(unseen, run.fetch([operations[i] for i in unseen]), strict=True):
-                op = _decode_operation(text) if text else None
-                if op is not None and op.state in SETTLED:
-                    found[i] = op
-                    if len(unseen) <= _MOST_KEPT_FROM_A_PEEK and operations[i] not in self.reads:
-                        run.texts[operations[i]], run.records[operations[i]] = text, op
+            keeps = len(unseen) <= _MOST_KEPT_FROM_A_PEEK
+            for (place, operation), text in zip(unseen.items(), run.fetch([*unseen.values()]), strict=True):
+                if text and (op := _decode_operation(text)).state in SETTLED:
+                    found[place] = op
+                    if keeps and operation not in self.reads:
+                        run.texts[operation], run.records[operation] = text, op
         return found
 
     def peek_settled(self, operation: str) -> Operation | None:
-        return self._settled(operation) or self.peek_all_settled((operation,))[0]
+        op: Operation | None = self.writes.get(operation) or self.run.records.get(operation)
+        return op if op is not None and op.state in SETTLED else self.peek_all_settled((operation,))[0]
 
     def peek_items(self, list_field: str, start: int, stop: int) -> list[str]:
         """The items of a list of strings, from `start` up to but not including `stop`, counted from 0."""
@@ -310,12 +337,12 @@ class Transaction:
         if arrival is None:
             arrival = self.arrivals[counter] = Arrival(task)
         arrival.amount += 1
-        if self._known_count(counter) == total and counter != self.chorded:
+        if int(self.run.texts.get(counter) or 0) + arrival.amount == total and counter != self.chorded:
             # Counts only rise, so this is the last arrival, whatever has happened since they were seen.
             arrival.threshold = 0
             self.pending.append(task)
-        else:
-            arrival.threshold = min(arrival.threshold or threshold, threshold)
+        elif not 0 < arrival.threshold <= threshold:
+            arrival.threshold = threshold
 
     def add(self, counter: str, amount: int) -> None:
         """Changes a shared count that nothing waits for."""

@@ -237,7 +237,7 @@ class Connection:
         connection = self._connection()
         try:
             # The client's own packing costs more than a step's rules.
-            packed = b"".join([hiredis.pack_command(tuple(command)) for command in commands])
+            packed = b"".join(map(hiredis.pack_command, map(tuple, commands)))
             connection.send_packed_command((packed,), check_health=False)
             return [connection.read_response(disable_decoding=binary) for _ in commands]
         except BaseException:

@@ -7,7 +7,7 @@ from chordal_shared.ledger.connection import pairs, stream_time
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected, RunGone, Write
 from chordal_shared.model.events import RecordedEvent, encode_entry
-from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK
+from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK, tally_field
 
 _ENTRIES_AT_ONCE = 200
 
@@ -126,8 +126,12 @@ def update_shared(write: Write, reads: Mapping[str, str], writes: Mapping[str, s
     write.set_fields(write.keys.shared, writes)
 
 
-def increment(write: Write, run_id: str, field: str, amount: int) -> None:
-    write.commands.append(("HINCRBY", write.key(write.keys.run(run_id)), field, amount))
+def add_to_tallies(write: Write, run_id: str, changes: Mapping[str | None, int]) -> None:
+    """`changes` are by the names in `TALLIES`. The one under None is left out."""
+    key = write.key(write.keys.run(run_id))
+    for name, change in changes.items():
+        if change and name:
+            write.commands.append(("HINCRBY", key, tally_field(name), change))
 
 
 def append_item(write: Write, run_id: str, list_field: str, text: str) -> None:

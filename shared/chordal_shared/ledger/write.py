@@ -1,7 +1,7 @@
 """Builds one atomic write for `write.lua`."""
 
-from collections.abc import Mapping
-from itertools import chain
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from typing import Any
 
 import msgspec
@@ -116,11 +116,10 @@ class Write:
 
     def require_same(self, key: str, values: Mapping[str, str], otherwise: type[Rejected] = Stale) -> None:
         """Requires that a hash has these values. An empty one stands for an absent field."""
-        fields, expected = list(values), list(values.values())
-        for start in range(0, len(fields), _MOST_FIELDS):
-            end = start + _MOST_FIELDS
-            self.guards.append(("same", self.key(key), fields[start:end], expected[start:end]))
-            self.rejections.append((otherwise, ""))
+        for part in (values,) if len(values) <= _MOST_FIELDS else _parts(values):
+            if part:
+                self.guards.append(("same", self.key(key), [*part], [*part.values()]))
+                self.rejections.append((otherwise, ""))
 
     def require_field(self, key: str, field: str, present: bool, otherwise: type[Rejected]) -> None:
         self.guards.append(("has", self.key(key), field, int(present)))
@@ -140,9 +139,9 @@ class Write:
         if not all(values.values()):
             self.command("HDEL", key, *(field for field, value in values.items() if not value))
             values = {field: value for field, value in values.items() if value}
-        flat = list(chain.from_iterable(values.items()))
-        for start in range(0, len(flat), 2 * _MOST_FIELDS):
-            self.commands.append(("HSET", self.key(key), *flat[start : start + 2 * _MOST_FIELDS]))
+        for part in (values,) if len(values) <= _MOST_FIELDS else _parts(values):
+            if part:
+                self.commands.append(("HSET", self.key(key), *chain.from_iterable(part.items())))
 
     def schedule(self, key: str, seconds: float, member: str) -> None:
         """Puts the member in a sorted set, with the time that is `seconds` from now as its score."""
@@ -151,3 +150,9 @@ class Write:
     def take_due(self, key: str, most: int, seconds: float) -> None:
         """Has the reply list a sorted set's due members, and puts them off for `seconds`."""
         self.commands.append(("due", self.key(key), most, int(seconds * 1000)))
+
+
+def _parts(values: Mapping[str, str]) -> Iterator[dict[str, str]]:
+    items = iter(values.items())
+    while part := dict(islice(items, _MOST_FIELDS)):
+        yield part

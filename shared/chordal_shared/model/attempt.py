@@ -1,15 +1,17 @@
 """What the rules hand to a worker for one attempt, and what the worker hands back."""
 
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, Literal
 
 import msgspec
 
 from chordal_shared.errors import Failure
+from chordal_shared.model.operation_id import iteration_of
 from chordal_shared.model.plan import Graph, Node
 
 
-class Contract(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+class Contract(msgspec.Struct, frozen=True, omit_defaults=True, dict=True):
     """What a step promises about its effect. It is recorded with the intent; recovery reads the record."""
 
     idempotent: bool = True
@@ -21,7 +23,7 @@ class Contract(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     transactional: bool = False
     """The effect and its receipt share a transaction."""
 
-    @property
+    @cached_property
     def guarded(self) -> bool:
         """Whether an unknown effect must be reconciled before anything is sent again."""
         return not self.idempotent or self.probe or self.dedup_window is not None
@@ -55,8 +57,6 @@ class Invocation(msgspec.Struct, gc=False):
     operation: str
     node: Node
     graph: Graph
-    iteration: tuple[Any, ...]
-    """The index, or the key as text, of each iteration round it."""
     attempt: int
     fence: int
     key_seed: str
@@ -70,6 +70,13 @@ class Invocation(msgspec.Struct, gc=False):
     """The step runs whatever the cache holds, and its result replaces the entry."""
     shares_key: bool = False
     """For a `ctx.call`: its caller has already made another request under this name, and so this key."""
+    is_flat: bool = False
+    """True only if no input is a list or a map, so that none can be a file."""
+
+    @property
+    def iteration(self) -> tuple[int | str, ...]:
+        """The index, or the key as text, of each iteration round it."""
+        return iteration_of(self.operation)
 
 
 AttemptEnding = Literal[

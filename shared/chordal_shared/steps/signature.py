@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from chordal_shared.model.plan import Port
 from chordal_shared.steps.annotations import globals_of, hints_of, resolve
 from chordal_shared.suggestions import did_you_mean
-from chordal_shared.values import from_json
+from chordal_shared.values import PLAIN_TYPES, from_json
 
 if TYPE_CHECKING:
     from chordal_shared.steps.conversion import Conversion
@@ -41,19 +41,22 @@ class Signature:
         self._positional = [p.name for p in required if p.kind is p.POSITIONAL_ONLY]
         self._rest = next((_Parameter(p, globalns) for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._partial = partial
+        self._by_own_names = {} if self._positional else {name: name for name in self._parameters}
 
     def bind(
         self, context: BaseContext | None, inputs: dict[str, Any], ports: tuple[Port, ...]
     ) -> dict[str, Any]:
         """Keyword arguments for JSON `inputs`. Raises `Mismatch` or `BadValue`."""
-        arguments = self.match(inputs, ports)
-        if arguments:
-            types = {port.name: port.type for port in ports}
-            for parameter, name in arguments.items():
-                if name in inputs and (taker := self._parameters.get(parameter, self._rest)):
-                    arguments[parameter] = taker.convert(name, inputs[name], types.get(name))
-                else:
-                    arguments[parameter] = None
+        matched, types, arguments = self._by_own_names, {}, {}
+        if not matched or inputs.keys() != matched.keys():
+            matched = self.match(inputs, ports)
+        for port in ports:
+            types[port.name] = port.type
+        for parameter, name in matched.items():
+            if name in inputs and (taker := self._parameters.get(parameter, self._rest)):
+                arguments[parameter] = taker.convert(name, inputs[name], types.get(name))
+            else:
+                arguments[parameter] = None
         if self.context is not None:
             arguments[self.context] = context
         return arguments
@@ -103,16 +106,18 @@ class _Parameter:
     """Gives values the type that a parameter is annotated with."""
 
     def __init__(self, parameter: inspect.Parameter, globalns: dict[str, Any]) -> None:
-        self._parameter, self._globals = parameter, globalns
+        self._parameter, self._annotation, self._globals = parameter, parameter.annotation, globalns
         self._takes_anything = parameter.annotation in _ANYTHING
         self._conversions: dict[str, Conversion] = {}
 
     def convert(self, port: str, value: Any, port_type: str | None) -> Any:
+        if type(value) is self._annotation is PLAIN_TYPES.get(port_type):
+            return value
         place, parameter = f"input {port!r}", self._parameter
         if self._takes_anything or (value is None and parameter.default is None):
             return from_json(value, port_type, place=place)
         # Most parameters are plain, and those cost neither pydantic's time nor its import.
-        if parameter.annotation in (type(value), type(value).__name__):
+        if self._annotation in (type(value), type(value).__name__):
             given = from_json(value, port_type, place=place)
             if type(given) is type(value):
                 return given
@@ -124,7 +129,7 @@ class _Parameter:
         from chordal_shared.steps.conversion import Conversion
 
         try:
-            hint = resolve(self._parameter.annotation, self._globals)
+            hint = resolve(self._annotation, self._globals)
             if typing.get_origin(hint) is typing.Unpack:
                 hint = hints_of(typing.get_args(hint)[0], self._globals).get(port, Any)
                 while typing.get_origin(hint) in (typing.Required, typing.NotRequired):

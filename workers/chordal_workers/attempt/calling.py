@@ -4,8 +4,6 @@ The runner is written once, as a coroutine that uses either. With `Blocking` it 
 """
 
 import asyncio
-import contextvars
-import logging
 import os
 import sys
 import threading
@@ -13,6 +11,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from chordal_shared.steps.awaited_calls import run_on_private_loop
@@ -20,15 +19,12 @@ from chordal_shared.steps.definition import RunsOn
 from chordal_workers.attempt.children import kill_children
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.coroutines import EventLoop, outlast
-from chordal_workers.attempt.current import CURRENT, Attempt
+from chordal_workers.attempt.current import Attempt
 from chordal_workers.attempt.interruption import Interrupted, InterruptionGate, raise_in_thread
+from chordal_workers.attempt.threads import Outcome
 from chordal_workers.attempt.wear import Wear
 
-log = logging.getLogger("chordal.worker")
-
 T = TypeVar("T")
-Outcome = tuple[Any, BaseException | None]
-"""What a function returned or raised. A future cannot carry every exception."""
 _GRACE = 0.5
 """How long an interrupted step has to clean up, before it is interrupted again or its thread is given up."""
 
@@ -191,28 +187,30 @@ class OnLoop:
         if on == "loop":
             return await self._blocking.await_step(context, function(**arguments))
         result = await self._in_thread(
-            context, lambda: self._blocking.call_here(context, function, arguments)
+            context, partial(self._blocking.call_here, context, function, arguments)
         )
         if result is not None and type(result) is not dict and isinstance(result, Awaitable):
             return await self._blocking.await_step(context, result)
         return result
 
     async def aside(self, context: AttemptContext, action: Callable[[], T]) -> T:
-        job = self._start(action)
-        context.interrupted |= await outlast(job) and context.may_stop
-        result: T = _unpack(job.result())
+        job = self._blocking.shared.step_threads.start(action)
+        context.interrupted |= await outlast(job.ended) and context.may_stop
+        result: T = _unpack(job.outcome)
         return result
 
     async def _in_thread(self, context: AttemptContext, action: Callable[[], Any]) -> Any:
-        job, give_up_at = self._start(action), None
+        job, give_up_at = self._blocking.shared.step_threads.start(action), None
         context.task = asyncio.current_task()
         try:
-            while not job.done():
+            while job.outcome is None:
                 try:
-                    await asyncio.wait([job], timeout=_GRACE / 5 if context.interrupted else None)
+                    await (
+                        asyncio.wait([job.ended], timeout=_GRACE / 5) if context.interrupted else job.ended
+                    )
                 except asyncio.CancelledError:
                     context.interrupted |= context.may_stop
-                if context.interrupted and not job.done():
+                if context.interrupted and job.outcome is None:
                     self._blocking.interrupt(context)
                     give_up_at = give_up_at or time.monotonic() + _GRACE
                     if (
@@ -220,31 +218,11 @@ class OnLoop:
                         and context.may_linger
                         and not context.is_in_blocking_call
                     ):
-                        self._wear.note_stuck(job)
+                        self._wear.note_stuck(job.ended)
                         raise Interrupted
         finally:
             context.task = None
-        return _unpack(job.result())
-
-    def _start(self, action: Callable[[], Any]) -> asyncio.Future[Outcome]:
-        shared = self._blocking.shared
-        job: asyncio.Future[Outcome] = shared.loop.create_future()
-
-        def run() -> None:
-            outcome: Outcome
-            try:
-                outcome = action(), None
-            except BaseException as error:
-                outcome = None, error
-            contextvars.Context().run(shared.loop.call_soon_threadsafe, job.set_result, outcome)
-
-        variables, token = contextvars.copy_context(), CURRENT.set(None)
-        try:
-            shared.threads.submit(variables.run, run)
-        except RuntimeError as error:  # The job is queued all the same, so its attempt must not end.
-            log.warning("a step must wait for another's thread (%s); lower --async-slots", error)
-        CURRENT.reset(token)
-        return job
+        return _unpack(job.outcome)
 
 
 def _cancel(context: AttemptContext) -> None:
@@ -252,7 +230,8 @@ def _cancel(context: AttemptContext) -> None:
         context.task.cancel()
 
 
-def _unpack(outcome: Outcome) -> Any:
+def _unpack(outcome: Outcome | None) -> Any:
+    assert outcome is not None
     result, error = outcome
     if error is not None:
         raise error

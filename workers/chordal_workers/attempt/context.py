@@ -14,7 +14,7 @@ import msgspec
 from chordal.rules.attempts.calls import Request
 from chordal_shared.errors import Failure, Fault, StepError
 from chordal_shared.files.reference import MARK, FileError
-from chordal_shared.model.attempt import Invocation
+from chordal_shared.model.attempt import Invocation, Report
 from chordal_shared.model.facts import NOTES
 from chordal_shared.model.operation_id import is_call
 from chordal_shared.model.plan import Node
@@ -103,14 +103,16 @@ class AttemptContext(Context, Attempt):
         self._runner, self.invocation, self._host, self._caller = runner, invocation, host, caller
         self._key_seed = invocation.key_seed
         self.run_id = invocation.run_id
-        self.node = invocation.node.id
+        self.node = (node := invocation.node).id
         self.attempt = invocation.attempt
         self.fence = invocation.fence
-        self.config = MappingProxyType(invocation.node.config)
+        self.config = MappingProxyType(node.config)
         self.secrets: list[Secret] = []
         self.own_facts: dict[str, Any] = {}
         """What the worker found out. `note` is the step's, and cannot reach these."""
-        self.is_built_in = (invocation.node.impl or "").startswith(BUILTIN_PREFIX)
+        self.is_built_in = (node.impl or "").startswith(BUILTIN_PREFIX)
+        self.is_call = caller is not None or is_call(invocation.operation)
+        """Whether `ctx.call` asked for it. The probe or the resend of a call has no caller."""
         self.open_calls: set[AttemptContext] = set()
         self._one_call_at_a_time = Lock()
 
@@ -205,11 +207,6 @@ class AttemptContext(Context, Attempt):
         """Records durably that the next thing may be the effect. Raises `StepError` if it must not be."""
         with self._runner.interruption.shielded(self):
             run_for(None, self._host.about_to_commit)
-
-    @property
-    def is_call(self) -> bool:
-        """Whether `ctx.call` asked for it. The probe or the resend of a call has no caller."""
-        return self._caller is not None or is_call(self.invocation.operation)
 
     def _read_call(self, step: Called[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         try:
@@ -352,9 +349,13 @@ class AttemptContext(Context, Attempt):
             with _reading(artifact, Unusable):
                 artifact.record_result()
 
-    @property
-    def has_charged(self) -> bool:
-        return bool(self._charges)
+    def add_to(self, report: Report) -> None:
+        """Gives the report what the attempt has charged and noted, and whether it used its key."""
+        report.keyed = self.used_key
+        if self._charges:
+            report.charges = self.charges
+        if self._notes or self.own_facts:
+            report.facts = self.all_facts()
 
     def all_facts(self) -> dict[str, Any]:
         """The detail of the attempt's `facts` event, with credentials masked.

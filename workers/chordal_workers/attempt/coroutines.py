@@ -10,6 +10,7 @@ from contextvars import Context
 from typing import Any, ParamSpec, TypeVar
 
 from chordal_workers.attempt.current import CURRENT, Attempt
+from chordal_workers.attempt.threads import StepThreads
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class EventLoop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.threads = _Threads()
+        """Those that steps' own code asks the loop for."""
+        self.step_threads = StepThreads(self.loop)
         self.owners: dict[asyncio.Future[Any], Attempt] = {}
         """Each task that is in a step's own code, with the step."""
         self._started: dict[Attempt, set[asyncio.Future[Any]]] = {}
@@ -86,6 +89,7 @@ class EventLoop:
             # Either of these stops the loop when a task raises it, though the task has its own copy.
             with suppress(KeyboardInterrupt, SystemExit):
                 self.loop.run_forever()
+        self.step_threads.close()
         self.loop.close()
 
 

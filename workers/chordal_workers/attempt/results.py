@@ -52,8 +52,8 @@ def _outputs(result: Any, step: AnyStep, ports: Mapping[str, str | None], is_cal
         return {}
     if not step.is_named:
         result = _by_port(result, step, ports)
-    # A built-in step gives all that it has, and the node takes what it declares.
-    return _encode(_as_mapping(result, ports), ports, step.name.startswith(BUILTIN_PREFIX))
+    named = result if type(result) is dict else _as_mapping(result, ports)
+    return _encode(named, ports, step)
 
 
 def _by_port(result: Any, step: AnyStep, ports: Mapping[str, str | None]) -> Any:
@@ -77,19 +77,22 @@ def _as_mapping(result: Any, ports: Mapping[str, str | None]) -> Mapping[Any, An
     raise BadValue(f"is not a mapping keyed by output port, such as {example}", result, "the result")
 
 
-def _encode(
-    result: Mapping[Any, Any], ports: Mapping[str, str | None], only_declared: bool
-) -> dict[str, bytes]:
+def _encode(result: Mapping[Any, Any], ports: Mapping[str, str | None], step: AnyStep) -> dict[str, bytes]:
     outputs = {}
     for name, value in result.items():
-        if not isinstance(name, str) or not name.isprintable():
-            raise BadValue("cannot name an output port", name, "the result")
-        if ports and name not in ports:
-            if only_declared:
-                continue
-            hint = did_you_mean(name, ports) or f" (it has {', '.join(map(repr, ports))})"
-            raise BadValue(f"is not an output of the node{hint}", name, "the result")
-        outputs[str.__str__(name)] = encode_as(value, ports.get(name), place=f"output {name!r}")
+        if type(name) is not str or name not in ports:
+            if not isinstance(name, str) or not name.isprintable():
+                raise BadValue("cannot name an output port", name, "the result")
+            if ports and name not in ports:
+                if step.name.startswith(BUILTIN_PREFIX):
+                    continue  # It gives all that it has, and the node takes what it declares.
+                hint = did_you_mean(name, ports) or f" (it has {', '.join(map(repr, ports))})"
+                raise BadValue(f"is not an output of the node{hint}", name, "the result")
+            name = str.__str__(name)
+        try:
+            outputs[name] = encode_as(value, ports.get(name), place="")
+        except BadValue as error:
+            raise error.within(f"output {name!r}") from None
     return outputs
 
 

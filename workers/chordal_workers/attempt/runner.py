@@ -58,7 +58,7 @@ class _PreparedStep:
         except BadStep as error:
             raise Declined(Failure(failures.NO_SUCH_STEP, error.message, structural=True)) from None
         self.name, self.step = name, step
-        self.function = step.function
+        self.function, self.runs_on, self.probe_runs_on = step.function, step.runs_on(), step.runs_on(True)
         self.signature = Signature(step.function)
         self.probe = step.probe_function
         self.probe_signature = self.probe and Signature(self.probe, partial=True)
@@ -175,11 +175,8 @@ class AttemptRunner:
             await how.aside(context, context.wait_for_open_call)
         if context.has_files:
             await how.aside(context, context.files.close)
-        report.log, report.keyed = log, context.used_key
-        if context.has_charged:
-            report.charges = context.charges
-        if context.facts or context.own_facts:
-            report.facts = context.all_facts()
+        report.log = log
+        context.add_to(report)
         for secret in context.secrets:
             SECRETS.release(secret)
         if caller is None:
@@ -195,7 +192,7 @@ class AttemptRunner:
             step = self._prepare(node.impl or "")
             if denial := check_node(node, invocation.graph, self.policy):
                 raise Declined(denial)
-            if invocation.inputs and MARK in _encode(invocation.inputs):
+            if not invocation.is_flat and MARK in _encode(invocation.inputs):
                 arguments = await how.aside(context, partial(_bind_with_files, step, context))
             else:
                 arguments = step.bind(context)
@@ -243,14 +240,14 @@ async def _run(
     how: Caller, step: _PreparedStep, context: AttemptContext, arguments: dict[str, Any]
 ) -> Report:
     probing = context.invocation.probing
-    function = step.probe if probing else step.function
+    function, runs_on = (step.probe, step.probe_runs_on) if probing else (step.function, step.runs_on)
     assert function is not None
-    if context.has_files and (step.step.runs_on(probing) == "loop" or context.invocation.contract.guarded):
+    if (runs_on == "loop" or context.invocation.contract.guarded) and context.has_files:
         await how.aside(context, partial(_fetch_inputs, step, context))
     if context.interrupted:
         raise Interrupted
     try:
-        result = await how.call(context, function, arguments, step.step.runs_on(probing))
+        result = await how.call(context, function, arguments, runs_on)
     except Interrupted:
         context.interrupted = True
         raise
@@ -261,28 +258,25 @@ async def _run(
         raise
     if context.unmade_calls:
         await how.aside(context, context.make_unmade_calls)
-    if not probing:
-        return Report("returned", await _outputs(how, result, step, context))
-    if isinstance(result, Committed):
-        return Report("committed", await _outputs(how, result.outputs, step, context))
+    if probing and not isinstance(result, Committed):
+        return _other_verdict(result, context)
+    given = result.outputs if probing else result
+    outputs = encode_outputs(given, step.step, context.outputs, context.secrets, is_call=context.is_call)
+    if context.has_files or MARK in b"".join(outputs.values()):
+        try:
+            outputs = await how.aside(context, partial(context.files.keep_outputs, outputs))
+        except FileError as error:
+            raise Unusable(error.failure) from None
+    return Report("committed" if probing else "returned", outputs)
+
+
+def _other_verdict(result: Any, context: AttemptContext) -> Report:
     if type(result) not in _VERDICTS:
         kind = type(result).__name__
         raise TypeError(f"a probe returns Committed, Absent, Conflicting or Indeterminate, not {kind}")
     if result.detail:
         context.own_facts["detail"] = SECRETS.clean(str(result.detail), _DETAIL_LIMIT)
     return Report(_VERDICTS[type(result)])
-
-
-async def _outputs(
-    how: Caller, result: Any, step: _PreparedStep, context: AttemptContext
-) -> dict[str, bytes]:
-    outputs = encode_outputs(result, step.step, context.outputs, context.secrets, is_call=context.is_call)
-    if not context.has_files and not any(MARK in text for text in outputs.values()):
-        return outputs
-    try:
-        return await how.aside(context, partial(context.files.keep_outputs, outputs))
-    except FileError as error:
-        raise Unusable(error.failure) from None
 
 
 def _bind_with_files(step: _PreparedStep, context: AttemptContext) -> dict[str, Any]:
@@ -294,7 +288,7 @@ def _bind_with_files(step: _PreparedStep, context: AttemptContext) -> dict[str, 
 def _fetch_inputs(step: _PreparedStep, context: AttemptContext) -> None:
     """Most steps fetch a file when they use it. That would block the loop, or leave an effect in doubt."""
     try:
-        if not context.invocation.probing or step.step.runs_on(True) == "loop":
+        if not context.invocation.probing or step.probe_runs_on == "loop":
             context.files.fetch_all(context.invocation.inputs)
     except FileError as error:
         if not context.invocation.probing:  # A probe may not need a file that has gone.

@@ -169,7 +169,9 @@ class Slot:
         """Shows the keeper the slot's state, and only then lets any step start or go on."""
         executor = self._executor
         launched, answered = executor.launched, executor.calls.answered
-        if self._ledger.connection.failed_at > self._checked_after:
+        step = executor.blocking
+        may_send = launched or answered or (step and step.claim.invocation.contract.guarded)
+        if may_send and self._ledger.connection.failed_at > self._checked_after:
             for attempt in (result, *launched, *(question.answer for question in answered)):
                 if isinstance(attempt, RunningAttempt):
                     self._refuse_restored_ledger(attempt)
@@ -213,17 +215,17 @@ class Slot:
         self._post(partial(self._end, attempt, report))
 
     def _end(self, step: RunningAttempt, report: Report) -> None:
-        claim, engine = step.claim, self._engine
+        invocation, engine = step.claim.invocation, self._engine
         if self.runner.wear.reason():
             self._executor.draining = True
         self._executor.attempt_ended(step, report)
-        self._summary.add(claim.invocation, report)
-        if not claim.invocation.probing:
-            commit = _OWN_COMMIT if claim.invocation.contract.guarded else 0.0
-            engine.durations.observe(claim.ref.node, report.seconds + commit)
-            engine.latencies.observe(claim.ref.node.impl or "", report.seconds)
+        self._summary.add(invocation, report)
+        if not invocation.probing:
+            node, seconds = step.claim.ref.node, report.seconds
+            engine.durations.observe(node, seconds + _OWN_COMMIT if invocation.contract.guarded else seconds)
+            engine.latencies.observe(node.impl or "", seconds)
         if report.failure or self._logs_every_attempt:
-            log_attempt(claim.invocation, report)
+            log_attempt(invocation, report)
 
     def _refuse_restored_ledger(self, attempt: RunningAttempt) -> None:
         """On a new connection, no effect is sent until the store has been asked, however long that takes."""

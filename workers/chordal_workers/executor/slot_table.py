@@ -65,15 +65,15 @@ class SlotTable:
             for row in range(0, len(self._memory), _ROW):
                 if not self._memory[row] and self._try_lock(row, fcntl.LOCK_EX):
                     if not self._memory[row]:
-                        self.write(row, *SlotState(os.getpid()))
+                        self.state_in(row)[:] = _STATE.pack(*SlotState(os.getpid()))
                         self._memory[row + _NAME_AT : row + _ROW] = slot.encode().ljust(_ROW - _NAME_AT)
                         self._memory[row] = 1
                         return row
                     fcntl.lockf(self.fd, fcntl.LOCK_UN, 1, row)
             time.sleep(0.1)
 
-    def write(self, row: int, *state: float) -> None:
-        self._memory[row + 1 : row + _NAME_AT] = _STATE.pack(*state)
+    def state_in(self, row: int) -> memoryview:
+        return memoryview(self._memory)[row + 1 : row + _NAME_AT]
 
     def living(self) -> dict[str, SlotState]:
         """Each living slot's state. Not for a slot to call: testing its own lock would drop it."""
@@ -118,13 +118,23 @@ class SlotEntry:
 
     def __init__(self, slot: str, table: SlotTable, folder: Path, location: Location) -> None:
         mark_as(slot)
-        self._pid, self._table = os.getpid(), table
-        self._row = table.take_row(slot)
+        self._pid, self._seen = os.getpid(), 0
+        self._state = table.state_in(table.take_row(slot))
         self._file = LockFile(folder / slot, location)
         self.lock_fd = self._file.fd
         os.dup2(self.lock_fd, 0)  # Most children inherit standard input, and with it the lock.
 
-    def update(self, seen: int, *state: float) -> None:
-        """Shows the ledger's count of writes, and the fields of `SlotState` that come after `pid`."""
-        self._file.note_seen(seen)
-        self._table.write(self._row, self._pid, *state)
+    def update(
+        self,
+        seen: int,
+        kill_at: float,
+        blocking_since: float,
+        started: int,
+        busy: bool,
+        stoppable_since: float,
+    ) -> None:
+        """Shows the ledger's count of writes, and the fields of `SlotState`."""
+        if seen != self._seen:
+            self._seen = seen
+            self._file.note_seen(seen)
+        self._state[:] = _STATE.pack(self._pid, kill_at, blocking_since, started, busy, stoppable_since)

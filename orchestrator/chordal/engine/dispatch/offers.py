@@ -1,8 +1,9 @@
 """Turns the operations that a transaction made ready into offers: batches, single tasks and chords."""
 
-import uuid
+import secrets
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby, repeat
 
 from chordal.engine.dispatch.chords import Member, Ready, chords_of, label_of, members_of_wide_loops
 from chordal.engine.durations import QUICK, StepDurations
@@ -62,16 +63,20 @@ def make_offers(
 ) -> list[Offer]:
     """Batches quick steps and those that overlap. Each other gets a message, in a chord if it can."""
     sorter = _Sorter(tx, durations, most_in_a_batch)
-    node = None
-    kind, seconds = BLOCKING, None
-    for ready in tx.ready:
-        ref, op = ready
-        is_plain = op.state == READY and not op.company
-        if ref.node is not node or not is_plain:  # A loop's iterations are alike.
-            kind, node = kind_of(traits, ref, op), ref.node if is_plain else None
-            seconds = durations.seconds(ref.node) if op.state == READY and len(kind) == 1 else QUICK
-        sorter.add(ready, kind, seconds)
+    for _, group in groupby(tx.ready, _what_is_alike):
+        ref, op = (alike := list(group))[0]
+        kind = kind_of(traits, ref, op)
+        sorter.add(
+            alike, kind, durations.seconds(ref.node) if op.state == READY and len(kind) == 1 else QUICK
+        )
     return sorter.offers()
+
+
+def _what_is_alike(ready: Ready) -> int:
+    """A loop's iterations travel in the same way, unless something has happened to one."""
+    ref, op = ready
+    is_marked = op.company or op.reserves_intent or op.missing_step or op.version
+    return id(op if is_marked or op.state != READY else ref.node)
 
 
 class _Sorter:
@@ -84,20 +89,21 @@ class _Sorter:
         self._slow: list[Member] = []
         self._quick_overlapping: list[Member] = []
 
-    def add(self, ready: Ready, kind: str, seconds: float | None) -> None:
-        ref, op = ready
-        if seconds is not None and seconds < QUICK:
-            if kind == OVERLAPPING and self._tx.run.head.group:
-                self._quick_overlapping.append(Member(kind, [ready]))
-            else:
-                self._quick[queue_lane_of(ref, op)].append((ready, seconds))
-            return
+    def add(self, alike: list[Ready], kind: str, seconds: float | None) -> None:
+        ref, op = alike[0]
+        is_quick = seconds is not None and seconds < QUICK
         if kind == OVERLAPPING and not self._tx.run.head.group:
             kind = UNKNOWN  # A worker of 0.1.0 may take it, and would leave it in the load.
-        if seconds is None and kind != OVERLAPPING:
-            self._unmeasured[ref.node.impl].append(Member(kind, [ready]))
+        if seconds is not None and is_quick and kind != OVERLAPPING:
+            self._quick[queue_lane_of(ref, op)] += zip(alike, repeat(seconds))
+            return
+        members = [Member(kind, [ready]) for ready in alike]
+        if is_quick:
+            self._quick_overlapping += members
+        elif seconds is None and kind != OVERLAPPING:
+            self._unmeasured[ref.node.impl] += members
         else:
-            self._slow.append(Member(kind, [ready]))
+            self._slow += members
 
     def offers(self) -> list[Offer]:
         offers = self._offer_slow() if self._slow or self._unmeasured else []
@@ -177,7 +183,9 @@ class _Sorter:
     def _offer(self, kind: str, steps: Sequence[Ready], pooled: bool = False) -> Offer:
         run, (first, op) = self._tx.run, steps[0]
         tickets = [(ref.id, op.fence) for ref, op in steps]
-        offer = Offer(uuid.uuid4().hex, run.id, queue_lane_of(first, op), tickets, label_of(first), pooled)
+        offer = Offer(
+            secrets.token_hex(16), run.id, queue_lane_of(first, op), tickets, label_of(first), pooled
+        )
         offer.group, offer.kind = run.head.group or run.head.workflow, kind
         return offer
 

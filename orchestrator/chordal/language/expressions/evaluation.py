@@ -46,6 +46,8 @@ def evaluate(expression: Expression, values: Bindings) -> Any:
         return tree[1]
     if kind == "out":
         return values.output(tree[1], tree[2])
+    if kind == "var":
+        return values.variable(tree[1])
     try:
         return _KINDS[kind](tree, values)
     except BadOperand as problem:

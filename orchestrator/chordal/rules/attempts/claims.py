@@ -42,10 +42,12 @@ _LOOK_FOR_STEP_AGAIN = 1.0
 _MOST_BATCHED_BYTES = 128 * 1024
 """Each claim copies its inputs, which is wasted if the batch's time is up before its step starts."""
 _PLAIN = Contract()
+_PAUSED = (PAUSE,)
+_NESTED = frozenset({list, dict, tuple})
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 
 
-class StepTerms(NamedTuple):
+class StepTerms(msgspec.Struct, frozen=True):
     """What a slot's copy of a step promises, which code it is, and whether it and its probe may overlap."""
 
     contract: Contract
@@ -112,7 +114,7 @@ def claim(tx: Transaction, ticket: Ticket, slot: str, catalog: Catalog) -> Claim
         return _claim_unknown(tx, ref, slot, catalog) if reconciliation.awaits_slot(op) else None
     if halt_stopping(tx, ref, op):
         finish(tx, ref, tx.edit(operation), CANCELLED)
-    elif not _parked_for_pause(tx, ref):
+    elif tx.has_none_of(_PAUSED) or not _parked_for_pause(tx, ref):
         try:
             return _claim_ready(tx, ref, op, slot, catalog)
         except Fault as fault:
@@ -196,17 +198,20 @@ def make_claim(
 ) -> Claim:
     digest, size = digest_and_size(inputs)
     tx.claimed_bytes += size
-    # The step may change what it is given, and plans and large values are shared.
-    own = {k: _decode(_encode(v)) if isinstance(v, list | dict | tuple) else v for k, v in inputs.items()}
-    graph = apply_addresses(node, ref.scope.graph_index.graph, own)
-    seed = key_seed(tx, ref.id, op.generation)
-    if node.cache and replay.is_replay(tx):
-        node = msgspec.structs.replace(node, cache=False)
-    iteration = ref.iteration if ref.scope.owner else ()
+    graph, head, own = ref.scope.graph_index.graph, tx.run.head, dict(inputs)
+    if not (is_flat := _NESTED.isdisjoint(map(type, inputs.values()))):
+        # The step may change what it is given, and plans and large values are shared.
+        own |= {name: _decode(_encode(value)) for name, value in inputs.items() if type(value) in _NESTED}
+    if node.addresses:
+        graph = apply_addresses(node, graph, own)
+    seed = key_seed_in(tx.run.settings.namespace, head, ref.id, op.generation)
     invocation = Invocation(
-        tx.run.id, ref.id, node, graph, iteration, op.attempt, op.fence, seed, own, terms.contract
+        tx.run.id, ref.id, node, graph, op.attempt, op.fence, seed, own, terms.contract, is_flat=is_flat
     )
-    invocation.no_cache = node.cache and passes_cache_by(tx.run.head, ref.id)
+    if node.cache and replay.is_replay(tx):
+        invocation.node = msgspec.structs.replace(node, cache=False)
+    elif node.cache:
+        invocation.no_cache = passes_cache_by(head, ref.id)
     return Claim(invocation, ref, digest, terms.code_digest, False, op.permits, size=size)
 
 
@@ -218,10 +223,12 @@ def node_to_run(ref: OperationRef, op: Operation) -> Node:
 
 def _terms(ref: OperationRef, node: Node, catalog: Catalog) -> StepTerms | None:
     terms = catalog.terms(node)
-    if terms is not None and node.type == "human":
+    if terms is None:
+        return None
+    if node.type == "human":
         # Its step only sends the notification; the decision is the effect.
-        return terms._replace(contract=_PLAIN)
-    if terms is not None and not terms.contract.idempotent:
+        return msgspec.structs.replace(terms, contract=_PLAIN)
+    if not terms.contract.idempotent:
         retried = next(
             (each for each in ref.outwards() if each.node.retry and not each.node.retry.safe), None
         )
@@ -259,7 +266,8 @@ def _claim_ready(
     record_claim(tx, op, claimed, slot)
     if terms.contract.guarded and not record_intent(tx, op, claimed, catalog, earlier):
         return None
-    _start_timeout(tx, ref, op, terms.contract)
+    if node.timeout:
+        _start_timeout(tx, ref, op, terms.contract)
     return claimed
 
 

@@ -42,8 +42,7 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
     ref, invocation = claimed.ref, claimed.invocation
     op = tx.read(ref.id)
     if claimed.batched and has_lease and op and op.state == READY and op.fence + 1 == invocation.fence:
-        op = tx.edit(ref.id)
-        record_claim(tx, op, claimed, slot)
+        record_claim(tx, op := tx.edit(ref.id), claimed, slot)
     if report.log:
         tx.record(ref.id, LogEvent(report.log), invocation.attempt)
     if report.facts and not invocation.probing:
@@ -200,11 +199,13 @@ def _ending(tx: Transaction, claimed: Claim, report: Report) -> Ending:
         ref.node.timeout and report.seconds > ref.node.timeout.seconds and not invocation.contract.guarded
     ):
         return Ending("interrupted", failure=timeout_failure(ref))
+    outputs = {}
     try:
-        outputs = {name: tx.store(text) for name, text in report.outputs.items()} if report.outputs else None
+        for name, text in report.outputs.items() if report.outputs else ():
+            outputs[name] = tx.store(text)
     except Fault as fault:
         return Ending("unusable", failure=fault.failure)
     failure = report.failure
     if failure is not None and kind == "unusable":
         failure = replace(failure, structural=True)
-    return Ending(kind, outputs, failure)
+    return Ending(kind, outputs or None, failure)

@@ -118,8 +118,7 @@ def advance_iteration(tx: Transaction, operation: str) -> None:
             tx.add(ITEMS_FOLLOWED + scope.attempt_id, 1)
             _start_iterations(tx, owner, record, iterations, (following,))
             return
-    all_at_once = 0 < length <= loop.max_concurrency and not own_halt(tx, scope.attempt_id)
-    threshold = length if all_at_once and not halt_over(tx, owner) else 1
+    threshold = length if 0 < length <= loop.max_concurrency and tx.has_none_of(scope.halt_fields) else 1
     started = tx.peek(ITERATIONS_STARTED + scope.attempt_id, int) or 0
     tx.arrive(ITERATIONS_ENDED + scope.attempt_id, threshold, started, deferred.AdvanceLoop(owner.id))
 
@@ -181,16 +180,16 @@ def _start_iterations(
     if tx.run.head.lineage:
         prefixes = (iteration_prefix(attempt_id, iterations.labels[index]) for index in indexes)
         inheritance.preload_priors(tx, ref.scope.nodes[loop.body], prefixes)
+    any_iteration = tx.run.program.any_iteration(ref.id, attempt_id)
     for index in indexes:
         label = iterations.labels[index]
-        prefix = iteration_prefix(attempt_id, label)
-        body = Scope("iteration", prefix, attempt_id, ref.scope.graph_index, ref, label).ref(loop.body)
+        body = any_iteration.sibling(iteration_prefix(attempt_id, label), label).ref(loop.body)
         iteration, failure = tx.create(body.id), None
         if type(label) is str:
             iteration.index = index
         if items is not None:
             try:
-                iteration.item = tx.store(values.encode(items[index]))
+                iteration.item = tx.store(values.encode_as(items[index], None))
             except Fault as fault:
                 failure = fault.failure
         if first is None:

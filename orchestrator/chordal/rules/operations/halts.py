@@ -10,6 +10,8 @@ from chordal_shared.model.records import Halt, Operation
 
 def halt_over(tx: Transaction, ref: OperationRef | None) -> Halt | None:
     """The innermost halt that covers an operation. Compensation carries on under any halt."""
+    if ref is None or tx.has_none_of(ref.scope.halt_fields):
+        return None
     while ref is not None and ref.scope.kind != "undo":
         scope = ref.scope
         halt = tx.read_field(scope.halt_field, Halt) if scope.halt_field else None
