@@ -4,8 +4,8 @@ import io
 import pytest
 
 from chordal import Expr, NotFound, StepError, Workflow
-from chordal.cli.spreadsheet import write_csv
 from chordal.history.items import ItemRecord
+from chordal.history.spreadsheet import write_csv
 from chordal.testing import Ok
 from chordal.testing.simulation import Simulation
 

@@ -137,14 +137,15 @@ def test_a_large_graph_is_folded_and_reads_the_same_once_sealed(site, fleet, run
     assert fleet.client.submit(watched.wide(300), run_id=run_id).wait(60).outcome == "failed"
 
     def look():
-        questions = {"graph": {}, "states": {}, "members": {"of": "*1", "start": 290}, "timeline": {}}
+        questions = {"graph": {}, "states": {}, "timeline": {}}
         questions["operation"] = {"operation": "last"}
-        return {name: site.get(at(run_id, f"/{name}"), **query) for name, query in questions.items()}
+        found = {name: site.get(at(run_id, f"/{name}"), **query) for name, query in questions.items()}
+        del found["operation"]["next"]
+        return found
 
     live = look()
     assert [box.get("size", box["id"]) for box in live["graph"]["boxes"]] == ["root", 299, "last"]
     assert live["states"]["*1"] == {"total": 299, "counts": {"SUCCEEDED": 299}}
-    assert (len(live["members"]["operations"]), live["members"]["next"]) == (9, None)
     assert sum(bar["count"] for row in live["timeline"]["lanes"] for bar in row["bars"]) == 300
     assert live["operation"]["error"]["message"] == "no"
     seal(fleet.client.engine, run_id)

@@ -58,10 +58,15 @@ def export_run(
 ) -> Manifest:
     signer, sign = read_signer(key, key_id and checked_text(key_id, "`key_id`")) if key else (None, None)
     bundle = bundle_of(client, run_id)
-    promotions = promotions_of(bundle.store, bundle.manifest.namespace, run_id) if bundle.store else ()
-    conflicts = _second_receipts(client, run_id)
-    manifest = replace(bundle.manifest, signer=signer, conflicts=conflicts, promotions=tuple(promotions))
+    manifest = replace(exported_manifest(client, bundle), signer=signer)
     return export_bundle(bundle, manifest, Path(folder), sign)
+
+
+def exported_manifest(client: Session, bundle: Bundle) -> Manifest:
+    """The bundle's manifest, with the conflicts and promotions recorded since it was sealed."""
+    manifest = bundle.manifest
+    promotions = promotions_of(bundle.store, manifest.namespace, manifest.run) if bundle.store else ()
+    return replace(manifest, conflicts=_second_receipts(client, manifest.run), promotions=tuple(promotions))
 
 
 def promote_output(

@@ -219,15 +219,19 @@ class Run:
 
         self._act(lambda tx: actions.pause(tx, self._session.by, optional_reason(reason)))
 
-    def set_budget(self, budget: Budget | None, reason: str | None = None) -> None:
+    def set_budget(
+        self, budget: Budget | None, reason: str | None = None, *, only_if: Budget | None = None
+    ) -> None:
         """Changes what the run may spend in all, of the units given. None removes its budget.
 
-        A run that was paused for its budget goes on if it now has room.
+        A run that was paused for its budget goes on if it now has room. With `only_if`, it is refused
+        unless that is the run's budget now.
         """
         from chordal.rules import actions
 
         changes = None if budget is None else checked_budget(budget)
-        self._act(lambda tx: actions.set_budget(tx, changes, self._session.by, optional_reason(reason)))
+        seen, by = None if only_if is None else checked_budget(only_if), self._session.by
+        self._act(lambda tx: actions.set_budget(tx, changes, by, optional_reason(reason), only_if=seen))
 
     def unpause(self, reason: str | None = None) -> bool:
         """Lets a paused run go on. False if it was not paused."""

@@ -31,6 +31,8 @@ def export_bundle(
 
     @contextmanager
     def create(name: str) -> Iterator[IO[bytes]]:
+        if not (folder / name).parent.exists():
+            make_folder((folder / name).parent)
         with (folder / name).open("xb") as file:
             made.append(folder / name)
             yield file
@@ -43,12 +45,9 @@ def export_bundle(
             raise Refused(f"{folder} already exists, and is not an empty folder", code="CH-5006")
         bundle.require_intact()
         make_folder(folder)
-        writer = BundleWriter(create)
-        for name in files.CONTENTS:
-            writer.write(name, _with_large_values(bundle) if name == files.VALUES else bundle.chunks(name))
-        if bundle.store is not None:
-            _add_stored_files(bundle, FileStore(bundle.store), writer, folder)
-        manifest = writer.finish(manifest, sign)
+        manifest = write_export(bundle, manifest, BundleWriter(create), sign)
+        if (folder / files.STORED).exists():
+            sync_folder(folder / files.STORED)
         sync_folder(folder)
         return manifest
     except BaseException as error:
@@ -66,18 +65,25 @@ def export_bundle(
         raise
 
 
-def _add_stored_files(bundle: Bundle, store: FileStore, writer: BundleWriter, folder: Path) -> None:
+def write_export(
+    bundle: Bundle, manifest: Manifest, writer: BundleWriter, sign: Callable[[bytes], bytes] | None = None
+) -> Manifest:
+    """Writes each file of the export of a bundle that is known to be intact."""
+    for name in files.CONTENTS:
+        writer.write(name, _with_large_values(bundle) if name == files.VALUES else bundle.chunks(name))
+    if bundle.store is not None:
+        _add_stored_files(bundle, FileStore(bundle.store), writer)
+    return writer.finish(manifest, sign)
+
+
+def _add_stored_files(bundle: Bundle, store: FileStore, writer: BundleWriter) -> None:
     contents = contents_of(genuine_among(refs_of(bundle), bundle.store), store)
-    if not contents:
-        return
-    make_folder(folder / files.STORED)
     for digest, ref in sorted(contents.items()):
         name = files.stored_name(digest)
         with store.open(ref) as stream:
             writer.write(name, chunks_of(stream))
         if writer.files.get(name, FileHasher().file).digest != digest:
             raise Damaged(f"the {ref.kind} {ref.name!r} is damaged in the store: see {file_path(digest)}")
-    sync_folder(folder / files.STORED)
 
 
 def _with_large_values(bundle: Bundle) -> Iterator[bytes]:

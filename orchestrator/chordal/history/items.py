@@ -59,6 +59,7 @@ class LoopItems:
         self._view, self._ref, self._loop = view, ref, ref.node.loop
         self._op = view.get(ref.id, Operation) or Operation()
         self.attempt_id = ref.attempt_id(self._op)
+        self.digest = self._op.items_digest
         self._started = view.get(ITERATIONS_STARTED + self.attempt_id, int) or 0
 
     def __len__(self) -> int:
@@ -73,25 +74,35 @@ class LoopItems:
         return self._named(index, self._item(index) if self._loop.key else None)[1]
 
     def records(self, start: int, *, only_failed: bool) -> Iterator[ItemRecord]:
-        size, largest = _FIRST_PAGE, _SEALED_PAGE if self._view.evidence else _LIVE_PAGE
+        size, largest = _FIRST_PAGE, self._largest_page
         while start < len(self):
             yield from self._page(range(start, min(start + size, len(self))), only_failed)
             start, size = start + size, min(2 * size, largest)
 
-    def _page(self, indexes: range, only_failed: bool) -> Iterator[ItemRecord]:
-        items = [self._item(index) for index in indexes]
-        names = [self._named(index, item) for index, item in zip(indexes, items, strict=True)]
-        operations = [prefix + self._loop.body for _, prefix in names]
-        texts = self._view.fields(operations)
-        for index, item, (key, _), operation, text in zip(
-            indexes, items, names, operations, texts, strict=True
-        ):
+    def records_at(self, indexes: Sequence[int]) -> Iterator[ItemRecord]:
+        size = self._largest_page
+        for first in range(0, len(indexes), size):
+            yield from self._page(indexes[first : first + size], only_failed=False)
+
+    def entry(self, index: int) -> tuple[Key | None, str, Any]:
+        """An item's key, the id of its body's operation, and the item itself."""
+        key, prefix = self._named(index, item := self._item(index))
+        return key, prefix + self._loop.body, item
+
+    @property
+    def _largest_page(self) -> int:
+        return _SEALED_PAGE if self._view.evidence else _LIVE_PAGE
+
+    def _page(self, indexes: Sequence[int], only_failed: bool) -> Iterator[ItemRecord]:
+        entries = list(map(self.entry, indexes))
+        texts = self._view.fields([operation for _, operation, _ in entries])
+        for index, (key, operation, item), text in zip(indexes, entries, texts, strict=True):
             body = _decode_operation(text) if text else None
-            if (error := self._error(body)) or not only_failed:
+            if (error := self.error(body)) or not only_failed:
                 value = self._view.values(body.outputs) if body and body.outputs else None
                 yield ItemRecord(index, key, _state(body), operation, item, value, error)
 
-    def _error(self, body: Operation | None) -> dict[str, Any] | None:
+    def error(self, body: Operation | None) -> dict[str, Any] | None:
         """Why it was not done. One that may still be has no error."""
         if body is None:
             if self._op.state not in SETTLED:

@@ -23,12 +23,16 @@ from chordal_shared.model.logs import Log
 def read_logs(view: RunView) -> list[Log]:
     """In the order in which they ended, but with each operation's attempts in their own order."""
     live = view.live_logs()  # First, since a live copy is removed only after its event has been written.
-    recorded = list(logs_among(view.events(mentioning=LogEvent.NAME)))
-    found = [*recorded, *_unrecorded(live, recorded)]
+    found = with_live_logs(list(logs_among(view.events(mentioning=LogEvent.NAME))), live)
     by_operation = defaultdict(list)
     for log in sorted(found, key=lambda log: log.attempt)[::-1]:
         by_operation[log.operation].append(log)
     return [by_operation[log.operation].pop() for log in found]
+
+
+def with_live_logs(recorded: list[Log], live: list[Log]) -> list[Log]:
+    """The recorded logs, and then the live copies that none of them replaces."""
+    return [*recorded, *_unrecorded(live, recorded)]
 
 
 def record_live_logs(engine: Engine, run_id: str) -> None:

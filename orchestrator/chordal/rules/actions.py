@@ -76,10 +76,22 @@ def resume(tx: Transaction, by: str, reason: str | None) -> None:
         tx.record("", events.ResumeEvent(by, reason))
 
 
-def set_budget(tx: Transaction, changes: Mapping[str, Decimal] | None, by: str, reason: str | None) -> None:
+def set_budget(
+    tx: Transaction,
+    changes: Mapping[str, Decimal] | None,
+    by: str,
+    reason: str | None,
+    *,
+    only_if: Mapping[str, Decimal] | None = None,
+) -> None:
     """Changes the budget of these units, or with None removes it. That may pause the run or let it go on."""
     _require_live(tx)
-    budget = {} if changes is None else {**budgets.read_budget(tx), **changes}
+    before = budgets.read_budget(tx)
+    if only_if is not None and only_if != before:
+        now = ", ".join(f"{unit} {most:,f}" for unit, most in before.items()) or "none"
+        message = f"the budget of run {tx.run.id!r} has changed, and is now {now}; nothing was done"
+        raise Refused(message, code="CH-5058")
+    budget = {} if changes is None else {**before, **changes}
     tx.set(BUDGET, budget or None)
     tx.record("", events.BudgetEvent({unit: f"{most:f}" for unit, most in budget.items()}, by, reason))
     if why := budgets.read_exhaustion(tx):

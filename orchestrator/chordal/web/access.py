@@ -117,7 +117,8 @@ class Access:
 
     def _token_holder(self, token: Token, request: HTTPServerRequest, path: str, needed: Role | None) -> User:
         is_page = needed is Role.VIEWER and not path.startswith(API + "/")
-        if token.is_sent(request) or (is_page and token.opens_pages(request)):
+        is_download = request.method == "GET" and token.has_signed(request)
+        if token.is_sent(request) or ((is_page or is_download) and token.opens_pages(request)):
             return User(whoami(), Role.ADMIN)
         if path == METRICS:
             return User("", Role.VIEWER)

@@ -14,6 +14,8 @@ from tornado.httputil import HTTPServerRequest, parse_cookie, split_host_and_por
 from chordal_shared.errors import ChordalError
 from chordal_shared.settings import BadSetting
 
+SIGNATURE = "signature"
+
 
 class BadOption(ChordalError):
     """An option of `chordal flower` cannot be used as it was given."""
@@ -75,6 +77,13 @@ class Token:
 
     def is_in_link(self, request: HTTPServerRequest) -> bool:
         return hmac.compare_digest(request.query_arguments.get("token", [b""])[-1], self.text.encode())
+
+    def has_signed(self, request: HTTPServerRequest) -> bool:
+        """Whether the address ends in its own HMAC. A browser cannot add the token to a download either."""
+        found = re.fullmatch(rf"(.*)[?&]{SIGNATURE}=([0-9a-f]+)", request.uri or "")
+        return bool(
+            found and _same(found[2], hmac.digest(self.text.encode(), found[1].encode(), "sha256").hex())
+        )
 
     def opens_pages(self, request: HTTPServerRequest) -> bool:
         cookie = read_cookie(request, self.cookie_name(request))

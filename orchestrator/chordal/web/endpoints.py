@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from chordal.client.client import Client
 from chordal.client.run import Run
+from chordal.web.downloads import Download
 from chordal.web.roles import Role
 from chordal_shared import values
 from chordal_shared.errors import ChordalError
@@ -56,6 +57,15 @@ class Endpoint(NamedTuple):
     """The least that may call it."""
     is_internal: bool
     """Whether it is for Flower's own pages, so that its answer may change between versions."""
+
+    @property
+    def answer(self) -> Any:
+        """The type of what it returns."""
+        return inspect.signature(self.function).return_annotation
+
+    @property
+    def is_download(self) -> bool:
+        return self.answer is Download
 
     def arguments(self, given: object, *, is_text: bool) -> dict[str, Any]:
         """Checks a request. A query `is_text`, so there alone `"3"` is a number. Raises `BadRequest`."""

@@ -12,9 +12,12 @@ from tornado.web import HTTPError, StaticFileHandler
 from chordal.history.backlog import backlogs
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
+from chordal.web import downloads
 from chordal.web.api import ENDPOINTS
+from chordal.web.credentials import SIGNATURE
 from chordal.web.endpoints import ApiRequest, BadRequest, Endpoint
 from chordal.web.flower_internals import FlowerHandler
+from chordal.web.roles import Role
 from chordal_shared import identities, values
 from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 
@@ -33,8 +36,11 @@ class EmptyPage(FlowerHandler):
 
     def get(self, tab: str) -> None:
         self.set_header("Content-Security-Policy", _POLICY)
-        changes = (methods["POST"] for methods in ENDPOINTS.values() if "POST" in methods)
-        allowed = [each.function.__name__ for each in changes if each.role <= self.request.user.role]
+        endpoints, role = (
+            (each for methods in ENDPOINTS.values() for each in methods.values()),
+            self.request.user.role,
+        )
+        allowed = [each.function.__name__ for each in endpoints if Role.VIEWER < each.role <= role]
         self.set_header("Cache-Control", "no-store")
         self.render("chordal.html", tab=tab, allowed=allowed, sheets=_SHEETS, scripts=_SCRIPTS)
 
@@ -82,7 +88,7 @@ class QueueLengths(_Queues):
 
 
 class Api(FlowerHandler):
-    """Serves one path of the API: reads the parameters, calls the endpoint, and writes JSON."""
+    """Serves one path of the API: reads the parameters, calls the endpoint, and writes JSON or a download."""
 
     def initialize(self, methods: dict[str, Endpoint]) -> None:
         self._methods = methods
@@ -98,30 +104,35 @@ class Api(FlowerHandler):
         query = {name: self.get_query_argument(name, strip=False) for name in self.request.query_arguments}
         # A browser would tidy away a run called `..`, so the query can name it too.
         run_id = query.pop("id", run_id) if run_id else ""
-        status, body = await IOLoop.current().run_in_executor(None, self._answer, run_id, query)
-        self.set_status(status)
-        self.write(body)
+        is_check = False
+        if self._methods[self.request.method].is_download:
+            query.pop(SIGNATURE, None)
+            # A browser does not say why a download has failed, so a page asks first.
+            is_check = query.pop("check", None) == "true"
+        try:
+            answer = await IOLoop.current().run_in_executor(None, self._answer, run_id, query)
+            if isinstance(answer, bytes):
+                self.write(answer)
+            elif is_check:
+                self.write({"name": answer.file_name})
+            else:
+                await downloads.send(self, answer)
+        except ChordalError as error:
+            self.set_status(next((status for kind, status in _STATUSES if isinstance(error, kind)), 400))
+            self.write(_problem(error))
 
     post = get
 
     def write_error(self, status_code: int, **details: Any) -> None:
         self.finish({"error": {"code": "CH-1608", "message": self._reason}})
 
-    def _answer(self, run_id: str, query: dict[str, str]) -> tuple[int, bytes]:
+    def _answer(self, run_id: str, query: dict[str, str]) -> bytes | downloads.Download:
         endpoint, client = self._methods[self.request.method], copy.copy(self.application.client)
         client.by = self.request.user.name
-        try:
-            arguments = endpoint.arguments(self._given(query), is_text=self.request.method == "GET")
-            request = ApiRequest(
-                client,
-                run_id and identities.check_run_id(run_id),
-                self.request.user.role,
-                self.application.access.prefix,
-            )
-            return 200, msgspec.json.encode(endpoint.function(request, **arguments))
-        except ChordalError as error:
-            status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
-            return status, _problem(error)
+        arguments = endpoint.arguments(self._given(query), is_text=self.request.method == "GET")
+        run_id, prefix = run_id and identities.check_run_id(run_id), self.application.access.prefix
+        answer = endpoint.function(ApiRequest(client, run_id, self.request.user.role, prefix), **arguments)
+        return answer if isinstance(answer, downloads.Download) else msgspec.json.encode(answer)
 
     def _given(self, query: dict[str, str]) -> object:
         """A GET's query, or a POST's body. Raises `BadRequest`."""

@@ -31,7 +31,7 @@ def document(endpoints: Mapping[str, Mapping[str, Endpoint]], prefix: str) -> Sc
         [(one.model, "validation") for _, _, one in routes], ref_template="#/components/schemas/{model}"
     )
     (error, *answers), of_answers = msgspec.json.schema_components(
-        [ErrorAnswer, *(inspect.signature(one.function).return_annotation for _, _, one in routes)],
+        [ErrorAnswer, *(Any if one.is_download else one.answer for _, _, one in routes)],
         ref_template="#/components/schemas/{name}",
     )
     schemas, paths = {**defined["$defs"], **of_answers}, dict[str, Schema]()
@@ -47,6 +47,8 @@ def document(endpoints: Mapping[str, Mapping[str, Endpoint]], prefix: str) -> Sc
                 "default": {"description": "What went wrong.", **_as_json(error)},
             },
         }
+        if one.is_download:
+            operation["responses"]["200"] = {"description": "The file.", "content": {"*/*": {}}}
         if method == "GET":
             operation["parameters"] += _in_query(schemas.pop(one.model.__name__))
         else:

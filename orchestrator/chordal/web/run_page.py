@@ -1,37 +1,30 @@
 """Reads what the run page shows. No answer grows with the run: each is folded, or is one page."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from chordal.history import event_log
 from chordal.history.items import LoopItems
 from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, describe_error, summarize
 from chordal.history.view import RunView
-from chordal.web.drawing import describe, drawn_plan
-from chordal_shared.errors import NotFound
+from chordal.web.drawing import drawn_plan
 from chordal_shared.model.fields import ERRORS, ITERATIONS_ENDED, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
-    call_prefix,
     loop_member_suffix,
-    split_id,
-    subworkflow_prefix,
     undo_prefix,
 )
 from chordal_shared.model.plan import Loop
-from chordal_shared.model.records import Error, Operation, blob_digest
+from chordal_shared.model.records import Error, blob_digest
 
 _MOST_ITERATIONS_COUNTED = 5000
-_MOST_EVENTS = 500
 _MOST_VALUES = 50
 _LONGEST_VALUE = 4000
-_BATCH = 5000
 
 
 class _EffectState(msgspec.Struct, gc=False):
@@ -106,52 +99,6 @@ def states(view: RunView, prefix: str) -> dict[str, Any]:
     return found
 
 
-def members(view: RunView, of: str, state: str | None, start: int, limit: int) -> Any:
-    """A page of a loop's iterations or of a group's nodes. `next` is the `start` of the page after it."""
-    size, name_of = _members_of(view, of)
-    step = _BATCH if state else limit + 1
-    matches = (
-        (index, op)
-        for first in range(start, size, step)
-        for index, op in enumerate(
-            read_states(view, list(map(name_of, range(first, min(first + step, size))))), first
-        )
-        if state in (None, op.display_state)
-    )
-    page = list(islice(matches, limit + 1))
-    rows = [
-        {"operation": name_of(index), "state": op.display_state, "attempt": op.attempt} for index, op in page
-    ]
-    return {"total": size, "operations": rows[:limit], "next": page[limit][0] if len(page) > limit else None}
-
-
-def operation(view: RunView, name: str) -> dict[str, Any]:
-    node, op = drawn_plan(view).node(name), view.get(name, Operation) or Operation()
-    events, related = list[dict[str, Any]](), dict[str, None]()
-    for event in _events_near(view, name):
-        if event["operation"] == name:
-            events.append(event)
-        elif len(related) < _MOST_VALUES:
-            related[event["operation"]] = None
-    within = subworkflow_prefix(attempt_id(name, op.attempt)) if node.subworkflow and op.attempt else None
-    return {
-        **describe(node),
-        "operation": name,
-        "state": read_states(view, [name])[0].display_state,
-        "attempt": op.attempt,
-        "waiting": op.waiting,
-        "reused": op.reused,
-        "within": within,
-        "error": op.failure or (op.effect and op.effect.cause),
-        "effect": op.effect and {"status": op.effect.status, "guarantee": op.effect.contract.guarantee},
-        "inputs": previews({"item": op.item} if op.item else op.received),
-        "outputs": previews(op.outputs),
-        "related": list(related),
-        "events": events[-_MOST_EVENTS:],
-        "earlier_events": max(len(events) - _MOST_EVENTS, 0),
-    }
-
-
 def previews(stored: dict[str, Raw] | None) -> dict[str, str]:
     """Values as JSON text, which a browser would round if it were parsed. A large one is not fetched."""
     previews = {}
@@ -198,24 +145,3 @@ def _bodies(view: RunView, name: str, loop: Loop, started: int) -> tuple[int, Ca
 def _has_trouble(view: RunView) -> bool:
     progress = summarize(view.fields(SUMMARY_FIELDS)).progress
     return bool(progress.failed or progress.held)
-
-
-def _members_of(view: RunView, of: str) -> tuple[int, Callable[[int], str]]:
-    prefix, box = split_id(of)
-    graph = drawn_plan(view).graph_at(prefix)
-    if box.startswith("*") and (group := graph.boxes.get(box)):
-        return len(group), lambda index: prefix + group[index]
-    if (loop := drawn_plan(view).node(of).loop) is None:
-        raise NotFound(f"{of!r} is neither a loop nor a group of nodes")
-    loop_attempt = attempt_id(of, read_states(view, [of])[0].attempt)
-    started = view.get(ITERATIONS_STARTED + loop_attempt, int) or 0
-    return _bodies(view, of, loop, started)
-
-
-def _events_near(view: RunView, name: str) -> Iterator[dict[str, Any]]:
-    """Yields the events of the operation, of its calls and of its compensators, without their values."""
-    inside = (call_prefix(name), undo_prefix(name))
-    for line in view.events(mentioning=name):
-        if line.operation == name or line.operation.startswith(inside):
-            event = event_log.describe(line)
-            yield {field: value for field, value in event.items() if field not in ("outputs", "inputs")}

@@ -25,6 +25,12 @@ class Log(msgspec.Struct, frozen=True):
         gap = self._gap()
         return len(self.text) + (int(gap[1]) - len(gap[0]) if gap else 0)
 
+    @property
+    def tail_length(self) -> int:
+        """How many of the last characters that were written are kept, with none left out between them."""
+        gap = self._gap()
+        return len(self.text) - (gap.end() if gap else 0)
+
     def after(self, length: int) -> str:
         """What is kept of all that followed the first `length` characters."""
         if (gap := self._gap()) is None:

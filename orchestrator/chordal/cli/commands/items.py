@@ -38,7 +38,7 @@ def items(run_id: str, node: str, failed: bool, as_csv: bool) -> None:
 
 
 def _print_csv(records: Iterator[ItemRecord]) -> None:
-    from chordal.cli.spreadsheet import write_csv
+    from chordal.history.spreadsheet import write_csv
 
     if sys.stdout.isatty():
         write_csv(records, text := io.StringIO())

@@ -1,15 +1,19 @@
 """Describes one run."""
 
+from collections.abc import Callable
 from itertools import islice
 from typing import Any, TypedDict, cast
 
 from chordal.history import event_log
 from chordal.history.items import ItemRecord, read_items
-from chordal.web import run_page
+from chordal.history.view import RunView
+from chordal.web import log_pages, run_page, step_panel
 from chordal.web.api.shapes import Offset, OperationId, PageSize, page_of
 from chordal.web.endpoints import ApiRequest, endpoint
+from chordal.web.item_table import ItemQuery, ItemTable, Sort, loops_of
 from chordal.web.roles import Role
 from chordal.web.step_details import details_of
+from chordal_shared.ledger import indexes
 from chordal_shared.model.logs import Log
 
 
@@ -41,18 +45,39 @@ def waiting(request: ApiRequest) -> Any:
     return {"waiting_for": request.run.waiting_for()}
 
 
+@endpoint("GET", "/runs/ID/loops", Role.VIEWER, internal=True)
+def loops(request: ApiRequest) -> Any:
+    """Lists the loops that lie in no other."""
+    return {"loops": request.read(loops_of)}
+
+
 @endpoint("GET", "/runs/ID/members", Role.VIEWER, internal=True)
 def members(
-    request: ApiRequest, of: str, state: str | None = None, start: Offset = 0, limit: PageSize = 100
+    request: ApiRequest,
+    of: OperationId,
+    search: str = "",
+    state: str = "",
+    sort: Sort = "index",
+    start: Offset = 0,
+    limit: PageSize = 100,
 ) -> Any:
-    """Lists the iterations of a loop, or the nodes of a group."""
-    return request.read(run_page.members, of, state, start, limit)
+    """Searches, filters and sorts the items of one loop."""
+    table = item_table(request, of)
+    return request.read(lambda view: table(view).page(ItemQuery(search, state, sort), start, limit))
 
 
 @endpoint("GET", "/runs/ID/operation", Role.VIEWER, internal=True)
-def one_operation(request: ApiRequest, operation: OperationId) -> Any:
-    """Describes one operation."""
-    return request.read(run_page.operation, operation)
+def one_operation(request: ApiRequest, operation: OperationId, start: Offset = 0) -> Any:
+    """Describes one operation, with its events and logs from a write on."""
+    return request.read(step_panel.operation, operation, start)
+
+
+@endpoint("GET", "/runs/ID/latest-logs", Role.VIEWER, internal=True)
+def latest_logs(
+    request: ApiRequest, search: str = "", start: Offset = 0, before: Offset | None = None
+) -> Any:
+    """Gives the last logs between two writes, and those of the steps that are running."""
+    return request.read(log_pages.latest_logs, search, start, before)
 
 
 @endpoint("GET", "/runs/ID/details", Role.VIEWER, internal=True)
@@ -82,3 +107,10 @@ def items(
     page = list(islice(found, limit + 1))
     following = page[limit][0] if len(page) > limit else None
     return {"items": [record.as_shown() for _, record in page[:limit]], "next": following}
+
+
+def item_table(request: ApiRequest, loop: str) -> Callable[[RunView], ItemTable]:
+    ledger = request.client.engine.ledger
+    pages = (page for index in ("effects", "inbox") for page in indexes.pages(ledger, index, request.run_id))
+    attended = [indexes.split(entry)[1] for page in pages for entry in page]
+    return lambda view: ItemTable(view, loop, attended)

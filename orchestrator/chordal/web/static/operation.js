@@ -41,9 +41,8 @@ function about(op, page) {
       ["Calls and compensators", op.related.length > 0 && op.related.map((name) => h("button.link", { onclick: () => page.pick(name) }, name))],
     ]),
     op.error && !errorIsInEvents && failure(op.error),
-    titled("Inputs", values(op.inputs)),
     titled("Outputs", values(op.outputs)),
-    attempts(op.events),
+    attempts([...op.logs.map((log) => ({ event: "log", ...log, length: undefined, tail: undefined })), ...op.events]),
     op.earlier_events > 0 && h("p.muted", null, `${number(op.earlier_events)} earlier events are in \`chordal trace\`.`),
   ];
 }
