@@ -69,6 +69,9 @@ steps_option = click.option(
     "--steps", metavar="MODULE", multiple=True, help="A module or file that defines steps. May be repeated."
 )
 workflow_option = click.option("--workflow", metavar="ID", help="Only runs of this workflow.")
+search_option = click.option(
+    "--search", metavar="WORDS", default="", help="Only those that have all these words, in either case."
+)
 reason_option = click.option("--reason", metavar="TEXT", help="Why, for the record.")
 required_reason_option = click.option(
     "--reason", metavar="TEXT", required=True, help="How you know, for the record."
@@ -131,3 +134,8 @@ def import_steps(modules: Sequence[str]) -> "Registry":
 
     with redirect_stdout(sys.stderr):
         return load_steps(modules, Settings())
+
+
+def sort_option(keys: str, default: str = "") -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    help_text = f"Sort by {keys}. A leading '-' reverses the order."
+    return click.option("--sort", metavar="KEY", default=default, help=help_text)

@@ -11,7 +11,7 @@ from chordal.client.watching import wait_for_all
 from chordal.engine.arguments import checked_text, require_reason
 from chordal.engine.documents import Document, Prepared
 from chordal.history import audit
-from chordal.history.listing import UNFINISHED, Listed, list_runs
+from chordal.history.listing import NEWEST_FIRST, UNFINISHED, Listed, list_runs
 from chordal.history.status import Status
 from chordal_shared import identities
 from chordal_shared.amounts import Budget
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from chordal.evidence.diff import Difference
     from chordal.evidence.retention import Age, Collected
     from chordal.evidence.verify import Verification
+    from chordal.history.worklist_search import EffectState
     from chordal.history.worklists import Question, UnsettledEffect
     from chordal.maintenance.schedules.backfill import BackfillRun, Bound
     from chordal.maintenance.schedules.model import Missed, Overlap, Schedule
@@ -142,10 +143,11 @@ class Client(Session):
         before: str | None = None,
         failed_items: bool = False,
         search: str = "",
+        sort: str = NEWEST_FIRST,
     ) -> list[Listed]:
-        """Lists runs, newest first. For the next page, give the last one's id as `before`."""
+        """Lists runs, newest first by default. For the next page, give the last one's id as `before`."""
         listed = list_runs(
-            self.engine.ledger, outcome, workflow, before, failed_items=failed_items, search=search
+            self.engine.ledger, outcome, workflow, before, failed_items=failed_items, search=search, sort=sort
         )
         return list(islice(listed, limit))
 
@@ -165,17 +167,36 @@ class Client(Session):
         matches = list_runs(self.engine.ledger, outcome or UNFINISHED, workflow)
         return Selection(self, [listed.run for listed in matches])
 
-    def effects(self, run_id: str | None = None) -> "list[UnsettledEffect]":
-        """Every effect that is unknown, held or in conflict, in one run or in the fleet."""
-        from chordal.history import worklists
+    def effects(
+        self,
+        run_id: str | None = None,
+        *,
+        state: "EffectState | None" = None,
+        workflow: str | None = None,
+        node: str | None = None,
+        search: str = "",
+        sort: str = "",
+    ) -> "list[UnsettledEffect]":
+        """The effects that are unknown, held or in conflict, in one run or in the fleet."""
+        from chordal.history.worklist_search import Filter, find_effects
 
-        return list(worklists.unsettled_effects(self.engine, run_id))
+        return find_effects(self.engine, Filter(run_id, workflow, node, search, sort), state).entries
 
-    def inbox(self, run_id: str | None = None, *, approver: str | None = None) -> "list[Question]":
+    def inbox(
+        self,
+        run_id: str | None = None,
+        *,
+        approver: str | None = None,
+        workflow: str | None = None,
+        node: str | None = None,
+        search: str = "",
+        sort: str = "",
+    ) -> "list[Question]":
         """The human nodes that wait for a decision. With `approver`, those that this person may answer."""
-        from chordal.history import worklists
+        from chordal.history.worklist_search import Filter, find_questions
 
-        return list(worklists.questions(self.engine, run_id, approver=approver))
+        names = () if approver is None else (approver,)
+        return find_questions(self.engine, Filter(run_id, workflow, node, search, sort), names).entries
 
     def resolve(
         self,

@@ -1,10 +1,13 @@
-"""The fleet's runs, newest first, whether live or sealed."""
+"""Lists the fleet's runs, whether live or sealed."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
+from operator import itemgetter
+from typing import Any
 
 import msgspec
 
+from chordal.history.searching import matcher, read_sort
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.unreadable import Unreadable, read_in_bulk, warn
 from chordal_shared.errors import NotFound, Refused
@@ -18,6 +21,12 @@ UNFINISHED = ("running", "paused", "held")
 UNREADABLE = "unreadable"
 OUTCOMES = (*UNFINISHED, "succeeded", "failed", "compensated", "cancelled", UNREADABLE)
 _FIRST_PAGE, _LARGEST_PAGE = 64, 2048
+NEWEST_FIRST = "-submitted"
+_SORT_KEYS: dict[str, Callable[[lists.Row], Any]] = {
+    "submitted": itemgetter(0, 1),
+    "run": lambda row: (row[1].casefold(), row[1]),
+    "workflow": lambda row: ((row[2] or "").casefold(), -row[0], row[1]),
+}
 
 
 class Listed(msgspec.Struct, frozen=True, gc=False):
@@ -57,13 +66,15 @@ def list_runs(
     *,
     failed_items: bool = False,
     search: str = "",
+    sort: str = NEWEST_FIRST,
 ) -> Iterator[Listed]:
-    """Yields the runs that match, newest first.
+    """Yields the runs that match.
 
-    `before` is the last run of the previous page. With `failed_items`, only the runs that have some. `search`
-    is text that a run's id or its workflow's must contain, in either case.
+    `before` is the last run of the previous page. With `failed_items`, only the runs that have some. Each
+    word of `search` must be in a run's id or its workflow's.
     """
-    outcomes, text = {outcome} if isinstance(outcome, str) else set(outcome), search.casefold()
+    outcomes, matches = {outcome} if isinstance(outcome, str) else set(outcome), matcher(search)
+    key, is_descending = read_sort(sort, _SORT_KEYS)
     if unknown := outcomes - set(OUTCOMES):
         raise Refused(f"there is no outcome {min(unknown)!r}; there are: {', '.join(OUTCOMES)}")
 
@@ -76,7 +87,7 @@ def list_runs(
         )
 
     def is_named(run_id: str, its_workflow: str | None) -> bool:
-        return its_workflow is None or text in run_id.casefold() or text in its_workflow.casefold()
+        return matches is None or its_workflow is None or matches(f"{run_id}\n{its_workflow}")
 
     def is_wanted(listed: Listed) -> bool:
         if listed.problem:
@@ -88,17 +99,41 @@ def list_runs(
             and is_named(listed.run, listed.workflow)
         )
 
-    rows = lists.newest_first(ledger, may_hold_some, None if before is None else _position(ledger, before))
-    pages = _pages((run, at / 1000) for at, run, its_workflow in rows if is_named(run, its_workflow))
+    last = None if before is None else _row_of(ledger, before)
+    rows: Iterable[lists.Row]
+    if sort == NEWEST_FIRST and not matches:
+        rows = lists.newest_first(ledger, may_hold_some, last and last[:2])
+    else:
+        rows = (row for row in lists.in_any_order(ledger, may_hold_some) if is_named(row[1], row[2]))
+        rows = _with_workflows(ledger, list(rows)) if key == "workflow" else rows
+        rows = _sorted(rows, _SORT_KEYS[key], is_descending, last)
+    pages = _pages((run, at / 1000) for at, run, _ in rows)
     return filter(is_wanted, (one for page in pages for one in describe_runs(ledger, page)))
 
 
-def _position(ledger: Ledger, run_id: str) -> lists.Position:
+def _row_of(ledger: Ledger, run_id: str) -> lists.Row:
     likely = [one.place for one in describe_runs(ledger, {run_id: 0.0}) if not one.problem]
     at = lists.submitted_at(ledger, run_id, *likely) or lists.submitted_at(ledger, run_id)
     if at is None:
         raise NotFound(f"there is no run {run_id!r} to list from")
-    return at, run_id
+    return at, run_id, likely[0].workflow if likely else None
+
+
+def _with_workflows(ledger: Ledger, rows: list[lists.Row]) -> list[lists.Row]:
+    """Fills in the workflows of the runs that are in the unsorted list."""
+    pages = _pages((run, at) for at, run, workflow in rows if workflow is None)
+    known = {one.run: one.workflow for page in pages for one in describe_runs(ledger, page)}
+    return [(at, run, workflow or known.get(run)) for at, run, workflow in rows] if known else rows
+
+
+def _sorted(
+    rows: Iterable[lists.Row], key: Callable[[lists.Row], Any], is_descending: bool, last: lists.Row | None
+) -> list[lists.Row]:
+    """Those that come after `last`, in order."""
+    if last is not None:
+        end = key(last)
+        rows = (row for row in rows if (key(row) < end if is_descending else key(row) > end))
+    return sorted(rows, key=key, reverse=is_descending)
 
 
 def _pages(submitted: Iterator[tuple[str, float]]) -> Iterator[dict[str, float]]:

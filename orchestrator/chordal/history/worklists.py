@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache, partial
+from threading import Lock
 from typing import Any, TypeVar
 
 import msgspec
+from cachetools import LRUCache, cached
 
 from chordal.engine.engine import Engine
 from chordal.history.commands import command, output_options
 from chordal.history.conflicts import open_conflicts
+from chordal.history.labels import Label, label_of
 from chordal.history.live import LiveView
-from chordal.history.unreadable import passing_over, warn
+from chordal.history.open_operations import OpenOperation, open_operations, readable
 from chordal.rules import approvals
 from chordal.rules.actions import shown_digest
 from chordal.rules.attempts.claims import key_seed
@@ -20,12 +23,12 @@ from chordal.rules.effects.reconciliation import is_unsettled
 from chordal.rules.transaction import Transaction
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Refused
-from chordal_shared.ledger import indexes
 from chordal_shared.ledger.ledger import Ledger
-from chordal_shared.ledger.write import RunGone
 from chordal_shared.model.operation_id import iteration_of, key_label, node_of, step_of
-from chordal_shared.model.plan import Port
+from chordal_shared.model.plan import Node, Port
 from chordal_shared.model.records import Asking, Operation
+
+_REMEMBERED_NODES = 60_000
 
 Iteration = int | str | Sequence[int | str] | None
 """An index from 0 or an item's key, or one for each loop, outermost first."""
@@ -59,6 +62,8 @@ class UnsettledEffect(msgspec.Struct, frozen=True):
     asks: int = 0
     asking: bool = False
     """Whether the probe will be asked again."""
+    since: datetime | None = None
+    """When it became unknown."""
 
 
 class PendingEscalation(msgspec.Struct, frozen=True):
@@ -87,17 +92,23 @@ class Question(msgspec.Struct, frozen=True):
     """Who may not, for having submitted the run."""
     deadline: datetime | None = None
     escalations: tuple[PendingEscalation, ...] = ()
+    since: datetime | None = None
+    """When it was put. None if Chordal 0.1.0 put it."""
+    name: str | None = None
+    description: str | None = None
+    """It and `name` are the node's."""
 
 
 Entry = TypeVar("Entry", UnsettledEffect, Question)
 
 
 def unsettled_effects(engine: Engine, run_id: str | None = None) -> Iterator[UnsettledEffect]:
-    yield from _indexed(engine, "effects", run_id, partial(_as_effect, engine.ledger.now()))
+    yield from readable(open_operations(engine, "effects", run_id), partial(as_effect, engine.ledger.now()))
     yield from conflicts(engine.ledger, run_id)
 
 
-def _as_effect(now: float, tx: Transaction, operation: str, op: Operation) -> UnsettledEffect | None:
+def as_effect(now: float, one: OpenOperation) -> UnsettledEffect | None:
+    tx, operation, op = Transaction(one.run), one.id, one.read()
     effect = op.effect
     if effect is None or not is_unsettled(op):
         return None
@@ -109,10 +120,10 @@ def _as_effect(now: float, tx: Transaction, operation: str, op: Operation) -> Un
         operation=operation,
         node=node.id,
         attempt=effect.attempt,
-        key=identities.idempotency_key(key_seed(tx, operation, op.generation)),
+        key=key_of(tx, operation, op),
         status=effect.status,
         command=command("resolve", tx.run.id, operation, options=f"({choice} | --failed) --reason TEXT"),
-        target=effect.target or (op.sub_call.impl if op.sub_call else node.impl),
+        target=target_of(node, op),
         guarantee=effect.contract.guarantee,
         age=round(now - (effect.since or now), 3),
         verdicts=effect.verdicts,
@@ -124,7 +135,17 @@ def _as_effect(now: float, tx: Transaction, operation: str, op: Operation) -> Un
         workflow=tx.run.head.workflow,
         asks=effect.asks,
         asking=effect.next == "ask",
+        since=approvals.as_time(effect.since) if effect.since else None,
     )
+
+
+def key_of(tx: Transaction, operation: str, op: Operation) -> str:
+    return identities.idempotency_key(key_seed(tx, operation, op.generation))
+
+
+def target_of(node: Node, op: Operation) -> str | None:
+    """What the step says that it acts on, or else the step's name."""
+    return (op.effect and op.effect.target) or (op.sub_call.impl if op.sub_call else node.impl)
 
 
 def conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[UnsettledEffect]:
@@ -143,41 +164,48 @@ def conflicts(ledger: Ledger, run_id: str | None = None) -> Iterator[UnsettledEf
         )
 
 
-def questions(
-    engine: Engine, run_id: str | None = None, *, with_inputs: bool = True, approver: str | None = None
-) -> Iterator[Question]:
-    """The questions that wait. With `approver`, only those that this person may answer now."""
-    now = cache(engine.ledger.now)
+def questions(engine: Engine, run_id: str | None = None, *, with_inputs: bool = True) -> Iterator[Question]:
+    """The questions that wait. Without their inputs, they have no name or description either."""
+    describe = partial(as_question, engine, cache(engine.ledger.now), with_inputs=with_inputs)
+    return readable(open_operations(engine, "inbox", run_id), describe)
 
-    def as_question(tx: Transaction, operation: str, op: Operation) -> Question | None:
-        if op.waiting != "person":
-            return None
-        run, node = tx.run.id, tx.locate(operation).node
-        asking, ports = op.asking or Asking(), approvals.asked_ports(node)
-        approvers = approvals.approvers_at(asking, now()) if op.asking else ()
-        barred = approvals.barred(tx.run.head, node)
-        if approver is not None and not approvals.may_answer(approver, approvers, barred):
-            return None
-        pending = [
-            PendingEscalation(approvals.as_time(at), to) for at, to in asking.escalations if at > now()
-        ]
-        return Question(
-            approvers=approvers,
-            barred=barred,
-            deadline=approvals.as_time(asking.deadline) if asking.deadline else None,
-            escalations=tuple(pending),
-            run=run,
-            operation=operation,
-            node=node.id,
-            inputs=LiveView(engine, run).values(op.received) if with_inputs else {},
-            shown=shown_digest(op),
-            outputs=ports,
-            command=command("decide", run, operation, options=output_options(ports)),
-            iteration=iteration_of(operation),
-            workflow=tx.run.head.workflow,
-        )
 
-    return _indexed(engine, "inbox", run_id, as_question)
+def as_question(
+    engine: Engine, now: Callable[[], float], one: OpenOperation, *, with_inputs: bool = True
+) -> Question | None:
+    run, operation, op = one.run.id, one.id, one.read()
+    if op.waiting != "person":
+        return None
+    node, label = about(engine, one) if with_inputs else (one.run.program.locate(operation).node, Label())
+    asking, ports = op.asking or Asking(), approvals.asked_ports(node)
+    pending = [PendingEscalation(approvals.as_time(at), to) for at, to in asking.escalations if at > now()]
+    return Question(
+        approvers=approvals.approvers_at(asking, now()),
+        barred=approvals.barred(one.run.head, node),
+        deadline=approvals.as_time(asking.deadline) if asking.deadline else None,
+        escalations=tuple(pending),
+        run=run,
+        operation=operation,
+        node=node.id,
+        inputs=LiveView(engine, run).values(op.received) if with_inputs else {},
+        shown=shown_digest(op),
+        outputs=ports,
+        command=command("decide", run, operation, options=output_options(ports)),
+        iteration=iteration_of(operation),
+        workflow=one.run.head.workflow,
+        since=approvals.as_time(asking.since) if asking.since else None,
+        name=label.name,
+        description=label.description,
+    )
+
+
+@cached(LRUCache(_REMEMBERED_NODES), key=lambda _, one: (one.run.head.plan, one.id), lock=Lock())
+def about(engine: Engine, one: OpenOperation) -> tuple[Node, Label]:
+    """An operation's node and its label. A search meets more plans than a process keeps whole."""
+    ref = one.run.program.locate(one.id)
+    with suppress(LookupError, SyntaxError, ValueError):  # Damaged documents must not hide a question.
+        return ref.node, label_of(LiveView(engine, one.run.id, one.run.texts), ref)
+    return ref.node, Label()
 
 
 def matching(found: Iterable[Entry], name: str | None, iteration: Iteration = None) -> list[Entry]:
@@ -214,24 +242,3 @@ def the_one(found: Iterable[Entry], name: str, iteration: Iteration, noun: str) 
     if not matches and iteration is not None:
         raise Refused(f"{name!r} has no {noun} in iteration {iteration}", code="CH-1021")
     return matches[0] if matches else None
-
-
-def _indexed(
-    engine: Engine,
-    index: str,
-    run_id: str | None,
-    describe: Callable[[Transaction, str, Operation], Entry | None],
-) -> Iterator[Entry]:
-    """Describes each operation in an index. One that cannot be read is left out, with a warning."""
-    tx, warn_once = None, cache(warn)
-    for entries in indexes.pages(engine.ledger, index, run_id):
-        for entry in entries:
-            run, operation = indexes.split(entry)
-            if tx is None or tx.run.id != run:
-                tx = Transaction(engine.new_snapshot(run))
-            found = None
-            with suppress(RunGone), passing_over(run, warn_once):
-                if (op := tx.read(operation)) and tx.run.program:
-                    found = describe(tx, operation, op)
-            if found is not None:
-                yield found

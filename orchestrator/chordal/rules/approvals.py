@@ -35,7 +35,7 @@ def ask(tx: Transaction, ref: OperationRef, op: Operation, approval: Approval) -
     escalations = tuple(
         (now + each.after, names) for each, names in zip(approval.escalations, further, strict=True)
     )
-    op.asking = Asking(approvers, escalations, now + timeout.seconds if timeout else None)
+    op.asking = Asking(approvers, escalations, now + timeout.seconds if timeout else None, now)
     if timeout:  # It counts from the question, and not from the claim of a step that announces it.
         tx.set_timer(timeout.seconds, deferred.TimeOutAttempt(ref.id, op.attempt))
     for position, escalation in enumerate(approval.escalations):

@@ -14,7 +14,7 @@ from chordal_shared.errors import Fault
 from chordal_shared.model import deferred, events
 from chordal_shared.model.fields import OUT_OF_BUDGET, PAUSE, SIGNAL, waiters_field
 from chordal_shared.model.plan import MOST_IN_A_WRITE, Expression
-from chordal_shared.model.records import Operation, Signal, Waiting
+from chordal_shared.model.records import Asking, Operation, Signal, Waiting
 
 RESUME = "resume"
 
@@ -43,6 +43,8 @@ def ask_person(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     try:
         if approval := ref.node.approval:
             approvals.ask(tx, ref, op, approval)
+        else:
+            op.asking = Asking(since=tx.run.now())
     except Fault as fault:
         fail(tx, ref, op, fault.failure)
         return

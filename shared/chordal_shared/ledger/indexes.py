@@ -16,6 +16,12 @@ def sizes(ledger: Ledger, *indexes: str) -> list[int]:
     return ledger.connection.batch([("ZCARD", ledger.keys.index(index)) for index in indexes])
 
 
+def count(ledger: Ledger, run_id: str | None, *indexes: str) -> int:
+    """How many entries those indexes have together, of one run or of all."""
+    reads = [("ZLEXCOUNT", ledger.keys.index(index), *range_of(run_id)) for index in indexes]
+    return sum(ledger.connection.batch(reads))
+
+
 def pages(ledger: Ledger, index: str, run_id: str | None = None) -> Iterator[list[str]]:
     """The entries of one run, or of all."""
     key, (low, high) = ledger.keys.index(index), range_of(run_id)

@@ -10,8 +10,8 @@ reads. A keeper moves it once it has ended.
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import groupby, islice, repeat
 from typing import NamedTuple
 
 from chordal_shared.ledger.connection import Command
@@ -104,6 +104,35 @@ def newest_first(
         if len(page) < size:
             return
         top, size = bottom, min(size * 4, _LARGEST_PAGE)
+
+
+def in_any_order(ledger: Ledger, is_wanted: Callable[[RunList], bool]) -> Collection[Row]:
+    """All the unsorted runs and those of the wanted lists, which is much quicker than merging them all.
+
+    As in `newest_first`, the lists that runs leave are read before those that they enter.
+    """
+    found: dict[str, Row] = {}
+    for has_ended in (False, True):
+        wanted = [one for _, one in _directory(ledger) if bool(one.outcome) == has_ended and is_wanted(one)]
+        for one, page in _whole(ledger, wanted if has_ended else [None, *wanted]):
+            runs, workflows = page[::2], repeat(one and one.workflow)
+            found.update(zip(runs, zip(map(float, page[1::2]), runs, workflows, strict=False), strict=True))
+    return found.values()
+
+
+def _whole(ledger: Ledger, lists: Sequence[RunList | None]) -> Iterator[tuple[RunList | None, list[str]]]:
+    """Yields pages of ids and times, which may overlap. None is the unsorted list."""
+    for first in range(0, len(lists), _OPENED_AT_ONCE):
+        group = lists[first : first + _OPENED_AT_ONCE]
+        keys = [ledger.keys.listed(one.name) if one else ledger.keys.unsorted for one in group]
+        pages = ledger.connection.batch([_read(key, math.inf, -math.inf, _LARGEST_PAGE) for key in keys])
+        for one, key, page in zip(group, keys, pages, strict=True):
+            size = _LARGEST_PAGE
+            yield one, page
+            while len(page) == 2 * size:
+                size = _LARGEST_PAGE + page[1::2].count(page[-1])
+                page = ledger.connection.call(*_read(key, float(page[-1]), -math.inf, size))
+                yield one, page
 
 
 def _position(row: Row) -> Position:

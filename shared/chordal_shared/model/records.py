@@ -56,12 +56,13 @@ class Ending(Record, frozen=True):
 
 
 class Asking(Record, frozen=True):
-    """Who may answer an approval, and until when. With no `approvers`, anybody may."""
+    """Since when a question waits, who may answer it, and until when. With no `approvers`, anybody may."""
 
     approvers: tuple[str, ...] = ()
     escalations: tuple[tuple[float, tuple[str, ...]], ...] = ()
     """Further approvers, with the time from which they may."""
     deadline: float | None = None
+    since: float | None = None
 
 
 class CachedOperation(Record, frozen=True):

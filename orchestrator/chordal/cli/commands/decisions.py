@@ -1,11 +1,19 @@
 """Commands that answer what a run waits for: events and decisions."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 
 from chordal.cli.action_report import note_if_no_worker, print_results
-from chordal.cli.options import fleet_command, iteration_option, open_client
+from chordal.cli.options import (
+    fleet_command,
+    iteration_option,
+    open_client,
+    search_option,
+    sort_option,
+    workflow_option,
+)
 from chordal.cli.output import echo, print_details, short_json, show
 from chordal.cli.run_ids import RUN_ID
 from chordal.cli.values import output_option, split_pairs
@@ -52,11 +60,16 @@ def decide(run_id: str, node: str, pairs: Sequence[str], iteration: Sequence[str
 @fleet_command
 @click.argument("run_id", metavar="[ID]", type=RUN_ID, required=False)
 @click.option("--approver", metavar="NAME", help="Only the decisions that this person may make now.")
-def inbox(run_id: str | None, approver: str | None) -> None:
+@workflow_option
+@click.option("--node", metavar="NODE", help="Only the questions of this node.")
+@search_option
+@sort_option("since, deadline, run, operation or workflow")
+def inbox(run_id: str | None, sort: str, **filters: Any) -> None:
     """List the decisions that wait for a person, with what each shows and how to answer it."""
     client = open_client()
-    questions = client.inbox(None if run_id is None else client.run(run_id).id, approver=approver)
-    show(questions, _print_questions if questions else "No decision is waiting.")
+    questions = client.inbox(None if run_id is None else client.run(run_id).id, sort=sort, **filters)
+    if_none = "No decision that is waiting matches." if any(filters.values()) else "No decision is waiting."
+    show(questions, _print_questions if questions else if_none)
 
 
 def _print_questions(questions: list[Question]) -> None:
@@ -71,6 +84,8 @@ def _print_questions(questions: list[Question]) -> None:
 
 
 def _terms(question: Question) -> Iterator[tuple[str, str]]:
+    if question.name or question.description:
+        yield "(about)", ": ".join(filter(None, (question.name, question.description)))
     if question.approvers:
         yield "(approvers)", listed(question.approvers)
     if question.barred:

@@ -11,6 +11,8 @@ from chordal.cli.options import (
     iteration_option,
     open_client,
     required_reason_option,
+    search_option,
+    sort_option,
     workflow_option,
 )
 from chordal.cli.output import duration, echo, plural, print_details, show
@@ -33,13 +35,18 @@ target_option = click.option("--target", metavar="TEXT", help="Only effects whos
 @workflow_option
 @node_option
 @target_option
-def effects(run_id: str | None, workflow: str | None, node: str | None, target: str | None) -> None:
+@search_option
+@click.option("--state", type=click.Choice(["held", "unknown", "conflict"]), help="Only those in this state.")
+@sort_option("since, target, run, operation or workflow")
+def effects(run_id: str | None, node: str | None, target: str | None, sort: str, **filters: Any) -> None:
     """List every unsettled effect, in the fleet or in one run, with the command that settles it."""
     client = open_client()
-    found = matching(_select(client, run_id, workflow, target), node)
+    found = matching(_select(client, run_id, target, sort=sort, **filters), node)
     if run_id and not found:
         client.run(run_id).require_node(node)
-    show(found, _print_effects if found else "No effect is unsettled.")
+    is_narrowed = node or target or any(filters.values())
+    if_none = "No unsettled effect matches." if is_narrowed else "No effect is unsettled."
+    show(found, _print_effects if found else if_none)
 
 
 def _print_effects(found: list[UnsettledEffect]) -> None:
@@ -76,6 +83,7 @@ def _print_effects(found: list[UnsettledEffect]) -> None:
 @workflow_option
 @node_option
 @target_option
+@search_option
 def resolve(
     run_id: str | None,
     name: str | None,
@@ -87,6 +95,7 @@ def resolve(
     workflow: str | None,
     node: str | None,
     target: str | None,
+    search: str,
     **flags: bool,
 ) -> int:
     """Say what became of an unknown effect, having asked the remote system.
@@ -96,9 +105,11 @@ def resolve(
     resolution = _chosen_resolution(flags, pairs)
     require_reason(reason)
     texts = split_pairs(pairs, "output")
-    name, filtered = name or node, bool(workflow or target)
+    name, filtered = name or node, bool(workflow or target or search.strip())
     if not (run_id or name or filtered) if every else (filtered or not run_id or not name):
-        raise click.UsageError("give ID and NODE; or --all, with ID, --workflow, --node or --target")
+        raise click.UsageError(
+            "give ID and NODE; or --all, with ID, --workflow, --node, --target or --search"
+        )
     client, is_conflict = open_client(), resolution == "acknowledge"
 
     def settle(run: Run, name: str, attempt: int | None, iteration: Iteration = None) -> str:
@@ -109,7 +120,8 @@ def resolve(
         return run.resolve(operation, resolution, outputs, reason=reason, attempt=attempt)
 
     if every:
-        found = matching(_select(client, run_id, workflow, target), name, iteration or None)
+        found = _select(client, run_id, target, workflow=workflow, search=search)
+        found = matching(found, name, iteration or None)
         # One that is not held is left to the reconciler: the operator may never have seen it.
         held = [e for e in found if e.held and (e.status == "conflict") == is_conflict]
         if not (held := [effect for effect in held if attempt in (None, effect.attempt)]):
@@ -154,11 +166,8 @@ def attest(name: str | None, restore: bool, reason: str) -> None:
     )
 
 
-def _select(
-    client: Client, run_id: str | None, workflow: str | None, target: str | None
-) -> list[UnsettledEffect]:
-    found = client.effects(run_id)
+def _select(client: Client, run_id: str | None, target: str | None, **filters: Any) -> list[UnsettledEffect]:
+    found = client.effects(run_id, **filters)
     if run_id is not None and not found:
         client.run(run_id)
-    found = [effect for effect in found if workflow in (None, effect.workflow)]
     return [effect for effect in found if target is None or target in (effect.target or "")]

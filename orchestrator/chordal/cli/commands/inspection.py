@@ -7,12 +7,20 @@ from typing import Any
 
 import click
 
-from chordal.cli.options import fleet_command, open_client, outcome_option, wants_json, workflow_option
+from chordal.cli.options import (
+    fleet_command,
+    open_client,
+    outcome_option,
+    search_option,
+    sort_option,
+    wants_json,
+    workflow_option,
+)
 from chordal.cli.output import echo, echo_err, local_time, one_line, print_json, short_json, show_table
 from chordal.cli.run_ids import RUN_ID
 from chordal.cli.status_report import outcome_text, print_status
 from chordal.history.event_log import EVENT_FIELDS
-from chordal.history.listing import Listed
+from chordal.history.listing import NEWEST_FIRST, Listed
 from chordal_shared.model.facts import NOTES
 
 limit_option = click.option(
@@ -29,13 +37,15 @@ follow_option = click.option(
 @outcome_option
 @workflow_option
 @click.option("--failed-items", is_flag=True, help="Only runs in which some items of a loop failed.")
+@search_option
+@sort_option("submitted, run or workflow", NEWEST_FIRST)
 @limit_option
 @click.option(
     "--before", metavar="ID", type=RUN_ID, help="Start after this run, the last of the previous page."
 )
-def runs(limit: int, **filters: Any) -> None:
+def runs(limit: int, sort: str, **filters: Any) -> None:
     """List runs, newest first."""
-    found = open_client().runs(limit=limit + 1 if limit else None, **filters)
+    found = open_client().runs(limit=limit + 1 if limit else None, sort=sort, **filters)
     page = found[: limit or None]
     if_none = "No runs match." if any(filters.values()) else "There are no runs."
     show_table(page, ["run", "workflow", "outcome", "submitted"], _run_row, if_none)

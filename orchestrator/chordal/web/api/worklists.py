@@ -1,51 +1,100 @@
 """Lists the effects and the questions that wait for a person."""
 
-from typing import Any, TypedDict, cast
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, TypedDict
 
 import msgspec
+from msgspec.structs import asdict
 
-from chordal.history import worklists
+from chordal.client.run import Run
+from chordal.history.unreadable import passing_over
+from chordal.history.worklist_search import EffectState, Filter, find_effects, find_questions
+from chordal.history.worklists import UnsettledEffect
 from chordal.rules import approvals
-from chordal.web.api.shapes import Offset, PageSize, page_of
-from chordal.web.endpoints import ApiRequest, endpoint
+from chordal.web.api.shapes import Offset, PageSize
+from chordal.web.endpoints import ApiRequest, BadRequest, endpoint
 from chordal.web.roles import Role
+from chordal.web.step_details import StepDetails, details_of
+from chordal_shared.errors import NotFound
+
+
+class DetailedEffect(UnsettledEffect, frozen=True):
+    details: StepDetails | None = None
+    """Null unless they were asked for."""
 
 
 class EffectPage(TypedDict):
-    effects: list[worklists.UnsettledEffect]
+    effects: list[DetailedEffect]
     next: int | None
+    total: int
 
 
 @endpoint("GET", "/effects", Role.VIEWER)
 def effects(
-    request: ApiRequest, run: str | None = None, start: Offset = 0, limit: PageSize = 100
+    request: ApiRequest,
+    run: str | None = None,
+    workflow: str | None = None,
+    node: str | None = None,
+    state: EffectState | None = None,
+    search: str = "",
+    sort: str = "",
+    details: bool = False,
+    start: Offset = 0,
+    limit: PageSize = 100,
 ) -> EffectPage:
     """Lists the effects that are unknown or in conflict."""
-    found = worklists.unsettled_effects(request.client.engine, _existing(request, run))
-    return cast(EffectPage, page_of("effects", found, start, limit))
+    wanted = Filter(_existing(request, run), workflow, node, search, sort)
+    found, following, total = find_effects(request.client.engine, wanted, state, start, limit)
+    known = _details(request, found) if details else {}
+    listed = [
+        DetailedEffect(**asdict(one), details=known.get(one.run, {}).get(one.operation)) for one in found
+    ]
+    return {"effects": listed, "next": following, "total": total}
 
 
 @endpoint("GET", "/inbox", Role.VIEWER)
 def inbox(
     request: ApiRequest,
     run: str | None = None,
+    workflow: str | None = None,
+    node: str | None = None,
     approver: str | None = None,
+    mine: bool = False,
+    search: str = "",
+    sort: str = "",
     start: Offset = 0,
     limit: PageSize = 100,
 ) -> Any:
     """Lists the questions that wait for a person."""
-    found = worklists.questions(request.client.engine, _existing(request, run), approver=approver)
-    page = page_of("questions", found, start, limit)
-    page["questions"] = [
+    if mine and approver is not None:
+        raise BadRequest("give `approver` or `mine`, not both")
+    client, wanted = request.client, Filter(_existing(request, run), workflow, node, search, sort)
+    names = client.names if mine else () if approver is None else (approver,)
+    found, following, total = find_questions(client.engine, wanted, names, start, limit)
+    questions = [
         {
             **msgspec.to_builtins(each),
             "texts": {name: _as_text(value) for name, value in each.inputs.items()},
             "may_answer": request.role >= Role.APPROVER
-            and any(approvals.may_answer(name, each.approvers, each.barred) for name in request.client.names),
+            and any(approvals.may_answer(name, each.approvers, each.barred) for name in client.names),
         }
-        for each in page["questions"]
+        for each in found
     ]
-    return page
+    return {"questions": questions, "next": following, "total": total}
+
+
+def _details(request: ApiRequest, found: Sequence[UnsettledEffect]) -> dict[str, dict[str, StepDetails]]:
+    """By run and operation. A run that has gone, as that of a conflict may have, is left out."""
+    known: dict[str, dict[str, StepDetails]] = {}
+    for run, own in groupby(sorted(found, key=attrgetter("run")), attrgetter("run")):
+        with passing_over(run), suppress(NotFound):
+            names = [effect.operation for effect in own]
+            known[run] = Run(request.client, run).read(partial(details_of, names=names))
+    return known
 
 
 def _existing(request: ApiRequest, run_id: str | None) -> str | None:

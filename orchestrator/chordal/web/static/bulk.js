@@ -1,10 +1,9 @@
 // The dialog of an action on many rows. It lists them, says what will follow, and then gives each one's answer.
 // Each row is a request of its own, so the server checks the role, the approvers and the state row by row.
 
-import { fill, h, number, plural } from "./dom.js";
+import { fill, h, number, plural, sentence } from "./dom.js";
 
 const WORDS = { SUCCEEDED: "done", FAILED: "refused", UNKNOWN: "with no answer", SKIPPED: "left out" };
-const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (/[.!?]$/.test(text) ? "" : ".");
 
 // An action has a `label`, and:
 //   refusal(row, rows)    says why a row is left out, if it is.

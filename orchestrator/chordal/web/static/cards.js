@@ -6,11 +6,13 @@ import { fill, h } from "./dom.js";
 // A queue gives `keyOf(item)`, `draw(item)` and `fateOf(item)`. `draw` gives the card's `element`, and may
 // give `update(item)`. `fateOf` says what became of an item, or gives nothing if it is still open.
 export function cardList(element) {
-  const open = new Map();
+  const [open, putAside] = [new Map(), new Map()];
+  element.addEventListener("input", ({ target }) => target.closest("article").classList.add("begun"));
 
   function close(key, fate) {
     const card = open.get(key).element;
     open.delete(key);
+    putAside.delete(key);
     keepHeight(card);
     card.classList.replace("entry", "answered");
     card.querySelector("header .pill").replaceWith(h("span.pill.PENDING", null, "closed"));
@@ -35,13 +37,20 @@ export function cardList(element) {
     missing.forEach(([key], index) => fates[index] && close(key, fates[index]));
     for (const [key, item] of listed) {
       if (open.has(key)) open.get(key).update?.(item);
-      else element.append(open.set(key, { queue, item, ...queue.draw(item) }).get(key).element);
+      else element.append(open.set(key, putAside.get(key) ?? { queue, item, ...queue.draw(item) }).get(key).element);
     }
+  }
+
+  // A card that has been typed into comes back as it was, whenever it is listed again.
+  function clear() {
+    for (const [key, card] of open) if (card.element.matches(".begun")) putAside.set(key, card);
+    open.clear();
+    fill(element);
   }
 
   return {
     show,
-    clear: () => (open.clear(), fill(element)),
+    clear,
     clearAnswered: () => element.querySelectorAll(".answered").forEach((card) => card.remove()),
   };
 }

@@ -37,6 +37,7 @@ export function listControls({ name, search, filters = [], orders, sort = "" }) 
 
   function show(now) {
     if (box && !typing) box.value = now.search;
+    if (order && ![...order.options].some(({ value }) => value === now.sort)) order.append(h("option", { value: now.sort }, `By ${now.sort.replace(/^-(.*)/, "$1, reversed")}`));
     if (order) order.value = now.sort;
     parts.forEach((part) => part.show(now[part.field]));
   }

@@ -1,14 +1,56 @@
-// The list of runs.
+// The list of runs, and pausing, resuming or cancelling many at once.
 
-import { get, runLink } from "./api.js";
-import { failedItems, fill, h, localTime, pill } from "./dom.js";
+import { get, getOfRun, postToRun, runLink } from "./api.js";
+import { failedItems, fill, h, localTime, outcomePill } from "./dom.js";
+import { reasonField } from "./forms.js";
 import { table } from "./table.js";
 
 const OUTCOMES = ["", "running", "held", "paused", "succeeded", "failed", "compensated", "cancelled"];
+const isUnfinished = (run) => ["running", "held", "paused"].includes(run.outcome);
+const stateOf = (run) => (run.cancelling ? "cancelling" : run.outcome);
+const reasonOf = (data) => data.get("reason") || null;
+const unless = (...states) => (run) => !states.includes(stateOf(run)) && `this run is listed as ${stateOf(run)}`;
 
-async function load({ from, sort, ...query }) {
+const PAUSE = {
+  label: "Pause",
+  action: "pause",
+  refusal: unless("running", "held"),
+  fields: () => reasonField(false),
+  follows: () => "Each run starts no more steps until it is resumed. The steps that are running finish.",
+  run: (run, data) => postToRun(run.run, "pause", { reason: reasonOf(data), seen: run.outcome }).then(() => "Paused."),
+};
+
+const RESUME = {
+  label: "Resume",
+  action: "resume",
+  refusal: (run) => unless("paused")(run) && `only a paused run is resumed from here, and this one is listed as ${stateOf(run)}`,
+  fields: () => reasonField(false),
+  follows: () => "Each run goes on from where it was paused. No new run is started.",
+  run: (run, data) => postToRun(run.run, "resume", { reason: reasonOf(data), only_if_paused: true }).then(() => "Resumed."),
+};
+
+const CANCEL = {
+  label: "Cancel",
+  action: "cancel",
+  refusal: unless("running", "held", "paused"),
+  fields: () => [reasonField(false), h("label.tick", null, h("input", { type: "checkbox", name: "compensate" }), "Undo what has a compensator")],
+  follows: (runs, data) => "Each run stops for good. A step that cannot be stopped safely finishes first, and an effect in doubt must still be settled. " +
+    (data.has("compensate") ? "The compensators of the steps that succeeded are then run." : "Nothing is undone."),
+  async run(run, data) {
+    const { outcome } = await postToRun(run.run, "cancel", { reason: reasonOf(data), compensate: data.has("compensate"), seen: run.outcome });
+    return isUnfinished({ outcome }) ? "The cancellation has begun." : "Cancelled.";
+  },
+};
+
+async function load({ from, ...query }) {
   const { runs, next } = await get("/runs", { ...query, before: from });
   return { rows: runs, next };
+}
+
+async function asItIsNow(run) {
+  if (!isUnfinished(run)) return run;
+  const { outcome, cancelling, failed_items } = await getOfRun(run.run, "overview").catch(() => run);
+  return { ...run, outcome, cancelling, failed_items };
 }
 
 export function runsPage(main) {
@@ -21,14 +63,19 @@ export function runsPage(main) {
       { field: "failed_items", label: "with failed items" },
       { field: "workflow" },
     ],
+    sort: "-submitted",
     columns: [
-      { title: "Run", kind: "id", cell: (run) => h("a", { href: runLink(run.run) }, run.run) },
-      { title: "Workflow", wide: true, cell: ({ workflow }) => h("button.link.plain", { onclick: () => list.set({ workflow }) }, workflow) },
-      { title: "Outcome", cell: (run) => h("span", { title: run.problem }, pill(run.outcome), " ", failedItems(run)) },
-      { title: "Submitted", kind: "muted", wide: true, cell: (run) => localTime(run.submitted) },
+      { title: "Run", kind: "id", sort: "run", cell: (run) => h("a", { href: runLink(run.run) }, run.run) },
+      { title: "Workflow", sort: "workflow", wide: true, cell: ({ workflow }) => h("button.link.plain", { onclick: () => list.set({ workflow }) }, workflow) },
+      { title: "Outcome", cell: (run) => h("span.pills", { title: run.problem }, outcomePill(run), failedItems(run)) },
+      { title: "By", kind: "muted", wide: true, cell: (run) => String(run.by ?? "") },
+      { title: "Submitted", kind: "muted", sort: "-submitted", wide: true, cell: (run) => localTime(run.submitted) },
     ],
     keyOf: (run) => run.run,
     load,
+    recheck: (runs) => Promise.all(runs.map(asItIsNow)),
+    describe: (run) => h("div.pills", null, h("span.muted", null, run.workflow), outcomePill(run)),
+    actions: [PAUSE, RESUME, CANCEL],
   });
   fill(main, h("div.heading", null, h("h1", null, "Runs")), list.element);
 }

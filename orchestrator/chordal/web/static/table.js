@@ -12,11 +12,12 @@ const keyName = (sort) => sort.replace(/^-/, "");
 const heightOf = (element) => element.getBoundingClientRect().height;
 
 // `options` has those of `listControls`, and:
-//   columns   [{ title, cell(row), sort, wide, kind }]. `sort` is what a first click asks for, with "-" for
+//   columns   [{ title, cell(row, fate), sort, wide, kind }]. `sort` is what a first click asks for, with "-" for
 //             descending. A `wide` one is left out on a phone. `kind` is "id", "number" or "muted".
 //   load      ({ search, sort, from, limit, ...filters }) gives { rows, next, total }.
 //   keyOf     gives a row's identity, and `labelOf` its name for people.
-//   recheck   (rows) gives, for each that has left the page, the row as it is now or what became of it.
+//   recheck   (rows, answerOf) gives, for each row that has left the page, the row as it is now or its fate as text.
+//   describe  gives what the dialog of an action shows of a row, besides its label.
 //   actions   as `bulkDialog` takes them. Each gets a row as it was when it was ticked.
 export function table(options) {
   const { columns, load, keyOf, labelOf = keyOf, noun, nothing, limit = 50, live = () => true, every = 2000 } = options;
@@ -97,8 +98,7 @@ export function table(options) {
     Object.assign(entry, { row, fate });
     entry.element.classList.toggle("gone", Boolean(fate));
     entry.holders.forEach((holder, index) => {
-      const isLast = index === columns.findLastIndex(({ wide }) => !wide);
-      const made = h("div", null, isLast && typeof fate === "string" ? h("span", { title: fate }, fate) : columns[index].cell(row));
+      const made = h("div", null, columns[index].cell(row, fate));
       const markup = made.innerHTML;
       if (!keepsSize) holder.style.height = "";
       if (markup === entry.drawn[index] && !(hasChanged && made.querySelector("button"))) return;
@@ -153,7 +153,7 @@ export function table(options) {
   async function fatesOfMissing(page) {
     const listed = new Set(page.rows.map(keyOf));
     const rows = [...shown].filter(([key, { fate }]) => !listed.has(key) && typeof fate !== "string").map(([, { row }]) => row);
-    const fates = rows.length > 0 && options.recheck ? await options.recheck(rows) : [];
+    const fates = rows.length > 0 && options.recheck ? await options.recheck(rows, (row) => answers.get(keyOf(row))) : [];
     return new Map(fates.map((fate, index) => [keyOf(rows[index]), fate]));
   }
 
