@@ -81,7 +81,7 @@ function draw(shown) {
 
 const optionalField = (port) => portField(port, { mayBeEmpty: true });
 
-const RESOLVE = {
+export const RESOLVE = {
   label: "Resolve",
   action: "resolve",
   refusal: (effect) => effect.status === "conflict" && "a conflict is acknowledged, not resolved",

@@ -18,10 +18,11 @@ const heightOf = (element) => element.getBoundingClientRect().height;
 //   keyOf     gives a row's identity, and `labelOf` its name for people.
 //   recheck   (rows, answerOf) gives, for each row that has left the page, the row as it is now or its fate as text.
 //   describe  gives what the dialog of an action shows of a row, besides its label.
-//   actions   as `bulkDialog` takes them. Each gets a row as it was when it was ticked.
+//   actions   as `bulkDialog` takes them. Each gets a row as it was when it was ticked. One that takes
+//             the rows all at once has `open(rows)` in place of the rest.
 export function table(options) {
   const { columns, load, keyOf, labelOf = keyOf, noun, nothing, limit = 50, live = () => true, every = 2000 } = options;
-  const actions = (options.actions ?? []).filter(({ action }) => may(action));
+  const actions = (options.actions ?? []).filter(({ action }) => !action || may(action));
   const controls = listControls(options);
   const [shown, ticked, answers] = [new Map(), new Map(), new Map()];
   let [isFresh, isStopped, narrowedBy, lastTicked, lastDialog] = [true, false, "", null, null];
@@ -69,6 +70,7 @@ export function table(options) {
 
   function act(action) {
     const rows = [...ticked.values()];
+    if (action.open) return action.open(rows);
     const dialog = bulkDialog(action, rows, { noun, labelOf, describe: options.describe }, (row, answer, summary) => {
       answers.set(keyOf(row), answer);
       ticked.delete(keyOf(row));
