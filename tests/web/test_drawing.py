@@ -6,57 +6,86 @@ import pytest
 from chordal import Workflow
 from chordal.authoring.builder import Expr
 from chordal.language.planning.planner import plan_document
-from chordal.web.drawing import DrawnNode, DrawnPlan
-from chordal_shared.model.plan import Node
+from chordal.web.drawing import DrawnLink, DrawnNode, DrawnPlan
+from chordal.web.graph_page import place
+from chordal_shared.errors import NotFound
+from chordal_shared.model.plan import Link, Node
 
 
-def shape_of(flow):
-    plan = plan_document(flow.to_bytes()).plan
-    return msgspec.json.decode(msgspec.json.encode(plan), type=DrawnPlan).graph_at("")
+def plan_of(flow):
+    return msgspec.json.decode(msgspec.json.encode(plan_document(flow.to_bytes()).plan), type=DrawnPlan)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_any_graph_folds_into_few_boxes_that_hold_each_node_once(seed):
-    chance, flow = random.Random(seed), Workflow("random")
-    size, kinds, reach = chance.randint(81, 400), chance.choice([1, 3, 50]), chance.choice([1, 10, 400])
-    for index in range(size):
-        earlier = {f"n{chance.randrange(max(index - reach, 0), index)}" for _ in range(2) if index}
-        flow.task(f"n{index}", f"step{chance.randrange(kinds)}", after=sorted(earlier))
-    shape = shape_of(flow)
-    assert sorted(name for names in shape.boxes.values() for name in names) == sorted(shape.nodes)
-    order = list(shape.boxes)
-    assert len(order) <= 96
-    assert all(order.index(edge["from"]) < order.index(edge["to"]) for edge in shape.drawing["edges"])
+def edges_of(flow):
+    graph = plan_of(flow).graph_at("")
+    names = [node.id for node in graph.boxes]
+    return {
+        (names[source], names[target], kind)
+        for kind, ends in graph.edges().items()
+        for source, target in zip(ends[::2], ends[1::2], strict=True)
+    }
 
 
-def test_a_long_chain_is_one_box():
-    flow = Workflow("chain")
-    for index in range(500):
-        flow.task(f"n{index}", "add", after=[f"n{index - 1}"] if index else [])
-    assert shape_of(flow).drawing["boxes"] == [{"id": "*0", "type": "group", "size": 500, "kind": "add"}]
-
-
-def test_a_loop_holds_its_body_and_takes_over_its_edges():
+def nested_loops():
     flow = Workflow("loops")
     rate = flow.task("rate", "a", outputs=["r"])
     flow.task("pay", "b", inputs={"r": rate["r"]}).on_error(flow.task("tell", "c")).undone_by(
         flow.task("undo", "d")
     )
     flow.repeat("outer", 2, flow.repeat("inner", 2, "pay"))
-    drawing = shape_of(flow).drawing
-    assert {box["id"]: box["body"] and box["body"]["id"] for box in drawing["boxes"]} == {
-        "rate": None, "tell": None, "undo": None, "outer": "inner"
+    return flow
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_graph_is_drawn_with_just_the_edges_that_it_has(seed):
+    chance, flow, edges = random.Random(seed), Workflow("random"), set()
+    reach = chance.choice([1, 10, 400])
+    for index in range(chance.randint(81, 400)):
+        earlier = {f"n{chance.randrange(max(index - reach, 0), index)}" for _ in range(2) if index}
+        flow.task(f"n{index}", "add", after=sorted(earlier))
+        edges |= {(source, f"n{index}", "control") for source in earlier}
+    assert edges_of(flow) == edges
+
+
+def test_a_loop_holds_its_body_and_takes_over_its_edges():
+    assert {node.id for node in plan_of(nested_loops()).graph_at("").boxes} == {
+        "rate",
+        "tell",
+        "undo",
+        "outer",
+    }
+    assert edges_of(nested_loops()) == {
+        ("rate", "outer", "data"), ("outer", "tell", "error"), ("outer", "undo", "undo")
     }  # fmt: skip
-    edges = {(edge["from"], edge["to"], edge["kind"]) for edge in drawing["edges"]}
-    assert edges == {("rate", "outer", "data"), ("outer", "tell", "error"), ("outer", "undo", "undo")}
+
+
+@pytest.mark.parametrize(
+    ("operation", "node"),
+    [
+        ("rate", "rate"),
+        ("rate:call/poll+2", "rate"),
+        ("outer#2[1]/inner[=a%2Fb]/pay", "outer"),
+        ("outer[1]/inner[0]/pay:undo/undo", "outer"),
+        ("rate:undo/undo", "undo"),
+    ],
+)
+def test_an_operation_is_placed_in_the_box_that_shows_it(operation, node):
+    assert place(plan_of(nested_loops()), operation) == {"within": "", "node": node}
+
+
+@pytest.mark.parametrize("operation", ["none", "rate/pay", "outer[x]/pay", "/", "outer[0]/", ":call/"])
+def test_what_is_no_operation_has_no_place(operation):
+    with pytest.raises(NotFound):
+        place(plan_of(nested_loops()), operation)
 
 
 def test_a_sketch_has_only_fields_that_a_node_has():
     assert set(DrawnNode.__struct_fields__) <= set(Node.__struct_fields__)
+    assert set(DrawnLink.__struct_fields__) <= set(Link.__struct_fields__)
 
 
 def test_a_node_that_only_an_expression_reads_is_still_joined_up():
     flow = Workflow("reads")
     flow.source("start", outputs={"n": "integer"})
     flow.task("use", "a", inputs={"n": Expr("start.n")})
-    assert shape_of(flow).drawing["edges"] == [{"from": "start", "to": "use", "kind": "reads"}]
+    assert edges_of(flow) == {("start", "use", "reads")}

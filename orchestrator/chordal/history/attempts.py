@@ -9,6 +9,8 @@ from chordal.history.view import RunView
 from chordal_shared.model.events import EventLine, LostEvent, MoveEvent, UnknownEvent
 from chordal_shared.model.lifecycle import MOVE_NAMES, READY, RUNNING
 
+_CLOCK_SLACK = 0.005
+"""By how many seconds the times of a slot's attempts may disagree, since the log's times are rounded."""
 _STARTS = (MOVE_NAMES[READY, RUNNING], "call-running")
 _ENDS = (RUNNING + ">", "call-")
 
@@ -65,7 +67,13 @@ class AttemptSpan(msgspec.Struct, gc=False):
 def attempt_spans(view: RunView) -> Iterator[AttemptSpan]:
     """Yields the run's attempts in the order that they ended, and then those that have not."""
     tracker = AttemptTracker(until_doubt=True)
-    for _, together in groupby(tracker.ended_by(view.events()), lambda attempt: attempt.end.write):
+    yield from spans_of(tracker.ended_by(view.events()))
+    yield from map(AttemptSpan.begun_by, tracker.running.values())
+
+
+def spans_of(attempts: Iterable[LoggedAttempt]) -> Iterator[AttemptSpan]:
+    """Gives times to attempts that have ended. Those of one write must come in one call."""
+    for _, together in groupby(attempts, lambda attempt: attempt.end.write):
         timed = []
         for attempt in together:
             span, move = AttemptSpan.begun_by(attempt.start), attempt.end.decode(MoveEvent)
@@ -75,9 +83,18 @@ def attempt_spans(view: RunView) -> Iterator[AttemptSpan]:
                 timed.append((span, move.seconds))
             else:
                 yield span
-        # Steps that share a commit have one time in the log. They ran one after another, up to it.
-        now -= sum(seconds for _, seconds in timed)
-        for span, seconds in timed:
-            span.start, span.end = now, (now := now + seconds)
-            yield span
-    yield from map(AttemptSpan.begun_by, tracker.running.values())
+        yield from _timed(timed, now)
+
+
+def _timed(steps: list[tuple[AttemptSpan, float]], commit: float) -> Iterator[AttemptSpan]:
+    """Steps that share a commit have one time in the log, so their own times follow from their lengths.
+
+    They ran one after another up to it, unless there was no time for that since they were claimed.
+    """
+    claimed = [(span.start, seconds) for span, seconds in steps if span.start < commit]
+    since = min((start for start, _ in claimed), default=commit)
+    overlapped = sum(seconds for _, seconds in claimed) > commit - since + _CLOCK_SLACK
+    now = commit - sum(seconds for _, seconds in steps)
+    for span, seconds in steps:
+        span.start, span.end = (commit - seconds, commit) if overlapped else (now, now := now + seconds)
+        yield span

@@ -1,78 +1,147 @@
-// A run's graph. The boxes are placed once, and then only recoloured.
+// The card that shows a run's graph. It follows these fields of the address:
+//
+//   operation   the box that is chosen, which also decides the graph
+//   within      the subworkflow whose graph is shown while nothing is chosen
+//   near        whether only the chosen node and its neighbours are shown
+//   at          the middle of what is in sight, and the scale
+//   find        what is searched for
 
-import { plural, fill, h, meter, number, paint, svg, word } from "./dom.js";
-import { layOut, WIDTH } from "./layout.js";
+import { getOfRun, poll } from "./api.js";
+import { empty, fill, h, number, paint, plural } from "./dom.js";
+import { zoomButtons } from "./gestures.js";
+import { readGraph } from "./graph_nodes.js";
+import { drawScene } from "./graph_scene.js";
+import { nodeSearch } from "./graph_search.js";
+import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
 
-const SMALLEST_ZOOM = 0.7;
-const WORST_FIRST = ["FAILED", "HELD", "RETRYING", "RUNNING", "WAITING", "READY", "CANCELLED", "PENDING", "COMPENSATED", "SUCCEEDED", "SKIPPED"];
-const BUSY = ["PENDING", "READY", "RUNNING", "WAITING", "RETRYING", "HELD"];
-const heightOf = (box) => (box.body ? 108 : box.size ? 84 : 68);
+const [NEIGHBOURS_LISTED, MARGINS, SETTLED_AFTER] = [6, 56, 200];
+const orNull = (error) => (error.status === 404 ? null : Promise.reject(error));
 
-function curve(path) {
-  const parts = path.slice(1).map((to, index) => {
-    const from = path[index];
-    const [start, end] = [from.x + WIDTH, to.x - (to.box ? 5 : 0)];
-    const bend = Math.max((end - start) / 2, 16);
-    return `C${start + bend},${from.y} ${end - bend},${to.y} ${end},${to.y}` + (to.box ? "" : `h${WIDTH}`);
-  });
-  return `M${path[0].x + WIDTH},${path[0].y}` + parts.join("");
+export function graphPanel(page) {
+  const [title, stage, strip] = [h("h2", null, "Graph"), h("div.graph"), h("div.neighbours")];
+  // `centre` is the node whose neighbours alone are shown. `clicked` is the place of the box that was just activated.
+  let [graph, scene, centre, chosen, clicked, settling] = [];
+  const search = nodeSearch({ onFound: (nodes) => scene?.highlight(nodes), onChoose });
+  const neighboursOf = (node) => [...new Set([...graph.sourcesOf(node), ...graph.targetsOf(node)])];
+
+  // Choosing a node in place of another adds no step to the history, so that Back goes one level up.
+  function choose(node, changes) {
+    clicked = { operation: graph.operationOf(node), within: graph.within, node: node.id };
+    (view().operation === (chosen && graph.operationOf(chosen)) && chosen ? adjust : go)({ ...toOperation(clicked.operation), ...changes });
+  }
+
+  function onPick(node) {
+    if (node.now.within && view().operation === graph.operationOf(node)) go(toGraph(node.now.within));
+    else choose(node, { at: centre && centre !== node ? null : scene.position() });
+  }
+
+  // A node is shown with its neighbours alone if they lie too far apart to be read together.
+  const visit = (node) => choose(node, { near: Boolean(centre) || !scene.canShow([node, ...neighboursOf(node)]) });
+
+  function onChoose({ node, isInside }) {
+    if (isInside && node.now.within) go({ ...toGraph(node.now.within), find: view().find });
+    else visit(node);
+  }
+
+  function onMove() {
+    clearTimeout(settling);
+    settling = setTimeout(() => adjust({ at: scene.position() }), SETTLED_AFTER);
+  }
+
+  function stageScene() {
+    const hadFocus = scene?.hasFocus();
+    scene?.close();
+    scene = drawScene(graph, centre ? [centre, ...neighboursOf(centre)] : graph.nodes, { onPick, onMove });
+    if (!centre || !stage.style.getPropertyValue("--height")) stage.style.setProperty("--height", `${centre ? 10_000 : scene.height + MARGINS}px`);
+    fill(stage, scene.elements);
+    search.among(graph.nodes);
+    return hadFocus;
+  }
+
+  function show(found, node, { near, at }) {
+    const wanted = (near && node) || undefined;
+    const isNew = found !== graph || wanted !== centre;
+    if (found !== graph) (stage.style.removeProperty("--height"), fill(title, trail(found)));
+    [graph, centre, chosen] = [found, wanted, node];
+    const hadFocus = isNew && stageScene();
+    scene.mark(chosen, chosen ? neighboursOf(chosen) : []);
+    const position = at?.split("_").map(Number);
+    if (position?.length !== 3 || !position.every(Number.isFinite)) scene.reveal(chosen ?? search.best());
+    else if (isNew || at !== scene.position()) scene.lookAt(...position);
+    if (hadFocus) scene.focus(chosen);
+    drawStrip();
+  }
+
+  const drawStrip = () => {
+    const hadFocus = strip.contains(document.activeElement);
+    paint(strip, [graph.within, chosen?.id, Boolean(centre)], () => (chosen ? neighbourLists(graph, chosen, centre, visit) : summary(graph)));
+    if (hadFocus && !strip.contains(document.activeElement)) strip.querySelector(".chip")?.focus();
+  };
+
+  async function load(within) {
+    const [drawing, states] = await Promise.all(["graph", "states"].map((what) => getOfRun(page.id, what, { within })));
+    const found = readGraph(drawing, within);
+    found.colour(states);
+    return found;
+  }
+
+  async function follow(current) {
+    const [fields, wasLive] = [view(), page.live];
+    const { operation } = fields;
+    const place = operation && (clicked?.operation === operation ? clicked : await getOfRun(page.id, "place", { operation }).catch(orNull));
+    const within = place?.within ?? fields.within ?? "";
+    const found = graph?.within === within ? graph : await load(within).catch(orNull);
+    if (!current()) return;
+    if (found) {
+      clicked = place && { ...place, operation };
+      if (found !== graph) found.isFinal = !wasLive;
+      show(found, place ? found.named(place.node) : undefined, fields);
+    } else {
+      scene?.close();
+      [graph, scene] = [];
+      fill(stage, empty(["This run has no such graph. ", h("button.link", { onclick: () => go(toGraph(null)) }, "Show the run's graph")]));
+      paint(strip, null, () => null);
+    }
+    page.onDrawn();
+    return false;
+  }
+
+  let refresh;
+  watch(["operation", "within", "near", "at"], () => (clearTimeout(settling), refresh ? refresh() : (refresh = poll(follow))));
+
+  // It reads once more after the run has ended, and again for any graph that was read before that.
+  poll(async () => {
+    const [shown, wasLive] = [graph, page.live];
+    if (!shown || shown.isFinal || !stage.checkVisibility()) return;
+    shown.colour(await getOfRun(page.id, "states", { within: shown.within }));
+    shown.isFinal = !wasLive;
+    if (shown === graph) search.among(graph.nodes);
+  }, 700);
+
+  const zoom = zoomButtons({ zoom: (factor) => scene?.zoom(factor), fit: () => scene?.fit() });
+  return h("section.panel.drawn", null, h("header", null, title, h("div.tools", null, search.element, zoom)), stage, strip);
 }
 
-function contents(box, state, now) {
-  const { counts = {}, total = box.size, attempt } = now;
-  const done = Object.entries(counts).reduce((sum, [name, count]) => sum + (BUSY.includes(name) ? 0 : count), 0);
-  const troubles = ["FAILED", "HELD"].filter((name) => counts[name]).map((name) => `${number(counts[name])} ${word(name)}`);
-  const parts = [...troubles, total && now.counts ? `${number(done)} of ${number(total)}` : "\u00a0"];
-  const tally = h("small", null, parts.join(" · "));
-  const status = h("span.status", null, word(state), attempt > 1 && ` · try ${attempt}`);
-  if (box.size) return [h("b", null, plural(box.size, "node")), h("small", null, box.kind), meter(counts, total), tally];
-  if (!box.body) return [h("b", null, box.id), h("small", null, box.kind), status];
+// Each step of the trail opens the graph that holds the next subworkflow, with that one chosen.
+function trail({ trail: steps }) {
+  const labels = ["Graph", ...steps.map((step) => step.label)];
+  const up = (step) => go({ ...toOperation(step.operation), near: null, find: null });
+  return h("nav.trail", { "aria-label": "Subworkflows" }, labels.map((label, at) =>
+    (at < steps.length ? h("button.link", { onclick: () => up(steps[at]) }, label) : h("span", null, label))));
+}
+
+const summary = ({ nodes, edges }) =>
+  h("span.muted", null, `${plural(nodes.length, "node")} and ${plural(edges.length, "edge")}. Choose a node to see its neighbours.`);
+
+function neighbourLists(graph, node, centre, visit) {
+  const toggle = () => (centre ? adjust : go)({ near: !centre, at: null });
+  const list = (label, nodes) => h("div", { role: "group", "aria-label": label },
+    h("span.muted", null, nodes.length > NEIGHBOURS_LISTED ? `${label} ${number(nodes.length)}` : label),
+    nodes.length === 0 && h("span.muted", null, "nothing"),
+    nodes.slice(0, NEIGHBOURS_LISTED).map((other) => h("button.link", { onclick: () => visit(other) }, other.id)),
+    nodes.length > NEIGHBOURS_LISTED && h("span.muted", null, "…"));
   return [
-    h("span.line", null, h("b", null, box.id), status),
-    h("span.body", null, h("b", null, `↻ ${box.body.id}`), meter(counts, total), tally),
+    list("Comes after", graph.sourcesOf(node)), list("Leads to", graph.targetsOf(node)),
+    h("button.chip", { "aria-pressed": String(Boolean(centre)), onclick: toggle }, "Only neighbours"),
   ];
-}
-
-function stateOf(now) {
-  if (now.state === "RUNNING" && now.counts?.HELD && !now.counts.RUNNING && !now.counts.READY) return "HELD";
-  return now.state ?? WORST_FIRST.find((state) => now.counts?.[state]) ?? "PENDING";
-}
-
-export function drawGraph(holder, drawing, prefix, onPick) {
-  const { vertices, routes, width, height } = layOut(drawing.boxes, drawing.edges, heightOf);
-  let states = {};
-  const operationOf = (id) => states[id]?.operation ?? prefix + id;
-  const buttons = new Map([...vertices].map(([id, { box, x, y, height }]) => [id, h("button", {
-    "data-node": id, title: box.size ? box.kind : `${id}: ${box.kind}`, onclick: () => onPick(operationOf(id)),
-    style: { left: `${x}px`, top: `${y - height / 2}px`, width: `${WIDTH}px`, height: `${height}px` },
-  })]));
-  const arrow = svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 3, refY: 4, markerWidth: 5, markerHeight: 5, orient: "auto" },
-    svg("path", { d: "M0,0L8,4L0,8z" }));
-  const lines = routes.map((route) => svg(`path.edge.${route.kind}`, { d: curve(route.path), "marker-end": "url(#arrow)" }));
-  const canvas = h("div.canvas", { style: { width: `${width}px`, height: `${height}px` } },
-    svg("svg", { width, height, "aria-hidden": "true" }, arrow, lines), [...buttons.values()]);
-  fill(holder, canvas);
-  const fit = () => (canvas.style.zoom = Math.min(1, Math.max((holder.offsetWidth - 72) / width, SMALLEST_ZOOM)));
-  new ResizeObserver(fit).observe(holder);
-
-  function colour(found) {
-    states = found;
-    for (const [id, button] of buttons) {
-      const [{ box }, now] = [vertices.get(id), states[id] ?? {}];
-      button.className = `box ${box.type} ${stateOf(now)}`;
-      paint(button, now, () => contents(box, stateOf(now), now));
-    }
-    routes.forEach((route, index) => lines[index].classList.toggle("idle", stateOf(states[route.to] ?? {}) === "PENDING"));
-  }
-
-  function mark(operation) {
-    for (const [id, button] of buttons) {
-      const own = operationOf(id);
-      const picked = operation === own || ["[", "#", "/", ":call/"].some((joint) => operation?.startsWith(own + joint));
-      button.setAttribute("aria-pressed", String(picked));
-    }
-  }
-
-  colour({});
-  return { colour, mark };
 }

@@ -1,13 +1,13 @@
 // One run. Each part asks for its own data, so a slow one holds up no other.
 
 import { card, empty, failure, fill, h, number, paint, values } from "./dom.js";
+import { graphPanel } from "./graph.js";
 import { operationPanel } from "./operation.js";
 import { attentionPanel } from "./run_attention.js";
-import { graphPanel } from "./run_graph.js";
 import { runHeading } from "./run_heading.js";
 import { progressLine } from "./run_progress.js";
 import { runState } from "./run_state.js";
-import { timelinePanel } from "./run_timeline.js";
+import { timelinePanel } from "./timeline.js";
 
 function errorList({ errors, more_errors: more }, page) {
   const link = (error) => h("button.link", { onclick: () => page.pick(error.operation) }, error.operation);
@@ -27,8 +27,8 @@ function parts(page) {
     paint(errors, [run.errors, run.more_errors], () => errorList(run, page));
     paint(ports, [run.inputs, run.outputs], () => valueList(run));
   });
-  const side = h("div.stack", null, attentionPanel(page), card("Timeline", timelinePanel(page)), errors, ports);
-  return h("div.stack", null, graphPanel(page, progressLine(page)), h("div.columns", null, operationPanel(page), side));
+  const side = h("div.stack", null, attentionPanel(page), timelinePanel(page), errors, ports);
+  return h("div.stack", null, progressLine(page), graphPanel(page), h("div.columns", null, operationPanel(page), side));
 }
 
 export function runPage(main, id) {

@@ -5,10 +5,10 @@ import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
 
 export const UNFINISHED = ["running", "paused", "held"];
 
-// `on` calls a listener at each "run", "pick" or "enter", and at once if there has been one.
+// `on` calls a listener at each "run" or "pick", and at once if there has been one.
 export function runState(id) {
   const [listeners, last] = [new Map(), new Map()];
-  const page = { id, live: true, run: null, operation: null, within: "" };
+  const page = { id, live: true, run: null, operation: null };
 
   page.on = (name, listener) => {
     listeners.set(name, [...(listeners.get(name) ?? []), listener]);
@@ -18,11 +18,10 @@ export function runState(id) {
     last.set(name, value);
     listeners.get(name)?.forEach((listener) => listener(value));
   };
-  page.pick = (operation) => go({ ...toOperation(operation), within: page.within });
+  page.pick = (operation) => go(toOperation(operation));
   page.enter = (within) => go(toGraph(within));
   page.onDrawn = () => page.drawn || page.emit("drawn", (page.drawn = true));
   watch(["operation"], ({ operation = null }) => page.emit("pick", (page.operation = operation)));
-  watch(["within"], ({ within = "" }) => page.emit("enter", (page.within = within)));
 
   const refresh = poll(async (current) => {
     const run = await getOfRun(id, "overview");

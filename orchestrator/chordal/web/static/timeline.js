@@ -1,31 +1,108 @@
-// One row for each slot of each worker.
+// A run's timeline, and its attempts as a list. In the address, `span` has the seconds between which it is zoomed.
 
-import { plural, duration, empty, h, word } from "./dom.js";
+import { getOfRun, poll } from "./api.js";
+import { duration, empty, fill, h, number, paint, pill, plural } from "./dom.js";
+import { clamp, followGestures, zoomButtons } from "./gestures.js";
+import { table } from "./table.js";
+import { sinceStart, timelineChart } from "./timeline_chart.js";
+import { adjust, go, toOperation, view, viewLink, watch } from "./view.js";
 
-const TICKS = 4;
+const [SHORTEST, SETTLED_AFTER, LISTED] = [0.002, 150, 10];
 
-export function drawTimeline({ start, end, lanes: rows, partial }, onPick) {
-  if (rows.length === 0) return empty("No step has run yet.");
-  const span = Math.max(end - start, 0.001);
-  const percent = (seconds) => `${(100 * seconds) / span}%`;
+export function timelinePanel(page) {
+  const [body, notes] = [h("div", null, empty("Reading the log…")), h("div.timeline-notes.muted")];
+  const chart = timelineChart((bar) => (bar.count > 1 ? zoomTo(bar) : go(toOperation(bar.operation))));
+  // `span` is null while the whole run is shown, which then grows with it.
+  let [length, span, settling, refresh] = [SHORTEST, null];
+  const shown = () => span ?? [0, length];
+  const place = () => chart.place(shown(), view().operation);
+  const written = () => span?.map((time) => Number(time.toFixed(4))).join("_");
 
-  function bar({ operation, attempt, state, count, start: from, end: to }) {
-    const name = count > 1 ? `${plural(count, "step")}, such as ${operation}` : `${operation}, attempt ${attempt}`;
-    return h(`button.bar.${state}`, {
-      title: `${name}: ${word(state)}, ${duration(to - from)}`, tabindex: state === "SUCCEEDED" ? -1 : 0,
-      style: { left: percent(from - start), width: percent(to - from) }, onclick: () => onPick(operation),
-    }, (to - from) / span > 0.07 && (count > 1 ? plural(count, "step") : operation.split("/").pop()));
+  function look(from, seconds) {
+    const start = clamp(from, 0, length - seconds);
+    span = seconds < length ? [start, start + seconds] : null;
+    place();
+    clearTimeout(settling);
+    settling = setTimeout(() => adjust({ span: written() }), SETTLED_AFTER);
   }
 
-  const workers = Map.groupBy(rows, (row) => row.slot.slice(0, row.slot.lastIndexOf(":")));
-  const ticks = Array.from({ length: TICKS + 1 }, (_, tick) => h("span", null, tick ? duration((span * tick) / TICKS) : "0"));
+  function zoomTo({ start, end }) {
+    const seconds = Math.max(1.2 * (end - start), SHORTEST);
+    look((start + end - seconds) / 2, seconds);
+  }
+
+  const controls = {
+    pan: (dx, _, [from, to] = shown()) => look(from - (dx * (to - from)) / chart.width(), to - from),
+    zoom(factor, point) {
+      const [[from, to], share] = [shown(), point ? clamp(chart.shareAt(point), 0, 1) : 0.5];
+      const seconds = Math.max((to - from) / factor, SHORTEST);
+      look(from + share * (to - from - seconds), seconds);
+    },
+    fit: () => look(0, length),
+  };
+  followGestures(chart.element, { ...controls, isFlat: true, takesWheel: () => span || chart.element.scrollHeight <= chart.element.clientHeight });
+  new ResizeObserver(place).observe(chart.element);
+
+  async function read(current) {
+    const [{ live }, [since, until]] = [page, span ?? []];
+    if (body.isConnected && !body.checkVisibility()) return;
+    const found = await getOfRun(page.id, "timeline", { since, until });
+    if (!current()) return;
+    length = Math.max(found.length, SHORTEST);
+    const hasBars = found.lanes.length + found.path.steps > 0;
+    paint(body, hasBars, () => (hasBars ? chart.element : empty("No step has run.")));
+    paint(notes, [found.length, found.reused, found.path.steps], () => notesOn(found));
+    chart.setLanes(found);
+    place();
+    return live;
+  }
+
+  watch(["span"], (fields) => {
+    clearTimeout(settling);
+    const times = fields.span?.split("_").map(Number);
+    if (fields.span !== written()) span = times?.length === 2 && times[0] >= 0 && times[0] < times[1] && times[1] < 2 ** 32 ? times : null;
+    place();
+    if (refresh) refresh();
+    else refresh = poll(read, 1500);
+  });
+  watch(["operation"], place);
+
+  const onShow = (row) => (zoomTo(row), chart.element.scrollIntoView({ block: "nearest" }));
+  const header = h("header", null, h("h2", null, "Timeline"), zoomButtons(controls));
+  return h("div.stack.times", null, h("section.panel", null, header, body, notes), attemptList(page, onShow, () => !page.live || body.checkVisibility()));
+}
+
+function notesOn({ length, path, reused, other_lanes: others, partial }) {
+  const shares = [[path.work, "of work"], [path.waits, "of waiting for a person, an event or a time"], [path.gaps, "between steps"]]
+    .filter(([seconds]) => seconds > 0).map(([seconds, what]) => `${duration(seconds)} ${what}`);
   return [
-    h("div.timeline", null,
-      [...workers].map(([worker, own]) => [
-        h("span.worker", { title: worker }, worker),
-        h("div.slots", null, own.map((row) => h("div.slot", { title: row.slot }, row.bars.map(bar)))),
-      ]),
-      h("span"), h("div.ticks", null, ticks)),
-    partial && h("p.empty", null, "Only the busiest slots, and the earliest attempts, are shown."),
-  ];
+    length > 0 && `The critical path has ${plural(path.steps, "step")}: ${shares.join(", ")}.`,
+    reused > 0 && `${plural(reused, "result")} came from earlier runs or the cache, and ${reused === 1 ? "is" : "are"} not drawn.`,
+    others > 0 && `${number(others)} more lanes are not drawn. Their steps are in the list.`,
+    partial && "Only the run's earliest attempts are shown.",
+  ].filter(Boolean).map((text) => h("p", null, text));
+}
+
+function attemptList(page, onShow, isWanted) {
+  let last = null;
+  async function load({ search, sort, from, limit, critical }) {
+    if (last && !isWanted()) return last;
+    const found = await getOfRun(page.id, "attempts", { search, sort, start: from, limit, critical });
+    return (last = { ...found, rows: found.rows.map((row) => ({ ...row, share: (row.end - row.start) / (found.longest || 1) })) });
+  }
+  const took = (row) => h("span.took", null, h("span", null, duration(row.end - row.start)),
+    h("span.meter", null, h(`i.${row.state}`, { style: { width: `${100 * row.share}%` } })));
+  return table({
+    name: "attempts", noun: "attempt", nothing: "No step has run.", search: "Find a step or a worker", limit: LISTED, sort: "-seconds",
+    filters: [{ field: "critical", label: "on the critical path" }],
+    keyOf: (row) => `${row.attempt} ${row.operation}`, live: () => page.live, load,
+    columns: [
+      { title: "Step", kind: "id", cell: (row) => [viewLink(toOperation(row.operation), null, row.operation), row.attempt > 1 && h("span.muted", null, ` try ${row.attempt}`)] },
+      { title: "Took", sort: "-seconds", cell: took },
+      { title: "Began at", sort: "start", kind: "muted", wide: true, cell: (row) => sinceStart(row.start) },
+      { title: "State", wide: true, cell: (row) => pill(row.state) },
+      { title: "Slot", kind: "muted", wide: true, cell: (row) => row.slot ?? "none" },
+      { title: "Timeline", cell: (row) => h("button.link", { "aria-label": `Zoom to ${row.operation}`, onclick: () => onShow(row) }, "Zoom") },
+    ],
+  }).element;
 }
