@@ -46,13 +46,14 @@ from chordal.engine.latency import Latencies
 from chordal.engine.plans import Plans
 from chordal.engine.snapshot import RunSnapshot
 from chordal.engine.traits import StepTraits
-from chordal.engine.withdrawal import has_stopped, withdraw_settled
+from chordal.engine.withdrawal import has_stopped, rules_that_park, withdraw_settled
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure, Unavailable
 from chordal_shared.ledger import timers
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Reply, Restored, RunGone, Write
 from chordal_shared.model.deferred import FLEET, DeferredEntry
+from chordal_shared.model.fields import PAUSE
 from chordal_shared.model.offers import Offer, QueueLane
 from chordal_shared.store.fleet import FleetStore
 
@@ -91,7 +92,7 @@ class Engine:
         self.blobs = Blobs(ledger, self.store)
         self.durations = StepDurations(ledger)
         self.traits = StepTraits(ledger)
-        self.latencies = Latencies()
+        self.latencies = Latencies(actor)
         self.local_routing = LocalRouting(ledger)
         self.reinstate: Callable[[Engine, str], bool] | None = None
         """Looks in the store for a run that the ledger has forgotten. Whoever submits runs must set it."""
@@ -218,7 +219,16 @@ class Engine:
             with suppress(Restored):
                 done = self.transact(self.new_snapshot(run_id), rule)
                 self.run_deferred(done.follow_ups, seconds=seconds)
+                if done.tx.writes.get(PAUSE):
+                    self._park_offers(run_id)
                 return done.result
+
+    def _park_offers(self, run_id: str) -> None:
+        try:
+            for rule in rules_that_park(self.ledger, self.new_snapshot(run_id)):
+                self.apply_with_write(run_id, rule)
+        except Exception as error:
+            log.info("the offers of paused run %r are left for slots to set aside: %r", run_id, error)
 
     def run_deferred(self, entries: Iterable[DeferredEntry], *, seconds: float | None = None) -> None:
         """Does deferred tasks and their follow-ups. After `seconds`, the rest are left to the sweepers.

@@ -19,15 +19,11 @@ class Held(NamedTuple):
 
     @property
     def worker(self) -> str:
-        return worker_of(self.slot)
+        return slots.worker_of(self.slot)
 
     @property
     def queue(self) -> str:
         return whole_queue(self.offer.queue_lane.queue)
-
-
-def worker_of(slot: str) -> str:
-    return slot.rpartition(":")[0]
 
 
 def steps_of(offer: Offer) -> list[str]:

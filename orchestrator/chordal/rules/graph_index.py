@@ -87,6 +87,17 @@ class GraphIndex:
         return len(graph.roots) == 1 and all(len(node.targets) <= 1 for node in graph.nodes.values())
 
     @cached_property
+    def after_work(self) -> frozenset[str]:
+        """The nodes that some step, loop or subworkflow comes before."""
+        nodes = self.graph.nodes
+        reached = [node.id for node in nodes.values() if node.impl or node.loop or node.subworkflow]
+        found: set[str] = set()
+        for name in reached:
+            reached += [target for target in nodes[name].targets if target not in found]
+            found.update(nodes[name].targets)
+        return frozenset(found)
+
+    @cached_property
     def input_names(self) -> dict[tuple[str, str], str]:
         return {port: name for name, port in self.graph.inputs.items()}
 

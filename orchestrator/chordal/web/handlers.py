@@ -1,4 +1,4 @@
-"""Tornado's side of the pages, the API, the metrics and Flower's views of the broker."""
+"""Tornado's side of the pages, the API and the metrics."""
 
 import copy
 from pathlib import Path
@@ -9,7 +9,6 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from tornado.ioloop import IOLoop
 from tornado.web import HTTPError, StaticFileHandler
 
-from chordal.history.backlog import backlogs
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
 from chordal.web import downloads
@@ -57,34 +56,6 @@ class Metrics(FlowerHandler):
         self.application.drop_series_of_departed_workers()
         self.set_header("Content-Type", CONTENT_TYPE_PLAIN_0_0_4)
         self.write(generate_latest() + ours)
-
-
-class _Queues(FlowerHandler):
-    """Lists every queue that the ledger knows. Flower would list only those of inspected workers."""
-
-    async def queues(self) -> list[dict[str, Any]]:
-        found = await IOLoop.current().run_in_executor(None, backlogs, self.application.client.engine.ledger)
-        return [
-            {
-                "name": name,
-                "messages": queue.messages,
-                "messages_ready": queue.offers,
-                "messages_unacknowledged": queue.busy,
-                "consumers": queue.workers,
-            }
-            for name, queue in found.items()
-        ]
-
-
-class BrokerPage(_Queues):
-    async def get(self) -> None:
-        address = self.application.client.engine.ledger.connection.address
-        self.render("broker.html", broker_url=address, queues=await self.queues())
-
-
-class QueueLengths(_Queues):
-    async def get(self) -> None:
-        self.write({"active_queues": await self.queues()})
 
 
 class Api(FlowerHandler):

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Raw
 
 from chordal.history.items import LoopItems
-from chordal.history.status import MOST_ERRORS, SUMMARY_FIELDS, describe_error, summarize
+from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.web.drawing import drawn_plan
-from chordal_shared.model.fields import ERRORS, ITERATIONS_ENDED, ITERATIONS_STARTED
+from chordal.web.run_progress import errors_of
+from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
@@ -20,7 +21,7 @@ from chordal_shared.model.operation_id import (
     undo_prefix,
 )
 from chordal_shared.model.plan import Loop
-from chordal_shared.model.records import Error, blob_digest
+from chordal_shared.model.records import blob_digest
 
 _MOST_ITERATIONS_COUNTED = 5000
 _MOST_VALUES = 50
@@ -57,11 +58,12 @@ _decode_states = msgspec.json.Decoder(list[_OperationState]).decode
 def overview(view: RunView) -> dict[str, Any]:
     summary, head = summarize(view.fields(SUMMARY_FIELDS)), view.head
     submitted, ended = view.times()
-    errors = view.items(ERRORS, Error, min(summary.errors, MOST_ERRORS))
+    errors, more_errors = errors_of(view, summary)
     return {
         "run": view.id,
         "workflow": head.workflow,
         "outcome": summary.outcome,
+        "cancelling": summary.cancelling,
         "failed_items": summary.failed_items,
         "by": head.by,
         "source": head.lineage and head.lineage.source,
@@ -69,8 +71,8 @@ def overview(view: RunView) -> dict[str, Any]:
         "submitted": submitted,
         "ended": ended,
         "progress": summary.progress,
-        "errors": [describe_error(error) for error in errors],
-        "more_errors": summary.errors - len(errors),
+        "errors": errors,
+        "more_errors": more_errors,
         "inputs": previews(head.inputs),
         "outputs": previews(summary.result.outputs if summary.result else None),
     }

@@ -9,6 +9,10 @@ from chordal_shared.ledger.write import Write
 _GONE_KEPT_FOR = 90 * 86400
 
 
+def worker_of(slot: str) -> str:
+    return slot.rpartition(":")[0]
+
+
 def suspect(write: Write, slot: str) -> None:
     write.command("SADD", write.keys.suspects, slot)
 

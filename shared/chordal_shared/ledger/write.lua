@@ -145,6 +145,13 @@ function special.tally_age(counters, labels, most, label, counter, least, key, m
   special.tally(counters, labels, most, label, counter .. ':sum', string.format('%.0f', age))
 end
 
+-- Adds to a counter in the hash of the present second, whose name is `stem` and then the time.
+function special.tally_second(stem, counter, amount, kept_for)
+  local key = string.format('%s%.0f', stem, math.floor(now / 1000))
+  call('HINCRBY', key, counter, amount)
+  call('EXPIRE', key, kept_for)
+end
+
 function special.log(key, rest)
   call('RPUSH', KEYS[key], string.format('[%.0f,', now) .. rest)
 end

@@ -25,7 +25,7 @@ from types import FrameType
 from typing import NoReturn
 
 from chordal.engine.assignment import TaskMessage
-from chordal.engine.dispatch.task_summary import TaskSummary
+from chordal.engine.dispatch.task_summary import TaskSummary, outcome_of
 from chordal.engine.engine import Engine
 from chordal.engine.executor import P, State, T, WaitForOffer
 from chordal.engine.latency import SHARE_EVERY
@@ -218,12 +218,15 @@ class Slot:
         invocation, engine = step.claim.invocation, self._engine
         if self.runner.wear.reason():
             self._executor.draining = True
+        if self._executor.draining:
+            engine.latencies.hurry()
         self._executor.attempt_ended(step, report)
-        self._summary.add(invocation, report)
+        self._summary.add(invocation, report, step.cancelled)
         if not invocation.probing:
             node, seconds = step.claim.ref.node, report.seconds
             engine.durations.observe(node, seconds + _OWN_COMMIT if invocation.contract.guarded else seconds)
             engine.latencies.observe(node.impl or "", seconds)
+            engine.latencies.ended[node.queue, outcome_of(invocation, report, step.cancelled)] += 1
         if report.failure or self._logs_every_attempt:
             log_attempt(invocation, report)
 
@@ -273,6 +276,8 @@ class Slot:
                 self._news.set()
             if executor.state is not State.OVERLAPPING:
                 self._recalled.set()
+            if self._engine.latencies.is_overdue:
+                self._send(self._share_latencies)
         self._watchdog.time_passed()
 
     def _is_running_a_batch(self) -> bool:
@@ -282,10 +287,10 @@ class Slot:
         return is_recent and executor.state not in (State.IDLE, State.OVERLAPPING)
 
     def _share_latencies(self) -> None:
-        """Writes the last of them, since an idle slot makes no other write that could carry them."""
+        """Writes them by themselves, since a slot that is idle or in a long step makes no other write."""
         latencies = self._engine.latencies
         try:
-            if self.is_idle and latencies.share(write := self._ledger.write()):
+            if latencies.share(write := self._ledger.write()):
                 self._ledger.apply_anyway(write)
                 latencies.shared()
         except Unavailable as error:

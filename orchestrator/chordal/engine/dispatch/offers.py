@@ -187,7 +187,19 @@ class _Sorter:
             secrets.token_hex(16), run.id, queue_lane_of(first, op), tickets, label_of(first), pooled
         )
         offer.group, offer.kind = run.head.group or run.head.workflow, kind
+        offer.is_begun = first.scope.owner is not None and _is_in_begun_item(first)
         return offer
+
+
+def _is_in_begun_item(ref: OperationRef) -> bool:
+    """Whether it lies in an item of a loop, and other work of that item comes before it."""
+    follows_work = False
+    for outer in ref.outwards()[:-1]:
+        if outer.scope.kind == "graph":
+            follows_work = follows_work or outer.node.id in outer.scope.graph_index.after_work
+        elif outer.scope.kind == "iteration" and follows_work:
+            return True
+    return False
 
 
 def _is_in_wide_loop(ref: OperationRef) -> bool:

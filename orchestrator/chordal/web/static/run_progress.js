@@ -1,19 +1,108 @@
-// How far a run has come.
+// How far a run has come, and the record of its cancellation. It keeps its height, so that nothing below it moves.
 
-import { h, meter, number, ordered, paint, word } from "./dom.js";
+import { getOfRun, poll } from "./api.js";
+import { duration, facts, h, localTime, meter, number, ordered, paint, plural, word } from "./dom.js";
 import { UNFINISHED } from "./run_state.js";
 
-// `done` counts what will never start too, which is much of a run that did not succeed.
-function progress([{ total, done, failed, held, running, waiting, ready }, outcome]) {
-  const cutShort = !UNFINISHED.includes(outcome) && outcome !== "succeeded";
-  const label = (state) => (state === "ENDED" && cutShort ? "finished or not reached" : word(state));
-  const counts = { ENDED: done, FAILED: failed, HELD: held, RUNNING: running, WAITING: waiting, READY: ready };
-  const legend = ordered(counts).map(([state, count]) => h(`span.key.${state}`, null, h("b", null, number(count)), ` ${label(state)}`));
-  return total > 0 && [legend, h("span.muted", null, `of ${number(total)}`), meter(counts, total)];
+const MOST_NAMED = 10;
+const key = (state, count, label = word(state)) => count > 0 && h(`span.key.${state}`, null, h("b", null, number(count)), ` ${label}`);
+const leftOf = (loop) => loop.total - loop.done - loop.failed - loop.cancelled;
+const largest = (loops, size) => loops.reduce((best, loop) => (best && size(best) >= size(loop) ? best : loop), null);
+
+// The loop that stands for the run: the one with most still to do or, once the run has succeeded, the longest.
+function mainLoop({ loops, outcome }) {
+  if (outcome === "succeeded") return largest(loops, (loop) => loop.total);
+  const states = UNFINISHED.includes(outcome) ? ["RUNNING", "CANCELLED"] : ["FAILED", "CANCELLED"];
+  return largest(loops.filter((loop) => states.includes(loop.state)), (loop) => loop.total - loop.done);
+}
+
+function ofItems(loop) {
+  const { done, failed, cancelled, total, state, seconds_left: seconds } = loop;
+  return [
+    h("div.counts", null,
+      h("span", null, h("b", null, `${number(done)} of ${plural(total, "item")} done`), h("span.muted", null, ` in ${loop.loop}`)),
+      key("FAILED", failed), key("CANCELLED", cancelled), state !== "RUNNING" && key("PENDING", leftOf(loop), "not started"),
+      seconds !== null && h("span.left", null, `about ${duration(Math.max(seconds, 1))} left`)),
+    meter({ SUCCEEDED: done, FAILED: failed, CANCELLED: cancelled }, total),
+  ];
+}
+
+function ofNodes({ SUCCEEDED: succeeded = 0, PENDING: pending, ...others }, outcome) {
+  const total = Object.values(others).reduce((sum, count) => sum + count, succeeded + (pending ?? 0));
+  return [
+    h("div.counts", null, h("b", null, `${number(succeeded)} of ${plural(total, "node")} succeeded`),
+      ordered(others).filter(([state]) => !["RUNNING", "READY"].includes(state)).map(([state, count]) => key(state, count)),
+      key("PENDING", pending, UNFINISHED.includes(outcome) ? "to come" : "not reached")),
+    meter({ ...others, SUCCEEDED: succeeded, RUNNING: 0, READY: 0 }, total),
+  ];
+}
+
+const ofOperations = ({ total, done, failed }) => [
+  h("div.counts", null, h("b", null, `${number(done)} of ${plural(total, "node")} done`), key("FAILED", failed)),
+  meter({ SUCCEEDED: done, FAILED: failed }, total),
+];
+
+function bar(found) {
+  const loop = mainLoop(found);
+  if (loop) return ofItems(loop);
+  return found.nodes ? ofNodes(found.nodes, found.outcome) : ofOperations(found.operations);
+}
+
+function steps(found) {
+  const [{ running, ready, waiting, held }, main] = [found.operations, mainLoop(found)];
+  const others = found.loops.filter((loop) => loop !== main).slice(0, MOST_NAMED);
+  return h("div.counts", null,
+    key("RUNNING", running, running === 1 ? "step running" : "steps running"), key("READY", ready, "waiting for a slot"),
+    key("WAITING", waiting, found.outcome === "paused" ? "paused or waiting" : "waiting"), key("HELD", held),
+    others.map((loop) => h("span.muted", null,
+      `${loop.loop}: ${number(loop.done)} of ${number(loop.total)} done${loop.failed ? `, ${number(loop.failed)} failed` : ""}`)));
+}
+
+function named(operations, count) {
+  const more = count - Math.min(operations.length, MOST_NAMED);
+  return count > 0 && operations.slice(0, MOST_NAMED).join(", ") + (more > 0 ? ` and ${number(more)} more` : "");
+}
+
+function awaited({ running, held }, { cleanup }) {
+  if (held) return `${plural(held, "held effect")} to be resolved`;
+  if (running) return `${plural(running, "step")} to finish`;
+  return cleanup.outcome === "under way" ? "its steps to be undone" : "its steps to be stopped";
+}
+
+function cancellation({ cancellation: record, operations }, isOpen) {
+  const { by, reason, requested_at: asked, ended_at: ended, counts, cleanup } = record;
+  const summary = [
+    ended ? "Cancelled" : "Being cancelled", by && ` by ${by}`, asked && `, ${localTime(asked)}`, reason && `: ${reason}`,
+    !ended && h("b", null, ` · Waiting for ${awaited(operations, record)}`),
+  ];
+  return h("details.cancellation", { open: isOpen }, h("summary", null, summary), facts([
+    ["Reason", reason],
+    ["Ended", ended ? localTime(ended) : "not yet"],
+    ["Stopped", named(record.stopped, counts.stopped)],
+    ["Told to stop, with no answer", named(record.unconfirmed, counts.unconfirmed)],
+    ["Took effect", named(record.committed, counts.committed)],
+    ["May have taken effect", named(record.unknown, counts.unknown)],
+    ["Clean-up", cleanup.outcome],
+    ["Undone", named(cleanup.undone, counts.undone)],
+    ["Not undone", named(cleanup.left, counts.left)],
+    ["Safe to run again", `${record.safe_to_rerun ? "Yes" : "No"}: ${record.why}`],
+  ]));
 }
 
 export function progressLine(page) {
-  const element = h("div.progress-line");
-  page.on("run", (run) => paint(element, [run.progress, run.outcome], progress));
-  return element;
+  const [top, bottom] = [h("div.reached"), h("div.now")];
+  const refresh = poll(async (current) => {
+    const found = await getOfRun(page.id, "progress");
+    if (!current()) return;
+    paint(top, found, bar);
+    if (!found.cancellation) paint(bottom, found, steps);
+    else paint(bottom, [found.cancellation, found.operations], () => cancellation(found, bottom.firstChild?.open));
+    return UNFINISHED.includes(found.outcome);
+  });
+  let known;
+  page.on("run", ({ outcome, cancelling }) => {
+    if (known && known !== `${outcome} ${cancelling}`) refresh();
+    known = `${outcome} ${cancelling}`;
+  });
+  return h("section.run-progress", { "aria-label": "Progress" }, top, bottom);
 }
