@@ -1,7 +1,8 @@
 """Counts the words of each text, merges the counts by sample, and reports on each sample."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
+from itertools import groupby
 from unicodedata import normalize
 
 from chordal import Context, File, command, list_files, step, workflow
@@ -13,10 +14,9 @@ def split(text: File) -> File: ...
 
 @step
 def count(ctx: Context, words: File) -> File:
-    counts = Counter(normalize("NFC", words.read_text()).casefold().split())
-    table = ctx.folder / f"{words.stem}.tsv"
-    table.write_text("".join(f"{word}\t{n}\n" for word, n in counts.items()), "utf-8")
-    return File(table)
+    counts = Counter(normalize("NFC", words.read_text()).casefold().split()).items()
+    (path := ctx.folder / f"{words.stem}.tsv").write_text("".join(f"{w}\t{n}\n" for w, n in counts), "utf-8")
+    return File(path)
 
 
 @command("sort {table} | gzip -n > {out}", out="{table.name}.gz")
@@ -30,10 +30,8 @@ def prepare(text: File) -> File:
 
 @step
 def by_sample(tables: list[File]) -> list[dict]:
-    groups = defaultdict(list)
-    for table in tables:
-        groups[table.name.rpartition("_")[0]].append(table)
-    return [{"name": name, "tables": group} for name, group in groups.items()]
+    named = sorted((table.name.rpartition("_")[0], table) for table in tables)
+    return [{"name": name, "tables": [t for _, t in rows]} for name, rows in groupby(named, lambda r: r[0])]
 
 
 @command("gzip -dc {sample.tables} | sort > {out}", out="{sample.name}.tsv", cache=True)
@@ -49,5 +47,4 @@ def report(ctx: Context, samples: list[File]) -> File:
 
 @workflow
 def pipeline(folder: str) -> File:
-    tables = prepare.map(list_files("*_*.txt", under=folder), key="name")
-    return report(merge.map(by_sample(tables), key="name"))
+    return report(merge.map(by_sample(prepare.map(list_files("*_*.txt", under=folder))), key="name"))
