@@ -57,6 +57,18 @@ def building(text: File) -> Folder:
     return site(text)
 
 
+@step
+def sizes(ctx: Context, folder: Folder) -> Folder:
+    for file in folder.files():
+        written(ctx, file.name, f"{file.name} {file.size}")
+    return Folder(ctx.folder, "sizes")
+
+
+@workflow
+def sizing(folder: Folder) -> Folder:
+    return sizes(folder)
+
+
 @workflow
 def shouting(text: File) -> File:
     return shout(text)
@@ -78,6 +90,24 @@ def test_diff_matches_items_by_key_and_names_the_files(line, first):
     changed = items["b 1.txt"]
     assert [str(one) for one in changed.input_files] == [f"{line.data}/b 1.txt has changed"]
     assert [str(one) for one in changed.output_files] == ["b 1.txt has changed"]
+
+
+def test_diff_and_the_dry_run_name_what_has_changed_inside_a_folder(line, tmp_path):
+    first = line.run(sizing, folder=line.data)
+    make_old(line)
+    line.client.gc()
+    line.write({"a 1.txt": "other", "a 0.txt": "new"})
+    (line.data / "b 1.txt").unlink()
+    inside = ["a 1.txt has changed", "a 0.txt has been added", "b 1.txt has been removed"]
+    outside = [f"{line.data}/{change}" for change in inside]
+    assert first.continuation("fork").forecast.run[0].why == ", ".join(outside)
+    second = line.fork(first)
+    found = line.client.diff(first.id, second.id)
+    assert list(map(str, found.source_files)) == [f"{line.data} has changed", *outside]
+    assert list(map(str, found.output_files)) == ["sizes has changed", *(f"sizes/{one}" for one in inside)]
+    first.export(tmp_path / "a")
+    second.export(tmp_path / "b")
+    assert line.client.diff(tmp_path / "a", tmp_path / "b").output_files == found.output_files
 
 
 def test_a_fork_equals_a_fresh_run(line, first):

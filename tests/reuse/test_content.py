@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from chordal import Context, File, Refused, step, workflow
+from chordal import Context, File, Refused, StepError, step, workflow
+from chordal.cli.forecast_report import describe_forecast
 from chordal_shared.store.files import file_path
-from support.pipelines import CALLS, Pipeline, count, merge, pipeline, shout, strip, written
+from support.pipelines import CALLS, Pipeline, count, group, merge, merged, pipeline, shout, strip, written
 from support.servers import wait_until
 
 
@@ -41,6 +42,44 @@ def test_only_changed_and_new_files_run_with_the_merges_that_they_reach(line):
     assert second.result(0) == line.run(pipeline, folder=line.data).result(0)
     line.fork(second)
     assert CALLS == []
+
+
+@workflow
+def given_and_merged(texts: list[File]) -> list[File]:
+    return merged.map(group(shout.map(strip.map(texts))), key="name")
+
+
+def test_the_dry_run_names_the_later_steps_that_a_change_reaches(line):
+    first = line.run(given_and_merged, texts=sorted(line.data.iterdir()))
+    line.write({"b 1.txt": "other"})
+    forecast = first.continuation("fork").forecast
+    assert [entry.operation for entry in (*forecast.run, *forecast.follow) if "[" in entry.operation] == [
+        "strip-each[=b 1.txt]/strip",
+        "shout-each[=b 1.txt]/shout",
+        "merged-each[=b]/merged/merge",
+    ]
+
+
+@step
+def load(day: int) -> list[str]:
+    return ["good", "bad"]
+
+
+@step
+def check(row: str) -> None:
+    if row == "bad":
+        raise StepError("it is bad")
+
+
+@workflow
+def checking(day: int) -> None:
+    check.try_map(load(day), key=".")
+
+
+def test_the_forecast_says_when_a_list_with_failed_items_is_not_loaded_again(line):
+    first = line.run(checking, day=1)
+    assert "add --rerun load" in describe_forecast(first.continuation("resume").forecast)
+    assert first.continuation("fork", rerun=["load"]).forecast.unread == []
 
 
 def test_a_step_that_gives_the_same_content_stops_the_change(line):

@@ -18,6 +18,7 @@ _HEADINGS = {
     "follow": "may run after those",
     "drop": "will be left out",
     "leave": "made earlier will not be reached, and will stay as they are",
+    "unread": "will not read its list again",
 }
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -9,8 +10,8 @@ import msgspec
 
 from chordal.evidence.indexes import written
 from chordal.evidence.lineage import step_and_config
-from chordal.evidence.stored_files import refs_of
-from chordal.history.files import FileChange, OperationFiles, changes_between, shown_name
+from chordal.evidence.stored_files import listing_in, refs_of
+from chordal.history.files import FileChange, FolderChanges, OperationFiles, changes_between, shown_name
 from chordal.history.sealed.format import LINEAGE, LineageLine
 from chordal.history.sealed.view import BundleView
 from chordal.history.user_data import digests_of
@@ -91,24 +92,27 @@ class _FileComparison:
     def __init__(self, a: BundleView, b: BundleView) -> None:
         self._refs = [set[FileRef]() if a.erased or b.erased else refs_of(view.bundle) for view in (a, b)]
         self._sides = [(view, OperationFiles(transaction_over(view))) for view in (a, b) if any(self._refs)]
+        self._folders = FolderChanges(partial(listing_in, (a.bundle, b.bundle)))
 
     def of_operation(self, operation: str) -> tuple[list[FileChange], list[FileChange]]:
-        """What differs in the files that it took, and in those that it made."""
+        """What differs in the files that it took, and in those that it made or in its folders."""
         taken, made = [], []
         for view, files in self._sides:
             op = _record(view, operation)
             ref = view.sparse_program.locate(operation) if op.attempt and not op.sub_call else None
             taken.append(files.taken(ref, op) if ref else [])
             made.append(files.in_ports(op.outputs))
-        return (changes_between(*taken), changes_between(*made)) if self._sides else ([], [])
+        if not self._sides:
+            return [], []
+        return changes_between(*taken), self._folders.added_to(changes_between(*made))
 
     def sources(self) -> list[FileChange]:
         outside = (sorted((ref for ref in refs if ref.place), key=shown_name) for refs in self._refs)
-        return changes_between(*outside)
+        return self._folders.added_to(changes_between(*outside))
 
     def run_outputs(self) -> list[FileChange]:
         outputs = [files.in_ports((view.result() or RunResult("")).outputs) for view, files in self._sides]
-        return changes_between(*outputs) if outputs else []
+        return self._folders.added_to(changes_between(*outputs)) if outputs else []
 
 
 def _order(changed: ChangedOperation) -> tuple[Any, ...]:

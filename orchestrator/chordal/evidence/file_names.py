@@ -54,7 +54,7 @@ class FileNamer:
         self._times_named[file] += 1
         maker = makers[(self._times_named[file] - 1) % len(makers)]
         item = next(filter(_is_item, maker.outwards()), None)
-        return item and self._name_of(item)
+        return self._name_of(item) if item else None
 
     def _name_of(self, item: OperationRef) -> str:
         """Its key or its index. One that only a digest tells from others is named as its own file is."""

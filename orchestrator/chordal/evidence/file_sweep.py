@@ -42,9 +42,8 @@ class FileSweep:
 
     def _paths_of(self, refs: set[FileRef], report: Callable[[str], object]) -> set[str]:
         """What only looks like a file is kept too, but what only looks like a folder is not opened."""
-        stored = [ref for ref in refs if ref.place is None]
-        found, folders = set[str](), [ref for ref in stored if ref.folder]
-        for ref in stored:
+        found, folders = set[str](), [ref for ref in refs if ref.folder and ref.place is None]
+        for ref in (ref for ref in refs if ref.folder or ref.place is None):
             with suppress(Refused):  # It has no real digest.
                 found.add(file_path(ref.digest))
         if folders and not self._store.exists(KEY_PATH):

@@ -40,7 +40,7 @@ class StoredBundle(NamedTuple):
     pack: str | None = None
     """The path of the pack that holds it. Its own `path` is then no file's."""
     files: frozenset[FileRef] = frozenset()
-    """The stored files that it refers to, if those were looked for."""
+    """The stored files and the folders that it refers to, if those were looked for."""
 
 
 class CachedResult(NamedTuple):
@@ -73,7 +73,9 @@ def _stored(bundle: Bundle, *, is_own: bool, with_files: bool) -> StoredBundle:
     named = (line.digest for line in bundle.lines(VALUES, ValueLine) if not line.value)
     digests = frozenset(filter(re.compile(_DIGEST).fullmatch, named))
     run, family = manifest.run if is_own else None, manifest.first_run or manifest.run
-    files = frozenset(ref for ref in refs_of(bundle) if ref.place is None) if with_files else frozenset()
+    files = frozenset(
+        ref for ref in (refs_of(bundle) if with_files else ()) if ref.place is None or ref.folder
+    )
     return StoredBundle(
         bundle.where, run, manifest.workflow, manifest.ended, family, manifest.refers_to, digests, files=files
     )

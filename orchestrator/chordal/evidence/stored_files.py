@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from chordal.history.sealed.bundle import Bundle, reading
-from chordal.history.sealed.format import RECORDS, VALUES, RecordLine, ValueLine
+from chordal.history.sealed.format import RECORDS, VALUES, RecordLine, ValueLine, stored_name
 from chordal.history.sealed.view import value_text
 from chordal_shared.errors import Refused
 from chordal_shared.files import streams
 from chordal_shared.files.reference import MARK, FileError, FileRef, member_ref, refs_in_text
 from chordal_shared.model.fields import PRIOR_RESULT
-from chordal_shared.store.files import KEY_PATH, FileStore
+from chordal_shared.store.files import KEY_PATH, FileStore, file_path
 from chordal_shared.store.store import Missing, Store
 
 
@@ -48,6 +48,16 @@ def contents_of(refs: Iterable[FileRef], files: FileStore) -> dict[str, FileRef]
                 if member.digest:
                     found.setdefault(member.digest, member_ref(ref, member))
     return found
+
+
+def listing_in(bundles: Iterable[Bundle], digest: str) -> bytes:
+    """A folder's listing, from the store of one of the bundles, or from one that is an export."""
+    for bundle in bundles:
+        if (name := stored_name(digest)) in bundle.manifest.files:
+            return b"".join(bundle.chunks(name))
+        if bundle.store is not None and bundle.store.exists(file_path(digest)):
+            return bundle.store.read(file_path(digest))
+    raise Missing(f"the listing {digest} has not been kept")
 
 
 def faults_of(refs: list[FileRef], files: FileStore) -> Iterator[tuple[FileRef, FileError]]:

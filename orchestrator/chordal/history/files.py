@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -11,8 +12,9 @@ from msgspec import Raw
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import resolve_inputs
 from chordal.rules.transaction import Transaction
-from chordal_shared.errors import Fault
-from chordal_shared.files.reference import FileRef, refs_in, refs_in_text
+from chordal_shared.errors import ChordalError, Fault
+from chordal_shared.files.reference import FileRef, read_listing, refs_in, refs_in_text
+from chordal_shared.identities import digest as digest_of
 from chordal_shared.model.records import Operation, blob_digest
 from chordal_shared.settings import mask_url
 
@@ -20,12 +22,16 @@ _LONG_LIST = 100
 
 
 class FileChange(msgspec.Struct, frozen=True, omit_defaults=True):
-    """`name` is the file's place if it has one. If it was renamed, `was` is what it was called."""
+    """`name` is the file's place if it has one. If it was renamed, `was` is what it was called.
+
+    `folder` is set for a folder that has changed.
+    """
 
     change: Literal["changed", "added", "removed", "renamed"]
     name: str
     digests: tuple[str | None, str | None]
     was: str | None = None
+    folder: bool = False
 
     def __str__(self) -> str:
         if self.change == "renamed":
@@ -69,6 +75,32 @@ class OperationFiles:
         return self._in_blobs[digest]
 
 
+class FolderChanges:
+    """Finds what has changed inside folders. `read` gives the listing that has a digest."""
+
+    def __init__(self, read: Callable[[str], bytes]) -> None:
+        self._read, self._inside = read, cache(self._compare)
+
+    def added_to(self, changes: Sequence[FileChange]) -> list[FileChange]:
+        """The changes, with those inside each folder after the folder's own."""
+        return list(dict.fromkeys(one for change in changes for one in (change, *self.inside(change))))
+
+    def inside(self, change: FileChange) -> list[FileChange]:
+        """Empty if it is no folder, or if one of its listings has not been kept."""
+        return self._inside(change) if change.folder else []
+
+    def _compare(self, change: FileChange) -> list[FileChange]:
+        with suppress(ChordalError, msgspec.DecodeError):
+            return changes_between(*(self._files(change.name, digest or "") for digest in change.digests))
+        return []
+
+    def _files(self, folder: str, digest: str) -> list[FileRef]:
+        if digest_of(text := self._read(digest)) != digest:
+            raise ChordalError(f"the listing of {folder} is damaged")
+        members = (member for member in read_listing(text) if member.digest)
+        return [FileRef("", f"{folder.rstrip('/')}/{one.path}", one.size, one.digest) for one in members]
+
+
 def shown_name(file: FileRef) -> str:
     return file.name if file.place is None else mask_url(file.place)
 
@@ -80,7 +112,10 @@ def changes_between(old: Sequence[FileRef], new: Sequence[FileRef]) -> list[File
     moved, gone, come = _paired(gone, come, lambda file: file.name)
     renamed, gone, come = _paired(gone, come, lambda file: file.digest)
     return [
-        *(FileChange("changed", shown_name(b), (a.digest, b.digest)) for a, b in (*in_place, *moved)),
+        *(
+            FileChange("changed", shown_name(b), (a.digest, b.digest), folder=a.folder and b.folder)
+            for a, b in (*in_place, *moved)
+        ),
         *(FileChange("renamed", shown_name(b), (a.digest, b.digest), shown_name(a)) for a, b in renamed),
         *(FileChange("added", shown_name(file), (None, file.digest)) for file in come),
         *(FileChange("removed", shown_name(file), (file.digest, None)) for file in gone),

@@ -1,11 +1,12 @@
 """Checks by digest what a new member of a family would take over, and says which files have changed."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
-from chordal.history.files import OperationFiles, changes_between, shown_name, summary_of
+from chordal.history.files import FolderChanges, OperationFiles, changes_between, shown_name, summary_of
 from chordal.rules.graph_index import OperationRef
 from chordal_shared.files.reference import FileRef, as_ref, refs_in, replace_refs
 from chordal_shared.files.value import File, Folder
@@ -13,6 +14,7 @@ from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.prior_results import FileUse, PriorResult
 from chordal_shared.model.records import Operation
 from chordal_shared.steps.workspace import Workspace
+from chordal_shared.store.files import file_path
 
 
 def named_again(inputs: dict[str, Any], workspace: Workspace) -> dict[str, Any]:
@@ -53,9 +55,11 @@ class EarlierFiles:
     ) -> None:
         self._files, self.operations = files, operations
         self._spoiled: dict[str, str] = {}
+        self._folders: FolderChanges | None = None
 
     def forget_changed(self, priors: dict[str, PriorResult], workspace: Workspace) -> None:
         """Drops each result with a stored file that has gone, or an outside one that is not what it was."""
+        self._folders = FolderChanges(lambda digest: workspace.store.store.read(file_path(digest)))
         made = {
             name: [file for result in prior.successes for file in self._files.in_ports(result.outputs)]
             for name, prior in priors.items()
@@ -74,5 +78,24 @@ class EarlierFiles:
         if (earlier := self.operations.get(name := stable_id(ref.id))) is not None:
             taken = [file for value in inputs.values() for file in self._files.in_value(value)]
             if changes := changes_between(self._files.taken(*earlier), taken):
-                return summary_of(changes)
+                inside = self._folders.inside(changes[0]) if self._folders else []
+                return summary_of([*(inside or changes[:1]), *changes[1:]])
         return self._spoiled.get(name)
+
+    def reached_from(self, operations: Iterable[str]) -> Iterator[tuple[OperationRef, FileRef]]:
+        """Each step that took a file which these, or such a step, made last time. It comes with that file."""
+        waiting = [name for name in operations if name in self.operations]
+        takers = defaultdict(list)
+        for name, (ref, op) in self.operations.items() if waiting else ():
+            for file in self._files.taken(ref, op) if ref.node.impl and not op.sub_call else ():
+                takers[file].append(name)
+        seen = set(waiting)
+        for name in waiting:
+            ref, op = self.operations[name]
+            passed_on = set(self._files.taken(ref, op))
+            for file in self._files.in_ports(op.outputs):
+                for taker in () if file in passed_on else takers.pop(file, ()):
+                    if taker not in seen:
+                        seen.add(taker)
+                        waiting.append(taker)
+                        yield self.operations[taker][0], file

@@ -32,7 +32,7 @@ from chordal_shared.files.reference import MARK, FileError
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.events import ReusedEvent, UnknownEvent
 from chordal_shared.model.lifecycle import FAILED, READY, RUNNING, SUCCEEDED
-from chordal_shared.model.operation_id import stable_id, subworkflow_prefix
+from chordal_shared.model.operation_id import ancestry_of, stable_id, subworkflow_prefix
 from chordal_shared.model.plan import Node, Plan
 from chordal_shared.model.prior_results import PriorResult
 from chordal_shared.model.records import Head, Operation, blob_digest
@@ -72,6 +72,8 @@ class Forecast(msgspec.Struct):
     """Steps that list files. The forecast has made each listing itself, and the run makes it again."""
     drop: list[ForecastEntry] = []
     """The earlier run's items whose keys are no longer in their loop's list."""
+    unread: list[ForecastEntry] = []
+    """Those of `reuse` that gave a loop a list in which items failed."""
 
     def to_json(self) -> dict[str, Any]:
         lists: dict[str, Any] = msgspec.to_builtins(self)
@@ -153,7 +155,32 @@ class _Forecaster:
             if scope.prefix + node.id not in self._operations
         ]
         forecast.drop = list(self._dropped_items(tx))
+        if self._earlier:
+            forecast.follow += self._reached_by_files(self._earlier, forecast) if self._lists_files else ()
+            forecast.unread = list(self._lists_not_read_again(self._earlier, tx))
         return forecast
+
+    def _reached_by_files(self, earlier: EarlierFiles, forecast: Forecast) -> list[ForecastEntry]:
+        """The steps inside the nodes ahead that the change reaches, to judge by the earlier run."""
+        ahead = {entry.operation for entry in forecast.follow}
+        starts = [entry.operation for entry in (*forecast.run, *forecast.drop)]
+        return [
+            ForecastEntry(name, ref.node.id, f"it took {file.name}, which may change")
+            for ref, file in earlier.reached_from(starts)
+            if (name := stable_id(ref.id)) not in ahead and not ahead.isdisjoint(ancestry_of(name))
+        ]
+
+    def _lists_not_read_again(self, earlier: EarlierFiles, tx: Transaction) -> Iterator[ForecastEntry]:
+        for name, (ref, op) in earlier.operations.items():
+            loop = ref.node.loop
+            if not (loop and loop.over and loop.over.tree[0] == "out") or op.keyed_by_file:
+                continue
+            source = stable_id(ref.scope.prefix) + (node := loop.over.tree[1])
+            is_reused = source in self._operations and self._run.records[source].reused
+            has_failed = (op.unsuccessful or {}).get(loop.body) == FAILED
+            if has_failed and is_reused and tx.locate(source).node.impl and not prior_of(tx, source).effect:
+                why = f"{name} will get the items that failed as they were"
+                yield ForecastEntry(source, node, f"{why}; if you have mended them, add --rerun {node}")
 
     def _dropped_items(self, tx: Transaction) -> Iterator[ForecastEntry]:
         for name, (ref, op) in self._earlier.operations.items() if self._earlier else ():

@@ -80,6 +80,15 @@ class FileStore:
             self._patiently(lambda: self.store.write(file_path(ref.digest), listing_of(members)))
         return self.sign(ref)
 
+    def refer_to(self, place: str, name: str, *, folder: bool) -> FileRef:
+        """A reference to what lies outside the store. A folder's listing is kept, for comparisons."""
+        if not folder:
+            return self.sign(places.describe(place, name))
+        ref = folder_ref(name, members := places.members(place), place)
+        with suppress(Unavailable):
+            self.store.write(file_path(ref.digest), listing_of(members))
+        return self.sign(ref)
+
     def members(self, ref: FileRef) -> list[Member]:
         if ref.place is not None:
             members = places.members(ref.place)
