@@ -57,7 +57,7 @@ def shouting(text: File) -> File:
 @pytest.mark.parametrize("given", [File, Path, str, lambda path: path.as_uri()])
 def test_a_file_goes_in_and_a_stored_one_comes_out(stage, source, temporary, given):
     run = stage.submit(shouting, text=given(source))
-    assert not list(temporary.glob("chordal-*-*/folder"))
+    assert not list(temporary.glob("chordal-*-*/*/folder"))
     for result in (run.result(0), stage.client.run(run.id).result(0)):
         assert (result.name, result.size, result.place, result.read_text()) == (NAME, 3, None, "ABC")
         assert result.digest == "sha256:" + hashlib.sha256(b"ABC").hexdigest()

@@ -187,7 +187,7 @@ def test_a_mark_beyond_the_ledger_shows_a_restore(store, name):
     [("link", errno.EOPNOTSUPP, "no hard links"), ("fsync", errno.ENOSPC, "space")],
 )
 def test_a_store_that_cannot_be_used_is_found_out_by_a_trial(store, monkeypatch, call, number, reason):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(number, os.strerror(number))
 
     store.mkdir()

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,9 +15,10 @@ from chordal_shared.errors import Refused
 from chordal_shared.files import places, streams
 from chordal_shared.files.locations import is_url
 from chordal_shared.files.reference import FileError, FileRef, Member, folder_ref, member_ref
+from chordal_shared.files.scratch import drafts_in, remove_abandoned, scratch_folder
 from chordal_shared.settings import mask_url
 from chordal_shared.store.files import FileStore
-from chordal_shared.store.folder import PARTIAL, make_folder, sync_file, sync_folder
+from chordal_shared.store.folder import make_folder, sync_file, sync_folder
 from chordal_shared.store.store import Store
 
 _OVERWRITE = "to replace it, give --overwrite"
@@ -101,6 +101,8 @@ class FolderPublication:
         place, count = self._destination, len(self._sources)
         if os.path.lexists(place) and not os.path.isdir(place):
             raise Refused(f"{place} is a file; name a folder")
+        for folder in () if is_url(place) else (place, os.path.dirname(place)):
+            remove_abandoned(folder)
         is_new = _is_empty(place)
         old = places.members(place) if earlier and not is_new else []
         is_own = folder_ref("", old).digest in earlier
@@ -115,7 +117,7 @@ class FolderPublication:
         swaps = is_whole and _can_be_renamed(place)
         beside = None if is_url(place) else os.path.dirname(place) if swaps else place
         make_folder(Path(beside or "."))
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=beside) as scratch:
+        with drafts_in(beside) if beside else scratch_folder() as scratch:
             draft = os.path.join(scratch, "new")
             places.build_folder(draft, wanted, self._fetch, waits=True)
             if swaps:

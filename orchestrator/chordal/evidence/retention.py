@@ -47,6 +47,7 @@ from chordal_shared.files import streams
 from chordal_shared.ledger import assignments, conflicts, runs, summaries
 from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
+from chordal_shared.store.files import FILES
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store, blob_path
 
@@ -116,6 +117,7 @@ class Collector:
         self._sweep_values([own[run] for run in self._done.removed], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         self._delete_leftovers()
+        self._abort_uploads()
         if self._done.removed:
             self._record("gc", removed=len(self._done.removed))
         return self._done
@@ -360,6 +362,19 @@ class Collector:
         young = [path for path in unfinished if not self._delete_if_written_before(path, self._now - GRACE)]
         self._done.leftovers += len(unfinished) - len(young)
         return young
+
+    def _abort_uploads(self) -> None:
+        """Only steps upload files. So one that was listed before a moment with no step claimed is dead."""
+        try:
+            uploads = [upload for folder in ("blobs", PACKS, RUNS) for upload in self._store.uploads(folder)]
+            idle = bool(uploads) and not assignments.any_exists(self._ledger)
+            for upload in uploads:
+                since = None if idle and f"/{FILES}/" in f"/{upload.key}" else self._now - GRACE
+                self._done.leftovers += self._store.abort(
+                    upload, if_idle_since=since, dry_run=self._done.dry_run
+                )
+        except Unavailable as error:
+            self._add_note(f"the parts of unfinished uploads stay: {error.message}")
 
     def _forget_late_receipts(self, run_id: str) -> None:
         for conflict in () if self._done.dry_run else conflicts_of(self._ledger, run_id):

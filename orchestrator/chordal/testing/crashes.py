@@ -23,6 +23,7 @@ from chordal.testing.replacements import call_in_place
 from chordal.testing.virtual import VirtualFleet
 from chordal.testing.virtual_slot import VirtualSlot
 from chordal_shared.errors import Refused
+from chordal_shared.files.scratch import scratch_folder
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.plan import APPROVED
 from chordal_shared.model.records import Operation
@@ -30,7 +31,6 @@ from chordal_shared.settings import Settings
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import Step
 from chordal_shared.steps.registry import AnyStep, Registry
-from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.values import RETURN
 
 _NODE = "step"

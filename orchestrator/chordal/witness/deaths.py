@@ -26,11 +26,11 @@ from chordal.witness import processes
 from chordal.witness.locks import KeptFile, is_locked, is_on_local_disk, make_folder, prove_locks, require_own
 from chordal.witness.processes import Location
 from chordal_shared.errors import Unavailable
+from chordal_shared.files.scratch import remove_abandoned
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.slots import declare_alive, declare_gone
 from chordal_shared.ledger.workers import has_heartbeat
 from chordal_shared.settings import Settings
-from chordal_shared.steps.scratch import remove_folders_of
 from chordal_shared.store.fleet import FleetStore
 
 _HEAD = struct.Struct("=q8xq25x")
@@ -150,7 +150,7 @@ class Witness:
         declare_gone(self._ledger, gone)
         self._ended.difference_update(gone)
         if gone:
-            remove_folders_of(gone)
+            remove_abandoned()
             # Their files are about to go, and with them the word of how far the ledger got.
             with suppress(Unavailable):
                 self._store.leave_mark()

@@ -19,8 +19,8 @@ import msgspec
 import psutil
 
 from chordal.witness.locks import is_on_local_disk
-from chordal_shared.steps.scratch import SLOT_VARIABLE
 
+SLOT_VARIABLE = "CHORDAL_SLOT"
 _LINUX = sys.platform == "linux"
 RLIMIT_LOCKS = 10
 _CAP_SYS_PTRACE = 1 << 19

@@ -24,6 +24,7 @@ from chordal_shared.files.reference import (
     folder_ref,
     member_ref,
 )
+from chordal_shared.files.scratch import scratch_folder
 from chordal_shared.files.streams import Content
 
 MOST_MEMBERS = 1_000_000
@@ -204,7 +205,7 @@ class LoneOpener:
 
     def path_of(self, ref: FileRef) -> str:
         if self._folder is None:
-            folder = tempfile.TemporaryDirectory(prefix="chordal-")
+            folder = scratch_folder()
             self.copy_to(ref, os.path.join(folder.name, ref.name))
             self._folder = folder
         return os.path.join(self._folder.name, ref.name)

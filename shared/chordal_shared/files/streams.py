@@ -12,7 +12,7 @@ T = TypeVar("T")
 CHUNK = 1 << 20
 _AT_ONCE = 8
 _FICLONE = 0x40049409
-_PART, _MOST_PARTS = 16 << 20, 9_000
+PART, _MOST_PARTS = 16 << 20, 9_000
 
 
 class Content(NamedTuple):
@@ -53,7 +53,7 @@ def download(filesystem: Any, path: str, target: str) -> None:
 def upload_options(filesystem: Any, size: int) -> dict[str, int]:
     """s3fs would hold 500 MB of a large file in memory."""
     is_s3 = "s3" in filesystem.protocol
-    return {"chunksize": max(_PART, size // _MOST_PARTS), "max_concurrency": 2} if is_s3 else {}
+    return {"chunksize": max(PART, size // _MOST_PARTS), "max_concurrency": 2} if is_s3 else {}
 
 
 def for_each(action: Callable[[A], T], items: Sequence[A], *, waits: bool) -> list[T]:

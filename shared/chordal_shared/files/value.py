@@ -92,12 +92,13 @@ class FileValue(os.PathLike[str]):
 
     def copy_to(self, target: "str | os.PathLike[str]") -> "Path":
         """Makes a copy at the path, or in it if it is a folder. The copy appears whole or not at all."""
-        import tempfile
         from pathlib import Path
+
+        from chordal_shared.files.scratch import drafts_in
 
         path = Path(target, self.name) if os.path.isdir(target) else Path(target)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".chordal-", dir=path.parent) as beside:
+        with drafts_in(path.parent) as beside:
             self._its_opener().copy_to(self._described(), draft := os.path.join(beside, "copy"))
             os.replace(draft, path)
         return path

@@ -1,6 +1,5 @@
 """An artifact as a step sees it: read from a checked copy, and written whole or not at all."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -13,8 +12,8 @@ from chordal_shared import identities
 from chordal_shared.errors import Fault
 from chordal_shared.files import places, streams
 from chordal_shared.files.locations import without_file_scheme
+from chordal_shared.files.scratch import drafts_in, scratch_folder
 from chordal_shared.identities import DIGEST_ALGORITHMS
-from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.store.folder import sync_file, sync_folder
 
 
@@ -154,15 +153,12 @@ class ArtifactHandle:
 
 def _replace_durably(draft: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".chordal-{os.urandom(8).hex()}")
-    try:
-        with draft.open("rb") as source, partial.open("xb") as stream:
+    with drafts_in(target.parent) as beside:
+        with draft.open("rb") as source, (partial := Path(beside, "copy")).open("xb") as stream:
             if target.exists():
                 shutil.copymode(target, partial)
             shutil.copyfileobj(source, stream, streams.CHUNK)
             stream.flush()
             sync_file(stream.fileno())
         partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
     sync_folder(target.parent)

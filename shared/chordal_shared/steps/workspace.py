@@ -22,8 +22,8 @@ from chordal_shared.files.reference import (
     refs_in,
     replace_refs,
 )
+from chordal_shared.files.scratch import is_in_scratch, scratch_folder
 from chordal_shared.files.value import OPENER, from_reference, is_only_named
-from chordal_shared.steps.scratch import is_in_scratch, scratch_folder
 from chordal_shared.store.file_cache import LARGE, FileCache
 from chordal_shared.store.files import FileStore, is_only_under
 
@@ -158,7 +158,7 @@ class Workspace:
         place = ref.place or ""
         if is_in_scratch(place):
             return self.store.put(place, ref.name, folder=ref.folder, owned=owned)
-        return self.store.sign(places.describe(place, ref.name, folder=ref.folder))
+        return self.store.refer_to(place, ref.name, folder=ref.folder)
 
     def _keep_near(self, ref: FileRef, path: str, owned: str) -> None:
         """Saves the next step on this host a fetch. A file that moved into the store has a second name."""

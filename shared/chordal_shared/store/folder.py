@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from chordal_shared.files import streams
+from chordal_shared.store.uploads import Upload
 
 PARTIAL = ".partial-"
 
@@ -26,15 +27,11 @@ class Folder:
     def open_write(self, path: str, *, replace: bool) -> Iterator[BinaryIO]:
         target = self._root / path
         make_private_folder(target.parent)
-        descriptor, partial = tempfile.mkstemp(prefix=PARTIAL, dir=target.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                yield file
-                file.flush()
-                sync_file(descriptor)
-            (os.replace if replace else _link)(partial, target)
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with _draft_in(str(target.parent)) as (file, name):
+            yield file
+            file.flush()
+            sync_file(file.fileno())
+            (_name if replace else _link)(name, str(target))
         # Another writer may have made one of these folders and not synced it yet.
         for folder in Path(path).parents:
             sync_folder(self._root / folder)
@@ -69,13 +66,14 @@ class Folder:
                 sync_folder(self._root / folder)
             self._synced.add(parent)
         with open(source, "rb", buffering=0) as original:
-            if move and os.fstat(original.fileno()).st_dev == os.stat(parent).st_dev:
+            if move and (found := os.fstat(original.fileno())).st_dev == os.stat(parent).st_dev:
                 check()
                 os.utime(original.fileno())
                 sync_file(original.fileno())
                 with suppress(OSError):  # Two mounts of one device cannot share a link either.
                     _name(os.path.realpath(source), target)
                     return sync_folder(parent)
+                os.utime(original.fileno(), ns=(found.st_atime_ns, found.st_mtime_ns))  # For `check`.
             with _draft_in(parent) as (draft, name):
                 shutil.copyfileobj(original, draft, streams.CHUNK)
                 draft.flush()
@@ -106,6 +104,9 @@ class Folder:
         else:
             target.unlink()
 
+    def uploads(self, path: str) -> list[Upload]:
+        return []
+
     def modified(self, path: str) -> float:
         return (self._root / path).stat().st_mtime
 
@@ -123,27 +124,31 @@ def _draft_in(folder: str) -> Iterator[tuple[BinaryIO, str]]:
             yield file, name
     finally:
         if is_named:
-            os.unlink(name)
+            Path(name).unlink(missing_ok=True)
 
 
 def _name(source: str, target: str) -> None:
-    """Gives a whole file a further name, in the place of any file that has it."""
+    """Gives a whole file a name, in the place of any file that has it. Only a draft loses its old one."""
+    if os.path.dirname(source) == os.path.dirname(target):
+        return os.replace(source, target)
+    try:
+        _link(source, target)
+    except FileExistsError:
+        _link(source, partial := os.path.join(os.path.dirname(target), PARTIAL + os.urandom(8).hex()))
+        try:
+            os.replace(partial, target)
+        except OSError:
+            os.unlink(partial)
+            raise
+
+
+def _link(source: str, target: str) -> None:
+    """Gives a whole file a further name, unless another has it."""
     folder, name = os.path.split(target)
     # Only with a folder's descriptor does Python have the system follow /proc's link.
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.link(source, name, dst_dir_fd=descriptor)
-    except FileExistsError:
-        os.link(source, partial := PARTIAL + os.urandom(8).hex(), dst_dir_fd=descriptor)
-        os.replace(os.path.join(folder, partial), target)
-    finally:
-        os.close(descriptor)
-
-
-def _link(partial: str, target: Path) -> None:
-    """Gives a whole file its name, unless another has it."""
-    try:
-        os.link(partial, target)
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS):
             raise
@@ -151,6 +156,8 @@ def _link(partial: str, target: Path) -> None:
             f"its file system has no hard links ({error.strerror}), as is so of Azure Files over SMB and of "
             "most mounted buckets; use an NFS share, or the bucket's own URL"
         ) from None
+    finally:
+        os.close(descriptor)
 
 
 def make_private_folder(folder: Path) -> None:

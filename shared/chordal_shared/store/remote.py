@@ -1,16 +1,17 @@
 """A store behind fsspec. A transfer is from or to a local file, so it is whole or fails."""
 
 import os
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any, BinaryIO
 
 from fsspec.core import split_protocol, url_to_fs
 
 from chordal_shared.files import places, streams
+from chordal_shared.files.scratch import scratch_folder
 from chordal_shared.store.folder import PARTIAL
+from chordal_shared.store.uploads import Upload, uploads_under
 
 # An upload to one of these appears all at once. Elsewhere it needs a rename.
 OBJECT_STORES = frozenset({"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"})
@@ -30,7 +31,7 @@ class Remote:
 
     @contextmanager
     def open_write(self, path: str, *, replace: bool) -> Iterator[BinaryIO]:
-        with tempfile.TemporaryDirectory(prefix="chordal-") as scratch:
+        with scratch_folder() as scratch:
             source = os.path.join(scratch, "upload")
             with open(source, "wb") as file:
                 yield file
@@ -38,12 +39,33 @@ class Remote:
 
     def put_file(self, path: str, source: str, check: Callable[[], None], *, move: bool) -> None:
         check()
-        self._upload(source, path, True)
+        with (
+            self._replacing_killed_uploads(path) if os.path.getsize(source) > streams.PART else nullcontext()
+        ):
+            self._upload(source, path, True)
         try:
             check()
         except Exception:
             self.delete(path)  # It is not what its name says.
             raise
+
+    @contextmanager
+    def _replacing_killed_uploads(self, path: str) -> Iterator[None]:
+        """An upload to the path that began before the block, and has outlasted it, is of no more use."""
+        filesystem, target = self._locate(path)
+        earlier = []
+        with suppress(OSError):  # The bucket may not allow it.
+            earlier = [
+                one for one in uploads_under(filesystem, target) if f"{one.bucket}/{one.key}" == target
+            ]
+        yield
+        with suppress(OSError):
+            for upload in earlier:
+                upload.abort()
+
+    def uploads(self, path: str) -> list[Upload]:
+        filesystem, folder = self._locate(path)
+        return uploads_under(filesystem, f"{folder}/")
 
     def get_file(self, path: str, target: str) -> streams.Content:
         streams.download(*self._locate(path), target)
@@ -82,7 +104,7 @@ class Remote:
 
     def open_read(self, path: str) -> BinaryIO:
         filesystem, source = self._locate(path)
-        with tempfile.TemporaryDirectory(prefix="chordal-") as scratch:
+        with scratch_folder() as scratch:
             target = os.path.join(scratch, "download")
             streams.download(filesystem, source, target)
             return open(target, "rb")

@@ -1,7 +1,7 @@
 """Files by path and blobs by digest. What a write has returned from is whole and durable."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TYPE_CHECKING, BinaryIO
 
@@ -10,6 +10,7 @@ from chordal_shared.errors import ChordalError, Refused, Unavailable
 from chordal_shared.files.streams import Content
 from chordal_shared.settings import mask_url
 from chordal_shared.store.folder import PARTIAL, Folder
+from chordal_shared.store.uploads import Upload
 
 if TYPE_CHECKING:
     from chordal_shared.store.remote import Remote
@@ -156,6 +157,20 @@ class Store:
         with self._doing("list", "the files"):
             found = self._backend.find("")
             yield from (path for path in found if path.rpartition("/")[2].startswith(PARTIAL))
+
+    def uploads(self, folder: str) -> Sequence[Upload]:
+        """A bucket's uploads into a folder that are under way, or whose writers were killed."""
+        with self._doing("list the uploads into", folder):
+            return self._backend.uploads(folder)
+
+    def abort(self, upload: Upload, *, if_idle_since: float | None, dry_run: bool) -> bool:
+        """Removes an upload's parts, unless one has been written after that time. Says whether it did."""
+        with suppress(Missing), self._doing("abort", "an upload"):
+            if if_idle_since is None or upload.last_written() <= if_idle_since:
+                if not dry_run:
+                    upload.abort()
+                return True
+        return False
 
     def delete(self, path: str) -> None:
         """Remove a file, or a folder with all that it holds. It need not exist."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from chordal.engine.input_files import InputFiles
 from chordal_shared.files.reference import FileRef, replace_refs
+from chordal_shared.files.scratch import scratch_folder
 from chordal_shared.files.value import File, Folder, is_only_named
-from chordal_shared.steps.scratch import scratch_folder
 from chordal_shared.store.store import Store
 
 
