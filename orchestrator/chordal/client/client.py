@@ -71,7 +71,7 @@ class Client(Session):
         )
         if error := submit_each(self, [submission])[0]:
             raise error
-        return Run(self, submission.run_id, submission.prepared.types)
+        return Run(self, submission.run_id, submission.prepared.types, is_new=submission.has_fresh_id)
 
     def submit_many(
         self,

@@ -49,13 +49,18 @@ if TYPE_CHECKING:
     from chordal.rules.actions import Resolution
 
 T = TypeVar("T")
+_SURELY_LIVE = 0.01
+"""For this long a new run is taken not to be sealed. Waiting for one that is takes `POLL_SECONDS` more."""
 
 
 class Run:
     """One run, live or sealed. It holds only the id: every call reads the run as it is then."""
 
-    def __init__(self, session: Session, run_id: str, types: "Compiled | None" = None) -> None:
+    def __init__(
+        self, session: Session, run_id: str, types: "Compiled | None" = None, *, is_new: bool = False
+    ) -> None:
         self.id, self._types = run_id, types
+        self._is_live_until = time.monotonic() + _SURELY_LIVE if is_new else 0.0
         self._session, self._engine = session, session.engine
 
     def __repr__(self) -> str:
@@ -95,7 +100,8 @@ class Run:
 
     def wait(self, timeout: float | None = None) -> Status:
         """Waits until the run ends or is held. A `TimeoutError` leaves the run going."""
-        deadline, status = time.monotonic() + checked_timeout(timeout), self.poll()
+        deadline = (now := time.monotonic()) + checked_timeout(timeout)
+        status = None if now < self._is_live_until < deadline else self.poll()
         while status is None:
             if (left := deadline - time.monotonic()) <= 0:
                 raise self.timeout_error(timeout)

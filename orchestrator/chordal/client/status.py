@@ -25,6 +25,7 @@ from chordal_shared.errors import ChordalError, Failure, Unavailable
 from chordal_shared.ledger import summaries
 from chordal_shared.ledger.connection import NoReplica
 from chordal_shared.ledger.glances import Glance
+from chordal_shared.model.fields import RESULT
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
@@ -100,7 +101,9 @@ def _if_at_rest(engine: Engine, run_id: str, glance: Glance) -> Status | None:
 
 
 def _read_if_at_rest(view: RunView) -> Status | None:
-    return read_status(view) if summarize(view.fields(SUMMARY_FIELDS)).is_at_rest else None
+    texts = view.stored_fields(SUMMARY_FIELDS)
+    has_result = texts[SUMMARY_FIELDS.index(RESULT)]
+    return read_status(view) if has_result or summarize(texts).is_at_rest else None
 
 
 def _completed(engine: Engine, status: Status, glance: Glance) -> Status:

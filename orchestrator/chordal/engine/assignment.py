@@ -43,6 +43,7 @@ from chordal_shared.model.offers import OVERLAPPING, Offer, QueueLane, Ticket
 
 Join = EvaluateJoin | AdvanceLoop
 """What the body of a chord does."""
+_IN_A_BATCH = Need(overlaps=False, may_share=True)
 
 
 class TaskMessage(NamedTuple):
@@ -301,17 +302,17 @@ class Assignment:
         """Claims overlapping steps while there is room, or else a plain one and those of its batch."""
         capacity, catalog = self.capacity, self.catalog
         while tickets:
+            # A batch that is fresh from the pool needs no write to start, if all its claims are batched.
+            joins_batch = capacity.plain or (self._is_unsorted and not tx.writes)
+            if joins_batch and capacity.admits(_IN_A_BATCH) and self._claim_batch(tx, tickets):
+                return
             need = need_of(tx, tickets[0], catalog)
             if need and not capacity.admits(need, self.reports):
                 self.blocked_by = need
                 return
-            # A batch that is fresh from the pool needs no write to start, if all its claims are batched.
-            if need and need.may_share and (capacity.plain or (self._is_unsorted and not tx.writes)):
-                if self._claim_batch(tx, tickets):
-                    return
-                if capacity.plain:
-                    self.blocked_by = replace(need, may_share=False)
-                    return
+            if need and need.may_share and capacity.plain:
+                self.blocked_by = replace(need, may_share=False)
+                return
             if need and self.offer.kind != OVERLAPPING and self._is_too_heavy(tx, tickets[0]):
                 _offer_again(tx, deque([tickets.popleft()]))
                 return

@@ -74,8 +74,8 @@ class Change(Generic[T]):
         """Starts a try, with the deferred tasks queued."""
         run = self.run
         run.trim()
-        self.tx, self.write = tx, write = Transaction(run, self.chorded), ledger.write()
-        tx.failed_parts, tx.blobs_tried = self._failed_parts, self.blobs_tried
+        self.tx = tx = Transaction(run, self.chorded, self._failed_parts, self.blobs_tried)
+        self.write = write = ledger.write()
         write.epoch, write.term = run.epoch, run.term
         for entry in self.deferred:
             timers.finish(write, entry, run.id)

@@ -35,7 +35,7 @@ class LiveView(RunView):
             self._require_live()
         return msgspec.json.decode(self._head_text, type=Head)
 
-    @property
+    @cached_property
     def program(self) -> Program:
         with self._reading_plan():
             return self._engine.plans.program(self.head.plan)

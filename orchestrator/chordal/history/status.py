@@ -131,7 +131,7 @@ _decode_result = msgspec.json.Decoder(RunResult).decode
 def summarize(texts: Sequence[str | None]) -> Summary:
     """Builds the summary from the texts of `SUMMARY_FIELDS`."""
     result_text, paused, halt, errors, failed_items, *tallies = texts
-    *counts, follow_ups = (int(tally or 0) for tally in tallies)
+    *counts, follow_ups = [int(tally) if tally else 0 for tally in tallies]
     progress = Progress(*counts)
     result = _decode_result(result_text) if result_text else None
     moving = progress.ready or progress.running or progress.waiting or follow_ups
@@ -145,7 +145,7 @@ def summarize(texts: Sequence[str | None]) -> Summary:
 def read_status(view: RunView) -> Status:
     graph = view.sparse_program.plan.graphs[0]
     names = [HALT, BUDGET, SPENT, REPEATED_ERRORS, *SUMMARY_FIELDS, *graph.nodes]
-    halt_text, budget, spent, repeated, *texts = view.fields(names)
+    halt_text, budget, spent, repeated, *texts = view.stored_fields(names)
     halt = _decode_halt(halt_text) if halt_text else None
     cancelled = halt is not None and halt.kind == "cancelled"
     summary, node_texts = summarize(texts[: len(SUMMARY_FIELDS)]), texts[len(SUMMARY_FIELDS) :]

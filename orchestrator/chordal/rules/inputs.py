@@ -172,16 +172,17 @@ def _delivered(
 ) -> dict[str | None, Raw | None]:
     """What the data edges have brought, by port. A loop's iterations share it, if it is from outside."""
     scope, links, delivered = ref.scope, [], {}
-    if tx.last_delivery[0] == (key := (ref.node.id, scope.attempt_id, scope.kind, undelivered)):
+    key = (ref.node.id, scope.attempt_id, undelivered) if scope.kind == "iteration" else None
+    if tx.last_delivery and tx.last_delivery[0] == key:
         return tx.last_delivery[1]
     for link in ref.node.links:
         if link.kind == "data" and link.to_port not in undelivered:
             links.append(link)
-    is_shared = scope.kind == "iteration"
     for link, source in zip(links, sources_of(tx, scope, links), strict=True):
         delivered[link.to_port] = output_of(source, link.from_port)
-        is_shared = is_shared and source is not None and not scope.nodes[link.source].owners
-    if is_shared:
+        if key and (source is None or scope.nodes[link.source].owners):
+            key = None
+    if key:
         tx.last_delivery = key, delivered
     return delivered
 

@@ -30,7 +30,7 @@ have moved on by the time that it is done, so a timer names the fence or attempt
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableSet, Sequence
 from decimal import Decimal
 from functools import cache
 from typing import Any, Protocol, TypeVar
@@ -53,8 +53,6 @@ T = TypeVar("T")
 
 INLINE_BYTES = 8 * 1024
 _MOST_KEPT_FROM_A_PEEK = 64
-_NONE_TRIED: Mapping[str, Fault | None] = {}
-_NO_DELIVERY: tuple[object, dict[str | None, Raw | None]] = None, {}
 
 _decode_operation = msgspec.json.Decoder(Operation).decode
 _decode_value = msgspec.json.Decoder().decode
@@ -122,43 +120,43 @@ class Outbox(msgspec.Struct):
     guessed: set[str] = set()
 
 
-class Transaction:
+class Transaction(msgspec.Struct, eq=False):
     """Collects the reads and writes of the rules for one commit."""
 
-    def __init__(self, run: Snapshot, chorded: str | None = None) -> None:
-        self.run = run
-        self.chorded = chorded
-        """The count whose task is left to the body of a chord."""
-        self.reads: dict[str, str] = {}
-        """The text that each checked field must still have at the commit."""
-        self.writes: dict[str, Any] = {}
-        self.tallies_before: dict[str, str | None] = {}
-        self.pending: deque[DeferredTask] = deque()
-        self.events: list[RecordedEvent] = []
-        self.arrivals: dict[str, Arrival] = {}
-        self.ready: list[tuple[OperationRef, Operation]] = []
-        self.seconds: dict[str, float] = {}
-        """How long each reported step ran, until `move` logs it."""
-        self.blobs: dict[str, bytes] = {}
-        """The large values that its records refer to, by digest. The engine stores them before it commits."""
-        self.blobs_tried: Mapping[str, Fault | None] = _NONE_TRIED
-        """Those that the engine met when it last tried this transaction, with the fault of any it refused."""
-        self.work = 0
-        """Roughly how many operations it has touched."""
-        self.claimed_bytes = 0
-        """The size of the inputs that its claims have copied."""
-        self.last_delivery: tuple[object, dict[str | None, Raw | None]] = _NO_DELIVERY
-        """For `rules.inputs`: what the edges into a loop's body brought to the last iteration that asked."""
-        self.added_operations = 0
-        self.is_partial = False
-        """Whether this is one batch of a larger piece of work."""
-        self.touches_shared = False
-        self._absent: set[tuple[str, ...]] = set()
-        self.used_outbox: Outbox | None = None
-        self.part: tuple[Any, ...] | None = None
-        """The deferred task or the claim that is being worked on, which is blamed if an error is raised."""
-        self.failed_parts: Sequence[tuple[tuple[Any, ...], Failure]] = ()
-        """Those that raised when this transaction was last tried."""
+    run: Snapshot
+    chorded: str | None = None
+    """The count whose task is left to the body of a chord."""
+    failed_parts: Sequence[tuple[tuple[Any, ...], Failure]] = ()
+    """The parts that raised when this transaction was last tried."""
+    blobs_tried: Mapping[str, Fault | None] = {}
+    """The large values that the engine met then, with the fault of any that it refused."""
+
+    reads: dict[str, str] = {}
+    """The text that each checked field must still have at the commit."""
+    writes: dict[str, Any] = {}
+    tallies_before: dict[str, str | None] = {}
+    pending: deque[DeferredTask] = msgspec.field(default_factory=deque)
+    events: list[RecordedEvent] = []
+    arrivals: dict[str, Arrival] = {}
+    ready: list[tuple[OperationRef, Operation]] = []
+    seconds: dict[str, float] = {}
+    """How long each reported step ran, until `move` logs it."""
+    blobs: dict[str, bytes] = {}
+    """The large values that its records refer to, by digest. The engine stores them before it commits."""
+    work: int = 0
+    """Roughly how many operations it has touched."""
+    claimed_bytes: int = 0
+    """The size of the inputs that its claims have copied."""
+    last_delivery: tuple[object, dict[str | None, Raw | None]] | None = None
+    """For `rules.inputs`: what the edges into a loop's body brought to the last iteration that asked."""
+    added_operations: int = 0
+    is_partial: bool = False
+    """Whether this is one batch of a larger piece of work."""
+    touches_shared: bool = False
+    used_outbox: Outbox | None = None
+    part: tuple[Any, ...] | None = None
+    """The deferred task or the claim that is being worked on, which is blamed if an error is raised."""
+    _absent: MutableSet[tuple[str, ...]] = set()
 
     def enter(self, *part: Any) -> Failure | None:
         """Begins a part, and returns its failure if it is known to raise. `leave` ends it."""
@@ -209,10 +207,12 @@ class Transaction:
             written: T | None = self.writes[field]
             return written
         run = self.run
+        known: T | None = run.records.get(field)
+        if known is not None:
+            return known
         if not run.texts.get(field):
             run.refresh((field,))
-        text = run.texts[field]
-        return run.records.get(field) or self._decoded(field, text, kind) if text else None
+        return self._decoded(field, text, kind) if (text := run.texts[field]) else None
 
     def guess(self, field: str, kind: type[T]) -> T | None:
         """A field that Redis changes, as last seen. It is fetched only if the write turns out `Misjudged`."""
@@ -374,8 +374,9 @@ class Transaction:
 
     def text(self, stored: Raw) -> bytes:
         """The JSON text of a stored value."""
-        digest = blob_digest(stored)
-        return bytes(stored) if digest is None else self.blobs.get(digest) or self.run.blob(digest)
+        if not (text := bytes(stored)).startswith(BLOB_MARK) or (digest := blob_digest(stored)) is None:
+            return text
+        return self.blobs.get(digest) or self.run.blob(digest)
 
     def value(self, stored: Raw) -> Any:
         """A stored value, decoded. Large ones are shared between callers, who must not change them."""

@@ -10,7 +10,7 @@ LANE_SEPARATOR = "|"
 
 def _by_id(prefix: str) -> Callable[[str], str]:
     """Names the keys of a kind that has many, such as one for each run."""
-    return lambda id_: f"{prefix}{id_}"
+    return prefix.__add__
 
 
 class Keys:

@@ -7,9 +7,10 @@ from chordal_shared.ledger.connection import pairs, stream_time
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import Rejected, RunGone, Write
 from chordal_shared.model.events import RecordedEvent, encode_entry
-from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK, tally_field
+from chordal_shared.model.fields import HALT, HEAD, PAUSE, SHARED_MARK, TALLIES, tally_field
 
 _ENTRIES_AT_ONCE = 200
+_TALLY_FIELDS = {name: tally_field(name) for name in TALLIES}
 
 
 def exists(ledger: Ledger, run_id: str) -> bool:
@@ -131,7 +132,7 @@ def add_to_tallies(write: Write, run_id: str, changes: Mapping[str | None, int])
     key = write.key(write.keys.run(run_id))
     for name, change in changes.items():
         if change and name:
-            write.commands.append(("HINCRBY", key, tally_field(name), change))
+            write.commands.append(("HINCRBY", key, _TALLY_FIELDS[name], change))
 
 
 def append_item(write: Write, run_id: str, list_field: str, text: str) -> None:

@@ -1,7 +1,8 @@
 """Builds one atomic write for `write.lua`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import msgspec
@@ -76,7 +77,7 @@ class Write:
     """Guards and commands. Outside the ledger, they are added through each concept's module."""
 
     __slots__ = (
-        *("commands", "epoch", "exemption", "guards", "keys", "lease_ms", "positions", "rejections"),
+        *("commands", "epoch", "exemption", "guards", "key", "keys", "lease_ms", "positions", "rejections"),
         *("term", "waits_for"),
     )
 
@@ -94,15 +95,13 @@ class Write:
         self.commands: list[tuple[Any, ...]] = []
         self.exemption: tuple[int, str] | tuple[()] = ()
         """A key and a field. If the field is there, the write is made even when Redis is full."""
-        self.positions: dict[str, int] = {}
+        self.positions: dict[str, int] = defaultdict(count(3).__next__)
+        self.key = self.positions.__getitem__
+        """Gives a key's position among the write's. The first two are the fleet's and the writer's."""
 
     @property
     def changes_anything(self) -> bool:
         return bool(self.commands)
-
-    def key(self, name: str) -> int:
-        """The key's position among the write's. The first two are the fleet's and the writer's."""
-        return self.positions.setdefault(name, len(self.positions) + 3)
 
     def allow_when_full(self) -> None:
         """For a write that adds little, and leads to room being made."""

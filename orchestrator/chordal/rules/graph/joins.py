@@ -15,7 +15,8 @@ settles only adds one to the join's count, with a `threshold` at which Redis que
 
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import NamedTuple
+
+import msgspec
 
 from chordal.language.expressions.evaluation import holds
 from chordal.rules.graph_index import OperationRef
@@ -46,7 +47,7 @@ class Readiness(Enum):
     UNREACHABLE = "unreachable"
 
 
-class Evaluation(NamedTuple):
+class Evaluation(msgspec.Struct, frozen=True, gc=False):
     readiness: Readiness
     undelivered: tuple[str, ...] = ()
     failure: Failure | None = None
@@ -63,6 +64,8 @@ def evaluate(tx: Transaction, ref: OperationRef) -> Evaluation:
     """Whether a node may start, going by those of its sources that have settled."""
     node = ref.node
     if node.sources == 1 == len(node.links) and _follows_plainly(tx, ref, node.links[0]):
+        return _START
+    if node.entry and node.flows and not (node.links or node.awaits):
         return _START
     if node.sources > _FEW_SOURCES and _lacks_a_needed_source(tx, ref):
         return Evaluation(Readiness.WAIT)
