@@ -2,13 +2,11 @@
 
 import asyncio
 import time
+from pathlib import Path
 
 from chordal import StepError, step, workflow
 
-
-@step("bench.work")
-def work(seconds: float = 0) -> None:
-    time.sleep(seconds * 0.00002)
+STEPS = Path(__file__)
 
 
 @step

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect
 
-from support import watched
+from support import drawn_steps, watched
 from support.browser import chromium
 from support.fleet import Fleet
 from support.flower import flower
@@ -18,7 +18,9 @@ def fleet(tmp_path_factory):
     """Its Redis has a password, and its worker a credential, which no page may show."""
     folder, password = tmp_path_factory.mktemp("web"), secrets.token_hex(8)
     settings = {"store": str(folder / "store"), "seal_after": 3600, "redis_password": password, "lease": 10}
-    with Fleet(folder, [watched.STEPS], redis={"requirepass": password}, **settings) as fleet:
+    with Fleet(
+        folder, [watched.STEPS, drawn_steps.STEPS], redis={"requirepass": password}, **settings
+    ) as fleet:
         fleet.credential = secrets.token_hex(8)
         fleet.start_worker(2, BANK_KEY=fleet.credential)
         yield fleet

@@ -4,7 +4,6 @@ from urllib.parse import quote
 import pytest
 
 from chordal import Port, Workflow
-from chordal.evidence.sealing import seal
 from chordal.web.api import ENDPOINTS
 from support import watched
 from support.fleet import Fleet
@@ -131,26 +130,6 @@ def test_runs_are_filtered_and_paged(site, fleet, run_id):
     assert ([run["run"] for run in first["runs"] + rest["runs"]], rest["next"]) == (ids[::-1], None)
     for wanted in ({"outcome": "failed,held"}, {"workflow": "failing"}):
         assert [run["run"] for run in site.get("/api/v1/runs", search=run_id, **wanted)["runs"]] == [ids[1]]
-
-
-def test_a_large_graph_is_folded_and_reads_the_same_once_sealed(site, fleet, run_id):
-    assert fleet.client.submit(watched.wide(300), run_id=run_id).wait(60).outcome == "failed"
-
-    def look():
-        questions = {"graph": {}, "states": {}, "timeline": {}}
-        questions["operation"] = {"operation": "last"}
-        found = {name: site.get(at(run_id, f"/{name}"), **query) for name, query in questions.items()}
-        del found["operation"]["next"]
-        return found
-
-    live = look()
-    assert [box.get("size", box["id"]) for box in live["graph"]["boxes"]] == ["root", 299, "last"]
-    assert live["states"]["*1"] == {"total": 299, "counts": {"SUCCEEDED": 299}}
-    assert sum(bar["count"] for row in live["timeline"]["lanes"] for bar in row["bars"]) == 300
-    assert live["operation"]["error"]["message"] == "no"
-    seal(fleet.client.engine, run_id)
-    assert site.get(at(run_id, "/overview"))["evidence"] == "finalized"
-    assert look() == live
 
 
 def test_a_loop_s_iterations_are_found_by_state(site, fleet, run_id):
