@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from chordal import Context, File, Folder, Refused, RunFailed, command, list_files, workflow
+from chordal_shared.errors import ChordalError
 from chordal_shared.steps.definition import BadStep
 from chordal_shared.steps.registry import Registry
 from chordal_workers.backends import processes
@@ -184,6 +185,24 @@ def test_a_listing_has_each_file_once_and_no_hidden_one(tmp_path):
     assert [file.place for file in list_files(f"{tmp_path}/**/*.txt")] == [
         str(tmp_path / name) for name in ("a/z.txt", "b.txt")
     ]
+
+
+def test_braces_in_a_pattern_are_alternatives(tmp_path):
+    (folder := tmp_path / "{a,b}").mkdir()
+    for name in ("s_R1.fq", "s_R2.fq", "s_R3.fq"):
+        (folder / name).touch()
+    assert [file.name for file in list_files("*_R{2,1,1}.fq", under=str(folder))] == ["s_R1.fq", "s_R2.fq"]
+
+
+@pytest.mark.parametrize(
+    "line", ["sort {text} > s.txt", "sort -o s.txt {text}", "sort --output=s.txt {text}"]
+)
+def test_a_command_that_would_leave_its_file_empty_is_refused(run, line):
+    @command(line, out="s.txt")
+    def misled(text: File) -> File: ...
+
+    with pytest.raises(ChordalError, match=r"write \{out\} in place of"):
+        run(misled, text=__file__)
 
 
 @pytest.mark.parametrize("pattern", ["missing/*.txt", "", "ftp://localhost/*"])

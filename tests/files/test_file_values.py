@@ -384,3 +384,14 @@ def test_a_schedule_reads_its_file_for_each_run(stage, source):
         starter.fire("daily")
         run = stage.client.run(stage.client.schedules()[0].last_run)
         assert stage.work(run).result(0).read_text() == text.upper()
+
+
+@step
+def as_path(ctx: Context) -> list[Path]:
+    (ctx.folder / "made").touch()
+    return [ctx.folder / "made"]
+
+
+def test_a_path_that_is_about_to_be_removed_is_no_result(stage):
+    with pytest.raises(RunFailed, match=r"CH-4420.*'made' in ctx.folder"):
+        stage.submit(as_path).result(0)

@@ -111,8 +111,13 @@ def print_section(title: str, rows: Sequence[Sequence[object]]) -> None:
 
 
 def short_json(value: Any, most: int = 200) -> str:
-    """A value as JSON on one line, cut short if it is long."""
+    """A value as JSON on one line, cut short if it is long. A file is shown by its place or its name."""
     text = msgspec.json.encode(value).decode()
+    if '"$file"' in text:
+        from chordal_shared.files.reference import replace_refs
+
+        shown = replace_refs(msgspec.json.decode(text), lambda ref: f"<{ref.kind} {ref.place or ref.name}>")
+        text = msgspec.json.encode(shown).decode()
     return text if len(text) <= most else f"{text[:most]}... ({len(text):,} characters; --json has it all)"
 
 

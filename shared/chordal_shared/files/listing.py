@@ -1,6 +1,8 @@
 """Finds the files that match a pattern, on this host or in a bucket."""
 
 import glob
+import itertools
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -12,7 +14,9 @@ from chordal_shared.files.reference import FileError, FileRef
 
 BAD_PATTERN = "CH-4401"
 MOST_FILES = 1_000_000
-_ESCAPED = re.compile(r"\[([*?[])\]")
+_ESCAPED = re.compile(r"\[([*?[{])\]")
+_CHOICE = re.compile(r"(?<!\[)\{([^{}]*,[^{}]*)\}")
+_MOST_CHOICES = 1000
 _SCHEMES = ("s3://",)
 
 
@@ -22,11 +26,11 @@ def whole_pattern(pattern: str, under: str = "") -> str:
         if not pattern or (under and (is_url(pattern) or os.path.isabs(pattern))):
             raise ValueError("it is empty" if not pattern else "it must be relative, as it is under a folder")
         if under:
-            whole = f"{glob.escape(absolute(under)).rstrip('/')}/{pattern}"
+            whole = f"{_escaped(absolute(under)).rstrip('/')}/{pattern}"
         elif is_url(pattern):
             whole = absolute(pattern)
         else:
-            whole = os.path.join(glob.escape(os.getcwd()), os.path.expanduser(pattern))
+            whole = os.path.join(_escaped(os.getcwd()), os.path.expanduser(pattern))
         if is_url(whole) and (not whole.startswith(_SCHEMES) or "::" in whole):
             raise ValueError("only a local path or an s3:// URL can be listed")
     except ValueError as error:
@@ -38,8 +42,10 @@ def whole_pattern(pattern: str, under: str = "") -> str:
 def find_files(pattern: str, under: str = "") -> list[FileRef]:
     """References with no MAC, in the order of their places. Raises `FileError`."""
     whole = whole_pattern(pattern, under)
+    found: dict[str, Mapping[str, Any]] = {}
     with places.reading(whole):
-        found = _in_bucket(whole) if is_url(whole) else _on_this_host(whole)
+        for each in _alternatives(whole):
+            found |= _in_bucket(each) if is_url(whole) else _on_this_host(each)
     if len(found) > MOST_FILES:
         raise FileError(f"more than {MOST_FILES:,} files match {whole}", code=BAD_PATTERN)
 
@@ -50,6 +56,18 @@ def find_files(pattern: str, under: str = "") -> list[FileRef]:
         return FileRef("", name_in(place), size, digest, place)
 
     return streams.for_each(described, sorted(found), waits=is_url(whole))
+
+
+def _escaped(text: str) -> str:
+    return glob.escape(text).replace("{", "[{]")
+
+
+def _alternatives(whole: str) -> list[str]:
+    """`a_{1,2}` gives `a_1` and `a_2`."""
+    parts = [part.split(",") if index % 2 else [part] for index, part in enumerate(_CHOICE.split(whole))]
+    if math.prod(map(len, parts)) > _MOST_CHOICES:
+        raise FileError(f"{whole} stands for more than {_MOST_CHOICES:,} patterns", code=BAD_PATTERN)
+    return list(map("".join, itertools.product(*parts)))
 
 
 def _on_this_host(whole: str) -> dict[str, Mapping[str, Any]]:

@@ -25,6 +25,7 @@ CHANGED = "CH-4382"
 LOST = "CH-4383"
 INPUT_WRITTEN = "CH-4384"
 NOT_MOVED = "CH-4385"
+ONLY_A_PATH = "CH-4420"
 
 
 class FileError(ChordalError):

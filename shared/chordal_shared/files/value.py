@@ -90,6 +90,13 @@ class FileValue(os.PathLike[str]):
             return ref.place or ""
         return self._its_opener().path_of(ref)
 
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def stat(self) -> os.stat_result:
+        """That of its `path`. Its `size` is known without fetching it."""
+        return self.path.stat()
+
     def copy_to(self, target: "str | os.PathLike[str]") -> "Path":
         """Makes a copy at the path, or in it if it is a folder. The copy appears whole or not at all."""
         from pathlib import Path
@@ -201,9 +208,18 @@ class Folder(FileValue):
     def __truediv__(self, part: "str | os.PathLike[str]") -> "Path":
         return self.path / part
 
+    def iterdir(self) -> "list[Path]":
+        return sorted(self.path.iterdir())
+
+    def glob(self, pattern: str) -> "list[Path]":
+        return sorted(self.path.glob(pattern))
+
+    def rglob(self, pattern: str) -> "list[Path]":
+        return sorted(self.path.rglob(pattern))
+
     def files(self, pattern: str = "**/*") -> list[File]:
         """Its files that match the pattern, in the order of their paths."""
-        return [File(path) for path in sorted(self.path.glob(pattern)) if path.is_file()]
+        return [File(path) for path in self.glob(pattern) if path.is_file()]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from chordal_shared.files.reference import (
     MARK,
     NO_STORE,
     NOT_MOVED,
+    ONLY_A_PATH,
     FileError,
     FileRef,
     refs_in,
@@ -140,12 +142,25 @@ class Workspace:
                 self._keep_near(stored, ref.place or "", owned)
         return replace_refs(value, lambda ref: found.get(ref, ref).to_json())
 
-    def keep_outputs(self, texts: dict[str, bytes]) -> dict[str, bytes]:
-        """Checks the files that a step has read, and settles its outputs, which are JSON texts."""
+    def keep_outputs(self, texts: dict[str, bytes], result: Any = None) -> dict[str, bytes]:
+        """Checks the files that a step has read, and settles its outputs: the JSON texts of `result`."""
         self._check_opened()
         values = {name: msgspec.json.decode(text) for name, text in texts.items() if MARK in text}
         settled = self.settle(list(values.values()), is_last=True)
-        return texts | dict(zip(values, map(msgspec.json.encode, settled), strict=True))
+        texts = texts | dict(zip(values, map(msgspec.json.encode, settled), strict=True))
+        if self._folder and any(os.fsencode(f'"{self._folder}/') in text for text in texts.values()):
+            self._refuse_paths(result)
+        return texts
+
+    def _refuse_paths(self, result: Any) -> None:
+        """Text may only mention a file in `folder`, but a `Path` is meant to be opened."""
+        for path in _paths_in(result):
+            if str(path).startswith(self._folder + "/"):
+                raise FileError(
+                    f"the step returned the path of {path.name!r} in ctx.folder, which is removed when the "
+                    "step ends. To keep the file, return File(path), and annotate it as File",
+                    code=ONLY_A_PATH,
+                )
 
     def close(self) -> None:
         while self._lent:
@@ -229,6 +244,16 @@ def _writing(what: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise FileError(f"{what} cannot be made on this host: {error}", code=NOT_MOVED) from None
+
+
+def _paths_in(value: Any) -> Iterator[PurePath]:
+    if isinstance(value, PurePath):
+        yield value
+    elif dataclasses.is_dataclass(value) or hasattr(type(value), "model_dump"):
+        yield from _paths_in(getattr(value, "__dict__", None))
+    elif isinstance(value, dict | list | tuple):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _paths_in(part)
 
 
 def _restored(value: Any) -> Any:

@@ -264,7 +264,7 @@ async def _run(
     outputs = encode_outputs(given, step.step, context.outputs, context.secrets, is_call=context.is_call)
     if context.has_files or MARK in b"".join(outputs.values()):
         try:
-            outputs = await how.aside(context, partial(context.files.keep_outputs, outputs))
+            outputs = await how.aside(context, partial(context.files.keep_outputs, outputs, result))
         except FileError as error:
             raise Unusable(error.failure) from None
     return Report("committed" if probing else "returned", outputs)

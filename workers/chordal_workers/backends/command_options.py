@@ -67,7 +67,19 @@ class CommandOptions(StepOptions, kw_only=True):
             raise bad_input(f"config 'stdin' names {self.stdin!r}, which is not an input")
         for name in self.name.keys() - {output.placeholder for output in outputs}:
             raise bad_input(f"config 'name.{name}' is for no file or folder that the command makes")
-        self.on_standard_output(outputs)
+        if output := self.on_standard_output(outputs):
+            self._check_not_written_elsewhere(output)
+
+    def _check_not_written_elsewhere(self, output: Output) -> None:
+        """The file would be left empty, while what was meant for it lay in the worker's folder."""
+        pipelines, name = self.pipelines(), re.escape(self.name.get(output.placeholder, "/"))
+        is_redirected = all(
+            any(one.descriptor == 1 and one.target[:1] != "{" for one in pipeline[-1].redirections)
+            for pipeline in pipelines
+        )
+        if is_redirected or re.search(rf"""\s--?[oO][\w-]*[ =]['"]?{name}['"]?(\s|$)""", self.command):
+            out = f"{{{output.placeholder}}}"
+            raise bad_input(f"{out} would be empty; write {out} in place of the file that is written")
 
     @property
     def ok(self) -> list[int]:
