@@ -95,9 +95,6 @@ class InputFiles:
 
 
 class _Postponed(InputFiles):
-    def due(self, value: Any) -> Any:
-        return value
-
     def settle(self, value: Any) -> Any:
         return replace_refs(
             value, lambda ref: (self.workspace.store.sign(ref) if is_only_named(ref) else ref).to_json()

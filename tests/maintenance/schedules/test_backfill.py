@@ -7,6 +7,8 @@ from chordal import NotFound, Refused, ScheduledTime, Workflow
 from chordal.client.backfill import Backfill
 from chordal.maintenance.schedules.backfill import times_between
 from chordal.maintenance.schedules.timetable import Timetable
+from chordal.testing.virtual import VirtualFleet
+from chordal_shared.settings import Settings
 from support.operating import OperatedFleet
 
 NEVER = float("inf")
@@ -106,3 +108,13 @@ def test_runs_left_by_an_interrupted_backfill_keep_their_places(fleet):
     work.carry_out(end_the_oldest)
     assert max(most) == 3
     assert [(run.existed, run.outcome) for run in work.runs] == [(n < 2, "succeeded") for n in range(5)]
+
+
+def test_a_schedule_that_names_a_file_can_be_backfilled(tmp_path):
+    flow, rows = Workflow("reading"), tmp_path / "rows.csv"
+    flow.sink("end", inputs={"rows": flow.source("start", outputs={"rows": "file"})["rows"]})
+    rows.write_text("a")
+    client = VirtualFleet(Settings(store=str(tmp_path / "store"))).client
+    client.add_schedule("reading", flow, "0 0 * * *", inputs={"rows": rows})
+    runs = client.backfill_schedule("reading", "2001-01-01", "2001-01-02", max_active=2)
+    assert [run.outcome for run in runs] == ["succeeded"] * 2
