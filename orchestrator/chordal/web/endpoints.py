@@ -14,10 +14,11 @@ from pydantic_core import ErrorDetails
 
 from chordal.client.client import Client
 from chordal.client.run import Run
+from chordal.rules.ports import BAD_VALUE
 from chordal.web.downloads import Download
 from chordal.web.roles import Role
 from chordal_shared import values
-from chordal_shared.errors import ChordalError
+from chordal_shared.errors import ChordalError, Refused
 
 F = TypeVar("F", bound=Callable[..., Any])
 Method = Literal["GET", "POST"]
@@ -31,6 +32,14 @@ class BadRequest(ChordalError):
 
     def __init__(self, why: object) -> None:
         super().__init__(f"the request cannot be read: {why}")
+
+
+class BadFields(Refused):
+    """What was typed into some of a form's fields cannot be used. `fields` has the problem with each."""
+
+    def __init__(self, fields: dict[str, str]) -> None:
+        super().__init__("; ".join(fields.values()), code=BAD_VALUE)
+        self.fields = fields
 
 
 class ApiRequest(NamedTuple):

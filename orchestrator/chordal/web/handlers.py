@@ -12,9 +12,10 @@ from tornado.web import HTTPError, StaticFileHandler
 from chordal.language.findings import InvalidDocument
 from chordal.maintenance.monitoring.metrics import registry_for
 from chordal.web import downloads
+from chordal.web.access import Denied
 from chordal.web.api import ENDPOINTS
 from chordal.web.credentials import SIGNATURE
-from chordal.web.endpoints import ApiRequest, BadRequest, Endpoint
+from chordal.web.endpoints import ApiRequest, BadFields, BadRequest, Endpoint
 from chordal.web.flower_internals import FlowerHandler
 from chordal.web.roles import Role
 from chordal_shared import identities, values
@@ -27,7 +28,7 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
-_STATUSES = ((NotFound, 404), (Unavailable, 503), (InvalidDocument, 422), (Refused, 409))
+_STATUSES = ((Denied, 403), (NotFound, 404), (Unavailable, 503), (InvalidDocument, 422), (Refused, 409))
 
 
 class EmptyPage(FlowerHandler):
@@ -125,4 +126,7 @@ class Api(FlowerHandler):
 
 def _problem(error: ChordalError) -> bytes:
     findings = {"findings": error.findings} if isinstance(error, InvalidDocument) else {}
-    return msgspec.json.encode({"error": {"code": error.code, "message": error.message, **findings}})
+    fields = {"fields": error.fields} if isinstance(error, BadFields) else {}
+    return msgspec.json.encode(
+        {"error": {"code": error.code, "message": error.message, **findings, **fields}}
+    )

@@ -49,7 +49,7 @@ def routes(access: Access) -> list[Route]:
     return [
         *(_api(re.escape(path).replace(RUN_IN_PATH, "([^/]+)"), found) for path, found in ENDPOINTS.items()),
         _api("/.*", {}),
-        Route("/(runs|effects|inbox)", _READ, handlers.EmptyPage, {}),
+        Route("/(runs|effects|inbox|schedules)", _READ, handlers.EmptyPage, {}),
         Route("/(runs)/[^/]+", _READ, handlers.EmptyPage, {}),
         Route("/chordal/(.*)", _READ, handlers.Assets, {"path": str(handlers.STATIC)}),
         Route(METRICS, _READ, handlers.Metrics, {}),

@@ -105,7 +105,7 @@ def add(
             spec = replace(spec, missed=old.terms.missed)
         if old is not None and old.terms == spec:
             return old
-        if old is not None and not overwrite:
+        if old is not None and not overwrite and replace(old.terms, schemas=spec.schemas) != spec:
             raise Refused(
                 f"schedule {name!r} exists with other terms; use replace to change it", code="CH-1061"
             )

@@ -3,6 +3,7 @@ import { h, number, paint } from "./dom.js";
 import { effectsPage, inboxPage } from "./queues.js";
 import { runPage } from "./run.js";
 import { runsPage } from "./runs.js";
+import { schedulesPage } from "./schedules.js";
 
 function badge(tab, count) {
   const link = document.getElementById(`tab-${tab}`);
@@ -22,7 +23,7 @@ takeToken();
 const main = document.getElementById("main-content");
 const [, tab, id] = location.pathname.slice(prefix.length).split("/");
 if (id) runPage(main, new URLSearchParams(location.search).get("id") ?? decodeURIComponent(id));
-else ({ runs: runsPage, effects: effectsPage, inbox: inboxPage })[tab](main);
+else ({ runs: runsPage, effects: effectsPage, inbox: inboxPage, schedules: schedulesPage })[tab](main);
 
 const refreshBadges = poll(async () => {
   const session = await get("/session");
