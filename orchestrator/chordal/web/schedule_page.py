@@ -71,7 +71,8 @@ def _history(schedule: Schedule) -> list[dict[str, Any]]:
         for each in schedule.firings
     )
     by_hand = ({"at": at, "run": run, "by_hand": True} for at, run in schedule.by_hand)
-    return sorted([*fired, *by_hand], key=lambda each: each["at"])[::-1]
+    both: list[dict[str, Any]] = [*fired, *by_hand]
+    return sorted(both, key=lambda each: each["at"])[::-1]
 
 
 def _row(

@@ -9,7 +9,8 @@ import { locally, table } from "./table.js";
 const PAUSE = 700;
 
 export function backfillView(name) {
-  let [found, isRunning] = [null, false];
+  let [found, list, isRunning] = [null, null, false];
+  const listed = h("div");
   const [from, to] = ["start", "end"].map((each) => h("input", { name: each, required: true, autocomplete: "off", placeholder: "2030-01-31" }));
   const places = h("input", { type: "number", min: 1, max: 500, value: 1, required: true });
   const span = h("fieldset.span", null, field("From", from), field("To", to, "included"), field("Runs at once", places));
@@ -19,7 +20,7 @@ export function backfillView(name) {
   const missing = () => found.runs.filter(({ outcome }) => !outcome).length;
   const warn = (event) => event.preventDefault();
 
-  const list = table({
+  const newList = () => table({
     name: "backfill",
     noun: "time",
     nothing: "No times are listed.",
@@ -29,7 +30,7 @@ export function backfillView(name) {
       { title: "Outcome", cell: ({ outcome }) => (outcome ? pill(outcome) : h("span.pill.PENDING", null, "not started")) },
     ],
     keyOf: ({ run }) => run,
-    load: locally(async () => found?.runs ?? [], {}),
+    load: locally(async () => found.runs, {}),
     live: () => false,
   });
 
@@ -45,7 +46,10 @@ export function backfillView(name) {
     const answer = await get("/schedules/backfill", asked).catch((error) => error);
     if (asked.start !== from.value || asked.end !== to.value) return;
     if (answer instanceof Error) return void fill(said, h("p.problem", null, answer.message));
+    list?.stop();
     found = answer;
+    list = newList();
+    fill(listed, list.element);
     confirm.disabled = missing() === 0;
     show(found.runs.length === 0 ? "The schedule has no time in that span that has come yet."
       : missing() === 0 ? "Each has its run, so there is nothing to start."
@@ -77,5 +81,5 @@ export function backfillView(name) {
 
   const oninput = ({ target }) => target !== places && (confirm.disabled = true);
   const lead = h("p.muted", null, "This starts the runs that the schedule would have had. Give dates, or times such as 2030-01-31T06:30, in the schedule's zone.");
-  return h("div", null, h("form.act.backfill", { onsubmit, oninput }, lead, span, h("div.buttons", null, look, confirm, stop), said), list.element);
+  return h("div", null, h("form.act.backfill", { onsubmit, oninput }, lead, span, h("div.buttons", null, look, confirm, stop), said), listed);
 }
