@@ -4,7 +4,9 @@ import logging
 import time
 from pathlib import Path
 
-from chordal import Committed, Context, StepError, step
+from chordal import Committed, Context, File, Folder, StepError, step
+
+LARGE = 3_000_000
 
 
 @step("watched.echo")
@@ -70,3 +72,45 @@ def doubt(until: str) -> None:
 def cannot_tell(until: str) -> Committed:
     block(until)
     raise ConnectionError("the bank is closed")
+
+
+@step("watched.talk")
+def talk(script: str) -> None:
+    """Prints each numbered file of the folder as it appears, until there is one called `end`."""
+    turn = 0
+    while not Path(script, "end").exists():
+        if (said := Path(script, str(turn))).exists():
+            print(said.read_text(), flush=True)
+            turn += 1
+        time.sleep(0.01)
+
+
+@step("watched.check")
+def check(row: dict, mended: str) -> dict[str, int]:
+    print("checking", row["name"])
+    if row["amount"] < 0 and not Path(mended).exists():
+        raise StepError(f"{row['name']} is overdrawn", error_class="invalid_input")
+    return {"doubled": 2 * row["amount"]}
+
+
+@step("watched.transfer")
+def transfer(seller: str, amount: int) -> None:
+    raise TimeoutError("the bank did not answer")
+
+
+@step("watched.charge")
+def charge(ctx: Context) -> None:
+    ctx.charge("0.40")
+
+
+@step("watched.report")
+def report(ctx: Context, source: File) -> dict[str, File | Folder]:
+    (page := ctx.folder / "résumé 1.html").write_text("<script>window.ran=1</script>" + source.read_text())
+    (large := ctx.folder / "large.bin").write_bytes(source.read_bytes().ljust(LARGE))
+    (folder := ctx.folder / "site").mkdir()
+    (folder / "empty").mkdir()
+    (folder / "run.sh").write_text("true")
+    (folder / "run.sh").chmod(0o755)
+    (folder / "link").symlink_to("run.sh")
+    ctx.artifact("summary").write_text("kept where the document says")
+    return {"page": File(page), "large": File(large), "site": Folder(folder)}

@@ -33,7 +33,8 @@ def test_a_run_is_found_by_id_and_shows_its_failed_node(page, fleet, run_id):
     expect(page.locator(".operation")).to_contain_text(
         re.compile("Attempt 1.*about to refuse.*CH-4001", re.S)
     )
-    page.locator(".bar.SUCCEEDED").dispatch_event("click")
+    page.get_by_role("link", name="Timeline").click()
+    page.locator(".bar.SUCCEEDED").first.dispatch_event("click")
     expect(page.locator(".operation h2")).to_contain_text("first")
 
 
@@ -88,10 +89,11 @@ def test_a_loop_inside_a_subworkflow_opens_down_to_an_iteration(page, site, flee
     fleet.client.run(run_id).wait(30)
     page.goto(f"/runs/{run_id}")
     box(page, "child").click()
-    page.get_by_role("button", name="Open the subworkflow").click()
+    page.get_by_role("link", name="Open the subworkflow").click()
     expect(box(page, "each")).to_contain_text("1 held")
     box(page, "each").click()
-    page.locator(".tile.HELD").click()
+    page.get_by_role("link", name="Held items").click()
+    page.locator(".items-view td.id a").click()
     expect(page.locator(".operation h2")).to_have_text("child/each[1]/payheld")
 
 
@@ -151,8 +153,10 @@ def test_a_sealed_run_shows_its_loop_its_attempts_and_its_timeline(page, fleet, 
     page.goto(f"/runs/{run_id}")
     expect(page.locator(".told")).to_contain_text(re.compile("by tester.*evidence finalized"))
     box(page, "each").click()
-    page.locator(".tile.SUCCEEDED").last.click()
+    page.get_by_role("link", name="All items").click()
+    page.locator(".items-view").get_by_role("link", name="2", exact=True).click()
     expect(page.locator(".operation")).to_contain_text(re.compile(r"each\[2\]/pay.*Attempt 1", re.S))
+    page.get_by_role("link", name="Timeline").click()
     expect(page.locator(".bar.SUCCEEDED").first).to_be_attached()
 
 
@@ -175,4 +179,4 @@ def test_a_run_says_which_queue_it_waits_on(page, fleet, run_id):
     page.goto(f"/runs/{run_id}")
     expect(page.locator(".notice.WAITING")).to_contain_text("unmanned")
     run.cancel()
-    expect(page.locator(".progress-line")).to_contain_text("finished or not reached")
+    expect(page.locator(".run-progress")).to_contain_text("Cancelled by tester")

@@ -23,6 +23,7 @@ PASSWORDS = {"vi": "one", "ap": "two", "op": "pass:wörd", "ad": "four", "guest"
 ROLES = "vi:viewer, AP:approver,op:Operator,ad:admin"
 RANKS = {"guest": Role.VIEWER, "vi": Role.VIEWER, "ap": Role.APPROVER, "op": Role.OPERATOR, "ad": Role.ADMIN}
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
+OF_DOWNLOADS = {"/runs/ID/file": Role.APPROVER, "/runs/ID/export": Role.OPERATOR}
 OF_ADMINS = {"/schedules/remove", "/schedules/times"}
 OPEN = {"/login", "/logout", "/healthcheck"}
 BROWSER = {"Accept": "text/html"}
@@ -144,7 +145,7 @@ def test_each_route_asks_for_the_role_that_its_kind_of_action_needs():
         for method, one in methods.items():
             fields = one.model.model_fields
             if method == "GET":
-                least = Role.VIEWER
+                least = OF_DOWNLOADS.get(path, Role.VIEWER)
             elif not {"document", "subworkflows"}.isdisjoint(fields) or path in OF_ADMINS:
                 least = Role.ADMIN
             else:

@@ -11,14 +11,12 @@ from msgspec import Raw
 from chordal.history.items import LoopItems
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
-from chordal.web.drawing import drawn_plan
 from chordal.web.run_progress import errors_of
 from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
     loop_member_suffix,
-    undo_prefix,
 )
 from chordal_shared.model.plan import Loop
 from chordal_shared.model.records import blob_digest
@@ -76,29 +74,6 @@ def overview(view: RunView) -> dict[str, Any]:
         "inputs": previews(head.inputs),
         "outputs": previews(summary.result.outputs if summary.result else None),
     }
-
-
-def states(view: RunView, prefix: str) -> dict[str, Any]:
-    """For each box its state, and for a loop or a group how many operations are in each state."""
-    graph, found = drawn_plan(view).graph_at(prefix), dict[str, Any]()
-    singles = [graph.nodes[box] for box, members in graph.boxes.items() if len(members) == 1]
-    for node, op in zip(singles, read_states(view, [prefix + node.id for node in singles]), strict=True):
-        found[node.id] = {"state": op.display_state, "attempt": op.attempt}
-        if node.loop:
-            found[node.id].update(iterations(view, prefix + node.id, node.loop, op))
-    # A compensator runs as an operation of the node that it undoes.
-    compensators = {
-        undo_prefix(prefix + node.id) + route.target: route.target
-        for node in singles
-        for route in node.compensators
-    }
-    for (name, box), op in zip(compensators.items(), read_states(view, list(compensators)), strict=True):
-        if op.state != PENDING and box in found:
-            found[box] = {"state": op.display_state, "attempt": op.attempt, "operation": name}
-    for box, members in graph.boxes.items():
-        if len(members) > 1:
-            found[box] = {"total": len(members), "counts": _count(view, [prefix + name for name in members])}
-    return found
 
 
 def previews(stored: dict[str, Raw] | None) -> dict[str, str]:

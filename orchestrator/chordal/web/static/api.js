@@ -49,6 +49,21 @@ export const post = (path, body) => call(path, {}, body);
 export const getOfRun = (id, what, query) => call(runPath(id, `/${what}`), query);
 export const postToRun = (id, what, body) => call(runPath(id, `/${what}`), {}, body);
 
+// A browser adds no header to a download, so its address carries a signature made with the token.
+async function signed(url, token) {
+  const bytes = (text) => new TextEncoder().encode(text);
+  const key = await crypto.subtle.importKey("raw", bytes(token), { name: "HMAC", hash: "SHA-256" }, false, ["sign"]);
+  const mac = new Uint8Array(await crypto.subtle.sign("HMAC", key, bytes(url.pathname + url.search)));
+  return `${url}${url.search ? "&" : "?"}signature=${[...mac].map((byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+}
+
+// Has the browser save something of a run. It throws, with the reason, if the server would refuse.
+export async function download(id, what, query) {
+  const { name } = await getOfRun(id, what, { ...query, check: true });
+  const [url, token] = [address("/api/v1" + runPath(id, `/${what}`), query), localStorage.getItem(TOKEN)];
+  h("a", { href: token ? await signed(url, token) : url, download: name }).click();
+}
+
 const errors = new Map();
 
 // Signing in opens another tab, so that what has been typed here stays.

@@ -1,96 +1,140 @@
-// The panel for one operation: its values and error, each attempt with its log, and a loop's iterations.
+// The panel for one operation: what it is, its error, its values and files, and each attempt with its log.
 
-import { getOfRun, poll } from "./api.js";
-import { chip, duration, empty, facts, failure, h, number, pager, paint, pill, values, word } from "./dom.js";
+import { getOfRun, may, poll } from "./api.js";
+import { duration, empty, facts, failure, fill, h, number, paint, pill, values, word } from "./dom.js";
+import { fileName, size } from "./downloads.js";
+import { logSet } from "./logs.js";
+import { resumeDialog } from "./resume.js";
+import { toItems } from "./run_items.js";
+import { effectDetails, stepLabel } from "./step_details.js";
+import { toGraph, toOperation, viewLink } from "./view.js";
 
-const FILTERS = ["", "FAILED", "HELD", "RUNNING", "WAITING", "SUCCEEDED"];
-const PAGE = 40;
-const ROUTINE = ["node", "operation", "attempt", "time", "worker", "task", "event", "from", "to", "error", "errorClass", "seconds", "text"];
-const isGroup = (name) => name.split("/").pop().startsWith("*");
+const MOST_FILES = 20;
+const ROUTINE = ["node", "operation", "attempt", "time", "worker", "task", "event", "from", "to", "error", "errorClass", "seconds"];
 const titled = (title, body) => body && [h("h3", null, title), body];
+const isSame = (error, other) => error.code === other?.code && error.message === other.message;
 
-function eventLine(event) {
+// `latest` is the error that the top of the panel shows.
+function eventLine(event, latest) {
   const { notes = {}, ...fields } = event;
   const details = Object.entries(fields).filter(([name, value]) => !ROUTINE.includes(name) && JSON.stringify(value) !== JSON.stringify(notes[name]));
   const shown = [...details, ...Object.entries(notes)].map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   const name = event.to ? word(event.to) : event.event;
+  const isAbove = event.error && isSame(event.error, latest);
+  if (isAbove) shown.unshift(event.error.code);
   if (event.to === "RUNNING") shown.unshift(`on ${event.worker}`);
   if (event.to && event.seconds != null) shown.unshift(`after ${duration(event.seconds)}`);
   return h(`li.${event.to ?? (["held", "unknown", "lost"].includes(name) ? "HELD" : "PENDING")}`, null,
     h("div.line", null, h("span", null, h("b", null, name), " ", h("span.muted", null, shown.join(" · "))),
       h("time.muted", null, new Date(event.time * 1000).toLocaleTimeString())),
-    name === "log" && h("pre.log", null, event.text),
-    event.error && failure(event.error));
+    event.error && !isAbove && failure(event.error));
 }
 
-function attempts(events) {
-  const shown = events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
-  return [...Map.groupBy(shown, (event) => event.attempt)].reverse().map(([attempt, own]) =>
-    [h("h3", null, `Attempt ${attempt}`), h("ol.events", null, own.map(eventLine))]);
-}
+// The attempts, latest first. `add` takes the events and logs that have come since it was last called.
+function attemptList() {
+  const [element, attempts] = [h("div"), new Map()];
 
-function about(op, page) {
-  const errorIsInEvents = op.events.some((event) => event.attempt > 0 && event.error?.message === op.error?.message);
-  return [
-    facts([
-      [op.type === "loop" ? "Loop" : op.kind === op.type ? "Type" : "Step", op.kind],
-      ["Effect", op.effect && `${op.effect.status}, ${op.effect.guarantee}`],
-      ["Result from", op.reused && `an earlier run (${op.reused})`],
-      ["Waits for", op.state === "WAITING" && op.waiting],
-      ["Graph", op.within && h("button.link", { onclick: () => page.enter(op.within) }, "Open the subworkflow")],
-      ["Calls and compensators", op.related.length > 0 && op.related.map((name) => h("button.link", { onclick: () => page.pick(name) }, name))],
-    ]),
-    op.error && !errorIsInEvents && failure(op.error),
-    titled("Outputs", values(op.outputs)),
-    attempts([...op.logs.map((log) => ({ event: "log", ...log, length: undefined, tail: undefined })), ...op.events]),
-    op.earlier_events > 0 && h("p.muted", null, `${number(op.earlier_events)} earlier events are in \`chordal trace\`.`),
-  ];
-}
+  function attempt(count) {
+    if (!attempts.has(count)) {
+      const [logs, list] = [h("div"), h("ol.events")];
+      const section = h("section.attempt", null, h("h3", null, `Attempt ${count}`), logs, list);
+      const earlier = attempts.get(Math.max(...[...attempts.keys()].filter((other) => other < count)));
+      element.insertBefore(section, earlier?.section ?? null);
+      attempts.set(count, { section, logs, list });
+    }
+    return attempts.get(count);
+  }
 
-function memberList(found, filter, page, change) {
-  const filterChip = (state) => chip(state ? word(state) : `all ${number(found.total)}`, state === filter.state, () => change({ state, start: 0 }));
-  const tile = ({ operation, state }) => h(`button.tile.${state}`, {
-    title: `${operation}: ${word(state)}`, onclick: () => page.pick(operation),
-  }, operation.match(/\[=?([^\]]+)\]\/[^/]*$/)?.[1] ?? operation.split("/").pop());
-  return [
-    h("div.chips", null, FILTERS.map(filterChip)),
-    found.operations.length > 0 ? h("div.tiles", null, found.operations.map(tile)) : empty("None."),
-    pager(["First", filter.start, () => change({ start: 0 })], ["Next", found.next, () => change({ start: found.next })]),
-  ];
-}
-
-function breadcrumbs(name, page) {
-  const parts = name.split("/");
-  return parts.map((part, index) => {
-    const holder = [...parts.slice(0, index), part.replace(/(#\d+)?(\[[^\]]+\])?(:undo|:call)?$/, "")].join("/");
-    return index < parts.length - 1 ? [h("button.link", { onclick: () => page.pick(holder) }, part), "/"] : isGroup(part) ? "Nodes" : part;
+  const logs = logSet((log, text) => {
+    Object.assign(text, { tabIndex: 0, role: "log", ariaLive: "off", ariaLabel: `Log of attempt ${log.attempt}` });
+    return attempt(log.attempt).logs.appendChild(text);
   });
+
+  function add(op) {
+    const events = op.events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
+    for (const event of events) attempt(event.attempt).list.append(eventLine(event, op.error));
+    op.logs.forEach(logs.show);
+  }
+  return { element, add };
 }
+
+function about(op, details, related) {
+  return facts([
+    [op.type === "loop" ? "Loop" : op.kind === op.type ? "Type" : "Step", op.kind],
+    ["Effect", op.effect && `${op.effect.status}, ${op.effect.guarantee}`],
+    ...effectDetails(details),
+    ["Result from", op.reused && `an earlier run (${op.reused})`],
+    ["Waits for", op.state === "WAITING" && op.waiting],
+    ["Items", op.type === "loop" && h("span.links", null, [["All items"], ["Failed items", "FAILED"], ["Held items", "HELD"]].map(([text, state]) =>
+      viewLink(toItems(op.operation, state), null, text)))],
+    ["Graph", op.within && viewLink({ ...toGraph(op.within), tab: null }, null, "Open the subworkflow")],
+    ["Calls and compensators", related.length > 0 && h("span.links", null, related.map((name) => viewLink(toOperation(name), null, name)))],
+  ]);
+}
+
+function fileList({ files, total }, run) {
+  const line = (file) => h("li.line", null, h("span", null, fileName(run, file), h("small.muted", null, ` ${file.use}`)), h("span.muted", null, size(file.size)));
+  return total > 0 && titled("Files", h("ul.plain-list", null, files.map(line), total > files.length && h("li.muted", null, `and ${number(total - files.length)} more`)));
+}
+
+// Each loop, subworkflow or step that it lies in is a link.
+function breadcrumbs({ operation, ancestors }) {
+  const parts = operation.split("/");
+  return parts.map((part, index) => (ancestors[index] ? [viewLink(toOperation(ancestors[index]), null, part), "/"] : part));
+}
+
+// One operation. Its parts are drawn apart, so that a change in one leaves the others alone. `read` updates them.
+function shownOperation(page, name) {
+  const [title, tools, label, error, summary, inputs, outputs, files, more] = [h("h2", null, name), ...Array.from({ length: 8 }, () => h("div"))];
+  const [attempts, related] = [attemptList(), new Set()];
+  let [start, readAt, details, taken] = [0, null, null, null];
+
+  async function read(current) {
+    const live = page.live;
+    const op = await getOfRun(page.id, "operation", { operation: name, start });
+    const stage = JSON.stringify([op.state, op.attempt, op.effect]);
+    if (stage !== readAt) {
+      [details, taken] = await Promise.all([
+        getOfRun(page.id, "details", { operation: name }),
+        getOfRun(page.id, "files", { operation: name, limit: MOST_FILES }),
+      ]);
+    }
+    if (!current()) return true;
+    [start, readAt] = [Math.max(start, op.next), stage];
+    op.related.forEach((each) => related.add(each));
+    const mayRunAgain = !live && may("resume") && op.state === "SUCCEEDED" && !op.effect && op.kind !== op.type;
+    paint(title, op.state, () => [h("span", null, breadcrumbs(op)), pill(op.state)]);
+    paint(tools, mayRunAgain, () => mayRunAgain && h("button.action", { onclick: () => resumeDialog(page, [op]) }, "Run again…"));
+    paint(label, [details.name, details.description], () => stepLabel(details));
+    paint(error, op.error, () => op.error && failure(op.error));
+    paint(summary, [stage, op.waiting, op.within, details.sent, related.size], () => about(op, details, [...related]));
+    paint(inputs, details.inputs, () => titled("Inputs", values(details.inputs)));
+    paint(outputs, op.outputs, () => titled("Outputs", values(op.outputs)));
+    paint(files, taken, () => fileList(taken, page.id));
+    attempts.add(op);
+    if (op.earlier_events > 0) fill(more, h("p.muted", null, `${number(op.earlier_events)} earlier events are in \`chordal trace\`.`));
+    return live;
+  }
+
+  const parts = [h("header", null, title, tools), h("div.inside", null, label, error, summary, inputs, outputs, files, attempts.element, more)];
+  return { parts, read };
+}
+
+const nothingChosen = () => ({
+  parts: [h("header", null, h("h2", null, "Step")), empty("Choose a node to see its inputs, attempts, logs and errors.")],
+  read: () => false,
+});
 
 export function operationPanel(page) {
-  const [title, members, body] = [h("h2"), h("div.members"), h("div")];
-  const panel = h("section.panel.operation", null, h("header", null, title), h("div.inside", null, members, body));
-  let [name, filter] = [null, {}];
-
-  const refresh = poll(async (current) => {
-    const live = page.live;
-    if (!name) {
-      paint(title, null, () => "Node");
-      paint(body, null, () => empty("Choose a node to see its attempts, logs and errors."));
-      return false;
-    }
-    const op = isGroup(name) ? null : await getOfRun(page.id, "operation", { operation: name });
-    const found = (!op || op.type === "loop") && (await getOfRun(page.id, "members", { of: name, ...filter, limit: PAGE }));
-    if (!current()) return;
-    paint(title, [name, op?.state], () => [h("span", null, breadcrumbs(name, page)), op && pill(op.state)]);
-    paint(members, [found, filter], () => found && memberList(found, filter, page, (changes) => (Object.assign(filter, changes), refresh())));
-    paint(body, op, () => op && about(op, page));
-    return live;
-  }, 1500);
-
-  page.on("pick", (operation) => {
-    [name, filter] = [operation, { state: "", start: 0 }];
-    refresh();
+  const panel = h("section.panel.operation", { tabindex: -1, "aria-label": "The chosen step" });
+  let shown, refresh;
+  page.on("pick", (name) => {
+    shown = name ? shownOperation(page, name) : nothingChosen();
+    // The page keeps its length while the step loads, so that it does not scroll.
+    panel.style.minHeight = name && panel.isConnected ? `${Math.min(panel.offsetHeight, innerHeight)}px` : "";
+    fill(panel, shown.parts);
+    refresh?.();
   });
+  refresh = poll((current) => shown.read(current), 1000);
   return panel;
 }

@@ -14,7 +14,7 @@ export function attentionPanel(page) {
   const refresh = poll(async (current) => {
     const live = page.live;
     const [{ waiting_for: waits }, ...found] = await Promise.all([
-      live && page.drawn ? getOfRun(page.id, "waiting") : { waiting_for: [] },
+      live && (page.drawn || page.tab !== "graph") ? getOfRun(page.id, "waiting") : { waiting_for: [] },
       ...[EFFECTS, QUESTIONS].map((queue) => get(queue.path, { run: page.id, limit: MOST_ENTRIES })),
     ]);
     if (!current()) return;

@@ -19,7 +19,7 @@ const heightOf = (element) => element.getBoundingClientRect().height;
 //   recheck   (rows, answerOf) gives, for each row that has left the page, the row as it is now or its fate as text.
 //   describe  gives what the dialog of an action shows of a row, besides its label.
 //   actions   as `bulkDialog` takes them. Each gets a row as it was when it was ticked. One that takes
-//             the rows all at once has `open(rows)` in place of the rest.
+//             the rows all at once has `open(rows)` in place of the rest. `offered()` may hide one for a time.
 export function table(options) {
   const { columns, load, keyOf, labelOf = keyOf, noun, nothing, limit = 50, live = () => true, every = 2000 } = options;
   const actions = (options.actions ?? []).filter(({ action }) => !action || may(action));
@@ -65,7 +65,7 @@ export function table(options) {
     const elsewhere = [...ticked.keys()].filter((key) => !shown.has(key)).length;
     paint(counted, [ticked.size, elsewhere], () => `${number(ticked.size)} selected${elsewhere ? `, ${number(elsewhere)} of them on other pages` : ""}`);
     untick.hidden = ticked.size === 0;
-    for (const button of buttons) button.disabled = ticked.size === 0;
+    buttons.forEach((button, index) => Object.assign(button, { disabled: ticked.size === 0, hidden: actions[index].offered?.() === false }));
   }
 
   function act(action) {
