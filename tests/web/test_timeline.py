@@ -38,7 +38,7 @@ def path_of(site, run):
 
 def test_the_longest_of_4000_items_heads_the_list_and_its_bar_opens_it(page, many_items):
     page.goto(f"/runs/{many_items.id}?tab=timeline")
-    expect(page.locator(".times tbody tr").first).to_contain_text(f"[{SLOW}]")
+    expect(page.locator(".attempt-times tbody tr").first).to_contain_text(f"[{SLOW}]")
     bars = page.locator(".slots:not(.path) .bar")
     widths = bars.evaluate_all("bars => bars.map(bar => bar.offsetWidth)")
     assert len(widths) < 1000
@@ -70,7 +70,7 @@ def test_a_resumed_run_draws_only_the_work_that_it_did(page, site, many_items):
     page.goto(f"/runs/{resumed.id}?tab=timeline")
     expect(page.locator(".timeline-notes")).to_contain_text("4,000 results came from earlier runs")
     expect(page.locator(".slots:not(.path) .bar")).to_have_count(1)
-    expect(page.locator(".times td.id")).to_have_text(["finish"])
+    expect(page.locator(".attempt-times td.id")).to_have_text(["finish"])
     workers = {lane["worker"] for lane in read(site, many_items, "timeline")["lanes"]}
     assert set(page.locator(".lanes .worker").all_text_contents()) <= workers
 

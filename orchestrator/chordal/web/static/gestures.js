@@ -6,7 +6,7 @@ const [DRAG_FROM, KEY_STEP, ZOOM_STEP] = [5, 90, 1.5];
 const ARROWS = { ArrowLeft: [1, 0], ArrowRight: [-1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 
 // `pan(dx, dy)` moves the picture by so many pixels. `zoom(factor, point)` keeps a point of the window still, or else the middle.
-// `fit()` shows it all. The wheel zooms with Ctrl, or by itself while `takesWheel()`, and otherwise scrolls as usual.
+// `fit()` shows it all. The wheel zooms with Ctrl, or by itself if `takesWheel(isInward)`, and otherwise scrolls as usual.
 export function followGestures(element, { pan, zoom, fit, takesWheel, isFlat = false }) {
   const pointers = new Map();
   let dragged = false;
@@ -40,7 +40,7 @@ export function followGestures(element, { pan, zoom, fit, takesWheel, isFlat = f
   element.addEventListener("wheel", (event) => {
     const unit = event.deltaMode === WheelEvent.DOM_DELTA_PIXEL ? 1 : 30;
     const isSideways = Math.abs(event.deltaX) > Math.abs(event.deltaY);
-    if (!(event.ctrlKey || event.metaKey || isSideways || takesWheel())) return;
+    if (!(event.ctrlKey || event.metaKey || isSideways || takesWheel(event.deltaY < 0))) return;
     event.preventDefault();
     if (isSideways) pan(-event.deltaX * unit, 0);
     else zoom(Math.exp(-Math.max(-0.4, Math.min(0.4, event.deltaY * unit * (event.ctrlKey ? 0.01 : 0.003)))), pointOf(event));

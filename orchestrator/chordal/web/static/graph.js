@@ -15,6 +15,8 @@ import { nodeSearch } from "./graph_search.js";
 import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
 
 const [NEIGHBOURS_LISTED, MARGINS, SETTLED_AFTER] = [6, 56, 200];
+const URGENT = ["FAILED", "HELD", "RETRYING", "RUNNING", "WAITING"];
+const mostUrgent = ({ nodes }) => URGENT.map((state) => nodes.find((node) => node.state === state)).find(Boolean);
 const orNull = (error) => (error.status === 404 ? null : Promise.reject(error));
 
 export function graphPanel(page) {
@@ -24,10 +26,10 @@ export function graphPanel(page) {
   const search = nodeSearch({ onFound: (nodes) => scene?.highlight(nodes), onChoose });
   const neighboursOf = (node) => [...new Set([...graph.sourcesOf(node), ...graph.targetsOf(node)])];
 
-  // Choosing a node in place of another adds no step to the history, so that Back goes one level up.
+  // Back goes one level up. So only the first choice in the run's own graph adds a step to the history.
   function choose(node, changes) {
     clicked = { operation: graph.operationOf(node), within: graph.within, node: node.id };
-    (view().operation === (chosen && graph.operationOf(chosen)) && chosen ? adjust : go)({ ...toOperation(clicked.operation), ...changes });
+    (graph.within || chosen ? adjust : go)({ ...toOperation(clicked.operation), ...changes });
   }
 
   function onPick(node) {
@@ -66,7 +68,7 @@ export function graphPanel(page) {
     const hadFocus = isNew && stageScene();
     scene.mark(chosen, chosen ? neighboursOf(chosen) : []);
     const position = at?.split("_").map(Number);
-    if (position?.length !== 3 || !position.every(Number.isFinite)) scene.reveal(chosen ?? search.best());
+    if (position?.length !== 3 || !position.every(Number.isFinite)) scene.reveal(chosen ?? search.best() ?? mostUrgent(graph));
     else if (isNew || at !== scene.position()) scene.lookAt(...position);
     if (hadFocus) scene.focus(chosen);
     drawStrip();

@@ -60,7 +60,7 @@ export function drawScene(graph, nodes, { onPick, onMove }) {
     canvas.style.transform = `scale(${scale}) translate(${-sight.left}px, ${-sight.top}px)`;
     canvas.style.setProperty("--pixel", `${1 / scale}px`);
     canvas.style.setProperty("--name", `${Math.min(NAME_FONT / scale, graph.largestFont)}px`);
-    canvas.classList.toggle("brief", scale < DETAILED);
+    canvas.classList.toggle("afar", scale < DETAILED);
     canvas.classList.toggle("crowded", count > CROWDED);
     viewport.classList.toggle("roams", !camera.sees(picture) || scale < DETAILED);
     hint.hidden = !isThinned;
@@ -123,9 +123,9 @@ export function drawScene(graph, nodes, { onPick, onMove }) {
 
   const fitsLegibly = (bounds) => camera.scaleFor(bounds) >= legible;
 
-  // Shows the whole if it can be read. Failing that, it shows the node with its neighbours, or the node, or the beginning.
+  // Shows the whole if it can be read. Failing that, it shows the node, with its neighbours if it is chosen, or the beginning.
   function aimAt(node) {
-    if (fitsLegibly(picture) && (!node || camera.scaleFor(picture) >= DETAILED)) return camera.frame(picture, camera.scaleFor(picture));
+    if (fitsLegibly(picture) && (!chosen || camera.scaleFor(picture) >= DETAILED)) return camera.frame(picture, camera.scaleFor(picture));
     if (!node) return camera.frame(boundsOf([boxes[0].node]), legible);
     const [own, round] = [boundsOf([node]), boundsOf(node === chosen ? [node, ...near] : [node])];
     if (!fitsLegibly(round)) return camera.frame(own, legible);
@@ -137,7 +137,7 @@ export function drawScene(graph, nodes, { onPick, onMove }) {
     zoom: (factor, point) => move(() => camera.zoom(factor, point)),
     fit: () => move(() => camera.frame(picture, camera.scaleFor(picture))),
   };
-  followGestures(viewport, { ...controls, takesWheel: () => viewport.classList.contains("roams") });
+  followGestures(viewport, { ...controls, takesWheel: (isInward) => !camera.sees(picture) || (isInward && camera.scale < DETAILED) });
   const sizes = new ResizeObserver(draw);
   sizes.observe(viewport);
 

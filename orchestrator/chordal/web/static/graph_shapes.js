@@ -43,7 +43,7 @@ export function edgeShapes({ routes, runsOf }, width, sight, chosen) {
     add(lines, classes, (route.line ??= edgeLine(runsOf(from, to))));
     add(heads, classes, `M${to.x},${to.y | 0}l-${ARROW + 1},-4v8z`);
   }
-  return { shapes: [paths("path.edge", lines), paths("path.head", heads)], isThinned: shown.length < crossing.length, count: shown.length };
+  return { shapes: [paths("path.edge", lines), paths("path.arrowhead", heads)], isThinned: shown.length < crossing.length, count: shown.length };
 }
 
 // Plain blocks, for when boxes are too small to read. Those of a column that lie closer than `gap` are joined.

@@ -40,7 +40,9 @@ export function timelinePanel(page) {
     },
     fit: () => look(0, length),
   };
-  followGestures(chart.element, { ...controls, isFlat: true, takesWheel: () => span || chart.element.scrollHeight <= chart.element.clientHeight });
+  // With many lanes, the wheel scrolls through them.
+  const takesWheel = (isInward) => (isInward || span) && chart.element.scrollHeight <= chart.element.clientHeight;
+  followGestures(chart.element, { ...controls, isFlat: true, takesWheel });
   new ResizeObserver(place).observe(chart.element);
 
   async function read(current) {
@@ -69,7 +71,7 @@ export function timelinePanel(page) {
 
   const onShow = (row) => (zoomTo(row), chart.element.scrollIntoView({ block: "nearest" }));
   const header = h("header", null, h("h2", null, "Timeline"), zoomButtons(controls));
-  return h("div.stack.times", null, h("section.panel", null, header, body, notes), attemptList(page, onShow, () => !page.live || body.checkVisibility()));
+  return h("div.stack.attempt-times", null, h("section.panel", null, header, body, notes), attemptList(page, onShow, () => !page.live || body.checkVisibility()));
 }
 
 function notesOn({ length, path, reused, other_lanes: others, partial }) {

@@ -55,7 +55,7 @@ export function timelineChart(onOpen) {
       button.hidden = right < left;
       Object.assign(button.style, { left: `${100 * left}%`, width: `${100 * (right - left)}%` });
       // A brief bar is drawn wider than it is, so it lies under the longer ones.
-      button.classList.toggle("brief", (right - left) * pixels < 3);
+      button.classList.toggle("sliver", (right - left) * pixels < 3);
       button.classList.toggle("chosen", bar.count === 1 && bar.operation === operation);
       if (button.textContent !== label) button.textContent = label;
     }
