@@ -9,30 +9,35 @@ from pathlib import Path
 
 import pytest
 
-from support.cli import finished, started
+from support.cli import chordal, finished, started
 from support.servers import wait_until
 from support.shop import processes_in
 
 FLOW = """
-import os, sys
+import os, sys, time
 from contextlib import suppress
 from pathlib import Path
+import psutil
 from chordal import step, workflow
 
 with open("imports", "a") as file:
     print(os.getpid(), file=file)
 
 @step
-def look(number: int) -> dict:
+def look(number: int, together: int) -> dict:
     held = []
     for descriptor in Path("/proc/self/fd").iterdir():
         with suppress(OSError):
             held.append(descriptor.readlink().name)
-    return {"held": held, "session": os.getsid(0), "path": sys.path, "argv": sys.argv}
+    Path(f"began-{number}").touch()
+    while len(list(Path().glob("began-*"))) < together:
+        time.sleep(0.01)
+    others = len(psutil.Process().parent().children())
+    return {"pid": os.getpid(), "others": others, "held": held, "session": os.getsid(0), "path": sys.path, "argv": sys.argv}
 
 @workflow
-def wide(numbers: list[int]) -> list[dict]:
-    return look.map(numbers)
+def wide(numbers: list[int], together: int = 1) -> list[dict]:
+    return look.map(numbers, together=together)
 """
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 
@@ -47,8 +52,18 @@ def test_the_worker_starts_once_and_keeps_nothing_of_the_commands(tmp_path):
     assert not {"inherited", "users.lock"} & set(seen["held"])
     assert seen["session"] != os.getsid(0) and str(script.parent) not in seen["path"]
     assert "--json" not in seen["argv"]
+    assert seen["others"] < 8
     assert len((tmp_path / "imports").read_text().split()) == 2  # The command, and the worker.
     assert not processes_in(tmp_path)
+
+
+@pytest.mark.parametrize(("method", "slots"), [("fork", 12), ("spawn", 3)])
+def test_slots_are_started_as_steps_need_them_up_to_the_concurrency(tmp_path, method, slots):
+    (tmp_path / "flow.py").write_text(FLOW)
+    inputs = f"--input=numbers={list(range(slots + 2))}", f"--input=together={slots}"
+    options = {"cwd": tmp_path, "env": {"CHORDAL_START_METHOD": method}, "expect": 0}
+    result = chordal("run", "flow.py", *inputs, f"-c{slots}", "--json", **options).json["outputs"]["result"]
+    assert len({seen["pid"] for seen in result}) == slots
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -32,7 +32,12 @@ if TYPE_CHECKING:
 
 FEWEST_SLOTS, MOST_SLOTS = 8, 32
 _LONGEST_PROBE_WAIT = 15.0
-_NEEDED_BY_BOTH = ("chordal.engine.dispatch.app", "chordal.engine.engine", "chordal.rules.runner")
+_NEEDED_BY_BOTH = (
+    "chordal.authoring.typed.flows",
+    "chordal.engine.dispatch.app",
+    "chordal.engine.engine",
+    "chordal.rules.runner",
+)
 """What a command and its worker would otherwise each import."""
 
 
@@ -98,6 +103,7 @@ class LocalWorkers(LocalStack):
         from chordal.engine.admission import check_steps
         from chordal.engine.dispatch.local_queues import serving
         from chordal.history.competition import check_requests
+        from chordal_shared.steps.registry import is_builtin, load_installed
 
         client = self.client
         ledger, nodes = client.engine.ledger, prepared.working_nodes
@@ -105,6 +111,8 @@ class LocalWorkers(LocalStack):
         if self._steps and not detach:
             self.start_for(prepared.plan)
             client.warm_up()
+            for impl in filter(is_builtin, {node.impl or "" for node in nodes}):
+                load_installed(impl)  # The checks below need it, and the worker is still starting.
             own = self.await_worker(ledger)
             names, non_idempotent = set(own.steps), list(own.non_idempotent)
         else:

@@ -106,7 +106,8 @@ class Session:
 
     def warm_up(self) -> None:
         """Connects, and loads what sending needs, so that the first `submit` does not have to."""
-        self.engine.publisher.app.tasks  # type: ignore[attr-defined]  # noqa: B018
+        app = self.engine.publisher.app  # type: ignore[attr-defined]
+        app.tasks, app.backend, app.amqp  # noqa: B018
 
 
 def _seal_before_leaving(engine: Engine) -> None:

@@ -56,7 +56,7 @@ class Registry:
         """The step of this name, if it is served. Raises `BadStep` if an installed one cannot be imported."""
         step = self._steps.get(name)
         if step is None and self._allows(name) and name in _installed():
-            step = self._steps[name] = _load_installed(name)
+            step = self._steps[name] = load_installed(name)
         return step
 
     def source_files(self, name: str) -> list[Path]:
@@ -118,7 +118,7 @@ def check_builtin(node: Node) -> None:
     """Refuses a node that its built-in step could never carry out, whatever its inputs' values."""
     if node.impl is None or not is_builtin(node.impl):
         return
-    step = _load_installed(node.impl)
+    step = load_installed(node.impl)
     try:
         if step.check:
             step.check(node)
@@ -190,7 +190,7 @@ def _installed() -> dict[str, list["EntryPoint"]]:
     return found
 
 
-def _load_installed(name: str) -> AnyStep:
+def load_installed(name: str) -> AnyStep:
     entry, *others = _installed()[name]
     if others:
         raise BadStep(f"two installed steps are named {name!r}: {entry.value} and {others[0].value}")

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from chordal_shared.steps.conversion import Conversion
 
 _ANYTHING = (inspect.Parameter.empty, Any, object, "Any", "object")
+_PLAIN = (bool, int, float, str, list, dict, "bool", "int", "float", "str", "list", "dict")
 _BY_KEYWORD = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -42,6 +43,11 @@ class Signature:
         self._rest = next((_Parameter(p, globalns) for p in parameters if p.kind is p.VAR_KEYWORD), None)
         self._partial = partial
         self._by_own_names = {} if self._positional else {name: name for name in self._parameters}
+
+    @property
+    def needs_pydantic(self) -> bool:
+        """Whether binding it is likely to, since some parameter is not of a plain type."""
+        return not all(parameter.is_plain for parameter in self._parameters.values())
 
     def bind(
         self, context: BaseContext | None, inputs: dict[str, Any], ports: tuple[Port, ...]
@@ -108,6 +114,7 @@ class _Parameter:
     def __init__(self, parameter: inspect.Parameter, globalns: dict[str, Any]) -> None:
         self._parameter, self._annotation, self._globals = parameter, parameter.annotation, globalns
         self._takes_anything = parameter.annotation in _ANYTHING
+        self.is_plain = self._takes_anything or parameter.annotation in _PLAIN
         self._conversions: dict[str, Conversion] = {}
 
     def convert(self, port: str, value: Any, port_type: str | None) -> Any:

@@ -39,6 +39,7 @@ from chordal_workers.executor.slot_table import SlotTable
 from chordal_workers.runtime.consumer import ConsumerMonitor
 from chordal_workers.runtime.fork_safety import ForkSafety
 from chordal_workers.runtime.keeper_process import KeeperProcess
+from chordal_workers.runtime.preloading import preload_for
 from chordal_workers.runtime.shutdown import Drain
 from chordal_workers.runtime.spawn import ProcessState, prepare_to_spawn
 from chordal_workers.runtime.tasks import ParentWorker, make_worker_app
@@ -71,6 +72,7 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
     fork_safety = ForkSafety()
     with CAPTURE.importing_steps():
         registry = load_steps(steps, settings)
+    preload_for(registry)
     start_method = settings.start_method or _choose_start_method(fork_safety)
     worker = _describe(settings, registry, concurrency, queues)
     once_redis_answers(settings, lambda: _join_fleet(ledger, worker, registry))
@@ -92,11 +94,13 @@ def serve(settings: Settings, steps: Sequence[str], concurrency: int, queues: tu
 
     worker_ready.connect(before_the_first_message, weak=False)
     warnings.filterwarnings("ignore", "You're running the worker with superuser")
+    # A command's own worker is there for one run, which may well not need every slot.
+    busy_pids = table.busy_pids if settings.crew else None
     celery = app.Worker(
         hostname=worker.celery_name,
         concurrency=concurrency,
         queues=queues,
-        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: give_up("slots")),
+        pool_cls=celery_internals.prefork_pool(start_method, load_app, lambda: give_up("slots"), busy_pids),
         without_gossip=True,
         without_mingle=True,
         quiet=True,

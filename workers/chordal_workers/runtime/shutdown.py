@@ -86,9 +86,12 @@ class Drain:
         # First, or Redis would hand its waiting BRPOP a message, which only a sweep would then recover.
         if channel := celery_internals.task_channel(self._celery.consumer):
             kombu_internals.abandon_poll(channel)
-        for pid in celery_internals.pool_pids(self._celery):
-            with suppress(ProcessLookupError, ChildProcessError):
+        pids = celery_internals.pool_pids(self._celery)
+        for pid in pids:
+            with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
         cache_of(self._ledger.settings).clear()
         # In a thread, as the signal may have landed while this one held a connection.

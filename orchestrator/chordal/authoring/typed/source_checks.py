@@ -6,6 +6,7 @@ whose source cannot be found is not checked.
 
 import ast
 import inspect
+import linecache
 import random
 import secrets
 import sys
@@ -14,6 +15,7 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from tokenize import TokenError
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -178,14 +180,19 @@ def _helpers(
 
 
 def _source_of(code: CodeType) -> list[ast.FunctionDef]:
+    if code.co_name.startswith("<"):
+        return []
+    linecache.checkcache(file := code.co_filename)
     try:
-        lines, first = inspect.getsourcelines(code)
+        # `inspect` would first resolve the path of every module that has been imported.
+        whole, first = linecache.getlines(file) or inspect.findsource(code)[0], code.co_firstlineno
+        lines = inspect.getblock(whole[first - 1 :])
         is_indented = lines[0][:1].isspace()
         tree: Any = ast.parse("\n" * (first - 1 - is_indented) + "if 1:\n" * is_indented + "".join(lines))
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, IndexError, TokenError):
         return []
-    found = (tree.body[0].body if is_indented else tree.body)[0]
-    return [found] if isinstance(found, ast.FunctionDef) and found.name == code.co_name else []
+    found = (tree.body[0].body if is_indented else tree.body)[:1]
+    return [each for each in found if isinstance(each, ast.FunctionDef) and each.name == code.co_name]
 
 
 def _own_parts(statements: Iterable[ast.AST], stop_at: tuple[type, ...] = _SCOPES) -> Iterator[ast.AST]:

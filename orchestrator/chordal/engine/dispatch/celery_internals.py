@@ -28,6 +28,7 @@ TASK_CONSUMER = "celery.worker.consumer.tasks:Tasks"
 """The bootstep that opens the channel on which a worker takes messages."""
 _URLS = ("broker_url", "broker_read_url", "broker_write_url", "result_backend")
 _TRIES_TO_START = 4
+_SPARE_PROCESSES = 1
 _TIME_TO_END = 0.5
 _PR_SET_PDEATHSIG = 1
 _retirement_checks: list[Callable[[], bool]] = []
@@ -67,7 +68,10 @@ class IsolatedApp(Celery):  # type: ignore[misc]
         self.amqp.Connection, self._redis_class = broker_class, redis_class
 
     def _get_backend(self) -> Any:
-        backend = super()._get_backend()
+        """Celery's own reads every installed package's entry points, in each thread that sends a message."""
+        from celery.backends.redis import RedisBackend
+
+        backend = RedisBackend(app=self, url=self.conf.result_backend.removeprefix("redis+"))
         if self._redis_class:
             backend.connparams["connection_class"] = self._redis_class
         return backend
@@ -119,7 +123,7 @@ def load_worker_modules() -> None:
     require("celery", Worker, "install_platform_tweaks")
     require("celery", RedisBackend, "set_chord_size")
     require("celery", prefork, "WORKER_SIGRESET", "WORKER_SIGIGNORE")
-    require("celery", prefork.TaskPool, "Pool", "task_join_will_block")
+    require("celery", prefork.TaskPool, "Pool", "task_join_will_block", "num_processes")
     require("celery", prefork.TaskPool.Pool, "_event_process_exit")
     require("celery", state, "reserved_requests", "active_requests", "task_ready", "reset_state")
 
@@ -166,10 +170,16 @@ def default_start_method() -> str:
     return str(billiard.get_start_method())
 
 
-def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Callable[[], None]) -> type:
+def prefork_pool(
+    start_method: str,
+    load_app: Callable[[], Celery],
+    give_up: Callable[[], None],
+    busy_pids: Callable[[], set[int]] | None,
+) -> type:
     """Celery's prefork pool, each of whose processes calls `load_app` and then serves that app's tasks.
 
     `give_up` is called if they keep dying before they are ready, as Celery would replace them for ever.
+    With `busy_pids`, which tells the processes that are at work, they are started only as tasks need them.
     """
     from celery.concurrency.prefork import TaskPool
 
@@ -193,17 +203,35 @@ def prefork_pool(start_method: str, load_app: Callable[[], Celery], give_up: Cal
     class Pool(TaskPool):  # type: ignore[misc]
         task_join_will_block = False  # A step may wait for the user's task, which runs on other workers.
 
-        def Pool(self, *, initializer: Any, initargs: tuple[Celery, str], **options: Any) -> Any:
-            def count(**_: Any) -> None:
+        def Pool(
+            self, *, processes: int, initializer: Any, initargs: tuple[Celery, str], **options: Any
+        ) -> Any:
+            def count(sender: Any, **_: Any) -> None:
                 unready.value += 1
-                if unready.value > _TRIES_TO_START * self.limit:
+                if unready.value > _TRIES_TO_START * sender._processes:
                     give_up()
 
             signals.worker_before_create_process.connect(count, weak=False)
             own = {"initializer": _start_pool_process, "initargs": (load_app, initargs[1], unready)}
-            return Processes(context=PoolContext(), **own, **options)
+            at_first = min(processes, 1 + _SPARE_PROCESSES) if busy_pids else processes
+            return Processes(processes=at_first, context=PoolContext(), **own, **options)
 
-    return Pool
+    class GrowingPool(Pool):
+        @property
+        def num_processes(self) -> int:
+            """The consumer takes a message whenever it has fewer than this."""
+            return int(max(self.limit, self._pool._processes))
+
+        def apply_async(self, *arguments: Any, **options: Any) -> Any:
+            if busy_pids and (running := self._pool._processes) < self.limit:
+                tasks = counted_tasks()
+                at_work = len(tasks) + len(busy_pids().difference(tasks.values()))
+                if (more := min(at_work + _SPARE_PROCESSES, self.limit) - running) > 0:
+                    self.grow(more)
+                    self.maintain_pool()
+            return super().apply_async(*arguments, **options)
+
+    return GrowingPool if busy_pids else Pool
 
 
 def _leave_start_method_alone() -> None:
