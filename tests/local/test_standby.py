@@ -32,8 +32,8 @@ def look(number: int, together: int) -> dict:
     Path(f"began-{number}").touch()
     while len(list(Path().glob("began-*"))) < together:
         time.sleep(0.01)
-    others = len(psutil.Process().parent().children())
-    return {"pid": os.getpid(), "others": others, "held": held, "session": os.getsid(0), "path": sys.path, "argv": sys.argv}
+    own = {"pid": os.getpid(), "session": os.getsid(0), "others": len(psutil.Process().parent().children())}
+    return own | {"held": held, "path": sys.path, "argv": sys.argv}
 
 @workflow
 def wide(numbers: list[int], together: int = 1) -> list[dict]:

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from chordal.engine.dispatch import celery_internals, kombu_internals
+from chordal_shared.files.scratch import remove_abandoned
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import withdraw
 from chordal_workers.attempt.files import cache_of
@@ -94,6 +95,7 @@ class Drain:
             with suppress(ChildProcessError):
                 os.waitpid(pid, 0)
         cache_of(self._ledger.settings).clear()
+        remove_abandoned()
         # In a thread, as the signal may have landed while this one held a connection.
         signing_off = threading.Thread(target=self._sign_off, daemon=True)
         signing_off.start()
