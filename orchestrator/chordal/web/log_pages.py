@@ -7,7 +7,7 @@ from typing import Any
 from chordal.history.event_log import logs_among
 from chordal.history.logs import with_live_logs
 from chordal.history.view import RunView
-from chordal_shared.model.events import LogEvent
+from chordal_shared.model.events import EventLine, LogEvent
 from chordal_shared.model.logs import Log
 
 _MOST_LOGS = 50
@@ -21,27 +21,33 @@ def latest_logs(view: RunView, search: str, start: int, before: int | None) -> d
     """
     words = search.casefold().split()
 
-    def matches(log: Log) -> bool:
-        text = f"{log.operation} {log.text}".casefold() if words else ""
-        return all(word in text for word in words)
+    def matches(operation: str, text: str) -> bool:
+        searched = f"{operation} {text}".casefold()
+        return all(word in searched for word in words)
 
-    live = list(filter(matches, view.live_logs())) if before is None else []
+    def is_wanted(line: EventLine) -> bool:
+        return line.event == LogEvent.NAME and (
+            not words or matches(line.operation, line.decode(LogEvent).text)
+        )
+
+    live = [log for log in view.live_logs() if matches(log.operation, log.text)] if before is None else []
     following, count, left_out = next_write(view), 0, 0
-    kept = deque[tuple[int, list[Log]]]()
+    kept = deque[tuple[int, list[EventLine]]]()
     lines = view.events(start, mentioning=LogEvent.NAME)
     wanted = takewhile(lambda line: before is None or line.write < before, lines)
     # A write's logs stay together, since a page can only begin at a write.
     for write, together in groupby(wanted, lambda line: line.write):
         following = max(following, write + 1)
-        if found := list(filter(matches, logs_among(together))):
+        if found := list(filter(is_wanted, together)):
             kept.append((write, found))
             count += len(found)
             while count - (oldest := len(kept[0][1])) >= _MOST_LOGS:
                 kept.popleft()
                 count, left_out = count - oldest, left_out + oldest
     live = sorted(live, key=lambda log: log.time)[-_MOST_LOGS:]
+    recorded = list(logs_among(line for _, found in kept for line in found))
     return {
-        "logs": list(map(describe_log, with_live_logs([log for _, logs in kept for log in logs], live))),
+        "logs": list(map(describe_log, with_live_logs(recorded, live))),
         "left_out": left_out,
         "before": kept[0][0] if left_out else None,
         "next": following,
