@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from chordal import Context, File, Folder, Refused, approval, step, workflow
+from chordal.evidence import retention
+from chordal.evidence.packing import FEWEST_IN_A_PACK, pack_runs
 from chordal.history.files import changes_between
 from chordal_shared.errors import ChordalError
 from chordal_shared.files.reference import FileRef
@@ -17,6 +19,7 @@ from chordal_shared.store.files import FILES, file_path
 from chordal_shared.store.store import Store
 from support.cli import chordal
 from support.pipelines import NAMES, Pipeline, count, find, pipeline, shout, written
+from support.remotes import bucket
 
 
 @pytest.fixture
@@ -281,6 +284,60 @@ def test_gc_frees_the_files_of_removed_runs_and_no_others(line, first):
     assert stored(line) == everything
     line.client.gc(0)
     assert (stored(line), tree(line.data), kept.verify().intact) == ({"A 1"}, before, True)
+
+
+def test_gc_keeps_the_files_of_packed_runs_and_a_user_s_own_in_the_store(line):
+    line.write({f"{number}.txt": f"text {number}" for number in range(FEWEST_IN_A_PACK)})
+    runs = [line.run(shouting, text=line.data / f"{number}.txt") for number in range(FEWEST_IN_A_PACK)]
+    assert pack_runs(line.client.engine, [run.id for run in runs]) == []
+    own = [line.store / name for name in (f"{FILES}/mine", "blobs/mine.png", ".partial-results.csv")]
+    for path in own:
+        path.write_text("mine")
+        os.utime(path, (0, 0))
+    make_old(line)
+    assert line.client.gc().files == 0
+    assert line.client.gc(0, keep_last=1).files == FEWEST_IN_A_PACK - 1
+    assert stored(line) == {"mine", runs[-1].result(0).read_text()}
+    assert all(path.exists() for path in own)
+
+
+@pytest.mark.long
+def test_promote_export_and_gc_on_a_bucket(tmp_path, monkeypatch):
+    with bucket(monkeypatch) as server:
+        line, out = Pipeline(tmp_path, "s3://reports/store"), Store("s3://reports/out")
+        store, mine = Store(line.store), Store("s3://reports/store-mine")
+        mine.write("b.txt", b"mine")
+        first, theirs = line.run(pipeline, folder=line.data), line.run(caching, text=f"{mine.url}/b.txt")
+        first.promote("shout", out.url)
+        line.write({"a 1.txt": "other"})
+        (line.data / "a 2.txt").unlink()
+        second = line.fork(first)
+        second.promote("shout", out.url, overwrite=True)
+        expected = {f"{name}.txt": name.upper() for name in NAMES[2:]} | {"a 1.txt": "OTHER"}
+        assert {name: out.read(name).decode() for name in out.list()} == expected
+        second.promote("shout", tmp_path / "out")
+        assert tree(tmp_path / "out") == expected
+        assert f"{line.data}/a 2.txt has been removed" in map(
+            str, line.client.diff(first.id, second.id).source_files
+        )
+
+        built = line.run(building, text=line.data / "b 1.txt")
+        built.export(tmp_path / "bundle")
+        assert line.client.verify(tmp_path / "bundle").intact
+        for key in (f"store/{FILES}/00/killed", "store-mine/large"):
+            begun = server.client.create_multipart_upload(Bucket="reports", Key=key)
+            server.client.upload_part(
+                Bucket="reports", Key=key, UploadId=begun["UploadId"], PartNumber=1, Body=b"x"
+            )
+        assert store.uploads(FILES)[0].last_written() > time.time() - 60
+        monkeypatch.setattr(retention, "GRACE", 0)
+        done = line.client.gc(0)
+        assert (done.removed, done.files, done.leftovers, done.notes) == ([built.id], 3, 1, [])
+        assert all(run.verify().intact for run in (first, second, theirs))
+        assert line.client.gc(0, cache_older_than=0).files == 1
+        assert (mine.read("b.txt"), len(out.list())) == (b"mine", len(expected))
+        uploads = server.client.list_multipart_uploads(Bucket="reports")["Uploads"]
+        assert [upload["Key"] for upload in uploads] == ["store-mine/large"]
 
 
 @workflow

@@ -47,6 +47,28 @@ def test_a_kill_leaves_no_partial_file_and_no_litter(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("victim", ["slot", "worker"])
+def test_a_kill_during_an_upload_leaves_no_part_of_it(tmp_path, monkeypatch, victim):
+    with bucket(monkeypatch) as server, fleet_of(tmp_path, "s3://reports/store") as fleet:
+
+        def uploads():
+            return server.client.list_multipart_uploads(Bucket="reports").get("Uploads", [])
+
+        run = fleet.client.submit(three_steps, {"megabytes": 150})
+        wait_until(uploads, "the upload to begin", 60)
+        if victim == "slot":
+            for slot in fleet.workers[0].slots():
+                slot.kill()
+        else:
+            fleet.workers[0].signal_group(signal.SIGKILL)
+            fleet.start_worker(TMPDIR=str(tmp_path / "tmp0"))
+        assert run.result(120) == 150 * MEGABYTE
+        assert run.read(lambda view: dict(view.operations()))["make"].attempt == 2
+        assert fleet.workers[-1].terminate() == 0
+        assert (uploads(), left_in(tmp_path / "tmp0")) == ([], [])
+
+
+@pytest.mark.long
 def test_files_move_through_a_bucket(tmp_path, monkeypatch):
     with bucket(monkeypatch) as server, fleet_of(tmp_path, "s3://reports/store", hosts=2) as fleet:
         texts = {f"in/проба [{number}].txt": "abcdefg"[:number] for number in range(7)}

@@ -1,5 +1,6 @@
 """A pipeline on two workers that share only a store: change 12 files, add one at the front and mend 5."""
 
+import os
 import random
 
 import pytest
@@ -43,6 +44,10 @@ def rerun(tmp_path, place, count, patience):
             data.write(name, f"a new text of {name}".encode())
         forecast = chordal("fork", "first", "--dry-run", "--json", fleet=fleet, expect=0).json
         assert sorted(iteration_of(entry["operation"])[0] for entry in forecast["run"]) == sorted(touched)
+        reached = {(entry["node"], *iteration_of(entry["operation"])) for entry in forecast["follow"]}
+        assert {("merge", name.partition("_")[0]) for name in changed} == {
+            one for one in reached if one[0] == "merge"
+        }
 
         second = first.fork(run_id="second")
         result = second.result(patience)
@@ -54,6 +59,9 @@ def rerun(tmp_path, place, count, patience):
         found = fleet.client.diff("first", "second")
         assert {change.name for change in found.source_files} == {f"{data.url}/{name}" for name in touched}
         assert {op.iteration[0] for op in found.operations if op.node == "check"} == touched
+        assert {op.iteration[0] for op in found.operations if op.node == "merge"} == {
+            name.partition("_")[0] for name in touched
+        }
         assert second.verify().intact
 
         fresh = fleet.client.submit(samples, {"folder": data.url}, run_id="fresh")
@@ -68,5 +76,6 @@ def test_a_few_files_in_a_folder(tmp_path):
 @pytest.mark.long
 @pytest.mark.timeout(3600)
 def test_3000_files_in_a_bucket(tmp_path, monkeypatch):
+    """PIPELINE_FILES sets how many."""
     with bucket(monkeypatch):
-        rerun(tmp_path, "s3://reports", 3000, 1500)
+        rerun(tmp_path, "s3://reports", int(os.environ.get("PIPELINE_FILES", 3000)), 1500)

@@ -79,8 +79,8 @@ class _OnTheRealClock(VirtualFleet):
 
 
 class Pipeline:
-    def __init__(self, folder):
-        self.data, self.store = folder / "data", folder / "store"
+    def __init__(self, folder, store=None):
+        self.data, self.store = folder / "data", store or folder / "store"
         self.data.mkdir()
         self.write({f"{name}.txt": name for name in NAMES})
         self.stage = Stage(store=str(self.store))

@@ -50,5 +50,5 @@ def report(ctx: Context, samples: list[File]) -> File:
 
 @workflow
 def samples(folder: str) -> File:
-    items = prepare.try_map(list_files("*.txt", under=folder), key="name")
+    items = prepare.try_map(list_files("*.txt", under=folder))
     return report(merge.map(by_sample(items), key="name"))

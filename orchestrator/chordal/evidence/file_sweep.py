@@ -9,7 +9,7 @@ from chordal.evidence.stored_files import genuine_among
 from chordal_shared.errors import Refused
 from chordal_shared.files.reference import FileError, FileRef
 from chordal_shared.store.files import FILES, KEY_PATH, FileStore, file_path
-from chordal_shared.store.store import Store
+from chordal_shared.store.store import Store, is_blob
 
 
 class FileSweep:
@@ -17,7 +17,7 @@ class FileSweep:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.paths = frozenset(store.list(FILES))
+        self.paths = frozenset(filter(is_blob, store.list(FILES)))
         self._cached: set[FileRef] = set()
         self._uncached: set[FileRef] = set()
         self._paths_in = cache(FileStore(store).paths_of)

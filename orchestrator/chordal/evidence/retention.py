@@ -49,7 +49,7 @@ from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
 from chordal_shared.store.files import FILES
 from chordal_shared.store.marks import marks_by_fleet
-from chordal_shared.store.store import Missing, Store, blob_path
+from chordal_shared.store.store import Missing, Store, blob_path, is_blob
 
 Age = Duration | None
 RETENTION = 30 * 86_400.0
@@ -319,7 +319,8 @@ class Collector:
         """Deletes unused values and files: those of the bundles that are `gone`, or `everything`."""
         ledger, grace_ends = self._ledger, self._now - GRACE
         ages = dict.fromkeys(
-            [*self._store.list("blobs"), *self._files.paths] if everything else (), grace_ends
+            [*filter(is_blob, self._store.list("blobs")), *self._files.paths] if everything else (),
+            grace_ends,
         )
         idle = not assignments.any_exists(ledger)
         for stored in gone:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _NO_NAMES = frozenset(("", ".", ".."))
+_PARTIAL = re.compile(re.escape(PARTIAL) + "[a-z0-9_]+")
 
 
 class Missing(Unavailable):
@@ -156,7 +157,7 @@ class Store:
         """The files of writes that are under way, or whose writers were killed."""
         with self._doing("list", "the files"):
             found = self._backend.find("")
-            yield from (path for path in found if path.rpartition("/")[2].startswith(PARTIAL))
+            yield from (path for path in found if _PARTIAL.fullmatch(path.rpartition("/")[2]))
 
     def uploads(self, folder: str) -> Sequence[Upload]:
         """A bucket's uploads into a folder that are under way, or whose writers were killed."""
@@ -208,6 +209,11 @@ class _Abandoned(Exception):
 def _require_inside(path: str) -> None:
     if "\0" in path or not _NO_NAMES.isdisjoint(path.split("/")):
         raise Refused(f"{path!r} is not a path inside the store")
+
+
+def is_blob(path: str) -> bool:
+    """Whether it is named after its digest. A user may keep other files in the store's folder or bucket."""
+    return re.search(r"/([0-9a-f]{2})/\1[0-9a-f]{62}$", path) is not None
 
 
 def blob_path(digest: str) -> str:
