@@ -136,7 +136,7 @@ def test_quick_batches_of_small_runs_are_taken_together_and_half_are_left(pool):
     for number in range(21):
         pool.offer(f"r{number}", group="g", cost=100)
     assert pool.runs_taken("w:1", batches=64) == [f"r{number}" for number in range(11)]
-    assert queues.measure(pool.ledger, [LANE], pool.now)[3:] == (1, 10, 11)
+    assert queues.measure(pool.ledger, [LANE], pool.now)[3:] == (1, 10)
 
 
 def test_overlapping_steps_are_split_to_fit_and_go_first_to_idle_slots(pool):
@@ -240,9 +240,31 @@ def test_a_lone_batch_is_counted_and_gets_its_share_when_other_work_comes(pool):
         return queues.measure(pool.ledger, [LANE], pool.now)[3:]
 
     pool.offer("a", steps=3, cost=100)
-    assert usage() == (0, 3, 0)
-    assert (pool.runs_taken("w:1"), usage()) == (["a"], (1, 0, 1))
+    assert usage() == (0, 3)
+    assert (pool.runs_taken("w:1"), usage()) == (["a"], (1, 0))
     pool.offer("a"), pool.offer("b")
-    assert (pool.runs_taken("w:2"), usage()) == (["b"], (2, 1, 2))
+    assert (pool.runs_taken("w:2"), usage()) == (["b"], (2, 1))
     pool.release("w:1"), pool.release("w:2"), pool.take("w:1"), pool.release("w:1")
     assert pool.leftovers() == set()
+
+
+def test_a_run_s_begun_items_go_on_before_its_new_ones_start(pool):
+    new = pool.offer("run", 2)
+    pool.now += 1
+    (begun,) = pool.offer("run", steps=3, kind=OVERLAPPING, is_begun=True)
+    pool.now += 1
+    taken = [offer for slot in "abcd" for _, offer in pool.take(f"w:{slot}", overlapping=2)]
+    assert [(offer.id, len(offer.tickets)) for offer in taken] == [
+        (begun.id, 2),
+        (begun.id, 1),
+        *((offer.id, 1) for offer in new),
+    ]
+
+
+def test_a_message_that_had_to_wait_brings_a_begun_item_and_loses_nothing(pool):
+    (new,) = pool.offer("run", pooled=False)
+    (begun,) = pool.offer("run", pooled=False, is_begun=True)
+    pool.now += 1
+    assert [offer.id for _, offer in pool.take("w:1", new.id)] == [begun.id]
+    assert pool.take("w:2", begun.id) == []
+    assert [offer.id for _, offer in pool.take("w:2")] == [new.id]

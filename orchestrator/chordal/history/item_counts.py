@@ -60,18 +60,22 @@ def count_items(view: RunView, top_level: Sequence[str | None] | None = None) ->
     if not loops or not view.head.group:
         return []
     attempts = [attempt_id(loop, record.attempt) for loop, _, record in loops]
-    numbers = (int(text or 0) for text in view.fields([name + one for one in attempts for name in _COUNTS]))
-    counts = []
-    for loop, body, record in loops:
-        started, ended, followed, failed, cancelled = islice(numbers, len(_COUNTS))
-        done = ended + followed - failed - cancelled
-        counts.append(
-            ItemCounts(loop, body, record.state, record.length, done, failed, cancelled, started - ended)
-        )
+    counts = [
+        ItemCounts(loop, body, record.state, record.length, *numbers)
+        for (loop, body, record), numbers in zip(loops, read_counts(view, attempts), strict=True)
+    ]
     running = [(one, attempt) for one, attempt in zip(counts, attempts, strict=True) if one.state == RUNNING]
     if running and view.fields([fields.PAUSE, fields.HALT]) == [None, None]:
         _estimate(view, running)
     return counts
+
+
+def read_counts(view: RunView, attempts: Sequence[str]) -> Iterator[tuple[int, int, int, int]]:
+    """For each attempt of a loop, how many items are done, have failed, were cancelled and are under way."""
+    numbers = (int(text or 0) for text in view.fields([name + one for one in attempts for name in _COUNTS]))
+    for _ in attempts:
+        started, ended, followed, failed, cancelled = islice(numbers, len(_COUNTS))
+        yield ended + followed - failed - cancelled, failed, cancelled, started - ended
 
 
 def _loops(view: RunView, top_level: Sequence[str | None] | None) -> Iterator[tuple[str, str, _Record]]:

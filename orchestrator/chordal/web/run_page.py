@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from chordal.history.item_counts import read_counts
 from chordal.history.items import LoopItems
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.web.run_progress import errors_of
-from chordal_shared.model.fields import ITERATIONS_ENDED, ITERATIONS_STARTED
+from chordal_shared.model.fields import ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
@@ -96,10 +97,10 @@ def _count(view: RunView, names: Sequence[str]) -> Counter[str]:
 
 def iterations(view: RunView, name: str, loop: Loop, op: _OperationState) -> dict[str, Any]:
     loop_attempt = attempt_id(name, op.attempt)
-    texts = view.fields([ITERATIONS_STARTED + loop_attempt, ITERATIONS_ENDED + loop_attempt])
-    started, ended = (int(text or 0) for text in texts)
-    if started > _MOST_ITERATIONS_COUNTED and not (loop.ordered_by or _has_trouble(view)):
-        counts = +Counter(ENDED=ended, RUNNING=started - ended)
+    started = view.get(ITERATIONS_STARTED + loop_attempt, int) or 0
+    if started > _MOST_ITERATIONS_COUNTED and _counters_tell_all(view):
+        ((done, failed, cancelled, under_way),) = read_counts(view, [loop_attempt])
+        counts = +Counter(SUCCEEDED=done, FAILED=failed, CANCELLED=cancelled, RUNNING=under_way)
     else:
         size, name_of = _bodies(view, name, loop, started)
         counts = _count(view, list(map(name_of, range(size))))
@@ -119,6 +120,6 @@ def _bodies(view: RunView, name: str, loop: Loop, started: int) -> tuple[int, Ca
     ) if loop.ordered_by and started else started, lambda index: items.prefix(index) + loop.body
 
 
-def _has_trouble(view: RunView) -> bool:
-    progress = summarize(view.fields(SUMMARY_FIELDS)).progress
-    return bool(progress.failed or progress.held)
+def _counters_tell_all(view: RunView) -> bool:
+    """No counter has a loop's held items, and Chordal 0.1.0, whose runs have no group, kept too few."""
+    return bool(view.head.group) and not summarize(view.fields(SUMMARY_FIELDS)).progress.held

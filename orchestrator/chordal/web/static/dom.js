@@ -31,7 +31,7 @@ export function paint(element, data, draw) {
   painted.set(element, text);
 }
 
-const WORDS = { ENDED: "finished", UNKNOWN: "effect unknown" };
+const WORDS = { UNKNOWN: "effect unknown" };
 export const word = (state) => WORDS[state] ?? state.toLowerCase();
 export const pill = (state) => h(`span.pill.${state.toUpperCase()}`, null, word(state));
 // A run that has been cancelled keeps its outcome until what cannot be stopped has ended.
@@ -64,7 +64,7 @@ export function facts(pairs) {
 
 export const values = (texts) => facts(Object.entries(texts).map(([name, text]) => [name, h("pre.value", null, text)]));
 
-const ORDER = ["SUCCEEDED", "ENDED", "COMPENSATED", "SKIPPED", "CANCELLED", "FAILED", "HELD", "RETRYING", "RUNNING", "WAITING", "READY"];
+const ORDER = ["SUCCEEDED", "COMPENSATED", "SKIPPED", "CANCELLED", "FAILED", "HELD", "RETRYING", "RUNNING", "WAITING", "READY"];
 export const ordered = (counts) => ORDER.filter((state) => counts[state] > 0).map((state) => [state, counts[state]]);
 
 export function meter(counts, total) {

@@ -46,7 +46,7 @@ export function boxContents({ id, name, sort, state, now: { counts, total, attem
   const status = h("span.status", null, word(state), attempt > 1 && ` · try ${attempt}`);
   if (!sort.body) return [h("b", null, id), h("small", null, name ?? sort.kind), status];
   const troubles = ["FAILED", "HELD"].filter((each) => counts?.[each]).map((each) => `${number(counts[each])} ${word(each)}`);
-  const done = total > 0 ? `${number((counts.SUCCEEDED ?? 0) + (counts.ENDED ?? 0))} of ${number(total)}` : "\u00a0";
+  const done = total > 0 ? `${number(counts.SUCCEEDED ?? 0)} of ${number(total)}` : "\u00a0";
   return [
     h("span.line", null, h("b", null, id), status),
     h("span.body", null, h("b", null, `↻ ${sort.body}`), meter(counts ?? {}, total), h("small", null, [...troubles, done].join(" · "))),
