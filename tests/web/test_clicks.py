@@ -66,6 +66,36 @@ def test_no_card_slides_under_the_pointer(ana, bo, fleet, run_id, address):
     expect(card(ana, "q02").get_by_role("status")).to_contain_text("Nobody answered")
 
 
+def test_a_second_click_confirms_nothing_that_the_first_uncovered(ana, fleet, run_id):
+    run = ask(fleet, run_id, 2)
+    ana.goto(f"/inbox?run={run_id}")
+    card(ana, "q00").get_by_role("button").hover()
+    under_the_pointer = card(ana, "q00").get_by_role("button").bounding_box()
+    ana.mouse.down()
+    ana.mouse.up()
+    expect(card(ana, "q00").get_by_role("status")).to_contain_text("Your answer is recorded")
+    ana.get_by_role("button", name="Clear answered").press("Enter")
+    assert card(ana, "q01").get_by_role("button").bounding_box() == under_the_pointer
+    ana.evaluate("addEventListener('submit', () => (window.submitted = true))")
+    ana.mouse.down(click_count=2)
+    ana.mouse.up(click_count=2)
+    assert (ana.evaluate("window.submitted"), decisions(run)) == (None, {"q00": "ana"})
+    run.cancel()
+
+
+def test_after_signing_out_the_token_decides_nothing(visit, open_site, fleet, run_id):
+    run, page = ask(fleet, run_id, 1), visit(base_url=open_site.url)
+    page.goto(open_site.link)
+    page.wait_for_url("**/runs")
+    page.goto(f"/inbox?run={run_id}")
+    page.get_by_label("note").fill("pay")
+    page.context.new_page().goto("/logout")
+    page.get_by_role("button", name="Decide").click()
+    expect(card(page, "q00").get_by_role("alert")).to_contain_text("this needs the token")
+    assert decisions(run) == {}
+    run.cancel()
+
+
 def test_resume_is_refused_once_a_colleague_has_cancelled(ana, bo, site, fleet, run_id):
     run = fleet.client.submit(watched.waiting(), run_id=run_id)
     assert site.post(f"/api/v1/runs/{run_id}/resume", 409, only_if_paused=True)["error"]["code"] == "CH-1614"

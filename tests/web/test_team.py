@@ -125,7 +125,7 @@ def test_a_changed_password_ends_that_user_s_sessions_alone(team, fleet, tmp_pat
 
 def example_of(pattern):
     """A path that a route's pattern matches."""
-    path = re.sub(r"\((\w+)[\w|]*\)", r"\1", pattern.removesuffix("$").removesuffix("/?"))
+    path = re.sub(r"\((?:\?:)?(\w+)[\w|]*\)\??", r"\1", pattern.removesuffix("$").removesuffix("/?"))
     path = re.sub(r"\(?(\[\^/\]|(?<!\\)\.)[*+]\)?", "x", path).replace("\\", "")
     assert re.fullmatch(pattern, path), f"teach example_of to read {pattern}"
     return "/" + path.lstrip("/")
@@ -206,7 +206,7 @@ def test_everything_is_under_the_prefix(team):
     with team.client(auth=("vi", "one"), follow_redirects=True) as http:
         assert str(http.get(team.url).url) == f"{team.url}/"
         assert http.get("/api/v1/openapi.json").json()["servers"] == [{"url": "/ops/chordal/api/v1"}]
-        for page in ("/", "/runs", "/runs/x", "/tasks", "/broker", "/login", "/none"):
+        for page in ("/", "/runs", "/runs/x", "/schedules", "/tasks", "/broker", "/login", "/none"):
             links = re.findall(r'(?:href|src|action)="(/[^"]*)"', http.get(page).text)
             assert {link[:13] for link in links} == {"/ops/chordal/"}, page
     assert team.first.link.endswith("/ops/chordal/runs")
