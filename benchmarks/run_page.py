@@ -8,8 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from chordal import Workflow
-from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -35,16 +33,6 @@ QUESTIONS = [
 ]
 
 
-def checking(size):
-    flow = Workflow("checking")
-    inputs = {"row": Expr("item"), "mended": "never"}
-    body = flow.task("check", "watched.check", inputs=inputs, outputs={"doubled": "integer"})
-    rows = flow.source("start", outputs={"rows": "array"})["rows"]
-    options = {"key": "name", "max_concurrency": 1000, "on_item_failure": "continue"}
-    flow.for_each("each", rows, body, max_iterations=size, **options)
-    return flow
-
-
 def time_questions(fleet, label):
     with flower(fleet=fleet) as site:
         server = psutil.Process(site.process.pid)
@@ -62,7 +50,9 @@ def main(size):
         Fleet(folder, [watched.STEPS], store=f"{folder}/store", lease=60, seal_after=3600) as fleet,
     ):
         worker = fleet.start_worker(2)
-        fleet.client.submit(checking(size), {"rows": rows}, "loop").wait()
+        fleet.client.submit(
+            watched.checking(size, "never", max_concurrency=1000), {"rows": rows}, "loop"
+        ).wait()
         worker.terminate()
         time_questions(fleet, "in Redis")
         seal(fleet.client.engine, "loop")

@@ -86,6 +86,31 @@ def wide(size):
     return flow
 
 
+def checking(size, mended, on_item_failure="continue", max_concurrency=20):
+    """Each of the input `rows` that has a negative amount fails, until the file `mended` exists."""
+    flow = Workflow("checking")
+    inputs = {"row": Expr("item"), "mended": str(mended)}
+    body = flow.task("check", "watched.check", inputs=inputs, outputs={"doubled": "integer"})
+    rows = flow.source("start", outputs={"rows": "array"})["rows"]
+    options = {"key": "name", "max_concurrency": max_concurrency, "on_item_failure": on_item_failure}
+    flow.for_each("each", rows, body, max_iterations=size, **options)
+    return flow
+
+
+def reporting(summary):
+    """It makes two files and a folder of the input `source`, and writes an artifact to the path `summary`."""
+    flow = Workflow("reporting")
+    report = flow.task(
+        "report",
+        "watched.report",
+        inputs={"source": flow.source("start", outputs={"source": "file"})["source"]},
+        outputs={"page": "file", "large": "file", "site": "folder"},
+        artifacts={flow.artifact("summary", "report", uri=summary): "out"},
+    )
+    flow.sink("end", inputs={"page": report["page"]})
+    return flow
+
+
 def leaking():
     flow = Workflow("leaking")
     flow.task(

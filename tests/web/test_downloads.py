@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from chordal import File, Workflow
 from chordal.evidence.sealing import seal
+from chordal.web.downloads import MOST_AT_ONCE
 from chordal_shared.store.files import file_path
 from support import watched
 from support.cli import chordal
@@ -20,16 +21,8 @@ from support.watched_steps import LARGE
 
 @pytest.fixture
 def run(fleet, run_id, tmp_path):
-    flow = Workflow("reporting")
     (tmp_path / "private.txt").write_text(run_id)
-    report = flow.task(
-        "report",
-        "watched.report",
-        inputs={"source": flow.source("start", outputs={"source": "file"})["source"]},
-        outputs={"page": "file", "large": "file", "site": "folder"},
-        artifacts={flow.artifact("summary", "report", uri=tmp_path / "summary.txt"): "out"},
-    )
-    flow.sink("end", inputs={"page": report["page"]})
+    flow = watched.reporting(tmp_path / "summary.txt")
     run = fleet.client.submit(flow, {"source": File(tmp_path / "private.txt")}, run_id)
     assert run.wait(30).errors == []
     return run
@@ -150,6 +143,15 @@ def test_a_damaged_file_never_arrives_whole(site, fleet, run):
     )
 
 
+def test_receivers_that_leave_early_do_not_use_up_the_downloads(site, run):
+    large = listed(site, run)["large.bin"]
+    query = {field: large[field] for field in ("name", "digest", "operation")}
+    for _ in range(MOST_AT_ONCE + 2):
+        with site.http.stream("GET", f"/api/v1/runs/{run.id}/file", params=query) as reply:
+            assert reply.status_code == 200
+    assert len(fetch(site.http, run.id, large).content) == LARGE
+
+
 def test_a_run_that_has_not_ended_has_no_export(site, fleet, run_id):
     fleet.client.submit(watched.waiting(), run_id=run_id)
     assert site.http.get(f"/api/v1/runs/{run_id}/export").json()["error"]["code"] == "CH-5004"
@@ -162,6 +164,7 @@ def test_a_viewer_sees_the_files_and_is_offered_neither_them_nor_the_export(visi
         page.goto(f"{site.url}/ops/runs/{run.id}?tab=files&operation=report")
         expect(page.locator(".files-view td.id")).to_have_count(5)
         expect(page.locator(".operation")).to_contain_text("large.bin made")
+        expect(page.locator(".operation .value").first).to_have_text('"(file private.txt)"')
         expect(
             page.get_by_role("button", name="Download").or_(page.locator(".heading button"))
         ).to_have_count(0)

@@ -7,7 +7,6 @@ import pytest
 from playwright.sync_api import expect
 
 from chordal import Workflow
-from chordal.authoring.builder import Expr
 from chordal.evidence.sealing import seal
 from support import watched
 from support.cli import chordal
@@ -23,13 +22,7 @@ def page(visit, site):
 
 
 def checking(fleet, run_id, mended, rows=ROWS, **options):
-    """An item with a negative amount fails until the file `mended` exists."""
-    flow = Workflow("checking")
-    inputs = {"row": Expr("item"), "mended": str(mended)}
-    body = flow.task("check", "watched.check", inputs=inputs, outputs={"doubled": "integer"})
-    given = flow.source("start", outputs={"rows": "array"})["rows"]
-    options.setdefault("on_item_failure", "continue")
-    flow.for_each("each", given, body, max_iterations=len(rows), max_concurrency=20, key="name", **options)
+    flow = watched.checking(len(rows), mended, **options)
     run = fleet.client.submit(flow, {"rows": rows}, run_id)
     run.wait(60)
     return run
@@ -244,3 +237,51 @@ def test_many_logs_come_latest_first_and_can_be_searched(page, fleet, run_id, tm
     assert logs.all_text_contents() == [log.text for log in fleet.client.run(run_id).logs()]
     page.get_by_label("Search the logs").fill("CHECKING n149")
     expect(logs).to_have_text(["checking n149"])
+
+
+def test_a_list_that_shrinks_moves_no_form_under_the_pointer(page, fleet, run_id):
+    run = fleet.client.submit(watched.paying((13, 13, 13)), run_id=run_id)
+    run.wait(30)
+    page.goto(f"/runs/{run_id}?tab=items&items.state=HELD")
+    expect(keys(page)).to_have_count(3)
+    button = page.locator(".entry").first.get_by_role("button", name="Resolve")
+    button.hover()
+    before = button.bounding_box()
+    run.resolve("each[2]/pay", "committed", {"paid": 13}, reason="a colleague has looked")
+    expect(keys(page)).to_have_count(2)
+    assert button.bounding_box() == before
+
+
+def test_an_item_that_is_held_deep_inside_is_listed_as_held(site, fleet, run_id):
+    flow = Workflow("outer")
+    flow.for_each("batches", [0, 1], flow.subworkflow("child", "child"), max_iterations=2, max_concurrency=2)
+    children = {"child": watched.paying().to_bytes().decode()}
+    site.post("/api/v1/runs", run_id=run_id, document=flow.to_bytes().decode(), subworkflows=children)
+    run = fleet.client.run(run_id)
+    wait_until(lambda: run.summary().progress.held == 2)
+    run.resolve("batches[0]/child/each[1]/pay", "committed", {"paid": 13}, reason="seen")
+    (row,) = site.get(f"/api/v1/runs/{run_id}/members", of="batches", state="HELD")["operations"]
+    assert (row["index"], row["attended"], row["effect"]["attempt"]) == (1, "batches[1]/child/each[1]/pay", 1)
+
+
+def test_a_failed_item_is_found_and_its_run_resumed_by_keyboard_alone(page, fleet, run_id, tmp_path):
+    def press(name):
+        for _ in range(80):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.textContent") == name:
+                return page.keyboard.press("Enter")
+        pytest.fail(f"Tab does not reach {name!r}")
+
+    checking(fleet, run_id, tmp_path / "mended", ROWS[:8])
+    page.goto(f"/runs/{run_id}")
+    expect(page.locator(".view-bar")).to_be_visible()
+    press("Items")
+    expect(keys(page)).to_have_count(8)
+    press("failed")
+    expect(keys(page)).to_have_count(1)
+    press("seller 7")
+    expect(page.locator(".operation")).to_be_focused()
+    press("Resume")
+    expect(page.locator(".forecast")).to_contain_text("1 will run")
+    press("Start the new run")
+    expect(page.locator(".told")).to_contain_text("resume of")

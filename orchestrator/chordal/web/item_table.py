@@ -15,7 +15,7 @@ from chordal.history.view import RunView
 from chordal.language.validation.analysis import collector_paused
 from chordal.rules.effects.reconciliation import is_unsettled
 from chordal.rules.iterations import Key
-from chordal.web.run_page import previews, read_states
+from chordal.web.run_page import previews, read_states, with_files_named
 from chordal.web.step_details import locate
 from chordal_shared.errors import NotFound
 from chordal_shared.model.lifecycle import RUNNING
@@ -146,7 +146,7 @@ class ItemTable:
                     "operation": entry.operation,
                     "state": state,
                     "attempt": attempt,
-                    "item": _cell(entry.text),
+                    "item": _cell(with_files_named(entry.text)),
                     "value": _result(body),
                     "error": error and {**error, "message": _cell(str(error["message"]))},
                     "attended": inner and inner[0],

@@ -13,6 +13,7 @@ from chordal.history.items import LoopItems
 from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.web.run_progress import errors_of
+from chordal_shared.files.reference import MARK, replace_refs
 from chordal_shared.model.fields import ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
@@ -81,10 +82,18 @@ def previews(stored: dict[str, Raw] | None) -> dict[str, str]:
     """Values as JSON text, which a browser would round if it were parsed. A large one is not fetched."""
     previews = {}
     for name, value in islice((stored or {}).items(), _MOST_VALUES):
-        digest, text = blob_digest(value), str(value, "utf-8")
+        digest, text = blob_digest(value), with_files_named(str(value, "utf-8"))
         short = text[:_LONGEST_VALUE] + "…" * (len(text) > _LONGEST_VALUE)
         previews[name] = f"(a large value, {digest})" if digest else short
     return previews
+
+
+def with_files_named(text: str) -> str:
+    """JSON text in which each file and folder is only named. Its place may hold a password."""
+    if MARK.decode() not in text:
+        return text
+    named = replace_refs(msgspec.json.decode(text), lambda ref: f"({ref.kind} {ref.name})")
+    return msgspec.json.encode(named).decode()
 
 
 def read_states(view: RunView, names: Sequence[str]) -> list[_OperationState]:

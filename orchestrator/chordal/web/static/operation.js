@@ -32,7 +32,7 @@ function eventLine(event, latest) {
 
 // The attempts, latest first. `add` takes the events and logs that have come since it was last called.
 function attemptList() {
-  const [element, attempts] = [h("div"), new Map()];
+  const [element, attempts, ofLatestError] = [h("div"), new Map(), new Map()];
 
   function attempt(count) {
     if (!attempts.has(count)) {
@@ -52,7 +52,15 @@ function attemptList() {
 
   function add(op) {
     const events = op.events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
-    for (const event of events) attempt(event.attempt).list.append(eventLine(event, op.error));
+    for (const [event, line] of ofLatestError) {
+      if (isSame(event.error, op.error)) continue;
+      line.replaceWith(eventLine(event, null));
+      ofLatestError.delete(event);
+    }
+    for (const event of events) {
+      const line = attempt(event.attempt).list.appendChild(eventLine(event, op.error));
+      if (event.error && isSame(event.error, op.error)) ofLatestError.set(event, line);
+    }
     op.logs.forEach(logs.show);
   }
   return { element, add };

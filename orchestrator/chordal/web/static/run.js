@@ -12,7 +12,7 @@ import { itemsPanel } from "./run_items.js";
 import { logsPanel } from "./run_logs.js";
 import { progressLine } from "./run_progress.js";
 import { runState } from "./run_state.js";
-import { runTabs, stepLink } from "./run_tabs.js";
+import { heldStill, runTabs, stepLink } from "./run_tabs.js";
 import { timelinePanel } from "./timeline.js";
 
 const TABS = [
@@ -41,7 +41,7 @@ function parts(page) {
     paint(ports, [run.inputs, run.outputs], () => valueList(run));
   });
   watchSpending(page);
-  const side = h("div.stack", null, attentionPanel(page), errors, familyPanel(page), ports);
+  const side = h("div.stack", null, heldStill(attentionPanel(page)), errors, familyPanel(page), ports);
   return [progressLine(page), runTabs(page, TABS), h("div.columns", null, operationPanel(page), side)];
 }
 

@@ -9,7 +9,7 @@ import { stepLink } from "./run_tabs.js";
 import { table } from "./table.js";
 import { go, view, watch } from "./view.js";
 
-const STATES = ["FAILED", "HELD", "WAITING", "RUNNING", "PENDING", "SUCCEEDED", "CANCELLED"];
+const STATES = ["FAILED", "HELD", "WAITING", "RUNNING", "READY", "PENDING", "SUCCEEDED", "CANCELLED"];
 
 // The changes of view that open a loop's items, or those in one state.
 export const toItems = (loop, state = null) => ({ tab: "items", loop, "items.state": state, "items.search": null, "items.from": null });
@@ -45,9 +45,9 @@ function itemTable(page, loop) {
       { title: "Key", sort: "key", kind: "id", cell: (row) => stepLink(row.attended ?? row.operation, row.key ?? `item ${row.index}`) },
       { title: "State", sort: "state", cell: (row) => pill(row.state) },
       { title: "Item", sort: "item", wide: true, cell: (row) => h("div.clipped", null, h("code", null, row.item)) },
-      { title: "Result", wide: true, cell: (row) => h("div.clipped", null, result(row)) },
+      { title: "Result", cell: (row) => h("div.clipped", null, result(row)) },
       { title: "Attempts", sort: "-attempt", wide: true, kind: "number", cell: (row) => number(row.attempt) },
-      { title: "Index", sort: "index", kind: "number", cell: (row) => number(row.index) },
+      { title: "Index", sort: "index", wide: true, kind: "number", cell: (row) => number(row.index) },
     ],
     keyOf: (row) => String(row.index),
     labelOf: (row) => row.attended ?? row.operation,

@@ -1,14 +1,14 @@
 // What the parts of a run's page share: the run as it was last read, and what the user has chosen.
 
 import { getOfRun, poll } from "./api.js";
-import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
+import { adjust, toOperation, view, watch } from "./view.js";
 
 export const UNFINISHED = ["running", "paused", "held"];
 
-// `on` calls a listener at each "run" or "pick", and at once if there has been one.
+// `on` calls a listener at each event of a name, such as "run" or "pick", and at once if there has been one.
 export function runState(id) {
   const [listeners, last] = [new Map(), new Map()];
-  const page = { id, live: true, run: null, operation: null };
+  const page = { id, live: true, run: null };
 
   page.on = (name, listener) => {
     listeners.set(name, [...(listeners.get(name) ?? []), listener]);
@@ -18,10 +18,8 @@ export function runState(id) {
     last.set(name, value);
     listeners.get(name)?.forEach((listener) => listener(value));
   };
-  page.pick = (operation) => go(toOperation(operation));
-  page.enter = (within) => go(toGraph(within));
   page.onDrawn = () => page.drawn || page.emit("drawn", (page.drawn = true));
-  watch(["operation"], ({ operation = null }) => page.emit("pick", (page.operation = operation)));
+  watch(["operation"], ({ operation }) => page.emit("pick", operation));
 
   const refresh = poll(async (current) => {
     const run = await getOfRun(id, "overview");

@@ -7,7 +7,9 @@ import { toOperation, viewLink, watch } from "./view.js";
 export function runTabs(page, tabs) {
   const links = tabs.map(({ name, title }, index) => viewLink({ tab: index > 0 && name }, null, title));
   const holders = tabs.map(({ name }) => h(`div.view.${name}-view`));
+  const bar = h("nav.view-bar", { "aria-label": "Views of this run" }, links);
   watch(["tab"], ({ tab }) => {
+    if (bar.getBoundingClientRect().top < 0) bar.scrollIntoView();
     const chosen = Math.max(tabs.findIndex(({ name }) => name === tab), 0);
     page.tab = tabs[chosen].name;
     holders.forEach((holder, index) => {
@@ -17,7 +19,22 @@ export function runTabs(page, tabs) {
     if (holders[chosen].firstChild) page.emit("tab", page.tab);
     else holders[chosen].append(tabs[chosen].build(page));
   });
-  return [h("nav.view-bar", { "aria-label": "Views of this run" }, links), holders];
+  return [bar, holders];
+}
+
+// While the pointer is over `element`, the view above it keeps its height, so that a list which changes moves no form.
+export function heldStill(element) {
+  element.addEventListener("pointermove", () => {
+    const shown = document.querySelector(".view:not([hidden], .still)");
+    if (!shown?.querySelector(".panel") || shown.querySelector("[aria-busy=true]")) return;
+    shown.style.height = `${shown.getBoundingClientRect().height}px`;
+    shown.classList.add("still");
+  });
+  element.addEventListener("pointerleave", () => document.querySelectorAll(".view.still").forEach((shown) => {
+    shown.style.height = "";
+    shown.classList.remove("still");
+  }));
+  return element;
 }
 
 // A link that opens an operation in the step's panel, which a long list may have pushed out of sight.
