@@ -71,13 +71,13 @@ def test_a_resumed_run_draws_only_the_work_that_it_did(page, site, many_items):
     expect(page.locator(".timeline-notes")).to_contain_text("4,000 results came from earlier runs")
     expect(page.locator(".slots:not(.path) .bar")).to_have_count(1)
     expect(page.locator(".attempt-times td.id")).to_have_text(["finish"])
-    workers = {lane["worker"] for lane in read(site, many_items, "timeline")["lanes"]}
-    assert set(page.locator(".lanes .worker").all_text_contents()) <= workers
+    workers = {track["worker"] for track in read(site, many_items, "timeline")["tracks"]}
+    assert set(page.locator(".tracks .worker").all_text_contents()) <= workers
 
 
 def test_every_attempt_is_in_one_bar_and_on_one_page(site, many_items):
-    lanes = read(site, many_items, "timeline")["lanes"]
-    assert sum(bar["count"] for lane in lanes for bar in lane["bars"]) == 4001
+    tracks = read(site, many_items, "timeline")["tracks"]
+    assert sum(bar["count"] for track in tracks for bar in track["bars"]) == 4001
     pages = [read(site, many_items, "attempts", start=start, limit=1000) for start in range(0, 5000, 1000)]
     assert [page["next"] for page in pages] == [1000, 2000, 3000, 4000, None]
     assert len({row["operation"] for page in pages for row in page["rows"]}) == 4001
@@ -98,7 +98,7 @@ def test_the_critical_path_follows_what_ended_last_through_a_wait(site, fleet):
     found = read(site, run, "timeline")
     assert found["path"]["waits"] > 0
     assert sum(found["path"][share] for share in ("work", "waits", "gaps")) == pytest.approx(found["length"])
-    assert "gate" not in [bar["operation"] for lane in found["lanes"] for bar in lane["bars"]]
+    assert "gate" not in [bar["operation"] for track in found["tracks"] for bar in track["bars"]]
 
 
 def test_the_critical_path_passes_through_subworkflows_and_items_that_took_turns(site, fleet):
@@ -109,14 +109,14 @@ def test_the_critical_path_passes_through_subworkflows_and_items_that_took_turns
     ]
 
 
-def test_steps_that_overlap_in_a_slot_get_lanes_of_their_own(site, fleet):
+def test_steps_that_overlap_in_a_slot_get_tracks_of_their_own(site, fleet):
     run = fleet.client.submit(drawn_steps.dozes, {"numbers": list(range(30))})
     assert run.wait(30).outcome == "succeeded"
     found, overview = read(site, run, "timeline"), read(site, run, "overview")
     assert found["length"] <= overview["ended"] - overview["submitted"] + 0.01
-    assert len(found["lanes"]) > 2
-    for lane in found["lanes"]:
-        assert all(a["end"] < b["start"] + 0.06 for a, b in pairwise(lane["bars"]))
+    assert len(found["tracks"]) > 2
+    for track in found["tracks"]:
+        assert all(a["end"] < b["start"] + 0.06 for a, b in pairwise(track["bars"]))
 
 
 def test_a_run_is_drawn_the_same_once_it_is_sealed(site, open_site, fleet):

@@ -17,9 +17,9 @@ from chordal_shared.model.operation_id import iteration_of, node_of
 
 Order = Literal["seconds", "-seconds", "start", "-start"]
 
-_MOST_LANES = 100
+_MOST_TRACKS = 100
 _MOST_BARS = 3000
-_MOST_IN_A_LANE = 300
+_MOST_IN_A_TRACK = 300
 _NEVER_MERGED = 50
 _LEAST_OVERLAP = 0.05
 """In seconds. Quick steps are committed late, so they seem to overlap the step that follows them."""
@@ -74,10 +74,10 @@ def timeline(view: RunView, now: float, since: float, until: float | None) -> di
     def in_sight(spans: list[AttemptSpan]) -> list[AttemptSpan]:
         return [s for s in spans if (until is None or s.start <= last) and found.end(s) >= first]
 
-    # The lanes are the same at every zoom. If some must be left out, those with the longest attempts stay.
-    lanes = _lanes(found)
-    kept = heapq.nlargest(_MOST_LANES, lanes, lambda lane: max(map(found.seconds, lanes[lane])))
-    most = min(_MOST_BARS // (len(kept) + 1), _MOST_IN_A_LANE)
+    # The tracks are the same at every zoom. If some must be left out, those with the longest attempts stay.
+    tracks = _tracks(found)
+    kept = heapq.nlargest(_MOST_TRACKS, tracks, lambda track: max(map(found.seconds, tracks[track])))
+    most = min(_MOST_BARS // (len(kept) + 1), _MOST_IN_A_TRACK)
     longest = {id(span) for span in heapq.nlargest(_NEVER_MERGED, in_sight(found.work), found.seconds)}
 
     def bars(spans: list[AttemptSpan]) -> list[Bar]:
@@ -87,11 +87,11 @@ def timeline(view: RunView, now: float, since: float, until: float | None) -> di
     return {
         "length": length,
         "path": {"bars": bars(found.path), **_shares(found)},
-        "lanes": [
-            {"slot": slot, "worker": slot.rpartition(":")[0], "bars": bars(lanes[slot, row])}
+        "tracks": [
+            {"slot": slot, "worker": slot.rpartition(":")[0], "bars": bars(tracks[slot, row])}
             for slot, row in sorted(kept)
         ],
-        "other_lanes": len(lanes) - len(kept),
+        "other_tracks": len(tracks) - len(kept),
         "reused": found.reused,
         "partial": found.partial,
     }
@@ -123,9 +123,9 @@ def _start(span: AttemptSpan) -> float:
     return span.start
 
 
-def _lanes(found: _Attempts) -> dict[tuple[str, int], list[AttemptSpan]]:
+def _tracks(found: _Attempts) -> dict[tuple[str, int], list[AttemptSpan]]:
     """Sorts the work by slot and row. A slot has more rows than one if its steps overlap."""
-    lanes = defaultdict[tuple[str, int], list[AttemptSpan]](list)
+    tracks = defaultdict[tuple[str, int], list[AttemptSpan]](list)
     ends = defaultdict[str, list[tuple[float, int]]](list)
     for span in sorted(found.work, key=_start):
         rows, row = ends[span.slot], 0
@@ -133,8 +133,8 @@ def _lanes(found: _Attempts) -> dict[tuple[str, int], list[AttemptSpan]]:
             is_free = rows and rows[0][0] <= span.start + _LEAST_OVERLAP
             row = heapq.heappop(rows)[1] if is_free else len(rows)
             heapq.heappush(rows, (found.end(span), row))
-        lanes[span.slot, row].append(span)
-    return lanes
+        tracks[span.slot, row].append(span)
+    return tracks
 
 
 def _shares(found: _Attempts) -> dict[str, float]:

@@ -7,11 +7,12 @@
 //   find        what is searched for
 
 import { getOfRun, poll } from "./api.js";
-import { empty, fill, h, number, paint, plural } from "./dom.js";
+import { chip, empty, fill, h, number, paint, plural } from "./dom.js";
 import { zoomButtons } from "./gestures.js";
 import { readGraph } from "./graph_nodes.js";
 import { drawScene } from "./graph_scene.js";
 import { nodeSearch } from "./graph_search.js";
+import { stepLink } from "./run_tabs.js";
 import { adjust, go, toGraph, toOperation, view, watch } from "./view.js";
 
 const [NEIGHBOURS_LISTED, MARGINS, SETTLED_AFTER] = [6, 56, 200];
@@ -20,7 +21,7 @@ const mostUrgent = ({ nodes }) => URGENT.map((state) => nodes.find((node) => nod
 const orNull = (error) => (error.status === 404 ? null : Promise.reject(error));
 
 export function graphPanel(page) {
-  const [title, stage, strip] = [h("h2", null, "Graph"), h("div.graph"), h("div.neighbours")];
+  const [title, stage, strip] = [h("h2", null, page.run.workflow), h("div.graph"), h("div.neighbours")];
   // `centre` is the node whose neighbours alone are shown. `clicked` is the place of the box that was just activated.
   let [graph, scene, centre, chosen, clicked, settling] = [];
   const search = nodeSearch({ onFound: (nodes) => scene?.highlight(nodes), onChoose });
@@ -63,7 +64,7 @@ export function graphPanel(page) {
   function show(found, node, { near, at }) {
     const wanted = (near && node) || undefined;
     const isNew = found !== graph || wanted !== centre;
-    if (found !== graph) (stage.style.removeProperty("--height"), fill(title, trail(found)));
+    if (found !== graph) (stage.style.removeProperty("--height"), fill(title, trail(page.run.workflow, found)));
     [graph, centre, chosen] = [found, wanted, node];
     const hadFocus = isNew && stageScene();
     scene.mark(chosen, chosen ? neighboursOf(chosen) : []);
@@ -76,7 +77,7 @@ export function graphPanel(page) {
 
   const drawStrip = () => {
     const hadFocus = strip.contains(document.activeElement);
-    paint(strip, [graph.within, chosen?.id, Boolean(centre)], () => (chosen ? neighbourLists(graph, chosen, centre, visit) : summary(graph)));
+    paint(strip, [graph.within, chosen?.id, Boolean(centre), view().operation], () => (chosen ? neighbourLists(graph, chosen, centre, visit) : summary(graph)));
     if (hadFocus && !strip.contains(document.activeElement)) strip.querySelector(".chip")?.focus();
   };
 
@@ -125,8 +126,8 @@ export function graphPanel(page) {
 }
 
 // Each step of the trail opens the graph that holds the next subworkflow, with that one chosen.
-function trail({ trail: steps }) {
-  const labels = ["Graph", ...steps.map((step) => step.label)];
+function trail(workflow, { trail: steps }) {
+  const labels = [workflow, ...steps.map((step) => step.label)];
   const up = (step) => go({ ...toOperation(step.operation), near: null, find: null });
   return h("nav.trail", { "aria-label": "Subworkflows" }, labels.map((label, at) =>
     (at < steps.length ? h("button.link", { onclick: () => up(steps[at]) }, label) : h("span", null, label))));
@@ -144,6 +145,6 @@ function neighbourLists(graph, node, centre, visit) {
     nodes.length > NEIGHBOURS_LISTED && h("span.muted", null, "…"));
   return [
     list("Comes after", graph.sourcesOf(node)), list("Leads to", graph.targetsOf(node)),
-    h("button.chip", { "aria-pressed": String(Boolean(centre)), onclick: toggle }, "Only neighbours"),
+    h("span.tools", null, stepLink(view().operation, "Details"), chip("Only neighbours", centre, toggle)),
   ];
 }

@@ -127,9 +127,11 @@ export function drawScene(graph, nodes, { onPick, onMove }) {
   function aimAt(node) {
     if (fitsLegibly(picture) && (!chosen || camera.scaleFor(picture) >= DETAILED)) return camera.frame(picture, camera.scaleFor(picture));
     if (!node) return camera.frame(boundsOf([boxes[0].node]), legible);
-    const [own, round] = [boundsOf([node]), boundsOf(node === chosen ? [node, ...near] : [node])];
-    if (!fitsLegibly(round)) return camera.frame(own, legible);
-    camera.frame(round, clamp(camera.scaleFor(round), legible, COMFORTABLE));
+    const round = boundsOf(node === chosen ? [node, ...near] : [node]);
+    const [bounds, scale] = fitsLegibly(round)
+      ? [round, clamp(camera.scaleFor(round), legible, COMFORTABLE)] : [boundsOf([node]), nodes === graph.nodes ? COMFORTABLE : legible];
+    // It goes in the very middle, since at an edge it could lie under the map.
+    camera.look((bounds.left + bounds.right) / 2, (bounds.top + bounds.bottom) / 2, scale);
   }
 
   const controls = {

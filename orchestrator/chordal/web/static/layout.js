@@ -5,7 +5,7 @@ const [COLUMN_GAP, BLOCK_GAP, ROW_GAP, LINE_GAP, BAND_GAP, SWEEPS] = [44, 70, 16
 const SCREEN_SHAPE = 2.6;
 const [FEWEST_ROWS, FEWEST_COLUMNS] = [20, 20];
 const MOST_WAYPOINTS = 20_000;
-const LARGE = 20_000;
+const [LARGE, FAN] = [20_000, 5];
 
 // `heights` has each box's height, and each of `edges` names two boxes, `from` and `to`, by position.
 // Gives the boxes, with the left (`x`) and the middle (`y`) of each, and `runsOf`, which gives an edge's route.
@@ -145,7 +145,9 @@ function place(levels, widths, bands, pitch) {
     let right = -COLUMN_GAP;
     for (const level of own) {
       const columns = widths[level[0].level];
-      const isSetApart = right > 0 && (columns > 1 || widths[level[0].level - 1] > 1);
+      const previous = right > 0 && levels[level[0].level - 1];
+      // Edges that fan out, or that enter or leave several columns, need more room.
+      const isSetApart = previous && (columns > 1 || previous.columns > 1 || Math.abs(level.length - previous.length) > FAN);
       const left = right + COLUMN_GAP + (isSetApart ? BLOCK_GAP : 0);
       level.forEach((each, at) => ([each.x, each.y] = [left + (at % columns) * pitch, each.y + shift]));
       right = left + columns * pitch - COLUMN_GAP;
@@ -167,13 +169,13 @@ function runsOf(from, to, chain = [], levels) {
   if (exit < start.right) runs.push([exit + COLUMN_GAP, start.right, from.y + from.room / 2 - 3]);
   for (let [at, next] = [from.level + 1, 1]; at < to.level && chain.length > 0; at++) {
     const { left, right, columns } = levels[at];
-    runs.push([left, right, columns === 1 ? chain[next++].y : laneNear(levels[at], runs.at(-1)[2])]);
+    runs.push([left, right, columns === 1 ? chain[next++].y : gapNear(levels[at], runs.at(-1)[2])]);
   }
   if (to.x > end.left) runs.push([end.left, to.x - COLUMN_GAP, to.y - to.room / 2 + 3]);
   return { runs: [...runs, last] };
 }
 
-function laneNear(level, y) {
+function gapNear(level, y) {
   let row = 0;
   while (row + level.columns < level.length && level[row + level.columns].y < y) row += level.columns;
   return level[row].y + level[row].room / 2;

@@ -3,14 +3,15 @@
 import { getOfRun, poll } from "./api.js";
 import { duration, empty, fill, h, number, paint, pill, plural } from "./dom.js";
 import { clamp, followGestures, zoomButtons } from "./gestures.js";
+import { stepLink } from "./run_tabs.js";
 import { table } from "./table.js";
 import { sinceStart, timelineChart } from "./timeline_chart.js";
-import { adjust, go, toOperation, view, viewLink, watch } from "./view.js";
+import { adjust, go, toOperation, view, watch } from "./view.js";
 
 const [SHORTEST, SETTLED_AFTER, LISTED] = [0.002, 150, 10];
 
 export function timelinePanel(page) {
-  const [body, notes] = [h("div", null, empty("Reading the log…")), h("div.timeline-notes.muted")];
+  const [title, body, notes] = [h("h2"), h("div", null, empty("Reading the log…")), h("div.timeline-notes.muted")];
   const chart = timelineChart((bar) => (bar.count > 1 ? zoomTo(bar) : go(toOperation(bar.operation))));
   // `span` is null while the whole run is shown, which then grows with it.
   let [length, span, settling, refresh] = [SHORTEST, null];
@@ -40,7 +41,7 @@ export function timelinePanel(page) {
     },
     fit: () => look(0, length),
   };
-  // With many lanes, the wheel scrolls through them.
+  // With many tracks, the wheel scrolls through them.
   const takesWheel = (isInward) => (isInward || span) && chart.element.scrollHeight <= chart.element.clientHeight;
   followGestures(chart.element, { ...controls, isFlat: true, takesWheel });
   new ResizeObserver(place).observe(chart.element);
@@ -51,10 +52,10 @@ export function timelinePanel(page) {
     const found = await getOfRun(page.id, "timeline", { since, until });
     if (!current()) return;
     length = Math.max(found.length, SHORTEST);
-    const hasBars = found.lanes.length + found.path.steps > 0;
+    const hasBars = found.tracks.length + found.path.steps > 0;
     paint(body, hasBars, () => (hasBars ? chart.element : empty("No step has run.")));
     paint(notes, [found.length, found.reused, found.path.steps], () => notesOn(found));
-    chart.setLanes(found);
+    chart.setTracks(found);
     place();
     return live;
   }
@@ -67,20 +68,20 @@ export function timelinePanel(page) {
     if (refresh) refresh();
     else refresh = poll(read, 1500);
   });
-  watch(["operation"], place);
+  watch(["operation"], ({ operation }) => (place(), fill(title, h("span", null, "Timeline"), operation && stepLink(operation, `Details of ${operation}`))));
 
   const onShow = (row) => (zoomTo(row), chart.element.scrollIntoView({ block: "nearest" }));
-  const header = h("header", null, h("h2", null, "Timeline"), zoomButtons(controls));
+  const header = h("header", null, title, zoomButtons(controls));
   return h("div.stack.attempt-times", null, h("section.panel", null, header, body, notes), attemptList(page, onShow, () => !page.live || body.checkVisibility()));
 }
 
-function notesOn({ length, path, reused, other_lanes: others, partial }) {
+function notesOn({ length, path, reused, other_tracks: others, partial }) {
   const shares = [[path.work, "of work"], [path.waits, "of waiting for a person, an event or a time"], [path.gaps, "between steps"]]
     .filter(([seconds]) => seconds > 0).map(([seconds, what]) => `${duration(seconds)} ${what}`);
   return [
     length > 0 && `The critical path has ${plural(path.steps, "step")}: ${shares.join(", ")}.`,
     reused > 0 && `${plural(reused, "result")} came from earlier runs or the cache, and ${reused === 1 ? "is" : "are"} not drawn.`,
-    others > 0 && `${number(others)} more lanes are not drawn. Their steps are in the list.`,
+    others > 0 && `${number(others)} more tracks are not drawn. Their steps are in the list.`,
     partial && "Only the run's earliest attempts are shown.",
   ].filter(Boolean).map((text) => h("p", null, text));
 }
@@ -99,12 +100,12 @@ function attemptList(page, onShow, isWanted) {
     filters: [{ field: "critical", label: "on the critical path" }],
     keyOf: (row) => `${row.attempt} ${row.operation}`, live: () => page.live, load,
     columns: [
-      { title: "Step", kind: "id", cell: (row) => [viewLink(toOperation(row.operation), null, row.operation), row.attempt > 1 && h("span.muted", null, ` try ${row.attempt}`)] },
+      { title: "Step", kind: "id", cell: (row) => [stepLink(row.operation), row.attempt > 1 && h("span.muted", null, ` try ${row.attempt}`)] },
       { title: "Took", sort: "-seconds", cell: took },
       { title: "Began at", sort: "start", kind: "muted", wide: true, cell: (row) => sinceStart(row.start) },
       { title: "State", wide: true, cell: (row) => pill(row.state) },
       { title: "Slot", kind: "muted", wide: true, cell: (row) => row.slot ?? "none" },
-      { title: "Timeline", cell: (row) => h("button.link", { "aria-label": `Zoom to ${row.operation}`, onclick: () => onShow(row) }, "Zoom") },
+      { title: "Bar", cell: (row) => h("button.link", { "aria-label": `Zoom to ${row.operation}`, onclick: () => onShow(row) }, "Zoom") },
     ],
   }).element;
 }

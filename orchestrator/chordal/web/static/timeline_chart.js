@@ -1,8 +1,8 @@
-// The lanes of a timeline, with the critical path above them and the time under them.
+// The tracks of a timeline, with the critical path above them and the time under them.
 
 import { duration, fill, h, plural, word } from "./dom.js";
 
-const [TICK_SPACING, LABELLED_FROM, MANY_LANES] = [110, 44, 16];
+const [TICK_SPACING, LABELLED_FROM, MANY_TRACKS] = [110, 44, 16];
 const STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600, 43_200];
 const DAY = 86_400;
 
@@ -17,30 +17,30 @@ export function sinceStart(seconds, step = 0.001) {
 
 // `onOpen` gets a bar that was activated.
 export function timelineChart(onOpen) {
-  const [lanes, axis] = [h("div.lanes"), h("div.ticks")];
+  const [tracks, axis] = [h("div.tracks"), h("div.ticks")];
   const element = h("div.timeline", { tabindex: 0, role: "group", "aria-label": "Timeline. Left and right move it, and + and - zoom." },
-    lanes, h("div.axis", null, h("span"), axis));
-  let [bars, tracks, shape] = [new Map(), [], null];
+    tracks, h("div.axis", null, h("span"), axis));
+  let [bars, elements, shape] = [new Map(), [], null];
 
-  // The lanes are rebuilt only if the slots change, and a bar that stays keeps its element.
-  function setLanes({ path, lanes: rows }) {
+  // The tracks are rebuilt only if the slots change, and a bar that stays keeps its element.
+  function setTracks({ path, tracks: rows }) {
     const wanted = JSON.stringify(rows.map((row) => row.slot));
     if (wanted !== shape) {
-      [shape, tracks] = [wanted, [{ slot: "The critical path" }, ...rows].map(({ slot }) => h("div.slot", { title: slot }))];
-      const workers = Map.groupBy(tracks.slice(1), (_, at) => rows[at].worker);
-      fill(lanes, h("b", null, "Critical path"), h("div.slots.path", null, tracks[0]),
+      [shape, elements] = [wanted, [{ slot: "The critical path" }, ...rows].map(({ slot }) => h("div.slot", { title: slot }))];
+      const workers = Map.groupBy(elements.slice(1), (_, at) => rows[at].worker);
+      fill(tracks, h("b", null, "Critical path"), h("div.slots.path", null, elements[0]),
         [...workers].map(([worker, own]) => [h("span.worker", { title: worker }, worker), h("div.slots", null, own)]));
-      lanes.classList.toggle("thin", rows.length > MANY_LANES);
+      tracks.classList.toggle("thin", rows.length > MANY_TRACKS);
     }
     const before = bars;
     bars = new Map();
-    [path, ...rows].forEach((lane, at) => lane.bars.forEach((bar) => {
+    [path, ...rows].forEach((track, at) => track.bars.forEach((bar) => {
       const key = [at, bar.operation, bar.attempt].join(" ");
       const entry = before.get(key) ?? { button: h("button", { tabindex: -1, onclick: () => onOpen(entry.bar) }) };
       const name = bar.count > 1 ? `${plural(bar.count, "step")}, such as ${bar.operation}` : `${bar.operation}, attempt ${bar.attempt}`;
       entry.button.className = `bar ${bar.state}${bar.count > 1 ? " merged" : ""}${bar.critical && at > 0 ? " critical" : ""}`;
       entry.button.title = `${name}: ${word(bar.state)}, ${duration(bar.end - bar.start)}`;
-      if (entry.button.parentNode !== tracks[at]) tracks[at].append(entry.button);
+      if (entry.button.parentNode !== elements[at]) elements[at].append(entry.button);
       bars.set(key, Object.assign(entry, { bar }));
     }));
     for (const [key, { button }] of before) if (!bars.has(key)) button.remove();
@@ -69,5 +69,5 @@ export function timelineChart(onOpen) {
   // How far along the time axis a point of the window lies, from 0 to 1.
   const shareAt = ({ x }) => (x - axis.getBoundingClientRect().left) / axis.clientWidth;
 
-  return { element, setLanes, place, shareAt, width: () => axis.clientWidth };
+  return { element, setTracks, place, shareAt, width: () => axis.clientWidth };
 }

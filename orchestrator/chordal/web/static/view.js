@@ -63,4 +63,4 @@ export function viewLink(changes, attributes, ...children) {
 export const toOperation = (operation) => ({ operation, within: null, at: null });
 
 // The changes that open a subworkflow's graph, given the prefix of its operations.
-export const toGraph = (within) => ({ within, operation: null, at: null, near: null, find: null });
+export const toGraph = (within) => ({ within, operation: null, at: null, near: null, find: null, tab: null });
