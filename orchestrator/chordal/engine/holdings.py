@@ -17,6 +17,7 @@ from chordal.rules.attempts.claims import Catalog, Claim
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import assignments, offers
 from chordal_shared.ledger.write import AssignmentChanged, Reply, Restored, Write
+from chordal_shared.model.cache_hits import CacheFinder
 from chordal_shared.model.deferred import DeferredEntry
 from chordal_shared.model.offers import OVERLAPPING, Offer, QueueLane
 from chordal_shared.model.requests import Request
@@ -39,6 +40,8 @@ class Holdings:
         self.capacity = Capacity(engine.ledger.settings.async_slots)
         self.resources: Request | None = None
         """All that the slot's worker has for heavy steps. None sets no bound."""
+        self.cache: CacheFinder | None = None
+        """Lets the rules look in the cache, for the runs of which the slot is given some work."""
         self.task_id: str | None = None
         self.last_reply = Reply()
         """The reply to the write that would have asked the pool."""
@@ -254,7 +257,7 @@ class Holdings:
 
     def _add(self, offer: Offer, name: str | None) -> Assignment:
         assignment = Assignment(self.engine, self.catalog, self.capacity, offer, name)
-        assignment.task_id = self.task_id
+        assignment.task_id, assignment.run.cache = self.task_id, self.cache
         self._all[assignment] = self.due[assignment] = None
         if offer.kind == OVERLAPPING:
             self._overlapping[offer.run] = assignment

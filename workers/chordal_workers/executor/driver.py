@@ -27,6 +27,7 @@ from chordal_shared.steps.targets import target_of
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.interruption import Interrupted
 from chordal_workers.attempt.runner import AttemptRunner
+from chordal_workers.attempt.slot_cache import SlotCache
 
 log = logging.getLogger("chordal.worker")
 
@@ -55,6 +56,7 @@ class AttemptDriver:
     ) -> None:
         engine.traits.registry = registry
         self.executor = Executor(engine, _StepCatalog(registry, overlap), clock, queues)
+        self.executor.holdings.cache = SlotCache(engine.ledger, registry, queues)
         self.runner = AttemptRunner(registry, engine.ledger.settings)
         self.ask, self.lock_fd = ask, lock_fd
 

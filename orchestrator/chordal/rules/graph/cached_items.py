@@ -193,7 +193,7 @@ class _LookUp:
             with suppress(Fault):
                 trial = _Trial(body, op)
                 trial.received = starting.subworkflow_inputs(tx, body, resolve_inputs(tx, body, op))
-                trial.scope = Scope("graph", subworkflow_prefix(body.id), body.id, self._index, body)
+                trial.scope = Scope.opened("graph", subworkflow_prefix(body.id), body.id, self._index, body)
                 draft.writes[body.id] = Operation(received=trial.received)
                 trials.append(trial)
         for node in self._nodes:

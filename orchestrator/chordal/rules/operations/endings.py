@@ -181,7 +181,7 @@ def finish(
     node, was_running = ref.node, op.state == RUNNING
     _clear_attempt(tx, ref, op)
     tx.move(ref, op, state, detail)
-    if node.compensators or node.subworkflow:
+    if node.compensators or (node.subworkflow and not op.cached_operations):
         _record_for_undo(tx, ref, op, was_running=was_running)
     if node.compensators or ref.scope.is_covered:
         left_in_place.note_ending(tx, ref, op)
