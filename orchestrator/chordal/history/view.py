@@ -69,11 +69,8 @@ class RunView(ABC):
     def fields(self, names: Sequence[str]) -> list[str | None]:
         """As `stored_fields`, with the operations that their cached item's record holds."""
         texts = self.stored_fields(names)
-        items = {
-            item_round(name)
-            for name, text in zip(names, texts, strict=True)
-            if not text and is_operation(name)
-        }
+        absent = (name for name, text in zip(names, texts, strict=True) if text is None and name)
+        items = {item_round(name) for name in absent if is_operation(name)}
         if not (wanted := list(filter(None, items))):
             return texts
         held = dict(

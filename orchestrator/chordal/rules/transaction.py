@@ -41,6 +41,7 @@ from msgspec import Raw
 from chordal.rules.graph_index import OperationRef, Program
 from chordal_shared import identities
 from chordal_shared.errors import Failure, Fault
+from chordal_shared.model.cache_hits import CacheFinder
 from chordal_shared.model.deferred import DeferredTask
 from chordal_shared.model.events import Event, FactsEvent, MoveEvent, RecordedEvent
 from chordal_shared.model.fields import SHARED_MARK, item_field
@@ -71,6 +72,7 @@ class Snapshot(Protocol):
     settings: Settings
     texts: dict[str, str]
     records: dict[str, Any]
+    cache: CacheFinder | None
 
     @property
     def head(self) -> Head: ...

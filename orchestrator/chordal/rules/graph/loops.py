@@ -20,6 +20,7 @@ from decimal import Decimal
 from msgspec import Raw, json
 
 from chordal.language.expressions.evaluation import holds
+from chordal.rules.graph import cached_items
 from chordal.rules.graph.joins import resolve_edges, undelivered
 from chordal.rules.graph.starting import add_operations, start
 from chordal.rules.graph_index import OperationRef, Scope
@@ -40,7 +41,7 @@ from chordal_shared.model.fields import (
     ITERATIONS_FAILED,
     ITERATIONS_STARTED,
 )
-from chordal_shared.model.lifecycle import FAILED, SUCCEEDED, SUCCESSFUL
+from chordal_shared.model.lifecycle import FAILED, PENDING, SUCCEEDED, SUCCESSFUL
 from chordal_shared.model.operation_id import Label, iteration_prefix
 from chordal_shared.model.plan import FAILED_INDEXES, MOST_IN_A_WRITE, RESULTS, Loop, Node
 from chordal_shared.model.records import Halt, Operation
@@ -67,6 +68,8 @@ def advance_loop(tx: Transaction, operation: str) -> None:
     op = tx.read(operation)
     if op is None or op.waiting != "children":
         return
+    if tx.is_partial and (tx.run.id, deferred.AdvanceLoop(operation)) in tx.outbox.later_tasks:
+        return  # This write has started a batch, whose items were all reused.
     ref = tx.locate(operation)
     loop, attempt_id = ref.node.loop, ref.attempt_id(op)
     assert loop is not None
@@ -181,6 +184,7 @@ def _start_iterations(
         prefixes = (iteration_prefix(attempt_id, iterations.labels[index]) for index in indexes)
         inheritance.preload_priors(tx, ref.scope.nodes[loop.body], prefixes)
     any_iteration = tx.run.program.any_iteration(ref.id, attempt_id)
+    made = []
     for index in indexes:
         label = iterations.labels[index]
         body = any_iteration.sibling(iteration_prefix(attempt_id, label), label).ref(loop.body)
@@ -193,18 +197,26 @@ def _start_iterations(
             except Fault as fault:
                 failure = fault.failure
         if first is None:
-            _start_member(tx, body, iteration, failure)
+            failure = _follow_edges(tx, body, iteration, failure)
             first = iteration if are_alike else None
         else:
             iteration.undelivered = first.undelivered
+        made.append((body, iteration, failure))
+    if cached_items.may_be_cached(ref.scope.nodes[loop.body]):
+        cached_items.settle(tx, [(body, iteration) for body, iteration, failure in made if failure is None])
+    for body, iteration, failure in made:
+        if iteration.state == PENDING:
             start(tx, body, iteration, failure)
 
 
-def _start_member(tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None) -> None:
+def _follow_edges(
+    tx: Transaction, ref: OperationRef, op: Operation, failure: Failure | None
+) -> Failure | None:
+    """Notes which of a member's data edges bring nothing. Returns the failure with which it is to start."""
     if data := [link for link in ref.node.links if link.kind == "data"]:
         edges, condition_failure = resolve_edges(tx, ref, data)
         op.undelivered, failure = undelivered(edges), failure or condition_failure
-    start(tx, ref, op, failure)
+    return failure
 
 
 def _halt_for_failure(tx: Transaction, ref: OperationRef, op: Operation, loop: Loop) -> None:
@@ -249,7 +261,8 @@ def _start_next_handler(tx: Transaction, scope: Scope, loop: Loop) -> bool:
                 except Fault as fault:
                     failure = fault.failure
                 tx.added_operations += 1
-                _start_member(tx, handler, tx.create(handler.id), failure)
+                op = tx.create(handler.id)
+                start(tx, handler, op, _follow_edges(tx, handler, op, failure))
                 return True
     return False
 
