@@ -214,6 +214,8 @@ def _unchanged(value: Any, depth: int) -> Any:
 def _anything(value: Any, depth: int) -> Any:
     if value is None or (type(value) in (int, bool) and abs(value) < _INTEGER_BOUND):
         return value
+    if type(value) is dict:
+        return _plain_map(value, depth)
     if isinstance(value, str):
         return _string(value)
     if isinstance(value, int | float):
@@ -233,6 +235,22 @@ def _anything(value: Any, depth: int) -> Any:
     if hasattr(value, "__fspath__"):
         advice = "; give a file as File(path), or a path as text"
     raise BadValue(f"is of type {type(value).__name__}, which JSON cannot hold{advice}", value)
+
+
+def _plain_map(value: dict[Any, Any], depth: int) -> Any:
+    """Most maps hold only text and small integers, which need no more than a look."""
+    try:
+        for name, each in value.items():
+            if type(name) is not str or not (type(each) is str or (type(each) is int and abs(each) < 2**63)):
+                break
+            if not name.isascii() or (type(each) is str and not each.isascii()):
+                f"{name}{each}".encode()
+        else:
+            _check_depth(value, depth)
+            return value.copy()
+    except UnicodeEncodeError:
+        pass
+    return _map(_key, _anything, value, depth)
 
 
 def from_numpy(value: Any) -> Any:

@@ -68,10 +68,10 @@ def test_a_task_that_fits_no_class_is_written_back_as_it_was(text):
             Operation,
             "state attempt fence holder waiting item index undelivered received outputs failure "
             "inputs_digest code_digest effect epoch generation keyed reused cached_by cached_operations "
-            "excused losses accompanied alone company maybe_applied withheld permits needs misfits version "
-            "chosen length items_digest keyed_by_file last tried shown unwinder sub_call answered made_calls committed_call "
-            "open_calls doubted_call ending failed_calls failure_stands asking in_batch usage cut_short "
-            "reserves_intent",
+            "excused losses accompanied alone company maybe_applied withheld permits needs misfits "
+            "version chosen length items_digest keyed_by_file last tried shown unwinder sub_call answered "
+            "made_calls committed_call open_calls doubted_call ending failed_calls failure_stands asking "
+            "in_batch usage cut_short reserves_intent",
         ),
         (Cursor, "prefix left route undone spoilt any_undone any_spoilt floor"),
         (CompensationState, "levels checked inherited wave in_waves member_of"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from chordal.evidence.lineage import execution_fingerprint, sources_of
+from chordal.evidence.lineage import execution_fingerprint, nodes_read, sources_of
 from chordal.history.attempts import AttemptTracker, LoggedAttempt
 from chordal.history.sealed import format as files
 from chordal.history.sealed.format import AttemptLine, EffectLine, LineageLine, Manifest, RecordLine
@@ -24,6 +24,7 @@ from chordal_shared.model.facts import artifacts_written
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import MOVE_NAMES
 from chordal_shared.model.operation_id import subworkflow_prefix
+from chordal_shared.model.plan import Node
 from chordal_shared.model.records import BLOB_MARK, Head, Operation, RunResult
 
 Sinks = Mapping[str, Callable[[bytes], object]]
@@ -32,6 +33,7 @@ _WITHOUT_DATA = frozenset({*MOVE_NAMES.values(), kinds.OfferedEvent.NAME})
 """The commonest events, whose details hold no value and add nothing to an index."""
 _FACTS = {"artifacts": "artifacts", "environment": "environment", "cache_key": "cache"}
 """The facts that a line of the lineage copies, each with its name there."""
+_MOST_NODES_KEPT = 1000
 _decode_operation = msgspec.json.Decoder(Operation).decode
 encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -44,6 +46,7 @@ class Indexer:
         self._sinks, self._erased = sinks, erased
         self._attempts = AttemptTracker()
         self._noted: dict[str, dict[str, Any]] = {}
+        self._read_by: dict[int, tuple[Node, list[str]]] = {}
         self._hashes = {name: hashlib.sha256() for name in _PER_OPERATION}
         self.blobs: set[str] = set()
         """The digests of the large values that the run refers to."""
@@ -114,8 +117,16 @@ class Indexer:
             line.outputs = digests_of(ports, self._erased)
         if op.attempt:
             line.execution = execution_fingerprint(ref.node, op)
-            line.sources = [op.sub_call.caller] if op.sub_call else sources_of(ref) or None
+            line.sources = [op.sub_call.caller] if op.sub_call else sources_of(ref, self._nodes_read) or None
         return line
+
+    def _nodes_read(self, node: Node) -> list[str]:
+        """Kept for the nodes of loops and subworkflows, each of which may have many operations."""
+        if id(node) not in self._read_by:
+            if len(self._read_by) > _MOST_NODES_KEPT:
+                self._read_by.clear()
+            self._read_by[id(node)] = node, nodes_read(node)
+        return self._read_by[id(node)][1]
 
     def _cached_lineage(self, item: OperationRef, op: Operation) -> Iterator[LineageLine]:
         """The lines that a cached item's operations would have had if each had its own record."""

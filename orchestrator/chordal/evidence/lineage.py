@@ -1,5 +1,6 @@
 """What an operation read, and the fingerprint of what it executed."""
 
+from collections.abc import Callable
 from hashlib import sha256
 
 import msgspec
@@ -62,15 +63,17 @@ def operation_of(scope: Scope, node_id: str) -> str:
     return scope.prefix + node_id
 
 
-def sources_of(ref: OperationRef) -> list[str]:
-    """Returns the operations that this one read.
+def sources_of(ref: OperationRef, read_by: Callable[[Node], list[str]] = nodes_read) -> list[str]:
+    """Returns the operations that this one read. `read_by` stands in for `nodes_read` below the top level.
 
     A loop's item comes from what the loop read, and a subworkflow's inputs from what its caller read.
     """
-    scope, names = ref.scope, nodes_read(ref.node)
+    scope = ref.scope
     if scope.owner is None:
-        return names
-    sources = [operation_of(scope, name) for name in names]
+        return nodes_read(ref.node)
+    sources = [operation_of(scope, name) for name in read_by(ref.node)]
     if scope.kind == "iteration" or ref.node.type == "source":
-        sources += [source for source in sources_of(scope.owner) if source not in sources]
+        owner = scope.owner
+        outer = sources_of(owner, read_by) if owner.scope.owner else read_by(owner.node)
+        sources += [source for source in outer if source not in sources]
     return sources

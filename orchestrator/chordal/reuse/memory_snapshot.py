@@ -11,14 +11,25 @@ import msgspec
 from chordal.rules.graph_index import Program
 from chordal.rules.runner import work_through
 from chordal.rules.transaction import Transaction
-from chordal_shared.model.cache_hits import CacheFinder
+from chordal_shared.model.cache_hits import CacheFinder, CacheHit
 from chordal_shared.model.deferred import DeferredTask
 from chordal_shared.model.fields import item_field, tally_field
+from chordal_shared.model.plan import Graph, Node
 from chordal_shared.model.records import Head
 from chordal_shared.settings import Settings
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
+
+
+class _NoCache:
+    """A forecast looks each step up when it is offered, and has no slot to wait for."""
+
+    def code_digest(self, node: Node, graph: Graph) -> None:
+        return None
+
+    def find(self, node: Node, graph: Graph, inputs: Sequence[dict[str, Any]]) -> list[CacheHit | None]:
+        return [None] * len(inputs)
 
 
 @dataclass(eq=False, repr=False)
@@ -36,7 +47,7 @@ class MemorySnapshot:
 
     def __post_init__(self) -> None:
         self.id, self.epoch, self.refusal = "dry-run", 0, None
-        self.cache: CacheFinder | None = None
+        self.cache: CacheFinder | None = _NoCache()
         self.records: dict[str, Any] = {}
         self._blobs: dict[str, bytes] = {}
         self._remembered: dict[str, Any] = {}

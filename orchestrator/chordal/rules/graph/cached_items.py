@@ -21,12 +21,15 @@ from chordal.rules.digests import digest_and_size
 from chordal.rules.graph import starting
 from chordal.rules.graph_index import GraphIndex, OperationRef, Scope
 from chordal.rules.inputs import resolve_inputs
+from chordal.rules.operations import invalidation
 from chordal.rules.operations.endings import begin_attempt, succeed
 from chordal.rules.operations.halts import halt_over
-from chordal.rules.reuse.results import mark_reused
+from chordal.rules.reuse import inheritance, replay
+from chordal.rules.reuse.results import mark_reused, passes_cache_by
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Fault
 from chordal_shared.model.cache_hits import CacheFinder, CacheHit
+from chordal_shared.model.deferred import AdvanceLoop
 from chordal_shared.model.events import FactsEvent, ReusedEvent
 from chordal_shared.model.fields import PAUSE, tally_field
 from chordal_shared.model.lifecycle import READY, RUNNING
@@ -38,6 +41,7 @@ Item = tuple[OperationRef, Operation]
 """The body of an iteration, which has a record and has not started."""
 
 _AT_ONCE = 64
+FEW, _WAIT_FOR_A_SLOT = 32, 2.0
 _WORK_OF_A_LOOK_UP = 100
 """A loop with a narrow window looks often, and each time may wait for the store."""
 _MOST_BYTES = 8 << 20
@@ -51,10 +55,25 @@ def may_be_cached(body: Node) -> bool:
     return bool(body.cache or body.subworkflow) and _is_plain(body)
 
 
-def settle(tx: Transaction, items: Sequence[Item]) -> None:
-    """Ends those items that the cache answers for. Their bodies are of one node."""
+def first_few(tx: Transaction, loop: OperationRef, body: Node, allowed: int) -> int:
+    """How many of a loop's first items to start, if `allowed` may be.
+
+    A client or a keeper cannot look in the cache. It leaves most of them to the slot that ends the first, or
+    to a timer if none has ended soon.
+    """
     run = tx.run
-    if not items or run.cache is None or run.head.no_cache or run.head.lineage:
+    if run.cache is not None or allowed <= 2 * FEW or not _is_wanted(tx) or run.head.simulated:
+        return allowed
+    if not (may_be_cached(body) and _nodes_of(tx, loop.scope, body)):
+        return allowed
+    tx.set_timer(_WAIT_FOR_A_SLOT, AdvanceLoop(loop.id))
+    return FEW
+
+
+def settle(tx: Transaction, items: Sequence[Item]) -> None:
+    """Ends those items that the cache answers for. Their bodies are of one node, which `may_be_cached`."""
+    run = tx.run
+    if not items or run.cache is None or not _is_wanted(tx):
         return
     body = items[0][0]
     if (lookup := _LookUp.of(tx, run.cache, body)) is None:
@@ -63,14 +82,41 @@ def settle(tx: Transaction, items: Sequence[Item]) -> None:
         return
     tx.work += _WORK_OF_A_LOOK_UP
     for first in range(0, len(items), _AT_ONCE):
-        if lookup.size > _MOST_BYTES:
-            break
         # In a first run everything misses, so after a miss one item stands for the next few.
         group = items[first : first + _AT_ONCE]
         if lookup.has_hit:
             lookup.settle(group)
         elif lookup.settle(group[:1]):
             lookup.settle(group[1:])
+
+
+def _is_wanted(tx: Transaction) -> bool:
+    return tx.run.head.no_cache is not True and not replay.is_replay(tx)
+
+
+def _nodes_of(tx: Transaction, scope: Scope, body: Node) -> tuple[GraphIndex, list[Node]] | None:
+    """The nodes that an item has to pass, in order, with their graph. None if they need a worker."""
+    if scope.is_covered or any(port.default for port in body.outputs):
+        return None
+    if body.subworkflow is None:
+        return (scope.graph_index, [body]) if body.impl else None
+    if (number := body.subworkflow.graph) is None:
+        return None
+    index = tx.run.program.graph_indexes[number]
+    nodes = tx.run.remember(f"cached nodes {number}", lambda: _in_order(index))
+    if (
+        nodes
+        and any(node.impl for node in nodes)
+        and all(p.name in index.graph.outputs for p in body.outputs)
+    ):
+        return index, nodes
+    return None
+
+
+def _must_be_offered(tx: Transaction, ref: OperationRef) -> bool:
+    """Whether a resume or a fork has more to do about it than to ask the cache."""
+    prior = inheritance.prior_of(tx, ref.id)
+    return bool(prior.effect or prior.failure or prior.key_use) or passes_cache_by(tx.run.head, ref.id)
 
 
 def _is_plain(node: Node) -> bool:
@@ -118,36 +164,34 @@ class _LookUp:
         self, tx: Transaction, cache: CacheFinder, index: GraphIndex, nodes: list[Node], codes: dict[str, str]
     ) -> None:
         self._tx, self._cache, self._index, self._nodes, self._codes = tx, cache, index, nodes, codes
+        self._is_special = bool(tx.run.head.lineage or tx.run.head.no_cache)
         self.has_hit = False
         """Whether any of the last items was settled."""
         self.size = 0
 
     @classmethod
     def of(cls, tx: Transaction, cache: CacheFinder, body: OperationRef) -> "_LookUp | None":
-        child, index = body.node.subworkflow, body.scope.graph_index
-        if any(port.default for port in body.node.outputs):
+        if (found := _nodes_of(tx, body.scope, body.node)) is None:
             return None
-        nodes = [body.node] if body.node.cache and body.node.impl else None
-        if child and child.graph is not None and not body.scope.is_covered:
-            index = tx.run.program.graph_indexes[child.graph]
-            if all(port.name in index.graph.outputs for port in body.node.outputs):
-                nodes = tx.run.remember(f"cached nodes {child.graph}", lambda: _in_order(index))
-        codes = {}
-        for node in nodes or ():
+        (index, nodes), codes = found, {}
+        for node in nodes:
             if node.impl:
                 if (code := cache.code_digest(node, index.graph)) is None:
                     return None
                 codes[node.id] = code
-        return cls(tx, cache, index, nodes, codes) if nodes and codes else None
+        return cls(tx, cache, index, nodes, codes)
 
     def settle(self, items: Sequence[Item]) -> bool:
         """Returns whether it settled any."""
         self.has_hit = False
-        if items and items[0][0].node.subworkflow:
-            for trial in self._through_subworkflow(items):
+        if not items or self.size > _MOST_BYTES:
+            return False
+        if items[0][0].node.subworkflow:
+            draft = Transaction(self._tx.run)
+            for trial in self._through_subworkflow(draft, items):
                 with suppress(Fault):
-                    self._end_subworkflow(trial)
-        elif items:
+                    self._end_subworkflow(draft, trial)
+        else:
             trials = [_Trial(*item) for item in items]
             for trial, _, hit, outputs, digest in self._hits(self._tx, items[0][0].node, trials):
                 self._end_step(trial, hit, outputs, digest)
@@ -159,6 +203,8 @@ class _LookUp:
             if self.size > _MOST_BYTES:
                 break
             ref = trial.scope.ref(node.id)
+            if self._is_special and _must_be_offered(tx, ref):
+                continue
             with suppress(Fault):
                 values = resolve_inputs(tx, ref, trial.op if node is trial.body.node else _PENDING)
                 digest, size = digest_and_size(values)
@@ -174,22 +220,32 @@ class _LookUp:
                     hits.append((trial, ref, hit, outputs, digest))
         return hits
 
+    def _begin(self, ref: OperationRef, op: Operation) -> None:
+        tx = self._tx
+        tx.move(ref, op, READY)
+        if tx.run.head.lineage:
+            prior = inheritance.prior_of(tx, ref.id)
+            op.generation, op.fence = prior.generation, prior.fence
+            invalidation.member_before(tx, ref)
+        begin_attempt(tx, ref, op)
+        self.has_hit = True
+
     def _end_step(self, trial: _Trial, hit: CacheHit, outputs: dict[str, Raw], digest: str) -> None:
         tx, ref, op = self._tx, trial.body, trial.op
-        tx.move(ref, op, READY)
-        begin_attempt(tx, ref, op)
+        self._begin(ref, op)
         op.inputs_digest, op.code_digest = digest, self._codes[ref.node.id]
         facts = {"cache_key": hit.key, "cache_parts": hit.parts, **hit.facts, "cache": "hit"}
         tx.record(ref.id, FactsEvent.of(facts), op.attempt)
         mark_reused(tx, ref, op, "cache", hit.run)
         succeed(tx, ref, op, outputs)
-        self.has_hit = True
 
-    def _through_subworkflow(self, items: Sequence[Item]) -> list[_Trial]:
-        """Returns the items that got through. Their operations end in a draft, which is never committed."""
-        tx, draft, trials = self._tx, Transaction(self._tx.run), []
+    def _through_subworkflow(self, draft: Transaction, items: Sequence[Item]) -> list[_Trial]:
+        """Returns the items that got through. Their operations end in `draft`, which is never committed."""
+        tx, trials = self._tx, []
         draft.blobs, draft.blobs_tried = tx.blobs, tx.blobs_tried
         for body, op in items:
+            if self._is_special and _must_be_offered(tx, body):
+                continue
             with suppress(Fault):
                 trial = _Trial(body, op)
                 trial.received = starting.subworkflow_inputs(tx, body, resolve_inputs(tx, body, op))
@@ -203,7 +259,8 @@ class _LookUp:
     def _pass_step(self, draft: Transaction, node: Node, trials: list[_Trial]) -> list[_Trial]:
         code, passed = self._codes[node.id], []
         for trial, ref, hit, outputs, digest in self._hits(draft, node, trials):
-            op = draft.writes[ref.id] = Operation(RUNNING)
+            op = Operation(RUNNING, inputs_digest=digest, reused="cache", cached_by=hit.run)
+            draft.writes[ref.id] = op
             with suppress(Fault):
                 succeed(draft, ref, op, outputs)
                 trial.passed.append(
@@ -225,12 +282,13 @@ class _LookUp:
                 passed.append(trial)
         return passed
 
-    def _end_subworkflow(self, trial: _Trial) -> None:
+    def _end_subworkflow(self, draft: Transaction, trial: _Trial) -> None:
         tx, ref, op = self._tx, trial.body, trial.op
         starting.add_operations(tx, len(trial.passed))
         tx.add(tally_field("done"), len(trial.passed))
-        tx.move(ref, op, READY)
-        begin_attempt(tx, ref, op)
+        self._begin(ref, op)
+        if tx.run.head.lineage:
+            invalidation.take_from_draft(tx, draft, ref)
         op.received, op.cached_operations = trial.received, tuple(trial.passed)
         for operation, facts in trial.facts:
             tx.record(operation, FactsEvent.of(facts), 1)
@@ -241,4 +299,3 @@ class _LookUp:
         sinks = {inner.node: inner.received for inner in trial.passed if inner.received}
         given = ((port.name, *self._index.graph.outputs[port.name]) for port in ref.node.outputs)
         succeed(tx, ref, op, {name: sinks[sink][at] for name, sink, at in given if at in sinks.get(sink, ())})
-        self.has_hit = True

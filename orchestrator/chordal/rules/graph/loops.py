@@ -82,6 +82,8 @@ def advance_loop(tx: Transaction, operation: str) -> None:
         iterations = iterations_of(tx, ref, op)
         length = iterations.sequence_count or op.item_count
         allowed = started if stopped else _allowed(tx, ref, op, loop, length, started, ended)
+        if not started:
+            allowed = cached_items.first_few(tx, ref, ref.scope.nodes[loop.body], allowed)
         if allowed > started:
             sequences = range(started, min(allowed, started + MOST_IN_A_WRITE))
             tx.set(ITERATIONS_STARTED + attempt_id, sequences.stop)
@@ -123,6 +125,8 @@ def advance_iteration(tx: Transaction, operation: str) -> None:
             return
     threshold = length if 0 < length <= loop.max_concurrency and tx.has_none_of(scope.halt_fields) else 1
     started = tx.peek(ITERATIONS_STARTED + scope.attempt_id, int) or 0
+    if started == cached_items.FEW < length:
+        threshold = 1
     tx.arrive(ITERATIONS_ENDED + scope.attempt_id, threshold, started, deferred.AdvanceLoop(owner.id))
 
 

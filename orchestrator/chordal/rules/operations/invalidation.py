@@ -85,6 +85,13 @@ def note_result(tx: Transaction, ref: OperationRef, run: str | None, use: FileUs
             _raise_to(tx, MEMBER_AFTER + outer.id, (number, number * (levels > 1), number * (levels > 2)))
 
 
+def take_from_draft(tx: Transaction, draft: Transaction, ref: OperationRef) -> None:
+    """Numbers a subworkflow whose operations have ended in a transaction that will not be committed."""
+    numbers = _read(draft, MEMBER_AFTER + ref.id)
+    for outer in ref.outwards():
+        _raise_to(tx, MEMBER_AFTER + outer.id, numbers)
+
+
 def note_taken(tx: Transaction, ref: OperationRef, prior: PriorResult, result: Success) -> None:
     """Numbers an operation that has been given one of its prior results."""
     first = prior.made_files[0] if prior.made_files and result is prior.successes[0] else result.run
