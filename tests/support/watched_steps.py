@@ -114,3 +114,8 @@ def report(ctx: Context, source: File) -> dict[str, File | Folder]:
     (folder / "link").symlink_to("run.sh")
     ctx.artifact("summary").write_text("kept where the document says")
     return {"page": File(page), "large": File(large), "site": Folder(folder)}
+
+
+@step("watched.pay_to")
+def pay_to(payee: str) -> dict[str, str]:
+    raise TimeoutError("the bank did not answer")

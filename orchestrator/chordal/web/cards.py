@@ -65,7 +65,7 @@ def consequences(view: RunView, name: str) -> dict[str, str]:
     else:
         absent = f"It is not sent again, as it has no retry policy, so the step fails. {failing}"
     return {
-        "committed": "The step succeeds with the outputs below, and is not run again.",
+        "committed": "The step succeeds with the outputs that you give, and is not run again.",
         "absent": absent,
         "failed": f"The step fails, and is recorded as possibly applied. {failing}",
     }

@@ -5,9 +5,11 @@ from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Any, TypedDict
+from threading import Lock
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
+from cachetools import LRUCache
 from msgspec.structs import asdict
 
 from chordal.client.run import Run
@@ -20,6 +22,23 @@ from chordal.web.endpoints import ApiRequest, BadRequest, endpoint
 from chordal.web.roles import Role
 from chordal.web.step_details import StepDetails, details_of
 from chordal_shared.errors import NotFound
+
+
+class _Attempt(NamedTuple):
+    run: str
+    operation: str
+    attempt: int
+    key: str
+    is_conflict: bool
+
+    @classmethod
+    def of(cls, effect: UnsettledEffect) -> "_Attempt":
+        return cls(effect.run, effect.operation, effect.attempt, effect.key, effect.status == "conflict")
+
+
+# An attempt's details never change, and it takes the run's whole log to say when it was sent.
+_remembered = LRUCache[_Attempt, StepDetails](2000)
+_lock = Lock()
 
 
 class DetailedEffect(UnsettledEffect, frozen=True):
@@ -50,9 +69,7 @@ def effects(
     wanted = Filter(_existing(request, run), workflow, node, search, sort)
     found, following, total = find_effects(request.client.engine, wanted, state, start, limit)
     known = _details(request, found) if details else {}
-    listed = [
-        DetailedEffect(**asdict(one), details=known.get(one.run, {}).get(one.operation)) for one in found
-    ]
+    listed = [DetailedEffect(**asdict(one), details=known.get(_Attempt.of(one))) for one in found]
     return {"effects": listed, "next": following, "total": total}
 
 
@@ -87,13 +104,19 @@ def inbox(
     return {"questions": questions, "next": following, "total": total}
 
 
-def _details(request: ApiRequest, found: Sequence[UnsettledEffect]) -> dict[str, dict[str, StepDetails]]:
-    """By run and operation. A run that has gone, as that of a conflict may have, is left out."""
-    known: dict[str, dict[str, StepDetails]] = {}
-    for run, own in groupby(sorted(found, key=attrgetter("run")), attrgetter("run")):
+def _details(request: ApiRequest, found: Sequence[UnsettledEffect]) -> dict[_Attempt, StepDetails]:
+    """A run that has gone, as that of a conflict may have, is left out."""
+    attempts = sorted(map(_Attempt.of, found))
+    with _lock:
+        known = {one: _remembered[one] for one in attempts if one in _remembered}
+    for run, own in groupby([one for one in attempts if one not in known], attrgetter("run")):
         with passing_over(run), suppress(NotFound):
-            names = [effect.operation for effect in own]
-            known[run] = Run(request.client, run).read(partial(details_of, names=names))
+            unseen = list(own)
+            names = [one.operation for one in unseen]
+            read = Run(request.client, run).read(partial(details_of, names=names))
+            known |= {one: read[one.operation] for one in unseen}
+    with _lock:  # The values of a conflict's run may be erased while it is listed.
+        _remembered.update({one: details for one, details in known.items() if not one.is_conflict})
     return known
 
 

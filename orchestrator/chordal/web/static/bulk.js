@@ -14,22 +14,23 @@ const WORDS = { SUCCEEDED: "done", FAILED: "refused", UNKNOWN: "with no answer",
 // `onAnswer` is given each row, its { state, text }, and a count of the answers so far.
 export function bulkDialog(action, rows, { noun, labelOf, describe }, onAnswer) {
   const entries = rows.map((row) => newEntry(row, action.refusal?.(row, rows)));
-  const chosen = entries.filter(({ refusal }) => !refusal);
-  const chosenRows = chosen.map(({ row }) => row);
-  let [isRunning, isStopping, asked, foretelling] = [false, false, null, 0];
+  let chosen = entries.filter(({ refusal }) => !refusal);
+  let [isRunning, isStopping, isBegun, asked, foretelling] = [false, false, false, null, 0];
+  const chosenRows = () => chosen.map(({ row }) => row);
 
   function newEntry(row, refusal) {
     const own = !refusal && action.ownFields?.(row);
     const ownForm = own && h("form.own", { onsubmit: (event) => event.preventDefault() }, own);
-    const said = h("small.answer.SKIPPED", null, refusal && `Left out. ${sentence(refusal)}`);
-    return { row, refusal, ownForm, said, element: h("li", null, h("b", null, labelOf(row)), describe?.(row), ownForm, said) };
+    const answer = refusal ? { state: "SKIPPED", text: `Left out. ${sentence(refusal)}` } : null;
+    const [foretold, said] = [h("small.answer.SKIPPED"), h("small.answer.SKIPPED", null, answer?.text)];
+    return { row, refusal, answer, ownForm, foretold, said, element: h("li", null, h("b", null, labelOf(row)), describe?.(row), ownForm, foretold, said) };
   }
 
   const follows = h("div.follows", { "aria-live": "polite" });
-  const fields = h("fieldset", null, chosen.length > 0 && action.fields?.(chosenRows));
-  const form = h("form.act", { onsubmit, onchange: foretell }, fields, follows);
+  const fields = h("fieldset", null, chosen.length > 0 && action.fields?.(chosenRows()));
+  const form = h("form.act", { id: "bulk-form", onsubmit, onchange: foretell }, fields, follows);
   const progress = h("span", { role: "status" });
-  const confirm = h("button.action.main", { disabled: true, onclick: () => form.requestSubmit() }, `${action.label} ${plural(chosen.length, noun)}`);
+  const confirm = h("button.action.main", { disabled: true, form: form.id, onclick: (event) => event.detail > 1 && event.preventDefault() }, `${action.label} ${plural(chosen.length, noun)}`);
   const close = h("button.action", { onclick: () => (isRunning ? (isStopping = true) : dialog.close()) }, "Close");
   const dialog = h("dialog.panel.many", { "aria-label": action.label, oncancel: (event) => isRunning && event.preventDefault(), onclose },
     h("header", null, h("h2", null, `${action.label}: ${plural(rows.length, noun)} selected`)),
@@ -48,19 +49,18 @@ export function bulkDialog(action, rows, { noun, labelOf, describe }, onAnswer) 
     if (question === asked) return;
     const mine = ++foretelling;
     [asked, confirm.disabled] = [question, true];
-    if (chosen.length === 0) return void fill(follows, `None of these ${noun}s can be acted on in this way.`);
-    const general = h("p", null, action.follows?.(chosenRows, data));
+    if (chosen.length === 0) return void fill(follows, !isBegun && `None of these ${noun}s can be acted on in this way.`);
+    const general = h("p", null, action.follows?.(chosenRows(), data));
     fill(follows, general, action.foretell && h("p.muted", null, "…"));
-    const texts = await Promise.all(chosenRows.map((row) => action.foretell?.(row, data).catch((error) => sentence(error.message))));
+    const texts = await Promise.all(chosenRows().map((row) => action.foretell?.(row, data).catch((error) => sentence(error.message))));
     if (mine !== foretelling) return;
     const groups = [...Map.groupBy(texts.filter(Boolean), (text) => text)];
     fill(follows, general, groups.map(([text, same]) => h("p", null, h("b", null, `${plural(same.length, noun)}: `), text)));
-    chosen.forEach(({ said }, index) => fill(said, groups.length > 1 && texts[index]));
+    chosen.forEach(({ foretold }, index) => fill(foretold, groups.length > 1 && texts[index]));
     confirm.disabled = false;
   }
 
-  async function attempt({ row, refusal, ownForm }, shared) {
-    if (refusal) return { state: "SKIPPED", text: `Left out. ${sentence(refusal)}` };
+  async function attempt({ row, ownForm }, shared) {
     if (isStopping) return { state: "SKIPPED", text: "Left out. You stopped before this one." };
     const data = new FormData();
     for (const [name, value] of shared) data.append(name, value);
@@ -73,28 +73,46 @@ export function bulkDialog(action, rows, { noun, labelOf, describe }, onAnswer) 
     }
   }
 
+  function summary() {
+    const counts = Map.groupBy(entries, ({ answer }) => answer?.state);
+    return Object.keys(WORDS).filter((state) => counts.has(state)).map((state) => `${number(counts.get(state).length)} ${WORDS[state]}`).join(", ");
+  }
+
+  function lock(isLocked) {
+    for (const each of [form, ...chosen.map(({ ownForm }) => ownForm)]) if (each) each.inert = isLocked;
+  }
+
+  // Those that were not done can be tried again, with what was typed, against the same state as before.
   async function onsubmit(event) {
     event.preventDefault();
     if (confirm.disabled) return;
-    const [shared, counts] = [new FormData(form), {}];
-    [isRunning, confirm.disabled, close.textContent, form.inert] = [true, true, "Stop", true];
-    for (const { ownForm } of chosen) if (ownForm) ownForm.inert = true;
+    const shared = new FormData(form);
+    [isRunning, isStopping, isBegun, confirm.disabled, close.textContent] = [true, false, true, true, "Stop"];
+    lock(true);
     close.focus();
-    for (const entry of entries) {
-      const answer = await attempt(entry, shared);
-      counts[answer.state] = (counts[answer.state] ?? 0) + 1;
-      const summary = Object.keys(WORDS).filter((state) => counts[state]).map((state) => `${number(counts[state])} ${WORDS[state]}`).join(", ");
-      fill(entry.said, answer.text).className = `answer ${answer.state}`;
-      fill(progress, summary);
-      onAnswer(entry.row, answer, summary);
+    for (const entry of chosen) entry.answer = null;
+    for (const entry of entries.filter((each) => each.refusal || !each.answer)) {
+      entry.answer ??= await attempt(entry, shared);
+      fill(entry.foretold);
+      fill(entry.said, entry.answer.text).className = `answer ${entry.answer.state}`;
+      fill(progress, summary());
+      onAnswer(entry.row, entry.answer, summary());
     }
-    [isRunning, close.textContent] = [false, "Close"];
+    chosen = chosen.filter(({ answer }) => answer.state !== "SUCCEEDED");
+    lock(chosen.length === 0);
+    [isRunning, close.textContent, asked] = [false, "Close", null];
+    if (chosen.length > 0) fill(confirm, `Try ${number(chosen.length)} again`);
+    foretell();
     document.dispatchEvent(new Event("acted"));
   }
 
-  const reopen = () => document.body.appendChild(dialog).showModal();
-  reopen();
-  (form.querySelector("input, textarea") ?? close).focus();
-  foretell();
-  return { reopen };
+  function open() {
+    document.body.appendChild(dialog).showModal();
+    ((!isBegun && form.querySelector("input, textarea")) || close).focus();
+    if (isRunning) return;
+    asked = null;
+    foretell();
+  }
+
+  return { open, isBegun: () => isBegun };
 }

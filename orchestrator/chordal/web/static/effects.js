@@ -52,6 +52,7 @@ const whereAndWhen = (effect) => [
 
 const effectFacts = (effect) => [
   stepLabel(effect.details ?? {}),
+  values(inputsOf(effect)),
   h("p", null, effect.held ? effect.held[0].toUpperCase() + effect.held.slice(1) + "." : "The probe is still asking the remote system."),
   effect.cause && failure(effect.cause),
   facts([
@@ -61,7 +62,6 @@ const effectFacts = (effect) => [
     ["Probe said", effect.verdicts.join(", ")],
     ["May still send", effect.senders.join(", ")],
   ]),
-  values(inputsOf(effect)) && [h("h3", null, "Inputs"), values(inputsOf(effect))],
 ];
 
 function draw(shown) {
@@ -133,7 +133,7 @@ export const EFFECTS = {
     { title: "Run", sort: "run", wide: true, cell: runCell },
     { title: "Target", sort: "target", wide: true, cell: (effect) => effect.target },
     { title: "Inputs", cell: (effect, fate) => valuesCell(inputsOf(effect), fate) },
-    { title: "State", cell: (effect, fate) => (typeof fate === "string" ? h("span.pill.PENDING", null, "closed") : pill(stateOf(effect))) },
+    { title: "State", wide: true, cell: (effect, fate) => (typeof fate === "string" ? h("span.pill.PENDING", null, "closed") : pill(stateOf(effect))) },
     { title: "In doubt since", kind: "muted", sort: "since", wide: true, cell: (effect) => timeOf(effect.since) },
   ],
   describe: (effect) => [facts(whereAndWhen(effect)), values(inputsOf(effect))],

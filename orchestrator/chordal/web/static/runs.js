@@ -1,7 +1,7 @@
 // The list of runs, and pausing, resuming or cancelling many at once.
 
 import { get, getOfRun, postToRun, runLink } from "./api.js";
-import { failedItems, fill, h, localTime, outcomePill } from "./dom.js";
+import { failedItems, fill, h, localTime, number, outcomePill } from "./dom.js";
 import { reasonField } from "./forms.js";
 import { table } from "./table.js";
 
@@ -20,13 +20,27 @@ const PAUSE = {
   run: (run, data) => postToRun(run.run, "pause", { reason: reasonOf(data), seen: run.outcome }).then(() => "Paused."),
 };
 
+const FORECAST = { reuse: "reused", run: "run", wait: "waiting", hold: "held", fail: "failing", conflict: "in conflict", follow: "to follow" };
+
+async function forecastOf({ run, outcome }) {
+  if (outcome === "paused") return "It goes on from where it was paused.";
+  const { after, counts } = await postToRun(run, "forecast", {});
+  if (after !== run) return "A later run has carried it on already, so it will be refused.";
+  const parts = Object.entries(FORECAST).filter(([name]) => counts[name] > 0).map(([name, fate]) => `${number(counts[name])} ${fate}`);
+  return `A new run carries it on. Its steps: ${parts.join(", ") || "none"}.`;
+}
+
 const RESUME = {
   label: "Resume",
   action: "resume",
-  refusal: (run) => unless("paused")(run) && `only a paused run is resumed from here, and this one is listed as ${stateOf(run)}`,
+  refusal: unless("paused", "failed", "cancelled", "compensated"),
   fields: () => reasonField(false),
-  follows: () => "Each run goes on from where it was paused. No new run is started.",
-  run: (run, data) => postToRun(run.run, "resume", { reason: reasonOf(data), only_if_paused: true }).then(() => "Resumed."),
+  foretell: forecastOf,
+  async run({ run, outcome }, data) {
+    const seen = outcome === "paused" ? { only_if_paused: true } : { after: run };
+    const next = await postToRun(run, "resume", { reason: reasonOf(data), ...seen });
+    return next.run === run ? "Resumed." : `Carried on as ${next.run}.`;
+  },
 };
 
 const CANCEL = {

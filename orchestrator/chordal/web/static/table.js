@@ -25,7 +25,7 @@ export function table(options) {
   const actions = (options.actions ?? []).filter(({ action }) => !action || may(action));
   const controls = listControls(options);
   const [shown, ticked, answers] = [new Map(), new Map(), new Map()];
-  let [isFresh, isStopped, narrowedBy, lastTicked, lastDialog] = [true, false, "", null, null];
+  let [isFresh, isStopped, narrowedBy, lastTicked, lastDialog, draft] = [true, false, "", null, null, null];
 
   const tickAll = h("input", { type: "checkbox", "aria-label": `Select every ${noun} on this page`, onchange: () => tick([...shown.keys()], tickAll.checked) });
   const heads = columns.map((column) => heading(column, controls));
@@ -35,8 +35,8 @@ export function table(options) {
   const counted = h("span.muted", { "aria-live": "polite" });
   const buttons = actions.map((action) => h("button.action", { onclick: () => act(action) }, `${action.label}…`));
   const untick = h("button.link", { onclick: () => tick([...ticked.keys()], false) }, "Clear");
-  const report = h("button.link", { onclick: () => lastDialog.reopen() });
-  const catchUp = h("button.link", { onclick: () => ((isFresh = true), refresh()) });
+  const report = h("button.link", { onclick: () => lastDialog.open() });
+  const catchUp = h("button.link", { onclick: () => ((isFresh = true), answers.clear(), refresh()) });
   const news = h("span.news", null, report, catchUp);
   const bar = actions.length > 0 && h("div.bulk", null, h("span.tools", null, buttons), h("span.ticked", null, counted, untick), news);
   if (!bar) controls.footer.firstChild.after(news);
@@ -71,6 +71,9 @@ export function table(options) {
   function act(action) {
     const rows = [...ticked.values()];
     if (action.open) return action.open(rows);
+    // A dialog that was closed unconfirmed comes back with what was typed into it.
+    const isSame = draft?.action === action && draft.rows.length === rows.length && draft.rows.every((row, index) => row === rows[index]);
+    if (isSame && !draft.dialog.isBegun()) return draft.dialog.open();
     const dialog = bulkDialog(action, rows, { noun, labelOf, describe: options.describe }, (row, answer, summary) => {
       answers.set(keyOf(row), answer);
       ticked.delete(keyOf(row));
@@ -79,6 +82,8 @@ export function table(options) {
       fill(report, `${action.label}: ${summary}`);
       showTicks();
     });
+    draft = { action, rows, dialog };
+    dialog.open();
   }
 
   function showAnswer({ row, note }) {
