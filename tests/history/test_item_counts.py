@@ -1,10 +1,10 @@
 import pytest
 
-from chordal import StepError, step, workflow
+from chordal import StepError, approval, step, when, workflow
 from chordal.cli.status_report import describe_items
 from chordal.history.item_counts import count_items
 from chordal.history.status import without_repeats
-from chordal.testing import Ok
+from chordal.testing import Ok, Silence
 from chordal.testing.simulation import Simulation
 
 
@@ -75,6 +75,23 @@ def test_a_failed_item_is_one_error_however_many_steps_it_has(failures):
     status = simulation.run.status()
     errors, more = without_repeats(status.errors, status.more_errors, status.repeated_errors)
     assert (len(errors) + more, {error["message"] for error in errors}) == (failures, {"no"})
+
+
+def test_a_loop_that_waits_for_a_person_has_no_time_left():
+    @workflow
+    def checked(number: int) -> None:
+        with when(work(number) > 1):
+            approval("Go on?", number)
+
+    @workflow
+    def all_checked(numbers: list[int]) -> None:
+        checked.map(numbers, concurrency=4)
+
+    simulation = Simulation(
+        all_checked, {work: lambda number: number, "approval": Silence()}, {"numbers": [0, 1, 2, 3]}
+    )
+    simulation.advance(60)
+    assert describe_items(counted(simulation)) == "2 of 4 done, 2 under way"
 
 
 def test_items_of_one_sequence_are_counted_one_by_one():

@@ -170,7 +170,7 @@ def test_a_loop_cancelled_after_111_of_2000_items_says_so_while_it_waits_and_aft
     page.get_by_role("link", name=run_id).click()
     progress = page.get_by_label("Progress")
     expect(page.locator("h1 .pill")).to_have_text(["cancelling"])
-    expect(progress).to_contain_text(re.compile("Being cancelled by tester.*Waiting for 1 step to finish"))
+    expect(progress).to_contain_text(re.compile("Waiting for 1 step to finish. Being cancelled by tester"))
     assert f"run {run_id}: cancelling" in chordal("status", run_id, fleet=fleet).out
     status = let_go(fleet, run)
     assert (really(fleet, run)["succeeded"], status.loops[0].done, status.nodes["pay"]) == (

@@ -16,6 +16,7 @@ from chordal_shared.model.operation_id import attempt_id, subworkflow_prefix
 
 _MOST_GRAPHS = _MOST_LOOPS = 100
 _RECENT_WRITES = 500
+_SHORTEST_STALL = 5.0
 _COUNTS = (
     fields.ITERATIONS_STARTED,
     fields.ITERATIONS_ENDED,
@@ -65,7 +66,7 @@ def count_items(view: RunView, top_level: Sequence[str | None] | None = None) ->
         for (loop, body, record), numbers in zip(loops, read_counts(view, attempts), strict=True)
     ]
     running = [(one, attempt) for one, attempt in zip(counts, attempts, strict=True) if one.state == RUNNING]
-    if running and view.fields([fields.PAUSE, fields.HALT]) == [None, None]:
+    if running:
         _estimate(view, running)
     return counts
 
@@ -99,9 +100,16 @@ def _loops(view: RunView, top_level: Sequence[str | None] | None) -> Iterator[tu
 
 def _estimate(view: RunView, running: list[tuple[ItemCounts, str]]) -> None:
     """Takes the pace from the end of the log, so that an earlier pause or reused items soon stop counting."""
+    tallies = map(fields.tally_field, ("running", "ready", "waiting"))
+    paused, halt, *texts = view.fields([fields.PAUSE, fields.HALT, *tallies])
+    at_work, *to_come = (int(text or 0) for text in texts)
+    if paused or halt or not (at_work or any(to_come)):
+        return
     now, events = view.latest_events(_RECENT_WRITES)
     for counts, attempt in running:
         own = [event for event in events if event.operation.startswith(f"{attempt}[")]
+        if not own or (not at_work and _has_stalled(now, own[0].time / 1000, own[-1].time / 1000)):
+            continue
         ended = [e.operation.partition("]/")[2] for e in own if e.event.partition(">")[2] in SETTLED]
         paces = [(ended.count(counts.body), counts.left)]
         if len(running) == 1:
@@ -109,6 +117,11 @@ def _estimate(view: RunView, running: list[tuple[ItemCounts, str]]) -> None:
         # Items say too much if many are half done, and steps do if some will be passed over.
         if spans := [left / done for done, left in paces if done]:
             counts.seconds_left = round(max(now - own[0].time / 1000, 0.0) * min(spans), 1)
+
+
+def _has_stalled(now: float, first: float, last: float) -> bool:
+    """Whether it has been silent for longer than its latest work took, as when a person is waited for."""
+    return now - last > max(last - first, _SHORTEST_STALL)
 
 
 def _by_steps(view: RunView, counts: ItemCounts, ended: list[str]) -> tuple[int, int]:

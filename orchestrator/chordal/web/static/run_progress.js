@@ -4,7 +4,7 @@ import { getOfRun, poll } from "./api.js";
 import { duration, facts, h, localTime, meter, number, ordered, paint, plural, word } from "./dom.js";
 import { UNFINISHED } from "./run_state.js";
 
-const MOST_NAMED = 10;
+const MOST_NAMED = 5;
 const key = (state, count, label = word(state)) => count > 0 && h(`span.key.${state}`, null, h("b", null, number(count)), ` ${label}`);
 const leftOf = (loop) => loop.total - loop.done - loop.failed - loop.cancelled;
 const largest = (loops, size) => loops.reduce((best, loop) => (best && size(best) >= size(loop) ? best : loop), null);
@@ -72,8 +72,8 @@ function awaited({ running, held }, { cleanup }) {
 function cancellation({ cancellation: record, operations }, isOpen) {
   const { by, reason, requested_at: asked, ended_at: ended, counts, cleanup } = record;
   const summary = [
+    !ended && h("b", null, `Waiting for ${awaited(operations, record)}. `),
     ended ? "Cancelled" : "Being cancelled", by && ` by ${by}`, asked && `, ${localTime(asked)}`, reason && `: ${reason}`,
-    !ended && h("b", null, ` · Waiting for ${awaited(operations, record)}`),
   ];
   return h("details.cancellation", { open: isOpen }, h("summary", null, summary), facts([
     ["Reason", reason],
