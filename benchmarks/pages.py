@@ -117,6 +117,10 @@ def time_opening(fleet, browser, label):
             for stage, selector in STAGES.items():
                 page.wait_for_function(f"() => document.querySelector('{selector}')")
                 times.append(f"{stage} {time.perf_counter() - started:.2f} s")
+            started = time.perf_counter()
+            page.get_by_role("link", name="Timeline").click()
+            page.wait_for_function("() => document.querySelector('.bar')")
+            times.append(f"then the timeline {time.perf_counter() - started:.2f} s")
             print(f"{run_id}, {label}: {', '.join(times)}")
 
 

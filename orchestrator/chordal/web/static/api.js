@@ -29,6 +29,8 @@ export const runLink = (id, operation) => address(runPath(id), { operation });
 // A whole number that is too long for JavaScript keeps its digits, which JSON.stringify then shows.
 const keepDigits = (_, value, { source } = {}) =>
   typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(source) ? JSON.rawJSON(source) : value;
+// Looking at each value makes parsing many times slower, so it is done only if there may be such a number.
+const parse = (text) => JSON.parse(text, /(?<![\d.])\d{16}/.test(text) ? keepDigits : undefined);
 
 async function call(path, query, body) {
   const token = localStorage.getItem(TOKEN);
@@ -39,7 +41,7 @@ async function call(path, query, body) {
     localStorage.removeItem(TOKEN); // From before this Flower had a login.
     return call(path, query, body);
   }
-  const answer = JSON.parse(await reply.text(), keepDigits);
+  const answer = parse(await reply.text());
   if (!reply.ok) throw Object.assign(new Error(answer.error.message), { status: reply.status, code: answer.error.code, fields: answer.error.fields });
   return answer;
 }
