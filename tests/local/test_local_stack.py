@@ -16,6 +16,7 @@ import psutil
 import pytest
 import redis
 
+from chordal import Client
 from chordal.local import installation
 from chordal.local.stack import LocalStack
 from chordal_shared.errors import ChordalError, Unavailable
@@ -310,6 +311,20 @@ def test_a_log_damaged_in_the_middle_is_refused_and_left_as_it_is(settings):
     with pytest.raises(Unavailable, match="-check-aof"), LocalStack(settings):
         pass
     assert log.read_bytes() == damaged
+
+
+def test_a_client_that_leaves_spares_the_next_the_replay_of_what_is_gone(settings):
+    with Client(settings=settings) as client:
+        call = client.engine.ledger.connection.call
+        call("SET", "kept", "yes")
+        for _ in range(40):
+            call("SET", "passing", "x" * 100_000)
+        call("DEL", "passing")
+        with LocalStack(settings) as stack:  # However slow the machine, the rewrite is not cut short.
+            client.close()
+            wait_until(lambda: connect(stack).info()["aof_current_size"] < 100_000, "a rewrite")
+    with LocalStack(settings) as stack:
+        assert connect(stack).get("kept") == b"yes"
 
 
 def failure_of(stack):

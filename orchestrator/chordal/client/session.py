@@ -2,7 +2,7 @@
 
 import atexit
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
@@ -13,6 +13,7 @@ from chordal.engine.engine import Engine, whoami
 from chordal.engine.input_files import InputFiles
 from chordal_shared.errors import Unavailable
 from chordal_shared.ledger import ended
+from chordal_shared.ledger.durability import shorten_append_only_file
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.settings import Settings, load_settings
 from chordal_shared.store.store import Store
@@ -111,7 +112,7 @@ class Session:
 
 
 def _seal_before_leaving(engine: Engine) -> None:
-    """Seals for a moment, since local mode may have no sweeper once this process has gone."""
+    """Seals for a moment, since local mode may have no sweeper once this process has gone, and tidies."""
     engine.ledger.connection.patience = 0
     try:
         if ended.count(engine.ledger):
@@ -120,6 +121,9 @@ def _seal_before_leaving(engine: Engine) -> None:
             seal_all(engine, _PARTING_SECONDS)
     except Unavailable as error:
         log.warning("finished runs stay in Redis until they can be sealed: %s", error)
+    else:
+        with suppress(Unavailable):
+            shorten_append_only_file(engine.ledger.connection)
 
 
 def _reinstate(engine: Engine, run_id: str) -> bool:

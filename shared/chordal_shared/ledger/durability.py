@@ -8,6 +8,8 @@ from chordal_shared.errors import Unavailable
 from chordal_shared.ledger.connection import Connection, pairs
 
 _SAFE = {"appendonly": "yes", "appendfsync": "always", "no-appendfsync-on-rewrite": "no"}
+_WORTH_REWRITING, _QUICK_TO_REWRITE = 1_000_000, 32_000_000
+_BRIEF_PATIENCE = 0.25
 _REWRITE_PATIENCE = 60.0
 OR_RELAX = "to accept that writes may be lost and effects repeated, set CHORDAL_DURABILITY=relaxed"
 UNFIT_TO_FAIL_OVER = "CH-1181"
@@ -25,16 +27,24 @@ def memory_use(info: dict[str, str]) -> tuple[int, int]:
     return int(info.get("used_memory", 0)), most
 
 
-def rewrite_append_only_file(connection: Connection) -> str | None:
+def shorten_append_only_file(connection: Connection) -> None:
+    """Has it rewritten if it has grown and the data is small, since a server replays it all as it starts."""
+    info = read_info(connection, "memory", "persistence")
+    growth = int(info.get("aof_current_size", 0)) - int(info.get("aof_base_size", 0))
+    if growth > _WORTH_REWRITING and memory_use(info)[0] < _QUICK_TO_REWRITE:
+        rewrite_append_only_file(connection, _BRIEF_PATIENCE)
+
+
+def rewrite_append_only_file(connection: Connection, patience: float = _REWRITE_PATIENCE) -> str | None:
     """Has Redis drop the commands that it has logged, values and all. Returns why that was not done."""
-    deadline = time.monotonic() + _REWRITE_PATIENCE
+    deadline = time.monotonic() + patience
 
     def is_idle() -> bool:
         while time.monotonic() < deadline:
             info = read_info(connection, "persistence")
             if not any(int(info.get(f"aof_rewrite_{state}", 0)) for state in ("in_progress", "scheduled")):
                 return True
-            time.sleep(0.02)
+            time.sleep(0.005)
         return False
 
     if read_info(connection, "persistence").get("aof_enabled") == "0":
