@@ -1,7 +1,8 @@
 # Every target sets up what it needs. PYTHON=... chooses the interpreter; ARGS=... goes to the command.
 # Paths here are relative, because make cannot handle a space in one.
-# Tests start thousands of processes, and each would compile the source anew where Python writes no bytecode.
-RUN = .venv/bin/python -m compileall -q shared orchestrator workers && PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
+# Tests start thousands of processes, and each would compile the source anew if Python wrote no bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+RUN = PATH="$$PWD/.venv/bin:$$PATH" .venv/bin/python
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
 .PHONY: help demo check test test-long lint bench chaos chaos-replicated families interleavings redis
@@ -13,10 +14,10 @@ demo: .venv/.has-chordal redis ## Pay 200 sellers while a worker is killed
 	$(RUN) examples/payouts/demo.py $(ARGS)
 
 check: .venv/.has-test ## Run the tests that need no server, in under a minute
-	$(RUN) -m pytest -n auto --maxprocesses 8 -q --no-servers $(ARGS)
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal -q --no-servers $(ARGS)
 
 test: .venv/.has-test redis ## Run the tests
-	$(RUN) -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(RUN) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 test-long: .venv/.has-test redis ## Run the tests at full size, which are too slow for `make test`
 	$(RUN) -m pytest -m long --timeout 900 $(ARGS)
