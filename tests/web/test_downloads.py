@@ -157,6 +157,7 @@ def test_a_run_that_has_not_ended_has_no_export(site, fleet, run_id):
     assert site.http.get(f"/api/v1/runs/{run_id}/export").json()["error"]["code"] == "CH-5004"
 
 
+@pytest.mark.long
 def test_a_viewer_sees_the_files_and_is_offered_neither_them_nor_the_export(visit, fleet, run):
     env = {"CHORDAL_FLOWER_ROLES": "ana:admin"}
     with flower("--url-prefix=ops", fleet=fleet, login=("vi", "x"), env=env) as site:

@@ -215,7 +215,7 @@ def test_a_running_step_s_log_is_followed_without_losing_the_reader_s_place(page
     expect(page.locator(".operation h2 .pill")).to_have_text("succeeded")
     assert (log.evaluate("box => box.scrollTop"), page.evaluate("String(getSelection())")) == (40, "line 0.0")
     assert stream.evaluate(from_end) < 2
-    for each in (log, stream):
+    for each in (log, stream.locator(".log")):
         lines = re.findall(r"^line (\d)\.(\d+) 🙂$", each.text_content(), re.M)
         numbers = [(int(turn), int(number)) for turn, number in lines]
         assert (numbers == sorted(set(numbers)), numbers[0], numbers[-2:]) == (
@@ -264,6 +264,7 @@ def test_an_item_that_is_held_deep_inside_is_listed_as_held(site, fleet, run_id)
     assert (row["index"], row["attended"], row["effect"]["attempt"]) == (1, "batches[1]/child/each[1]/pay", 1)
 
 
+@pytest.mark.long
 def test_a_failed_item_is_found_and_its_run_resumed_by_keyboard_alone(page, fleet, run_id, tmp_path):
     def press(name):
         for _ in range(80):
