@@ -100,14 +100,14 @@ class ItemTable:
         by, is_descending = sort.removeprefix("-"), sort.startswith("-")
         if by == "index":
             return indexes[::-1] if is_descending else indexes
-        ranks: Callable[[], Sequence[Any]] = {
+        ranks: dict[str, Callable[[], Sequence[Any]]] = {
             "key": lambda: [_rank(entry.key) for entry in self._all],
             "item": lambda: [_rank(_number_or_text(entry.text)) for entry in self._all],
             "state": lambda: [_urgency(state) for state, _ in self._all_states],
             "attempt": lambda: [attempt for _, attempt in self._all_states],
-        }[by]
+        }
         with collector_paused():
-            return sorted(indexes, key=ranks().__getitem__, reverse=is_descending)
+            return sorted(indexes, key=ranks[by]().__getitem__, reverse=is_descending)
 
     def _matches(self, query: ItemQuery) -> set[int] | None:
         """None if all do."""
