@@ -82,7 +82,7 @@ def settle(tx: Transaction, items: Sequence[Item]) -> None:
         return
     tx.work += _WORK_OF_A_LOOK_UP
     for first in range(0, len(items), _AT_ONCE):
-        # In a first run everything misses, so after a miss one item stands for the next few.
+        # In a first run everything misses, so after many misses one item stands for the next few.
         group = items[first : first + _AT_ONCE]
         if lookup.has_hit:
             lookup.settle(group)
@@ -165,8 +165,8 @@ class _LookUp:
     ) -> None:
         self._tx, self._cache, self._index, self._nodes, self._codes = tx, cache, index, nodes, codes
         self._is_special = bool(tx.run.head.lineage or tx.run.head.no_cache)
-        self.has_hit = False
-        """Whether any of the last items was settled."""
+        self.has_hit = True
+        """False if none of the last items was settled."""
         self.size = 0
 
     @classmethod
