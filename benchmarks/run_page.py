@@ -30,6 +30,7 @@ QUESTIONS = [
     ("latest-logs", {"search": "seller 4321"}),
     ("files", {}),
     ("items.csv", {"loop": "each"}),
+    ("forecast", None),
 ]
 
 
@@ -38,9 +39,10 @@ def time_questions(fleet, label):
         server = psutil.Process(site.process.pid)
         for path, query in QUESTIONS:
             started, used = time.perf_counter(), sum(server.cpu_times()[:2])
-            site.http.get(f"/api/v1/runs/loop/{path}", params=query).raise_for_status()
+            url = f"/api/v1/runs/loop/{path}"
+            site.post(url) if query is None else site.http.get(url, params=query).raise_for_status()
             took, cpu = time.perf_counter() - started, sum(server.cpu_times()[:2]) - used
-            print(f"{label}: {took:.2f} s, {cpu:.2f} s of CPU: {path} {query}")
+            print(f"{label}: {took:.2f} s, {cpu:.2f} s of CPU: {path} {query or ''}")
 
 
 def main(size):
