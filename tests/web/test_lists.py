@@ -207,3 +207,9 @@ def test_failed_runs_are_resumed_together_unless_a_colleague_was_first(ana, flee
     dialog.get_by_role("button", name="Resume 2 runs").click()
     expect(dialog.get_by_role("status")).to_have_text("1 done, 1 refused")
     expect(dialog.locator("li").first).to_contain_text("Carried on as")
+
+
+def test_a_browser_keeps_only_the_scripts_of_the_version_that_it_asked_for(site):
+    current = re.search(r'src="(/chordal/\w+/main.js)"', site.http.get("/runs").text)[1]
+    assert "immutable" in site.http.get(current).headers["Cache-Control"]
+    assert site.http.get(f"/chordal/{'0' * 12}/main.js").headers["Cache-Control"] == "no-cache"

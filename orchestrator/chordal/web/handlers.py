@@ -24,6 +24,7 @@ from chordal_shared.errors import ChordalError, NotFound, Refused, Unavailable
 STATIC = Path(__file__).with_name("static")
 _SHEETS = ["chordal.css", *sorted(f"styles/{sheet.name}" for sheet in STATIC.glob("styles/*.css"))]
 _SCRIPTS = sorted(script.name for script in STATIC.glob("*.js"))
+_VERSION = identities.digest(b"".join((STATIC / name).read_bytes() for name in (*_SHEETS, *_SCRIPTS)))[-12:]
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -42,12 +43,17 @@ class EmptyPage(FlowerHandler):
         )
         allowed = [each.function.__name__ for each in endpoints if Role.VIEWER < each.role <= role]
         self.set_header("Cache-Control", "no-store")
-        self.render("chordal.html", tab=tab, allowed=allowed, sheets=_SHEETS, scripts=_SCRIPTS)
+        self.render(
+            "chordal.html", tab=tab, allowed=allowed, sheets=_SHEETS, scripts=_SCRIPTS, version=_VERSION
+        )
 
 
 class Assets(StaticFileHandler):
+    """A page asks for its files under their digest, so that a browser need not ask about each one again."""
+
     def set_extra_headers(self, path: str) -> None:
-        self.set_header("Cache-Control", "no-cache")
+        is_current = f"/chordal/{_VERSION}/" in self.request.path
+        self.set_header("Cache-Control", "private, max-age=86400, immutable" if is_current else "no-cache")
 
 
 class Metrics(FlowerHandler):

@@ -51,7 +51,7 @@ def routes(access: Access) -> list[Route]:
         _api("/.*", {}),
         Route("/(runs|effects|inbox|schedules)", _READ, handlers.EmptyPage, {}),
         Route("/(runs)/[^/]+", _READ, handlers.EmptyPage, {}),
-        Route("/chordal/(.*)", _READ, handlers.Assets, {"path": str(handlers.STATIC)}),
+        Route("/chordal/(?:[0-9a-f]{12}/)?(.*)", _READ, handlers.Assets, {"path": str(handlers.STATIC)}),
         Route(METRICS, _READ, handlers.Metrics, {}),
         Route("/(?:workers)?", _READ, fleet_pages.WorkersPage, {}),
         Route("/worker/(.+)", _READ, fleet_pages.WorkerPage, {}),
