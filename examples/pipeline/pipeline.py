@@ -47,4 +47,4 @@ def report(ctx: Context, samples: list[File]) -> File:
 
 @workflow
 def pipeline(folder: str) -> File:
-    return report(merge.map(by_sample(prepare.map(list_files("*_*.txt", under=folder))), key="name"))
+    return report(merge.map(by_sample(prepare.map(list_files("*_*.[tT][xX][tT]", under=folder))), key="name"))

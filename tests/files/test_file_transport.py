@@ -65,7 +65,8 @@ def test_a_kill_during_an_upload_leaves_no_part_of_it(tmp_path, monkeypatch, vic
         assert run.result(120) == 150 * MEGABYTE
         assert run.read(lambda view: dict(view.operations()))["make"].attempt == 2
         assert fleet.workers[-1].terminate() == 0
-        assert (uploads(), left_in(tmp_path / "tmp0")) == ([], [])
+        wait_until(lambda: not left_in(tmp_path / "tmp0"), "the keeper to end")
+        assert uploads() == []
 
 
 @pytest.mark.long

@@ -27,8 +27,15 @@ def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
     key = os.getpid(), tempfile.gettempdir()
     if not os.path.isdir(root := _roots.get(key, "")):
         root = _roots[key] = _locked_folder(key[1], _PREFIX)[0]
-        atexit.register(lambda: _remove(root) if os.getpid() == key[0] else None)
     return tempfile.TemporaryDirectory(prefix="", dir=root, ignore_cleanup_errors=True)
+
+
+@atexit.register
+def remove_own() -> None:
+    """Removes this process's folders under `TMPDIR`."""
+    for (pid, _), root in list(_roots.items()):
+        if pid == os.getpid():
+            _remove(root)
 
 
 @contextmanager

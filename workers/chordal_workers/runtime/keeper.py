@@ -27,6 +27,7 @@ from chordal.engine.recovery import is_assignment_wanted, offer_unstarted_steps
 from chordal.maintenance import heavy_steps
 from chordal.maintenance.service import Service
 from chordal_shared.errors import Unavailable
+from chordal_shared.files.scratch import remove_own
 from chordal_shared.garbage import collect_rarely
 from chordal_shared.ledger import assignments
 from chordal_shared.ledger.ledger import Ledger
@@ -159,6 +160,7 @@ def main() -> None:
     table, link, control = map(int, sys.argv[1:])
     with suppress(ConnectionError):
         _keep(SlotTable(table), socket.socket(fileno=link), socket.socket(fileno=control))
+    remove_own()
     os._exit(0)
 
 
