@@ -169,7 +169,7 @@ def _cache_size(known: Chronology) -> int:
     return min(max(len(known), _CACHED_ATTEMPTS // _CACHED_RUNS), _CACHED_ATTEMPTS)
 
 
-_cache = TTLCache[object, Chronology](_CACHED_ATTEMPTS, _CACHED_SECONDS, getsizeof=_cache_size)
+_cache: TTLCache[object, Chronology] = TTLCache(_CACHED_ATTEMPTS, _CACHED_SECONDS, getsizeof=_cache_size)
 _lock = Lock()
 
 

@@ -73,7 +73,10 @@ class DrawnGraph(msgspec.Struct, dict=True):
 
     def bodies(self, node: DrawnNode) -> list[DrawnNode]:
         """A loop's body, then the body of that if it is a loop too, and so on."""
-        return [body := self.nodes[node.loop.body], *self.bodies(body)] if node.loop else []
+        if node.loop is None:
+            return []
+        body = self.nodes[node.loop.body]
+        return [body, *self.bodies(body)]
 
     def edges(self) -> dict[str, list[int]]:
         """For each kind of edge, the positions in `boxes` of each edge's source and target, by turns."""
