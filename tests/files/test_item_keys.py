@@ -9,7 +9,7 @@ from chordal import Context, File, Item, Refused, step, workflow
 from chordal_shared.files.item_keys import keys_by_file
 from chordal_shared.files.reference import FileRef
 from chordal_shared.model.operation_id import key_label
-from support.pipelines import CALLS, Pipeline, count, written
+from support.pipelines import CALLS, Pipeline, count, shout, written
 
 
 @pytest.fixture
@@ -82,6 +82,18 @@ def test_files_of_one_name_are_promoted_under_the_names_of_their_sources(line, t
     pairs = [Pair(*(File(line.data / f"{s} {part}.txt") for part in (1, 2))) for s in "ab"]
     line.run(indexing, pairs=pairs).promote("result", tmp_path / "out")
     assert (tmp_path / "out/b 1.txt/out.bai").read_text() == "B 1B 2"
+
+
+@workflow
+def shouting(texts: list[File]) -> list[File]:
+    return shout.map(texts)
+
+
+def test_files_from_several_folders_are_promoted_into_folders_of_those_names(line, tmp_path):
+    for name in ("liver", "lung"):
+        File(line.data / "a 1.txt").copy_to(line.data / name / "reads")
+    line.run(shouting, texts=sorted(line.data.glob("*/reads"))).promote("result", tmp_path / "out")
+    assert sorted(path.parent.name for path in tmp_path.glob("out/*/reads")) == ["liver", "lung"]
 
 
 @step(idempotent=False)

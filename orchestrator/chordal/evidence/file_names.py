@@ -38,32 +38,37 @@ class FileNamer:
         tops = (top for _, layout in parts for top in {path.partition("/")[0] for path, _ in layout})
         if _are_distinct(tops):
             return [entry for _, layout in parts for entry in layout]
-        labels = [
-            _as_name(key if isinstance(key, str) else self._item_of(one[-1][1]) or str(key))
-            for key, one in parts
+        names = [
+            (key,) if isinstance(key, str) else self._item_of(one[-1][1]) or (str(key),) for key, one in parts
         ]
+        labels = [_as_name(choices[0]) for choices in names]
+        if not _are_distinct(labels):
+            labels = [_as_name(choices[-1]) for choices in names]
         if not _are_distinct(labels):
             labels = [f"{position}-{label}" for position, label in enumerate(labels)]
         folders = zip(labels, (layout for _, layout in parts), strict=True)
         return [(f"{label}/{path}", ref) for label, layout in folders for path, ref in layout]
 
-    def _item_of(self, file: FileRef) -> str | None:
+    def _item_of(self, file: FileRef) -> tuple[str, ...]:
         """Items that made the very same file take turns, in the order of their list."""
         if not (makers := self._lineage.makers.get(file)):
-            return None
+            return ()
         self._times_named[file] += 1
         maker = makers[(self._times_named[file] - 1) % len(makers)]
         item = next(filter(_is_item, maker.outwards()), None)
-        return self._name_of(item) if item else None
+        return self._names_of(item) if item else ()
 
-    def _name_of(self, item: OperationRef) -> str:
-        """Its key or its index. One that only a digest tells from others is named as its own file is."""
+    def _names_of(self, item: OperationRef) -> tuple[str, ...]:
+        """Its key or its index, which comes after the folders alone if the key is a file's path.
+
+        One that only a digest tells from others is named as its own file is.
+        """
         key, stored = str(item.iteration[-1]), (self._view.get(item.id, Operation) or Operation()).item
         file = next(refs_in(self._view.value(stored)), None) if stored else None
         if file and key.startswith(f"{file.name} ") and file not in self._followed:
             self._followed.add(file)
-            return self._item_of(file) or key
-        return key
+            return self._item_of(file) or (key,)
+        return (key.removesuffix(f"/{file.name}"), key) if file else (key,)
 
 
 def _is_item(ref: OperationRef) -> bool:

@@ -131,7 +131,7 @@ class Store:
 
     def get_file(self, path: str, target: str) -> Content:
         """Copies to a new local file, and says what the copy holds."""
-        with self._doing("read", path):
+        with self._doing("make a local copy of", path):
             return self._backend.get_file(path, target)
 
     def open_stream(self, path: str) -> IO[bytes]:
