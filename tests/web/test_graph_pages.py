@@ -126,6 +126,16 @@ def test_a_long_chain_that_failed_opens_with_the_failed_node_in_sight(visit, sit
         assert len(names(page)) < 300
 
 
+def test_a_failed_run_opens_on_what_stopped_it_and_not_on_a_handled_error(page, fleet, run_id):
+    flow = Workflow("twice")
+    handler = flow.task("handle", "watched.echo")
+    flow.task("handled", "watched.refuse", inputs={"text": "no"}).on_error(handler)
+    flow.task("fatal", "watched.refuse", inputs={"text": "no"}, after=handler)
+    assert fleet.client.submit(flow, run_id=run_id).wait(30).outcome == "failed"
+    page.goto(f"/runs/{run_id}")
+    expect(box(page, "fatal")).to_contain_class("FAILED chosen")
+
+
 def test_the_mouse_moves_the_graph_and_a_link_shows_the_same_view(page, visit, failed_chain):
     page.goto(f"/runs/{failed_chain}")
     start = box(page, "n229").bounding_box()

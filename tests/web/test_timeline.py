@@ -44,7 +44,7 @@ def test_the_longest_of_4000_items_heads_the_list_and_its_bar_opens_it(page, man
     assert len(widths) < 1000
     bars.nth(widths.index(max(widths))).click()
     expect(page.locator(".operation h2")).to_contain_text(str(SLOW))
-    expect(page.locator(".path .bar.chosen")).to_have_text(f"nap [{SLOW}]")
+    expect(page.locator(".slots:not(.path) .bar.chosen")).to_have_text(f"nap [{SLOW}]")
 
 
 def test_zooming_parts_merged_bars_and_has_an_address(page, visit, many_items):
@@ -53,7 +53,7 @@ def test_zooming_parts_merged_bars_and_has_an_address(page, visit, many_items):
     expect(page).to_have_url(re.compile("span="))
     expect(page.locator(".bar.merged")).to_have_count(0)
     page.get_by_role("button", name=f"Zoom to nap-each[{SLOW}]").click()
-    long_bar = page.locator(".path .bar", has_text=str(SLOW))
+    long_bar = page.locator(".slots:not(.path) .bar", has_text=str(SLOW))
     expect(long_bar).to_have_attribute("style", re.compile(r"width: (8[23]|9\d|100)"))
     before = page.url
     page.locator(".timeline").press("+")
@@ -97,6 +97,7 @@ def test_the_critical_path_follows_what_ended_last_through_a_wait(site, fleet):
     assert path_of(site, run) == ["first", "gate", "slow", "last"]
     found = read(site, run, "timeline")
     assert found["path"]["waits"] > 0
+    assert {bar["state"] for bar in found["path"]["bars"]} == {"SUCCEEDED"}
     assert sum(found["path"][share] for share in ("work", "waits", "gaps")) == pytest.approx(found["length"])
     assert "gate" not in [bar["operation"] for track in found["tracks"] for bar in track["bars"]]
 

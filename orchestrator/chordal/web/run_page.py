@@ -14,14 +14,14 @@ from chordal.history.status import SUMMARY_FIELDS, summarize
 from chordal.history.view import RunView
 from chordal.web.run_progress import errors_of
 from chordal_shared.files.reference import MARK, replace_refs
-from chordal_shared.model.fields import ITERATIONS_STARTED
+from chordal_shared.model.fields import HALT, ITERATIONS_STARTED
 from chordal_shared.model.lifecycle import PENDING, RUNNING, UNREACHED
 from chordal_shared.model.operation_id import (
     attempt_id,
     loop_member_suffix,
 )
 from chordal_shared.model.plan import Loop
-from chordal_shared.model.records import blob_digest
+from chordal_shared.model.records import Halt, blob_digest
 
 _MOST_ITERATIONS_COUNTED = 5000
 _MOST_VALUES = 50
@@ -73,9 +73,19 @@ def overview(view: RunView) -> dict[str, Any]:
         "progress": summary.progress,
         "errors": errors,
         "more_errors": more_errors,
+        "stopped_by": _stopped_by(view) if errors else None,
         "inputs": previews(head.inputs),
         "outputs": previews(summary.result.outputs if summary.result else None),
     }
+
+
+def _stopped_by(view: RunView) -> str | None:
+    """The innermost operation whose failure stopped the run. Errors before it may have been handled."""
+    operation, scope = None, ""
+    while (halt := view.get(HALT + scope, Halt)) and halt.operation not in (None, operation):
+        operation = str(halt.operation)
+        scope = attempt_id(operation, read_states(view, [operation])[0].attempt)
+    return operation
 
 
 def previews(stored: dict[str, Raw] | None) -> dict[str, str]:

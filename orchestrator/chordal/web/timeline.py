@@ -34,6 +34,7 @@ class Bar(msgspec.Struct, gc=False):
     start: float
     end: float
     critical: bool
+    is_wait: bool
     count: int = 1
     label: str = ""
 
@@ -60,9 +61,10 @@ class _Attempts:
         return self.end(span) - span.start
 
     def bar(self, span: AttemptSpan) -> Bar:
-        state = "WAITING" if span.operation in self.waits else span.state
+        is_critical, is_wait = span.operation in self.critical, span.operation in self.waits
+        state = "WAITING" if is_wait and span.end is None else span.state
         times = span.start - self.origin, self.end(span) - self.origin
-        return Bar(span.operation, span.number, state, *times, span.operation in self.critical)
+        return Bar(span.operation, span.number, state, *times, is_critical, is_wait)
 
 
 def timeline(view: RunView, now: float, since: float, until: float | None) -> dict[str, Any]:

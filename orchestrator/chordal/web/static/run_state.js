@@ -25,7 +25,8 @@ export function runState(id) {
     const run = await getOfRun(id, "overview");
     if (!current()) return;
     const { operation, within } = view();
-    if (!page.run && !operation && !within && run.errors[0]?.operation) adjust(toOperation(run.errors[0].operation));
+    const failed = run.stopped_by ?? run.errors[0]?.operation;
+    if (!page.run && !operation && !within && failed) adjust(toOperation(failed));
     page.live = UNFINISHED.includes(run.outcome);
     page.emit("run", (page.run = run));
     return page.live;

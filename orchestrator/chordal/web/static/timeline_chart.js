@@ -38,7 +38,7 @@ export function timelineChart(onOpen) {
       const key = [at, bar.operation, bar.attempt].join(" ");
       const entry = before.get(key) ?? { button: h("button", { tabindex: -1, onclick: () => onOpen(entry.bar) }) };
       const name = bar.count > 1 ? `${plural(bar.count, "step")}, such as ${bar.operation}` : `${bar.operation}, attempt ${bar.attempt}`;
-      entry.button.className = `bar ${bar.state}${bar.count > 1 ? " merged" : ""}${bar.critical && at > 0 ? " critical" : ""}`;
+      entry.button.className = ["bar", bar.state, bar.count > 1 && "merged", bar.critical && at > 0 && "critical", bar.is_wait && "wait"].filter(Boolean).join(" ");
       entry.button.title = `${name}: ${word(bar.state)}, ${duration(bar.end - bar.start)}`;
       if (entry.button.parentNode !== elements[at]) elements[at].append(entry.button);
       bars.set(key, Object.assign(entry, { bar }));
