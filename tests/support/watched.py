@@ -87,7 +87,7 @@ def wide(size):
 
 
 def checking(size, mended, on_item_failure="continue", max_concurrency=20):
-    """Each of the input `rows` that has a negative amount fails, until the file `mended` exists."""
+    """Each of the input `rows` that has a negative amount fails, until the file `MENDED.ok` exists."""
     flow = Workflow("checking")
     inputs = {"row": Expr("item"), "mended": str(mended)}
     body = flow.task("check", "watched.check", inputs=inputs, outputs={"doubled": "integer"})

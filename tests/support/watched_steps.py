@@ -87,8 +87,9 @@ def talk(script: str) -> None:
 
 @step("watched.check")
 def check(row: dict, mended: str) -> dict[str, int]:
+    """`mended` is only a part of a path, as a resume reruns a step whose input names a changed file."""
     print("checking", row["name"])
-    if row["amount"] < 0 and not Path(mended).exists():
+    if row["amount"] < 0 and not Path(f"{mended}.ok").exists():
         raise StepError(f"{row['name']} is overdrawn", error_class="invalid_input")
     return {"doubled": 2 * row["amount"]}
 

@@ -121,7 +121,7 @@ def test_the_held_items_of_a_loop_are_settled_together(page, fleet, run_id):
 
 def test_a_failed_run_is_carried_on_after_its_forecast_and_only_once(visit, site, fleet, run_id, tmp_path):
     run = checking(fleet, run_id, tmp_path / "mended", ROWS[:8], on_item_failure="fail")
-    (tmp_path / "mended").touch()
+    (tmp_path / "mended.ok").touch()
     ana, bo = (visit(login, base_url=site.url) for login in (ANA, BO))
     for each in (ana, bo):
         each.goto(f"/runs/{run_id}")
@@ -147,7 +147,7 @@ def test_a_failed_run_is_carried_on_after_its_forecast_and_only_once(visit, site
 
 def test_chosen_items_run_again_with_those_that_failed(page, fleet, run_id, tmp_path):
     checking(fleet, run_id, tmp_path / "mended", ROWS[:8])
-    (tmp_path / "mended").touch()
+    (tmp_path / "mended.ok").touch()
     page.goto(f"/runs/{run_id}?tab=items")
     page.get_by_label("Select each[=seller 2]/check").check()
     page.get_by_role("button", name="Run again…").click()

@@ -151,10 +151,7 @@ def loops_named(view: RunView, name: str) -> Iterator[LoopItems]:
     program = view.program
     if view.evidence == "removed":
         view.all_fields()  # Says so.
-    if view.erased:
-        raise Refused(
-            f"the values of run {view.id!r} have been erased, and its items with them", code="CH-1171"
-        )
+    require_items(view)
     loops = [node for graph in program.plan.graphs for node in graph.nodes.values() if node.loop]
     if any(_is_named(node, name) for node in loops):
         return _Search(view, name).in_graph(program.root)
@@ -163,6 +160,12 @@ def loops_named(view: RunView, name: str) -> Iterator[LoopItems]:
     names = [each for node in loops if node.loop for each in (node.id, node.loop.body)]
     hint = did_you_mean(name, names) or (f"; it has {', '.join(names[::2][:10])}" if names else "")
     raise NotFound(f"run {view.id!r} has no loop, or body of a loop, called {name!r}{hint}", code="CH-1170")
+
+
+def require_items(view: RunView) -> None:
+    if view.erased:
+        message = f"the values of run {view.id!r} have been erased, and its items with them"
+        raise Refused(message, code="CH-1171")
 
 
 def _is_named(node: Node, name: str) -> bool:

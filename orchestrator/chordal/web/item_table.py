@@ -73,7 +73,7 @@ class ItemTable:
     def __init__(self, view: RunView, loop: str, attended: Sequence[str]) -> None:
         ref = locate(view, loop)
         if ref.node.loop is None:
-            raise NotFound(f"{loop!r} is not a loop", code="CH-1170")
+            raise NotFound(f"{loop!r} is not a loop")
         self._view, self._body, self._items = view, ref.node.loop.body, LoopItems(view, ref)
         self._attended = [name for name in attended if name.startswith(self._items.attempt_id)]
 

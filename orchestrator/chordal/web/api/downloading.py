@@ -10,6 +10,7 @@ from pydantic import Field
 from chordal.client.evidence import bundle_of, exported_manifest
 from chordal.evidence.export import write_export
 from chordal.evidence.writer import archive_writer
+from chordal.history.items import require_items
 from chordal.history.spreadsheet import write_csv
 from chordal.history.view import RunView
 from chordal.web import run_files
@@ -20,7 +21,7 @@ from chordal.web.endpoints import ApiRequest, endpoint
 from chordal.web.item_table import ItemQuery, Sort
 from chordal.web.roles import Role
 from chordal.web.run_files import RunFile
-from chordal_shared.errors import NotFound, Refused
+from chordal_shared.errors import NotFound
 from chordal_shared.store.files import KEY_PATH, FileStore, file_path
 
 FileSort = Literal["name", "-name", "size", "-size", "operation", "-operation"]
@@ -111,8 +112,7 @@ def items_csv(
 
     def check(view: RunView) -> None:
         table(view)
-        if view.erased:
-            raise Refused(f"the values of run {view.id!r} have been erased", code="CH-1171")
+        require_items(view)
 
     def write(out: IO[bytes]) -> None:
         def rows(view: RunView) -> None:
