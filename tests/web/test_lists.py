@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from chordal import Escalation, Expr, Workflow
+from chordal_shared.model.records import Conflict
 from support import watched
 from support.cli import chordal
 from support.servers import wait_until
@@ -133,6 +134,20 @@ def test_40_effects_are_settled_together_and_each_keeps_its_answer(ana, fleet, r
     assert run.wait(30).outputs == {"receipts": ["batch", "first", "own", *["batch"] * 37]}
     ana.get_by_role("button", name="39 done, 1 refused").click()
     expect(dialog.locator("li", has_text="supplier-01")).to_contain_text("tester settled it")
+
+
+def test_only_the_conflicts_among_the_ticked_effects_are_acknowledged(ana, fleet, run_id):
+    payouts(fleet, run_id, 2)
+    late = Conflict(run_id, "each[0]/pay", 1, "key", "a frozen slot")
+    fleet.client.engine.apply_rule("", lambda tx: tx.outbox.conflicts.append(late))
+    ana.goto(f"/effects?as=table&run={run_id}")
+    expect(ana.locator("tbody tr")).to_have_count(3)
+    ana.get_by_label("Select every effect").check()
+    dialog = act(ana, "Acknowledge")
+    dialog.get_by_label("Reason").fill("refunded")
+    dialog.get_by_role("button", name="Acknowledge 1 effect").click()
+    expect(dialog.get_by_role("status")).to_have_text("1 done, 2 left out")
+    assert [one.status for one in fleet.client.effects(run_id)] == ["unknown", "unknown"]
 
 
 def test_many_are_answered_by_keyboard_and_approvers_hold_row_by_row(ana, fleet, run_id):

@@ -145,7 +145,8 @@ def _effect_texts(engine: Engine, one: OpenOperation, op: Operation) -> Iterator
     assert op.effect is not None
     tx, cause = Transaction(one.run), op.effect.cause
     yield from (one.run.id, one.id, one.run.head.workflow, *worklists.about(engine, one)[1])
-    yield from (worklists.key_of(tx, one.id, op), op.effect.held, cause and f"{cause.code} {cause.message}")
+    yield from (worklists.key_of(tx, one.id, op), op.effect.held)
+    yield from (cause.code, cause.message) if cause else ()
     if op.sub_call:
         yield from _texts(op.sub_call.inputs)
     else:
