@@ -26,9 +26,13 @@ def check(ctx: Context, number: int, bad: list[int]) -> int:
 
 @step
 def gate(ctx: Context, number: int, free: int) -> int:
-    if number >= free:
+    """Lets the first `free` of its run's steps pass. The others wait until it is opened."""
+    with open(f"arrivals-{ctx.run_id}", "ab", buffering=0) as arrivals:
+        arrivals.write(b".")
+        must_wait = arrivals.tell() > free
+    if must_wait:
         note(ctx, "waits")
-    while number >= free and not is_open(ctx):
+    while must_wait and not is_open(ctx):
         time.sleep(0.02)
     note(ctx, "succeeded")
     return number
@@ -55,7 +59,7 @@ async def converse(ctx: Context, number: int) -> int:
 
 @workflow
 def item(number: int, bad: list[int], free: int) -> int:
-    return check(gate(check(number, []), free), bad)
+    return gate(check(check(number, []), bad), free)
 
 
 @workflow

@@ -38,6 +38,14 @@ def page(visit, site):
     return visit(LOGIN, base_url=site.url)
 
 
+@pytest.fixture(autouse=True)
+def free_the_slots(fleet):
+    """So that a test that fails holds up no other."""
+    yield
+    for listed in fleet.client.runs(outcome="running"):
+        (fleet.folder / f"open-{listed.run}").touch()
+
+
 def start_worker(fleet, site):
     worker = fleet.start_worker(2, PYTHONPATH=str(Path(__file__).parents[1]))
     mark = f"chordal-{worker.process.pid}-"
@@ -94,20 +102,20 @@ def test_the_workers_tab_and_the_metrics_count_each_step_that_a_task_carried(pag
     run = fleet.client.submit(flows.items, {"numbers": list(range(100)), "bad": [3, 4], "free": 100})
     run.wait(60)
     done = really(fleet)
-    assert done == {"succeeded": 298, "failed": 2}
+    assert done == {"succeeded": 296, "failed": 2}
     page.goto("/workers")
     cells = page.locator("#worker-table tbody td")
-    expect(cells).to_have_text([re.compile("default"), "Idle", "0 of 2", "0", "300", "298", "2", "0", "0"])
+    expect(cells).to_have_text([re.compile("default"), "Idle", "0 of 2", "0", "298", "296", "2", "0", "0"])
     for outcome, count in done.items():
         assert metric(site, "chordal_queue_steps_ended_total", queue="default", outcome=outcome) == count
-    assert site.get("/api/v1/queues")["queues"][0]["ended_last_minute"] == 300
+    assert site.get("/api/v1/queues")["queues"][0]["ended_last_minute"] == 298
 
     def carried():
         return sum(
             int(re.search(r"(\d+) steps?:", task["result"])[1]) for task in tasks(site, f"result:{run.id}")
         )
 
-    wait_until(lambda: carried() == 300, "the tasks' results to add up")
+    wait_until(lambda: carried() == 298, "the tasks' results to add up")
 
 
 def test_the_broker_tab_follows_steps_that_are_queued_paused_resumed_and_cancelled(page, site, fleet, run_id):
@@ -194,11 +202,9 @@ def test_progress_counts_items_of_three_steps_with_the_time_left(page, fleet, ru
     wait_for_waits(fleet, run, 2)
     page.goto(f"/runs/{run_id}")
     progress = page.get_by_label("Progress")
-    wait_until(lambda: run.summary().progress.running == 2, "the steps before those two to be committed")
-    (counts,) = run.status().loops
-    assert 0 < counts.done + counts.failed <= inputs["free"]
-    expect(progress).to_contain_text(re.compile(rf"{counts.done} of {size:,} items done.*about .* left"))
-    assert share_of_bar(page, "SUCCEEDED") == pytest.approx(100 * counts.done / size, abs=0.01)
+    wait_until(lambda: run.status().loops[0].done == inputs["free"], "the items that passed to be committed")
+    expect(progress).to_contain_text(re.compile(rf"{inputs['free']} of {size:,} items done.*about .* left"))
+    assert share_of_bar(page, "SUCCEEDED") == pytest.approx(18)
     let_go(fleet, run)
     assert really(fleet, run)["failed"] == 5
     expect(progress).to_contain_text(
