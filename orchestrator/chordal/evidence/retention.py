@@ -27,6 +27,7 @@ import msgspec
 from chordal.engine.arguments import optional_reason
 from chordal.engine.engine import Engine
 from chordal.evidence import references
+from chordal.evidence.dead_uploads import abort_dead_uploads
 from chordal.evidence.erase import erase_bundle
 from chordal.evidence.file_sweep import FileSweep
 from chordal.evidence.packing import place_in_pack, tidy
@@ -47,7 +48,6 @@ from chordal_shared.files import streams
 from chordal_shared.ledger import assignments, conflicts, runs, summaries
 from chordal_shared.ledger.durability import rewrite_append_only_file
 from chordal_shared.model.records import Sealed
-from chordal_shared.store.files import FILES
 from chordal_shared.store.marks import marks_by_fleet
 from chordal_shared.store.store import Missing, Store, blob_path, is_blob
 
@@ -117,7 +117,11 @@ class Collector:
         self._sweep_values([own[run] for run in self._done.removed], everything=True)
         self._done.notes += [f"{path} cannot be read, and stays" for path in self._unreadable]
         self._delete_leftovers()
-        self._abort_uploads()
+        try:
+            dry_run = self._done.dry_run
+            self._done.leftovers += abort_dead_uploads(self._store, self._ledger, self._now - GRACE, dry_run)
+        except Unavailable as error:
+            self._add_note(f"the parts of unfinished uploads stay: {error.message}")
         if self._done.removed:
             self._record("gc", removed=len(self._done.removed))
         return self._done
@@ -363,19 +367,6 @@ class Collector:
         young = [path for path in unfinished if not self._delete_if_written_before(path, self._now - GRACE)]
         self._done.leftovers += len(unfinished) - len(young)
         return young
-
-    def _abort_uploads(self) -> None:
-        """Only steps upload files. So one that was listed before a moment with no step claimed is dead."""
-        try:
-            uploads = [upload for folder in ("blobs", PACKS, RUNS) for upload in self._store.uploads(folder)]
-            idle = bool(uploads) and not assignments.any_exists(self._ledger)
-            for upload in uploads:
-                since = None if idle and f"/{FILES}/" in f"/{upload.key}" else self._now - GRACE
-                self._done.leftovers += self._store.abort(
-                    upload, if_idle_since=since, dry_run=self._done.dry_run
-                )
-        except Unavailable as error:
-            self._add_note(f"the parts of unfinished uploads stay: {error.message}")
 
     def _forget_late_receipts(self, run_id: str) -> None:
         for conflict in () if self._done.dry_run else conflicts_of(self._ledger, run_id):
