@@ -6,6 +6,8 @@ from chordal.history.item_counts import count_items
 from chordal.history.status import without_repeats
 from chordal.testing import Ok, Silence
 from chordal.testing.simulation import Simulation
+from chordal_shared.model.attempt import Contract
+from support.stage import Stage, end
 
 
 @step
@@ -113,3 +115,24 @@ def test_time_left_is_known_before_any_item_of_a_wide_loop_has_ended():
     simulation.advance(10.5)
     counts = counted(simulation)
     assert (counts.done, counts.under_way, counts.seconds_left) == (0, 30, pytest.approx(20, rel=0.15))
+
+
+def test_a_wide_loop_finishes_an_item_before_it_begins_the_next():
+    @step
+    def rest() -> None: ...
+
+    @workflow
+    def twice(number: int) -> None:
+        rest()
+        rest()
+
+    @workflow
+    def wide(numbers: list[int]) -> None:
+        twice.map(numbers, concurrency=5)
+
+    stage, items = Stage(Contract(), wide, {"numbers": list(range(5))}), []
+    while slot := stage.claim():
+        items.append(slot.running[0].ref.iteration)
+        end(slot, "returned")
+        stage.now += 1
+    assert (stage.outcome, items[::2], len(items)) == ("succeeded", items[1::2], 10)

@@ -253,6 +253,9 @@ def test_each_task_counts_once_whichever_of_its_events_are_heard():
     heard(states, "task-started", 2, uuid="suspended")
     states.fail_tasks_of({"w"})
     assert counted(states) == [2, 1, 1]
+    heard(states, "worker-heartbeat", 3, active=1)
+    assert (states.tasks["suspended"].state, counted(states)) == ("STARTED", [2, 1, 0])
+    states.fail_tasks_of({"w"})
     heard(states, "task-succeeded", 3, uuid="suspended", result="'1 step'", runtime=1)
     heard(states, "task-received", 4, uuid="suspended")
     heard(states, "task-succeeded", 4, uuid="suspended", result="'0 steps'", runtime=0)

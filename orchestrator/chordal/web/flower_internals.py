@@ -38,7 +38,7 @@ _DEPARTED_AFTER = 5
 _TASK_LISTS_KEPT_FOR = 2
 _EVENTS_OVERTAKE_BY = 5
 """Seconds, at most. A worker sends its heartbeats at once, and its tasks' events in batches."""
-_UNHEARD = "ENDED"
+_UNHEARD, _LOST = "ENDED", "LOST with its worker"
 _COUNTED_AS = {states.SUCCESS: "task-succeeded", states.FAILURE: "task-failed"}
 _MOST_TASKS = 50_000
 _MOST_NAMES_IN_METRICS = 200
@@ -252,24 +252,29 @@ class TaskStates(EventsState):  # type: ignore[misc]
         require("flower", self, "counter", "search_engine")
         self.metrics: PrometheusMetrics = _BoundedMetrics(self.metrics)
         self._unfinished: dict[str, Any] = {}
+        self._lost: dict[str, list[str]] = {}
 
     def event(self, event: dict[str, Any]) -> None:
         if event["type"].startswith("task-"):
             self._task_event(event)
             return
         super().event(event)
+        # A worker may only have been suspended, or cut off from Redis.
+        for task in filter(None, map(self.tasks.get, self._lost.pop(event["hostname"], ()))):
+            if task.exception == _LOST:
+                self._set_state(task, states.STARTED, exception=None, result=None)
         if event.get("active") == 0:
             for task in self._unfinished_of({event["hostname"]}):
                 if task.timestamp < event["timestamp"] - _EVENTS_OVERTAKE_BY:
-                    self._end(task, _UNHEARD, result="Flower did not hear how it ended")
+                    self._set_state(task, _UNHEARD, result="Flower did not hear how it ended")
 
     def busy_workers(self) -> set[str]:
         return {task.worker.hostname for task in self._unfinished.values()}
 
     def fail_tasks_of(self, workers: Iterable[str]) -> None:
-        why = "LOST with its worker"
         for task in self._unfinished_of(set(workers)):
-            self._end(task, states.FAILURE, exception=why, result=why)
+            self._lost.setdefault(task.worker.hostname, []).append(task.uuid)
+            self._set_state(task, states.FAILURE, exception=_LOST, result=_LOST)
 
     def _task_event(self, event: dict[str, Any]) -> None:
         known = self.tasks.get(event["uuid"])
@@ -290,7 +295,7 @@ class TaskStates(EventsState):  # type: ignore[misc]
     def _unfinished_of(self, workers: set[str]) -> list[Any]:
         return [task for task in self._unfinished.values() if task.worker.hostname in workers]
 
-    def _end(self, task: Any, state: str, **fields: str) -> None:
+    def _set_state(self, task: Any, state: str, **fields: str | None) -> None:
         """An event would count as a sign of life from the worker."""
         self._count(task, -1)
         vars(task).update(state=state, **fields)

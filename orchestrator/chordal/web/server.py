@@ -159,11 +159,15 @@ def serve(client: Client, access: Access, address: str, port: int, announce: Cal
         server = HTTPServer(app, max_body_size=2 * client.settings.max_document_bytes)
         server.add_sockets(sockets)
         app.start_events()
-        PeriodicCallback(app.follow_workers, _FOLLOW_WORKERS_MS).start()
-        PeriodicCallback(app.give_up_on_lost_workers, _FOLLOW_WORKERS_MS).start()
+        jobs = app.follow_workers, app.give_up_on_lost_workers
+        timers = [PeriodicCallback(job, _FOLLOW_WORKERS_MS) for job in jobs]
+        for timer in timers:
+            timer.start()
         announce(_link(sockets[0], access))
         await stopping.wait()
         server.stop()
+        for timer in timers:
+            timer.stop()
         logging.getLogger("flower.events").disabled = True  # Local mode's Redis may stop first.
 
     asyncio.run(run())
