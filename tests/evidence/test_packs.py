@@ -198,6 +198,7 @@ def write_pack(file, *arguments, write=packing.write_pack):
     file.truncate(file.tell() - 50)
     os.kill(os.getpid(), 9)
 
+vars(os).pop("O_TMPFILE", None)  # As on NFS or macOS, where a file has a name while it is written.
 packing.write_pack = write_pack
 sealing.seal_all(Client().engine)
 """
