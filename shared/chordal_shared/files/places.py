@@ -65,8 +65,11 @@ def describe(place: str, name: str, *, folder: bool = False) -> FileRef:
     if folder:
         return folder_ref(name, members(place), place)
     with reading(place):
-        digest, size = digest_of(place)
-        return FileRef("", name, size, digest, place, executable=not is_url(place) and is_executable(place))
+        if is_url(place):
+            digest, size = digest_of(place)
+            return FileRef("", name, size, digest, place)
+        digest, size = digest_of_path(place, found := os.stat(place))
+        return FileRef("", name, size, digest, place, executable=bool(found.st_mode & stat.S_IXUSR))
 
 
 def check(ref: FileRef) -> None:
@@ -216,9 +219,9 @@ class LoneOpener:
         copy(ref if ref.digest else describe(ref.place or "", ref.name, folder=ref.folder), target)
 
 
-def digest_of_path(path: str) -> Content:
-    """As `digest_of`, for a local file. It raises `OSError` too."""
-    require_file(path, found := os.stat(path))
+def digest_of_path(path: str, found: os.stat_result | None = None) -> Content:
+    """As `digest_of`, for a local file. It raises `OSError` too. `found` saves a `stat`."""
+    require_file(path, found := found or os.stat(path))
     if digest := known_digests.recall(key := os.path.abspath(path), version := version_of(found)):
         return Content(digest, found.st_size)
     tick = _TICK if found.st_ctime_ns % 10**9 else _COARSE_TICK

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chordal.worker")
 
-_MOST_SLOTS = 8
-"""A fleet with more slots reads a remote store sooner than one slot's threads do."""
+_MOST_SLOTS = 4
+"""A fleet with more slots may read a remote store sooner than one slot's threads do."""
 _PATIENCE, _REST = 2.0, 60.0
 """A store that fails, or takes so many seconds over some items, is left to attempts for a while."""
 

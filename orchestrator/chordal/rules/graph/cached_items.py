@@ -41,13 +41,16 @@ Item = tuple[OperationRef, Operation]
 """The body of an iteration, which has a record and has not started."""
 
 _AT_ONCE = 64
-FEW, _WAIT_FOR_A_SLOT = 32, 2.0
+FEW = 32
+"""How many items are started by a process that cannot look in the cache."""
+_WAIT_FOR_A_SLOT = 2.0
 _WORK_OF_A_LOOK_UP = 100
 """A loop with a narrow window looks often, and each time may wait for the store."""
 _MOST_BYTES = 8 << 20
 """Of inputs and outputs, in one batch."""
 _MOST_NODES = 50
 _UNREMARKABLE = {"exit_status": 0}
+"""The facts of most commands, which are not worth an event."""
 _PENDING = Operation()
 
 
@@ -91,7 +94,9 @@ def settle(tx: Transaction, items: Sequence[Item]) -> None:
 
 
 def _is_wanted(tx: Transaction) -> bool:
-    return tx.run.head.no_cache is not True and not replay.is_replay(tx)
+    # A run with no group may be sealed by a worker of 0.1.0, which does not know cached operations.
+    head = tx.run.head
+    return bool(head.group) and head.no_cache is not True and not replay.is_replay(tx)
 
 
 def _nodes_of(tx: Transaction, scope: Scope, body: Node) -> tuple[GraphIndex, list[Node]] | None:
@@ -104,13 +109,8 @@ def _nodes_of(tx: Transaction, scope: Scope, body: Node) -> tuple[GraphIndex, li
         return None
     index = tx.run.program.graph_indexes[number]
     nodes = tx.run.remember(f"cached nodes {number}", lambda: _in_order(index))
-    if (
-        nodes
-        and any(node.impl for node in nodes)
-        and all(p.name in index.graph.outputs for p in body.outputs)
-    ):
-        return index, nodes
-    return None
+    fits = all(port.name in index.graph.outputs for port in body.outputs)
+    return (index, nodes) if fits and nodes and any(node.impl for node in nodes) else None
 
 
 def _must_be_offered(tx: Transaction, ref: OperationRef) -> bool:
@@ -263,9 +263,8 @@ class _LookUp:
             draft.writes[ref.id] = op
             with suppress(Fault):
                 succeed(draft, ref, op, outputs)
-                trial.passed.append(
-                    CachedOperation(node.id, op.outputs, None, digest, code, hit.run, hit.key)
-                )
+                inner = CachedOperation(node.id, op.outputs, None, digest, code, hit.run, hit.key)
+                trial.passed.append(inner)
                 if hit.facts and hit.facts != _UNREMARKABLE:
                     trial.facts.append((ref.id, hit.facts))
                 passed.append(trial)
