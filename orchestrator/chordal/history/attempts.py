@@ -6,7 +6,7 @@ from itertools import groupby
 import msgspec
 
 from chordal.history.view import RunView
-from chordal_shared.model.events import EventLine, LostEvent, MoveEvent, UnknownEvent
+from chordal_shared.model.events import EventLine, LostEvent, MoveEvent, ReusedEvent, UnknownEvent
 from chordal_shared.model.lifecycle import MOVE_NAMES, READY, RUNNING
 
 _CLOCK_SLACK = 0.005
@@ -36,6 +36,8 @@ class AttemptTracker:
 
     def __init__(self, *, until_doubt: bool = False) -> None:
         self.running: dict[str, EventLine] = {}
+        self.reused: set[tuple[str, int]] = set()
+        """The attempts that took an earlier result, and so did no work."""
         self._doubts = (LostEvent.NAME, UnknownEvent.NAME) if until_doubt else ()
 
     def ended_by(self, events: Iterable[EventLine]) -> Iterator[LoggedAttempt]:
@@ -44,6 +46,8 @@ class AttemptTracker:
             name = event.event
             if name in _STARTS:
                 running[event.operation] = event
+            elif name == ReusedEvent.NAME:
+                self.reused.add((event.operation, event.attempt))
             elif (name.startswith(_ENDS) or name in doubts) and (start := running.pop(event.operation, None)):
                 yield LoggedAttempt(start, event)
 
@@ -65,9 +69,11 @@ class AttemptSpan(msgspec.Struct, gc=False):
 
 
 def attempt_spans(view: RunView) -> Iterator[AttemptSpan]:
-    """Yields the run's attempts in the order that they ended, and then those that have not."""
+    """Yields the attempts that were not reused, in the order that they ended, and then those that go on."""
     tracker = AttemptTracker(until_doubt=True)
-    yield from spans_of(tracker.ended_by(view.events()))
+    for span in spans_of(tracker.ended_by(view.events())):
+        if (span.operation, span.number) not in tracker.reused:
+            yield span
     yield from map(AttemptSpan.begun_by, tracker.running.values())
 
 

@@ -15,7 +15,7 @@ from chordal.history.attempts import AttemptSpan, AttemptTracker, spans_of
 from chordal.history.view import RunView
 from chordal.language.validation.analysis import collector_paused
 from chordal.web.drawing import DrawnNode, DrawnPlan, drawn_plan
-from chordal_shared.model.events import EndedEvent, EventLine, ReusedEvent
+from chordal_shared.model.events import EndedEvent, EventLine
 from chordal_shared.model.lifecycle import COMPENSATED, RUNNING, SETTLED
 from chordal_shared.model.operation_id import is_call, is_in_compensator, parse_prefix, split_id
 
@@ -50,8 +50,6 @@ class Chronology:
     """What has been read of one run's log."""
 
     def __init__(self, plan: DrawnPlan) -> None:
-        self.reused: set[tuple[str, int]] = set()
-        """The attempts that took an earlier result, and so did no work."""
         self.partial = False
         self._plan, self._tracker = plan, AttemptTracker(until_doubt=True)
         self._spans: list[AttemptSpan] = []
@@ -74,7 +72,7 @@ class Chronology:
     def spans(self) -> list[AttemptSpan]:
         """The attempts of steps and of waits, without those that were reused."""
         running = () if self.partial else map(AttemptSpan.begun_by, self._tracker.running.values())
-        courses, reused = self._courses, self.reused
+        courses, reused = self._courses, self._tracker.reused
         return [
             span
             for span in (*self._spans, *running)
@@ -82,6 +80,9 @@ class Chronology:
             and (course.node.impl or course.node.type in _WAITS)
             and (span.operation, span.number) not in reused
         ]
+
+    def count_reused(self) -> int:
+        return sum(not is_call(operation) for operation, _ in self._tracker.reused)
 
     def is_wait(self, operation: str) -> bool:
         """Whether it waits for a person, an event or a time, on no slot."""
@@ -105,8 +106,6 @@ class Chronology:
                 self._writes, self._path = event.write + 1, None
             if new := event.event.partition(">")[2]:
                 self._note_move(event.operation, new)
-            elif event.event == ReusedEvent.NAME and not is_call(event.operation):
-                self.reused.add((event.operation, event.attempt))
             elif event.event == EndedEvent.NAME:
                 self._is_whole = True
             yield event

@@ -48,7 +48,7 @@ class _Attempts:
             spans = known.spans()
             self.waits = {name for name in self.critical if known.is_wait(name)}
             self.work = [span for span in spans if not known.is_wait(span.operation)]
-            self.reused, self.partial = len(known.reused), known.partial
+            self.reused, self.partial = known.count_reused(), known.partial
         self.path = sorted((span for span in spans if span.operation in self.critical), key=_start)
         # What was cut off by the end of the run does not go on growing.
         self._now = view.times()[1] or now

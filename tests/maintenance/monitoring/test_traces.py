@@ -4,11 +4,14 @@ import time
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
 
 from chordal import Client, Workflow
 from chordal.maintenance.monitoring.metrics import registry_for
-from chordal.maintenance.monitoring.traces import TraceSender
+from chordal.maintenance.monitoring.traces import Trace, TraceSender
 from chordal_shared.settings import Settings
+from support import watched
+from support.fleet import Fleet
 from support.receiver import Receiver
 from support.servers import RedisServer
 
@@ -72,3 +75,14 @@ def test_the_standard_variables_shape_a_trace(client, monkeypatch, variable, val
 def test_the_standard_variables_turn_traces_off(client, monkeypatch, setting):
     monkeypatch.setenv(*setting.split("="))
     assert traced(client, "run") == []
+
+
+def test_a_resumed_run_has_spans_only_for_what_it_did_and_only_steps_name_a_worker(tmp_path):
+    with Fleet(tmp_path, [watched.STEPS], lease=30) as fleet:
+        fleet.start_worker()
+        rows = [{"name": "ana", "amount": 1}, {"name": "bo", "amount": -1}]
+        (first := fleet.client.submit(watched.checking(2, tmp_path), {"rows": rows})).wait(30)
+        (resumed := first.resume()).wait(30)
+        _, *spans = resumed.read(lambda view: list(Trace(view, "fleet", TracerProvider()).spans(time.time())))
+    has_worker = {span.attributes["chordal.operation"]: "chordal.worker" in span.attributes for span in spans}
+    assert has_worker == {"start": False, "each[=bo]/check": True, "each": False}

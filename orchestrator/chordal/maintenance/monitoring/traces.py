@@ -26,7 +26,7 @@ from chordal.maintenance.monitoring.relay import Relay, TryLater, Undeliverable,
 from chordal_shared.errors import ChordalError, Unavailable
 from chordal_shared.ledger.streams import StreamEntry
 from chordal_shared.model.fields import RESULT
-from chordal_shared.model.operation_id import node_of, parse_prefix, split_id
+from chordal_shared.model.operation_id import node_of, parse_prefix, split_id, step_of
 from chordal_shared.model.records import RunResult
 
 MOST_SPANS = 10_000
@@ -105,12 +105,13 @@ class Trace:
 
     def _attempt_span(self, attempt: AttemptSpan, parent: str, ended: float) -> ReadableSpan:
         node = node_of(attempt.operation)
+        is_step = self._view.program.locate(step_of(attempt.operation)).node.impl is not None
         details = {
             "chordal.node": node,
             "chordal.operation": attempt.operation,
             "chordal.attempt": attempt.number,
             "chordal.state": attempt.state,
-            "chordal.worker": attempt.slot,
+            **({"chordal.worker": attempt.slot} if is_step else {}),
             **({"error.type": attempt.error} if attempt.error else {}),
         }
         problem = (attempt.error or attempt.state.lower()) if attempt.state in _TROUBLED else None
