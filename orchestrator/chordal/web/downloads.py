@@ -82,7 +82,7 @@ class _Outlet(io.RawIOBase):
                 handler.set_header("Content-Length", download.size)
         handler.write(bytes(self.held))
         self.held.clear()
-        await handler.flush()
+        await asyncio.wait_for(handler.flush(), _PATIENCE)
 
 
 async def send(handler: RequestHandler, download: Download) -> None:
@@ -93,7 +93,7 @@ async def send(handler: RequestHandler, download: Download) -> None:
     try:
         await asyncio.get_running_loop().run_in_executor(_THREADS, download.write, cast(IO[bytes], outlet))
         await outlet.pass_on()
-    except (_Gone, StreamClosedError):
+    except (_Gone, StreamClosedError, TimeoutError):
         _break_off(handler)
     except ChordalError as error:
         if not outlet.has_begun:

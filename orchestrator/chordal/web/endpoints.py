@@ -66,6 +66,8 @@ class Endpoint(NamedTuple):
     """The least that may call it."""
     is_internal: bool
     """Whether it is for Flower's own pages, so that its answer may change between versions."""
+    is_slow: bool
+    """Whether it may compute for seconds, so that it must not take the threads that the others share."""
 
     @property
     def answer(self) -> Any:
@@ -99,7 +101,9 @@ ENDPOINTS: dict[str, dict[str, Endpoint]] = {}
 """By path and method."""
 
 
-def endpoint(method: Method, path: str, role: Role, *, internal: bool = False) -> Callable[[F], F]:
+def endpoint(
+    method: Method, path: str, role: Role, *, internal: bool = False, slow: bool = False
+) -> Callable[[F], F]:
     def register(function: F) -> F:
         _, *parameters = inspect.signature(function).parameters.values()
         fields: dict[str, Any] = {
@@ -107,7 +111,7 @@ def endpoint(method: Method, path: str, role: Role, *, internal: bool = False) -
         }
         name = function.__name__.title().replace("_", "") + "Request"
         model = create_model(name, __config__=ConfigDict(extra="forbid", defer_build=True), **fields)
-        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, model, role, internal)
+        ENDPOINTS.setdefault(path, {})[method] = Endpoint(function, model, role, internal, slow)
         return function
 
     return register

@@ -1,6 +1,7 @@
 """Tornado's side of the pages, the API and the metrics."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _POLICY = (
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
 )
 _STATUSES = ((Denied, 403), (NotFound, 404), (Unavailable, 503), (InvalidDocument, 422), (Refused, 409))
+# Two, so that one large run holds up no small one. More would only compete for the interpreter.
+_SLOW_THREADS = ThreadPoolExecutor(2, "slow")
 
 
 class EmptyPage(FlowerHandler):
@@ -82,13 +85,14 @@ class Api(FlowerHandler):
         query = {name: self.get_query_argument(name, strip=False) for name in self.request.query_arguments}
         # A browser would tidy away a run called `..`, so the query can name it too.
         run_id = query.pop("id", run_id) if run_id else ""
-        is_check = False
-        if self._methods[self.request.method].is_download:
+        endpoint, is_check = self._methods[self.request.method], False
+        if endpoint.is_download:
             query.pop(SIGNATURE, None)
             # A browser does not say why a download has failed, so a page asks first.
             is_check = query.pop("check", None) == "true"
         try:
-            answer = await IOLoop.current().run_in_executor(None, self._answer, run_id, query)
+            threads = _SLOW_THREADS if endpoint.is_slow else None
+            answer = await IOLoop.current().run_in_executor(threads, self._answer, endpoint, run_id, query)
             if isinstance(answer, bytes):
                 self.write(answer)
             elif is_check:
@@ -104,8 +108,8 @@ class Api(FlowerHandler):
     def write_error(self, status_code: int, **details: Any) -> None:
         self.finish({"error": {"code": "CH-1608", "message": self._reason}})
 
-    def _answer(self, run_id: str, query: dict[str, str]) -> bytes | downloads.Download:
-        endpoint, client = self._methods[self.request.method], copy.copy(self.application.client)
+    def _answer(self, endpoint: Endpoint, run_id: str, query: dict[str, str]) -> bytes | downloads.Download:
+        client = copy.copy(self.application.client)
         client.by = self.request.user.name
         arguments = endpoint.arguments(self._given(query), is_text=self.request.method == "GET")
         run_id, prefix = run_id and identities.check_run_id(run_id), self.application.access.prefix

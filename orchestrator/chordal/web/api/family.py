@@ -42,7 +42,7 @@ def family(request: ApiRequest) -> Family:
     return {"members": [_member(request, one) for one in listed], "left_out": len(members) - len(near)}
 
 
-@endpoint("POST", "/runs/ID/forecast", Role.OPERATOR)
+@endpoint("POST", "/runs/ID/forecast", Role.OPERATOR, slow=True)
 def forecast(request: ApiRequest, rerun: list[str] | None = None) -> Any:
     """Says what resuming an ended run would reuse and what it would run. It changes nothing."""
     latest = family_of(request)[-1]
