@@ -6,5 +6,5 @@ _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
 
 
 def collect_rarely() -> None:
-    """At Python's 700, a process would keep looking through its modules while it imports them."""
+    """At Python's 700, a process keeps looking through its modules and its waiting steps."""
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)

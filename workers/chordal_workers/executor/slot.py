@@ -11,7 +11,6 @@ event. Overlapping steps must not wait for that, so they leave their events in t
 
 import asyncio
 import contextvars
-import gc
 import logging
 import os
 import signal
@@ -34,6 +33,7 @@ from chordal.engine.running import RunningAttempt
 from chordal.engine.watchdog import TICK, Watchdog
 from chordal.witness.deaths import Witness
 from chordal_shared.errors import Unavailable
+from chordal_shared.garbage import collect_rarely
 from chordal_shared.ledger.offers import IDLE_WAIT_SECONDS
 from chordal_shared.model.attempt import Report
 from chordal_shared.model.requests import Request
@@ -47,8 +47,6 @@ log = logging.getLogger("chordal.worker")
 
 _OWN_COMMIT = 0.0007
 """About what a step adds to its batch's time when it cannot share a write."""
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000
-"""Python's 700 would have it look through every waiting step many times a second."""
 _FAILED = 70
 """The exit status of a slot that cannot go on."""
 
@@ -93,7 +91,7 @@ class Slot:
         self._summary = TaskSummary()
         self._checked_after = -1.0
         self._logs_every_attempt = engine.ledger.settings.log_format == "json"
-        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        collect_rarely()
         JsonFormatter.running = self.runner.current_invocation
         Witness(engine.ledger).watch_for_restores()
         signal.signal(signal.SIGUSR2, self._on_interrupt)
