@@ -41,6 +41,8 @@ from chordal_shared.settings import Settings
 from chordal_shared.steps.builtin import LIST_FILES
 
 Action = Literal["reuse", "run", "wait", "hold", "fail", "conflict", "follow", "look"]
+MAY_BE_CACHED = "; the cache may have it"
+"""Ends the `why` of a step that could not be looked up, for want of its code."""
 _LARGEST_ITEM, _LARGEST_ITEM_WITH_A_FILE = 200, 1000
 _WAITS = {"person": "a person", "event": "a signal", "timer": "its time"}
 
@@ -229,7 +231,7 @@ class _Forecaster:
                 return
             why = f"cache miss: {changed or found.why}"
         elif ref.node.cache and not passes_cache_by(tx.run.head, ref.id):
-            why += "; the cache may have it"
+            why += MAY_BE_CACHED
         self._reasons[ref.id] = why
 
     def _list_files(self, tx: Transaction, ref: OperationRef, inputs: dict[str, Any]) -> str:

@@ -146,6 +146,7 @@ class ItemTable:
                     "operation": entry.operation,
                     "state": state,
                     "attempt": attempt,
+                    "reused": body and body.reused,
                     "item": _cell(with_files_named(entry.text)),
                     "value": _result(body),
                     "error": error and {**error, "message": _cell(str(error["message"]))},

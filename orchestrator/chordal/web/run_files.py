@@ -3,6 +3,7 @@
 import stat
 import time
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import IO
 
@@ -12,6 +13,7 @@ from chordal.evidence.publication import checked_chunks
 from chordal.history.files import OperationFiles
 from chordal.history.view import RunView
 from chordal.history.view_snapshot import transaction_over
+from chordal.rules.graph_index import OperationRef
 from chordal.web.step_details import locate
 from chordal_shared.files.reference import MARK, FileRef, Member, member_ref
 from chordal_shared.model.events import FactsEvent
@@ -19,6 +21,7 @@ from chordal_shared.model.facts import artifact_records, own_facts
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.records import BLOB_MARK, Operation
 from chordal_shared.settings import mask_url
+from chordal_shared.steps.builtin import LIST_FILES
 from chordal_shared.store.files import FileStore
 
 _MARKS = (MARK.decode(), BLOB_MARK.decode())
@@ -34,9 +37,9 @@ class RunFile(msgspec.Struct, frozen=True):
     size: int | None
     digest: str
     operation: str
-    """Empty for an input of the run."""
+    """Empty for a file that the run was given."""
     use: str
-    """`input`, `made` or `read`, or `output` for one that was made and that the run returned."""
+    """`made` or `read`, `input` if it was given or listed, or `output` if the run made and returned it."""
     place: str | None
     """Where it lies, if not in the store."""
 
@@ -48,15 +51,22 @@ def files_of(view: RunView, store: FileStore | None) -> list[RunFile]:
     reader, result = OperationFiles(transaction_over(view)), view.result()
     returned = set(reader.in_ports(result.outputs if result else None))
     found = [("", "input", ref) for ref in reader.in_ports(view.head.inputs)]
+    givers = []
     texts = {
         name: text
         for name, text in view.all_fields()
         if (_MARKS[0] in text or _MARKS[1] in text) and is_operation(name)
     }
     for name, text in texts.items():
-        if locate(view, name).node.type not in _PASSING_ON:
-            made = reader.in_ports(msgspec.json.decode(text, type=Operation).outputs)
-            found += [(name, "output" if ref in returned else "made", ref) for ref in made]
+        if (ref := locate(view, name)).node.type not in _PASSING_ON:
+            op = msgspec.json.decode(text, type=Operation)
+            givers.append((ref, op, reader.in_ports(op.outputs)))
+    times = Counter([*(file for _, _, file in found), *(file for _, _, given in givers for file in given)])
+    for ref, op, given in givers:
+        # Working out a step's inputs is slow, and only a file that comes twice can have been passed on.
+        taken = _taken(reader, ref, op) if any(times[file] > 1 for file in given) else []
+        for use, file in _brought(ref, given, taken):
+            found.append((ref.id, "output" if use == "made" and file in returned else use, file))
     return [*_described(found, store), *_artifacts(view)]
 
 
@@ -102,9 +112,19 @@ def _refs_at(view: RunView, name: str) -> list[tuple[str, FileRef]]:
     if not name:
         return [("input", ref) for ref in reader.in_ports(view.head.inputs)]
     ref, op = locate(view, name), view.get(name, Operation) or Operation()
+    taken = _taken(reader, ref, op)
+    return [*_brought(ref, reader.in_ports(op.outputs), taken), *(("read", file) for file in taken)]
+
+
+def _taken(reader: OperationFiles, ref: OperationRef, op: Operation) -> list[FileRef]:
     kept = op.sub_call.inputs if op.sub_call else op.received
-    taken = reader.taken(ref, op) if kept is None and op.attempt else reader.in_ports(kept)
-    return [*(("made", file) for file in reader.in_ports(op.outputs)), *(("read", file) for file in taken)]
+    return reader.taken(ref, op) if kept is None and op.attempt else reader.in_ports(kept)
+
+
+def _brought(ref: OperationRef, given: list[FileRef], taken: list[FileRef]) -> list[tuple[str, FileRef]]:
+    """The files among an operation's outputs that it did not merely pass on, each with its use."""
+    use, passed_on = "input" if ref.node.impl == LIST_FILES else "made", set(taken)
+    return [(use, file) for file in given if file not in passed_on]
 
 
 def _described(found: Iterable[tuple[str, str, FileRef]], store: FileStore | None) -> list[RunFile]:

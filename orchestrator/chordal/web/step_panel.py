@@ -41,6 +41,7 @@ def operation(view: RunView, name: str, start: int) -> dict[str, Any]:
         "attempt": op.attempt,
         "waiting": op.waiting,
         "reused": op.reused,
+        "cached_by": op.cached_by,
         "within": subworkflow_prefix(ref.attempt_id(op)) if node.subworkflow and op.attempt else None,
         "error": op.failure or (op.effect and op.effect.cause),
         "effect": op.effect and {"status": op.effect.status, "guarantee": op.effect.contract.guarantee},

@@ -9,6 +9,7 @@ from cachetools import LRUCache, cached
 from chordal.client.run import Run
 from chordal.history.listing import Listed, describe_runs
 from chordal.reuse.family import members_of
+from chordal.reuse.forecast import MAY_BE_CACHED
 from chordal.web.endpoints import ApiRequest, endpoint
 from chordal.web.roles import Role
 from chordal_shared.errors import ChordalError
@@ -48,8 +49,10 @@ def forecast(request: ApiRequest, rerun: list[str] | None = None) -> Any:
     latest = family_of(request)[-1]
     found = request.run.continuation("resume", rerun=rerun or ()).forecast
     lists = {action: getattr(found, action) for action in found.__struct_fields__}
+    lists["run"] = sorted(found.run, key=lambda entry: entry.why.endswith(MAY_BE_CACHED))
     return {
         "after": latest,
+        "may_be_cached": sum(entry.why.endswith(MAY_BE_CACHED) for entry in found.run),
         "counts": {action: len(entries) for action, entries in lists.items()},
         **{
             action: [{"operation": entry.operation, "why": entry.why} for entry in entries[:_MOST_LISTED]]

@@ -3,7 +3,7 @@
 import { h, meter, number, word } from "./dom.js";
 import { clamp } from "./gestures.js";
 
-const [HEIGHT, LOOP_HEIGHT, PADDING] = [62, 104, 24];
+const [HEIGHT, LOOP_HEIGHT, PADDING, STATUS] = [62, 104, 24, 80];
 const [FONT, LETTER, LARGEST_FONT, LEGIBLE_FONT] = [13, 0.62, 36, 10];
 const PENDING = { state: "PENDING" };
 
@@ -26,12 +26,13 @@ export function readGraph(drawing, within) {
   };
 }
 
-// Boxes are as wide as most ids need. From afar a box shows its id alone, in letters up to `largestFont`.
+// Boxes are as wide as most ids need, and a loop's state stands beside its id. From afar a box shows its id alone, in letters up to `largestFont`.
 // `legible` is the least scale at which that can be read.
 function sizesFor(nodes) {
   const lengths = Uint32Array.from(nodes, (node) => node.id.length).sort();
   const letters = LETTER * (lengths[Math.floor(0.95 * lengths.length)] ?? 1);
-  const boxWidth = Math.round(clamp(letters * FONT + PADDING, nodes.some((node) => node.sort.body) ? 168 : 136, 260));
+  const forLoops = nodes.reduce((most, { id, sort }) => (sort.body ? Math.max(most, 168, LETTER * id.length * FONT + PADDING + STATUS) : most), 0);
+  const boxWidth = Math.round(clamp(Math.max(letters * FONT + PADDING, forLoops), 136, 260));
   const largestFont = clamp((boxWidth - PADDING) / letters, FONT, LARGEST_FONT);
   return { boxWidth, largestFont, legible: LEGIBLE_FONT / largestFont };
 }

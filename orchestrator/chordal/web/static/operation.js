@@ -1,6 +1,6 @@
 // The panel for one operation: what it is, its error, its values and files, and each attempt with its log.
 
-import { getOfRun, may, poll } from "./api.js";
+import { getOfRun, may, poll, runLink } from "./api.js";
 import { duration, empty, facts, failure, fill, h, number, paint, pill, values, word } from "./dom.js";
 import { fileName, size } from "./downloads.js";
 import { logSet } from "./logs.js";
@@ -14,15 +14,17 @@ const ROUTINE = ["node", "operation", "attempt", "time", "worker", "task", "even
 const titled = (title, body) => body && [h("h3", null, title), body];
 const isSame = (error, other) => error.code === other?.code && error.message === other.message;
 
-// `latest` is the error that the top of the panel shows.
-function eventLine(event, latest) {
+const isStep = (op) => op.kind !== op.type && op.type !== "loop";
+
+// `latest` is the error that the top of the panel shows. Only a step runs on the worker that its event names.
+function eventLine(event, latest, hasWorker) {
   const { notes = {}, ...fields } = event;
   const details = Object.entries(fields).filter(([name, value]) => !ROUTINE.includes(name) && JSON.stringify(value) !== JSON.stringify(notes[name]));
   const shown = [...details, ...Object.entries(notes)].map(([name, value]) => `${name}: ${typeof value === "string" ? value : JSON.stringify(value)}`);
   const name = event.to ? word(event.to) : event.event;
   const isAbove = event.error && isSame(event.error, latest);
   if (isAbove) shown.unshift(event.error.code);
-  if (event.to === "RUNNING") shown.unshift(`on ${event.worker}`);
+  if (event.to === "RUNNING" && hasWorker) shown.unshift(`on ${event.worker}`);
   if (event.to && event.seconds != null) shown.unshift(`after ${duration(event.seconds)}`);
   return h(`li.${event.to ?? (["held", "unknown", "lost"].includes(name) ? "HELD" : "PENDING")}`, null,
     h("div.line", null, h("span", null, h("b", null, name), " ", h("span.muted", null, shown.join(" · "))),
@@ -51,14 +53,15 @@ function attemptList() {
   });
 
   function add(op) {
-    const events = op.events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY");
+    const neverRan = (event) => event.to === "RUNNING" && op.events.some((other) => other.event === "reused" && other.attempt === event.attempt);
+    const events = op.events.filter((event) => event.attempt > 0 && event.event !== "offered" && event.to !== "READY" && !neverRan(event));
     for (const [event, line] of ofLatestError) {
       if (isSame(event.error, op.error)) continue;
       line.replaceWith(eventLine(event, null));
       ofLatestError.delete(event);
     }
     for (const event of events) {
-      const line = attempt(event.attempt).list.appendChild(eventLine(event, op.error));
+      const line = attempt(event.attempt).list.appendChild(eventLine(event, op.error, isStep(op)));
       if (event.error && isSame(event.error, op.error)) ofLatestError.set(event, line);
     }
     op.logs.forEach(logs.show);
@@ -66,12 +69,14 @@ function attemptList() {
   return { element, add };
 }
 
-function about(op, details, related) {
+// `source` is the run that made a result which was reused.
+function about(op, details, related, source) {
+  const maker = source ? h("a", { href: runLink(source, op.reused === "cache" ? null : op.operation) }, source) : "an earlier run";
   return facts([
     [op.type === "loop" ? "Loop" : op.kind === op.type ? "Type" : "Step", op.kind],
     ["Effect", op.effect && `${op.effect.status}, ${op.effect.guarantee}`],
     ...effectDetails(details),
-    ["Result from", op.reused && `an earlier run (${op.reused})`],
+    ["Result from", op.reused && h("span", null, op.reused === "cache" && "the cache, made by ", maker, ". It did not run here.")],
     ["Waits for", op.state === "WAITING" && op.waiting],
     ["Items", op.type === "loop" && h("span.links", null, [["All items"], ["Failed items", "FAILED"], ["Held items", "HELD"]].map(([text, state]) =>
       viewLink(toItems(op.operation, state), null, text)))],
@@ -95,7 +100,7 @@ function breadcrumbs({ operation, ancestors }) {
 function shownOperation(page, name) {
   const [title, tools, label, error, summary, inputs, outputs, files, more] = [h("h2", null, name), ...Array.from({ length: 8 }, () => h("div"))];
   const [attempts, related] = [attemptList(), new Set()];
-  let [start, readAt, details, taken] = [0, null, null, null];
+  let [start, readAt, details, taken, source] = [0, null, null, null, null];
 
   async function read(current) {
     const live = page.live;
@@ -110,12 +115,13 @@ function shownOperation(page, name) {
     if (!current()) return true;
     [start, readAt] = [Math.max(start, op.next), stage];
     op.related.forEach((each) => related.add(each));
+    source = op.cached_by ?? op.events.findLast((event) => event.event === "reused")?.source ?? source;
     const mayRunAgain = !live && may("resume") && op.state === "SUCCEEDED" && !op.effect && op.kind !== op.type;
     paint(title, op.state, () => [h("span", null, breadcrumbs(op)), pill(op.state)]);
     paint(tools, mayRunAgain, () => mayRunAgain && h("button.action", { onclick: () => resumeDialog(page, [op]) }, "Run again…"));
     paint(label, [details.name, details.description], () => stepLabel(details));
     paint(error, op.error, () => op.error && failure(op.error));
-    paint(summary, [stage, op.waiting, op.within, details.sent, related.size], () => about(op, details, [...related]));
+    paint(summary, [stage, op.waiting, op.within, details.sent, related.size, source], () => about(op, details, [...related], source));
     paint(inputs, details.inputs, () => titled("Inputs", values(details.inputs)));
     paint(outputs, op.outputs, () => titled("Outputs", values(op.outputs)));
     paint(files, taken, () => fileList(taken, page.id));

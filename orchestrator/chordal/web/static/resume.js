@@ -22,8 +22,9 @@ const PARTS = [
 function forecastPart(forecast, [name, heading, tone]) {
   const [count, entries] = [forecast.counts[name], forecast[name]];
   const line = ({ operation, why }) => h("li", null, h("code", null, operation), " ", h("span.muted", null, why));
+  const unless = name === "run" && forecast.may_be_cached > 0 && ` at most, as the cache may have ${number(forecast.may_be_cached)} of them`;
   return (count > 0 || name === "run") && h(`details.${tone ?? "PENDING"}`, { open: Boolean(tone) },
-    h("summary", null, h("span.key", null, h("b", null, number(count)), ` ${heading}`)),
+    h("summary", null, h("span.key", null, h("b", null, number(count)), ` ${heading}`, unless)),
     h("ul", null, entries.map(line), count > entries.length && h("li.muted", null, `and ${number(count - entries.length)} more`)));
 }
 

@@ -6,7 +6,7 @@ import { fileName, size } from "./downloads.js";
 import { stepLink } from "./run_tabs.js";
 import { table } from "./table.js";
 
-const USES = { input: "given to the run", made: "made", output: "returned by the run", read: "read" };
+const USES = { input: "input", made: "made", output: "output", read: "read" };
 
 export function filesPanel(page) {
   const list = table({

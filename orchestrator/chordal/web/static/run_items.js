@@ -17,6 +17,8 @@ export const toItems = (loop, state = null) => ({ tab: "items", loop, "items.sta
 const result = ({ error, value, effect }) =>
   error ? h("span.problem", null, h("code", null, error.code), " ", error.message) : effect ? effect.held : value && h("code", null, value);
 
+const attempts = ({ reused, attempt }) => (reused ? h("span.muted", null, reused === "cache" ? "cached" : "reused") : number(attempt));
+
 // The action on effects, given items in their place.
 function resolving(run) {
   const effectOf = ({ attended, effect }) => ({ run, operation: attended, ...effect });
@@ -46,7 +48,7 @@ function itemTable(page, loop) {
       { title: "State", sort: "state", cell: (row) => pill(row.state) },
       { title: "Item", sort: "item", wide: true, cell: (row) => h("div.clipped", null, h("code", null, row.item)) },
       { title: "Result", cell: (row) => h("div.clipped", null, result(row)) },
-      { title: "Attempts", sort: "-attempt", wide: true, kind: "number", cell: (row) => number(row.attempt) },
+      { title: "Attempts", sort: "-attempt", wide: true, kind: "number", cell: attempts },
       { title: "Index", sort: "index", wide: true, kind: "number", cell: (row) => number(row.index) },
     ],
     keyOf: (row) => String(row.index),
