@@ -1,6 +1,6 @@
 """Turns the operations that a transaction made ready into offers: batches, single tasks and chords."""
 
-import secrets
+import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby, repeat
@@ -183,9 +183,7 @@ class _Sorter:
     def _offer(self, kind: str, steps: Sequence[Ready], pooled: bool = False) -> Offer:
         run, (first, op) = self._tx.run, steps[0]
         tickets = [(ref.id, op.fence) for ref, op in steps]
-        offer = Offer(
-            secrets.token_hex(16), run.id, queue_lane_of(first, op), tickets, label_of(first), pooled
-        )
+        offer = Offer(uuid.uuid4().hex, run.id, queue_lane_of(first, op), tickets, label_of(first), pooled)
         offer.group, offer.kind = run.head.group or run.head.workflow, kind
         offer.is_begun = first.scope.owner is not None and _is_in_begun_item(first)
         return offer
