@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from chordal.client import results
 from chordal.client.session import Session
-from chordal.client.status import read_progress, status_at_rest, status_of
+from chordal.client.status import read_progress, require_outcome, status_at_rest, status_of
 from chordal.client.watching import POLL_SECONDS, timeout_error
 from chordal.engine.arguments import (
     checked_budget,
@@ -212,18 +212,23 @@ class Run:
 
         return Collector(self._engine, self._session.by, dry_run=dry_run).erase(self.id, reason)
 
-    def cancel(self, reason: str | None = None, *, compensate: bool = False) -> None:
-        """Stops what can be stopped safely, and waits for the rest. Nothing is undone unless asked."""
+    def cancel(
+        self, reason: str | None = None, *, compensate: bool = False, only_if: str | None = None
+    ) -> None:
+        """Stops what can be stopped safely, and waits for the rest. Nothing is undone unless asked.
+
+        With `only_if`, it is refused unless that is the run's outcome now.
+        """
         from chordal.rules import actions
 
         reason, compensate = optional_reason(reason), checked_flag(compensate, "`compensate`")
-        self._act(lambda tx: actions.cancel(tx, self._session.by, reason, compensate=compensate))
+        self._act(lambda tx: actions.cancel(tx, self._session.by, reason, compensate=compensate), only_if)
 
-    def pause(self, reason: str | None = None) -> None:
-        """Starts no further step. Those that are running finish."""
+    def pause(self, reason: str | None = None, *, only_if: str | None = None) -> None:
+        """Starts no further step. Those that are running finish. `only_if` is as for `cancel`."""
         from chordal.rules import actions
 
-        self._act(lambda tx: actions.pause(tx, self._session.by, optional_reason(reason)))
+        self._act(lambda tx: actions.pause(tx, self._session.by, optional_reason(reason)), only_if)
 
     def set_budget(
         self, budget: Budget | None, reason: str | None = None, *, only_if: Budget | None = None
@@ -420,10 +425,12 @@ class Run:
         op = self.read(lambda view: view.get(name, Operation))
         return op is not None and (is_unsettled(op) or op.waiting == "person")
 
-    def _act(self, rule: Callable[[Transaction], T]) -> T:
+    def _act(self, rule: Callable[[Transaction], T], only_if: str | None = None) -> T:
         """Applies a rule, and adds it to the operators' history in the same write."""
 
         def recorded(tx: Transaction, write: Write) -> T:
+            if only_if is not None:
+                require_outcome(tx, checked_text(only_if, "`only_if`"))
             result = rule(tx)
             audit.record_actions(tx, write)
             return result

@@ -21,11 +21,12 @@ from chordal.history.status import (
     summarize,
 )
 from chordal.history.view import RunView
-from chordal_shared.errors import ChordalError, Failure, Unavailable
+from chordal.rules.transaction import Transaction
+from chordal_shared.errors import ChordalError, Failure, Refused, Unavailable
 from chordal_shared.ledger import summaries
 from chordal_shared.ledger.connection import NoReplica
 from chordal_shared.ledger.glances import Glance
-from chordal_shared.model.fields import RESULT
+from chordal_shared.model.fields import HALT, PAUSE, RESULT
 from chordal_shared.model.lifecycle import ENDED
 from chordal_shared.model.operation_id import node_of
 from chordal_shared.model.records import Conflict, Error
@@ -78,6 +79,21 @@ def read_progress(engine: Engine, run_id: str, read: Callable[[], Standing]) -> 
             return connection.confirmed(read, could_be_lost)
     except NoReplica as error:
         raise NoReplica(f"the outcome of run {run_id!r} cannot be confirmed: {error.message}") from None
+
+
+def require_outcome(tx: Transaction, seen: str) -> None:
+    """Raises `Refused` unless the run has this outcome and is not being cancelled.
+
+    The write is tried again if the run is paused, resumed, cancelled or ended first. The counts that tell
+    `held` from `running` are only read, since a busy run changes them at every step.
+    """
+    tx.run.refresh(SUMMARY_FIELDS)
+    for field in (RESULT, PAUSE, HALT):
+        tx.reads[field] = tx.run.texts[field]
+    now = summarize([tx.run.texts[field] or None for field in SUMMARY_FIELDS])
+    if (state := "cancelling" if now.cancelling else now.outcome) != seen:
+        message = f"run {tx.run.id!r} is now {state}, not {seen:.20}, so nothing was changed"
+        raise Refused(message, code="CH-5046")
 
 
 def statuses_at_rest(engine: Engine, run_ids: Sequence[str]) -> Iterator[Status | ChordalError | None]:

@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Any, TypedDict
 
 from chordal.client import answers
-from chordal.client.run import Run
 from chordal.history.limits import spending_of
 from chordal.history.view import RunView
 from chordal.rules.limits.budgets import exhaustion
@@ -28,14 +27,14 @@ def cancel(
     request: ApiRequest, reason: str | None = None, compensate: bool = False, seen: str | None = None
 ) -> Changed:
     """Stops a run for good."""
-    (run := _as_seen(request.run, seen)).cancel(reason, compensate=compensate)
+    (run := request.run).cancel(reason, compensate=compensate, only_if=seen)
     return changed(run)
 
 
 @endpoint("POST", "/runs/ID/pause", Role.OPERATOR)
 def pause(request: ApiRequest, reason: str | None = None, seen: str | None = None) -> Changed:
     """Starts no more steps of a run."""
-    (run := _as_seen(request.run, seen)).pause(reason)
+    (run := request.run).pause(reason, only_if=seen)
     return changed(run)
 
 
@@ -100,13 +99,3 @@ def signal(
 
 def _as_texts(amounts: Mapping[str, Decimal]) -> dict[str, str]:
     return {unit: f"{amount:f}" for unit, amount in amounts.items()}
-
-
-def _as_seen(run: Run, seen: str | None) -> Run:
-    """Raises `Refused` if the run's outcome is not the one that was `seen`, or it is being cancelled."""
-    if seen is not None:
-        now = run.summary()
-        if (state := "cancelling" if now.cancelling else now.outcome) != seen:
-            message = f"run {run.id!r} is now {state}, not {seen:.20}, so nothing was changed"
-            raise Refused(message, code="CH-5046")
-    return run
