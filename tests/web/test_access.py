@@ -1,9 +1,12 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
 import httpx
 import pytest
 from flower.urls import handlers
 
 from chordal.web.access import Access
-from chordal.web.credentials import OAuth, SignOnProxy
+from chordal.web.credentials import WRONG_LOGIN_SECONDS, OAuth, SignOnProxy
 from chordal.web.roles import Role, Roles
 from chordal_shared.errors import ChordalError
 from chordal_shared.settings import Settings
@@ -23,9 +26,10 @@ def test_a_login_covers_everything_but_the_health_check(site):
     with httpx.Client(base_url=site.url, trust_env=False) as http:
         for path in [*PAGES, *READS]:
             assert site.http.get(path).status_code == 200, path
-            for login in (None, ("ana", "other"), ("anä", "")):
-                reply = http.get(path, auth=login)
-                assert (reply.status_code, reply.headers["WWW-Authenticate"][:5]) == (401, "Basic"), path
+        tries = list(product([*PAGES, *READS], (None, ("ana", "other"), ("anä", ""))))
+        with ThreadPoolExecutor(len(tries)) as pool:  # A wrong login is refused slowly.
+            for reply in pool.map(lambda one: http.get(one[0], auth=one[1]), tries):
+                assert (reply.status_code, reply.headers["WWW-Authenticate"][:5]) == (401, "Basic"), reply.url
         assert http.get("/healthcheck").text == "OK"
         assert http.get("/api/v1/session", auth=("bo", "other")).json()["user"] == "bo"
 
@@ -158,3 +162,15 @@ def test_no_page_can_be_framed_and_ours_run_only_their_own_scripts(site):
     policy = site.http.get("/runs").headers["Content-Security-Policy"]
     assert "default-src 'none'; script-src 'self';" in policy
     assert "unsafe" not in policy
+
+
+def test_a_wrong_password_is_refused_slowly_and_the_form_keeps_the_name(site):
+    name = 'ana"><b>'
+    by_form = stranger(site, "POST", "/login", data={"username": name, "password": "mistyped"})
+    by_header = stranger(site, "GET", "/api/v1/session", auth=("ana", "mistyped"))
+    for reply in (by_form, by_header):
+        assert reply.status_code == 401
+        assert reply.elapsed.total_seconds() >= WRONG_LOGIN_SECONDS
+    assert 'value="ana&quot;&gt;&lt;b&gt;"' in by_form.text
+    assert "mistyped" not in by_form.text
+    assert site.get("/api/v1/session")["user"] == "ana"

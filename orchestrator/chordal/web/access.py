@@ -110,7 +110,7 @@ class Access:
         if self.token:
             return self._token_holder(self.token, request, path, needed)
         if self.proxy:
-            return self._named_by(self.proxy, request, path)
+            return await self._named_by(self.proxy, request, path)
         if name := await self._signed_in(request, sessions):
             return User(name, self._roles.of(name))
         raise Denied(401, "CH-1601", "a login is needed")
@@ -129,10 +129,10 @@ class Access:
             "or send the token as `Authorization: Bearer TOKEN`",
         )
 
-    def _named_by(self, proxy: SignOnProxy, request: HTTPServerRequest, path: str) -> User:
+    async def _named_by(self, proxy: SignOnProxy, request: HTTPServerRequest, path: str) -> User:
         if name := proxy.user_of(request):
             return User(name, self._roles.of(name))
-        if path == METRICS and self.logins.user_of(request):
+        if path == METRICS and await self.logins.user_of(request):
             return User("", Role.VIEWER)
         if proxy.is_sender(request):
             raise Denied(401, "CH-1612", f"the sign-on proxy must send one name in {proxy.header}")
@@ -142,7 +142,7 @@ class Access:
         """A browser cannot be made to forget a login, so once it has our cookie, only that counts."""
         cookie = sessions.cookie_of(request)
         if cookie is None:
-            return self.logins.user_of(request)
+            return await self.logins.user_of(request)
         return await sessions.user_of(cookie, self._secrets_of)
 
     def _secrets_of(self, user: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The ways in which a request shows who sent it: a login, the token, a sign-on proxy or an OAuth provider."""
 
+import asyncio
 import base64
 import hmac
 import ipaddress
@@ -15,6 +16,7 @@ from chordal_shared.errors import ChordalError
 from chordal_shared.settings import BadSetting
 
 SIGNATURE = "signature"
+WRONG_LOGIN_SECONDS = 0.5
 
 
 class BadOption(ChordalError):
@@ -43,18 +45,20 @@ class Logins:
     def passwords_of(self, user: str) -> list[str]:
         return [password for name, password in self._logins if name == user]
 
-    def has(self, user: str, password: str) -> bool:
-        return any(
-            _same(f"{user}:{password}", ":".join(login)) and user == login[0] for login in self._logins
-        )
+    async def has(self, user: str, password: str) -> bool:
+        """Is slow to say no. Nothing is counted or queued, so a guess cannot keep anybody else out."""
+        if any(_same(f"{user}:{password}", ":".join(login)) and user == login[0] for login in self._logins):
+            return True
+        await asyncio.sleep(WRONG_LOGIN_SECONDS)
+        return False
 
-    def user_of(self, request: HTTPServerRequest) -> str | None:
+    async def user_of(self, request: HTTPServerRequest) -> str | None:
         """The user whose login was sent by Basic authentication."""
         try:
             user, _, password = base64.b64decode(_authorization(request, "basic")).decode().partition(":")
         except ValueError:
             return None
-        return user if self.has(user, password) else None
+        return user if user and await self.has(user, password) else None
 
 
 class Token:

@@ -30,6 +30,7 @@ class _SignInPage(FlowerHandler):
             "chordal-sign-in.html",
             nonce=nonce,
             message=message,
+            name=self.get_body_argument("username", ""),
             after=self.own_page(after),
             takes_password=offers_sign_in and bool(access.logins) and not access.proxy,
             oauth=offers_sign_in and access.oauth,
@@ -107,7 +108,7 @@ class SignIn(_SignInPage):
         access = self.application.access
         user, after = self.get_body_argument("username", ""), self.get_body_argument("next", "")
         password = self.get_body_argument("password", "", strip=False)
-        if access.logins.has(user, password) and not access.proxy:
+        if not access.proxy and await access.logins.has(user, password):
             await self.sign_in(user, password, after)
         else:
             self.set_header("WWW-Authenticate", "Cookie")
