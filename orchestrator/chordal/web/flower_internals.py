@@ -50,6 +50,10 @@ _OAUTH_HANDLERS = {
 }
 # What is put into Flower's templates: its name, the place for it, and what takes that place.
 _INSERTED = {
+    "base.html": (
+        ("end of the head", "</head>", r'{% include "chordal-head.html" %}\g<0>'),
+        ("body", "<body ", r'\g<0>data-prefix="{{ handler.application.access.prefix }}" '),
+    ),
     "navbar.html": (
         ("list of tabs", r"<ul [^>]*>", r'\g<0>{% include "chordal-tabs.html" %}'),
         (
