@@ -6,9 +6,12 @@ import pytest
 from playwright.sync_api import expect
 
 from chordal import Escalation, Expr, Workflow
+from chordal.rules import actions
+from chordal_shared.errors import Refused
 from chordal_shared.model.records import Conflict
 from support import watched
 from support.cli import chordal
+from support.flower import flower
 from support.servers import wait_until
 
 
@@ -196,6 +199,76 @@ def test_runs_stay_in_place_and_only_those_ticked_are_cancelled_as_they_were_see
         "cancelled",
         "running",
     ]
+
+
+@pytest.mark.parametrize("action", ["cancel", "pause"])
+def test_a_colleague_s_pause_between_the_check_and_the_write_is_noticed(fleet, run_id, monkeypatch, action):
+    run, rule = fleet.client.submit(watched.waiting(), run_id=run_id), getattr(actions, action)
+
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(actions, action, rule)
+        run.pause("the colleague's")
+        rule(*arguments, **options)
+
+    monkeypatch.setattr(actions, action, overtaken)
+    with pytest.raises(Refused, match="is now paused, not running"):
+        getattr(run, action)("too late", only_if="running")
+    assert [event["reason"] for event in run.trace() if event.get("reason")] == ["the colleague's"]
+    run.cancel(only_if="paused")
+
+
+def test_a_bulk_pause_is_stopped_half_way_and_then_finished(ana, fleet, run_id):
+    runs = [fleet.client.submit(watched.waiting(), run_id=f"{run_id}-{n}") for n in range(3)]
+    ana.goto(f"/runs?search={run_id}&sort=run")
+    expect(ana.locator("tbody tr")).to_contain_text([re.compile(r"\d of \d nodes?")] * 3)
+    ana.get_by_label("Select every run").check()
+    dialog, held = act(ana, "Pause"), []
+    ana.route(f"**/{runs[0].id}/pause", lambda request: held.append(request))
+    with ana.expect_request("**/pause"):
+        dialog.get_by_role("button", name="Pause 3 runs").click()
+    dialog.get_by_role("button", name="Stop").click()
+    held[0].continue_()
+    expect(dialog.get_by_role("status")).to_have_text("1 done, 2 left out")
+    assert [run.summary().outcome for run in runs] == ["paused", "running", "running"]
+    dialog.get_by_role("button", name="Try 2 again").click()
+    expect(dialog.get_by_role("status")).to_have_text("3 done")
+    assert {run.summary().outcome for run in runs} == {"paused"}
+
+
+def test_what_was_typed_outlasts_unticking_a_row_and_reaches_no_other_rows(ana, fleet, run_id):
+    payouts(fleet, run_id, 3)
+    ana.goto(f"/effects?as=table&run={run_id}&sort=operation")
+    ticks = ana.locator("tbody input")
+    for index in (0, 1):
+        ticks.nth(index).check()
+    dialog = act(ana, "Resolve")
+    dialog.get_by_label("It happened").check()
+    dialog.get_by_label("Reason").fill("on the statement")
+    dialog.locator("li", has_text="supplier-01").get_by_label("receipt").fill("R-1")
+    ana.keyboard.press("Escape")
+    ticks.first.uncheck()
+    expect(act(ana, "Resolve").get_by_label("Reason")).to_have_value("on the statement")
+    expect(dialog.locator("li").get_by_label("receipt")).to_have_value("R-1")
+    expect(dialog.locator(".follows")).to_contain_text("1 effect: The step succeeds")
+    ana.keyboard.press("Escape")
+    ticks.nth(1).uncheck()
+    ticks.nth(2).check()
+    expect(act(ana, "Resolve").get_by_label("Reason")).to_have_value("")
+    expect(dialog.get_by_label("It happened")).not_to_be_checked()
+
+
+def test_a_viewer_has_nothing_to_tick_and_sees_the_counts_on_flower_s_own_tabs(visit, fleet, run_id):
+    payouts(fleet, run_id, 1)
+    claims(fleet, f"{run_id}-q", ["x"])
+    with flower(fleet=fleet, login=("vi", "one"), env={"CHORDAL_FLOWER_ROLES": "vi:viewer"}) as site:
+        page = visit(("vi", "one"), base_url=site.url)
+        for tab in ("runs", "effects", "inbox"):
+            page.goto(f"/{tab}?as=table&search={run_id}")
+            expect(page.locator("tbody tr").first).to_be_visible()
+            assert page.locator("input[type=checkbox], .bulk").count() == 0
+        page.goto("/tasks")
+        expect(page.locator("#tab-inbox .count")).to_have_text(str(site.get("/api/v1/session")["questions"]))
+        page.goto("about:blank")
 
 
 def test_a_new_search_unticks_what_it_hides(ana, fleet, run_id):

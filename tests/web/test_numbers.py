@@ -175,6 +175,7 @@ def test_a_loop_cancelled_after_111_of_2000_items_says_so_while_it_waits_and_aft
     run.cancel("the <b>wrong</b> file")
     page.goto(f"/runs?search={run_id}")
     expect(page.locator("tr", has_text=run_id)).to_contain_text("cancelling")
+    expect(page.locator("tr", has_text=run_id)).to_contain_text("110 of 2,000 items")
     page.get_by_role("link", name=run_id).click()
     progress = page.get_by_label("Progress")
     expect(page.locator("h1 .pill")).to_have_text(["cancelling"])

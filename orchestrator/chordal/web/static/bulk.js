@@ -12,7 +12,7 @@ const WORDS = { SUCCEEDED: "done", FAILED: "refused", UNKNOWN: "with no answer",
 //   asks                  names the fields that what follows depends on.
 //   run(row, data)        acts, and says what was done. It throws if that was refused.
 // `onAnswer` is given each row, its { state, text }, and a count of the answers so far.
-export function bulkDialog(action, rows, { noun, labelOf, describe }, onAnswer) {
+export function bulkDialog(action, rows, { noun, labelOf, keyOf, describe }, onAnswer) {
   const entries = rows.map((row) => newEntry(row, action.refusal?.(row, rows)));
   let chosen = entries.filter(({ refusal }) => !refusal);
   let [isRunning, isStopping, isBegun, asked, foretelling] = [false, false, false, null, 0];
@@ -114,5 +114,24 @@ export function bulkDialog(action, rows, { noun, labelOf, describe }, onAnswer) 
     foretell();
   }
 
-  return { open, isBegun: () => isBegun };
+  // What was typed into a dialog that was closed unconfirmed. It comes back only if one of its rows does.
+  const unsent = () => !isBegun && {
+    shared: new FormData(form),
+    own: new Map(entries.map(({ row, ownForm }) => [keyOf(row), ownForm && new FormData(ownForm)])),
+  };
+
+  function restore(typed) {
+    if (!typed || !rows.some((row) => typed.own.has(keyOf(row)))) return;
+    refill(form, typed.shared);
+    for (const { row, ownForm } of entries) refill(ownForm, typed.own.get(keyOf(row)));
+  }
+
+  return { open, unsent, restore };
+}
+
+function refill(form, data) {
+  for (const control of form && data ? form.querySelectorAll("input, textarea") : []) {
+    if (["radio", "checkbox"].includes(control.type)) control.checked = data.getAll(control.name).includes(control.value);
+    else control.value = data.get(control.name) ?? "";
+  }
 }

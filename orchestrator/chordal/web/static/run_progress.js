@@ -7,14 +7,6 @@ import { UNFINISHED } from "./run_state.js";
 const MOST_NAMED = 5;
 const key = (state, count, label = word(state)) => count > 0 && h(`span.key.${state}`, null, h("b", null, number(count)), ` ${label}`);
 const leftOf = (loop) => loop.total - loop.done - loop.failed - loop.cancelled;
-const largest = (loops, size) => loops.reduce((best, loop) => (best && size(best) >= size(loop) ? best : loop), null);
-
-// The loop that stands for the run: the one with most still to do or, once the run has succeeded, the longest.
-function mainLoop({ loops, outcome }) {
-  if (outcome === "succeeded") return largest(loops, (loop) => loop.total);
-  const states = UNFINISHED.includes(outcome) ? ["RUNNING", "CANCELLED"] : ["FAILED", "CANCELLED"];
-  return largest(loops.filter((loop) => states.includes(loop.state)), (loop) => loop.total - loop.done);
-}
 
 function ofItems(loop) {
   const { done, failed, cancelled, total, state, seconds_left: seconds } = loop;
@@ -43,14 +35,13 @@ const ofOperations = ({ total, done, failed }) => [
 ];
 
 function bar(found) {
-  const loop = mainLoop(found);
-  if (loop) return ofItems(loop);
+  if (found.main_loop) return ofItems(found.main_loop);
   return found.nodes ? ofNodes(found.nodes, found.outcome) : ofOperations(found.operations);
 }
 
 function steps(found) {
-  const [{ running, ready, waiting, held }, main] = [found.operations, mainLoop(found)];
-  const others = found.loops.filter((loop) => loop !== main).slice(0, MOST_NAMED);
+  const { running, ready, waiting, held } = found.operations;
+  const others = found.loops.filter(({ loop }) => loop !== found.main_loop?.loop).slice(0, MOST_NAMED);
   return h("div.counts", null,
     key("RUNNING", running, running === 1 ? "step running" : "steps running"), key("READY", ready, "waiting for a slot"),
     key("WAITING", waiting, found.outcome === "paused" ? "paused or waiting" : "waiting"), key("HELD", held),

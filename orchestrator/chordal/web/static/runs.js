@@ -1,7 +1,7 @@
 // The list of runs, and pausing, resuming or cancelling many at once.
 
 import { get, getOfRun, postToRun, runLink } from "./api.js";
-import { failedItems, fill, h, localTime, number, outcomePill } from "./dom.js";
+import { failedItems, fill, h, localTime, meter, number, outcomePill, plural } from "./dom.js";
 import { reasonField } from "./forms.js";
 import { table } from "./table.js";
 
@@ -57,14 +57,19 @@ const CANCEL = {
 };
 
 async function load({ from, ...query }) {
-  const { runs, next } = await get("/runs", { ...query, before: from });
-  return { rows: runs, next };
+  const { runs, next, progress } = await get("/runs", { ...query, before: from, progress: true });
+  return { rows: runs.map((run) => ({ ...run, reached: Object.hasOwn(progress, run.run) && progress[run.run] })), next };
 }
+
+const progressCell = ({ reached }) => h("div.run-reached", null, reached && [
+  h("small.under", null, `${number(reached.done)} of ${plural(reached.total, reached.unit)}`),
+  meter({ SUCCEEDED: reached.done, FAILED: reached.failed }, reached.total),
+]);
 
 async function asItIsNow(run) {
   if (!isUnfinished(run)) return run;
   const { outcome, cancelling, failed_items } = await getOfRun(run.run, "overview").catch(() => run);
-  return { ...run, outcome, cancelling, failed_items };
+  return { ...run, outcome, cancelling, failed_items, reached: false };
 }
 
 export function runsPage(main) {
@@ -82,6 +87,7 @@ export function runsPage(main) {
       { title: "Run", kind: "id", sort: "run", cell: (run) => h("a", { href: runLink(run.run) }, run.run) },
       { title: "Workflow", sort: "workflow", wide: true, cell: ({ workflow }) => h("button.link.plain", { onclick: () => list.set({ workflow }) }, workflow) },
       { title: "Outcome", cell: (run) => h("span.pills", { title: run.problem }, outcomePill(run), failedItems(run)) },
+      { title: "Progress", wide: true, cell: progressCell },
       { title: "By", kind: "muted", wide: true, cell: (run) => String(run.by ?? "") },
       { title: "Submitted", kind: "muted", sort: "-submitted", wide: true, cell: (run) => localTime(run.submitted) },
     ],

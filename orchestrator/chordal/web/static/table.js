@@ -24,8 +24,8 @@ export function table(options) {
   const { columns, load, keyOf, labelOf = keyOf, noun, nothing, limit = 50, live = () => true, every = 2000 } = options;
   const actions = (options.actions ?? []).filter(({ action }) => !action || may(action));
   const controls = listControls(options);
-  const [shown, ticked, answers] = [new Map(), new Map(), new Map()];
-  let [isFresh, isStopped, narrowedBy, lastTicked, lastDialog, draft] = [true, false, "", null, null, null];
+  const [shown, ticked, answers, drafts] = [new Map(), new Map(), new Map(), new Map()];
+  let [isFresh, isStopped, narrowedBy, lastTicked, lastDialog] = [true, false, "", null, null];
 
   const tickAll = h("input", { type: "checkbox", "aria-label": `Select every ${noun} on this page`, onchange: () => tick([...shown.keys()], tickAll.checked) });
   const heads = columns.map((column) => heading(column, controls));
@@ -71,10 +71,7 @@ export function table(options) {
   function act(action) {
     const rows = [...ticked.values()];
     if (action.open) return action.open(rows);
-    // A dialog that was closed unconfirmed comes back with what was typed into it.
-    const isSame = draft?.action === action && draft.rows.length === rows.length && draft.rows.every((row, index) => row === rows[index]);
-    if (isSame && !draft.dialog.isBegun()) return draft.dialog.open();
-    const dialog = bulkDialog(action, rows, { noun, labelOf, describe: options.describe }, (row, answer, summary) => {
+    const dialog = bulkDialog(action, rows, { noun, labelOf, keyOf, describe: options.describe }, (row, answer, summary) => {
       answers.set(keyOf(row), answer);
       ticked.delete(keyOf(row));
       if (shown.has(keyOf(row))) showAnswer(shown.get(keyOf(row)));
@@ -82,7 +79,8 @@ export function table(options) {
       fill(report, `${action.label}: ${summary}`);
       showTicks();
     });
-    draft = { action, rows, dialog };
+    dialog.restore(drafts.get(action)?.unsent());
+    drafts.set(action, dialog);
     dialog.open();
   }
 
