@@ -38,6 +38,19 @@ def test_the_steps_of_a_lost_worker_do_not_count_as_running():
     assert (default_queue(stage).waiting, default_queue(stage).lost) == (3, 0)
 
 
+def test_the_whole_batch_of_a_lost_slot_is_counted():
+    stage = Stage(Contract(), flow := payments(6))
+    stage.run.cancel()
+    engine = stage.client.engine
+    engine.durations.observe(stage.run.read(lambda view: view.program.root.nodes["pay"]), 1e-5)
+    stage.client.submit(flow, run_id="quick")
+    stage.claim()
+    stage.now += stage.settings.lease + 1
+    queue = default_queue(stage)
+    assert queue.lost > 1
+    assert (queue.waiting + queue.lost, queue.running) == (6, 0)
+
+
 @pytest.mark.parametrize("count", [1, 20, 700])
 def test_a_pause_takes_a_run_s_steps_out_of_their_queue_until_it_is_resumed(count):
     stage = Stage(Contract(), payments(count))

@@ -91,9 +91,9 @@ def test_no_page_shows_the_redis_password_or_a_credential(listening, fleet, run_
 def test_flower_s_own_series_do_not_grow_with_the_number_of_nodes():
     states = TaskStates(max_tasks_in_memory=10)
     for number in range(500):
-        event = {"type": "task-received", "uuid": str(number), "name": f"flow.n{number}", "hostname": "w"}
+        event = {"type": "task-received", "uuid": str(number), "name": f"flow.n{number}", "hostname": "many"}
         states.event({**event, "timestamp": 1.0, "local_received": 1.0, "clock": number})
-    labels = {"worker": "w", "type": "task-received", "task": "other"}
+    labels = {"worker": "many", "type": "task-received", "task": "other"}
     assert REGISTRY.get_sample_value("flower_events_total", labels) == 300
 
 

@@ -221,6 +221,9 @@ def test_a_killed_worker_s_steps_are_lost_and_its_tasks_end(page, site, fleet, r
     started = wait_until(lambda: len(found := tasks(site, "state:STARTED")) == 2 and found)
     (counts,) = site.get("/workers", json=1)["data"]
     assert counts["task-received"] == counts["task-succeeded"] + counts["task-failed"] + 2
+    wait_until(
+        lambda: site.get("/api/v1/queues")["queues"][0]["waiting"] == 3, "the batches to be given back"
+    )
     fleet.workers[-1].kill()
     page.goto("/broker")
     expect(page.locator("#default")).to_contain_text("2 lost")

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from chordal.history.backlog import GroupUse, backlogs, users_of
-from chordal.history.held_steps import Held, held_steps, steps_of
-from chordal_shared.ledger import ended_steps, runs
+from chordal.history.held_steps import Held, held_steps, states_of, steps_of
+from chordal_shared.ledger import ended_steps
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.workers import live_workers, memory_of
-from chordal_shared.model.lifecycle import PENDING, RUNNING, SETTLED
+from chordal_shared.model.lifecycle import RUNNING, SETTLED
 from chordal_shared.model.offers import OVERLAPPING, whole_queue
 from chordal_shared.model.operation_id import node_of
 
@@ -57,10 +57,6 @@ class WorkerActivity(msgspec.Struct):
     memory: int | None
     doing: list[Doing]
     """The hundred with the most steps."""
-
-
-class _State(msgspec.Struct, gc=False):
-    state: str = PENDING
 
 
 def queue_activity(ledger: Ledger) -> list[QueueActivity]:
@@ -122,10 +118,8 @@ def _running(ledger: Ledger, held: Sequence[Held]) -> Iterator[tuple[Held, str]]
             yield from ((one, operation) for operation in steps)
         else:
             batches.append((one, steps))
-    records = (
-        runs.fields_of_many(ledger, [(one.offer.run, steps) for one, steps in batches]) if batches else []
-    )
-    for (one, steps), texts in zip(batches, records, strict=True):
-        states = [msgspec.json.decode(text or "{}", type=_State).state for text in texts]
+    for (one, steps), states in zip(
+        batches, states_of(ledger, [one.offer for one, _ in batches]), strict=True
+    ):
         place = min(range(len(steps)), key=lambda at: (states[at] != RUNNING, states[at] in SETTLED))
         yield one, steps[place]
