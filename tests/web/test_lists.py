@@ -166,10 +166,26 @@ def test_many_are_answered_by_keyboard_and_approvers_hold_row_by_row(ana, fleet,
         ana.keyboard.press(key)
     expect(ana.get_by_role("status")).to_have_text("2 done, 1 left out")
     ana.keyboard.press("Escape")
+    expect(ana.get_by_role("button", name="2 done, 1 left out")).to_be_focused()
     decided = {(e["operation"], e["by"]) for e in mine.trace() if e.get("event") == "decision"}
     assert decided == {("each[0]/review", "ana"), ("each[2]/review", "ana")}
     ana.get_by_role("button", name="that I may answer").click()
     expect(ana.locator("tbody tr")).to_have_count(1)
+
+
+def test_of_two_who_answer_one_row_the_later_is_told_who_answered_what(ana, visit, site, fleet, run_id):
+    claims(fleet, run_id, ["x", "y"])
+    bo = visit(("bo", "other"), base_url=site.url)
+    for page, answer in ((ana, "Yes"), (bo, "No")):
+        page.goto(f"/inbox?as=table&run={run_id}&sort=operation")
+        page.locator("tbody input").first.check()
+        act(page, "Answer").get_by_label(answer, exact=True).check()
+    for page, told in ((ana, "Answered: approved = true"), (bo, "Refused.*ana answered .*approved = true")):
+        page.get_by_role("button", name="Answer 1 question").dblclick()
+        expect(page.get_by_role("dialog").locator("li")).to_contain_text(re.compile(told))
+        page.keyboard.press("Escape")
+        expect(row(page, "each[0]/review").locator(".answer")).to_contain_text(re.compile(told))
+    assert [one.operation for one in fleet.client.inbox(run_id)] == ["each[1]/review"]
 
 
 def test_runs_stay_in_place_and_only_those_ticked_are_cancelled_as_they_were_seen(ana, fleet, run_id):

@@ -12,7 +12,7 @@ const WORDS = { SUCCEEDED: "done", FAILED: "refused", UNKNOWN: "with no answer",
 //   asks                  names the fields that what follows depends on.
 //   run(row, data)        acts, and says what was done. It throws if that was refused.
 // `onAnswer` is given each row, its { state, text }, and a count of the answers so far.
-export function bulkDialog(action, rows, { noun, labelOf, keyOf, describe }, onAnswer) {
+export function bulkDialog(action, rows, { noun, labelOf, keyOf, describe, onClosed }, onAnswer) {
   const entries = rows.map((row) => newEntry(row, action.refusal?.(row, rows)));
   let chosen = entries.filter(({ refusal }) => !refusal);
   let [isRunning, isStopping, isBegun, asked, foretelling] = [false, false, false, null, 0];
@@ -40,6 +40,7 @@ export function bulkDialog(action, rows, { noun, labelOf, keyOf, describe }, onA
   function onclose() {
     isStopping = isRunning;
     dialog.remove();
+    if (isBegun) onClosed();
   }
 
   // Nothing can be confirmed until what follows is on the screen.

@@ -42,9 +42,12 @@ const DECIDE = {
   fields: ([first]) => portFields(first),
   asks: [],
   follows: () => "Each question gets this same answer, in your name, and its run goes on with it. An answer cannot be taken back.",
-  async run({ run, operation, shown }, data) {
-    const given = portTexts(data);
-    await postToRun(run, "decide", { operation, shown, ...given });
+  async run(question, data) {
+    const [{ run, operation, shown }, given] = [question, portTexts(data)];
+    await postToRun(run, "decide", { operation, shown, ...given }).catch(async (error) => {
+      const fate = error.status === 409 && await fateOf(question).catch(() => null);
+      throw fate ? Object.assign(error, { message: `this no longer waits: ${fate}` }) : error;
+    });
     const said = Object.entries({ ...given.texts, ...given.json_texts }).map((pair) => pair.join(" = ")).join(", ");
     return `Answered${said && `: ${said}`}.`;
   },

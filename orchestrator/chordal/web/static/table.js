@@ -71,7 +71,9 @@ export function table(options) {
   function act(action) {
     const rows = [...ticked.values()];
     if (action.open) return action.open(rows);
-    const dialog = bulkDialog(action, rows, { noun, labelOf, keyOf, describe: options.describe }, (row, answer, summary) => {
+    // The button that opened it has no rows left to act on, so the keyboard goes on from the answers.
+    const onClosed = () => report.focus({ preventScroll: true });
+    const dialog = bulkDialog(action, rows, { noun, labelOf, keyOf, describe: options.describe, onClosed }, (row, answer, summary) => {
       answers.set(keyOf(row), answer);
       ticked.delete(keyOf(row));
       if (shown.has(keyOf(row))) showAnswer(shown.get(keyOf(row)));
