@@ -75,3 +75,23 @@ def test_a_command_that_ends_before_it_needs_a_worker_leaves_no_process(tmp_path
         process.send_signal(number)
         assert "Traceback" not in finished(process).err
     wait_until(lambda: not processes_in(tmp_path), "the standby to end")
+
+
+def test_a_command_whose_standard_streams_are_closed_still_gets_a_worker(tmp_path):
+    (tmp_path / "flow.py").write_text(FLOW)
+    script = Path(sys.executable).with_name("chordal")
+    command = ["sh", "-c", '"$0" run flow.py "--input=numbers=[1]" <&- >&- 2>&-', script]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+    assert (tmp_path / "began-1").exists()
+
+
+def test_a_fork_closes_the_open_descriptors_whatever_the_limit():
+    program = """
+import os, resource
+from chordal.local.forking import Fork
+kept, _ = os.dup2(2, 100), os.dup2(2, 101)
+resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))
+Fork("test", lambda: print(*sorted(map(int, os.listdir("/proc/self/fd")))) or 0, [kept]).wait()
+"""
+    listed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=120)
+    assert listed.split() == ["0", "1", "2", "3", "100"]  # The listing has 3.

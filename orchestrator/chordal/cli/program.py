@@ -116,10 +116,19 @@ def chordal() -> None:
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_rarely()
     atexit.register(gc.freeze)  # Or Python would look through every module for garbage as it exits.
+    _replace_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     sys.exit(_status_of(sys.argv[1:] if arguments is None else arguments))
+
+
+def _replace_closed_streams() -> None:
+    """Or the next socket or lock to be opened would get such a stream's number, and be taken for it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
 
 
 def _status_of(arguments: Sequence[str]) -> int:

@@ -13,10 +13,13 @@ from pathlib import Path
 
 from chordal_shared.settings import Settings
 
+_DESCRIPTORS = "/proc/self/fd"
+
 
 def may_fork(settings: Settings) -> bool:
     """Ask before any of the user's code is imported. macOS's own libraries crash in a forked process."""
-    return sys.platform == "linux" and settings.start_method != "spawn" and threading.active_count() == 1
+    is_fit = sys.platform == "linux" and os.path.isdir(_DESCRIPTORS)
+    return is_fit and settings.start_method != "spawn" and threading.active_count() == 1
 
 
 class Fork:
@@ -83,11 +86,10 @@ def _start_afresh(name: str, keep: Collection[int]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with suppress(OSError):
         Path("/proc/self/comm").write_text(name)
-    lowest = 3
-    for kept in (*sorted(keep), os.sysconf("SC_OPEN_MAX")):
-        if kept > lowest:
-            os.closerange(lowest, kept)
-        lowest = max(lowest, kept + 1)
+    # Some builds' `closerange` tries every number up to the limit, which in a container may be a billion.
+    for descriptor in {*map(int, os.listdir(_DESCRIPTORS))}.difference(range(3), keep):
+        with suppress(OSError):  # One was the listing's own.
+            os.close(descriptor)
 
 
 def _flush() -> None:
