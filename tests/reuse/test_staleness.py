@@ -95,6 +95,22 @@ def test_a_step_runs_again_when_a_file_that_it_was_given_has_changed(client, boo
     assert book.calls()[3:] == ["load", "report"]
 
 
+def test_a_file_that_changes_while_a_fork_inherits_its_step_is_noticed_by_the_next(client, book, tmp_path):
+    (data := tmp_path / "data.csv").write_text("one")
+    flow = Workflow("edited-meanwhile")
+    derive(book, flow, "load", [], "out", outside=str(data))
+    first = client.submit(flow)
+    ended(first, "succeeded")
+    ended(first.fork(), "succeeded")
+    planned = first.continuation("fork")
+
+    data.write_text("two")
+    ended(planned.start(None), "succeeded")
+    ended(first.fork(), "succeeded")
+
+    assert book.calls() == ["load", "load"]
+
+
 def test_erasing_a_fork_removes_the_paths_that_it_inherited(client, book, tmp_path):
     (data := tmp_path / "patient-ann.csv").touch()
     flow = Workflow("private")

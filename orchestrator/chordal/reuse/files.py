@@ -59,9 +59,13 @@ class NamedFiles:
         named = {ref.id: given[ref.id].union(self._named_by(ref, op)) for ref, op in steps}
         returned = set[str]().union(*given.values())
         last_use: dict[str, float] = {}
-        for operation, its_paths in named.items():
-            for path in its_paths:
-                last_use[path] = max(last_use.get(path, 0.0), ended_at.get(operation, 0.0) + _LOG_PRECISION)
+        for ref, op in steps:
+            # A step whose result was inherited last saw its files in the run where it ran.
+            prior = priors.get(stable_id(ref.id)) if op.reused not in (None, "cache") else None
+            seen = {file.path: file.last_used for file in prior.files} if prior else {}
+            ended = ended_at.get(ref.id, 0.0) + _LOG_PRECISION
+            for path in named[ref.id]:
+                last_use[path] = max(last_use.get(path, 0.0), seen.get(path, ended))
         for ref, op in steps:
             prior = priors.get(name := stable_id(ref.id))
             # The cache checks its own, by content.
