@@ -214,6 +214,22 @@ def test_a_call_that_is_not_awaited_is_made_all_the_same_and_in_order():
     assert bench.perform(outer, {"word": "bad"}).ending == "declined" and made == ["at once", "then"]
 
 
+def test_async_steps_that_call_each_other_without_awaiting_do_not_wait_for_the_loop_that_they_block():
+    @step("inner")
+    async def inner():
+        return {"depth": 2}
+
+    @step("middle")
+    async def middle(ctx):
+        return ctx.call(inner, "inner", {})
+
+    @step("outer")
+    async def outer(ctx):
+        return ctx.call(middle, "middle", {})
+
+    assert outputs_of(Bench(inner, middle, outer).start(call_of(outer)).result(10)) == {"depth": 2}
+
+
 def test_an_attempt_ends_only_after_its_calls():
     ended = []
 

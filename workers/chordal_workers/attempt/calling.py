@@ -50,6 +50,8 @@ class Blocking:
     async def call(
         self, context: AttemptContext, function: Callable[..., Any], arguments: dict[str, Any], on: RunsOn
     ) -> Any:
+        if context.is_call and self._shared and threading.current_thread() is self._shared.thread:
+            context.holds_loop = True
         result = self.call_here(context, function, arguments)
         if result is not None and type(result) is not dict and isinstance(result, Awaitable):
             return self._wait_for(context, result)
@@ -144,8 +146,7 @@ class Blocking:
 
     def _wait_for(self, context: AttemptContext, awaitable: Awaitable[Any]) -> Any:
         shared = self.shared
-        if threading.current_thread() is shared.thread:
-            # An async step has made a call without awaiting it, which blocks the loop.
+        if context.holds_loop:
             return run_on_private_loop(awaitable)
         ended: Future[Outcome] = Future()
         tracer = sys.gettrace()  # The crash kit's, or a debugger's.

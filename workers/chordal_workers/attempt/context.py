@@ -114,6 +114,8 @@ class AttemptContext(Context, Attempt):
         self.is_call = caller is not None or is_call(invocation.operation)
         """Whether `ctx.call` asked for it. The probe or the resend of a call has no caller."""
         self.open_calls: set[AttemptContext] = set()
+        self.holds_loop: bool = caller is not None and caller.holds_loop
+        """Whether the event loop is blocked until it ends, by a call that was not awaited."""
         self._one_call_at_a_time = Lock()
 
     @property
