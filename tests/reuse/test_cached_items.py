@@ -4,6 +4,7 @@ import json
 import random
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -163,6 +164,68 @@ def test_what_is_damaged_or_gone_is_made_again(line, damage):
     assert f"shout {FIRST}" in CALLS
     assert [call for call in CALLS if FIRST not in call] == ["total"]
     assert second.result(0) == first.result(0)
+
+
+@step(cache=True)
+def pass_on(text: File) -> File:
+    CALLS.append("pass_on")
+    return text
+
+
+@step(cache=True)
+def index(text: File) -> File:
+    CALLS.append("index")
+    (path := text.path.with_suffix(".idx")).write_text("0")
+    return File(path)
+
+
+@step(cache=True)
+def sample_of(text: File) -> str:
+    CALLS.append("sample_of")
+    return Path(text.place).parent.name
+
+
+@step(cache=True)
+def echo(text: File) -> str:
+    CALLS.append("echo")
+    return f"read {text}"
+
+
+@step(cache=True)
+def length(text: File) -> int:
+    CALLS.append("length")
+    return len(text.path.read_text())
+
+
+@workflow
+def locating(folder: str) -> dict:
+    texts = list_files("*/reads.txt", under=folder)
+    return {one.__name__: one.map(texts) for one in (pass_on, index, sample_of, echo, length)}
+
+
+@pytest.mark.parametrize("in_bulk", [True, False])
+def test_a_result_that_shows_where_a_file_lies_is_not_given_for_its_copy(line, in_bulk, monkeypatch):
+    if not in_bulk:
+        monkeypatch.setattr(SlotCache, "code_digest", lambda *_: None)
+    for sample in ("kidney", "liver"):
+        (line.data / sample).mkdir()
+        line.write({f"{sample}/reads.txt": "alike"})
+        second = line.run(locating, folder=str(line.data))
+    assert sorted(CALLS) == ["echo", "index", "pass_on", "sample_of"]
+
+    third = line.run(locating, folder=str(line.data))
+
+    assert CALLS == []
+    assert (
+        any(event.get("event") == "offered" and "]/" in event["operation"] for event in third.trace())
+        != in_bulk
+    )
+    for found in (second.result(0), third.result(0)):
+        paths = [
+            *(one.place for one in (*found["pass_on"], *found["index"])),
+            *found["echo"],
+        ]
+        assert [*(Path(path).parent.name for path in paths), *found["sample_of"]] == ["kidney", "liver"] * 4
 
 
 def test_no_cache_and_rerun_pass_it_by(line):

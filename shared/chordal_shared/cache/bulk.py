@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from chordal_shared.cache import files
-from chordal_shared.cache.cache import CacheEntry, entry_path, intact_entry
+from chordal_shared.cache.cache import CacheEntry, entry_path, intact_entry, name_in_its_stead
 from chordal_shared.cache.keys import CacheKey, KeyMaker
 from chordal_shared.files import streams
 from chordal_shared.files.locations import is_url
@@ -26,7 +26,7 @@ def find_all(stored: FileStore, maker: KeyMaker, inputs: Sequence[dict[str, Any]
         try:
             # A key covers only a file's content, and anybody may write a digest.
             if all(map(stored.is_genuine, refs_in(values))):
-                return _find(stored, maker.key_of(values))
+                return _find(stored, maker.key_of(values), values)
         except (files.TooSlow, OSError):
             pass
         return None
@@ -34,12 +34,18 @@ def find_all(stored: FileStore, maker: KeyMaker, inputs: Sequence[dict[str, Any]
     return streams.for_each(find, inputs, waits=not stored.store.is_local)
 
 
-def _find(stored: FileStore, key: CacheKey) -> CacheHit | None:
-    text = stored.store.read_start(entry_path(name := key.digest), _LARGEST_ENTRY)
-    entry = intact_entry(text, name) if text else None
+def _find(stored: FileStore, key: CacheKey, inputs: dict[str, Any]) -> CacheHit | None:
+    entry = _read(stored, name := key.digest)
+    if entry and (other := name_in_its_stead(entry, name, inputs)):
+        entry = _read(stored, other)
     if entry is None or not _is_current(stored, entry):
         return None
     return CacheHit(entry.outputs, entry.run, name, key.parts, entry.facts)
+
+
+def _read(stored: FileStore, name: str) -> CacheEntry | None:
+    text = stored.store.read_start(entry_path(name), _LARGEST_ENTRY)
+    return intact_entry(text, name) if text else None
 
 
 def _is_current(stored: FileStore, entry: CacheEntry) -> bool:

@@ -1,5 +1,6 @@
 """Looks up and keeps results. An entry is one file in the store, with a whole result and its checksum."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ from chordal_shared import identities
 from chordal_shared.cache import files
 from chordal_shared.cache.keys import CacheKey, CodeKey, content_of, digest_of, key_of
 from chordal_shared.errors import ChordalError
-from chordal_shared.files.reference import FileRef, refs_in_text
+from chordal_shared.files.reference import FileRef, refs_in, refs_in_text
 from chordal_shared.model.attempt import Contract, Invocation
 from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.plan import Node
@@ -27,6 +28,8 @@ LATEST = "cache/latest"
 node has written, a mark that says so."""
 _CLOCK_SLACK = 0.011
 """A file's times come from a clock that may be a tick behind."""
+_MOST_FOLDERS = 100
+"""Of more, only what their paths have in common is searched for."""
 
 
 class CacheEntry(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -40,6 +43,8 @@ class CacheEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     """With `files`, what the step wrote. It must still be there."""
     facts: dict[str, Any] = {}
     key: CacheKey | None = None
+    places: str | None = None
+    """The digest of where its input files lay, if the result depends on that. Its key does not say."""
 
     @property
     def refs(self) -> list[FileRef]:
@@ -105,6 +110,7 @@ class Cache:
         entry: CacheEntry,
         *,
         by_position: bool,
+        by_place: bool,
     ) -> str | None:
         """Stores a result, or returns why not. `after` is its key now that the step has run."""
         assert self._store is not None
@@ -114,10 +120,14 @@ class Cache:
             return f"{after.changes_since(key)} while the step ran"
         outgoing = (name for name, direction in invocation.node.artifacts if direction != "in")
         artifacts = {name: content_of(invocation.graph.artifacts[name]) for name in outgoing}
-        text = msgspec.json.encode(replace(entry, files=written, artifacts=artifacts, key=after))
+        places = _places_of(invocation.inputs) if by_place or _names_a_place(entry, invocation) else None
+        entry = replace(entry, files=written, artifacts=artifacts, key=after, places=places)
+        text = msgspec.json.encode(entry)
         name = _positioned(after, invocation) if by_position else after.digest
-        envelope = _Envelope(_checksum(name, text), Raw(text))
-        self._store.write_unsynced(entry_path(name), msgspec.json.encode(envelope))
+        # Like files in other folders share the key's own name, under which a look-up learns of the other.
+        for each in (_placed(name, places), name) if places else (name,):
+            envelope = _Envelope(_checksum(each, text), Raw(text))
+            self._store.write_unsynced(entry_path(each), msgspec.json.encode(envelope))
         self._store.write_unsynced(_latest_path(invocation), msgspec.json.encode(name))
         return None
 
@@ -146,7 +156,13 @@ class Cache:
     def _find(self, store: Store, invocation: Invocation, key: CacheKey) -> CacheLookup:
         for name in (key.digest, _positioned(key, invocation)):
             with suppress(Missing):
-                return _checked(store, store.read(entry_path(name)), name, invocation, key)
+                entry = intact_entry(store.read(entry_path(name)), name)
+                if entry and (other := name_in_its_stead(entry, name, invocation.inputs)):
+                    try:
+                        entry = intact_entry(store.read(entry_path(other)), other)
+                    except Missing:
+                        return CacheLookup("its result depends on where its files lie, which changed", key)
+                return _checked(store, entry, invocation, key)
         with suppress(ChordalError, msgspec.DecodeError):
             name = msgspec.json.decode(store.read(_latest_path(invocation)), type=str)
             if earlier := read_entry(store.read(entry_path(name))).key:
@@ -170,6 +186,13 @@ def intact_entry(text: bytes, name: str) -> CacheEntry | None:
     )
 
 
+def name_in_its_stead(entry: CacheEntry, name: str, inputs: dict[str, Any]) -> str | None:
+    """The name to look under, if the entry under this one holds only for files that lie elsewhere."""
+    if entry.places is None or entry.places == (places := _places_of(inputs)):
+        return None
+    return _placed(name, places)
+
+
 def entry_path(name: str) -> str:
     return _path(ENTRIES, name)
 
@@ -185,8 +208,8 @@ def _changes_a_remote(node: Node) -> bool:
     return node.impl == "chordal.http" and node.config.get("method", "").upper() in ("PUT", "DELETE")
 
 
-def _checked(store: Store, text: bytes, name: str, invocation: Invocation, key: CacheKey) -> CacheLookup:
-    if (entry := intact_entry(text, name)) is None:
+def _checked(store: Store, entry: CacheEntry | None, invocation: Invocation, key: CacheKey) -> CacheLookup:
+    if entry is None:
         return CacheLookup("its entry is damaged", key)
     changed = [path for path, digest in entry.files.items() if files.digest_at(path) != digest]
     declared = invocation.graph.artifacts
@@ -205,6 +228,23 @@ def _checksum(name: str, entry: bytes) -> str:
 def _positioned(key: CacheKey, invocation: Invocation) -> str:
     """Names the entry of a step that asked where in the workflow it is."""
     return digest_of((key.digest, stable_id(invocation.operation)))
+
+
+def _placed(name: str, places: str) -> str:
+    return digest_of((name, "places", places))
+
+
+def _places_of(inputs: dict[str, Any]) -> str:
+    return digest_of([ref.place for ref in refs_in(inputs)])
+
+
+def _names_a_place(entry: CacheEntry, invocation: Invocation) -> bool:
+    """Whether the outputs mention the folder of an input file that is outside the store."""
+    folders = {os.path.dirname(ref.place) for ref in refs_in(invocation.inputs) if ref.place}
+    if len(folders) > _MOST_FOLDERS:
+        folders = {os.path.commonprefix(list(folders))}  # noqa: RUF071 - `commonpath` would spoil a URL.
+    sought = [msgspec.json.encode(folder)[1:-1] for folder in folders]
+    return any(one in text for text in map(bytes, entry.outputs.values()) for one in sought)
 
 
 def _latest_path(invocation: Invocation) -> str:

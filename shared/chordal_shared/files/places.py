@@ -199,6 +199,8 @@ def make_executable(path: str) -> None:
 class LoneOpener:
     """Opens a file with no worker or client at hand, as in a unit test. It `trusts` only one named there."""
 
+    was_asked_for_a_place = False
+
     def __init__(self, *, trusts: bool) -> None:
         self._trusts = trusts
         self._folder: tempfile.TemporaryDirectory[str] | None = None

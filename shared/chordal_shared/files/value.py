@@ -19,6 +19,9 @@ _PROCESS_KEY = os.urandom(32)
 class Opener(Protocol):
     """What gives files their local paths."""
 
+    was_asked_for_a_place: bool
+    """Whether the `place` of one of its files has been read, so that a result may depend on it."""
+
     def is_genuine(self, ref: FileRef) -> bool: ...
 
     def path_of(self, ref: FileRef) -> str: ...
@@ -65,6 +68,8 @@ class FileValue(os.PathLike[str]):
     @property
     def place(self) -> str | None:
         """The path or URL at which it lies, or None if it is in the store."""
+        if self._opener:
+            self._opener.was_asked_for_a_place = True
         return self._ref.place
 
     @property
@@ -114,7 +119,7 @@ class FileValue(os.PathLike[str]):
         return self.__fspath__()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.place or self.name!r})"
+        return f"{type(self).__name__}({self._ref.place or self.name!r})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FileValue) and self._identity() == other._identity()

@@ -35,6 +35,8 @@ _MOST_AHEAD = 64
 class Workspace:
     """Makes nothing until it is used. Its methods block, and raise `FileError`. Threads may share it."""
 
+    was_asked_for_a_place = False
+
     def __init__(self, open_store: Callable[[], FileStore | None], cache: FileCache | None = None) -> None:
         self._open_store, self._cache = open_store, cache
         self._store: FileStore | None = None

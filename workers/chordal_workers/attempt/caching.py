@@ -49,7 +49,10 @@ class CachedAttempt:
                 refusal = "the attempt was told to stop, so its result may be incomplete"
             else:
                 entry = _entry_for(context, report)
-                refusal = self._cache.keep(asked, before, after, entry, by_position=context.knows_position)
+                by_place = context.has_files and context.files.was_asked_for_a_place
+                refusal = self._cache.keep(
+                    asked, before, after, entry, by_position=context.knows_position, by_place=by_place
+                )
         except Exception as error:
             refusal = str(error)
         if refusal:
