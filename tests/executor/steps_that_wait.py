@@ -9,7 +9,7 @@ import signal
 import time
 from pathlib import Path
 
-from chordal import Absent, Committed, step
+from chordal import Absent, Committed, StepError, step
 
 
 def note(ctx, what):
@@ -114,9 +114,62 @@ def pay_in_plain_code(ctx):
     note(ctx, "pay")
 
 
+@step("call through another")
+async def call_through_another(ctx, item=None):
+    with contextlib.suppress(StepError):
+        return await ctx.call(CALLERS[ctx.config["through"]], "through", {})
+    await ctx.call(pay_in_plain_code, "pay in its place", {})
+
+
+@step("call with a probe", idempotent=False)
+async def call_with_a_probe(ctx, item=None):
+    note(ctx, "start")
+    ctx.call(pay_in_plain_code, "pay", {})
+
+
+@call_with_a_probe.probe(fences=True)
+def find_nothing():
+    return Absent()
+
+
+@step("call with a window", idempotent=False, dedup_window=60)
+async def call_with_a_window(ctx, item=None):
+    ctx.call(pay_in_plain_code, "pay", {})
+
+
+CALLERS = {each.name: each for each in (call_without_awaiting, call_with_a_probe, call_with_a_window)}
+
+
+@step("pay in the main thread", idempotent=False)
+def pay_in_the_main_thread(ctx, item=None):
+    wait_in_a_thread(ctx)
+    if ctx.config.get("then"):
+        ctx.call(double, "double", {"number": 4})
+
+
+@step("call once told", idempotent=False, dedup_window=60)
+async def call_once_told(ctx, item=None):
+    note(ctx, "start")
+    await gate(ctx.config["gate"])
+    ctx.call(pay_in_plain_code, "pay", {})
+
+
+@step("call two")
+async def call_two(ctx):
+    first = asyncio.create_task(ctx.call(pay_slowly, "first", {"item": 0.3}))
+    await asyncio.sleep(0.1)
+    ctx.call(pay_in_plain_code, "second", {})
+    await first
+
+
+@step("call two from plain code")
+def call_two_from_plain_code(ctx, item=None):
+    ctx.call(call_two, "two", {})
+
+
 @step("pay slowly", idempotent=False)
 async def pay_slowly(ctx, item=None):
-    await wait(ctx)
+    await wait(ctx, item)
 
 
 @step("give up a call")

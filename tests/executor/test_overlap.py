@@ -25,9 +25,9 @@ class WaitingFleet(Fleet):
     def open_gate(self):
         (self.folder / self.gate).touch()
 
-    def one(self, impl, gate=None, **options):
+    def one(self, impl, gate=None, config=(), **options):
         flow = Workflow("one")
-        flow.task("step", impl, config={"gate": gate or self.gate}, **options)
+        flow.task("step", impl, config={"gate": gate or self.gate, **dict(config)}, **options)
         return flow
 
     def loop(self, impl, items, width=None):
@@ -159,6 +159,49 @@ def test_a_call_that_blocks_the_loop_opens_no_second_intent_and_is_made_later(sh
     shared.open_gate()
     assert [ended(run).outcome for run in (paying, calling)] == ["succeeded"] * 2
     assert len(shared.noted("pay", calling)) == 1
+
+
+def test_nor_does_one_from_a_call_or_from_a_step_with_a_probe_or_a_window(shared):
+    told = shared.folder / secrets.token_hex(4)
+    runs = [shared.client.submit(shared.one("call once told", told.name))]
+    shared.wait_for_notes(1, "start", *runs)
+    paying = shared.client.submit(shared.one("pay slowly"))
+    shared.wait_for_notes(1, "start", paying)
+    told.touch()
+    runs.append(shared.client.submit(shared.one("call with a probe")))
+    for impl in ("call without awaiting", "call with a probe", "call with a window"):
+        runs.append(shared.client.submit(shared.one("call through another", config={"through": impl})))
+    wait_until(
+        lambda: shared.noted("pay", *runs) or all("await it" in str(run.trace()) for run in runs),
+        "the calls to be refused",
+    )
+    assert shared.noted("pay", *runs) == []
+    shared.open_gate()
+    assert [ended(run).outcome for run in (paying, *runs)] == ["succeeded"] * 6
+    assert [len(shared.noted("pay", run)) for run in runs] == [1] * 5
+    assert not any("in its place" in note["operation"] for note in shared.noted("pay", *runs))
+
+
+@pytest.mark.parametrize("then", ["", "needs the loop"])
+def test_a_step_with_an_intent_blocks_the_loop_for_a_plain_step_unless_that_needs_it(shared, then):
+    told = shared.folder / secrets.token_hex(4)
+    calling = shared.client.submit(shared.one("call once told", told.name))
+    shared.wait_for_notes(1, "start", calling)
+    paying = shared.client.submit(shared.one("pay in the main thread", config={"then": then}))
+    shared.wait_for_notes(1, "start", paying)
+    told.touch()
+    time.sleep(0.6)
+    assert shared.noted("pay", calling) == []
+    shared.open_gate()
+    assert [ended(run).outcome for run in (paying, calling)] == ["succeeded"] * 2
+    assert len(shared.noted("pay", calling)) == 1
+    assert then or len(shared.noted("start", calling)) == 1
+
+
+def test_a_call_that_blocks_the_loop_under_a_plain_step_does_not_wait_for_a_call_on_that_loop(shared):
+    run = shared.client.submit(shared.one("call two from plain code"))
+    assert ended(run).outcome == "succeeded"
+    assert [len(shared.noted(what, run)) for what in ("start", "pay")] == [1, 1]
 
 
 def test_a_call_that_is_cancelled_while_it_waits_its_turn_is_not_made(shared):

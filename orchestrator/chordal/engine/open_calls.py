@@ -3,8 +3,9 @@
 Calls overlap freely, with two exceptions. An at-most-once call waits until the process has no other such
 intent open, apart from those of the attempts that it is made under. And a call with an effect waits for an
 open call of the same name, whose result is then its own. A step that blocks the event loop for its call, by
-not awaiting it, cannot be kept waiting for anything on that loop. Its call is passed on out of turn, and the
-rules have the step run again with the intent reserved for it, if it is one that can.
+not awaiting it, cannot be kept waiting for anything on that loop. Its call is passed on out of turn: the
+rules refuse it, and have the step run again with the intent reserved for it. One with an intent of its own
+would first have to be reconciled, so it does wait for whatever can end without the loop.
 """
 
 from collections.abc import Callable
@@ -36,6 +37,8 @@ class OpenCalls:
         self.answered: list[Question] = []
         self.blocks_loop: Invocation | None = None
         """Set it, at any time, to the attempt that is blocking the event loop."""
+        self.is_loop_waited_for = False
+        """Set it, at any time, to whether a step that is not on that loop is waiting for it."""
         self._holdings, self._capacity, self._clock = holdings, holdings.capacity, clock
         self._waiting: dict[OpenCall, _Call] = {}
         self._asking: dict[Question, _Call] = {}
@@ -129,8 +132,9 @@ class OpenCalls:
             if may_wait and call.name in self._names:
                 return False
             if is_at_most_once(call.contract):
-                if capacity.intents.difference(question.chain):
-                    if may_wait:
+                if others := capacity.intents.difference(question.chain):
+                    has_intent = any(claim.invocation.contract.guarded for claim in question.chain)
+                    if may_wait or (has_intent and not self._need_loop(others)):
                         capacity.calls_wait = True
                         return False
                     question.is_out_of_turn = True
@@ -139,6 +143,14 @@ class OpenCalls:
         self._asking[question] = call
         self._pass_on(call.caller, question)
         return True
+
+    def _need_loop(self, intents: set[object]) -> bool:
+        """Whether any of them may stay open for as long as the event loop is blocked."""
+        intents = intents.difference(claim for each in self._holdings.due for claim, _ in each.reports)
+        steps: dict[object, Claim] = {call.claim: call.step.claim for call in self._name_of}
+        steps.update((question, call.caller.step.claim) for question, call in self._asking.items())
+        owners = (steps.get(intent, intent) for intent in intents)
+        return any(self.is_loop_waited_for or not isinstance(it, Claim) or it.overlaps for it in owners)
 
     def _open(self, attempt: RunningAttempt, call: _Call) -> None:
         call.caller.open_calls += (attempt,)

@@ -36,6 +36,8 @@ class Blocking:
         self.gate, self._wear = InterruptionGate(), wear
         self._shared: EventLoop | None = None
         self._lock = threading.Lock()
+        self.waiting_for_loop: set[AttemptContext] = set()
+        """The attempts for which a thread waits while the loop runs them."""
 
     @property
     def shared(self) -> EventLoop:
@@ -165,6 +167,8 @@ class Blocking:
         shared.loop.call_soon_threadsafe(lambda: asyncio.Task(run(), loop=shared.loop))
         over = threading.Lock()
         over.acquire()
+        self.waiting_for_loop.add(context)
+        ended.add_done_callback(lambda _: self.waiting_for_loop.discard(context))
         ended.add_done_callback(lambda _: over.release())
         while not ended.done():
             try:

@@ -107,6 +107,11 @@ class AttemptRunner:
         """The loop of the async steps, which runs in a thread of its own from when it is first asked for."""
         return self._blocking.shared.loop
 
+    @property
+    def is_loop_waited_for(self) -> bool:
+        """Whether some thread cannot go on until the loop does."""
+        return bool(self._blocking.waiting_for_loop)
+
     @cached_property
     def files(self) -> "WorkerFiles":
         from chordal_workers.attempt.files import WorkerFiles

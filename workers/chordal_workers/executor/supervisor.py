@@ -92,8 +92,10 @@ class Supervisor:
                     self._runner.interrupt(step.claim.invocation)
                 else:
                     signal.pthread_kill(self._main_thread, signal.SIGUSR2)
-        blocker = self.loop_watch.look(now) if executor.overlapping else None
-        executor.calls.blocks_loop = blocker
+        calls = executor.calls
+        calls.is_loop_waited_for = self._runner.is_loop_waited_for
+        is_loop_shared = executor.overlapping or (calls.any_wait and calls.is_loop_waited_for)
+        calls.blocks_loop = blocker = self.loop_watch.look(now) if is_loop_shared else None
         if executor.overlapping:
             with self._showing:
                 self._ticked_at, self._kill_at = now, self._next_kill_time(overdue, blocker, now)

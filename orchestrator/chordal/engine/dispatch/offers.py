@@ -36,9 +36,11 @@ def kind_of(traits: StepTraits, ref: OperationRef, op: Operation) -> str:
     known = traits.of(ref.node)
     if (request := request_for(known, ref, op)) != NO_REQUEST:
         return request.kind
+    if op.reserves_intent:
+        return BLOCKING
     if known is None:
         return UNKNOWN
-    return OVERLAPPING if known.overlaps and op.company != 1 and not op.reserves_intent else BLOCKING
+    return OVERLAPPING if known.overlaps and op.company != 1 else BLOCKING
 
 
 def overlaps(traits: StepTraits, ref: OperationRef, op: Operation) -> bool:

@@ -29,7 +29,7 @@ from chordal_shared.model.records import Operation, SubCall
 
 Answer = Claim | dict[str, Any] | Exception
 """The call to make, or its recorded outputs, or what to raise in the step."""
-_OUT_OF_TURN = "a call that is not awaited cannot wait for its process's other at-most-once effect"
+_OUT_OF_TURN = "a call that is not awaited cannot wait for its process's other at-most-once effect; await it"
 
 
 class Request(NamedTuple):
@@ -105,7 +105,7 @@ def open_call(
         answer = StepError(f"a probe may only look, and call {name!r} has an effect", code="CH-4112")
     if answer is None and terms.contract.guarded and _is_stopping(tx, running):
         answer = StepError(f"call {name!r} was not made: the run is stopping", code="CH-4112")
-    if answer is None and len(running) == 1 and (why := _cut_short(tx, caller, is_out_of_turn)):
+    if answer is None and (why := _cut_short(tx, running, is_out_of_turn)):
         answer = StepError(f"call {name!r} was not made: {why}", code="CH-4112")
     if answer is None:
         op = tx.create(operation) if earlier is None else tx.edit(operation)
@@ -171,17 +171,18 @@ def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
     return not has_intent and step is not None and halt_stopping(tx, running[0].ref, step) is not None
 
 
-def _cut_short(tx: Transaction, step: Claim, is_out_of_turn: bool) -> str | None:
-    """Why the step is to stop here and run again from its recorded calls, if it is."""
-    op = tx.read(step.ref.id)
-    if op is None or op.effect:
+def _cut_short(tx: Transaction, running: list[Claim], is_out_of_turn: bool) -> str | None:
+    """Why the caller is to stop here and run again from its recorded calls, if it is."""
+    caller = running[-1].ref.id
+    if (op := tx.read(caller)) is None:
         return None
-    if budgets.is_paused_for_budget(tx):
-        op = tx.edit(step.ref.id)
+    if len(running) == 1 and not op.effect and budgets.is_paused_for_budget(tx):
+        op = tx.edit(caller)
         op.cut_short = "the run's budget is spent"
     elif is_out_of_turn:
-        op = tx.edit(step.ref.id)
-        op.cut_short, op.reserves_intent = _OUT_OF_TURN, True
+        for claim in running:
+            op = tx.edit(claim.ref.id)
+            op.cut_short, op.reserves_intent = _OUT_OF_TURN, True
     return op.cut_short
 
 

@@ -77,7 +77,8 @@ def conclude(tx: Transaction, claimed: Claim, report: Report, slot: str, *, has_
 def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Ending) -> None:
     """Succeeds, fails, retries or reconciles the operation, once none of its calls is open."""
     op.holder, kind = None, ending.kind
-    if op.sub_call is not None and (kind == "declined" or (kind == "raised" and op.effect is None)):
+    is_own_failure = not op.cut_short and (kind == "declined" or (kind == "raised" and op.effect is None))
+    if op.sub_call is not None and is_own_failure:
         op.failed_as = "declined" if kind == "declined" else "raised"
     if op.permits and ending.failure and ending.failure.retry_after:
         permits.hold_back(tx, ref, op, ending.failure.retry_after)
@@ -85,6 +86,8 @@ def end_attempt(tx: Transaction, ref: OperationRef, op: Operation, ending: Endin
         op.ending, op.waiting = ending, "calls"
     elif op.effect is not None:
         reconciliation.after_attempt(tx, ref, op, op.attempt, ending)
+    elif op.sub_call is not None and op.cut_short:
+        fail(tx, ref, op, Failure("CH-4112", op.cut_short))
     elif op.sub_call is not None and kind != "returned":
         fail(tx, ref, op, ending.failure or Failure(NEVER_ARRIVED, "the call was lost with its worker"))
     elif why := op.cut_short:

@@ -51,6 +51,7 @@ _AFTER_ENDING = {
 def begin_attempt(tx: Transaction, ref: OperationRef, op: Operation) -> None:
     op.attempt += 1
     op.fence += 1
+    op.cut_short = None
     tx.move(ref, op, RUNNING)
 
 
