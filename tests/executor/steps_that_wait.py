@@ -117,7 +117,7 @@ def pay_in_plain_code(ctx):
 @step("call through another")
 async def call_through_another(ctx, item=None):
     with contextlib.suppress(StepError):
-        return await ctx.call(CALLERS[ctx.config["through"]], "through", {})
+        return await ctx.call(call_without_awaiting, "through", {})
     await ctx.call(pay_in_plain_code, "pay in its place", {})
 
 
@@ -128,16 +128,8 @@ async def call_with_a_probe(ctx, item=None):
 
 
 @call_with_a_probe.probe(fences=True)
-def find_nothing():
-    return Absent()
-
-
-@step("call with a window", idempotent=False, dedup_window=60)
-async def call_with_a_window(ctx, item=None):
-    ctx.call(pay_in_plain_code, "pay", {})
-
-
-CALLERS = {each.name: each for each in (call_without_awaiting, call_with_a_probe, call_with_a_window)}
+def find_it():
+    return Committed({})
 
 
 @step("pay in the main thread", idempotent=False)

@@ -161,25 +161,25 @@ def test_a_call_that_blocks_the_loop_opens_no_second_intent_and_is_made_later(sh
     assert len(shared.noted("pay", calling)) == 1
 
 
-def test_nor_does_one_from_a_call_or_from_a_step_with_a_probe_or_a_window(shared):
-    told = shared.folder / secrets.token_hex(4)
-    runs = [shared.client.submit(shared.one("call once told", told.name))]
-    shared.wait_for_notes(1, "start", *runs)
+def test_nor_does_one_that_is_made_by_a_call(shared):
     paying = shared.client.submit(shared.one("pay slowly"))
     shared.wait_for_notes(1, "start", paying)
-    told.touch()
-    runs.append(shared.client.submit(shared.one("call with a probe")))
-    for impl in ("call without awaiting", "call with a probe", "call with a window"):
-        runs.append(shared.client.submit(shared.one("call through another", config={"through": impl})))
-    wait_until(
-        lambda: shared.noted("pay", *runs) or all("await it" in str(run.trace()) for run in runs),
-        "the calls to be refused",
-    )
-    assert shared.noted("pay", *runs) == []
+    run = shared.client.submit(shared.one("call through another"))
+    wait_until(lambda: shared.noted("pay", run) or "await it" in str(run.trace()), "the call's refusal")
+    assert shared.noted("pay", run) == []
     shared.open_gate()
-    assert [ended(run).outcome for run in (paying, *runs)] == ["succeeded"] * 6
-    assert [len(shared.noted("pay", run)) for run in runs] == [1] * 5
-    assert not any("in its place" in note["operation"] for note in shared.noted("pay", *runs))
+    assert [ended(each).outcome for each in (paying, run)] == ["succeeded"] * 2
+    assert ["in its place" in note["operation"] for note in shared.noted("pay", run)] == [False]
+
+
+def test_one_from_a_step_whose_own_effect_is_made_is_never_left_out(shared):
+    paying = shared.client.submit(shared.one("pay slowly"))
+    shared.wait_for_notes(1, "start", paying)
+    run = shared.client.submit(shared.one("call with a probe"))
+    shared.wait_for_notes(1, "pay", run)
+    shared.open_gate()
+    assert [ended(each).outcome for each in (paying, run)] == ["succeeded"] * 2
+    assert [len(shared.noted(what, run)) for what in ("start", "pay")] == [1, 1]
 
 
 @pytest.mark.parametrize("then", ["", "needs the loop"])
@@ -195,7 +195,7 @@ def test_a_step_with_an_intent_blocks_the_loop_for_a_plain_step_unless_that_need
     shared.open_gate()
     assert [ended(run).outcome for run in (paying, calling)] == ["succeeded"] * 2
     assert len(shared.noted("pay", calling)) == 1
-    assert then or len(shared.noted("start", calling)) == 1
+    assert len(shared.noted("start", calling)) == 1
 
 
 def test_a_call_that_blocks_the_loop_under_a_plain_step_does_not_wait_for_a_call_on_that_loop(shared):

@@ -5,7 +5,7 @@ intent open, apart from those of the attempts that it is made under. And a call 
 open call of the same name, whose result is then its own. A step that blocks the event loop for its call, by
 not awaiting it, cannot be kept waiting for anything on that loop. Its call is passed on out of turn: the
 rules refuse it, and have the step run again with the intent reserved for it. One with an intent of its own
-would first have to be reconciled, so it does wait for whatever can end without the loop.
+cannot run again, so it waits for whatever can end without the loop, and otherwise its call goes ahead.
 """
 
 from collections.abc import Callable

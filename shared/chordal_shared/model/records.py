@@ -209,8 +209,7 @@ class Operation(msgspec.Struct, omit_defaults=True, gc=False):
     usage: dict[str, int] | None = None
     """What this attempt and its calls have charged, in the units of its weighted limits."""
     cut_short: str | None = None
-    """Why this attempt was refused a call that a later one may make. It runs again, unless its own effect
-    was made."""
+    """Why this attempt was refused a call that a later one may make. It runs again whatever it reports."""
     reserves_intent: bool = False
     """It counts as its process's at-most-once intent, since it makes such a call and cannot wait to."""
 

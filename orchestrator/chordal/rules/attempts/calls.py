@@ -172,11 +172,14 @@ def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
 
 
 def _cut_short(tx: Transaction, running: list[Claim], is_out_of_turn: bool) -> str | None:
-    """Why the caller is to stop here and run again from its recorded calls, if it is."""
+    """Why the caller is to stop here and run again from its recorded calls, if it is.
+
+    One with an intent of its own never is: a probe could find it committed, and the call would be left out.
+    """
     caller = running[-1].ref.id
-    if (op := tx.read(caller)) is None:
+    if (op := tx.read(caller)) is None or any(claim.invocation.contract.guarded for claim in running):
         return None
-    if len(running) == 1 and not op.effect and budgets.is_paused_for_budget(tx):
+    if len(running) == 1 and budgets.is_paused_for_budget(tx):
         op = tx.edit(caller)
         op.cut_short = "the run's budget is spent"
     elif is_out_of_turn:

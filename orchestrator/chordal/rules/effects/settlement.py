@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from chordal.rules.effects.senders import effect_of, without_gone_senders
 from chordal.rules.graph_index import OperationRef
-from chordal.rules.operations.endings import after_loss, fail, fail_attempt, run_again, succeed
+from chordal.rules.operations.endings import after_loss, fail, fail_attempt, succeed
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
 from chordal_shared.model.deferred import RecheckEffect
@@ -47,15 +47,13 @@ def settle_absent(
     event: EffectEvent,
     failure: Failure | None = None,
 ) -> None:
-    """Runs the step again if it was lost or cut short. If it had failed, that failure stands."""
+    """Runs the step again if its worker was lost. If it had failed, that failure stands."""
     cause = effect_of(op).cause or failure
     _close(tx, ref, op, event, by)
     if op.sub_call is not None:
         fail(tx, ref, op, cause or Failure(NEVER_ARRIVED, "the call never reached the remote system"))
     elif cause is None:
         after_loss(tx, ref, op)
-    elif op.cut_short:
-        run_again(tx, ref, op, op.cut_short)
     else:
         fail_attempt(tx, ref, op, cause)
 
