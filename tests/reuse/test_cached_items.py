@@ -149,7 +149,7 @@ def test_diff_names_the_steps_of_a_changed_item_whichever_run_reused_it(line):
     assert inside["strip"] == inside["shout"] == ["inputs", "cache key", "outputs"]
 
 
-@pytest.mark.parametrize("damage", ["entries", "file"])
+@pytest.mark.parametrize("damage", ["entries", "file", "file's end"])
 def test_what_is_damaged_or_gone_is_made_again(line, damage):
     first = run_on(line)
     if damage == "entries":
@@ -157,7 +157,9 @@ def test_what_is_damaged_or_gone_is_made_again(line, damage):
             path.write_bytes(path.read_bytes().replace(b"a 1.txt", b"a 9.txt"))
     else:
         made = records(first)[f"prepare-each[={FIRST}]/prepare"].outputs["return"]
-        (line.store / file_path(json.loads(bytes(made))["digest"])).unlink()
+        (path := line.store / file_path(json.loads(bytes(made))["digest"])).unlink()
+        if damage == "file's end":
+            path.write_text("A")
 
     second = run_on(line)
 

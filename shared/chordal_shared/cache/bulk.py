@@ -14,7 +14,7 @@ from chordal_shared.files import streams
 from chordal_shared.files.locations import is_url
 from chordal_shared.files.reference import FileRef, refs_in
 from chordal_shared.model.cache_hits import CacheHit
-from chordal_shared.store.files import FileStore, file_path
+from chordal_shared.store.files import FileStore
 
 _LARGEST_ENTRY = 64 * 1024
 
@@ -58,5 +58,5 @@ def _is_current(stored: FileStore, entry: CacheEntry) -> bool:
 
 def _is_there(stored: FileStore, ref: FileRef) -> bool:
     if ref.place is None:
-        return not ref.folder and stored.store.exists(file_path(ref.digest))
+        return not ref.folder and stored.seems_whole(ref)
     return not is_url(ref.place) and files.digest_at(ref.place, quickly=True) == ref.digest

@@ -126,10 +126,14 @@ class FileStore:
             with self.open(ref) as stream, places.reading(file_path(ref.digest)):
                 _require_whole(ref, streams.measure(stream).digest)
 
+    def seems_whole(self, ref: FileRef) -> bool:
+        """Whether the store has a file, which is no folder, at its full size. Raises `Unavailable`."""
+        return self.store.size(file_path(ref.digest)) == ref.size
+
     def spoiled(self, refs: Sequence[FileRef]) -> set[FileRef]:
         """Those that have gone from the store, or lie outside it and are not what they were.
 
-        A stored file is only looked for. Its content is checked whenever it is read.
+        A stored file is not read, and at most its size is compared. Its content is checked on use.
         """
         store, is_remote = self.store, any(map(self.is_remote, refs))
         is_listed = not store.is_local and sum(ref.place is None for ref in refs) >= _WORTH_A_LISTING
@@ -139,6 +143,8 @@ class FileStore:
             try:
                 if ref.place is not None:
                     self.verify(ref)
+                elif not (ref.folder or is_listed):
+                    return not self.seems_whole(ref)
                 return not all(map(exists, self.paths_of(ref)))
             except FileError:
                 return True

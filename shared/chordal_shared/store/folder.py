@@ -92,6 +92,9 @@ class Folder:
             return False
         return True
 
+    def size(self, path: str) -> int:
+        return os.stat(f"{self._root}/{path}").st_size
+
     def find(self, path: str) -> Iterator[str]:
         for folder, _, names in os.walk(self._root / path, onerror=_raise_unless_missing):
             relative = Path(folder).relative_to(self._root)

@@ -117,6 +117,10 @@ class Remote:
             return False
         return True
 
+    def size(self, path: str) -> int:
+        filesystem, target = self._locate(path)
+        return int(filesystem.info(target)["size"])
+
     def find(self, path: str) -> Iterator[str]:
         filesystem, folder = self._locate(path)
         root = self._locate("")[1]

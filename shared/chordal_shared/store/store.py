@@ -146,6 +146,16 @@ class Store:
         except self._backend.failures as error:
             raise self._explain("look for", path, error) from None
 
+    def size(self, path: str) -> int | None:
+        """None if there is no such file. It costs no more than `exists`."""
+        _require_inside(path)
+        try:
+            return self._backend.size(path)
+        except FileNotFoundError:
+            return None
+        except self._backend.failures as error:
+            raise self._explain("look for", path, error) from None
+
     def list(self, folder: str = "") -> list[str]:
         """The sorted paths, from the store's root, of the files at any depth under `folder`."""
         folder = folder.removesuffix("/")
