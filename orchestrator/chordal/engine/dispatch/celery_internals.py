@@ -203,6 +203,10 @@ def prefork_pool(
     class Pool(TaskPool):  # type: ignore[misc]
         task_join_will_block = False  # A step may wait for the user's task, which runs on other workers.
 
+        def did_start_ok(self) -> bool:
+            """A first process that dies is replaced like any other. Celery would stop with a traceback."""
+            return True
+
         def Pool(
             self, *, processes: int, initializer: Any, initargs: tuple[Celery, str], **options: Any
         ) -> Any:
