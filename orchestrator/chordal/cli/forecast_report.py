@@ -34,7 +34,7 @@ def describe_forecast(forecast: "Forecast") -> str:
         kept = f"{plural(len(forecast.keep), 'effect')} made earlier will not be repeated."
         lines = [*lines, f"Further on, {kept}"] if forecast.reuse else [kept]
     elif forecast.follow and not forecast.reuse:
-        lines = ["No result can be reused before these steps have run."]
+        lines = ["What can be reused depends on what these steps give."]
     for action, heading in _HEADINGS.items():
         found = getattr(forecast, action)
         if found or (action == "run" and not forecast.conflict):
