@@ -19,8 +19,8 @@ check: .venv/.has-test ## Run the tests that need no server, in under a minute
 test: .venv/.has-test redis ## Run the tests
 	$(RUN) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
-test-long: .venv/.has-test redis ## Run the tests at full size, which are too slow for `make test`
-	$(RUN) -m pytest -m long --timeout 900 $(ARGS)
+test-long: .venv/.has-test redis ## Run the tests that are too slow for `make test`
+	$(RUN) -m pytest -n 2 -m long --timeout 900 $(ARGS)
 
 lint: .venv/.has-lint ## Check style, types and the direction of imports
 	.venv/bin/ruff check .

@@ -17,6 +17,7 @@ def is_primary(server):
         return server.info()["role"] == "master"
 
 
+@pytest.mark.long
 @pytest.mark.timeout(300)
 def test_a_short_soak_with_lagging_replicas_and_a_cut_off_primary_loses_nothing(tmp_path):
     figures, wrongs = soak_with_failovers(

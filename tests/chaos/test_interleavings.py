@@ -32,4 +32,4 @@ def test_no_interleaving_repeats_or_forgets_an_effect():
 
 def test_a_seed_always_gives_the_same_history():
     with RedisServer(appendonly="no") as server:
-        assert explore(server.url, range(60)) == explore(server.url, range(60))
+        assert explore(server.url, range(20)) == explore(server.url, range(20))

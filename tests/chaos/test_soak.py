@@ -3,6 +3,7 @@ import pytest
 from chaos.soak import soak, soak_rich_workflows
 
 
+@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_a_short_soak_with_every_kind_of_fault_accounts_for_every_payment(tmp_path):
     figures, wrongs = soak(tmp_path, count=1600, faults=19, seed=1)

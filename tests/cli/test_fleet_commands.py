@@ -162,6 +162,7 @@ def test_effects_are_resolved_by_iteration_by_node_and_all_at_once(fleet, tmp_pa
     assert "resolve failed" in chordal("history", fleet=fleet).out
 
 
+@pytest.mark.long
 def test_the_inbox_is_answered_one_iteration_at_a_time(fleet):
     run = fleet.client.submit(reviewing_each(2), run_id="reviews")
     wait_until(lambda: len(fleet.client.inbox(run.id)) == 2)
@@ -185,6 +186,7 @@ def test_the_first_signal_stands(fleet):
     assert [event["name"] for event in run.trace() if event.get("event") == "signal"] == ["go"]
 
 
+@pytest.mark.long
 def test_a_selection_is_paused_resumed_and_cancelled(fleet):
     chosen = [fleet.client.submit(reviewing("chosen")).id for _ in range(2)]
     spared = fleet.client.submit(reviewing("spared"))

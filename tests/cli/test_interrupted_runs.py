@@ -63,6 +63,7 @@ def test_the_same_command_carries_an_interrupted_run_on(home, number):
     assert (payments(home), outcomes(home)) == (2, ["succeeded"])
 
 
+@pytest.mark.long
 def test_a_run_that_ends_as_it_is_interrupted_is_reported_once_and_not_repeated(home):
     command = ["run", saved(one("shop.slow_pay", inputs={"folder": str(home)}), home), "--steps", STEPS]
     with started(*command, cwd=home) as process:
@@ -77,6 +78,7 @@ def test_a_run_that_ends_as_it_is_interrupted_is_reported_once_and_not_repeated(
     assert payments(home) == 2
 
 
+@pytest.mark.long
 def test_new_starts_another_run_and_leaves_the_interrupted_one_to_up(home):
     command = run_in(home, paying_twice(home))
     interrupt(command, home, home)
@@ -98,6 +100,7 @@ def test_an_edited_workflow_is_refused_after_an_effect_and_a_fork_carries_it_on(
     assert payments(home) == 2
 
 
+@pytest.mark.long
 def test_a_commands_workers_leave_other_runs_alone_and_resume_gives_those_workers(home):
     document, old, live, quick = paying_twice(home), home / "old", home / "live", home / "quick"
     interrupt([*run_in(old, document), "--id=old"], old, home)
@@ -123,6 +126,7 @@ def test_a_command_does_not_borrow_the_steps_of_another_commands_workers(home):
         (home / "open").touch()
 
 
+@pytest.mark.long
 def test_an_interrupted_fork_is_carried_on_by_the_same_command(home):
     flow = Workflow("errand")
     first = flow.task("first", "shop.pay", inputs={"folder": str(home)}, idempotent=False)
@@ -137,6 +141,7 @@ def test_an_interrupted_fork_is_carried_on_by_the_same_command(home):
     assert (payments(home), outcomes(home)) == (1, ["failed", "succeeded"])
 
 
+@pytest.mark.long
 def test_an_interrupted_run_does_not_keep_a_limit_from_the_next(home):
     def queueing(folder):
         folder.mkdir()

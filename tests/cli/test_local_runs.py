@@ -39,6 +39,7 @@ def test_a_new_project_runs_and_leaves_nothing_running(home):
     assert not processes_in(home)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_carries_on_under_the_same_id(home, number):
     command = ["run", pay_then_gate(home), "--steps", STEPS, "--id", "my run"]
@@ -58,6 +59,7 @@ def test_a_stopped_run_carries_on_under_the_same_id(home, number):
     assert len((home / "paid").read_text().split()) == 1
 
 
+@pytest.mark.long
 def test_sleeping_branches_overlap_on_whatever_queue(home):
     flow = Workflow("wide")
     for number in range(12):
@@ -66,6 +68,7 @@ def test_sleeping_branches_overlap_on_whatever_queue(home):
     chordal("run", saved(flow, home), "--steps", STEPS, cwd=home, expect=0)
 
 
+@pytest.mark.long
 def test_two_runs_at_once_each_bring_their_own_steps(home):
     (home / "mine.py").write_text(
         "from chordal import step\n@step('mine.open')\ndef open_gate():\n    open('open', 'w').close()\n"

@@ -75,6 +75,7 @@ def test_the_chart_passes_helm_lint(variant):
     assert "0 chart(s) failed" in output_of(helm("lint", "--strict", values=VARIANTS[variant]))
 
 
+@pytest.mark.long
 def test_an_api_server_accepts_the_chart_in_a_restricted_namespace(tmp_path):
     with api_server(tmp_path) as kubectl:
         output_of(kubectl("create", "namespace", "fleet"))

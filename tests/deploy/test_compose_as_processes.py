@@ -97,6 +97,7 @@ def bank():
         server.shutdown()
 
 
+@pytest.mark.long
 def test_the_payouts_example_survives_a_killed_worker_on_compose_s_own_commands(tmp_path, bank):
     password, login = (secrets.token_hex(8).replace("5", "e") for _ in range(2))
     dot_env = {"REDIS_PASSWORD": password, "CHORDAL_FLOWER_AUTH": f"admin:{login}"}

@@ -38,6 +38,19 @@ NOT_RUN = {
 }
 # These tell the reader to keep workers going, with this module of steps.
 WITH_WORKERS = {"from-celery": "squares", "run-from-python": "flows", "run-many-small-runs": "flows"}
+# Each example takes seconds, so `make test-long` has the other guides.
+ALWAYS_RUN = {
+    "ask-a-person",
+    "loop-over-items",
+    "read-and-write-files",
+    "rerun-a-pipeline",
+    "resume-or-fork",
+    "settle-a-held-run",
+    "verify-a-run",
+    "write-a-probe",
+    "write-a-step",
+    "write-a-workflow",
+}
 
 
 def save_listings(example, folder):
@@ -65,7 +78,13 @@ def run_commands(example, folder, settings):
     assert [line for line in promised if line not in done.stdout] == [], done.stdout
 
 
-@pytest.mark.parametrize("guide", sorted(GUIDES.keys() - NOT_RUN - WITH_WORKERS.keys()))
+@pytest.mark.parametrize(
+    "guide",
+    [
+        pytest.param(guide, marks=() if guide in ALWAYS_RUN else pytest.mark.long)
+        for guide in sorted(GUIDES.keys() - NOT_RUN - WITH_WORKERS.keys())
+    ],
+)
 def test_an_example_works_in_local_mode(tmp_path, guide):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     save_listings(GUIDES[guide], tmp_path)
@@ -82,5 +101,5 @@ def test_an_example_works_beside_a_worker(tmp_path, guide):
 
 
 def test_every_guide_opens_with_an_example():
-    assert GUIDES.keys() >= NOT_RUN
+    assert GUIDES.keys() >= NOT_RUN | ALWAYS_RUN
     assert [guide for guide, example in GUIDES.items() if "```" not in example] == []

@@ -23,6 +23,7 @@ def fleet(shared_fleet):
     shared_fleet.wait_until_no_limit_is_remembered()
 
 
+@pytest.mark.long
 def test_five_at_once_and_fifty_a_second_hold_across_four_workers_with_kills(tmp_path):
     limits = [Limit("bank", concurrency=5, rate=50)]
     with OperatedFleet(tmp_path, max_losses=10) as fleet:

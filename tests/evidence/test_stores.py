@@ -64,6 +64,7 @@ def test_a_cached_result_is_kept_in_s3_and_checked(server, tmp_path):
         assert "its entry is damaged" in explained("third")
 
 
+@pytest.mark.long
 def test_sealing_completes_after_an_outage_of_s3(server, tmp_path):
     with (
         Outage(server.port) as link,
@@ -82,6 +83,7 @@ def test_sealing_completes_after_an_outage_of_s3(server, tmp_path):
         chordal("verify", run.id, fleet=fleet, env=credentials(server, server.port), expect=0)
 
 
+@pytest.mark.long
 def test_values_and_bundles_pass_through_s3(server, tmp_path):
     with evidence_fleet(tmp_path, store="s3://reports/fleet", seal_after=0) as fleet:
         aws = credentials(server, server.port)

@@ -205,6 +205,7 @@ def test_a_payment_that_always_kills_its_process_stops_at_the_limit(shared):
     )
 
 
+@pytest.mark.long
 def test_workers_whose_clocks_are_an_hour_apart_recover_a_lease_once_and_not_early(fleet):
     for shift in ("-1h", "+0", "+1h"):
         start_with_clock_shifted(fleet, shift)

@@ -20,6 +20,7 @@ def lasting(seconds):
     time.sleep(seconds)
 
 
+@pytest.mark.long
 def test_a_run_goes_on_after_redis_is_killed_again_and_again(shared):
     run = shared.client.submit(payments("patient", 8), {"items": list(range(300))})
     for paid in (30, 130, 230):

@@ -287,6 +287,7 @@ def test_a_sentinel_url_gives_its_hosts_logins_and_tls():
     assert address.sentinel_logins() == [{"username": None, "password": "se cret"}]
 
 
+@pytest.mark.long
 def test_a_chord_and_flower_follow_a_failover_with_passwords_tls_and_the_manual_s_rules(tmp_path):
     trusted = certificate(tmp_path).ca_file
     servers = WatchedRedis(

@@ -94,6 +94,7 @@ def test_a_slot_waits_for_redis_with_its_receipt_in_hand(fleet, trouble, cure):
     assert (ended(run).outcome, events(run, "lost"), fleet.workers[0].slots()) == ("succeeded", [], slots)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("command", "named"),
     [

@@ -57,6 +57,7 @@ def test_the_worker_starts_once_and_keeps_nothing_of_the_commands(tmp_path):
     assert not processes_in(tmp_path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("method", "slots"), [("fork", 12), ("spawn", 3)])
 def test_slots_are_started_as_steps_need_them_up_to_the_concurrency(tmp_path, method, slots):
     (tmp_path / "flow.py").write_text(FLOW)

@@ -3,6 +3,8 @@ import runpy
 import shutil
 from pathlib import Path
 
+import pytest
+
 from chordal import Workflow
 from support.cli import chordal
 from support.reuse import STEPS, payees
@@ -14,6 +16,7 @@ def names(found):
     return [each["operation"] for each in found]
 
 
+@pytest.mark.long
 def test_the_pipeline_runs_only_the_files_that_changed(tmp_path):
     shutil.copytree(PIPELINE, tmp_path, dirs_exist_ok=True)
     corpus = runpy.run_path(str(PIPELINE / "corpus.py"))
@@ -62,6 +65,7 @@ def test_resume_fork_and_replay_in_local_mode(tmp_path, book):
     assert book.paid() == ["ann", "bo", "cy"]
 
 
+@pytest.mark.long
 def test_an_edited_prompt_is_a_miss_and_no_cache_runs_the_step(tmp_path):
     ask = "@step('ask')\ndef ask():\n    from prompts import TEXT\n    return {'v': TEXT}"
     (tmp_path / "steps.py").write_text(f"from chordal import step\n{ask}")

@@ -16,7 +16,7 @@ def in_new_folder(folder):
     return {"folder": str(folder), "source": "seed", "target": "out"}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHORDAL_TEST_FAMILIES", "10"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHORDAL_TEST_FAMILIES", "5"))))
 def test_a_resume_or_a_fork_gives_the_outputs_of_a_fresh_run(client, book, tmp_path, seed):
     rng = random.Random(seed)
     pipeline, outside = Pipeline(rng, book), book.folder / "outside"

@@ -89,6 +89,7 @@ def test_compensation_carries_on_in_order_after_its_worker_and_redis_are_killed(
         assert_legal(run)
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_waiting_runs_hold_no_slot_and_outlive_redis_and_every_worker(tmp_path):
     """WAITING_RUNS=10000 is the full size."""

@@ -33,6 +33,7 @@ def test_old_workers_leave_a_new_step_to_the_new_worker(fleet, count, seconds):
     assert {entry["worker"] for entry in fleet.records("start")} == {new.process.pid}
 
 
+@pytest.mark.long
 def test_steps_that_no_worker_has_lie_still_and_count_as_load_until_one_arrives(fleet):
     run = fleet.client.submit(loop(150, "ops.new"))
     fleet.start_worker(2)
@@ -68,6 +69,7 @@ def test_a_waiting_run_finishes_on_the_plan_it_began_with(fleet, tmp_path):
         assert [entry["node"] for entry in fleet.records("start", run)] == [node]
 
 
+@pytest.mark.long
 def test_workers_are_added_and_drained_in_mid_run_with_nothing_failed_or_repeated(fleet):
     worker = fleet.start_worker(2)
     flow = Workflow("endless")

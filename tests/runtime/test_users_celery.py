@@ -45,6 +45,7 @@ def test_a_task_that_a_step_sends_reaches_the_users_broker(tmp_path, theirs, sta
     ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_no_celery_variable_reaches_a_worker_a_client_or_flower(tmp_path, theirs, start_method):
     (tmp_path / "steps.py").write_text("from chordal import step\n@step('work')\ndef work(): pass\n")

@@ -111,6 +111,7 @@ def test_a_mistyped_store_is_not_adopted(store):
     assert not store.exists()
 
 
+@pytest.mark.long
 def test_two_projects_cannot_share_a_store_until_one_adopts_it_with_its_runs(store, tmp_path):
     production, staging = project(tmp_path / "production"), project(tmp_path / "staging")
     env = {"CHORDAL_STORE": str(store)}
@@ -124,6 +125,7 @@ def test_two_projects_cannot_share_a_store_until_one_adopts_it_with_its_runs(sto
     assert not (staging / "payments").exists()
 
 
+@pytest.mark.long
 def test_local_mode_takes_up_its_own_store_when_its_redis_data_has_been_deleted(tmp_path):
     pay(folder := project(tmp_path / "project"), "january", expect=0)
     shutil.rmtree(folder / ".chordal" / "redis")

@@ -79,6 +79,7 @@ def test_the_graph_follows_a_run_as_it_goes(page, fleet, run_id, tmp_path):
     expect(page.locator("h1 .pill")).to_have_text("succeeded")
 
 
+@pytest.mark.long
 def test_a_loop_inside_a_subworkflow_opens_down_to_an_iteration(page, site, fleet, run_id):
     (parent := Workflow("parent")).subworkflow("child", "child")
     documents = {
@@ -119,6 +120,7 @@ def test_markup_in_a_run_id_an_output_or_an_error_is_text(page, fleet, run_id):
     expect(page.locator("main img")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_a_run_named_with_dots_opens(page, fleet):
     fleet.client.submit(watched.retrying(), run_id="..").wait(30)
     page.goto("/runs?search=..")

@@ -117,6 +117,7 @@ def test_any_node_of_montage_is_reached_with_its_neighbours_in_three_actions(pag
     expect(page.locator(".neighbours")).to_contain_text("1,738 nodes")
 
 
+@pytest.mark.long
 def test_a_long_chain_that_failed_opens_with_the_failed_node_in_sight(visit, site, failed_chain):
     for width in (1366, 390):
         page = visit(LOGIN, base_url=site.url, viewport={"width": width, "height": 800})
@@ -160,6 +161,7 @@ def test_the_mouse_moves_the_graph_and_a_link_shows_the_same_view(page, visit, f
     assert box(colleague, "n229").bounding_box() == pytest.approx(seen, abs=2)
 
 
+@pytest.mark.long
 def test_two_fingers_zoom_the_graph_and_one_moves_it(visit, site, failed_chain):
     page = visit(LOGIN, base_url=site.url, has_touch=True, viewport={"width": 390, "height": 800})
     page.goto(f"/runs/{failed_chain}")
@@ -195,6 +197,7 @@ def test_the_keyboard_alone_moves_the_graph_and_follows_its_edges(page, failed_c
     expect(box(page, "n218")).to_be_in_viewport(ratio=0.99)
 
 
+@pytest.mark.long
 def test_a_link_to_a_node_in_a_subworkflow_shows_it_and_back_goes_one_level_up(page, visit, nested):
     page.goto(f"/runs/{nested}?operation=inputs")
     box(page, "outputs").click()
@@ -213,6 +216,7 @@ def test_a_link_to_a_node_in_a_subworkflow_shows_it_and_back_goes_one_level_up(p
     expect(box(page, "bill-each")).to_have_attribute("aria-pressed", "true")
 
 
+@pytest.mark.long
 def test_a_run_that_failed_in_a_keyed_item_opens_in_that_item(page, nested):
     page.goto(f"/runs/{nested}")
     expect(box(page, "charge")).to_contain_class("FAILED chosen")
@@ -231,6 +235,7 @@ def test_a_search_finds_nodes_by_state_and_inside_subworkflows(page, nested):
     expect(page.locator(".find")).to_contain_text("None found")
 
 
+@pytest.mark.long
 def test_an_address_that_names_nothing_still_opens(page, nested):
     page.goto(f"/runs/{nested}?operation=none&at=1_x&near=true")
     expect(box(page, "bill_all")).to_be_in_viewport()

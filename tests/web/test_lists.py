@@ -108,6 +108,7 @@ def test_an_effect_says_whom_it_pays_and_when_it_was_sent(ana, fleet, run_id):
     assert [one.operation for one in fleet.client.effects(run_id)] == ["each[0]/pay", "each[2]/pay"]
 
 
+@pytest.mark.long
 def test_40_effects_are_settled_together_and_each_keeps_its_answer(ana, fleet, run_id):
     run = payouts(fleet, run_id, 40)
     ana.goto(f"/effects?run={run_id}&sort=operation")
@@ -233,6 +234,7 @@ def test_a_colleague_s_pause_between_the_check_and_the_write_is_noticed(fleet, r
     run.cancel(only_if="paused")
 
 
+@pytest.mark.long
 def test_a_bulk_pause_is_stopped_half_way_and_then_finished(ana, fleet, run_id):
     runs = [fleet.client.submit(watched.waiting(), run_id=f"{run_id}-{n}") for n in range(3)]
     ana.goto(f"/runs?search={run_id}&sort=run")
@@ -273,6 +275,7 @@ def test_what_was_typed_outlasts_unticking_a_row_and_reaches_no_other_rows(ana, 
     expect(dialog.get_by_label("It happened")).not_to_be_checked()
 
 
+@pytest.mark.long
 def test_a_viewer_has_nothing_to_tick_and_sees_the_counts_on_flower_s_own_tabs(visit, fleet, run_id):
     payouts(fleet, run_id, 1)
     claims(fleet, f"{run_id}-q", ["x"])

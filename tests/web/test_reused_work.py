@@ -24,6 +24,7 @@ def pipeline(tmp_path_factory):
             yield site
 
 
+@pytest.mark.long
 def test_a_payment_that_a_resume_took_over_says_which_run_made_it(visit, site, fleet, run_id):
     first = fleet.client.submit(watched.paying((1, 13)), run_id=run_id)
     first.wait(30)
@@ -43,6 +44,7 @@ def test_a_payment_that_a_resume_took_over_says_which_run_made_it(visit, site, f
     resumed.cancel()
 
 
+@pytest.mark.long
 def test_cached_items_are_marked_and_a_forecast_allows_for_the_cache(visit, pipeline):
     page = visit(("ana", "x"), base_url=pipeline.url)
     page.goto("/runs/after?tab=items&operation=prepare-each[=a.txt]/prepare/shout")

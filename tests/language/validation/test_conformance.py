@@ -69,6 +69,7 @@ def mutations(root):
                 yield f"{etree.QName(element).localname} {label}", changed
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("example", ["invoice-approval", "config-rollout"])
 def test_our_structure_table_agrees_with_the_official_schema(example):
     folder = reference_folder("harnessxml")

@@ -236,6 +236,7 @@ def test_a_schedule_that_is_removed_as_it_fires_leaves_no_plan_behind(bench, mon
     assert (bench.client.schedules(), bench.runs(), bench.plans()) == ([], [], [])
 
 
+@pytest.mark.long
 def test_a_schedule_outlives_its_file_its_sealed_runs_and_a_killed_sweeper(fleet):
     flow = Workflow("tick")
     start = flow.source("start", outputs={"second": "integer"})

@@ -41,6 +41,7 @@ def test_an_example_has_no_findings(name):
     assert "warning" not in chordal("validate", ROOT / "examples" / name / f"{name}.hxml", expect=0).out
 
 
+@pytest.mark.long
 def test_an_unclear_ticket_waits_for_a_person_while_a_clear_one_goes_through(triage):
     run = ("run", "triage.hxml", "--json", "--input")
     with started(
