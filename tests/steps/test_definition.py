@@ -9,7 +9,14 @@ from chordal_shared.steps.context import Context
 from chordal_shared.steps.definition import BadStep, step
 from chordal_shared.steps.error_classes import classify, register_error_class
 from chordal_shared.steps.resources import ResolvedResource
+from chordal_shared.steps.traits import traits_of
 from chordal_shared.steps.verdicts import Absent
+
+
+@pytest.mark.parametrize("window", [None, 60])
+def test_the_fleet_is_told_that_a_step_with_a_window_is_not_at_most_once(window):
+    charge = step("charge", idempotent=False, dedup_window=window)(lambda: None)
+    assert traits_of(charge).is_recoverable == bool(window)
 
 
 def test_a_step_and_its_probe_stay_ordinary_functions():

@@ -154,6 +154,11 @@ class Step(Callee[P, R]):
     def is_never_idempotent(self) -> bool:
         return self._rule is None and not self._contract.idempotent
 
+    @property
+    def is_recoverable(self) -> bool:
+        """Whether it has a probe or a dedup window."""
+        return self._contract.probe or self._contract.dedup_window is not None
+
     @functools.cached_property
     def code_digest(self) -> str:
         """The digest of the source files that define the step and its probe, without what they import."""

@@ -14,7 +14,7 @@ def traits_of(step: Step[..., Any]) -> Traits:
         overlaps=step.overlaps,
         request=request_of(step.call_options.get("cpus"), step.call_options.get("memory")),
         is_idempotent=not step.is_never_idempotent,
-        is_recoverable=step.probe_function is not None,
+        is_recoverable=step.is_recoverable,
     )
 
 
