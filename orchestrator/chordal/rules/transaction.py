@@ -261,7 +261,10 @@ class Transaction(msgspec.Struct, eq=False):
         return op
 
     def peek_all_settled(self, operations: Sequence[str]) -> list[Operation | None]:
-        """Each operation's record if it is settled by now. That cannot be undone, so it is not checked."""
+        """Each operation's record if it is settled by now. That cannot be undone, so it is not checked.
+
+        A record that says SUCCEEDED may have become COMPENSATED. Use `read` where that matters.
+        """
         run, writes = self.run, self.writes
         found: list[Operation | None] = []
         unseen: dict[int, str] = {}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from chordal.rules.operations import left_in_place
 from chordal.testing import Fail, Ok
 from support.documents import edge, guard, node
 from support.simulated import HOUR, Ran, begin, chain, ran, repeat, retry, subworkflow, tasks, undoable
@@ -66,6 +67,31 @@ def test_a_loop_that_fails_leaves_the_items_that_only_its_own_compensator_covers
     status = run.run.status()
     assert (run.outcome, len(status.errors) + status.more_errors) == (outcome, bad + 2)
     assert left(run)[:2] == [f"each[{index}]/pay" for index in range(min(bad, 2))]
+
+
+def test_a_slot_that_has_not_seen_a_node_undone_still_finds_what_its_compensator_missed(
+    tmp_path, monkeypatch
+):
+    check, runs = left_in_place.check, set()
+
+    def check_in_another_slot(tx, done):
+        if tx.run.id not in runs:
+            runs.add(tx.run.id)
+            tx.run.learn(["book"], [tx.run.fetch(["book"])[0].replace("COMPENSATED", "SUCCEEDED")])
+        return check(tx, done)
+
+    monkeypatch.setattr(left_in_place, "check", check_in_another_slot)
+    race = node("hare"), node("tortoise", idempotent="false"), node("won", type="barrier", joinPolicy="any")
+    book = subworkflow(tmp_path, "book", race, chain("hare won"), chain("tortoise won"))
+    parts = (
+        undoable("first"),
+        book,
+        tasks("unbook bad"),
+        chain("book unbook", "compensation"),
+        chain("first book bad"),
+    )
+    run = ran(parts, script={"hare": Ok(after=1), "tortoise": Ok(after=9), "bad": Fail()}, folder=tmp_path)
+    assert (run.outcome, left(run)) == ("failed", ["book/tortoise"])
 
 
 def test_a_compensator_whose_guard_is_false_leaves_the_run_failed_though_others_ran():

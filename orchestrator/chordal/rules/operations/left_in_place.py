@@ -45,6 +45,8 @@ def check(tx: Transaction, done: int) -> int | None:
 def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
     records = {outer.id: tx.peek_settled(outer.id) or Operation() for outer in ref.outwards()}
     covers = [outer.id for outer in covers_of(ref)]
+    # Another slot may have compensated a success since this one saw it, so those reads are checked.
+    records |= {cover: tx.read(cover) or Operation() for cover in covers if records[cover].state == SUCCEEDED}
     if any(records[cover].state == COMPENSATED for cover in covers):
         hidden = hidden_by(ref, records) if op.effect or op.committed_call else None
         return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
