@@ -134,7 +134,7 @@ def test_the_broker_tab_follows_steps_that_are_queued_paused_resumed_and_cancell
     expect(users).to_have_count(0)
 
 
-def test_a_process_that_holds_many_steps_counts_each_once_and_a_revisit_is_current(page, site, fleet, run_id):
+def test_a_process_that_holds_many_steps_counts_each_once(page, site, fleet, run_id):
     run = fleet.client.submit(flows.conversations, {"numbers": list(range(60))}, run_id)
     wait_for_waits(fleet, run, 60)
     page.goto("/broker")
@@ -143,11 +143,19 @@ def test_a_process_that_holds_many_steps_counts_each_once_and_a_revisit_is_curre
         f"60 \N{MULTIPLICATION SIGN} converse in {run_id}"
     )
     page.get_by_role("link", name=the_worker(site)["worker"]).click()
-    active = page.locator("table", has_text="Active tasks").locator("tbody tr")
     expect(page.locator("#doing-table td")).to_have_text(["converse", run_id, "default", "60"])
-    assert active.count() > 0
     let_go(fleet, run)
     expect(page.locator("#doing-table td")).to_have_text(["Idle"])
+
+
+def test_a_worker_s_page_shows_its_tasks_of_now_and_not_of_the_last_visit(page, site, fleet, run_id):
+    run = fleet.client.submit(flows.gates, {"numbers": [0], "free": 0}, run_id)
+    wait_for_waits(fleet, run, 1)
+    page.goto("/broker")
+    page.get_by_role("link", name=the_worker(site)["worker"]).click()
+    active = page.locator("table", has_text="Active tasks").locator("tbody tr")
+    expect(active.first).to_be_attached()
+    let_go(fleet, run)
     wait_until(lambda: not tasks(site, "state:STARTED"), "its tasks to end")
     page.reload()
     assert active.count() == 0
@@ -163,9 +171,8 @@ def test_a_cancelled_step_is_no_failure(site, fleet, run_id):
         lambda: the_worker(site)["ended"]["cancelled"] == before["cancelled"] + 2, "both to be counted"
     )
     found = wait_until(lambda: len(ended := tasks(site, f"result:{run_id}")) == 2 and ended)
-    assert {(task["state"], task["result"]) for task in found} == {
-        ("SUCCESS", f"1 step: 1 cancelled | run: {run_id}")
-    }
+    # A task also reports the overlapping steps that ended after its slot's last task.
+    assert [(task["state"], "1 cancelled |" in task["result"]) for task in found] == [("SUCCESS", True)] * 2
     assert the_worker(site)["ended"]["failed"] == before["failed"]
 
 
