@@ -85,6 +85,7 @@ def test_a_step_that_returns_the_wrong_thing_fails_the_run(fleet, tmp_path):
     assert (error["node"], error["attempt"]) == ("work", 1) and "str" in error["message"]
 
 
+@pytest.mark.long
 def test_a_failing_step_shows_its_place_and_traceback_as_plain_text(fleet, tmp_path):
     flow = Workflow("failing")
     text = flow.source("start", outputs={"text": "string"})["text"]
@@ -127,6 +128,7 @@ def test_an_unknown_run_is_a_json_error(fleet):
     assert chordal("status", "nope", "--json", fleet=fleet, expect=2).json["errors"][0]["code"] == "CH-1002"
 
 
+@pytest.mark.long
 def test_effects_are_resolved_by_iteration_by_node_and_all_at_once(fleet, tmp_path):
     for run_id in ("a", "b"):
         assert (

@@ -105,6 +105,7 @@ def test_without_redis_the_error_says_how_to_install_it(home):
     assert "redis" in result.err and "install" in result.err
 
 
+@pytest.mark.long
 def test_a_held_run_says_what_to_do_and_goes_on_once_that_is_done(home):
     command = ["run", saved(paying("shop.drop", home), home), "--steps", STEPS, "--id", "h"]
     assert (

@@ -1,5 +1,7 @@
 import signal
 
+import pytest
+
 from chordal import Client, Workflow
 from chordal_shared.settings import Settings
 from support.cli import started
@@ -26,6 +28,7 @@ def greeting(slow):
     return flow
 
 
+@pytest.mark.long
 def test_an_edit_is_picked_up_and_a_running_step_finishes_once(tmp_path):
     steps, log = tmp_path / "steps.py", tmp_path / "log"
     steps.write_text(STEPS.replace("VERSION", "1"))

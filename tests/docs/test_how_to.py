@@ -91,6 +91,7 @@ def test_an_example_works_in_local_mode(tmp_path, guide):
     run_commands(GUIDES[guide], tmp_path, {})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("guide", WITH_WORKERS)
 def test_an_example_works_beside_a_worker(tmp_path, guide):
     chordal("init", cwd=tmp_path, expect=0)

@@ -124,6 +124,7 @@ def test_with_no_maxmemory_the_limit_is_the_host_s_memory_and_doctor_says_so(fle
     assert "maxmemory is not set" in fleet.chordal("doctor").stdout
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("given", ["", "a, b", "a|1", "default~step", "é"])
 def test_a_worker_refuses_a_queue_that_no_node_could_name(fleet, given):
     refused = fleet.chordal("worker", "-Q", given)

@@ -30,6 +30,7 @@ def test_a_line_of_five_thousand_steps_runs_in_few_tasks(fleet):
     assert len(set(tasks_by_operation(run).values())) < 1000
 
 
+@pytest.mark.long
 def test_two_hundred_layers_of_ten_run_in_order(fleet):
     flow, layer = Workflow("layers"), []
     for depth in range(200):

@@ -31,6 +31,7 @@ def link(url):
     return Ledger.open(replace(SETTINGS, url=url)).connection
 
 
+@pytest.mark.long
 def test_any_story_of_lost_workers_probes_and_resolutions_verifies(url):
     link = RacingLink(redis.ConnectionPool.from_url(url, protocol=2, decode_responses=True), url, patience=5)
     for seed in range(5 * COUNT):

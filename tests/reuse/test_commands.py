@@ -42,6 +42,7 @@ def test_the_pipeline_runs_only_the_files_that_changed(tmp_path):
     assert len(missed) == 2 * 3 + 2 + 1 and not any("Zo" in operation for operation in missed)
 
 
+@pytest.mark.long
 def test_resume_fork_and_replay_in_local_mode(tmp_path, book):
     def command(*arguments, expect=0):
         return chordal(*arguments, f"--steps={STEPS}", "-c1", cwd=tmp_path, expect=expect)

@@ -55,6 +55,7 @@ def test_a_spawned_slot_has_the_commands_settings_and_logging_and_none_of_the_pr
     assert (worker.returncode, attempt["log"].count("from a step")) == (0, 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "as_on_macos",
     [

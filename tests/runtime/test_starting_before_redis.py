@@ -11,6 +11,7 @@ def line_with(process, text):
     return next(line for line in process.stdout if text in line)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("command", "ready"),
     [("worker -c 1", "is ready"), ("reconciler", "is ready"), ("flower --port=0", "Flower is at")],

@@ -60,6 +60,7 @@ def test_the_node_can_make_a_step_non_idempotent_and_with_no_probe_it_is_held(bo
     assert (report.problems, report.held) == ({}, ["before the call", *AFTER_THE_EFFECT])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("verdict", "problems"),
     [

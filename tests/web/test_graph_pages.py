@@ -137,6 +137,7 @@ def test_a_failed_run_opens_on_what_stopped_it_and_not_on_a_handled_error(page, 
     expect(box(page, "fatal")).to_contain_class("FAILED chosen")
 
 
+@pytest.mark.long
 def test_the_mouse_moves_the_graph_and_a_link_shows_the_same_view(page, visit, failed_chain):
     page.goto(f"/runs/{failed_chain}")
     start = box(page, "n229").bounding_box()

@@ -74,6 +74,7 @@ def act(page, label):
     return page.get_by_role("dialog")
 
 
+@pytest.mark.long
 def test_one_of_150_questions_is_found_by_its_payee_and_says_what_it_is(ana, fleet, run_id):
     payees = [f"payee {n}" for n in range(149)] + [f"Zoë {watched.MARKUP}"]
     claims(fleet, run_id, payees, approvers=["ana"], deadline=3600, escalations=Escalation(600, "cfo"))

@@ -47,6 +47,7 @@ def test_the_longest_of_4000_items_heads_the_list_and_its_bar_opens_it(page, man
     expect(page.locator(".slots:not(.path) .bar.chosen")).to_have_text(f"nap [{SLOW}]")
 
 
+@pytest.mark.long
 def test_zooming_parts_merged_bars_and_has_an_address(page, visit, many_items):
     page.goto(f"/runs/{many_items.id}?tab=timeline")
     page.locator(".slots:not(.path) .bar.merged").first.dispatch_event("click")

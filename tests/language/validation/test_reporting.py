@@ -121,6 +121,7 @@ def test_each_limit_refuses_and_can_be_raised():
         assert summary(deep, max_depth=80) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "piece", ["${", "${'", "$$", "${'\\", "a.", "sk-", "://a:", "-----BEGIN ", "P1", "<"]
 )

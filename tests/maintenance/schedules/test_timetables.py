@@ -66,6 +66,7 @@ def by_watching_the_clock(minutes, hours, fixed, zone, start, end):
     return found
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("zone", ZONES)
 def test_times_round_a_change_of_the_clocks_match_a_watch_on_the_clock(zone):
     chance = random.Random(zone)
