@@ -9,19 +9,12 @@ from support import watched
 from support.fleet import Fleet
 from support.flower import flower
 from support.nginx import nginx
-from support.remotes import s3_server
+from support.remotes import bucket
 
 
 @pytest.fixture
 def store(monkeypatch):
-    with s3_server() as server:
-        access, secret = server.credential.split(":")
-        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
-            monkeypatch.delenv(name, raising=False)
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.endpoint)
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", access)
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
-        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    with bucket(monkeypatch) as server:
         yield f"s3://{server.bucket}/flower"
 
 
