@@ -19,6 +19,13 @@ def test_no_family_pays_or_refunds_twice_or_says_what_is_not_so(tmp_path):
     assert [what for what in (*EXERCISED, "kills", "freezes", "late requests") if not figures[what]] == []
 
 
+@pytest.mark.parametrize(
+    "seed", [pytest.param(2092, id="undone in two attempts"), pytest.param(2108, id="asked in two attempts")]
+)
+def test_nor_does_one_whose_loop_or_subworkflow_is_retried(tmp_path, seed):
+    assert explore([seed], tmp_path)[1] == []
+
+
 def test_a_seed_always_gives_the_same_story(tmp_path):
     assert explore(range(3), tmp_path / "first") == explore(range(3), tmp_path / "second")
 

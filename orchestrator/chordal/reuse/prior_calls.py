@@ -1,7 +1,7 @@
 """Keeps the answers that led a step to its effects, so that when it runs again it asks for the same ones."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -27,17 +27,20 @@ def request_of(ref: OperationRef, op: Operation) -> str:
 def keep_answers(
     priors: dict[str, PriorResult],
     run: str,
-    calls: Iterable[tuple[OperationRef, Operation]],
+    calls: Iterable[OperationRef],
+    records: Mapping[str, Operation],
     fields: Container[str],
 ) -> None:
     """Adds the answers to a run's `calls`, given in the order that they ended. `fields` is its hash."""
     steps = defaultdict(list)
-    for ref, op in calls:
-        steps[step_of(ref.id)].append((ref, op))
+    for ref in calls:
+        steps[step_of(ref.id)].append((ref, records[ref.id]))
     for step, made in steps.items():
         while made and not priors.get(made[-1][0].id, PriorResult()).effect:
             made.pop()
-        plain = [(ref, op) for ref, op in made if is_plain_call(op)]
+        plain = [
+            (ref, op) for ref, op in made if is_plain_call(op) and _led_to_an_effect(op, made[-1][1], records)
+        ]
         if DIVERGED + step not in fields:
             plain = [(ref, op) for ref, op in plain if not op.reused]
         elif any(op.effect and not op.reused for _, op in made):
@@ -51,3 +54,17 @@ def keep_answers(
                 priors[name] = replace(prior, successes=(*prior.successes, Success(run, request, op.outputs)))
             elif request not in prior.failed_requests:
                 priors[name] = replace(prior, failed_requests=(*prior.failed_requests, request))
+
+
+def _led_to_an_effect(call: Operation, last_effect: Operation, records: Mapping[str, Operation]) -> bool:
+    """False if its step had none, and a retried loop or subworkflow then asked afresh."""
+    step = _step_behind(call, records)
+    return bool(
+        call.reused or step.committed_call or step.maybe_applied or step is _step_behind(last_effect, records)
+    )
+
+
+def _step_behind(op: Operation, records: Mapping[str, Operation]) -> Operation:
+    while op.sub_call:
+        op = records[op.sub_call.caller]
+    return op

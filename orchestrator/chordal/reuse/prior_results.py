@@ -76,7 +76,7 @@ class PriorResultBuilder:
             if prior.may_renew or prior.rerun or prior.changed:
                 self.priors[name] = replace(prior, may_renew=False, rerun=False, changed=None)
         calls = (name for name in self._ended_at if is_call(name) and name in self._ops)
-        keep_answers(self.priors, view.id, ((locate(name), self._ops[name]) for name in calls), self._texts)
+        keep_answers(self.priors, view.id, map(locate, calls), self._ops, self._texts)
         self._apply_compensations()
         self._keep_replaced_failures()
         self._keep_standing_failures()
@@ -233,8 +233,9 @@ class PriorResultBuilder:
 
     def _apply_compensations(self) -> None:
         """Gives what was undone a new key, and puts in doubt what may have been."""
+        order = {name: place for place, name in enumerate(self._ended_at)}
         begun = {
-            around.scope.attempt_id
+            around.scope.attempt_id: order.get(ref.id, 0)
             for ref, op in self._attempted
             if op.state == SUCCEEDED or op.maybe_applied
             for around in ref.outwards()
@@ -245,9 +246,14 @@ class PriorResultBuilder:
         with_effects = {step_of(name) for name, prior in self.priors.items() if prior.effect}
         # True if it was undone, and False if it may have been. The last attempt that acted counts.
         fates: dict[str, bool | None] = {}
+        undone_at: dict[str, int] = {}
         for ref, op in self._attempted:
             if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(ref.id)) is not None):
                 actions = [around.id for around in ref.outwards() if around.id in begun]
+                if actions:
+                    undone_at[stable_id(ref.id)] = max(begun[action] for action in actions)
+                elif order.get(ref.id, 0) < undone_at.get(stable_id(ref.id), 0):
+                    continue  # It shares the effect of an earlier attempt, which was undone after it.
                 is_compensator = is_in_compensator(ref.id)
                 undone = is_compensator or any(self._ops[name].state == COMPENSATED for name in actions)
                 if undone and not is_compensator and stable_id(ref.id) in with_effects:

@@ -41,6 +41,7 @@ FAILED_ITEMS_WITHIN = "@failed-items:"  # operation: its share of FAILED_ITEMS, 
 SIGNAL = "@signal:"  # event name: its first `Signal`
 ARTIFACT_WRITER = "@writer:"  # digest of an address: the last operation that was to write there
 LATEST_WITH_KEY = "@round:"  # stable id: its last claimed operation, in a loop or subworkflow with retries
+LATEST_COVER = "@cover:"  # stable id of a subworkflow there, with a compensator: its last success
 
 # Counts that show when a wide join is worth evaluating. Each is followed by the join's operation id.
 ERROR_EDGES_TAKEN = "@fired:"  # sources whose error edge may lead to it

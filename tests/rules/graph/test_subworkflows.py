@@ -97,6 +97,21 @@ def test_a_child_that_could_not_undo_itself_is_neither_retried_nor_skipped(tmp_p
     assert (run.outcome, run["child"], run.times("book")) == ("failed", "FAILED", [0])
 
 
+@pytest.mark.parametrize("cut_short", [0, 1])
+def test_a_child_that_succeeded_in_one_attempt_of_a_loop_is_not_undone_from_inside_too(tmp_path, cut_short):
+    child = subworkflow(tmp_path, "child", undoable("book"), node("confirm"), chain("book confirm"))
+    each = repeat("each", "child", retry(2), timeout(), kind="times", count=2)
+    answers = [Ok(), Silence()]
+    answers.insert(2 * cut_short, Silence())
+    parts = each, child, node("unbook"), chain("child unbook", "compensation")
+    run = ran(parts, script={"confirm": lambda: answers.pop(0)}, folder=tmp_path)
+    undone = [name for name in run.called if ":undo" in name and "[0]" in name]
+    assert undone == [f"each{'' if cut_short else '#2'}[0]/child:undo/unbook"]
+    assert [e for e in run.result.errors if e["code"] == "CH-4104" and "[0]" in e["operation"]] == []
+    assert run.run.continuation("resume").forecast.keep == []
+    assert not any("book" in one.operation for one in run.run.continuation("resume").forecast.reuse)
+
+
 def test_a_child_cancelled_between_attempts_is_not_undone_a_second_time(tmp_path):
     inner = subworkflow(tmp_path, "inner", undoable("book"))
     middle = inner, tasks("confirm undo"), chain("inner confirm"), chain("inner undo", "compensation")

@@ -25,7 +25,7 @@ from chordal.rules.graph.starting import start
 from chordal.rules.graph.waves import next_wave
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import is_taken
-from chordal.rules.operations import left_in_place
+from chordal.rules.operations import left_in_place, repeated_covers
 from chordal.rules.operations.endings import report_error
 from chordal.rules.reuse import inherited_effects
 from chordal.rules.transaction import Transaction
@@ -214,7 +214,8 @@ def _advance_cursor(tx: Transaction, walk: str, cursor: Cursor, action: Operatio
             tx.do_in_this_write(_next_step(walk))
         return [onward]
     tx.do_in_this_write(_next_step(walk))
-    if action.node.subworkflow and not routes and not cursor.next_route:
+    may_enter = action.node.subworkflow and not routes and not cursor.next_route
+    if may_enter and not repeated_covers.success_of(tx, action):
         return [onward, _new_cursor(tx, subworkflow_prefix(action.attempt_id(op)))]
     if cursor.undone and not cursor.not_undone and op.state == SUCCEEDED:
         tx.move(action, tx.edit(action.id), COMPENSATED)

@@ -9,7 +9,7 @@ from chordal.language.expressions.evaluation import evaluate
 from chordal.rules.allowances import release_permits
 from chordal.rules.graph_index import OperationRef
 from chordal.rules.inputs import Reader, is_taken, loop_with_body
-from chordal.rules.operations import invalidation, left_in_place
+from chordal.rules.operations import invalidation, left_in_place, repeated_covers
 from chordal.rules.operations.halts import halt, halt_stopping
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import RETRY_ASKED, Failure, Fault
@@ -269,3 +269,4 @@ def _record_for_undo(tx: Transaction, ref: OperationRef, op: Operation, *, was_r
     # A subworkflow that was cut short has not compensated itself, as one that failed has.
     if op.state == SUCCEEDED or (ref.node.subworkflow and op.state == CANCELLED and was_running):
         tx.append(UNDO_LIST + home.prefix, ref.id)
+        repeated_covers.note_ending(tx, ref, op)

@@ -7,6 +7,7 @@ the node succeeded. Whatever took effect under a node that did not succeed is th
 from collections.abc import Mapping
 
 from chordal.rules.graph_index import OperationRef
+from chordal.rules.operations import repeated_covers
 from chordal.rules.transaction import Transaction
 from chordal_shared.errors import Failure
 from chordal_shared.model.fields import COVERED, ERRORS, NOT_UNDONE
@@ -50,6 +51,8 @@ def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
     if any(records[cover].state == COMPENSATED for cover in covers):
         hidden = hidden_by(ref, records) if op.effect or op.committed_call else None
         return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
+    if any(repeated_covers.is_undone(tx, ref, cover, records[cover.id].state) for cover in covers_of(ref)):
+        return None
     unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
     return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
 
