@@ -20,7 +20,12 @@ def test_no_family_pays_or_refunds_twice_or_says_what_is_not_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(2092, id="undone in two attempts"), pytest.param(2108, id="asked in two attempts")]
+    "seed",
+    [
+        pytest.param(2092, id="undone in two attempts"),
+        pytest.param(2108, id="asked in two attempts"),
+        pytest.param(2437, id="a late probe finds the second attempt's effect"),
+    ],
 )
 def test_nor_does_one_whose_loop_or_subworkflow_is_retried(tmp_path, seed):
     assert explore([seed], tmp_path)[1] == []

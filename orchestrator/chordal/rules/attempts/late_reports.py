@@ -17,8 +17,9 @@ from chordal_shared.errors import Failure
 from chordal_shared.model.deferred import RecheckEffect
 from chordal_shared.model.effect import Effect, EffectEvent, EffectState
 from chordal_shared.model.events import ConflictEvent, LateEvent, SettledEvent
-from chordal_shared.model.fields import owed_field
+from chordal_shared.model.fields import LATEST_WITH_KEY, owed_field
 from chordal_shared.model.lifecycle import READY, RETRYING, RUNNING, SETTLED
+from chordal_shared.model.operation_id import stable_id
 from chordal_shared.model.records import Conflict, Ending, Operation
 
 _RECEIPTS = ("returned", "unusable", "committed")
@@ -74,8 +75,13 @@ def _apply_late_verdict(tx: Transaction, claimed: Claim, op: Operation, ending: 
     if reconciliation.is_unsettled(op):
         ref, found = claimed.ref, EffectEvent.FOUND
         settlement.settle_committed(tx, ref, tx.edit(ref.id), ending.outputs, "probe", effect.attempt, found)
-    elif effect.status == "absent":
+    elif effect.status == "absent" and not _has_later_round(tx, claimed.ref.id):
         _apply_after_settlement(tx, claimed, op, ending, slot)
+
+
+def _has_later_round(tx: Transaction, operation: str) -> bool:
+    """Whether a retried loop or subworkflow has since claimed the same step, under the same key."""
+    return tx.read_field(LATEST_WITH_KEY + stable_id(operation), str) not in (None, operation)
 
 
 def _apply_while_in_doubt(
