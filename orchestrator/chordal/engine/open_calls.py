@@ -18,7 +18,7 @@ from chordal.engine.capacity import is_at_most_once
 from chordal.engine.holdings import Holdings
 from chordal.engine.questions import OpenCall, Question
 from chordal.engine.running import RunningAttempt
-from chordal.rules.attempts.calls import Request
+from chordal.rules.attempts.calls import Request, has_intent
 from chordal.rules.attempts.claims import Claim
 from chordal_shared.model.attempt import Contract, Invocation, Report
 from chordal_shared.model.operation_id import call_id, stable_id
@@ -133,8 +133,7 @@ class OpenCalls:
                 return False
             if is_at_most_once(call.contract):
                 if others := capacity.intents.difference(question.chain):
-                    has_intent = any(claim.invocation.contract.guarded for claim in question.chain)
-                    if may_wait or (has_intent and not self._need_loop(others)):
+                    if may_wait or (has_intent(question.chain) and not self._need_loop(others)):
                         capacity.calls_wait = True
                         return False
                     question.is_out_of_turn = True

@@ -39,7 +39,9 @@ def keep_answers(
         while made and not priors.get(made[-1][0].id, PriorResult()).effect:
             made.pop()
         plain = [
-            (ref, op) for ref, op in made if is_plain_call(op) and _led_to_an_effect(op, made[-1][1], records)
+            (ref, op)
+            for ref, op in made
+            if is_plain_call(op) and _led_to_an_effect(ref.id, made[-1][0].id, records)
         ]
         if DIVERGED + step not in fields:
             plain = [(ref, op) for ref, op in plain if not op.reused]
@@ -56,15 +58,15 @@ def keep_answers(
                 priors[name] = replace(prior, failed_requests=(*prior.failed_requests, request))
 
 
-def _led_to_an_effect(call: Operation, last_effect: Operation, records: Mapping[str, Operation]) -> bool:
+def _led_to_an_effect(call: str, last_effect: str, records: Mapping[str, Operation]) -> bool:
     """False if its step had none, and a retried loop or subworkflow then asked afresh."""
-    step = _step_behind(call, records)
-    return bool(
-        call.reused or step.committed_call or step.maybe_applied or step is _step_behind(last_effect, records)
-    )
+    step = records[name := step_behind(call, records)]
+    may_have_acted = records[call].reused or step.committed_call or step.maybe_applied
+    return bool(may_have_acted) or name == step_behind(last_effect, records)
 
 
-def _step_behind(op: Operation, records: Mapping[str, Operation]) -> Operation:
-    while op.sub_call:
-        op = records[op.sub_call.caller]
-    return op
+def step_behind(operation: str, records: Mapping[str, Operation]) -> str:
+    """The step behind a call, whose own id does not say in which attempt of a loop it was made."""
+    while call := records[operation].sub_call:
+        operation = call.caller
+    return operation

@@ -11,7 +11,7 @@ from chordal.reuse.content import EarlierFiles, use_of
 from chordal.reuse.effect_items import KeyLists
 from chordal.reuse.files import NamedFiles
 from chordal.reuse.memory_snapshot import MemorySnapshot
-from chordal.reuse.prior_calls import is_plain_call, keep_answers, request_of
+from chordal.reuse.prior_calls import is_plain_call, keep_answers, request_of, step_behind
 from chordal.rules.attempts.claims import node_to_run
 from chordal.rules.digests import digest_of, is_answered_from_outside, result_fingerprint, step_digest
 from chordal.rules.graph.loops import members_of
@@ -211,18 +211,12 @@ class PriorResultBuilder:
             step=step_digest(node_to_run(ref, op), ref.scope.graph_index.graph),
             inputs=op.inputs_digest,
             impl=step,
-            items=item_digests(self._tx, self._caller_of(ref, op)),
+            items=item_digests(self._tx, self._view.program.locate(step_behind(ref.id, self._ops))),
             outputs=op.outputs,
             contract=op.effect.contract if op.effect else None,
             target=op.effect.target if op.effect else None,
             covered=bool(left_in_place.covers_of(ref)),
         )
-
-    def _caller_of(self, ref: OperationRef, op: Operation) -> OperationRef:
-        """The step behind a call, whose own id does not say in which attempt of a loop it was made."""
-        while op.sub_call:
-            ref, op = self._view.program.locate(op.sub_call.caller), self._ops[op.sub_call.caller]
-        return ref
 
     def _fingerprint(self, ref: OperationRef, op: Operation) -> str:
         node, graph = ref.node, ref.scope.graph_index.graph
@@ -233,9 +227,8 @@ class PriorResultBuilder:
 
     def _apply_compensations(self) -> None:
         """Gives what was undone a new key, and puts in doubt what may have been."""
-        order = {name: place for place, name in enumerate(self._ended_at)}
         begun = {
-            around.scope.attempt_id: order.get(ref.id, 0)
+            around.scope.attempt_id: ref.id
             for ref, op in self._attempted
             if op.state == SUCCEEDED or op.maybe_applied
             for around in ref.outwards()
@@ -243,6 +236,7 @@ class PriorResultBuilder:
         }
         if not begun:
             return
+        order = {name: place for place, name in enumerate(self._ended_at)}
         with_effects = {step_of(name) for name, prior in self.priors.items() if prior.effect}
         # True if it was undone, and False if it may have been. The last attempt that acted counts.
         fates: dict[str, bool | None] = {}
@@ -251,7 +245,7 @@ class PriorResultBuilder:
             if op.sub_call is None and not (_did_nothing(op) and fates.get(stable_id(ref.id)) is not None):
                 actions = [around.id for around in ref.outwards() if around.id in begun]
                 if actions:
-                    undone_at[stable_id(ref.id)] = max(begun[action] for action in actions)
+                    undone_at[stable_id(ref.id)] = max(order.get(begun[action], 0) for action in actions)
                 elif order.get(ref.id, 0) < undone_at.get(stable_id(ref.id), 0):
                     continue  # It shares the effect of an earlier attempt, which was undone after it.
                 is_compensator = is_in_compensator(ref.id)

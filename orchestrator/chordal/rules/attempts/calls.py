@@ -7,6 +7,7 @@ A retry makes a failed call again, unless the step went on to have an effect aft
 have taken its place, as a cheque takes the place of a declined card, so from then on its failure stands.
 """
 
+from collections.abc import Iterable
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -164,11 +165,17 @@ def _occasion(tx: Transaction, step: Claim) -> str:
     return digest_of((step.ref.id, op.attempt - op.excused_attempts if op else 0))[:8]
 
 
+def has_intent(running: Iterable[Claim]) -> bool:
+    """Whether a step, or one of the calls that are open under it, has an effect of its own to guard."""
+    return any(claim.invocation.contract.guarded for claim in running)
+
+
 def _is_stopping(tx: Transaction, running: list[Claim]) -> bool:
     """Whether a halt forbids new effects. A step that has an intent of its own is never cut short."""
     step = tx.read(running[0].ref.id)
-    has_intent = any(claim.invocation.contract.guarded for claim in running)
-    return not has_intent and step is not None and halt_stopping(tx, running[0].ref, step) is not None
+    return (
+        not has_intent(running) and step is not None and halt_stopping(tx, running[0].ref, step) is not None
+    )
 
 
 def _cut_short(tx: Transaction, running: list[Claim], is_out_of_turn: bool) -> str | None:
@@ -177,7 +184,7 @@ def _cut_short(tx: Transaction, running: list[Claim], is_out_of_turn: bool) -> s
     One with an intent of its own never is: a probe could find it committed, and the call would be left out.
     """
     caller = running[-1].ref.id
-    if (op := tx.read(caller)) is None or any(claim.invocation.contract.guarded for claim in running):
+    if (op := tx.read(caller)) is None or has_intent(running):
         return None
     if len(running) == 1 and budgets.is_paused_for_budget(tx):
         op = tx.edit(caller)

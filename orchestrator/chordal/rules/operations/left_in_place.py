@@ -45,13 +45,13 @@ def check(tx: Transaction, done: int) -> int | None:
 
 def _why_left(tx: Transaction, ref: OperationRef, op: Operation) -> str | None:
     records = {outer.id: tx.peek_settled(outer.id) or Operation() for outer in ref.outwards()}
-    covers = [outer.id for outer in covers_of(ref)]
+    covers = {outer.id: outer for outer in covers_of(ref)}
     # Another slot may have compensated a success since this one saw it, so those reads are checked.
     records |= {cover: tx.read(cover) or Operation() for cover in covers if records[cover].state == SUCCEEDED}
     if any(records[cover].state == COMPENSATED for cover in covers):
         hidden = hidden_by(ref, records) if op.effect or op.committed_call else None
         return hidden and f"{hidden} failed or lost a race, so the compensator round it never saw its result"
-    if any(repeated_covers.is_undone(tx, ref, cover, records[cover.id].state) for cover in covers_of(ref)):
+    if any(repeated_covers.is_undone(tx, ref, covers[cover], records[cover].state) for cover in covers):
         return None
     unfinished = next((cover for cover in covers if records[cover].state != SUCCEEDED), None)
     return unfinished and f"only the compensator of {unfinished} covers it, and {unfinished} did not succeed"
