@@ -69,6 +69,33 @@ def test_an_empty_list_gives_no_argument_and_no_input(run):
     assert run(flow).read_bytes() == b""
 
 
+@command("gzip -k {text}")
+def packed_beside(text: File) -> File: ...
+
+
+@command("sed /./d {text}")
+def emptied(text: File) -> File: ...
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_command_that_writes_beside_its_input_gives_no_empty_result(run, is_stored):
+    @workflow
+    def flow(text: File) -> File:
+        return packed_beside(distinct(text) if is_stored else text)
+
+    with pytest.raises(RunFailed, match=r"CH-4400.*printed nothing for \{out\}, and wrote 'a b\.\w+\.gz'"):
+        run(flow, text=File("in [1]/a b.txt"))
+
+
+def test_a_command_may_print_nothing_beside_older_files_of_a_like_name(run):
+    @workflow
+    def flow(text: File) -> File:
+        return emptied(text)
+
+    Path("in [1]/a b.txt.gz").touch()
+    assert run(flow, text=File("in [1]/a b.txt")).read_bytes() == b""
+
+
 @dataclass
 class Indexed:
     data: File

@@ -21,6 +21,7 @@ from chordal_workers.backends.command_files import (
     checked_name,
     files_in,
     look_up,
+    refuse_empty_output,
     root_of,
 )
 from chordal_workers.backends.command_line import Pipelines, Redirection, stages_of
@@ -43,6 +44,9 @@ class Command:
         self._given = list(dict.fromkeys(files_in(self._inputs)))
         self._paths = self._stage_inputs()
         self._outputs = self._place_outputs()
+        self._printed = options.on_standard_output(list(self._outputs))
+        # By the file system's clock, which lags behind the process's.
+        self._began = self._outputs[self._printed].parent.stat().st_ctime_ns if self._printed else 0
         self._artifacts = _stage_artifacts(ctx)
         self._values = {
             **self._inputs,
@@ -64,7 +68,7 @@ class Command:
         for stage in stages_of(pipelines):
             stage.argv = self._arguments(stage.argv)
             stage.redirections = list(map(self._redirection, stage.redirections))
-        if output := self._options.on_standard_output(list(self._outputs)):
+        if output := self._printed:
             for pipeline in pipelines:
                 pipeline[-1].redirections.insert(0, Redirection(1, "ab", str(self._outputs[output])))
         return pipelines
@@ -122,6 +126,8 @@ class Command:
             outputs = _read_outputs(self._ctx, self._ports_on_stdout(), finished)
         except BadValue as error:
             raise Unusable(Failure(BAD_RESULT, safe_message(error.within("standard output")))) from None
+        if printed := self._printed:
+            refuse_empty_output(printed, self._outputs[printed], {*self._paths.values()}, self._began)
         for output, path in self._outputs.items():
             holder = outputs.setdefault(output.port, {}) if output.field else outputs
             holder[output.field or output.port] = output.collect(path, is_confined=bool(self._seen_at))
