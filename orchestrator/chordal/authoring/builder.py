@@ -2,17 +2,17 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from chordal.authoring import operators, writer
 from chordal.authoring.markup import XmlElement
+from chordal.authoring.node_ports import input_port, output_ports, refuse_unused
+from chordal.authoring.nodes import Node, as_nodes
 from chordal.authoring.operators import Condition, Expr, Output, as_condition
-from chordal.authoring.options import checked, require, several
+from chordal.authoring.options import checked, require
 from chordal.authoring.parts import (
-    NOTHING,
     Approvers,
     Defaults,
     Environment,
@@ -50,51 +50,7 @@ __all__ = [
 
 Step = str | Callable[..., Any]
 """A step's name, or a function decorated with `@step`."""
-Following = TypeVar("Following", bound="Node | Sequence[Node]")
-Part = TypeVar("Part", "Node", Output)
-
-
-class Node:
-    """A node of a `Workflow`. `a >> b` adds a control edge, also for lists, and `a["port"]` is an output."""
-
-    def __init__(self, workflow: "Workflow", id: str, outputs: Mapping[str, Port]) -> None:
-        self.workflow = workflow
-        self.id = id
-        self._outputs = outputs
-
-    def __repr__(self) -> str:
-        return f"Node({self.id!r})"
-
-    def __str__(self) -> str:
-        return self.id
-
-    def __getitem__(self, port: str) -> Output:
-        if port not in self._outputs:
-            known = ", ".join(self._outputs) or "none"
-            raise Refused(f"node '{self.id}' has no output {port!r}; it has {known}")
-        return Output(self.id, port, self._outputs[port].type, self.workflow.id)
-
-    def __rshift__(self, following: Following) -> Following:
-        for target in _nodes(following, "what follows >>"):
-            self.workflow.edge(self, target)
-        return following
-
-    def __rrshift__(self, earlier: "Sequence[Node]") -> "Node":
-        for source in _nodes(earlier, "what comes before >>"):
-            self.workflow.edge(source, self)
-        return self
-
-    def on_error(self, handler: "Node | str", *, when: Condition | None = None) -> "Node":
-        self.workflow.edge(self, handler, "error", when=when)
-        return self
-
-    def undone_by(self, compensator: "Node | str", *, when: Condition | None = None) -> "Node":
-        self.workflow.edge(self, compensator, "compensation", when=when)
-        return self
-
-
-def _nodes(nodes: object, place: str) -> list[Node | str]:
-    return several(nodes, Node | str, "a node or its id", place)
+Part = TypeVar("Part", Node, Output)
 
 
 class Workflow:
@@ -207,7 +163,7 @@ class Workflow:
         if deadline is not None and options.setdefault("timeout", deadline) != deadline:
             raise Refused(f"node '{id}' has both a deadline and a timeout, which are one thing")
         own = {APPROVED: Port(type="boolean"), DECIDED_BY: Port(type="string")}
-        options["outputs"] = own | _output_ports(options.get("outputs") or ())
+        options["outputs"] = own | output_ports(options.get("outputs") or ())
         attributes = {"allowSubmitter": allow_submitter or None, "onRefusal": on_refusal}
         complete = partial(
             writer.add_approval, attributes=attributes, approvers=approvers, escalations=escalations
@@ -418,17 +374,17 @@ class Workflow:
         if id in self._nodes:
             raise Refused(f"workflow '{self.id}' already has a node '{id}'", code="HX-1101")
         try:
-            inputs = {name: _input_port(name, given) for name, given in options.get("inputs", {}).items()}
-            outputs = _output_ports(options.get("outputs", ()))
+            inputs = {name: input_port(name, given) for name, given in options.get("inputs", {}).items()}
+            outputs = output_ports(options.get("outputs", ()))
             if impl is None and type not in ("inference", "task", "transform"):
-                _refuse_unused(type, inputs, options)
+                refuse_unused(type, inputs, options)
             attributes = {"id": id, "type": type, "impl": _step_name(impl)}
             written = writer.node(attributes, inputs, outputs, options, own)
             if complete:
                 complete(written)
             for name, port in inputs.items():
                 self._connect(id, name, port)
-            for earlier in _nodes(options.get("after", ()), "after"):
+            for earlier in as_nodes(options.get("after", ()), "after"):
                 self.edge(earlier, id)
         except Refused as problem:
             raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
@@ -442,40 +398,6 @@ class Workflow:
             self.edge(source.node, node, "data", when=port.when, from_port=source.port, to_port=name)
         elif isinstance(port.value, str | list | tuple | Mapping) and "${" in writer.literal(port.value):
             self._escaped.append((node, name, writer.literal(port.value)))
-
-
-def _input_port(name: str, given: Any) -> Port:
-    port = given if isinstance(given, Port) else Port(given)
-    if port.when is not None and not isinstance(port.value, Output):
-        raise Refused(f"input {name!r}: a port's `when` needs another node's output as its value")
-    if not (isinstance(port.value, str) and operators.has_marks(port.value)):
-        return port
-    if "${" in port.value:
-        raise Refused(
-            f"input {name!r}: {operators.plain(port.value)!r} is a plain string; wrap it in Expr(...)"
-        )
-    return replace(port, value=operators.as_mixed_text(port.value))
-
-
-def _refuse_unused(type: str, inputs: Mapping[str, Port], options: NodeOptions) -> None:
-    """Refuses what a node with no step would never use. An input that reads a node at least waits for it."""
-    directions = set(options.get("artifacts", {}).values())
-    # A person can read a file with no step.
-    if options.get("resources") or directions - ({"in"} if type == "human" else set()):
-        raise Refused(f"this {type} calls no step, so it would never use its resources or artifacts")
-    for name, port in inputs.items() if type not in ("sink", "human", "subworkflow") else ():
-        if not isinstance(port.value, Expr) and port.value is not NOTHING:
-            raise Refused(f"a {type} passes no input on, so {name!r} would reach no step")
-
-
-def _output_ports(outputs: Mapping[str, str | Port | None] | Sequence[str]) -> dict[str, Port]:
-    if not isinstance(outputs, Mapping):
-        outputs = dict.fromkeys(several(outputs, str, "a name", "outputs"))
-    ports = {name: port if isinstance(port, Port) else Port(type=port) for name, port in outputs.items()}
-    for name, port in ports.items():
-        if port.value is not NOTHING or port.when is not None:
-            raise Refused(f"output {name!r} takes no value and no `when`; for its type write Port(type=...)")
-    return ports
 
 
 def _step_name(impl: Step | None) -> str | None:
