@@ -40,6 +40,15 @@ def test_items_are_read_while_the_run_goes():
     assert [item.value for item in items] == [{"receipt": "r"}] * 4
 
 
+@pytest.mark.parametrize("ask", ["explain", "logs"])
+def test_a_key_that_is_typed_with_its_slash_is_shown_as_it_is_written(ask):
+    simulation = payout(["cy/2"])
+    simulation.finish()
+    with pytest.raises(NotFound, match=r"that is 'each\[=cy%2F2\]/pay'"):
+        getattr(simulation.run, ask)("each[=cy/2]/pay")
+    assert simulation.run.explain("each[=cy%2F2]/pay").state == "SUCCEEDED"
+
+
 def test_every_item_that_was_not_done_says_why():
     simulation = payout()
     simulation.finish()

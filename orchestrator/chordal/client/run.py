@@ -32,6 +32,7 @@ from chordal_shared.ledger.write import RunGone, Write
 from chordal_shared.model.events import EventLine
 from chordal_shared.model.fields import PAUSE, SIGNAL, is_operation
 from chordal_shared.model.logs import Log
+from chordal_shared.model.operation_id import spelling_hint
 from chordal_shared.model.records import Operation
 from chordal_shared.values import describe
 
@@ -174,8 +175,10 @@ class Run:
 
     def require_node(self, name: str | None) -> None:
         """Raises `NotFound` for a name that fits no node, which as a filter would quietly match nothing."""
-        if name is not None and not self.read(lambda view: view.program.knows(name)):
-            raise NotFound(f"run {self.id!r} has no node or operation {name!r}")
+        if name is None:
+            return
+        if (hint := spelling_hint(name)) or not self.read(lambda view: view.program.knows(name)):
+            raise NotFound(f"run {self.id!r} has no node or operation {name!r}{hint}")
 
     def export(
         self, folder: "StrPath", *, sign: "StrPath | None" = None, key_id: str | None = None

@@ -22,7 +22,7 @@ from chordal_shared.model.events import EventLine, MoveEvent
 from chordal_shared.model.facts import OwnFacts, own_facts
 from chordal_shared.model.fields import is_operation
 from chordal_shared.model.lifecycle import FAILED, PENDING
-from chordal_shared.model.operation_id import is_in_iteration_of, loop_member_suffix
+from chordal_shared.model.operation_id import is_in_iteration_of, loop_member_suffix, spelling_hint
 from chordal_shared.model.records import Operation, RunResult
 from chordal_shared.suggestions import did_you_mean
 
@@ -180,9 +180,8 @@ def _locate(view: RunView, operation: str) -> OperationRef | None:
     except (LookupError, ValueError, RecursionError):
         return None
     if ref.scope.owner is not None and view.get(operation, Operation) is None:
-        raise NotFound(
-            f"run {view.id!r} has no operation {operation!r}; explain {ref.scope.owner.id!r} to see why"
-        )
+        hint = spelling_hint(operation) or f"; explain {ref.scope.owner.id!r} to see why"
+        raise NotFound(f"run {view.id!r} has no operation {operation!r}{hint}")
     return ref
 
 
@@ -190,7 +189,7 @@ def _producer(view: RunView, output: str) -> OperationRef:
     root, graph = view.sparse_program.root, view.sparse_program.plan.graphs[0]
     if output not in graph.outputs:
         view.all_fields()  # Raises if the evidence has been removed.
-        hint = did_you_mean(output, [*graph.outputs, *graph.nodes])
+        hint = spelling_hint(output) or did_you_mean(output, [*graph.outputs, *graph.nodes])
         raise NotFound(f"run {view.id!r} has no node or output {output!r}{hint}")
     sink, port = graph.outputs[output]
     op = view.get(sink, Operation)

@@ -35,6 +35,7 @@ _REPEAT = re.compile(r"\+\d+")
 _LABEL = re.compile(r"\[([^]]+)\]/")
 _OPENS_SCOPE = re.compile(r"\[[^]]+\]/|:\w+/|/")
 _KEYED = "="
+_KEY_WITH_MARKS = re.compile(r"\[=([^]/#+]*[/#+][^]]*)\]/")
 _MARKS = re.compile(r"[%/\[\]#+]")
 # Spelt out, since idempotency keys must not depend on which version of Unicode a Python knows.
 _UNSEEN = re.compile(r"[\x00-\x1f\x7f-\xa0\u200b-\u200f\u2028-\u202e\u2060-\u2069\ud800-\udfff\ufeff]")
@@ -103,6 +104,12 @@ def key_label(key: str) -> str:
         # No key that is written out holds "%~".
         text = f"{text[: _LONGEST_KEY // 2]}%~{hashlib.sha256(text.encode()).hexdigest()[:32]}"
     return _KEYED + text
+
+
+def spelling_hint(name: str) -> str:
+    """Says how a name is written, if an item's key in it has been typed with its marks. Otherwise empty."""
+    spelt = _KEY_WITH_MARKS.sub(lambda found: f"[{key_label(unquote(found[1]))}]/", name)
+    return "" if spelt == name else f"; with the marks in its key encoded, that is {spelt!r}"
 
 
 def index_or_key(label: Label) -> int | str:
