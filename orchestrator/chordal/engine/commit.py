@@ -123,11 +123,8 @@ def _add_tallies(tx: Transaction, write: Write) -> None:
 
 
 def _add_outbox(outbox: Outbox, write: Write, run_id: str) -> None:
-    for entry, delay in outbox.timers.items():
-        if delay is None:
-            timers.cancel(write, entry)
-        else:
-            timers.start(write, entry, delay)
+    if outbox.timers:
+        timers.update(write, outbox.timers)
     for run, task in outbox.later_tasks:
         timers.add_follow_up(write, run, task.text(run))
     for list_field, item in outbox.appends:

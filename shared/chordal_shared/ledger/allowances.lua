@@ -9,6 +9,8 @@ local function open_allowances(now, report)
   local call, time = redis.call, now / 1000
   local TURNS, MOST_GRANTED, BUCKETS_IN_A_PERIOD = {1, 2, 1, 1, 2, 1, 3, 1, 2, 1, 1, 2}, 256, 100
   local shared, index, name, allowance, list
+  -- Permits are read together by `preload`, and written together by `save_permits`. A text of false stands for none.
+  local texts, changed, is_held = {}, {}, {}
 
   local function load(key, field)
     local stored = cjson.decode(call('HGET', key, field) or '{}')
@@ -31,9 +33,38 @@ local function open_allowances(now, report)
     return list.lengths[1] + list.lengths[2] + list.lengths[3]
   end
 
+  local function preload(fields)
+    for i, text in ipairs(call_in_bulk('HMGET', shared, fields)) do texts[fields[i]] = text end
+  end
+
   local function read(field)
-    local text = call('HGET', shared, field)
-    return text and cjson.decode(text)
+    if texts[field] == nil then texts[field] = call('HGET', shared, field) end
+    return texts[field] and cjson.decode(texts[field])
+  end
+
+  local function put(field, text)
+    texts[field] = text
+    changed[#changed + 1] = field
+  end
+
+  local function save_permits()
+    local stored, removed, listed, unlisted = {}, {}, {}, {}
+    for _, field in ipairs(changed) do
+      if texts[field] then
+        stored[#stored + 1], stored[#stored + 2] = field, texts[field]
+      else
+        removed[#removed + 1] = field
+      end
+      if is_held[field] then
+        listed[#listed + 1], listed[#listed + 2] = '0', 'h' .. field
+      elseif is_held[field] == false then
+        unlisted[#unlisted + 1] = 'h' .. field
+      end
+    end
+    call_in_bulk('HSET', shared, stored)
+    call_in_bulk('HDEL', shared, removed)
+    call_in_bulk('ZADD', index, listed)
+    call_in_bulk('ZREM', index, unlisted)
   end
 
   local function weight_of(permit)
@@ -80,9 +111,8 @@ local function open_allowances(now, report)
   local action = {}
 
   function action.take(field, text, weight)
-    call('HSET', shared, field, text)
-    call('ZADD', index, 0, 'h' .. field)
-    allowance.held = allowance.held + 1
+    put(field, text)
+    is_held[field], allowance.held = true, allowance.held + 1
     reserve(weight)
   end
 
@@ -97,7 +127,7 @@ local function open_allowances(now, report)
     local position = string.format('%013.0f%013.0f', round, list.serial)
     permit.priority, permit.round = priority, round
     permit.place = priority .. name .. position .. string.sub(field, #name + 1)
-    call('HSET', shared, field, cjson.encode(permit))
+    put(field, cjson.encode(permit))
     call('ZADD', index, 0, permit.place)
   end
 
@@ -108,7 +138,7 @@ local function open_allowances(now, report)
       reserve(-weight_of(permit))
       spend(permit, weight_of(permit), time)
       permit.stage, permit.counted_at = 'counted', time
-      call('HSET', shared, field, cjson.encode(permit))
+      put(field, cjson.encode(permit))
     end
   end
 
@@ -116,10 +146,9 @@ local function open_allowances(now, report)
   function action.give_back(field, started, ran, used)
     local permit = read(field)
     if not permit then return end
-    call('HDEL', shared, field)
+    put(field, false)
     if not permit.stage then return leave_line(permit) end
-    call('ZREM', index, 'h' .. field)
-    allowance.held = allowance.held - 1
+    is_held[field], allowance.held = false, allowance.held - 1
     local weight = weight_of(permit)
     if used < 0 or not permit.terms.rate then used = weight end
     if permit.stage == 'granted' then
@@ -232,6 +261,11 @@ local function open_allowances(now, report)
     end
     index = index_key
     load(key, field)
+    local wanted = {name .. '>'}
+    for _, each in ipairs(actions) do
+      if each[1] == 'give_back' or each[1] == 'count' then wanted[#wanted + 1] = each[2] end
+    end
+    preload(wanted)
     list = read(name .. '>') or {lengths = {0, 0, 0}, rounds = {0, 0, 0}, turn = 0, serial = 0}
     migrate_lists()
     for _, each in ipairs(actions) do action[each[1]](unpack(each, 2)) end
@@ -241,6 +275,7 @@ local function open_allowances(now, report)
         report('learnt', {permit.operation, call('HGET', run_key, permit.operation) or ''})
       end
     end)
+    save_permits()
     due = save() or due
     if due == 0 then
       follow_up(look_again)

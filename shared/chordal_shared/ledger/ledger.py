@@ -25,7 +25,7 @@ from chordal_shared.settings import Settings
 
 log = logging.getLogger("chordal.ledger")
 
-_WRITE = Script("shares", "reservations", "offers", "allowances", "sums", "write")
+_WRITE = Script("bulk", "shares", "reservations", "offers", "allowances", "sums", "write")
 _READ_BATCH = 2000
 _MOST_IN_A_CALL = 256
 _MOST_BYTES_IN_A_CALL = 1_000_000

@@ -422,12 +422,11 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     local key = prefix .. 'overlapping:' .. queue
     local size = call('SCARD', key)
     local command, last = change > 0 and 'SADD' or 'SREM', math.max(size, size + change)
-    for first = math.max(math.min(size, size + change), 0) + 1, last, 2000 do
-      local members = {}
-      for number = first, math.min(first + 1999, last) do members[number - first + 1] = number end
-      call(command, key, unpack(members))
-      call(command, load(queue), unpack(members))
-    end
+    local before, members = math.max(math.min(size, size + change), 0), {}
+    -- As text, since Redis takes far longer to write out a number.
+    for i = 1, last - before do members[i] = string.format('%d', before + i) end
+    call_in_bulk(command, key, members)
+    call_in_bulk(command, load(queue), members)
   end
 
   local function save()

@@ -1,6 +1,7 @@
 """Deferred tasks, by the time at which each falls due. An `entry` is a task's stored text."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 from chordal_shared.ledger.ledger import Ledger
 from chordal_shared.ledger.write import DeferredTaskGone, Write
@@ -48,12 +49,16 @@ def discard(ledger: Ledger, entries: Sequence[str]) -> None:
     ledger.connection.call("ZREM", ledger.keys.timers, *entries)
 
 
-def start(write: Write, entry: str, seconds: float) -> None:
-    write.schedule(write.keys.timers, seconds, entry)
-
-
-def cancel(write: Write, entry: str) -> None:
-    write.command("ZREM", write.keys.timers, entry)
+def update(write: Write, delays: Mapping[str, float | None]) -> None:
+    """Has each entry fall due after its delay in seconds, or cancels it if that is None."""
+    by_delay = defaultdict(list)
+    for entry, delay in delays.items():
+        by_delay[delay].append(entry)
+    for delay, entries in by_delay.items():
+        if delay is None:
+            write.unschedule(write.keys.timers, *entries)
+        else:
+            write.schedule(write.keys.timers, delay, *entries)
 
 
 def add_follow_up(write: Write, run_id: str, entry: str) -> None:

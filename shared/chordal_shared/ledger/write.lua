@@ -111,8 +111,14 @@ function special.add_to_sums(run, field, amounts)
   report('learnt', {field, open_sums(KEYS[run], field).add(amounts)})
 end
 
-function special.at(key, delay, member)
-  call('ZADD', KEYS[key], now + delay, member)
+function special.at(key, delay, members)
+  local score, scored = string.format('%.0f', now + delay), {}
+  for i = 1, #members do scored[2 * i - 1], scored[2 * i] = score, members[i] end
+  call_in_bulk('ZADD', KEYS[key], scored)
+end
+
+function special.unschedule(key, members)
+  call_in_bulk('ZREM', KEYS[key], members)
 end
 
 -- Puts a run in a list, with the time that it had in the list `from`, or else with the present time.
@@ -164,7 +170,7 @@ function special.count(run, field, amount, threshold, timers, task, delay, as_ti
   local count = call('HINCRBY', KEYS[run], field, amount)
   report('counts', {field, count})
   if threshold > 0 and count >= threshold then
-    if as_timer then special.at(timers, delay, task) else follow_up(run, timers, task, delay) end
+    if as_timer then special.at(timers, delay, {task}) else follow_up(run, timers, task, delay) end
   end
 end
 

@@ -142,9 +142,12 @@ class Write:
             if part:
                 self.commands.append(("HSET", self.key(key), *chain.from_iterable(part.items())))
 
-    def schedule(self, key: str, seconds: float, member: str) -> None:
-        """Puts the member in a sorted set, with the time that is `seconds` from now as its score."""
-        self.commands.append(("at", self.key(key), min(int(seconds * 1000), 2**46), member))
+    def schedule(self, key: str, seconds: float, *members: str) -> None:
+        """Puts the members in a sorted set, with the time that is `seconds` from now as their score."""
+        self.commands.append(("at", self.key(key), min(int(seconds * 1000), 2**46), members))
+
+    def unschedule(self, key: str, *members: str) -> None:
+        self.commands.append(("unschedule", self.key(key), members))
 
     def take_due(self, key: str, most: int, seconds: float) -> None:
         """Has the reply list a sorted set's due members, and puts them off for `seconds`."""
