@@ -88,7 +88,7 @@ class Keys:
 
         # Only Lua names these, and some more that `shares.lua` lists.
         # reserved:WORKER, string: what its heavy steps hold of its CPUs and memory
-        # spent:OFFER, string, expiring: a chord's member has gone, and its message is still to come
+        # spent:OFFER, string, expiring: the kind of a chord's member that has gone ahead of its message
         # overlapping:QUEUE, set: the part of the queue's load that overlaps; autoscalers read its size
 
     def sent(self, queue_lane: QueueLane) -> str:

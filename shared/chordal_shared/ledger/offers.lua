@@ -127,7 +127,7 @@ local function open_offers(prefix, now, report, answer, get_stamp)
     if offer.group then shares().remove(offer) end
     if offer.is_delivered or call('ZREM', pool(offer.lane, offer.kind), offer.id) == 1 then return end
     if call('ZREM', sent(offer.lane), offer.id) == 1 and string.find(offer.text or '', '"chord":', 1, true) then
-      call('SET', prefix .. 'spent:' .. offer.id, 1, 'EX', SPENT_KEPT_FOR)
+      call('SET', prefix .. 'spent:' .. offer.id, offer.kind, 'EX', SPENT_KEPT_FOR)
     end
   end
 
@@ -327,13 +327,18 @@ local function open_offers(prefix, now, report, answer, get_stamp)
       for _, each in ipairs(lanes) do offer = offer or from_pool(each, accepts, is_busy) end
     else
       local sent_at, own = received(sent(lane), message, lane), find(message)
-      if not own or own.lane ~= lane then
-        return answer('is_first_copy', call('DEL', prefix .. 'spent:' .. message) == 1)
+      if own and own.lane == lane then
+        answer('is_first_copy', true)
+        own.is_delivered = sent_at ~= nil
+        offer = from_message(own, sent_at, accepts)
+        must_wake = offer ~= own or own.kind == OVERLAPPING
+      else
+        local spent_kind = call('GETDEL', prefix .. 'spent:' .. message)
+        answer('is_first_copy', spent_kind ~= false)
+        -- No join waits for an overlapping member's task, so it may bring other work in place of its own.
+        offer = spent_kind == OVERLAPPING and from_pool(lane, accepts, true)
+        if not offer then return end
       end
-      answer('is_first_copy', true)
-      own.is_delivered = sent_at ~= nil
-      offer = from_message(own, sent_at, accepts)
-      must_wake = offer ~= own or own.kind == OVERLAPPING
     end
     if offer and offer.is_taken then
       assign(slot, lease, {offer}, SLOT)

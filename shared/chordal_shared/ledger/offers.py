@@ -6,7 +6,9 @@ idle waiter: it blocks for a moment on a list, through which it is woken with no
 
 The broker delivers messages in order of arrival, but the ledger decides what a slot gets. While slots are
 idle, a message brings its own offer. Once messages have to wait, it brings the offer whose turn it is, and
-its own moves to the pool. `offers.lua` does all this, and `shares.lua` keeps the turns.
+its own moves to the pool. A busy slot may take an offer ahead of its message. If that offer overlaps, the
+message then brings whatever else has been kept waiting. `offers.lua` does all this, and `shares.lua` keeps
+the turns.
 """
 
 from collections.abc import Container, Iterable, Iterator, Sequence
