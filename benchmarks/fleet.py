@@ -61,6 +61,11 @@ class Fleet(common.Scratch):
         sizes = (process.memory_full_info() for process in self._worker_processes())
         return sum(getattr(size, "pss", size.rss) for size in sizes) >> 20
 
+    def workers_resident_megabytes(self):
+        """Returns a quick way to read their memory, in which a shared page counts for each process."""
+        processes = self._worker_processes()
+        return lambda: sum(process.memory_info().rss for process in processes) >> 20
+
     def redis_megabytes(self):
         return round(int(read_info(self.client.engine.ledger.connection, "memory")["used_memory"]) / 2**20, 1)
 

@@ -39,9 +39,10 @@ def observing(fleet, workload):
     """Yields the figures that go beside the time, which are filled in when the block ends."""
     figures, before = {}, fleet.processor_seconds()
     if workload == "calls":
-        with sampling(fleet.workers_megabytes, 0.5) as samples:
+        # Telling shared pages apart takes long enough to slow the run, so that is done once, after it.
+        with sampling(fleet.workers_resident_megabytes(), 0.1) as samples:
             yield figures
-        figures["workers_mb"] = max(samples)
+        figures["workers_mb"] = fleet.workers_megabytes() + max(samples) - samples[-1]
     elif workload == "sustained":
         with sampling(fleet.redis_megabytes, 2.0) as samples:
             yield figures

@@ -91,7 +91,7 @@ class Slot:
         self._summary = TaskSummary()
         self._checked_after = -1.0
         self._logs_every_attempt = engine.ledger.settings.log_format == "json"
-        collect_rarely()
+        collect_rarely(engine.ledger.settings.async_slots)
         JsonFormatter.running = self.runner.current_invocation
         Witness(engine.ledger).watch_for_restores()
         signal.signal(signal.SIGUSR2, self._on_interrupt)
