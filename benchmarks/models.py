@@ -51,6 +51,7 @@ def measure(kills):
     with Fleet(1, 1, **environment) as fleet:
         port = fleet.port()
         fleet.start(sys.executable, __file__, port, port=port)
+        result_in(fleet.client.submit(asking(port, 1)).wait(60))  # The client's first run imports Celery.
         before, started, most = fleet.processor_seconds(), time.monotonic(), 0
         run = fleet.client.submit(asking(port, CALLS))
         for _ in range(kills):

@@ -2,9 +2,6 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler
-from types import SimpleNamespace
 
 import pytest
 
@@ -12,33 +9,8 @@ from chordal_shared.steps.definition import step
 from chordal_workers.adapters import http
 from support.operations import Operation
 from support.performing import Bench, outputs_of
-from support.servers import TcpServer, wait_until
-
-
-@contextmanager
-def keeping_alive(answers=lambda request: True):
-    """A server that keeps connections open, and hangs up on a request that it is not to answer."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version, served = "HTTP/1.1", 0
-
-        def respond(self):
-            self.rfile.read(int(self.headers.get("content-length", 0)))
-            self.served += 1
-            request = SimpleNamespace(port=self.client_address[1], served=self.served, headers=self.headers)
-            requests.append(request)
-            self.close_connection = not answers(request)
-            if not self.close_connection:
-                self.wfile.write(b"HTTP/1.1 200 OK\r\nset-cookie: who=me\r\ncontent-length: 0\r\n\r\n")
-
-        def log_message(self, *_):
-            pass
-
-        do_GET = do_PUT = do_POST = respond
-
-    with TcpServer(("127.0.0.1", 0), Handler) as server:
-        yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_address[1]}", requests=requests)
+from support.remotes import keeping_alive
+from support.servers import wait_until
 
 
 def ports(server):

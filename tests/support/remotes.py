@@ -330,3 +330,30 @@ def certificate(folder, address=HOST):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(ca_file, key_file)
     return SimpleNamespace(context=context, ca_file=str(ca_file))
+
+
+@contextmanager
+def keeping_alive(answers=lambda request: True, body=b""):
+    """A server that keeps connections open, and hangs up on a request that it is not to answer."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version, served = "HTTP/1.1", 0
+
+        def respond(self):
+            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.served += 1
+            request = SimpleNamespace(port=self.client_address[1], served=self.served, headers=self.headers)
+            requests.append(request)
+            self.close_connection = not answers(request)
+            if not self.close_connection:
+                head = b"HTTP/1.1 200 OK\r\nset-cookie: who=me\r\ncontent-length: %d\r\n\r\n"
+                self.wfile.write(head % len(body) + body)
+
+        def log_message(self, *_):
+            pass
+
+        do_GET = do_PUT = do_POST = respond
+
+    with TcpServer(("127.0.0.1", 0), Handler) as server:
+        yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_address[1]}", requests=requests)

@@ -86,6 +86,8 @@ class Step(Callee[P, R]):
         self.target_function: Callable[..., str] | None = None
         self.check: Callable[[Node], object] | None = None
         """For a built-in step: refuses a node before its run starts, with no I/O."""
+        self.preload: Callable[[], object] | None = None
+        """For a built-in step: imports what only an attempt needs, so that a worker's slots can share it."""
         self._contract = contract
         self._rule = rule
         Step.defined.append(self)

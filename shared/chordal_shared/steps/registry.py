@@ -70,6 +70,11 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self._steps, *filter(self._allows, _installed())})
 
+    def allowed_by_name(self) -> list[str]:
+        """The built-in steps that `allow` names, and does not merely match."""
+        named = (BUILTIN_PREFIX + each.removeprefix(BUILTIN_PREFIX) for each in self._allow)
+        return [name for name in named if name in _installed()]
+
     def loaded(self) -> list[AnyStep]:
         """The given steps, and the installed ones that have been asked for."""
         return list(self._steps.values())

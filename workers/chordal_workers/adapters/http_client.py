@@ -1,4 +1,4 @@
-"""What the HTTP adapter and the inference backend share: sending, credentials and `Retry-After`."""
+"""Sends an HTTP request from a thread. The inference backend shares its credentials and `Retry-After`."""
 
 import base64
 import re
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from chordal_shared.proxies import proxy_for
@@ -22,8 +23,10 @@ if TYPE_CHECKING:
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 LONGEST_RETRY_AFTER = 86_400.0
-_IDLE_SECONDS = 4.0
-_CLOSED_WITHIN = 1.0
+BAD_PROXY = "the proxy in the worker's HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is not an http or https URL"
+_DEFAULT_HEADERS = {"accept": "*/*", "connection": "keep-alive"}
+IDLE_SECONDS = 4.0
+CLOSED_WITHIN = 1.0
 """A connection that fails later than this was not already being closed."""
 
 
@@ -32,20 +35,20 @@ class NotSent(Exception):
 
 
 class _Connection:
-    """A client with one connection. httpcore's own pool does work for each connection on every request."""
+    """A transport with one connection. httpcore's own pool does work for each connection on every request.
+
+    An `httpx.Client` round it would cost half as much again, for cookies and defaults that are not wanted.
+    """
 
     def __init__(self, ca_file: str | None, proxy: str | None) -> None:
         import httpx
 
         context = verifying_context(ca_file)
         try:
-            self.client = httpx.Client(verify=context, proxy=proxy, trust_env=False)
+            self.transport = httpx.HTTPTransport(verify=context, proxy=proxy, trust_env=False)
         except (ValueError, ImportError, httpx.InvalidURL):
             # Without the error's text, which may quote the proxy's password.
-            raise NotSent(
-                "the proxy in the worker's HTTP_PROXY, HTTPS_PROXY or ALL_PROXY is not an http or https URL "
-                "(a SOCKS proxy needs the package socksio)"
-            ) from None
+            raise NotSent(f"{BAD_PROXY} (a SOCKS proxy needs the package socksio)") from None
         self.is_stopped = False
         self._socket: socket.socket | None = None
         self._is_reused = self._has_begun = False
@@ -57,7 +60,7 @@ class _Connection:
         try:
             return self._send_once(request)
         except (httpx.NetworkError, httpx.RemoteProtocolError) as error:
-            if self.is_stopped or not self._is_reused or time.monotonic() > started + _CLOSED_WITHIN:
+            if self.is_stopped or not self._is_reused or time.monotonic() > started + CLOSED_WITHIN:
                 raise
             # The server closed the connection as the request was on its way, and may or may not have read it.
             try:
@@ -75,11 +78,13 @@ class _Connection:
 
         self._is_reused, self._has_begun, request.extensions["trace"] = True, False, self._trace
         try:
-            return self.client.send(request, stream=True)
+            response = self.transport.handle_request(request)
         except (httpx.HTTPError, ValueError) as error:
             if self._has_begun:
                 raise
             raise NotSent(str(error)) from None
+        response.request = request
+        return response
 
     def _trace(self, event: str, details: Mapping[str, Any]) -> None:
         if event.endswith((".connect_tcp.complete", ".start_tls.complete")):
@@ -90,7 +95,13 @@ class _Connection:
             self._has_begun = True
 
 
-_pool = Pool[_Connection](lambda connection: connection.client.close(), _IDLE_SECONDS)
+_pool = Pool[_Connection](lambda connection: connection.transport.close(), IDLE_SECONDS)
+
+
+def preload() -> None:
+    """Imports what the first request would."""
+    import httpcore  # noqa: F401
+    import httpx  # noqa: F401
 
 
 @contextmanager
@@ -102,7 +113,7 @@ def send(
     headers: Mapping[str, str],
     body: bytes | None,
     *,
-    timeout: "float | httpx.Timeout",
+    timeout: float,
     may_resend: bool,
 ) -> Iterator["httpx.Response"]:
     """Send one request, and yield the response with its body unread. Nothing is followed.
@@ -112,18 +123,16 @@ def send(
     """
     import httpx
 
-    try:
-        address = httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
-    proxy = proxy_for(url)
+    address, proxy = _address(url), proxy_for(url)
+    headers = {**_DEFAULT_HEADERS, "user-agent": f"python-httpx/{httpx.__version__}", **headers}
+    timeouts = httpx.Timeout(timeout).as_dict()
     key = key_of(resource, address.scheme, address.netloc, proxy)
     connection = (may_resend and _pool.take(key)) or _Connection(resource.properties.get("caFile"), proxy)
     try:
         with ctx.stopped_by(connection.stop):
             try:
-                request = connection.client.build_request(
-                    method, address, headers=headers, content=body, timeout=timeout
+                request = httpx.Request(
+                    method, address, headers=headers, content=body, extensions={"timeout": timeouts}
                 )
             except ValueError as error:
                 raise NotSent(str(error)) from None
@@ -133,10 +142,19 @@ def send(
         _pool.close(connection)
         raise
     if may_resend and not connection.is_stopped:
-        connection.client.cookies.clear()
         _pool.give_back(key, connection)
     else:
         _pool.close(connection)
+
+
+@lru_cache(16)
+def _address(url: str) -> "httpx.URL":
+    import httpx
+
+    try:
+        return httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
 
 
 def credential_header(resource: ResolvedResource, default: str = "bearer") -> dict[str, str]:

@@ -57,6 +57,8 @@ class _PreparedStep:
                 raise BadStep(registry.why_missing(name))
         except BadStep as error:
             raise Declined(Failure(failures.NO_SUCH_STEP, error.message, structural=True)) from None
+        if step.preload:
+            step.preload()
         self.name, self.step = name, step
         self.function, self.runs_on, self.probe_runs_on = step.function, step.runs_on(), step.runs_on(True)
         self.signature = Signature(step.function)

@@ -47,6 +47,8 @@ log = logging.getLogger("chordal.worker")
 
 _OWN_COMMIT = 0.0007
 """About what a step adds to its batch's time when it cannot share a write."""
+_STARTED_TOGETHER = 16
+"""In one round of the loop. Hundreds would go through each await in step, and all wait for the last."""
 _FAILED = 70
 """The exit status of a slot that cannot go on."""
 
@@ -200,7 +202,9 @@ class Slot:
 
     def _start(self, attempts: list[RunningAttempt]) -> None:
         self._supervisor.loop_watch.note_turn()
-        for attempt in attempts:
+        if rest := attempts[_STARTED_TOGETHER:]:
+            self.runner.loop.call_soon(self._start, rest)
+        for attempt in attempts[:_STARTED_TOGETHER]:
             self._tasks.add(task := self._driver.start(attempt))
             task.add_done_callback(partial(self._on_done, attempt))
 

@@ -56,10 +56,15 @@ def exchange(
 
 def _redirected(request: HttpRequest, response: "httpx.Response") -> HttpRequest | None:
     """The next request, if any. Off the origin, it carries no credential and no header of the document."""
-    if response.next_request is None:
+    import httpx
+
+    if not response.has_redirect_location:
         return None
-    last, url = response.request.url, response.next_request.url
-    if url.scheme not in (last.scheme, "https"):
+    try:
+        url = (last := response.request.url).join(response.headers["location"])
+    except (httpx.InvalidURL, ValueError):
+        return None
+    if url.scheme not in (last.scheme, "https") or not url.host:
         return None
     headers = request.headers
     if (url.scheme, url.netloc) != (last.scheme, last.netloc):

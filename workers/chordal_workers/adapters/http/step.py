@@ -5,7 +5,7 @@ from typing import Any
 
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.verdicts import Absent, Committed, Conflicting, Indeterminate, ProbeResult
-from chordal_workers.adapters import content
+from chordal_workers.adapters import content, http_client
 from chordal_workers.adapters.errors import nothing_done
 from chordal_workers.adapters.http import replies, requests
 from chordal_workers.adapters.http.exchange import HttpReply, exchange
@@ -34,6 +34,9 @@ def http_step(ctx: Context, **inputs: Any) -> dict[str, Any]:
         # The effect is committed, so this must return. A node that needs the body is held for want of it.
         ctx.log.warning("%s, but its body %s", answered, problem)
         return {"status": reply.status, "headers": reply.headers}
+
+
+http_step.preload = http_client.preload
 
 
 @http_step.probe()

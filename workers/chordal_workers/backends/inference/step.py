@@ -1,12 +1,14 @@
 """Asking the model, and checking its answer against the node's ports."""
 
+import asyncio
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import httpx
 import msgspec
 
 from chordal_shared import identities
@@ -14,11 +16,11 @@ from chordal_shared.amounts import TOKENS
 from chordal_shared.errors import EffectUnknown, Failure, StepError
 from chordal_shared.model.plan import Node
 from chordal_shared.steps.definition import step
-from chordal_shared.steps.error_classes import class_of_status, classify
+from chordal_shared.steps.error_classes import class_of_status
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_shared.values import BadValue, decode, encode, parse_text
 from chordal_workers.adapters.errors import bad_input
-from chordal_workers.adapters.http_client import NotSent, retry_after, send
+from chordal_workers.adapters.http_client import NotSent, retry_after
 from chordal_workers.attempt.context import AttemptContext
 from chordal_workers.attempt.failures import Declined, Unusable
 from chordal_workers.attempt.redaction import SECRETS
@@ -26,10 +28,12 @@ from chordal_workers.attempt.results import safe_message
 from chordal_workers.backends.inference.apis import ModelAnswer, ModelOptions, ModelRequest, api_of
 from chordal_workers.backends.inference.prompt import Schema, asks_for_json, build_prompt, strict
 
+if TYPE_CHECKING:
+    from chordal_workers.backends.inference.exchange import ModelReply
+
 NO_ANSWER = "CH-4220"
 BAD_ANSWER = "CH-4221"
 _UNDERSTOOD = {"systemPrompt", "prompt", "responseFormat", *ModelOptions.__struct_encode_fields__}
-_TIMEOUT = httpx.Timeout(600, connect=30)
 _FENCED = re.compile(r"(?s)```(?:json)?(.*)```")
 _TURNED_AWAY = (503, 529)
 _ABOUT_STRUCTURE = re.compile(
@@ -37,14 +41,17 @@ _ABOUT_STRUCTURE = re.compile(
 )
 
 
-@step("chordal.inference", threaded=True)
-def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
+@step("chordal.inference")
+async def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     resource = _model_resource(ctx)
     api, source = api_of(resource), f"the properties of resource {resource.id!r} and the node's config"
-    options, prompt = _options({**resource.properties, **ctx.config}, source), build_prompt(ctx, inputs)
+    options = _options({**resource.properties, **ctx.config}, source)
+    prompt = (
+        await asyncio.to_thread(build_prompt, ctx, inputs) if ctx.artifacts else build_prompt(ctx, inputs)
+    )
     if unsent := sorted(ctx.config.keys() - _UNDERSTOOD):
         ctx.log.warning("config %s is not sent to the model", ", ".join(map(repr, unsent)))
-    reply = _ask(ctx, api.requests(resource, options, prompt), resource)
+    reply = await _ask(ctx, api.requests(resource, options, prompt), resource)
     try:
         answer = api.answer(decode(reply))
     except (LookupError, TypeError, AttributeError, BadValue):
@@ -65,6 +72,7 @@ def _check(node: Node) -> None:
 
 
 inference.check = _check
+inference.preload = partial(import_module, "chordal_workers.backends.inference.exchange")
 
 
 def _charge_tokens(ctx: AttemptContext, usage: Mapping[str, Any]) -> None:
@@ -89,47 +97,46 @@ def _options(given: Mapping[str, str], source: str) -> ModelOptions:
         raise bad_input(f"{source}: {error}") from None
 
 
-def _ask(ctx: AttemptContext, requests: list[ModelRequest], resource: ResolvedResource) -> bytes:
+async def _ask(ctx: AttemptContext, requests: list[ModelRequest], resource: ResolvedResource) -> bytes:
     """Go on to the next request for as long as the server refuses the structure that one asks for."""
     for request in requests:
-        ctx.note(requested_model=request.body["model"], prompt_digest=identities.digest(encode(request.body)))
-        response, reply = _send(ctx, request, resource)
-        if response.is_success:
-            return reply
-        if response.status_code not in (400, 422, 500, 501) or not _ABOUT_STRUCTURE.search(reply):
+        body = encode(request.body)
+        ctx.note(requested_model=request.body["model"], prompt_digest=identities.digest(body))
+        reply = await _send(ctx, request, body, resource)
+        if 200 <= reply.status < 300:
+            return reply.body
+        if reply.status not in (400, 422, 500, 501) or not _ABOUT_STRUCTURE.search(reply.body):
             break
-        ctx.log.info("the server refused the answer's format: %s", _quote(reply))
-    raise _failure(response, reply)
+        ctx.log.info("the server refused the answer's format: %s", _quote(reply.body))
+    raise _failure(request, reply)
 
 
-def _send(
-    ctx: AttemptContext, request: ModelRequest, resource: ResolvedResource
-) -> tuple[httpx.Response, bytes]:
+async def _send(
+    ctx: AttemptContext, request: ModelRequest, body: bytes, resource: ResolvedResource
+) -> "ModelReply":
+    from chordal_workers.backends.inference.exchange import NoAnswer, post
+
     host, limit = urlsplit(request.url).netloc, ctx.settings.max_value_bytes
-    headers, body = {"content-type": "application/json", **request.headers}, encode(request.body)
-    reply = bytearray()
     try:
-        with send(
-            ctx, resource, "POST", request.url, headers, body, timeout=_TIMEOUT, may_resend=ctx.may_resend
-        ) as response:
-            for chunk in response.iter_bytes():
-                reply += chunk
-                if len(reply) > limit:
-                    raise _unusable(f"the reply from {host} is longer than {limit} bytes")
+        reply = await post(
+            ctx, resource, request.url, {"content-type": "application/json", **request.headers}, body
+        )
     except NotSent as error:
         message = f"{host} cannot be reached: {error}"
         raise StepError(message, error_class="unavailable", code=NO_ANSWER) from None
-    except httpx.HTTPError as error:
-        raise EffectUnknown(f"{host} gave no answer: {error!r}", classify(error), code=NO_ANSWER) from None
-    return response, bytes(reply)
+    except NoAnswer as error:
+        raise EffectUnknown(f"{host} gave no answer: {error}", error.error_class, code=NO_ANSWER) from None
+    if len(reply.body) > limit:
+        raise _unusable(f"the reply from {host} is longer than {limit} bytes")
+    return reply
 
 
-def _failure(response: httpx.Response, reply: bytes) -> Exception:
-    status = response.status_code
-    message = f"{response.url.netloc.decode()} answered {status}: {_quote(reply)}"
-    if status == 402 or _is_out_of_credit(reply):
+def _failure(request: ModelRequest, reply: "ModelReply") -> Exception:
+    status = reply.status
+    message = f"{urlsplit(request.url).netloc} answered {status}: {_quote(reply.body)}"
+    if status == 402 or _is_out_of_credit(reply.body):
         return Declined(Failure(NO_ANSWER, message, "unauthorized", structural=True))
-    delay = retry_after(response.headers)
+    delay = retry_after(reply.headers)
     if status < 500 or status in _TURNED_AWAY:
         return StepError(message, error_class=class_of_status(status), code=NO_ANSWER, retry_after=delay)
     return EffectUnknown(message, class_of_status(status), delay, code=NO_ANSWER)
