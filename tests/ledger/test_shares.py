@@ -126,6 +126,17 @@ def test_a_message_brings_its_own_offer_unless_it_had_to_wait_and_it_is_another_
     assert pool.take("w:4")[0][1].id == third.id
 
 
+@pytest.mark.parametrize("kind", [OVERLAPPING, "b"])
+def test_the_message_of_an_overlapping_member_that_has_gone_brings_other_work_once(pool, kind):
+    gone, *waiting = pool.offer("a", 3, pooled=False, chord=CHORD, kind=kind)
+    pool.now += 1
+    assert pool.take("w:1", overlapping=1, busy=True)[0][1].id == gone.id
+    taken = [offer for _, offer in pool.take("w:2", gone.id, overlapping=1)]
+    assert pool.reply.is_first_copy
+    assert taken == ([replace(waiting[0], chord=None)] if kind == OVERLAPPING else [])
+    assert (pool.take("w:3", gone.id, overlapping=1), pool.reply.is_first_copy) == ([], False)
+
+
 def test_a_slot_that_asks_the_pool_leaves_a_chord_s_members_to_their_messages(pool):
     pool.offer("a", 2, pooled=False, chord=CHORD)
     pool.now += 1
