@@ -32,7 +32,7 @@ from chordal_shared.model.lifecycle import CANCELLED, READY, RUNNING, SUCCEEDED
 from chordal_shared.model.offers import Ticket
 from chordal_shared.model.records import Ending, Halt, Operation
 
-MOST_IN_A_COMMIT = 64
+MOST_IN_A_COMMIT = 256
 Batch = Literal["none", "after a claim", "from the start"]
 """Where among an assignment's tickets its slot may have made batched claims."""
 

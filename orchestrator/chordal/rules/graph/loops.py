@@ -73,10 +73,10 @@ def advance_loop(tx: Transaction, operation: str) -> None:
     ref = tx.locate(operation)
     loop, attempt_id = ref.node.loop, ref.attempt_id(op)
     assert loop is not None
-    if loop.max_concurrency > 1:
-        tx.preload([ITERATIONS_STARTED + attempt_id])  # Other slots move it too.
+    if is_concurrent := loop.max_concurrency > 1:
+        tx.preload([ITERATIONS_STARTED + attempt_id, ITERATIONS_ENDED + attempt_id])  # Other slots move them.
     started = iterations_started(tx, attempt_id)
-    ended = tx.peek_count(ITERATIONS_ENDED + attempt_id, at_most=started)
+    ended = tx.peek_count(ITERATIONS_ENDED + attempt_id, at_most=0 if is_concurrent else started)
     try:
         stopped = own_halt(tx, attempt_id) or halt_over(tx, ref)
         iterations = iterations_of(tx, ref, op)
