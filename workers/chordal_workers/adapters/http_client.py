@@ -99,9 +99,8 @@ _pool = Pool[_Connection](lambda connection: connection.transport.close(), IDLE_
 
 
 def preload() -> None:
-    """Imports what the first request would."""
-    import httpcore  # noqa: F401
-    import httpx  # noqa: F401
+    """Loads the libraries and the certificates that the first request would."""
+    _Connection(None, None).transport.close()
 
 
 @contextmanager
