@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 from chordal.authoring import operators, writer
 from chordal.authoring.markup import XmlElement
 from chordal.authoring.node_ports import input_port, output_ports, refuse_unused
-from chordal.authoring.nodes import Node, as_nodes
 from chordal.authoring.operators import Condition, Expr, Output, as_condition
-from chordal.authoring.options import checked, require
+from chordal.authoring.options import checked, require, several
 from chordal.authoring.parts import (
     Approvers,
     Defaults,
@@ -50,7 +49,51 @@ __all__ = [
 
 Step = str | Callable[..., Any]
 """A step's name, or a function decorated with `@step`."""
-Part = TypeVar("Part", Node, Output)
+Following = TypeVar("Following", bound="Node | Sequence[Node]")
+Part = TypeVar("Part", "Node", Output)
+
+
+class Node:
+    """A node of a `Workflow`. `a >> b` adds a control edge, also for lists, and `a["port"]` is an output."""
+
+    def __init__(self, workflow: "Workflow", id: str, outputs: Mapping[str, Port]) -> None:
+        self.workflow = workflow
+        self.id = id
+        self._outputs = outputs
+
+    def __repr__(self) -> str:
+        return f"Node({self.id!r})"
+
+    def __str__(self) -> str:
+        return self.id
+
+    def __getitem__(self, port: str) -> Output:
+        if port not in self._outputs:
+            known = ", ".join(self._outputs) or "none"
+            raise Refused(f"node '{self.id}' has no output {port!r}; it has {known}")
+        return Output(self.id, port, self._outputs[port].type, self.workflow.id)
+
+    def __rshift__(self, following: Following) -> Following:
+        for target in _nodes(following, "what follows >>"):
+            self.workflow.edge(self, target)
+        return following
+
+    def __rrshift__(self, earlier: "Sequence[Node]") -> "Node":
+        for source in _nodes(earlier, "what comes before >>"):
+            self.workflow.edge(source, self)
+        return self
+
+    def on_error(self, handler: "Node | str", *, when: Condition | None = None) -> "Node":
+        self.workflow.edge(self, handler, "error", when=when)
+        return self
+
+    def undone_by(self, compensator: "Node | str", *, when: Condition | None = None) -> "Node":
+        self.workflow.edge(self, compensator, "compensation", when=when)
+        return self
+
+
+def _nodes(nodes: object, place: str) -> list[Node | str]:
+    return several(nodes, Node | str, "a node or its id", place)
 
 
 class Workflow:
@@ -107,7 +150,7 @@ class Workflow:
         return made
 
     @property
-    def has_nodes(self) -> bool:
+    def h_nodes(self) -> bool:
         return bool(self._nodes)
 
     def save(self, path: str | PathLike[str]) -> None:
@@ -384,7 +427,7 @@ class Workflow:
                 complete(written)
             for name, port in inputs.items():
                 self._connect(id, name, port)
-            for earlier in as_nodes(options.get("after", ()), "after"):
+            for earlier in _nodes(options.get("after", ()), "after"):
                 self.edge(earlier, id)
         except Refused as problem:
             raise Refused(f"node '{id}': {problem.message}", code=problem.code) from None
