@@ -5,11 +5,14 @@ import json
 
 import pytest
 
+from chordal import File, Folder, Workflow
 from chordal_shared.errors import StepError
 from chordal_shared.model.plan import Artifact, Resource
+from chordal_shared.steps.registry import Registry
 from chordal_workers.backends.inference.apis import api_of
 from support.performing import outputs_of, perform
 from support.remotes import http_server
+from support.typed import Stage
 
 KEY = "open sesame, model"
 PORTS = {"category": "string", "confidence": "number", "due?": "date"}
@@ -325,3 +328,33 @@ def test_a_key_for_another_provider_has_no_default_address():
 
 def test_a_node_without_a_model_is_declined():
     assert perform("chordal.inference", {"text": "hi"}).failure.code == "HX-4102"
+
+
+def ask_about(tmp_path, kind, value):
+    """Runs a node whose one input has this type, and returns the run and the requests."""
+
+    class Serving(Stage):
+        def serve(self, flow):
+            self.registry = Registry(allow=["*"])
+
+    with http_server(lambda _: saying("openai", "Yes.")) as server:
+        flow = Workflow("files")
+        brain = flow.resource("brain", "model", uri=server.url, properties={"model": "m"})
+        given = flow.source("start", outputs={"given": kind})["given"]
+        flow.inference("ask", model=brain, inputs={"given": given}, outputs=["text"])
+        return Serving(store=str(tmp_path / "store")).submit(flow, given=value), server.requests
+
+
+@pytest.mark.parametrize("kind", ["file", "array<file>"])
+def test_a_model_is_sent_a_file_s_content_and_not_its_place(tmp_path, kind):
+    (path := tmp_path / "bill.txt").write_text("pay me")
+    run, [request] = ask_about(tmp_path, kind, File(path) if kind == "file" else [File(path)])
+    sent = json.loads(json.loads(request.body)["messages"][0]["content"])
+    assert sent == {"given" if kind == "file" else "given/bill.txt": "pay me"}
+    assert run.status().outcome == "succeeded"
+
+
+def test_a_folder_is_not_sent_to_a_model(tmp_path):
+    (path := tmp_path / "bills").mkdir()
+    run, requests = ask_about(tmp_path, "folder", Folder(path))
+    assert ("a model takes a file" in run.status().errors[0]["message"], requests) == (True, [])

@@ -1,9 +1,13 @@
 """How a model is reached: shared connections, certificates, proxies, and what a failure proves."""
 
+import base64
 import gzip
 import json
 import os
 import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from msgspec.structs import replace
@@ -11,11 +15,12 @@ from msgspec.structs import replace
 from chordal import step
 from chordal_shared.model.attempt import Contract
 from chordal_shared.model.plan import Resource
+from chordal_workers.backends.inference import exchange
 from chordal_workers.backends.inference.step import inference
 from support.operations import refusal
 from support.performing import Bench, call_of, outputs_of
 from support.remotes import certificate, closed_port, http_server, keeping_alive
-from support.servers import wait_until
+from support.servers import TcpServer, wait_until
 
 ANSWER = {"model": "m", "choices": [{"message": {"content": "Yes."}, "finish_reason": "stop"}]}
 BODY = json.dumps(ANSWER).encode()
@@ -141,3 +146,61 @@ def test_a_proxy_that_is_unusable_or_refuses_a_tunnel_means_that_nothing_was_sen
         monkeypatch.setenv("ALL_PROXY", form.format(proxy.url.removeprefix("http://")))
         message = refusal(ask(question(f"https://127.0.0.1:{port}")))
     assert ("cannot be reached" in message, "sesame" in message, proxy.requests) == (True, False, [])
+
+
+def test_a_url_keeps_its_escapes_and_may_hold_no_user():
+    with http_server(lambda _: (200, ANSWER)) as proxy, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HTTP_PROXY", proxy.url.replace("://", "://ann:пароль@"))
+        assert ask(question(f"{proxy.url}/a%3Ab c?sig=a%2Fb")).ending == "returned"
+        assert "user name" in refusal(ask(question(proxy.url.replace("://", "://ann@"))))
+    (request,) = proxy.requests
+    assert request.path.endswith("/a%3Ab%20c/chat/completions?sig=a%2Fb")
+    assert base64.b64decode(request.headers["proxy-authorization"].split()[1]).decode() == "ann:пароль"
+
+
+@contextmanager
+def answering(*replies):
+    """Sends each reply, which is a list of parts, to one request of a connection, and then hangs up."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.rfile.read(int(self.headers["content-length"])))
+            for part in replies[min(len(requests), len(replies)) - 1]:
+                self.wfile.write(part)
+                time.sleep(0.05)  # So that each part is read by itself.
+            self.close_connection = len(requests) >= len(replies)
+
+    with TcpServer(("127.0.0.1", 0), Handler) as server:
+        yield f"http://127.0.0.1:{server.server_address[1]}", requests
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        [b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nab\r\n", b"zz\r\n"],
+        [b"HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nab"],
+        [b"nonsense\r\n\r\n"],
+    ],
+)
+def test_a_broken_reply_fails_the_call_at_once_and_is_not_asked_for_again(broken):
+    bench, good = Bench(), b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)
+    with answering([good], broken) as (url, requests):
+        first, second = (ask(question(url), bench) for _ in range(2))
+    assert (first.ending, second.ending, second.failure.error_class) == ("returned", "raised", "unavailable")
+    assert len(requests) == 2
+
+
+def test_a_reply_that_is_cut_off_in_its_headers_is_not_quoted():
+    with answering([b"HTTP/1.1 200 OK\r\nset-cookie: who=me\r\nx"]) as (url, _):
+        assert ask(question(url)).failure.message.endswith("the server closed the connection")
+
+
+def test_a_model_that_stays_silent_times_out(monkeypatch):
+    monkeypatch.setattr(exchange, "_CONNECT_SECONDS", 1)
+    monkeypatch.setattr(exchange, "_SILENT_SECONDS", 0)
+    release = threading.Event()
+    with keeping_alive(lambda _: release.wait(30) and False) as server:
+        report = ask(question(server.url))
+        release.set()
+    assert report.failure.error_class == "timeout"

@@ -180,6 +180,8 @@ def _unless_whole(reason: str | None) -> str | None:
 
 
 def _request(uri: SplitResult, path: str, headers: dict[str, str], body: dict[str, Any]) -> ModelRequest:
+    if uri.username is not None:
+        raise bad_input("the resource's uri holds a user name; use <credential> with the property auth=basic")
     given = {name: value for name, value in body.items() if value is not None}
     return ModelRequest(uri._replace(path=path, fragment="").geturl(), headers, given)
 

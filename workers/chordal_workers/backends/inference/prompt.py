@@ -2,12 +2,15 @@
 
 import base64
 import re
+from itertools import chain
 from typing import Any, NamedTuple
 
+from chordal_shared.files.value import File
 from chordal_shared.model.plan import Port
 from chordal_shared.values import encode
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.attempt.context import AttemptContext
+from chordal_workers.backends.command_files import files_in
 
 _MEDIA = {
     "application/pdf": rb"%PDF-",
@@ -42,10 +45,10 @@ def build_prompt(ctx: AttemptContext, inputs: dict[str, Any]) -> Prompt:
         shape = encode(schema).decode()
         system.append(f"Answer with one JSON object and nothing else. It must fit this schema:\n{shape}")
     parts: list[str | Attachment] = [ctx.config["prompt"]] if ctx.config.get("prompt") else []
-    files = {name: value for name, value in inputs.items() if isinstance(value, bytes)}
-    if plain := {name: value for name, value in ctx.json_inputs.items() if name not in files}:
+    attached = {name: _contents(ctx, name, value) for name, value in inputs.items()}
+    if plain := {name: value for name, value in ctx.json_inputs.items() if not attached.get(name)}:
         parts.append(encode(plain).decode())
-    for name, content in (*files.items(), *_artifacts(ctx)):
+    for name, content in chain(*attached.values(), _artifacts(ctx)):
         parts += _attach(name, content)
     if not parts:
         raise bad_input("there is nothing to ask the model: give the node an input, or config 'prompt'")
@@ -62,17 +65,32 @@ def asks_for_json(response_format: str | None, ports: tuple[Port, ...]) -> bool:
     return response_format == "json"
 
 
+def _contents(ctx: AttemptContext, name: str, value: Any) -> list[tuple[str, bytes]]:
+    """What an input attaches: its bytes, its file or its list of files. Empty if it is plain JSON."""
+    if isinstance(value, bytes):
+        return [(name, value)]
+    if not (files := list(files_in(value))):
+        return []
+    if value not in (files, files[0]) or not all(isinstance(file, File) for file in files):
+        raise bad_input(
+            f"input {name!r} is or holds a folder or a file; a model takes a file, or a list of them"
+        )
+    _require_small(ctx, f"input {name!r}", sum(file.size for file in files))
+    return [(f"{name}/{file.name}" if value == files else name, file.path.read_bytes()) for file in files]
+
+
 def _artifacts(ctx: AttemptContext) -> list[tuple[str, bytes]]:
     contents = []
     for name, artifact in ctx.artifacts.items():
         if artifact.direction != "out" and artifact.uri is not None:
-            path, limit = ctx.fetch(artifact), ctx.settings.max_value_bytes
-            if path.stat().st_size > limit:
-                raise bad_input(
-                    f"artifact {name!r} is larger than {limit} bytes, too large to send to a model"
-                )
+            _require_small(ctx, f"artifact {name!r}", (path := ctx.fetch(artifact)).stat().st_size)
             contents.append((name, path.read_bytes()))
     return contents
+
+
+def _require_small(ctx: AttemptContext, what: str, size: int) -> None:
+    if size > (limit := ctx.settings.max_value_bytes):
+        raise bad_input(f"{what} is larger than {limit} bytes, too large to send to a model")
 
 
 def _attach(name: str, content: bytes) -> list[str | Attachment]:

@@ -46,9 +46,8 @@ async def inference(ctx: AttemptContext, **inputs: Any) -> dict[str, Any]:
     resource = _model_resource(ctx)
     api, source = api_of(resource), f"the properties of resource {resource.id!r} and the node's config"
     options = _options({**resource.properties, **ctx.config}, source)
-    prompt = (
-        await asyncio.to_thread(build_prompt, ctx, inputs) if ctx.artifacts else build_prompt(ctx, inputs)
-    )
+    build = partial(build_prompt, ctx, inputs)
+    prompt = await asyncio.to_thread(build) if ctx.artifacts or ctx.has_files else build()
     if unsent := sorted(ctx.config.keys() - _UNDERSTOOD):
         ctx.log.warning("config %s is not sent to the model", ", ".join(map(repr, unsent)))
     reply = await _ask(ctx, api.requests(resource, options, prompt), resource)
