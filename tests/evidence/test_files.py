@@ -124,6 +124,12 @@ def test_files_of_one_name_are_told_apart_by_their_places():
     assert list(map(str, changes_between(old, new))) == ["/b/reads has changed"]
 
 
+def test_files_of_a_common_name_in_other_folders_are_not_taken_for_one():
+    kept, gone, come = (FileRef("", "r.txt", 1, f"sha256:{each}", f"/d/{each}/r.txt") for each in "abc")
+    changes = changes_between([kept, gone], [kept, come])
+    assert sorted(map(str, changes)) == ["/d/b/r.txt has been removed", "/d/c/r.txt has been added"]
+
+
 def test_explain_traces_a_file_to_its_own_sources(line, first):
     found = first.explain(first.result(0)[1].digest)
     assert (found.node, [file.name for file in found.files]) == ("merge", ["merged.txt"])

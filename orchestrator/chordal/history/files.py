@@ -1,6 +1,6 @@
 """The files that a run's operations took and made, and how two sets of files differ."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -109,7 +109,9 @@ def changes_between(old: Sequence[FileRef], new: Sequence[FileRef]) -> list[File
     """A file with the same name and content is the same file, wherever it lies or stands in its list."""
     _, gone, come = _paired(old, new, lambda file: (file.name, file.digest))
     in_place, gone, come = _paired(gone, come, shown_name)
-    moved, gone, come = _paired(gone, come, lambda file: file.name)
+    # A name that several files have, as in a folder for each sample, does not say which one has moved.
+    names = Counter(file.name for file in set(old)) | Counter(file.name for file in set(new))
+    moved, gone, come = _paired(gone, come, lambda file: file.name if names[file.name] == 1 else file)
     renamed, gone, come = _paired(gone, come, lambda file: file.digest)
     return [
         *(
