@@ -87,6 +87,33 @@ def test_a_command_that_writes_beside_its_input_gives_no_empty_result(run, is_st
         run(flow, text=File("in [1]/a b.txt"))
 
 
+@pytest.mark.parametrize(("line", "deed"), [("sed -i s/a/aa/ {text}", "changed"), ("gzip {text}", "removed")])
+def test_a_command_that_works_in_place_gives_no_empty_result(run, line, deed):
+    @command(line, name=f"in_place_{deed}")
+    def in_place(text: File) -> File: ...
+
+    @workflow
+    def flow(text: File) -> File:
+        return in_place(distinct(text))
+
+    with pytest.raises(RunFailed, match=f"CH-4400.*printed nothing.*{deed} 'a b.sorted'"):
+        run(flow, text=File("in [1]/a b.txt"))
+
+
+@command("cat {text}", out="all.txt", cache=True)
+def named(text: File) -> File: ...
+
+
+def test_a_file_with_the_name_of_a_command_s_output_is_no_reason_to_run_it_again(run, tmp_path):
+    @workflow
+    def flow(text: File) -> File:
+        return named(text)
+
+    stage, text = ShellStage(store=str(tmp_path / "store")), File("in [1]/a b.txt")
+    stage.submit(flow, text=text).result(0).copy_to("all.txt")
+    assert "reused" in [event["event"] for event in stage.submit(flow, text=text).trace()]
+
+
 def test_a_command_may_print_nothing_beside_older_files_of_a_like_name(run):
     @workflow
     def flow(text: File) -> File:

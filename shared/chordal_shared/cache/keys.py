@@ -117,7 +117,10 @@ class KeyMaker:
 def texts_of(node: Node, graph: Graph) -> list[str | None]:
     """What the document gives a step, other than inputs and artifacts, that may name a file."""
     uris = [graph.resources[name].uri for _, name in node.resources]
-    return [*node.config.values(), *_scripts(node), *uris]
+    is_command = node.impl in ("chordal.shell", "chordal.container")
+    # A command's `name.PORT` is what its output will be called, and no file that it reads.
+    config = [text for key, text in node.config.items() if not (is_command and key.startswith("name."))]
+    return [*config, *_scripts(node), *uris]
 
 
 def _scripts(node: Node) -> list[str]:

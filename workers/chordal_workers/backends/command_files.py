@@ -1,9 +1,7 @@
 """The files that a command is given and makes, and what its placeholders stand for."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,29 +65,6 @@ def outputs_of(node: Node, named: list[str]) -> list[Output]:
         if any(output.placeholder == port.name for output in outputs):
             raise bad_input(f"{{{port.name}}} could be the input or the output; rename one of them")
     return outputs
-
-
-def refuse_empty_output(output: Output, path: Path, inputs: Collection[Path], since: int) -> None:
-    """Fails a command that printed nothing for `output` because it wrote beside an input, as gzip does.
-
-    `since` is a change time, in nanoseconds, from before the command began.
-    """
-    if not path.is_file() or path.stat().st_size:
-        return
-    stems: dict[Path, set[str]] = defaultdict(set)
-    for given in inputs:
-        stems[given.parent].add(given.stem)
-    for folder, names in stems.items():
-        with suppress(OSError):
-            for other in folder.iterdir():
-                is_alike = not names.isdisjoint((other.name, other.stem, Path(other.stem).stem))
-                if is_alike and other not in inputs and other.stat().st_ctime_ns >= since:
-                    out = f"{{{output.placeholder}}}"
-                    message = (
-                        f"the command printed nothing for {out}, and wrote {other.name!r} beside its input; "
-                        f"have it write to {out} or to standard output"
-                    )
-                    raise Unusable(Failure(NOT_MADE, message))
 
 
 def checked_name(name: str, placeholder: str) -> str:

@@ -21,11 +21,11 @@ from chordal_workers.backends.command_files import (
     checked_name,
     files_in,
     look_up,
-    refuse_empty_output,
     root_of,
 )
 from chordal_workers.backends.command_line import Pipelines, Redirection, stages_of
 from chordal_workers.backends.command_options import CommandOptions, code_in
+from chordal_workers.backends.printed_output import PrintedOutput
 from chordal_workers.backends.processes import COMMAND_FAILED, CommandResult, worker_environment
 from chordal_workers.backends.scripts import plain_values
 
@@ -44,9 +44,10 @@ class Command:
         self._given = list(dict.fromkeys(files_in(self._inputs)))
         self._paths = self._stage_inputs()
         self._outputs = self._place_outputs()
-        self._printed = options.on_standard_output(list(self._outputs))
-        # By the file system's clock, which lags behind the process's.
-        self._began = self._outputs[self._printed].parent.stat().st_ctime_ns if self._printed else 0
+        printed = options.on_standard_output(list(self._outputs))
+        self._printed = (
+            PrintedOutput(printed, self._outputs[printed], self._paths.values()) if printed else None
+        )
         self._artifacts = _stage_artifacts(ctx)
         self._values = {
             **self._inputs,
@@ -68,9 +69,9 @@ class Command:
         for stage in stages_of(pipelines):
             stage.argv = self._arguments(stage.argv)
             stage.redirections = list(map(self._redirection, stage.redirections))
-        if output := self._printed:
+        if self._printed:
             for pipeline in pipelines:
-                pipeline[-1].redirections.insert(0, Redirection(1, "ab", str(self._outputs[output])))
+                pipeline[-1].redirections.insert(0, Redirection(1, "ab", str(self._printed.path)))
         return pipelines
 
     def variables(self) -> dict[str, str]:
@@ -126,8 +127,8 @@ class Command:
             outputs = _read_outputs(self._ctx, self._ports_on_stdout(), finished)
         except BadValue as error:
             raise Unusable(Failure(BAD_RESULT, safe_message(error.within("standard output")))) from None
-        if printed := self._printed:
-            refuse_empty_output(printed, self._outputs[printed], {*self._paths.values()}, self._began)
+        if self._printed:
+            self._printed.check()
         for output, path in self._outputs.items():
             holder = outputs.setdefault(output.port, {}) if output.field else outputs
             holder[output.field or output.port] = output.collect(path, is_confined=bool(self._seen_at))
