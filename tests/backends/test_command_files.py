@@ -8,6 +8,7 @@ import pytest
 
 from chordal import Context, File, Folder, Refused, RunFailed, command, list_files, workflow
 from chordal_shared.errors import ChordalError
+from chordal_shared.model.records import Operation
 from chordal_shared.steps.definition import BadStep
 from chordal_shared.steps.registry import Registry
 from chordal_workers.backends import processes
@@ -111,7 +112,7 @@ def test_a_file_with_the_name_of_a_command_s_output_is_no_reason_to_run_it_again
 
     stage, text = ShellStage(store=str(tmp_path / "store")), File("in [1]/a b.txt")
     stage.submit(flow, text=text).result(0).copy_to("all.txt")
-    assert "reused" in [event["event"] for event in stage.submit(flow, text=text).trace()]
+    assert stage.submit(flow, text=text).read(lambda view: view.get("named", Operation)).reused == "cache"
 
 
 def test_a_command_may_print_nothing_beside_older_files_of_a_like_name(run):
