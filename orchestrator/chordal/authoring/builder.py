@@ -150,7 +150,7 @@ class Workflow:
         return made
 
     @property
-    def h_nodes(self) -> bool:
+    def has_nodes(self) -> bool:
         return bool(self._nodes)
 
     def save(self, path: str | PathLike[str]) -> None:
