@@ -161,6 +161,13 @@ def test_overlapping_steps_travel_as_one_chord_of_a_few_members(fleet, count, me
 )
 def test_a_run_of_700_steps_beside_one_of_50_000_gets_half_of_the_slots(tmp_path, step, seconds, window):
     """It counts the huge run's steps meanwhile, which does not depend on the machine's speed."""
+    (tmp_path / "alone").mkdir()
+    with OperatedFleet(tmp_path / "alone", lease=15) as fleet:
+        start_worker(fleet, 2, CHORDAL_ASYNC_SLOTS="25")
+        succeeded(fleet.client.submit(loop(20, step, seconds)))
+        began = time.time()
+        succeeded(modest := fleet.client.submit(loop(700, step, seconds)))
+        alone = fleet.records("end", modest)[-1]["at"] - began
     huge = Workflow("huge")
     huge.repeat("each", 50_000, huge.task("body", step, config={"seconds": seconds}), max_concurrency=window)
     with OperatedFleet(tmp_path, lease=15) as fleet:
@@ -172,8 +179,5 @@ def test_a_run_of_700_steps_beside_one_of_50_000_gets_half_of_the_slots(tmp_path
         succeeded(modest := fleet.client.submit(loop(700, step, seconds)))
         ended = fleet.records("end", modest)[-1]["at"]
         beside = sum(began < entry["at"] < ended for entry in fleet.records("start", huge))
-        ideal = 700 * seconds / (50 if step == "share.wait" else 2)
-        print(
-            f"{ended - began:.2f} s, where half the slots need {ideal:.2f} s, beside {beside} of the other's"
-        )
+        print(f"{ended - began:.2f} s beside {beside} of the other's, and {alone:.2f} s on half the slots")
         assert 700 / 2 < beside < 700 * 2
