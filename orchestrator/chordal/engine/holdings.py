@@ -25,8 +25,8 @@ from chordal_shared.model.requests import Request
 log = logging.getLogger("chordal.worker")
 
 _MOST_BATCHES = 64
-_MOST_OVERLAPPING = 2 * MOST_IN_A_BATCH
-"""For one turn. More would wait here for the processor, while another slot could have started them."""
+_MOST_TAKEN = 2 * MOST_IN_A_BATCH
+"""Of overlapping steps in one turn. More would wait here, while another slot could have started them."""
 _TRY_AGAIN_AFTER = 1.0
 _PATIENCE = (1.0, 60.0)
 """The least and the most time for which a step that needs fewer neighbours waits for them to end."""
@@ -198,7 +198,7 @@ class Holdings:
     def _room(self, *, busy: bool, has_intent: bool) -> offers.Room:
         capacity = self.capacity
         may_block = not has_intent and capacity.has_company_for()
-        overlapping = min(capacity.room, _MOST_OVERLAPPING)
+        overlapping = min(capacity.room, _MOST_TAKEN)
         return offers.Room(may_block, overlapping, _MOST_BATCHES, busy, self.resources)
 
     def _ask_pool(self, turn: Turn, own_lane: Sequence[QueueLane], write: Write) -> None:

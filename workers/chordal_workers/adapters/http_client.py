@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from email.utils import mktime_tz, parsedate_tz
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+from urllib.parse import SplitResult
 
 from chordal_shared.proxies import proxy_for
 from chordal_shared.steps.context import Context
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input
+from chordal_workers.adapters.options import split_uri
 from chordal_workers.adapters.pool import Pool, key_of
 from chordal_workers.adapters.tls import verifying_context
 
@@ -122,7 +123,11 @@ def send(
     """
     import httpx
 
-    address, proxy = _address(url), proxy_for(url)
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL as error:
+        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
+    proxy = proxy_for(url)
     headers = {**_DEFAULT_HEADERS, "user-agent": f"python-httpx/{httpx.__version__}", **headers}
     timeouts = httpx.Timeout(timeout).as_dict()
     key = key_of(resource, address.scheme, address.netloc, proxy)
@@ -146,14 +151,11 @@ def send(
         _pool.close(connection)
 
 
-@lru_cache(16)
-def _address(url: str) -> "httpx.URL":
-    import httpx
-
-    try:
-        return httpx.URL(url)
-    except httpx.InvalidURL as error:
-        raise bad_input(f"{url!r:.200} is not a URL: {error}") from None
+def split_http_uri(uri: str | None) -> SplitResult:
+    parts = split_uri(uri, "https", "http")
+    if parts.username is not None:
+        raise bad_input("the resource's uri holds a user name; use <credential> with the property auth=basic")
+    return parts
 
 
 def credential_header(resource: ResolvedResource, default: str = "bearer") -> dict[str, str]:

@@ -8,8 +8,8 @@ from urllib.parse import quote, urlencode
 from chordal_workers.adapters import content
 from chordal_workers.adapters.errors import bad_input
 from chordal_workers.adapters.http.options import HttpOptions
-from chordal_workers.adapters.http_client import HEADER_NAME, HEADER_VALUE
-from chordal_workers.adapters.options import refuse_unused, split_uri
+from chordal_workers.adapters.http_client import HEADER_NAME, HEADER_VALUE, split_http_uri
+from chordal_workers.adapters.options import refuse_unused
 from chordal_workers.adapters.templates import as_text, fill, fill_path, placeholders
 
 KEY = "idempotencyKey"
@@ -57,9 +57,7 @@ def build_lookups(
 
 def url(uri: str | None, template: str, values: Mapping[str, Any], query: Mapping[str, Any]) -> str:
     """The request's URL. The template goes after the uri's own path, so it cannot name another host."""
-    base = split_uri(uri, "https", "http")
-    if base.username is not None:
-        raise bad_input("the resource's uri holds a user name; use <credential> with the property auth=basic")
+    base = split_http_uri(uri)
     if "://" in template.partition("?")[0] or "#" in template:
         raise bad_input(f"{template!r} must be a path below the resource's uri, with no fragment")
     path, _, search = template.partition("?")

@@ -9,8 +9,7 @@ import msgspec
 
 from chordal_shared.steps.resources import ResolvedResource
 from chordal_workers.adapters.errors import bad_input
-from chordal_workers.adapters.http_client import credential_header
-from chordal_workers.adapters.options import split_uri
+from chordal_workers.adapters.http_client import credential_header, split_http_uri
 from chordal_workers.backends.inference.prompt import Attachment, Prompt, Schema, strict
 
 Structure = Literal["schema", "json", "none"]
@@ -76,7 +75,7 @@ def api_of(resource: ResolvedResource) -> ModelApi:
 
 
 def _openai_request(resource: ResolvedResource, options: ModelOptions, prompt: Prompt) -> ModelRequest:
-    uri = split_uri(resource.uri or "https://api.openai.com/v1", "https", "http")
+    uri = split_http_uri(resource.uri or "https://api.openai.com/v1")
     provider, version = (resource.provider or "").lower(), parse_qs(uri.query).get("api-version", [""])[0]
     host = uri.hostname or ""
     azure = provider.startswith("azure") or bool(version) or host.endswith(_AZURE_HOSTS)
@@ -135,7 +134,7 @@ def _openai_answer(reply: dict[str, Any]) -> ModelAnswer:
 
 
 def _anthropic_request(resource: ResolvedResource, options: ModelOptions, prompt: Prompt) -> ModelRequest:
-    uri = split_uri(resource.uri or "https://api.anthropic.com", "https", "http")
+    uri = split_http_uri(resource.uri or "https://api.anthropic.com")
     base = uri.path.rstrip("/").removesuffix("/messages").removesuffix("/v1")
     body = {
         "model": options.model,
@@ -180,8 +179,6 @@ def _unless_whole(reason: str | None) -> str | None:
 
 
 def _request(uri: SplitResult, path: str, headers: dict[str, str], body: dict[str, Any]) -> ModelRequest:
-    if uri.username is not None:
-        raise bad_input("the resource's uri holds a user name; use <credential> with the property auth=basic")
     given = {name: value for name, value in body.items() if value is not None}
     return ModelRequest(uri._replace(path=path, fragment="").geturl(), headers, given)
 
