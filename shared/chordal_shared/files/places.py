@@ -171,11 +171,7 @@ def require_file(path: str, found: os.stat_result) -> None:
 
 def require_unchanged(path: str, before: os.stat_result) -> None:
     after = os.stat(path)
-    if (after.st_ino, after.st_size, after.st_mtime_ns) != (
-        before.st_ino,
-        before.st_size,
-        before.st_mtime_ns,
-    ):
+    if edit_state(after) != edit_state(before):
         raise FileError(f"the file {path} changed while it was being read", code=CHANGED)
 
 
@@ -299,3 +295,8 @@ def _entries(root: str) -> list[Member]:
         if len(found) + len(waiting) > MOST_MEMBERS:
             raise FileError(f"cannot read {root}: it holds more than {MOST_MEMBERS:,} files")
     return found
+
+
+def edit_state(found: os.stat_result) -> tuple[int, int, int]:
+    """What changes when a file is written or replaced, and not when it only gains a link."""
+    return found.st_ino, found.st_size, found.st_mtime_ns

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from chordal_shared.errors import Failure
+from chordal_shared.files.places import edit_state
 from chordal_workers.attempt.failures import Unusable
 from chordal_workers.backends.command_files import NOT_MADE, Output
 
@@ -46,6 +47,5 @@ class PrintedOutput:
 
 def _state_of(path: Path) -> tuple[int, int, int] | None:
     with suppress(OSError):
-        status = path.stat()
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return edit_state(path.stat())
     return None
